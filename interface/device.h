@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <span>
+
+#include <reshard/dtype.h>
+
+#include "interface/readable_source.h"
+
+namespace reshard {
+
+/// One strided copy-and-cast of `rows` x `columns` elements. It names buffers by number, so a table of
+/// these outlives any change of address.
+struct Copy {
+  static constexpr std::int32_t kBucket = -1;  ///< The batch's bucket.
+  static constexpr std::int32_t kZeros = -2;   ///< As a source: zeros.
+
+  /// All in bytes.
+  struct End {
+    std::int64_t offset = 0;
+    std::int64_t row_stride = 0;
+    std::int64_t column_stride = 0;
+    std::int32_t buffer = 0;
+    DType dtype = DType::u8;
+  };
+
+  End from;
+  End to;
+  std::int32_t rows = 1;
+  std::int32_t columns = 0;
+};
+
+/// Where a numbered buffer is during one update.
+struct Location {
+  std::byte* address = nullptr;
+  const ReadableSource* source = nullptr;  ///< If set, the buffer has no address: it is this source's `index`-th.
+  std::size_t index = 0;
+};
+
+/// Copies that a device runs as one piece of work.
+struct Batch {
+  std::span<const Copy> copies;
+  std::span<const Location> buffers;
+  std::byte* bucket = nullptr;
+  /// Whether what is written outside the bucket will not be read soon, and so should bypass the caches.
+  bool bypass_cache = false;
+};
+
+/// Runs batches, in any order and perhaps at once. No call allocates.
+class Device {
+ public:
+  /// Events are numbered by the caller, below this.
+  static constexpr int kEvents = 256;
+
+  virtual ~Device() = default;
+
+  /// How many batches can make progress at once.
+  [[nodiscard]] virtual int lanes() const = 0;
+
+  /// Starts `batch`. The last batch launched with `event` must have finished.
+  virtual void launch(const Batch& batch, int event) = 0;
+  /// Whether all that batch's writes are visible, to other processes too.
+  [[nodiscard]] virtual bool finished(int event) = 0;
+
+  /// Lends the calling thread for one batch. Returns false if there was nothing for it to do.
+  virtual bool help() = 0;
+  /// Returns when no batch is left that could touch memory, with the first failure since the last call.
+  /// A batch that fails, as when a source cannot be read, still counts as finished.
+  virtual std::exception_ptr drain() noexcept = 0;
+};
+
+}  // namespace reshard

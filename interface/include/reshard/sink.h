@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include <reshard/error.h>
+#include <reshard/layout.h>
+#include <reshard/source.h>
+
+namespace reshard {
+
+/// The bytes of one buffer. An empty buffer may have no address.
+using Memory = std::span<std::byte>;
+
+/// Complete buffers in one flat stretch of memory, each starting on a multiple of 64 bytes.
+struct TensorGroup {
+  struct Entry {
+    std::string_view name;
+    DType dtype = DType::f32;
+    std::span<const std::int64_t> shape;
+    std::size_t index = 0;  ///< Its place in `layout().buffers(rank())`.
+    ConstMemory bytes;      ///< Part of `flat`.
+  };
+
+  ConstMemory flat;
+  std::span<const Entry> entries;
+};
+
+/// What a failed update leaves in a sink.
+enum class Aftermath : std::uint8_t {
+  untouched,   ///< No byte was written: the earlier version is whole.
+  incomplete,  ///< The weights are of no version, and must not be served.
+};
+
+/// One rank of an engine. An update calls begin(), take() for each group, and then commit() or
+/// abort(), all on the thread that called Connection::update.
+class Sink {
+ public:
+  virtual ~Sink() = default;
+
+  /// The layout of the whole engine. It must not change once connected.
+  [[nodiscard]] virtual const Layout& layout() const = 0;
+  [[nodiscard]] virtual int rank() const = 0;
+
+  /// Returns the memory of each of `layout().buffers(rank())`, valid until the update ends. Entries for
+  /// Delivery::tensors are ignored, and a sink with only those may return an empty list.
+  [[nodiscard]] virtual std::span<const Memory> begin(Version version) = 0;
+
+  /// Receives buffers with Delivery::tensors, in the layout's order. The memory is reused on return.
+  virtual void take(const TensorGroup& /*group*/) {
+    throw InputError("the layout asks for Delivery::tensors, but the sink does not override take()");
+  }
+
+  /// Every byte has landed on every rank. This is the place to rebuild derived state.
+  virtual void commit(Version version) = 0;
+
+  /// The update failed on some rank. Also follows commit(), if that threw here or on another rank.
+  virtual void abort(Aftermath aftermath) noexcept = 0;
+};
+
+}  // namespace reshard

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include <reshard/layout.h>
+
+namespace reshard {
+
+/// Names one state of the weights, such as the optimizer step.
+using Version = std::int64_t;
+
+/// The bytes of one buffer. An empty buffer may have no address.
+using ConstMemory = std::span<const std::byte>;
+
+/// One rank of a trainer, or of a checkpoint.
+class ShardSource {
+ public:
+  virtual ~ShardSource() = default;
+
+  /// The layout of the whole trainer. It must not change once connected.
+  [[nodiscard]] virtual const Layout& layout() const = 0;
+  [[nodiscard]] virtual int rank() const = 0;
+
+  /// Waits until the weights have settled, and returns the memory of each of `layout().buffers(rank())`.
+  /// The list and the bytes must stay as they are until release(); the next update may find them elsewhere.
+  [[nodiscard]] virtual std::span<const ConstMemory> acquire(Version version) = 0;
+
+  /// The weights may change again. Follows every acquire() that returned.
+  virtual void release() noexcept {}
+};
+
+}  // namespace reshard

@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include <reshard/layout.h>
+
+#include "interface/casts.h"
+#include "interface/fail.h"
+#include "interface/geometry.h"
+#include "interface/layout_builder.h"
+
+namespace reshard {
+namespace {
+
+/// Lines up the ranks' buffers by label, keeping each rank's own order.
+Layout line_up(const std::vector<std::vector<Buffer>>& ranks) {
+  LayoutBuilder builder(std::ssize(ranks));
+  std::vector<std::vector<std::pair<const Buffer*, std::vector<int>>>> rows;
+  std::map<BufferLabel, std::vector<std::size_t>> rows_by_label;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    std::size_t earliest = 0;
+    for (const Buffer& buffer : ranks[rank]) {
+      std::vector<std::size_t>& alike =
+          rows_by_label[{buffer.name, buffer.dtype, buffer.delivery, buffer.with_previous}];
+      auto row = std::ranges::lower_bound(alike, earliest);
+      if (row == alike.end()) {
+        row = alike.insert(row, rows.size());
+        rows.emplace_back();
+      }
+      rows[*row].emplace_back(&buffer, std::vector{rank});
+      earliest = *row + 1;
+    }
+  }
+  for (const auto& holders : rows) builder.add_buffer(holders);
+  return std::move(builder).build();
+}
+
+}  // namespace
+
+Buffer Buffer::holding(const Tensor& tensor, const Box& box, DType dtype) {
+  return {tensor.name, dtype, shape_of(box), {{tensor, box}}};
+}
+
+std::int64_t Buffer::bytes() const { return element_count(shape) * size_of(dtype); }
+
+std::int64_t Holding::bytes() const { return element_count(share->shape) * size_of(row->label.dtype); }
+
+Layout::Layout(const std::vector<std::vector<Buffer>>& ranks) : Layout(line_up(ranks)) {}
+
+Layout::Layout(std::shared_ptr<const LayoutTables> tables) : tables_(std::move(tables)) {}
+
+int Layout::ranks() const { return tables_->ranks; }
+
+const std::vector<Tensor>& Layout::tensors() const { return tables_->tensors; }
+
+bool Layout::operator==(const Layout& other) const { return tables_->digest == other.tables_->digest; }
+
+std::vector<Buffer> Layout::buffers(int rank) const {
+  std::vector<Buffer> buffers;
+  for (const auto& [index, row, share] : holdings(*this, rank)) {
+    std::vector<Piece> pieces;
+    for (const Part& part : share->parts) {
+      pieces.push_back({tables_->tensors[row->tensors[part.member]], part.box, part.offset, part.strides});
+    }
+    const auto& [name, dtype, delivery, with_previous] = row->label;
+    buffers.push_back({name, dtype, share->shape, std::move(pieces), share->padding, delivery, with_previous});
+  }
+  return buffers;
+}
+
+const LayoutTables& tables_of(const Layout& layout) { return *layout.tables_; }
+
+std::vector<Holding> holdings(const Layout& layout, int rank) {
+  const LayoutTables& tables = tables_of(layout);
+  if (rank < 0 || rank >= tables.ranks) fail("there is no rank {} in a layout of {}", rank, tables.ranks);
+  std::vector<const Share*> share_of_cut;
+  for (const Cut& cut : tables.cuts) {
+    const auto share = std::ranges::find_if(
+        cut.shares, [&](const Share& candidate) { return std::ranges::binary_search(candidate.ranks, rank); });
+    share_of_cut.push_back(share == cut.shares.end() ? nullptr : &*share);
+  }
+  std::vector<Holding> held;
+  for (int index = 0; index < std::ssize(tables.buffers); ++index) {
+    const BufferRow& row = tables.buffers[index];
+    if (const Share* share = share_of_cut[row.cut]) held.push_back({index, &row, share});
+  }
+  return held;
+}
+
+std::vector<DType> stored_types(const Layout& layout) {
+  const LayoutTables& tables = tables_of(layout);
+  std::vector<DType> types(tables.tensors.size());
+  std::vector<bool> seen(types.size());
+  for (const BufferRow& row : tables.buffers) {
+    for (const int tensor : row.tensors) {
+      const DType dtype = row.label.dtype;
+      if (!seen[tensor]) types[tensor] = dtype;
+      if (types[tensor] != dtype && can_deliver(types[tensor], dtype)) types[tensor] = DType::f32;
+      seen[tensor] = true;
+    }
+  }
+  return types;
+}
+
+}  // namespace reshard

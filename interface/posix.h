@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <utility>
+
+// Owners of the operating system's resources.
+
+namespace reshard {
+
+/// A file descriptor; -1 is none.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(other.disown()) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  [[nodiscard]] int get() const { return number_; }
+  [[nodiscard]] int disown() { return std::exchange(number_, -1); }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_;
+};
+
+/// Mapped pages. Each factory throws SystemError, and maps nothing for a size of 0.
+class Mapping {
+ public:
+  enum class Access { read, write };
+
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Mapping();
+
+  /// Private pages of zeros.
+  [[nodiscard]] static Mapping anonymous(std::size_t size);
+  /// The first `size` bytes of a file, which errors call `name`. It may be closed afterwards.
+  [[nodiscard]] static Mapping of(const Descriptor& file, std::size_t size, Access access, std::string_view name);
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  Mapping(int file, std::size_t size, int protection, int flags, std::string_view name);
+
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace reshard
