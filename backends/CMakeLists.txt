@@ -1,0 +1,5 @@
+add_subdirectory(models)
+add_subdirectory(fsdp)
+add_subdirectory(megatron)
+add_subdirectory(engines)
+add_subdirectory(files)

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/files/contents.h"
+#include "backends/models/config.h"
+#include "interface/readable_source.h"
+
+namespace reshard::files {
+
+struct OpenOptions {
+  std::optional<std::filesystem::path> config = {};  ///< In place of the checkpoint's own config.json.
+};
+
+/// A checkpoint of any format that reshard reads, under hub names. Its tensors stay on disk until they are read.
+struct Checkpoint {
+  std::string format;
+  Config config;
+  std::filesystem::path assets;  ///< The folder with the tokenizer and the model's other small files.
+  Layout layout;
+  std::vector<std::vector<Place>> places;  ///< Of each rank's buffers.
+
+  /// Recognises the format from what the folder holds. Throws InputError, naming the file at fault.
+  [[nodiscard]] static Checkpoint open(const std::filesystem::path& folder, const OpenOptions& options = {});
+
+  /// One rank of `layout`. It keeps its files open, and may outlive the checkpoint.
+  [[nodiscard]] std::unique_ptr<ReadableSource> source(int rank) const;
+};
+
+}  // namespace reshard::files

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include <reshard/box.h>
+
+namespace reshard::megatron {
+
+/// Megatron lays two grids over the same ranks, last axis fastest: (pp, dp, tp) for dense weights, and
+/// (pp, the rest, ep, etp) for routed experts.
+struct Parallelism {
+  int tp = 1;
+  int pp = 1;
+  int vpp = 1;
+  int dp = 1;
+  int ep = 1;
+  int etp = 1;
+  std::optional<int> first = {};  ///< Layers on the first pipeline rank, if not an even share.
+  std::optional<int> last = {};
+
+  [[nodiscard]] std::int64_t ranks() const { return std::int64_t{tp} * pp * dp; }
+
+  /// The ranks that hold the same dense weights.
+  [[nodiscard]] std::vector<int> dense_replicas(int stage, int tp_index) const;
+  /// The ranks that hold the same part of the same experts.
+  [[nodiscard]] std::vector<int> expert_replicas(int stage, int ep_index, int etp_index) const;
+
+  /// The layers of each model chunk. Chunk c is virtual stage c / pp of pipeline rank c % pp.
+  /// Throws InputError if the layers cannot be dealt out as asked.
+  [[nodiscard]] std::vector<Interval> chunks(std::int64_t layers) const;
+};
+
+}  // namespace reshard::megatron

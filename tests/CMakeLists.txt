@@ -1,0 +1,17 @@
+find_package(Catch2 REQUIRED)
+
+# Catch2 2 is a header, and its runner is compiled here; Catch2 3 is a library.
+add_library(test_support STATIC support/main.cpp support/scratch.cpp)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC Catch2::Catch2 reshard_interface)
+target_compile_definitions(test_support PUBLIC
+  RESHARD_CATCH_VERSION=${Catch2_VERSION_MAJOR} RESHARD_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+# reshard_test(NAME SOURCES ... LINK ...): one Catch2 program, run by CTest.
+function(reshard_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LINK")
+  add_executable(${name}_test ${test_SOURCES})
+  target_link_libraries(${name}_test PRIVATE test_support ${test_LINK})
+  add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
