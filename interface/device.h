@@ -66,9 +66,11 @@ class Device {
 
   /// Lends the calling thread for one batch. Returns false if there was nothing for it to do.
   virtual bool help() = 0;
-  /// Returns when no batch is left that could touch memory, with the first failure since the last call.
-  /// A batch that fails, as when a source cannot be read, still counts as finished.
-  virtual std::exception_ptr drain() noexcept = 0;
+  /// Returns when no batch is left that could touch memory.
+  virtual void drain() noexcept = 0;
+
+  /// The first failure since the last call, such as a source that could not be read. That batch counts as finished.
+  [[nodiscard]] virtual std::exception_ptr take_failure() noexcept = 0;
 };
 
 }  // namespace reshard

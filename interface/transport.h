@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include <reshard/process_group.h>
+
 #include "interface/waiting.h"
 
 namespace reshard {
@@ -32,6 +34,13 @@ class Transport {
   virtual void release(int peer, int slot) = 0;
 };
 
+struct NetworkNeeds {
+  int slots = 1;                   ///< Each way.
+  std::size_t incoming_bytes = 0;  ///< Of the largest bucket that will come.
+  /// The memory that buckets are sent from. A transport that cannot call a send off keeps this alive.
+  std::shared_ptr<const void> ring;
+};
+
 /// The control plane: the processes of a job, and small ordered messages between them.
 class ControlPlane {
  public:
@@ -46,10 +55,8 @@ class ControlPlane {
   /// `deadline` bounds the wait for the rest of a long message.
   [[nodiscard]] virtual bool try_receive(int peer, std::string& message, Deadline deadline) = 0;
 
-  /// The data plane that reaches every process, as a Report names it.
-  [[nodiscard]] virtual std::string_view network_name() const = 0;
-  /// Opens it, with `slots` slots each way and room for incoming buckets of `incoming_bytes`.
-  [[nodiscard]] virtual std::unique_ptr<Transport> open_network(int slots, std::size_t incoming_bytes) = 0;
+  /// Opens the data plane that reaches every process, on whatever host. Involves no other process.
+  [[nodiscard]] virtual std::unique_ptr<Transport> open_network(const NetworkNeeds& needs) = 0;
 
   /// After a missed deadline, messages may still be in flight, and nothing more can be agreed.
   void mark_broken() { broken_ = true; }
@@ -58,5 +65,8 @@ class ControlPlane {
  private:
   bool broken_ = false;
 };
+
+[[nodiscard]] ProcessGroup group_over(std::shared_ptr<ControlPlane> control);
+[[nodiscard]] ControlPlane& control_of(const ProcessGroup& group);
 
 }  // namespace reshard

@@ -1,0 +1,160 @@
+#include "resharder/agreement.h"
+
+#include <algorithm>
+#include <charconv>
+#include <iterator>
+
+#include <fmt/format.h>
+
+#include "interface/fail.h"
+
+// A message is one byte for its kind, and then either an error's text or fields of the form
+// "<length>:<bytes>". A report's fields are the terms and the contribution; a verdict's, all contributions.
+
+namespace reshard {
+namespace {
+
+// Ordered by precedence: after a PeerError the group is lost, so that is the one to report.
+enum Kind : char { kFine = '0', kInputError, kSystemError, kPeerError };
+
+constexpr std::size_t kUsualMessageBytes = 256;
+
+void append_field(std::string& message, std::string_view field) {
+  fmt::format_to(std::back_inserter(message), "{}:", field.size());
+  message += field;
+}
+
+std::string_view take_field(std::string_view& fields) {
+  std::size_t length = 0;
+  const auto [colon, error] = std::from_chars(fields.data(), fields.data() + fields.size(), length);
+  const std::size_t start = colon - fields.data() + 1;
+  if (error != std::errc() || start > fields.size() || length > fields.size() - start) {
+    fail<PeerError>("a control message is malformed");
+  }
+  const std::string_view field = fields.substr(start, length);
+  fields.remove_prefix(start + length);
+  return field;
+}
+
+std::string_view body_of(const std::string& message) { return std::string_view(message).substr(1); }
+
+std::string_view first_line(std::string_view text) { return text.substr(0, text.find('\n')); }
+
+std::string encode(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const InputError& error) {
+    return char{kInputError} + std::string(error.what());
+  } catch (const PeerError& error) {
+    return char{kPeerError} + std::string(error.what());
+  } catch (const std::exception& error) {
+    return char{kSystemError} + std::string(error.what());
+  } catch (...) {
+    return char{kSystemError} + std::string("an exception that is not a std::exception");
+  }
+}
+
+std::string disagreement(std::string_view ours, std::string_view theirs, std::size_t process) {
+  while (first_line(ours) == first_line(theirs) && ours.find('\n') != std::string_view::npos &&
+         theirs.find('\n') != std::string_view::npos) {
+    ours.remove_prefix(ours.find('\n') + 1);
+    theirs.remove_prefix(theirs.find('\n') + 1);
+  }
+  return fmt::format("{}processes disagree: process 0 has \"{}\", but process {} has \"{}\"", char{kInputError},
+                     first_line(ours), process, first_line(theirs));
+}
+
+}  // namespace
+
+Agreement::Agreement(ControlPlane& control, Seconds timeout)
+    : control_(control),
+      timeout_(timeout),
+      grace_(std::chrono::duration_cast<Clock::duration>(std::min(timeout / 2, Seconds(1)))),
+      reports_(control.process() == 0 ? control.processes() : 1) {
+  for (std::string& report : reports_) report.reserve(kUsualMessageBytes);
+  verdict_.reserve(kUsualMessageBytes + std::size_t{2} * control.processes());
+}
+
+void Agreement::settle(std::string_view terms, const std::exception_ptr& failure, Deadline deadline) {
+  exchange(terms, failure, {}, deadline);
+}
+
+std::vector<std::string> Agreement::gather(std::string_view terms, std::string_view contribution) {
+  exchange(terms, nullptr, contribution, deadline());
+  std::string_view fields = body_of(verdict_);
+  std::vector<std::string> contributions(control_.processes());
+  for (std::string& one : contributions) one = take_field(fields);
+  return contributions;
+}
+
+void Agreement::exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution,
+                         Deadline deadline) {
+  if (control_.broken()) fail<PeerError>("the process group was lost to an earlier failure; make a new one");
+  // A process that has been slow by itself still gets time to be heard.
+  deadline = std::max(deadline, Clock::now());
+  std::string& report = reports_.front();
+  report.assign(1, kFine);
+  append_field(report, terms);
+  append_field(report, contribution);
+  if (failure) report = encode(failure);
+
+  if (control_.process() == 0) {
+    collect(terms, deadline + grace_);
+    const Deadline handover = verdict_.front() == kPeerError ? Clock::now() + grace_ : this->deadline();
+    for (int peer = 1; peer < control_.processes(); ++peer) {
+      // A peer that misses its verdict fails, and is then named by the next agreement.
+      static_cast<void>(control_.send(peer, verdict_, handover));
+    }
+  } else {
+    deadline += 2 * grace_;
+    if (!control_.send(0, report, deadline) ||
+        !wait_until(deadline, [&] { return control_.try_receive(0, verdict_, deadline); }) || verdict_.empty()) {
+      verdict_ = silence("0", terms);
+    }
+  }
+
+  if (verdict_.front() == kFine) return;
+  if (verdict_.front() == kInputError) fail<InputError>("{}", body_of(verdict_));
+  if (verdict_.front() == kSystemError) fail<SystemError>("{}", body_of(verdict_));
+  control_.mark_broken();
+  fail<PeerError>("{}", body_of(verdict_));
+}
+
+void Agreement::collect(std::string_view terms, Deadline deadline) {
+  std::vector<int> silent;
+  for (int peer = 1; peer < control_.processes(); ++peer) {
+    std::string& report = reports_[peer];
+    if (!wait_until(deadline, [&] { return control_.try_receive(peer, report, deadline); }) || report.empty()) {
+      silent.push_back(peer);
+    }
+  }
+  if (silent.empty()) return judge(terms);
+  verdict_ = silence(fmt::format("{}", fmt::join(silent, ", ")), terms);
+}
+
+void Agreement::judge(std::string_view terms) {
+  const auto worst = std::ranges::max_element(reports_, {}, [](const std::string& report) { return report.front(); });
+  if (worst->front() != kFine) {
+    verdict_ = *worst;
+    if (std::ranges::count(reports_, verdict_) < std::ssize(reports_)) {
+      verdict_.insert(1, fmt::format("process {}: ", worst - reports_.begin()));
+    }
+    return;
+  }
+  verdict_.assign(1, kFine);
+  for (std::size_t process = 0; process < reports_.size(); ++process) {
+    std::string_view fields = body_of(reports_[process]);
+    if (const std::string_view theirs = take_field(fields); theirs != terms) {
+      verdict_ = disagreement(terms, theirs, process);
+      return;
+    }
+    append_field(verdict_, take_field(fields));
+  }
+}
+
+std::string Agreement::silence(std::string_view who, std::string_view terms) const {
+  return fmt::format("{}no answer from process {} within {} s, while {}", char{kPeerError}, who, timeout_.count(),
+                     first_line(terms));
+}
+
+}  // namespace reshard

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "interface/layout_tables.h"
+
+namespace reshard {
+
+/// A layout looked up by tensor rather than by buffer. Tensors that are held alike have the same form,
+/// so what is worked out for one of them serves for all.
+class Catalog {
+ public:
+  struct PartOfShare {
+    const Share* share = nullptr;
+    const Part* part = nullptr;
+  };
+
+  struct Replica {
+    int rank = 0;
+    int use = 0;  ///< Which of `rows_of(tensor)` it lies in.
+    const Part* part = nullptr;
+  };
+
+  /// One box of a tensor, and every place that holds exactly that box.
+  struct Region {
+    Box box;
+    std::vector<Replica> replicas;
+  };
+
+  explicit Catalog(Layout layout);
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const LayoutTables& tables() const { return tables_of(layout_); }
+
+  [[nodiscard]] std::span<const PartOfShare> parts_of(int cut, int member) const { return parts_[cut][member]; }
+  /// The buffers that a tensor is a member of.
+  [[nodiscard]] std::span<const int> rows_of(int tensor) const { return rows_[tensor]; }
+  [[nodiscard]] int form_of(int tensor) const { return form_of_[tensor]; }
+  [[nodiscard]] std::span<const Region> regions_of(int tensor) const { return forms_[form_of_[tensor]]; }
+
+ private:
+  using Membership = std::pair<int, int>;  // A cut, and a member of it.
+
+  [[nodiscard]] std::vector<Region> regions_of(std::span<const Membership> memberships) const;
+
+  Layout layout_;
+  std::vector<std::vector<std::vector<PartOfShare>>> parts_;
+  std::vector<std::vector<int>> rows_;
+  std::vector<int> form_of_;
+  std::vector<std::vector<Region>> forms_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,90 @@
+#include "resharder/copy_table.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "interface/geometry.h"
+
+namespace reshard {
+namespace {
+
+/// A loop of a copy, with its strides in bytes.
+struct Axis {
+  std::int64_t count;
+  std::int64_t from;
+  std::int64_t to;
+};
+
+/// Whether `next` picks up where `last` ends, on one side.
+bool continues(const Copy::End& last, std::int64_t columns, const Copy::End& next) {
+  return last.buffer == next.buffer && last.dtype == next.dtype && last.column_stride == next.column_stride &&
+         last.offset + columns * last.column_stride == next.offset;
+}
+
+void append(std::vector<Copy>& table, const Copy& copy) {
+  Copy* last = table.empty() ? nullptr : &table.back();
+  if (last != nullptr && last->rows == 1 && copy.rows == 1 && continues(last->from, last->columns, copy.from) &&
+      continues(last->to, last->columns, copy.to) &&
+      copy.columns <= std::numeric_limits<std::int32_t>::max() - last->columns) {
+    last->columns += copy.columns;
+  } else {
+    table.push_back(copy);
+  }
+}
+
+/// Repeats `copy` along `outer`, whose last axis is the outermost.
+void append_repeated(std::vector<Copy>& table, Copy copy, std::span<const Axis> outer) {
+  if (outer.empty()) return append(table, copy);
+  for (std::int64_t step = 0; step < outer.back().count; ++step) {
+    append_repeated(table, copy, outer.first(outer.size() - 1));
+    copy.from.offset += outer.back().from;
+    copy.to.offset += outer.back().to;
+  }
+}
+
+void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const View& from, const View& to) {
+  const std::int64_t from_size = size_of(from.dtype);
+  const std::int64_t to_size = size_of(to.dtype);
+  Copy copy{{from.offset, 0, 0, from.buffer, from.dtype}, {to.offset, 0, 0, to.buffer, to.dtype}};
+
+  std::array<Axis, kMaxAxes + 2> axes;
+  std::size_t count = 0;
+  for (std::size_t index = 0; index < box.size(); ++index) {
+    if (box[index].size() == 1) continue;
+    const Axis axis{part[index].size(), from.strides[index] * from_size, to.strides[index] * to_size};
+    copy.from.offset += (part[index].begin - box[index].begin) * axis.from;
+    copy.to.offset += (part[index].begin - box[index].begin) * axis.to;
+    if (axis.count > 1) axes[count++] = axis;
+  }
+
+  // Walk in the order of the target's memory, innermost axis first, and join axes with no gap between them.
+  std::sort(axes.begin(), axes.begin() + count, [](const Axis& a, const Axis& b) { return a.to < b.to; });
+  std::size_t kept = 0;
+  for (const Axis& axis : std::span(axes).first(count)) {
+    Axis* inner = kept == 0 ? nullptr : &axes[kept - 1];
+    if (inner != nullptr && axis.from == inner->from * inner->count && axis.to == inner->to * inner->count) {
+      inner->count *= axis.count;
+    } else {
+      axes[kept++] = axis;
+    }
+  }
+  while (kept < 2) axes[kept++] = {1, from_size, to_size};
+
+  copy.columns = static_cast<std::int32_t>(axes[0].count);
+  copy.from.column_stride = axes[0].from;
+  copy.to.column_stride = axes[0].to;
+  copy.rows = static_cast<std::int32_t>(axes[1].count);
+  copy.from.row_stride = axes[1].from;
+  copy.to.row_stride = axes[1].to;
+  append_repeated(table, copy, std::span(axes).subspan(2, kept - 2));
+}
+
+}  // namespace
+
+void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to) {
+  if (range.size() == element_count(box)) return append_box(table, box, box, from, to);
+  for (const Box& part : flat_range(box, range)) append_box(table, box, part, from, to);
+}
+
+}  // namespace reshard

@@ -1,0 +1,112 @@
+#include "resharder/cpu/cpu_device.h"
+
+#include "interface/waiting.h"
+#include "resharder/cpu/kernels.h"
+#include "resharder/cpu/reading.h"
+
+namespace reshard {
+namespace {
+
+// Batches follow one another within microseconds, and waking a sleeping thread takes longer than that.
+constexpr Seconds kPollBeforeSleeping = std::chrono::microseconds(200);
+
+void run_batch(const Batch& batch, std::span<std::byte> scratch) {
+  const auto address = [&](const Copy::End& end) -> std::byte* {
+    if (end.buffer == Copy::kZeros) return nullptr;
+    return (end.buffer == Copy::kBucket ? batch.bucket : batch.buffers[end.buffer].address) + end.offset;
+  };
+  for (const Copy& copy : batch.copies) {
+    const Stores stores = batch.bypass_cache && copy.to.buffer != Copy::kBucket ? Stores::streaming : Stores::cached;
+    if (copy.from.buffer >= 0 && batch.buffers[copy.from.buffer].source != nullptr) {
+      read_copy(copy, batch.buffers[copy.from.buffer], address(copy.to), scratch);
+    } else {
+      run_copy(copy, address(copy.from), address(copy.to), stores);
+    }
+  }
+}
+
+}  // namespace
+
+CpuDevice::CpuDevice(int threads) : lanes_(threads), scratch_(Mapping::anonymous(kScratchBytes * threads)) {
+  try {
+    for (int lane = 1; lane < threads; ++lane) workers_.emplace_back([this, lane] { work(lane); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+CpuDevice::~CpuDevice() { stop(); }
+
+void CpuDevice::stop() noexcept {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void CpuDevice::launch(const Batch& batch, int event) {
+  running_[event].store(true, std::memory_order_relaxed);
+  {
+    const std::lock_guard lock(mutex_);
+    queue_[(head_ + queued_++) % kEvents] = {batch, event};
+  }
+  wake_.notify_one();
+}
+
+bool CpuDevice::finished(int event) { return !running_[event].load(std::memory_order_acquire); }
+
+bool CpuDevice::help() {
+  const std::optional<Job> job = take_job();
+  if (job) run(*job, 0);
+  return job.has_value();
+}
+
+void CpuDevice::drain() noexcept {
+  while (help()) {
+  }
+  for (int event = 0; event < kEvents; ++event) {
+    for (Backoff backoff; !finished(event);) backoff.pause();
+  }
+}
+
+std::exception_ptr CpuDevice::take_failure() noexcept {
+  if (!failed_) return nullptr;
+  const std::lock_guard lock(mutex_);
+  failed_ = false;
+  return std::exchange(failure_, nullptr);
+}
+
+std::optional<CpuDevice::Job> CpuDevice::take_job() {
+  if (queued_ == 0) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  if (queued_ == 0) return std::nullopt;
+  --queued_;
+  return queue_[head_++ % kEvents];
+}
+
+void CpuDevice::run(const Job& job, int lane) noexcept {
+  try {
+    run_batch(job.batch, scratch_.bytes().subspan(lane * kScratchBytes, kScratchBytes));
+  } catch (...) {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+    failed_ = true;
+  }
+  flush_streaming_stores();
+  running_[job.event].store(false, std::memory_order_release);
+}
+
+void CpuDevice::work(int lane) {
+  while (true) {
+    while (const std::optional<Job> job = take_job()) run(*job, lane);
+    if (wait_until(after(kPollBeforeSleeping), [&] { return queued_ > 0; })) continue;
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [&] { return stopping_ || queued_ > 0; });
+    if (stopping_) return;
+  }
+}
+
+}  // namespace reshard

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+// IEEE half precision, for CPUs that have no instructions for it.
+
+namespace reshard {
+
+[[nodiscard]] inline float half_to_float(std::uint16_t half) {
+  const std::uint32_t sign = (half & 0x8000U) << 16;
+  const std::uint32_t magnitude = half & 0x7fffU;
+  if (magnitude >= 0x7c00) return std::bit_cast<float>(sign | 0x7f800000U | magnitude << 13);
+  if (magnitude >= 0x0400) return std::bit_cast<float>(sign | ((magnitude << 13) + ((127U - 15) << 23)));
+  // A subnormal counts steps of 2^-24.
+  return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+}
+
+/// Rounds to nearest even.
+[[nodiscard]] inline std::uint16_t float_to_half(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  const auto round_off = [](std::uint32_t number, std::uint32_t places) {
+    return (number + (1U << (places - 1)) - 1 + (number >> places & 1)) >> places;
+  };
+  std::uint32_t half = 0;
+  if (magnitude > 0x7f800000U) {
+    half = 0x7e00;
+  } else if (magnitude >= std::bit_cast<std::uint32_t>(0x1p16F)) {
+    half = 0x7c00;
+  } else if (magnitude >= std::bit_cast<std::uint32_t>(0x1p-14F)) {
+    half = round_off(magnitude - ((127U - 15) << 23), 13);
+  } else if (magnitude >= std::bit_cast<std::uint32_t>(0x1p-25F)) {
+    half = round_off((magnitude & 0x7fffffU) | 0x800000U, 126 - (magnitude >> 23));
+  }
+  return static_cast<std::uint16_t>((bits >> 16 & 0x8000U) | half);
+}
+
+}  // namespace reshard

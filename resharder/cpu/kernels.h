@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+#include "interface/device.h"
+
+namespace reshard {
+
+enum class Stores {
+  cached,
+  streaming,  ///< Past the caches where that pays, which spares reading the lines that are overwritten.
+};
+
+/// Runs `copy` between the addresses of its first elements, with the best instructions that this CPU has.
+/// A null `from` gives zeros. No alignment is needed. Casts round to nearest even, as PyTorch's do.
+void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores);
+
+/// Orders this thread's streaming stores before its later stores.
+void flush_streaming_stores();
+
+}  // namespace reshard

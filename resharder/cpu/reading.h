@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "interface/device.h"
+
+namespace reshard {
+
+/// Small enough to stay in a core's own cache between the read and the copy.
+constexpr std::size_t kScratchBytes = std::size_t{256} << 10;
+
+/// Runs `copy` out of a buffer that has no address, through `scratch` where it must cast or gather.
+void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch);
+
+}  // namespace reshard

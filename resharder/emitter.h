@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <span>
+#include <vector>
+
+#include "interface/device.h"
+#include "interface/transport.h"
+#include "resharder/schedule.h"
+
+namespace reshard {
+
+/// Precedes each bucket's bytes.
+struct alignas(kAlignment) BucketHeader {
+  enum class Encoding : std::uint64_t {
+    plain,
+    withheld,  ///< The sender has failed. It goes through the motions so that nobody waits for it.
+  };
+
+  std::uint64_t epoch = 0;  ///< Names the connection.
+  Version version = 0;
+  std::uint64_t id = 0;
+  std::int64_t bytes = 0;
+  Encoding encoding = Encoding::plain;
+};
+
+/// What the emitter sends buckets through.
+struct Wiring {
+  std::uint64_t epoch = 0;
+  int slots = 1;                       ///< Buckets in flight each way, up to kMaxSlots.
+  std::span<std::byte> ring;           ///< Aligned, and `slots` times slot_bytes(schedule.outgoing) long.
+  std::vector<Transport*> transports;  ///< The one that reaches each process.
+};
+
+/// The room that one of `buckets` may need, with its header.
+[[nodiscard]] std::size_t slot_bytes(std::span<const Bucket> buckets);
+
+/// Receives the groups of an update, in order.
+class GroupReceiver {
+ public:
+  virtual ~GroupReceiver() = default;
+  /// How many groups can be in the making at once.
+  [[nodiscard]] virtual int groups_at_once() const = 0;
+  virtual void deliver(int step) = 0;
+};
+
+/// Runs one process's schedule: packs, sends, unpacks and copies locally, all overlapped, and with no
+/// barrier. It is the only code that orders the movement of bytes, whatever the device and transports.
+class Emitter {
+ public:
+  /// Keeps references to all but `wiring`.
+  Emitter(const Schedule& schedule, Wiring wiring, Device& device, GroupReceiver& receiver);
+
+  /// Returns once every byte for this process has landed, and every bucket that it sent has been released.
+  /// If the device or the receiver fails, the peers are still seen through to the end before that is thrown.
+  /// Throws PeerError at the deadline. Never returns while a batch may still touch `buffers`.
+  void run(Version version, std::span<const Location> buffers, Deadline deadline);
+
+ private:
+  /// How far a list has come: each count trails the one before it.
+  struct Progress {
+    std::size_t claimed = 0;   // Incoming only: expected from the transport.
+    std::size_t launched = 0;  // On the device.
+    std::size_t finished = 0;  // Off the device, and passed on.
+    std::size_t freed = 0;     // Outgoing only: released by all readers.
+
+    bool operator==(const Progress&) const = default;
+  };
+
+  struct State {
+    Progress outgoing;
+    Progress incoming;
+    Progress local;
+    int step = 0;  // The first that is not complete.
+
+    bool operator==(const State&) const = default;
+  };
+
+  void advance_outgoing();
+  void advance_incoming();
+  void advance_local();
+  void advance_steps();
+
+  void launch(const Task& task, std::byte* bucket, int event);
+  void check_header(const Bucket& bucket, std::span<const std::byte> arrived);
+  [[nodiscard]] bool healthy();
+  [[nodiscard]] bool may_write(const Task& task) const;
+  [[nodiscard]] int slot_of(std::size_t index) const { return static_cast<int>(index % wiring_.slots); }
+  [[nodiscard]] std::span<std::byte> outgoing_slot(std::size_t index) const;
+  /// A reader that still holds the `index`-th outgoing bucket.
+  [[nodiscard]] std::optional<int> holder_of(std::size_t index) const;
+  void fail_if_waiting_for_peer() const;
+
+  const Schedule& schedule_;
+  Wiring wiring_;
+  Device& device_;
+  GroupReceiver& receiver_;
+
+  Version version_ = 0;
+  std::span<const Location> buffers_;
+  State state_;
+  std::exception_ptr failure_;
+  bool withheld_ = false;
+};
+
+}  // namespace reshard

@@ -1,0 +1,134 @@
+#include "resharder/planner.h"
+
+#include <algorithm>
+
+#include "interface/geometry.h"
+
+namespace reshard {
+namespace {
+
+std::vector<int> deal(int ranks, int first_process, int processes) {
+  std::vector<int> process_of(ranks);
+  for (int rank = 0; rank < ranks; ++rank) process_of[rank] = first_process + rank % processes;
+  return process_of;
+}
+
+bool touches(const Path& path, int process) {
+  return path.sender == process || std::ranges::binary_search(path.readers, process);
+}
+
+}  // namespace
+
+Hosting Hosting::colocated(int source_ranks, int target_ranks, int processes) {
+  return {deal(source_ranks, 0, processes), deal(target_ranks, 0, processes), std::vector<int>(processes)};
+}
+
+Hosting Hosting::separate(int source_ranks, int target_ranks, int source_processes, int target_processes) {
+  return {deal(source_ranks, 0, source_processes), deal(target_ranks, source_processes, target_processes),
+          std::vector<int>(source_processes + target_processes)};
+}
+
+Planner::Planner(const Layout& source, const Layout& target, Hosting hosting, const Subset& subset)
+    : source_(source),
+      target_(target),
+      hosting_(std::move(hosting)),
+      source_tensors_(prove(source_, target_, subset)) {}
+
+bool Planner::covers(const BufferRow& row) const {
+  return row.tensors.empty() ||
+         std::ranges::any_of(row.tensors, [&](int tensor) { return source_tensor(tensor) != kNotCovered; });
+}
+
+Planner::Pattern Planner::pattern(const BufferRow& row, int member) const {
+  return {source_.form_of(source_tensor(row.tensors[member])), row.cut, member};
+}
+
+/// Prefers a replica in the reader's process, then one on its host. The search starts at `turn`, which
+/// spreads the work over equally near replicas.
+std::size_t Planner::choose(std::span<const Catalog::Replica> replicas, int target_rank, std::size_t turn) const {
+  const int reader = hosting_.target_process[target_rank];
+  std::optional<std::size_t> on_host;
+  for (std::size_t step = 0; step < replicas.size(); ++step) {
+    const std::size_t index = (turn + step) % replicas.size();
+    const int sender = hosting_.source_process[replicas[index].rank];
+    if (sender == reader) return index;
+    if (!on_host && hosting_.host[sender] == hosting_.host[reader]) on_host = index;
+  }
+  return on_host.value_or(turn % replicas.size());
+}
+
+void Planner::append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,
+                            const Catalog::PartOfShare& target, std::vector<Route>& routes) const {
+  std::map<std::size_t, std::vector<int>> ranks_by_replica;
+  for (const int rank : target.share->ranks) {
+    if (hosting_.target_process[rank] == Hosting::kAbsent) continue;
+    ranks_by_replica[choose(region.replicas, rank, turn)].push_back(rank);
+  }
+  for (auto& [replica, ranks] : ranks_by_replica) {
+    Path path{hosting_.source_process[region.replicas[replica].rank], {}};
+    for (const int rank : ranks) {
+      if (hosting_.target_process[rank] != path.sender) path.readers.push_back(hosting_.target_process[rank]);
+    }
+    std::ranges::sort(path.readers);
+    path.readers.erase(std::unique(path.readers.begin(), path.readers.end()), path.readers.end());
+    routes.push_back({box, region.replicas[replica], target.part, std::move(ranks), std::move(path)});
+  }
+}
+
+std::vector<Route> Planner::routes(const BufferRow& row, int member, std::optional<int> process) const {
+  const std::span<const Catalog::Region> regions = source_.regions_of(source_tensor(row.tensors[member]));
+  const auto wanted = [&](int host_process) { return !process || host_process == *process; };
+  std::vector<bool> sends;
+  for (const Catalog::Region& region : regions) {
+    sends.push_back(std::ranges::any_of(region.replicas, [&](const Catalog::Replica& replica) {
+      return wanted(hosting_.source_process[replica.rank]);
+    }));
+  }
+
+  std::vector<Route> found;
+  for (const Catalog::PartOfShare& target : target_.parts_of(row.cut, member)) {
+    const std::vector<int>& ranks = target.share->ranks;
+    const bool reads = std::ranges::any_of(ranks, [&](int rank) { return wanted(hosting_.target_process[rank]); });
+    for (std::size_t index = 0; index < regions.size(); ++index) {
+      if (!reads && !sends[index]) continue;
+      if (const std::optional<Box> box = intersect(regions[index].box, target.part->box)) {
+        append_routes(*box, regions[index], index + row.cut + member + ranks.front(), target, found);
+      }
+    }
+  }
+  if (process) std::erase_if(found, [&](const Route& route) { return !touches(route.path, *process); });
+  return found;
+}
+
+std::vector<Flow> Planner::flows(std::optional<int> process) const {
+  struct Repeats {
+    const BufferRow* row = nullptr;
+    int member = 0;
+    std::int64_t bytes_per_element = 0;  // Summed over the repeats.
+  };
+  std::map<Pattern, Repeats> patterns;
+  for (const BufferRow& row : target_.tables().buffers) {
+    for (int member = 0; member < std::ssize(row.tensors); ++member) {
+      if (source_tensor(row.tensors[member]) == kNotCovered) continue;
+      Repeats& repeats = patterns.try_emplace(pattern(row, member), Repeats{&row, member}).first->second;
+      repeats.bytes_per_element += size_of(row.label.dtype);
+    }
+  }
+
+  std::vector<std::map<int, std::int64_t>> bytes(source_.layout().ranks());
+  for (const auto& [key, repeats] : patterns) {
+    for (const Route& route : routes(*repeats.row, repeats.member, process)) {
+      for (const int rank : route.target_ranks) {
+        if (process && route.path.sender != *process && hosting_.target_process[rank] != *process) continue;
+        bytes[route.source.rank][rank] += element_count(route.box) * repeats.bytes_per_element;
+      }
+    }
+  }
+  std::vector<Flow> found;
+  for (int from = 0; from < std::ssize(bytes); ++from) {
+    for (const auto& [to, count] : bytes[from]) found.push_back({from, to, count});
+  }
+  return found;
+}
+
+}  // namespace reshard

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "resharder/catalog.h"
+#include "resharder/proof.h"
+
+namespace reshard {
+
+/// Where the ranks run.
+struct Hosting {
+  /// In place of a target rank's process: that rank gets nothing.
+  static constexpr int kAbsent = -1;
+
+  std::vector<int> source_process;
+  std::vector<int> target_process;
+  std::vector<int> host;  ///< Of each process.
+
+  /// Rank r of either side runs on process r mod `processes`, all on one host.
+  [[nodiscard]] static Hosting colocated(int source_ranks, int target_ranks, int processes);
+  /// The source has the first `source_processes`, and the target those after them.
+  [[nodiscard]] static Hosting separate(int source_ranks, int target_ranks, int source_processes, int target_processes);
+};
+
+/// The processes between which some bytes travel.
+struct Path {
+  int sender = 0;
+  std::vector<int> readers;  ///< Ascending, and without the sender.
+
+  auto operator<=>(const Path&) const = default;
+};
+
+/// One box of a tensor, on its way from one source rank to the target ranks that hold it alike.
+struct Route {
+  Box box;
+  Catalog::Replica source;
+  const Part* target = nullptr;
+  std::vector<int> target_ranks;
+  Path path;
+};
+
+/// The bytes that one rank sends to another in an update.
+struct Flow {
+  int source_rank = 0;
+  int target_rank = 0;
+  std::int64_t bytes = 0;
+};
+
+/// Decides who sends what to whom. It does no I/O, and every process that is given the same
+/// arguments finds the same routes, so each can work out its own part alone.
+class Planner {
+ public:
+  /// Throws InputError unless every target element would be written exactly once.
+  Planner(const Layout& source, const Layout& target, Hosting hosting, const Subset& subset = {});
+
+  [[nodiscard]] const Catalog& source() const { return source_; }
+  [[nodiscard]] const Catalog& target() const { return target_; }
+  [[nodiscard]] const Hosting& hosting() const { return hosting_; }
+
+  /// The source's number for a target tensor, or kNotCovered.
+  [[nodiscard]] int source_tensor(int target_tensor) const { return source_tensors_[target_tensor]; }
+  /// Whether an update writes to this target buffer.
+  [[nodiscard]] bool covers(const BufferRow& row) const;
+
+  /// Equal for members of target buffers that have the same routes.
+  using Pattern = std::tuple<int, int, int>;
+  [[nodiscard]] Pattern pattern(const BufferRow& row, int member) const;
+
+  /// The routes into a covered member of a target buffer; if `process` is given, only those that touch it.
+  [[nodiscard]] std::vector<Route> routes(const BufferRow& row, int member, std::optional<int> process = {}) const;
+
+  /// Every pair of ranks with bytes between them, by source and then target; or those that touch `process`.
+  [[nodiscard]] std::vector<Flow> flows(std::optional<int> process = {}) const;
+
+ private:
+  [[nodiscard]] std::size_t choose(std::span<const Catalog::Replica> replicas, int target_rank, std::size_t turn) const;
+  void append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,
+                     const Catalog::PartOfShare& target, std::vector<Route>& routes) const;
+
+  Catalog source_;
+  Catalog target_;
+  Hosting hosting_;
+  std::vector<int> source_tensors_;
+};
+
+}  // namespace reshard

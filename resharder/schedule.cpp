@@ -1,0 +1,195 @@
+#include "resharder/schedule.h"
+
+#include <algorithm>
+
+#include "interface/geometry.h"
+#include "interface/hasher.h"
+#include "resharder/copy_table.h"
+
+namespace reshard {
+namespace {
+
+// Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
+constexpr std::int64_t kLocalTaskBytes = std::int64_t{256} << 10;
+
+/// Deals the routes that touch one process into tasks and buckets, a step at a time.
+class Scheduler {
+ public:
+  Scheduler(const Planner& planner, int process, std::int64_t bucket_bytes, Schedule& schedule)
+      : planner_(planner), process_(process), capacity_(bucket_bytes / kAlignment * kAlignment), schedule_(schedule) {}
+
+  void add_step(int step) {
+    step_ = step;
+    for (const int row : schedule_.steps[step]) add_buffer(row);
+    close_local();
+    for (auto& [path, bucket] : open_) close(bucket);
+    open_.clear();
+  }
+
+ private:
+  void add_buffer(int index) {
+    const BufferRow& row = planner_.target().tables().buffers[index];
+    for (int member = 0; member < std::ssize(row.tensors); ++member) {
+      const int tensor = planner_.source_tensor(row.tensors[member]);
+      if (tensor == kNotCovered) continue;
+      const auto [routes, is_new] = routes_.try_emplace(planner_.pattern(row, member));
+      if (is_new) routes->second = planner_.routes(row, member, process_);
+      for (const Route& route : routes->second)
+        add_route(route, planner_.source().rows_of(tensor)[route.source.use], index);
+    }
+    add_padding(index, row.label.dtype);
+  }
+
+  void add_padding(int row, DType dtype) {
+    static constexpr std::int64_t kStill = 0;
+    static constexpr std::int64_t kOnward = 1;
+    for (const auto& [rank, local] : schedule_.targets.ranks()) {
+      const std::optional<std::size_t> held = LocalRanks::find(local, row);
+      if (!held) continue;
+      for (const Interval& range : local.holdings[*held].share->padding) {
+        add_local({range}, {Copy::kZeros, dtype, 0, {&kStill, 1}},
+                  {schedule_.targets.number(rank, row), dtype, range.begin * size_of(dtype), {&kOnward, 1}});
+      }
+    }
+  }
+
+  static View view(std::int32_t number, DType dtype, const Part& part, const Box& box) {
+    return {number, dtype, (part.offset + offset_within(part.box, part.strides, box)) * size_of(dtype), part.strides};
+  }
+
+  void add_route(const Route& route, int source_row, int target_row) {
+    const DType dtype = planner_.target().tables().buffers[target_row].label.dtype;
+    targets_.clear();
+    for (const int rank : route.target_ranks) {
+      if (planner_.hosting().target_process[rank] != process_) continue;
+      targets_.push_back(view(schedule_.targets.number(rank, target_row), dtype, *route.target, route.box));
+    }
+    if (route.path.sender != process_) {
+      return add_to_buckets(route, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+        for (const View& target : targets_) append_copies(table, route.box, range, bucket, target);
+      });
+    }
+
+    const View source = view(schedule_.sources.number(route.source.rank, source_row),
+                             planner_.source().tables().buffers[source_row].label.dtype, *route.source.part, route.box);
+    for (const View& target : targets_) add_local(route.box, source, target);
+    if (route.path.readers.empty()) return;
+    add_to_buckets(route, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+      append_copies(table, route.box, range, source, bucket);
+    });
+  }
+
+  /// A box travels row-major, in the target's type, and runs on into the next bucket when one is full.
+  template <class Append>
+  void add_to_buckets(const Route& route, DType dtype, Append append) {
+    const auto [entry, is_new] = open_.try_emplace(route.path);
+    Bucket& bucket = entry->second;
+    if (is_new) bucket = {{step_, {}}, route.path};
+    const Strides strides = row_major(shape_of(route.box));
+    const std::int64_t size = size_of(dtype);
+    for (std::int64_t done = 0, total = element_count(route.box); done < total;) {
+      const Interval range{done, std::min(total, done + (capacity_ - bucket.bytes) / size)};
+      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, strides});
+      bucket.bytes = round_up(bucket.bytes + range.size() * size, kAlignment);
+      if (bucket.bytes == capacity_) close(bucket);
+      done = range.end;
+    }
+  }
+
+  void close(Bucket& bucket) {
+    if (bucket.bytes == 0) return;
+    bucket.id = Hasher().add(step_, bucket.round, bucket.path.sender, bucket.path.readers).digest();
+    // A copy has no spare capacity, which adds up over a large model.
+    (bucket.path.sender == process_ ? schedule_.outgoing : schedule_.incoming).push_back(bucket);
+    bucket.task.copies.clear();
+    bucket.bytes = 0;
+    ++bucket.round;
+  }
+
+  void add_local(const Box& box, const View& from, const View& to) {
+    const std::int64_t size = size_of(to.dtype);
+    for (std::int64_t done = 0, total = element_count(box); done < total;) {
+      const Interval range{done, std::min(total, done + kLocalTaskBytes / size)};
+      append_copies(local_, box, range, from, to);
+      local_bytes_ += range.size() * size;
+      if (local_bytes_ >= kLocalTaskBytes) close_local();
+      done = range.end;
+    }
+  }
+
+  void close_local() {
+    if (!local_.empty()) schedule_.local.push_back({step_, local_});
+    local_.clear();
+    local_bytes_ = 0;
+  }
+
+  const Planner& planner_;
+  int process_;
+  std::int64_t capacity_;
+  Schedule& schedule_;
+
+  int step_ = 0;
+  std::map<Planner::Pattern, std::vector<Route>> routes_;
+  std::map<Path, Bucket> open_;
+  std::vector<Copy> local_;
+  std::int64_t local_bytes_ = 0;
+  std::vector<View> targets_;
+};
+
+/// In each round, every sender starts with its next neighbour, so that no reader is everyone's first.
+void put_in_global_order(std::vector<Bucket>& buckets, int processes) {
+  const auto key = [&](const Bucket& bucket) {
+    const int distance = (bucket.path.readers.front() - bucket.path.sender + processes) % processes;
+    return std::tuple<int, std::int64_t, int, const Path&>(bucket.task.step, bucket.round, distance, bucket.path);
+  };
+  std::ranges::sort(buckets, {}, key);
+}
+
+}  // namespace
+
+LocalRanks::LocalRanks(const Layout& layout, std::span<const int> process_of_rank, int process,
+                       std::int32_t first_number)
+    : end_number_(first_number) {
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    if (process_of_rank[rank] != process) continue;
+    const Rank& added = ranks_[rank] = {end_number_, holdings(layout, rank)};
+    end_number_ += static_cast<std::int32_t>(added.holdings.size());
+  }
+}
+
+std::optional<std::size_t> LocalRanks::find(const Rank& rank, int row) {
+  const auto found = std::ranges::lower_bound(rank.holdings, row, {}, &Holding::index);
+  if (found == rank.holdings.end() || found->index != row) return std::nullopt;
+  return found - rank.holdings.begin();
+}
+
+std::int32_t LocalRanks::number(int rank, int row) const {
+  const Rank& local = ranks_.at(rank);
+  return local.first_number + static_cast<std::int32_t>(find(local, row).value());
+}
+
+Schedule make_schedule(const Planner& planner, int process, const ScheduleSizes& sizes) {
+  const Hosting& hosting = planner.hosting();
+  Schedule schedule;
+  schedule.sources = LocalRanks(planner.source().layout(), hosting.source_process, process, 0);
+  schedule.targets =
+      LocalRanks(planner.target().layout(), hosting.target_process, process, schedule.sources.end_number());
+  schedule.steps = make_steps(planner, sizes.group_bytes);
+
+  Scheduler scheduler(planner, process, sizes.bucket_bytes, schedule);
+  for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step);
+  put_in_global_order(schedule.outgoing, static_cast<int>(hosting.host.size()));
+  put_in_global_order(schedule.incoming, static_cast<int>(hosting.host.size()));
+  return schedule;
+}
+
+std::int64_t table_bytes(const Schedule& schedule) {
+  std::size_t bytes = 0;
+  for (const Task& task : schedule.local) bytes += sizeof(Task) + task.copies.size() * sizeof(Copy);
+  for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
+    for (const Bucket& bucket : *buckets) bytes += sizeof(Bucket) + bucket.task.copies.size() * sizeof(Copy);
+  }
+  return static_cast<std::int64_t>(bytes + schedule.targets.end_number() * (sizeof(Holding) + sizeof(Location)));
+}
+
+}  // namespace reshard

@@ -1,0 +1,155 @@
+#include "resharder/updater.h"
+
+#include <array>
+
+#include "interface/fail.h"
+
+namespace reshard {
+namespace {
+
+/// An agreement's terms, kept off the heap.
+class Terms {
+ public:
+  Terms(std::string_view phase, Version version)
+      : size_(fmt::format_to_n(text_.data(), text_.size(), "{} an update\nversion {}", phase, version).size) {}
+
+  operator std::string_view() const { return {text_.data(), size_}; }
+
+ private:
+  std::array<char, 64> text_{};
+  std::size_t size_;
+};
+
+/// Runs a call into a source or sink, and makes any failure say which.
+template <class Action>
+void on_behalf_of(std::string_view name, Action action) {
+  try {
+    action();
+  } catch (const InputError& error) {
+    fail("{}: {}", name, error.what());
+  } catch (const std::exception& error) {
+    fail<SystemError>("{}: {}", name, error.what());
+  }
+}
+
+void check_memory(ConstMemory memory, std::int64_t bytes, const Holding& holding) {
+  if (std::ssize(memory) != bytes || (bytes > 0 && memory.data() == nullptr)) {
+    fail("the layout gives {} {} bytes, but its memory has {}", holding.row->label.name, bytes,
+         memory.data() == nullptr ? 0 : memory.size());
+  }
+}
+
+void check_count(std::size_t given, std::size_t wanted) {
+  if (given != wanted) fail("it gave memory for {} buffers, but its layout has {}", given, wanted);
+}
+
+template <class Endpoint>
+void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
+  if (endpoint.layout() != layout || endpoint.rank() != rank) fail("its layout or rank has changed since it connected");
+}
+
+}  // namespace
+
+Updater::Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement)
+    : endpoints_(std::move(endpoints)),
+      agreement_(agreement),
+      locations_(schedule.targets.end_number()),
+      staging_(schedule, endpoints_.sinks, locations_),
+      emitter_(schedule, std::move(wiring), device, staging_) {
+  const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
+                          std::vector<Promise>& promises) {
+    for (const auto* endpoint : list) {
+      const LocalRanks::Rank& buffers = local.ranks().at(endpoint->rank());
+      promises.push_back(
+          {fmt::format("{} rank {}", side, endpoint->rank()), endpoint->layout(), endpoint->rank(), &buffers});
+      for (const Holding& holding : buffers.holdings) sizes_.push_back(holding.bytes());
+    }
+  };
+  record("source", endpoints_.sources, schedule.sources, source_promises_);
+  record("target", endpoints_.sinks, schedule.targets, sink_promises_);
+}
+
+PhaseTimes Updater::update(Version version) {
+  PhaseTimes times;
+  Clock::time_point mark = Clock::now();
+  const auto lap = [&] {
+    const Clock::time_point start = std::exchange(mark, Clock::now());
+    return mark - start;
+  };
+  Aftermath aftermath = Aftermath::untouched;
+  acquired_ = begun_ = 0;
+  try {
+    agreement_.together(Terms("preparing", version), [&] {
+      acquire_sources(version);
+      begin_sinks(version);
+    });
+    times.prepare = lap();
+
+    aftermath = Aftermath::incomplete;
+    const Deadline deadline = agreement_.deadline();
+    const std::exception_ptr failure = Agreement::failure_of([&] { emitter_.run(version, locations_, deadline); });
+    release_sources();
+    agreement_.settle(Terms("streaming", version), failure, deadline);
+    times.stream = lap();
+
+    agreement_.together(Terms("committing", version), [&] {
+      for (std::size_t index = 0; index < begun_; ++index) {
+        on_behalf_of(sink_promises_[index].name, [&] { endpoints_.sinks[index]->commit(version); });
+      }
+    });
+    times.commit = lap();
+  } catch (...) {
+    release_sources();
+    abort_sinks(aftermath);
+    throw;
+  }
+  return times;
+}
+
+void Updater::acquire_sources(Version version) {
+  for (const Promise& promise : source_promises_) {
+    ShardSource& source = *endpoints_.sources[acquired_];
+    on_behalf_of(promise.name, [&] {
+      const std::span<const ConstMemory> memory = source.acquire(version);
+      ++acquired_;
+      check_unchanged(source, promise.layout, promise.rank);
+      const auto* readable = dynamic_cast<const ReadableSource*>(&source);
+      const std::vector<Holding>& holdings = promise.buffers->holdings;
+      if (readable == nullptr) check_count(memory.size(), holdings.size());
+      for (std::size_t index = 0, number = promise.buffers->first_number; index < holdings.size(); ++index, ++number) {
+        if (readable == nullptr) check_memory(memory[index], sizes_[number], holdings[index]);
+        // No copy has a source's buffer as its target.
+        locations_[number] = {readable == nullptr ? const_cast<std::byte*>(memory[index].data()) : nullptr, readable,
+                              index};
+      }
+    });
+  }
+}
+
+void Updater::begin_sinks(Version version) {
+  for (const Promise& promise : sink_promises_) {
+    Sink& sink = *endpoints_.sinks[begun_];
+    on_behalf_of(promise.name, [&] {
+      const std::span<const Memory> memory = sink.begin(version);
+      ++begun_;
+      check_unchanged(sink, promise.layout, promise.rank);
+      const std::vector<Holding>& holdings = promise.buffers->holdings;
+      for (std::size_t index = 0, number = promise.buffers->first_number; index < holdings.size(); ++index, ++number) {
+        if (holdings[index].row->label.delivery == Delivery::tensors) continue;
+        check_count(memory.size(), holdings.size());
+        check_memory(memory[index], sizes_[number], holdings[index]);
+        locations_[number].address = memory[index].data();
+      }
+    });
+  }
+}
+
+void Updater::release_sources() noexcept {
+  while (acquired_ > 0) endpoints_.sources[--acquired_]->release();
+}
+
+void Updater::abort_sinks(Aftermath aftermath) noexcept {
+  for (Sink* sink : std::span(endpoints_.sinks).first(begun_)) sink->abort(aftermath);
+}
+
+}  // namespace reshard
