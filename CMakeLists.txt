@@ -33,7 +33,9 @@ if(RESHARD_MPI)
 endif()
 
 add_subdirectory(interface)
+add_subdirectory(resharder)
 add_subdirectory(backends)
+add_subdirectory(api)
 
 if(RESHARD_TESTS)
   enable_testing()

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <reshard/process_group.h>
+#include <reshard/sink.h>
+#include <reshard/source.h>
+
+namespace reshard {
+
+enum class TransportChoice : std::uint8_t {
+  automatic,      ///< Shared memory with the peers that can share it, and the network with the rest.
+  shared_memory,  ///< Fails unless all processes are on one host.
+  network,        ///< The process group's own transport, such as MPI, even on one host.
+};
+
+/// Every process must give the same options, but for `threads` and `timeout`.
+struct Options {
+  /// How much travels at a time, from 64 bytes to 1 GiB. The default suits the transport.
+  std::optional<std::int64_t> bucket_bytes = {};
+  /// How much Sink::take gets at a time, unless one buffer, or buffers that belong together, need more.
+  std::int64_t group_bytes = std::int64_t{16} << 20;
+  TransportChoice transport = TransportChoice::automatic;
+  /// Threads that copy, the caller's included. The default is this process's share of the cores that it may use.
+  std::optional<int> threads = {};
+  /// How long one phase of connecting or updating may keep this process waiting for others.
+  std::chrono::duration<double> timeout = std::chrono::minutes(5);
+  /// Update only the logical tensors with these names, and ignore all others on both sides.
+  std::optional<std::vector<std::string>> only = {};
+};
+
+/// One update, as one process saw it.
+struct Report {
+  std::chrono::duration<double> prepare{};  ///< Until every process's sources had settled.
+  std::chrono::duration<double> stream{};   ///< Until every byte had landed everywhere.
+  std::chrono::duration<double> commit{};
+  std::int64_t bytes_sent = 0;  ///< To other processes. A bucket counts once for each reader.
+  std::int64_t bytes_received = 0;
+  std::int64_t buckets_sent = 0;
+  std::int64_t working_bytes = 0;  ///< The connection's own memory: buckets, groups and copy tables.
+};
+
+/// One trainer joined to one engine replica. The constructor and update() are collective: every process
+/// of the group calls them, and either all succeed or all throw the same Error.
+class Connection {
+ public:
+  /// `sources` and `sinks` are the ranks that this process hosts: any number of each, or none. They must
+  /// outlive the connection. Plans the update, and proves that it writes every target element exactly once.
+  Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
+             const Options& options = {});
+  Connection(Connection&& other) noexcept;
+  Connection& operator=(Connection&& other) noexcept;
+  ~Connection();
+
+  /// Moves the sources' weights into the sinks, as `version`. Allocates nothing unless it fails.
+  /// After an InputError or a SystemError it can be called again; after a PeerError it cannot.
+  Report update(Version version);
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <reshard/sink.h>
+#include <reshard/source.h>
+
+// Sources and sinks over memory that their caller owns. With make_layout(), these are the FSDP1, FSDP2,
+// Megatron and vLLM backends. Each takes the memory of `layout.buffers(rank)`, in that order.
+
+namespace reshard {
+
+class MemorySource : public ShardSource {
+ public:
+  MemorySource(Layout layout, int rank, std::vector<ConstMemory> memory)
+      : layout_(std::move(layout)), rank_(rank), memory_(std::move(memory)) {}
+
+  /// Between updates: the `buffer`-th buffer has moved.
+  void rebind(std::size_t buffer, ConstMemory memory) { memory_.at(buffer) = memory; }
+
+  [[nodiscard]] const Layout& layout() const override { return layout_; }
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] std::span<const ConstMemory> acquire(Version /*version*/) override { return memory_; }
+
+ private:
+  Layout layout_;
+  int rank_;
+  std::vector<ConstMemory> memory_;
+};
+
+class MemorySink : public Sink {
+ public:
+  MemorySink(Layout layout, int rank, std::vector<Memory> memory)
+      : layout_(std::move(layout)), rank_(rank), memory_(std::move(memory)) {}
+
+  /// Between updates: the `buffer`-th buffer has moved.
+  void rebind(std::size_t buffer, Memory memory) { memory_.at(buffer) = memory; }
+
+  /// What the memory holds. Nullopt before the first update, and after one that failed part-way.
+  [[nodiscard]] std::optional<Version> version() const { return version_; }
+
+  [[nodiscard]] const Layout& layout() const override { return layout_; }
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] std::span<const Memory> begin(Version /*version*/) override { return memory_; }
+  /// Copies each buffer to its memory.
+  void take(const TensorGroup& group) override;
+  void commit(Version version) override { version_ = version; }
+  void abort(Aftermath aftermath) noexcept override;
+
+ private:
+  Layout layout_;
+  int rank_;
+  std::vector<Memory> memory_;
+  std::optional<Version> version_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,15 @@
+#pragma once
+
+// The whole public interface, but for <reshard/mpi.h>.
+
+#include <reshard/box.h>
+#include <reshard/checkpoint.h>
+#include <reshard/connection.h>
+#include <reshard/dtype.h>
+#include <reshard/error.h>
+#include <reshard/layout.h>
+#include <reshard/memory.h>
+#include <reshard/process_group.h>
+#include <reshard/sink.h>
+#include <reshard/source.h>
+#include <reshard/spec.h>

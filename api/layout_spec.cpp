@@ -1,0 +1,138 @@
+#include "api/layout_spec.h"
+
+#include <charconv>
+#include <map>
+
+#include <fmt/format.h>
+
+#include <reshard/spec.h>
+
+#include "backends/engines/hf.h"
+#include "backends/fsdp/fsdp1.h"
+#include "backends/fsdp/fsdp2.h"
+#include "backends/megatron/layout.h"
+#include "interface/fail.h"
+#include "interface/layout_tables.h"
+
+namespace reshard {
+namespace {
+
+/// The "key=value,..." of a spec. Keys that nobody asks for are errors.
+class Settings {
+ public:
+  explicit Settings(std::string_view text) {
+    while (!text.empty()) {
+      const std::string_view item = text.substr(0, text.find(','));
+      text.remove_prefix(std::min(text.size(), item.size() + 1));
+      const std::size_t equals = item.find('=');
+      if (equals == std::string_view::npos) fail("'{}' is not of the form key=value", item);
+      if (!values_.emplace(item.substr(0, equals), item.substr(equals + 1)).second) {
+        fail("{} is given twice", item.substr(0, equals));
+      }
+    }
+  }
+
+  std::optional<std::string_view> text(std::string_view key) {
+    known_.push_back(key);
+    const auto node = values_.extract(key);
+    return node ? std::optional(node.mapped()) : std::nullopt;
+  }
+
+  std::optional<int> find_size(std::string_view key) {
+    const std::optional<std::string_view> value = text(key);
+    if (!value) return std::nullopt;
+    int size = 0;
+    const auto [end, error] = std::from_chars(value->data(), value->data() + value->size(), size);
+    if (error != std::errc() || end != value->data() + value->size() || size < 1 || size > kMaxRanks) {
+      fail("{} must be a whole number from 1 to {}, not '{}'", key, kMaxRanks, *value);
+    }
+    return size;
+  }
+
+  int size(std::string_view key) { return find_size(key).value_or(1); }
+
+  void require_no_more() const {
+    if (values_.empty()) return;
+    if (known_.empty()) fail("this layout takes no keys");
+    fail("there is no key '{}'; the keys are {}", values_.begin()->first, fmt::join(known_, ", "));
+  }
+
+ private:
+  std::map<std::string_view, std::string_view> values_;
+  std::vector<std::string_view> known_;
+};
+
+megatron::Parallelism read_megatron(Settings& settings) {
+  const int tp = settings.size("tp");
+  return {tp,
+          settings.size("pp"),
+          settings.size("vpp"),
+          settings.size("dp"),
+          settings.size("ep"),
+          settings.find_size("etp").value_or(tp),
+          settings.find_size("first"),
+          settings.find_size("last")};
+}
+
+vllm::Parallelism read_vllm(Settings& settings) {
+  const int tp = settings.size("tp");
+  const int ep = settings.size("ep");
+  for (const std::string_view key : {"dp", "pp"}) {
+    if (settings.size(key) != 1) fail("{} above 1 is not supported for vllm", key);
+  }
+  if (ep != 1 && ep != tp) fail("ep must be 1 or equal to tp={}, not {}", tp, ep);
+  if (const std::string_view release = settings.text("release").value_or(vllm::kRelease); release != vllm::kRelease) {
+    fail("the tensor names of release '{}' are not known; those of {} are", release, vllm::kRelease);
+  }
+  return {tp, ep > 1};
+}
+
+Layout whole_tensors(const Model& model, Delivery delivery) {
+  std::vector<Tensor> tensors;
+  std::vector<DType> types;
+  for (const Weight& weight : model.weights()) {
+    tensors.push_back(weight.tensor);
+    types.push_back(weight.dtype);
+  }
+  return hf::layout(tensors, types, delivery);
+}
+
+}  // namespace
+
+LayoutSpec::LayoutSpec(std::string_view text)
+    : text_(text), kind_(within(fmt::format("layout '{}'", text), [&] { return parse(text); })) {}
+
+LayoutSpec::Kind LayoutSpec::parse(std::string_view text) {
+  const std::string_view name = text.substr(0, text.find(':'));
+  Settings settings(text.substr(std::min(text.size(), name.size() + 1)));
+  const Kind kind = [&]() -> Kind {
+    if (name == "hf") return Hf{};
+    if (name == "fsdp1") return Fsdp1{{settings.size("replicate"), settings.size("shard")}};
+    if (name == "fsdp2") return Fsdp2{{settings.size("replicate"), settings.size("shard"), settings.size("tp")}};
+    if (name == "megatron") return read_megatron(settings);
+    if (name == "vllm") return read_vllm(settings);
+    fail("there is no layout named '{}'; there are hf, fsdp1, fsdp2, megatron and vllm", name);
+  }();
+  settings.require_no_more();
+  return kind;
+}
+
+Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
+  return within(fmt::format("layout '{}'", text_), [&] {
+    if (is_hf()) return whole_tensors(model, delivery);
+    if (delivery == Delivery::tensors) fail("only hf can be delivered as whole tensors");
+    if (const auto* mesh = std::get_if<Fsdp1>(&kind_)) return fsdp::fsdp1_layout(model, *mesh);
+    if (const auto* mesh = std::get_if<Fsdp2>(&kind_)) return fsdp::fsdp2_layout(model, *mesh);
+    if (const auto* grid = std::get_if<megatron::Parallelism>(&kind_)) return megatron::layout(model, *grid);
+    return vllm::layout(model, std::get<vllm::Parallelism>(kind_));
+  });
+}
+
+Layout make_layout(std::string_view spec, const std::filesystem::path& config, const SpecOptions& options) {
+  const LayoutSpec parsed(spec);
+  Model model(Config::read(config));
+  if (options.dtype) model.set_dtype(*options.dtype);
+  return parsed.layout(model, options.delivery);
+}
+
+}  // namespace reshard

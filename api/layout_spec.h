@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "backends/engines/vllm.h"
+#include "backends/fsdp/mesh.h"
+#include "backends/megatron/parallelism.h"
+#include "backends/models/model.h"
+
+namespace reshard {
+
+/// A parsed "name:key=value,...".
+class LayoutSpec {
+ public:
+  /// Throws InputError, quoting `text`.
+  explicit LayoutSpec(std::string_view text);
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+  [[nodiscard]] bool is_hf() const { return std::holds_alternative<Hf>(kind_); }
+  [[nodiscard]] bool is_engine() const { return std::holds_alternative<vllm::Parallelism>(kind_); }
+
+  /// Throws InputError, quoting the spec, if the model cannot be held or delivered this way.
+  [[nodiscard]] Layout layout(const Model& model, Delivery delivery = Delivery::shards) const;
+
+ private:
+  struct Hf {};
+  struct Fsdp1 : fsdp::Mesh {};
+  struct Fsdp2 : fsdp::Mesh {};
+  using Kind = std::variant<Hf, Fsdp1, Fsdp2, megatron::Parallelism, vllm::Parallelism>;
+
+  [[nodiscard]] static Kind parse(std::string_view text);
+
+  std::string text_;
+  Kind kind_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "resharder/agreement.h"
+#include "resharder/planner.h"
+#include "resharder/updater.h"
+
+namespace reshard {
+
+/// What every process knows once all have met.
+struct Roster {
+  Layout source;
+  Layout target;
+  Hosting hosting;      ///< Processes that can share memory have the same host.
+  std::uint64_t epoch;  ///< Names this connection.
+  int cores;            ///< This process's share of those that it may run on.
+};
+
+/// Sorts `endpoints` by rank, learns who hosts the other ranks, and fetches the layout of a side that this
+/// process has no rank of. Throws on all processes unless each rank has one host and the layouts agree.
+[[nodiscard]] Roster meet(Agreement& agreement, Endpoints& endpoints);
+
+}  // namespace reshard

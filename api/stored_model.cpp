@@ -1,0 +1,99 @@
+#include "api/stored_model.h"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "backends/engines/hf.h"
+#include "interface/casts.h"
+#include "interface/fail.h"
+#include "interface/geometry.h"
+#include "resharder/proof.h"
+
+namespace reshard {
+namespace {
+
+/// A classifier or a bare backbone has the family's model_type, but not its tensors.
+bool is_language_model_of_known_family(const Config& config) {
+  const std::string architecture = config.text("architectures");
+  return find_family(config) != nullptr && (architecture.empty() || architecture.ends_with("ForCausalLM"));
+}
+
+}  // namespace
+
+StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options)
+    : StoredModel(files::Checkpoint::open(folder, options), folder) {}
+
+StoredModel::StoredModel(files::Checkpoint checkpoint, const std::filesystem::path& folder)
+    : checkpoint_(std::move(checkpoint)) {
+  if (is_language_model_of_known_family(checkpoint_.config)) model_.emplace(checkpoint_.config);
+  within(folder.string(), [&] {
+    if (model_) check_against_config();
+    prove_complete(Catalog(layout()));
+  });
+}
+
+void StoredModel::check_against_config() const {
+  std::unordered_map<std::string_view, const Shape*> shapes;
+  for (const Tensor& tensor : layout().tensors()) shapes.emplace(tensor.name, &tensor.shape);
+  for (const Weight& weight : model_->weights()) {
+    const auto stored = shapes.find(weight.tensor.name);
+    if (stored == shapes.end())
+      fail("{} is missing, and {} calls for it", weight.tensor.name, checkpoint_.config.origin());
+    if (*stored->second != weight.tensor.shape) {
+      fail("{} has shape {}, but {} calls for {}", weight.tensor.name, to_string(*stored->second),
+           checkpoint_.config.origin(), to_string(weight.tensor.shape));
+    }
+  }
+}
+
+std::vector<std::unique_ptr<ShardSource>> StoredModel::sources() const {
+  std::vector<std::unique_ptr<ShardSource>> sources(layout().ranks());
+  for (int rank = 0; rank < layout().ranks(); ++rank) sources[rank] = checkpoint_.source(rank);
+  return sources;
+}
+
+/// With the stored types.
+Model StoredModel::model() const {
+  Model model = model_ ? *model_ : Model(checkpoint_.config);
+  model.adopt_types(layout());
+  return model;
+}
+
+Layout StoredModel::source_layout(const LayoutSpec& spec) const {
+  return spec.is_hf() ? target_layout(spec, std::nullopt) : spec.layout(model());
+}
+
+Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
+  if (!spec.is_hf()) {
+    Model cut = model();
+    if (!dtype) dtype = checkpoint_.config.dtype();
+    if (dtype) cut.set_dtype(*dtype);
+    return spec.layout(cut, delivery);
+  }
+
+  // The family's tensors come first, in the model's order, so the result does not depend on the trainer.
+  const std::span<const Weight> weights = model_ ? model_->weights() : std::span<const Weight>();
+  std::unordered_map<std::string_view, std::size_t> places;
+  for (const Weight& weight : weights) places.emplace(weight.tensor.name, places.size());
+  const std::vector<Tensor>& stored = layout().tensors();
+  std::vector<std::pair<std::size_t, std::size_t>> order;
+  for (std::size_t index = 0; index < stored.size(); ++index) {
+    const auto place = places.find(stored[index].name);
+    order.emplace_back(place == places.end() ? weights.size() : place->second, index);
+  }
+  std::ranges::sort(order);
+
+  const std::vector<DType> held = stored_types(layout());
+  std::vector<Tensor> tensors;
+  std::vector<DType> types;
+  for (const auto& [place, index] : order) {
+    const bool stays_wide =
+        place < weights.size() && weights[place].slot.role == Role::router_bias && held[index] == DType::f32;
+    tensors.push_back(stored[index]);
+    types.push_back(dtype && is_castable(held[index]) && !stays_wide ? *dtype : held[index]);
+  }
+  return hf::layout(tensors, types, delivery);
+}
+
+}  // namespace reshard

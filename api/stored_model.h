@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "api/layout_spec.h"
+#include "backends/files/checkpoint.h"
+
+namespace reshard {
+
+/// A checkpoint that holds a whole model: its shards tile every tensor and, if its family is known,
+/// it has every tensor that its config calls for, in the right shape.
+class StoredModel {
+ public:
+  /// Throws InputError otherwise.
+  explicit StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options = {});
+  explicit StoredModel(files::Checkpoint checkpoint, const std::filesystem::path& folder);
+
+  [[nodiscard]] const files::Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] const Layout& layout() const { return checkpoint_.layout; }
+  [[nodiscard]] std::vector<std::unique_ptr<ShardSource>> sources() const;
+
+  /// How a trainer would hold these weights, in their stored types.
+  [[nodiscard]] Layout source_layout(const LayoutSpec& spec) const;
+
+  /// Without `dtype`, hf keeps the stored types and an engine gets the config's. With it, all floating-point
+  /// tensors are cast, but for a router's bias that is in fp32. Only hf works for an unknown family.
+  [[nodiscard]] Layout target_layout(const LayoutSpec& spec, std::optional<DType> dtype,
+                                     Delivery delivery = Delivery::shards) const;
+
+ private:
+  [[nodiscard]] Model model() const;
+  void check_against_config() const;
+
+  files::Checkpoint checkpoint_;
+  std::optional<Model> model_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,114 @@
+#include "backends/shm/shm_transport.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "interface/fail.h"
+
+namespace reshard::shm {
+
+/// What a segment's owner tells one peer. Fresh pages of zeros are a valid empty mailbox.
+struct ShmTransport::Mailbox {
+  struct Extent {
+    std::uint64_t offset;  // In the owner's segment.
+    std::uint64_t bytes;
+  };
+
+  alignas(128) std::atomic<std::uint64_t> sent;      // Buckets for the peer.
+  alignas(128) std::atomic<std::uint64_t> released;  // Buckets from the peer.
+  alignas(128) std::array<Extent, kMaxSlots> extents;
+
+  static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+};
+
+ShmTransport::ShmTransport(int process, int processes, std::size_t ring_bytes)
+    : process_(process),
+      peers_(processes),
+      descriptor_(::memfd_create("reshard-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING)),
+      post_(std::in_place) {
+  // Memory that is only promised, or that can shrink, turns into SIGBUS when it is touched.
+  const std::size_t bytes = mailboxes_bytes() + ring_bytes;
+  if (!descriptor_ || ::fallocate(descriptor_.get(), 0, 0, static_cast<off_t>(bytes)) != 0 ||
+      ::fcntl(descriptor_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    fail_with_errno("cannot allocate {} bytes of shared memory", bytes);
+  }
+  segment_ = Mapping::of(descriptor_, bytes, Mapping::Access::write, "shared memory");
+}
+
+std::size_t ShmTransport::mailboxes_bytes() const { return peers_.size() * sizeof(Mailbox); }
+
+ShmTransport::Mailbox& ShmTransport::mailbox(const Mapping& segment, int peer) {
+  return reinterpret_cast<Mailbox*>(segment.bytes().data())[peer];
+}
+
+std::span<std::byte> ShmTransport::ring() const { return segment_.bytes().subspan(mailboxes_bytes()); }
+
+std::string ShmTransport::address() const { return post_.value().address(); }
+
+void ShmTransport::join(std::span<const int> peers, std::span<const std::string> addresses, Deadline deadline) {
+  const DescriptorPost& post = post_.value();
+  auto untold = peers.begin();
+  auto unheard = peers.begin();
+  const bool joined = wait_until(deadline, [&] {
+    while (untold != peers.end() && post.try_send(addresses[*untold], process_, descriptor_)) ++untold;
+    while (const std::optional<DescriptorPost::Letter> letter = post.try_receive()) {
+      if (std::ranges::find(peers, letter->sender) != peers.end()) accept(*letter);
+    }
+    while (unheard != peers.end() && !peers_[*unheard].segment.bytes().empty()) ++unheard;
+    return untold == peers.end() && unheard == peers.end();
+  });
+  if (!joined) fail<PeerError>("timed out sharing memory with process {}", untold != peers.end() ? *untold : *unheard);
+  post_.reset();
+  descriptor_ = Descriptor();
+}
+
+void ShmTransport::accept(const DescriptorPost::Letter& letter) {
+  struct stat status {};
+  if (::fstat(letter.descriptor.get(), &status) != 0 || status.st_size < static_cast<off_t>(mailboxes_bytes())) {
+    fail<PeerError>("process {} shared {} bytes of memory, which is too little", letter.sender, status.st_size);
+  }
+  peers_[letter.sender].segment =
+      Mapping::of(letter.descriptor, status.st_size, Mapping::Access::read, "shared memory");
+}
+
+void ShmTransport::send(int peer, int slot, std::span<const std::byte> bucket) {
+  Mailbox& box = mailbox(segment_, peer);
+  const std::uint64_t number = box.sent.load(std::memory_order_relaxed);
+  peers_[peer].number_in_outgoing_slot[slot] = number;
+  box.extents[number % kMaxSlots] = {static_cast<std::uint64_t>(bucket.data() - segment_.bytes().data()),
+                                     bucket.size()};
+  box.sent.store(number + 1, std::memory_order_release);
+}
+
+bool ShmTransport::released(int peer, int slot) {
+  const Peer& reader = peers_[peer];
+  return mailbox(reader.segment, process_).released.load(std::memory_order_acquire) >
+         reader.number_in_outgoing_slot[slot];
+}
+
+void ShmTransport::expect(int peer, int slot, std::size_t /*bytes*/) {
+  number_in_incoming_slot_[slot] = peers_[peer].expected++;
+}
+
+std::span<const std::byte> ShmTransport::arrived(int peer, int slot) {
+  const Mapping& segment = peers_[peer].segment;
+  const Mailbox& box = mailbox(segment, process_);
+  const std::uint64_t number = number_in_incoming_slot_[slot];
+  if (box.sent.load(std::memory_order_acquire) <= number) return {};
+  const auto [offset, bytes] = box.extents[number % kMaxSlots];
+  if (offset > segment.bytes().size() || bytes > segment.bytes().size() - offset) {
+    fail<PeerError>("process {} sent {} bytes at {}, outside its {} bytes of shared memory", peer, bytes, offset,
+                    segment.bytes().size());
+  }
+  return segment.bytes().subspan(offset, bytes);
+}
+
+void ShmTransport::release(int peer, int slot) {
+  mailbox(segment_, peer).released.store(number_in_incoming_slot_[slot] + 1, std::memory_order_release);
+}
+
+}  // namespace reshard::shm
