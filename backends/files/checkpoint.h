@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backends/files/contents.h"
@@ -14,6 +15,10 @@ namespace reshard::files {
 
 struct OpenOptions {
   std::optional<std::filesystem::path> config = {};  ///< In place of the checkpoint's own config.json.
+  /// Shell patterns for the hub names of tensors to leave out. Each must match something.
+  std::vector<std::string> exclude = {};
+  /// Old and new prefixes of hub names, for what `exclude` leaves. The first that fits applies; each must apply.
+  std::vector<std::pair<std::string, std::string>> rename = {};
 };
 
 /// A checkpoint of any format that reshard reads, under hub names. Its tensors stay on disk until they are read.
@@ -23,6 +28,7 @@ struct Checkpoint {
   std::filesystem::path assets;  ///< The folder with the tokenizer and the model's other small files.
   Layout layout;
   std::vector<std::vector<Place>> places;  ///< Of each rank's buffers.
+  std::vector<std::string> excluded = {};  ///< The names that OpenOptions::exclude dropped, sorted.
 
   /// Recognises the format from what the folder holds. Throws InputError, naming the file at fault.
   [[nodiscard]] static Checkpoint open(const std::filesystem::path& folder, const OpenOptions& options = {});
