@@ -1,6 +1,6 @@
 reshard_layer(api
-  SOURCES checkpoint.cpp connection.cpp cores.cpp data_plane.cpp layout_spec.cpp memory.cpp rendezvous.cpp
-          stored_model.cpp
+  SOURCES base_model.cpp checkpoint.cpp connection.cpp convert.cpp cores.cpp data_plane.cpp layout_spec.cpp load.cpp
+          memory.cpp output.cpp rendezvous.cpp stored_model.cpp
   PUBLIC reshard_interface reshard_resharder reshard_engines reshard_files reshard_fsdp reshard_megatron reshard_shm)
 set_target_properties(reshard_api PROPERTIES EXPORT_NAME reshard)
 add_library(reshard::reshard ALIAS reshard_api)

@@ -18,12 +18,9 @@ constexpr int kProtocolVersion = 1;
 // More threads than this add nothing once the memory is saturated.
 constexpr int kMaxDefaultThreads = 8;
 constexpr int kMaxThreads = 256;
-constexpr Seconds kMaxTimeout = std::chrono::hours(24 * 365);
-
-bool is_valid(Seconds timeout) { return timeout > Seconds::zero() && timeout <= kMaxTimeout; }
 
 void check(const Options& options) {
-  if (!is_valid(options.timeout))
+  if (!is_valid_timeout(options.timeout))
     fail("the timeout must be above 0 s and at most a year, not {} s", options.timeout.count());
   if (options.group_bytes < 1) fail("the group size must be positive, not {}", options.group_bytes);
   if (const int threads = options.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
@@ -72,8 +69,7 @@ struct Connection::State {
 
 Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
                        const Options& options)
-    : state_(new State{group,
-                       Agreement(control_of(group), is_valid(options.timeout) ? options.timeout : Options().timeout)}) {
+    : state_(new State{group, Agreement(control_of(group), options.timeout)}) {
   Agreement& agreement = state_->agreement;
   Schedule& schedule = state_->schedule;
   agreement.together(terms_of(options), [&] { check(options); });
@@ -92,6 +88,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(),
                                                      state_->device.emplace(threads), agreement);
     state_->report = standing_report(schedule, data_plane.bytes() + updater.staging_bytes());
+    state_->report.threads = threads;
   });
 }
 

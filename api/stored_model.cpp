@@ -1,7 +1,6 @@
 #include "api/stored_model.h"
 
 #include <algorithm>
-#include <numeric>
 #include <unordered_map>
 
 #include "backends/engines/hf.h"
@@ -22,12 +21,12 @@ bool is_language_model_of_known_family(const Config& config) {
 }  // namespace
 
 StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options)
-    : StoredModel(files::Checkpoint::open(folder, options), folder) {}
+    : StoredModel(files::Checkpoint::open(folder, options), {folder}) {}
 
-StoredModel::StoredModel(files::Checkpoint checkpoint, const std::filesystem::path& folder)
-    : checkpoint_(std::move(checkpoint)) {
+StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
+    : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
   if (is_language_model_of_known_family(checkpoint_.config)) model_.emplace(checkpoint_.config);
-  within(folder.string(), [&] {
+  within(inputs_.front().string(), [&] {
     if (model_) check_against_config();
     prove_complete(Catalog(layout()));
   });

@@ -16,9 +16,11 @@ class StoredModel {
  public:
   /// Throws InputError otherwise.
   explicit StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options = {});
-  explicit StoredModel(files::Checkpoint checkpoint, const std::filesystem::path& folder);
+  /// `inputs` are the folders that it was read from; errors name the first.
+  StoredModel(files::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs);
 
   [[nodiscard]] const files::Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] const std::vector<std::filesystem::path>& inputs() const { return inputs_; }
   [[nodiscard]] const Layout& layout() const { return checkpoint_.layout; }
   [[nodiscard]] std::vector<std::unique_ptr<ShardSource>> sources() const;
 
@@ -35,7 +37,16 @@ class StoredModel {
   void check_against_config() const;
 
   files::Checkpoint checkpoint_;
+  std::vector<std::filesystem::path> inputs_;
   std::optional<Model> model_;
 };
+
+/// The list that a Connection takes.
+template <class Endpoint>
+[[nodiscard]] std::vector<Endpoint*> pointers_to(const std::vector<std::unique_ptr<Endpoint>>& owned) {
+  std::vector<Endpoint*> pointers;
+  for (const std::unique_ptr<Endpoint>& endpoint : owned) pointers.push_back(endpoint.get());
+  return pointers;
+}
 
 }  // namespace reshard

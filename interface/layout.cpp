@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <map>
-#include <optional>
+#include <numeric>
 
 #include <reshard/layout.h>
 
@@ -87,6 +87,24 @@ std::vector<Holding> holdings(const Layout& layout, int rank) {
   return held;
 }
 
+std::vector<std::int64_t> bytes_by_rank(const Layout& layout) {
+  const LayoutTables& tables = tables_of(layout);
+  std::vector<std::int64_t> bytes_per_element(tables.cuts.size());
+  for (const BufferRow& row : tables.buffers) bytes_per_element[row.cut] += size_of(row.label.dtype);
+  std::vector<std::int64_t> bytes(tables.ranks);
+  for (std::size_t cut = 0; cut < tables.cuts.size(); ++cut) {
+    for (const Share& share : tables.cuts[cut].shares) {
+      for (const int rank : share.ranks) bytes[rank] += element_count(share.shape) * bytes_per_element[cut];
+    }
+  }
+  return bytes;
+}
+
+std::int64_t total_bytes(const Layout& layout) {
+  const std::vector<std::int64_t> bytes = bytes_by_rank(layout);
+  return std::accumulate(bytes.begin(), bytes.end(), std::int64_t{0});
+}
+
 std::vector<DType> stored_types(const Layout& layout) {
   const LayoutTables& tables = tables_of(layout);
   std::vector<DType> types(tables.tensors.size());
@@ -100,6 +118,20 @@ std::vector<DType> stored_types(const Layout& layout) {
     }
   }
   return types;
+}
+
+std::optional<DType> prevailing_type(const Layout& layout) {
+  const std::vector<DType> types = stored_types(layout);
+  std::map<DType, std::int64_t> elements;
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    if (is_castable(types[index])) elements[types[index]] += element_count(layout.tensors()[index].shape);
+  }
+  // Beside 8-bit weights, fp32 tensors are mostly their scales.
+  const bool quantised =
+      std::ranges::any_of(types, [](DType type) { return type == DType::f8_e4m3 || type == DType::i8; });
+  if (quantised && elements.size() > 1) elements.erase(DType::f32);
+  if (elements.empty()) return std::nullopt;
+  return std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
 }  // namespace reshard

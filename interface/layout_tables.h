@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -81,7 +82,14 @@ struct Holding {
 /// Layout::buffers without the copying.
 [[nodiscard]] std::vector<Holding> holdings(const Layout& layout, int rank);
 
+/// The size of each rank's buffers, and of all.
+[[nodiscard]] std::vector<std::int64_t> bytes_by_rank(const Layout& layout);
+[[nodiscard]] std::int64_t total_bytes(const Layout& layout);
+
 /// For each of `layout.tensors()`, the type that it is held in; the widest, if there are several.
 [[nodiscard]] std::vector<DType> stored_types(const Layout& layout);
+
+/// The one of fp32, bf16 and fp16 that most weights are held in: what a config calls the model's type.
+[[nodiscard]] std::optional<DType> prevailing_type(const Layout& layout);
 
 }  // namespace reshard

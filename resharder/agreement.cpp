@@ -18,6 +18,7 @@ namespace {
 enum Kind : char { kFine = '0', kInputError, kSystemError, kPeerError };
 
 constexpr std::size_t kUsualMessageBytes = 256;
+constexpr Seconds kFallbackTimeout = std::chrono::minutes(5);
 
 void append_field(std::string& message, std::string_view field) {
   fmt::format_to(std::back_inserter(message), "{}:", field.size());
@@ -68,8 +69,8 @@ std::string disagreement(std::string_view ours, std::string_view theirs, std::si
 
 Agreement::Agreement(ControlPlane& control, Seconds timeout)
     : control_(control),
-      timeout_(timeout),
-      grace_(std::chrono::duration_cast<Clock::duration>(std::min(timeout / 2, Seconds(1)))),
+      timeout_(is_valid_timeout(timeout) ? timeout : kFallbackTimeout),
+      grace_(std::chrono::duration_cast<Clock::duration>(std::min(timeout_ / 2, Seconds(1)))),
       reports_(control.process() == 0 ? control.processes() : 1) {
   for (std::string& report : reports_) report.reserve(kUsualMessageBytes);
   verdict_.reserve(kUsualMessageBytes + std::size_t{2} * control.processes());

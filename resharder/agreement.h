@@ -9,12 +9,18 @@
 
 namespace reshard {
 
+/// Above 0 and at most a year, which keeps deadlines clear of overflow.
+[[nodiscard]] inline bool is_valid_timeout(Seconds timeout) {
+  return timeout > Seconds::zero() && timeout <= std::chrono::years(1);
+}
+
 /// The points at which all processes go on together, or all throw the same error.
 ///
 /// Each process states its `terms`: a line for what it is doing, and a line for each thing that must be
 /// the same everywhere. Process 0 collects them and gives its verdict, so it can name a silent process.
 class Agreement {
  public:
+  /// An invalid timeout is replaced, so that the processes can still agree to fail on it.
   Agreement(ControlPlane& control, Seconds timeout);
 
   [[nodiscard]] ControlPlane& control() const { return control_; }

@@ -1,5 +1,6 @@
 #include "backends/files/checkpoint.h"
 
+#include "backends/files/engine_shards.h"
 #include "backends/files/hub_names.h"
 #include "backends/files/safetensors_reader.h"
 #include "interface/fail.h"
@@ -30,6 +31,7 @@ class FileSource final : public ReadableSource {
 
 Contents read_contents(const fs::path& folder) {
   static_cast<void>(list_folder(folder));
+  if (std::optional<Contents> contents = read_engine_shards(folder)) return std::move(*contents);
   if (std::optional<Contents> contents = read_safetensors(folder)) return std::move(*contents);
   fail("{} has neither model.safetensors nor model.safetensors.index.json", folder.string());
 }

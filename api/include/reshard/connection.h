@@ -42,6 +42,7 @@ struct Report {
   std::int64_t bytes_sent = 0;  ///< To other processes. A bucket counts once for each reader.
   std::int64_t bytes_received = 0;
   std::int64_t buckets_sent = 0;
+  int threads = 1;
   std::int64_t working_bytes = 0;  ///< The connection's own memory: buckets, groups and copy tables.
 };
 

@@ -1,0 +1,45 @@
+#include "api/convert.h"
+
+#include <algorithm>
+
+#include <reshard/connection.h>
+
+#include "backends/files/file_sink.h"
+#include "interface/fail.h"
+#include "resharder/proof.h"
+
+namespace reshard {
+namespace {
+
+// What is assembled at a time, over all ranks. It should still be in the cache when it is written.
+constexpr std::int64_t kGroupBytes = std::int64_t{8} << 20;
+constexpr std::int64_t kMinSlabBytes = std::int64_t{256} << 10;
+
+}  // namespace
+
+void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination,
+             const Progress& progress) {
+  const files::Naming naming = naming_for(spec);
+  // The connection proves the slabs. This proves the files that they go into, and fails before any exists.
+  static_cast<void>(prove(Catalog(model.layout()), Catalog(target), {}));
+
+  const std::int64_t slab_bytes = std::max(kMinSlabBytes, kGroupBytes / target.ranks());
+  const files::Slabs slabs = files::cut_into_slabs(target, slab_bytes);
+  const std::int64_t total = total_bytes(slabs.layout);
+  std::int64_t done = 0;
+  const auto count = [&](std::int64_t bytes) {
+    if (progress) progress(done += bytes, total);
+  };
+
+  Output output(destination, model, spec, target);
+  std::vector<std::unique_ptr<Sink>> sinks;
+  for (int rank = 0; rank < target.ranks(); ++rank) {
+    sinks.push_back(
+        std::make_unique<files::FileSink>(slabs, rank, files::RankWriter(output.draft(), target, rank, naming), count));
+  }
+  const std::vector<std::unique_ptr<ShardSource>> sources = model.sources();
+  Connection(ProcessGroup::alone(), pointers_to(sources), pointers_to(sinks), {.group_bytes = slab_bytes}).update(0);
+  output.commit();
+}
+
+}  // namespace reshard

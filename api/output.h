@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "api/stored_model.h"
+#include "backends/files/output_folder.h"
+#include "backends/files/safetensors_writer.h"
+
+namespace reshard {
+
+struct Destination {
+  std::filesystem::path folder;
+  bool overwrite = false;
+};
+
+/// Throws InputError for a trainer's layout, which has no files of ours.
+[[nodiscard]] files::Naming naming_for(const LayoutSpec& spec);
+
+/// A checkpoint in the making: all but the weights are there, and RankWriters add those.
+class Output {
+ public:
+  Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout);
+
+  [[nodiscard]] const std::filesystem::path& draft() const { return folder_.draft(); }
+  void commit() { folder_.commit(); }
+
+ private:
+  files::OutputFolder folder_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "backends/files/contents.h"
+
+// A folder of engine shards says in `reshard.json` how they were cut, so that it can be read back.
+
+namespace reshard::files {
+
+/// Their Contents::format. Unlike a trainer's, their padding must be zeros.
+constexpr const char* kEngineShardsFormat = "engine shards";
+
+void write_shard_manifest(const std::filesystem::path& folder, const Layout& layout, std::string_view spec);
+
+/// Nullopt if the folder has no shards. Throws InputError if they have no manifest, or differ from it.
+[[nodiscard]] std::optional<Contents> read_engine_shards(const std::filesystem::path& folder);
+
+}  // namespace reshard::files

@@ -1,0 +1,113 @@
+#include "backends/files/safetensors_writer.h"
+
+#include <algorithm>
+
+#include "interface/geometry.h"
+#include "interface/json.h"
+#include "interface/layout_tables.h"
+
+namespace reshard::files {
+namespace {
+
+constexpr std::int64_t kLengthBytes = 8;
+constexpr std::int64_t kDataAlignment = 64;
+
+/// The buffers of each file. Loaders need tensors to be aligned and the format allows no gaps, so the
+/// widest types come first.
+std::vector<std::vector<std::size_t>> deal_into_files(std::span<const Holding> held, Naming naming,
+                                                      std::int64_t max_bytes) {
+  std::vector<std::vector<std::size_t>> files(1);
+  std::int64_t filled = 0;
+  for (std::size_t index = 0; index < held.size(); ++index) {
+    const std::int64_t bytes = held[index].bytes();
+    if (bytes == 0 && naming == Naming::engine) continue;
+    if (filled > 0 && filled + bytes > max_bytes) {
+      files.emplace_back();
+      filled = 0;
+    }
+    files.back().push_back(index);
+    filled += bytes;
+  }
+  for (std::vector<std::size_t>& file : files) {
+    std::ranges::stable_sort(file, std::greater(),
+                             [&](std::size_t index) { return size_of(held[index].row->label.dtype); });
+  }
+  return files;
+}
+
+std::string file_name(Naming naming, int rank, std::size_t part, std::size_t parts) {
+  if (naming == Naming::engine) return engine_file_name(rank, part);
+  return parts == 1 ? "model.safetensors" : fmt::format("model-{:05}-of-{:05}.safetensors", part + 1, parts);
+}
+
+/// With its length in front.
+std::string encode_header(const Json& entries) {
+  std::string text = reading_json([&] { return entries.dump(); });
+  const std::int64_t length = round_up(kLengthBytes + std::ssize(text), kDataAlignment) - kLengthBytes;
+  text.resize(length, ' ');
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
+}  // namespace
+
+std::string engine_file_name(int rank, std::size_t part) {
+  return fmt::format("model-rank-{}-part-{}.safetensors", rank, part);
+}
+
+RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, Naming naming,
+                       std::int64_t max_file_bytes) {
+  const std::vector<Holding> held = holdings(layout, rank);
+  const std::vector<std::vector<std::size_t>> parts = deal_into_files(held, naming, max_file_bytes);
+  starts_.resize(held.size());
+  Json weight_map;
+  std::int64_t total = 0;
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    const std::string name = file_name(naming, rank, part, parts.size());
+    Json entries{{"__metadata__", {{"format", "pt"}}}};
+    std::int64_t end = 0;
+    for (const std::size_t index : parts[part]) {
+      const BufferLabel& label = held[index].row->label;
+      if (entries.contains(label.name))
+        fail("a safetensors file cannot hold a tensor named {}, or two of them", label.name);
+      const Interval bytes{end, end + held[index].bytes()};
+      entries[label.name] = {{"dtype", to_string(label.dtype)},
+                             {"shape", held[index].share->shape},
+                             {"data_offsets", {bytes.begin, bytes.end}}};
+      weight_map[label.name] = name;
+      starts_[index] = {part, bytes.begin};
+      end = bytes.end;
+    }
+    total += end;
+
+    const std::string header = encode_header(entries);
+    for (const std::size_t index : parts[part]) starts_[index].offset += std::ssize(header);
+    OutputFile& file = files_.emplace_back(folder / name);
+    file.reserve(std::ssize(header) + end);
+    file.write(0, std::as_bytes(std::span(header)));
+  }
+  if (naming == Naming::hub && parts.size() > 1) {
+    const Json index{{"metadata", {{"total_size", total}}}, {"weight_map", std::move(weight_map)}};
+    write_file(folder / "model.safetensors.index.json", index.dump(2) + '\n');
+  }
+}
+
+void RankWriter::write(std::size_t buffer, std::int64_t offset, std::span<const std::byte> bytes) {
+  const Position at{starts_[buffer].file, starts_[buffer].offset + offset};
+  if (at.file == pending_at_.file && at.offset == pending_at_.offset + std::ssize(pending_) &&
+      bytes.data() == pending_.data() + pending_.size()) {
+    pending_ = {pending_.data(), pending_.size() + bytes.size()};
+    return;
+  }
+  flush();
+  pending_at_ = at;
+  pending_ = bytes;
+}
+
+void RankWriter::flush() { files_[pending_at_.file].write(pending_at_.offset, std::exchange(pending_, {})); }
+
+void RankWriter::close() {
+  flush();
+  for (OutputFile& file : files_) file.close();
+}
+
+}  // namespace reshard::files
