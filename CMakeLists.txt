@@ -36,6 +36,8 @@ add_subdirectory(interface)
 add_subdirectory(resharder)
 add_subdirectory(backends)
 add_subdirectory(api)
+add_subdirectory(tools/reshard)
+include(cmake/Package.cmake)
 
 if(RESHARD_TESTS)
   enable_testing()

@@ -1,0 +1,16 @@
+find_package(CLI11 REQUIRED)
+
+add_executable(reshard
+  convert.cpp main.cpp plan.cpp terminal.cpp words.cpp
+  live/bench.cpp live/floor.cpp live/generated.cpp live/held_rank.cpp live/rehearsal.cpp live/sync.cpp)
+target_include_directories(reshard PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(reshard PRIVATE reshard::reshard CLI11::CLI11)
+if(TARGET reshard::mpi)
+  target_sources(reshard PRIVATE live/job_mpi.cpp)
+  target_link_libraries(reshard PRIVATE reshard::mpi)
+else()
+  target_sources(reshard PRIVATE live/job_no_mpi.cpp)
+endif()
+set_target_properties(reshard PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+install(TARGETS reshard)

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include <reshard/connection.h>
+
+#include "api/base_model.h"
+#include "api/output.h"
+
+// Each command's arguments, and the function that runs it. Failures are thrown.
+
+namespace reshard::cli {
+
+enum ExitStatus : int { kDone = 0, kDifferent = 1, kBadInput = 2, kFailed = 3 };
+
+struct ModelArguments {
+  std::filesystem::path folder;
+  files::OpenOptions open;
+};
+
+struct ConvertArguments {
+  ModelArguments model;
+  std::string to;
+  Destination destination;
+  std::optional<DType> dtype;
+  std::optional<std::filesystem::path> like;
+  Dropped dropped = Dropped::refuse;
+};
+
+void run_convert(const ConvertArguments& arguments);
+
+enum class Placement { colocated, separate };
+
+/// What sync and bench share.
+struct LiveArguments {
+  std::string from;
+  std::string to;
+  std::optional<DType> dtype;
+  Delivery delivery = Delivery::shards;
+  Placement placement = Placement::colocated;
+  Options options;
+  int updates = 1;
+  bool floor = false;
+  bool json = false;
+};
+
+struct SyncArguments {
+  ModelArguments model;
+  LiveArguments live;
+  Destination destination;  ///< Nothing is written if it has no folder.
+};
+
+void run_sync(const SyncArguments& arguments, const ProcessGroup& group);
+
+struct BenchArguments {
+  std::filesystem::path config;
+  LiveArguments live;
+  std::optional<DType> master_dtype;
+};
+
+void run_bench(const BenchArguments& arguments, const ProcessGroup& group);
+
+struct PlanArguments {
+  std::filesystem::path config;
+  std::string from;
+  std::string to;
+  std::optional<DType> dtype;
+  Placement placement = Placement::colocated;
+  std::optional<int> rank;
+  bool json = false;
+};
+
+void run_plan(const PlanArguments& arguments);
+
+}  // namespace reshard::cli

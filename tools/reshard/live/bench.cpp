@@ -1,0 +1,37 @@
+#include "commands.h"
+#include "live/generated.h"
+#include "live/rehearsal.h"
+
+namespace reshard::cli {
+
+void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
+  const LiveArguments& live = arguments.live;
+  Rehearsal rehearsal(live, group);
+  std::optional<Layout> source;
+  std::vector<int> source_ranks;
+  rehearsal.together("reading the config", [&] {
+    Model trained(Config::read(arguments.config));
+    Model served = trained;
+    if (arguments.master_dtype) trained.set_dtype(*arguments.master_dtype);
+    if (live.dtype) served.set_dtype(*live.dtype);
+    source = LayoutSpec(live.from).layout(trained);
+    source_ranks = rehearsal.place(*source, LayoutSpec(live.to).layout(served, live.delivery));
+  });
+
+  std::vector<HeldRank> trainer;
+  std::vector<std::unique_ptr<ShardSource>> sources;
+  rehearsal.together("generating weights", [&] {
+    for (const int rank : source_ranks) {
+      generate(trainer.emplace_back(*source, rank));
+      sources.push_back(trainer.back().as_source());
+    }
+  });
+
+  rehearsal.run(sources);
+  rehearsal.together("checking the result", [&] {
+    for (const HeldRank& target : rehearsal.targets()) check_generated(target, *source);
+  });
+  rehearsal.report();
+}
+
+}  // namespace reshard::cli

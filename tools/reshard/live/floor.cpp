@@ -1,0 +1,55 @@
+#include "live/floor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "interface/geometry.h"
+#include "resharder/cpu/kernels.h"
+
+namespace reshard::cli {
+
+Floor::Floor(std::int64_t bytes, DType from, DType to, int threads)
+    : elements_(bytes / size_of(to)),
+      from_(from),
+      to_(to),
+      threads_(threads),
+      source_(Mapping::anonymous(elements_ * size_of(from))),
+      target_(Mapping::anonymous(elements_ * size_of(to))) {
+  // Pages that were never written are all the same page of zeros, which reads too fast.
+  for (const Mapping* block : {&source_, &target_}) std::ranges::fill(block->bytes(), std::byte{0x3c});
+}
+
+std::vector<Floor::Method> Floor::methods() const {
+  std::vector methods{Method::streaming_stores, Method::cached_stores};
+  if (from_ == to_) methods.push_back(Method::memcpy);
+  return methods;
+}
+
+void Floor::run(Method method) const {
+  const auto share = [&](int thread) {
+    const Interval range = chunk({0, elements_}, threads_, thread);
+    if (range.size() > 0) copy(method, range.begin, range.end);
+  };
+  std::vector<std::jthread> helpers;
+  for (int thread = 1; thread < threads_; ++thread) helpers.emplace_back(share, thread);
+  share(0);
+}
+
+void Floor::copy(Method method, std::int64_t begin, std::int64_t end) const {
+  constexpr std::int64_t kMaxColumns = std::int64_t{1} << 30;
+  const auto from = [&](std::int64_t element) { return &source_.bytes()[element * size_of(from_)]; };
+  const auto to = [&](std::int64_t element) { return &target_.bytes()[element * size_of(to_)]; };
+  if (method == Method::memcpy) {
+    std::memcpy(to(begin), from(begin), (end - begin) * size_of(to_));
+    return;
+  }
+  Copy run{{.column_stride = size_of(from_), .dtype = from_}, {.column_stride = size_of(to_), .dtype = to_}};
+  for (; begin < end; begin += run.columns) {
+    run.columns = static_cast<std::int32_t>(std::min(end - begin, kMaxColumns));
+    run_copy(run, from(begin), to(begin), method == Method::streaming_stores ? Stores::streaming : Stores::cached);
+  }
+  flush_streaming_stores();
+}
+
+}  // namespace reshard::cli

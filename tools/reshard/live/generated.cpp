@@ -1,0 +1,115 @@
+#include "live/generated.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <unordered_map>
+
+#include "interface/casts.h"
+#include "interface/fail.h"
+#include "interface/geometry.h"
+#include "interface/hasher.h"
+#include "interface/layout_tables.h"
+
+namespace reshard::cli {
+namespace {
+
+/// The bits of an fp32 of either sign, with a random fraction and a magnitude in [2^-8, 1).
+/// Such numbers are normal in every type, so rounding them is plain integer work.
+std::uint32_t value_at(std::uint64_t key, std::int64_t position) {
+  std::uint64_t mixed = (key + position) * 0x9e3779b97f4a7c15;
+  mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+  const auto bits = static_cast<std::uint32_t>(mixed >> 32);
+  return (bits & 0x83ffffffU) + ((127U - 8) << 23);
+}
+
+/// The low bits of an fp32's fraction that `dtype` has no room for.
+int dropped_bits(DType dtype) {
+  if (!is_castable(dtype)) fail("weights of type {} cannot be generated", to_string(dtype));
+  return dtype == DType::f32 ? 0 : dtype == DType::bf16 ? 16 : 13;
+}
+
+/// To nearest, ties to even.
+std::uint32_t rounded(std::uint32_t bits, int dropped) {
+  return dropped == 0 ? bits : (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped << dropped;
+}
+
+std::uint32_t encoded(std::uint32_t bits, DType dtype) {
+  if (dtype == DType::f16) return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - ((127U - 15) << 23)) >> 13;
+  return dtype == DType::bf16 ? bits >> 16 : bits;
+}
+
+/// Calls `visit(position in the tensor, position in the buffer)` for each element of `piece`.
+template <class Visit>
+void for_each_element(const Piece& piece, Visit visit) {
+  const Strides tensor_strides = row_major(piece.tensor.shape);
+  const std::int64_t columns = piece.box.empty() ? 1 : piece.box.back().size();
+  const std::int64_t stride = piece.box.empty() ? 1 : piece.strides.back();
+  for (std::int64_t row = 0; row < element_count(piece.box) / columns; ++row) {
+    std::int64_t in_tensor = 0;
+    std::int64_t in_buffer = piece.offset;
+    std::int64_t rest = row * columns;
+    for (std::size_t axis = piece.box.size(); axis-- > 0; rest /= piece.box[axis].size()) {
+      in_tensor += (piece.box[axis].begin + rest % piece.box[axis].size()) * tensor_strides[axis];
+      in_buffer += rest % piece.box[axis].size() * piece.strides[axis];
+    }
+    for (std::int64_t column = 0; column < columns; ++column) visit(in_tensor + column, in_buffer + column * stride);
+  }
+}
+
+/// Calls `visit(element, its bits, position in the tensor)`, for a piece that came by way of type `master`.
+template <class Visit>
+void for_each_value(const Piece& piece, DType master, DType dtype, Memory memory, Visit visit) {
+  const std::uint64_t key = Hasher().add(piece.tensor.name).digest();
+  const int first = dropped_bits(master);
+  const int second = dropped_bits(dtype);
+  const auto run = [&]<class Word>(Word* words) {
+    for_each_element(piece, [&](std::int64_t in_tensor, std::int64_t in_buffer) {
+      const std::uint32_t bits = encoded(rounded(rounded(value_at(key, in_tensor), first), second), dtype);
+      visit(words[in_buffer], static_cast<Word>(bits), in_tensor);
+    });
+  };
+  if (dtype == DType::f32) return run(reinterpret_cast<std::uint32_t*>(memory.data()));
+  run(reinterpret_cast<std::uint16_t*>(memory.data()));
+}
+
+}  // namespace
+
+void generate(const HeldRank& rank) {
+  auto memory = rank.memory().begin();
+  for (const Buffer& buffer : rank.layout().buffers(rank.rank())) {
+    for (const Piece& piece : buffer.pieces) {
+      for_each_value(piece, buffer.dtype, buffer.dtype, *memory,
+                     [](auto& element, auto bits, std::int64_t) { element = bits; });
+    }
+    ++memory;
+  }
+  rank.fill_padding_with_noise();
+}
+
+void check_generated(const HeldRank& rank, const Layout& source) {
+  const std::vector<DType> types = stored_types(source);
+  std::unordered_map<std::string_view, DType> masters;
+  for (const Tensor& tensor : source.tensors()) masters.emplace(tensor.name, types[masters.size()]);
+
+  auto memory = rank.memory().begin();
+  for (const Buffer& buffer : rank.layout().buffers(rank.rank())) {
+    for (const Piece& piece : buffer.pieces) {
+      for_each_value(piece, masters.at(piece.tensor.name), buffer.dtype, *memory,
+                     [&](auto element, auto bits, std::int64_t position) {
+                       if (element == bits) return;
+                       fail<SystemError>("element {} of {} is {:#x} on target rank {}, and should be {:#x}", position,
+                                         piece.tensor.name, element, rank.rank(), bits);
+                     });
+    }
+    for (const Interval& range : buffer.padding) {
+      const Memory padding = memory->subspan(range.begin * size_of(buffer.dtype), range.size() * size_of(buffer.dtype));
+      if (std::ranges::count(padding, std::byte{0}) != std::ssize(padding)) {
+        fail<SystemError>("the padding of {} is not zero on target rank {}", buffer.name, rank.rank());
+      }
+    }
+    ++memory;
+  }
+}
+
+}  // namespace reshard::cli

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "live/held_rank.h"
+
+// Weights whose values follow from their tensor's name and their place in it, so that any rank can make
+// or check its own without the others. This code uses neither the planner nor its kernels.
+
+namespace reshard::cli {
+
+void generate(const HeldRank& rank);
+
+/// Throws SystemError unless `rank` holds the generated weights of a trainer whose layout is `source`,
+/// rounded to its own types, and zeros as padding.
+void check_generated(const HeldRank& rank, const Layout& source);
+
+}  // namespace reshard::cli

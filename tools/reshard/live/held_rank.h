@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <reshard/memory.h>
+
+#include "interface/posix.h"
+
+namespace reshard::cli {
+
+/// One rank's buffers in this process's memory, standing in for a trainer's or an engine's.
+/// They are aligned and paged as PyTorch's are: to 64 bytes, with no request for huge pages.
+class HeldRank {
+ public:
+  HeldRank(const Layout& layout, int rank);
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] std::span<const Memory> memory() const { return memory_; }
+
+  [[nodiscard]] std::unique_ptr<ShardSource> as_source() const;
+  [[nodiscard]] std::unique_ptr<Sink> as_sink() const;
+
+  /// So that a byte which an update fails to write shows.
+  void fill_with_noise(std::uint64_t seed) const;
+  /// So that a trainer's padding shows if it is ever sent.
+  void fill_padding_with_noise() const;
+
+ private:
+  Layout layout_;
+  int rank_;
+  Mapping arena_;
+  std::vector<Memory> memory_;
+};
+
+}  // namespace reshard::cli

@@ -1,0 +1,13 @@
+#include "interface/fail.h"
+#include "live/job.h"
+
+namespace reshard::cli {
+
+Job::Job(Seconds timeout) : timeout_(timeout) {
+  // Carrying on alone would look like success.
+  if (was_launched()) fail("this program was built without MPI, so it cannot run under mpirun");
+}
+
+Job::~Job() = default;
+
+}  // namespace reshard::cli

@@ -1,0 +1,128 @@
+#include "live/rehearsal.h"
+
+#include <algorithm>
+#include <map>
+
+#include "interface/casts.h"
+#include "interface/json.h"
+#include "live/floor.h"
+#include "resharder/planner.h"
+#include "terminal.h"
+
+namespace reshard::cli {
+namespace {
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+std::vector<int> ranks_on(int process, const std::vector<int>& process_of_rank) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(process_of_rank); ++rank) {
+    if (process_of_rank[rank] == process) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Hosting deal(const Layout& source, const Layout& target, Placement placement, int processes) {
+  if (placement == Placement::colocated) return Hosting::colocated(source.ranks(), target.ranks(), processes);
+  if (processes < 2) fail("--placement separate needs 2 or more processes; start it with mpirun");
+  return Hosting::separate(source.ranks(), target.ranks(), processes - processes / 2, processes / 2);
+}
+
+}  // namespace
+
+Rehearsal::Rehearsal(const LiveArguments& arguments, const ProcessGroup& group)
+    : arguments_(arguments), group_(group), agreement_(control_of(group), arguments.options.timeout) {
+  together(fmt::format("starting\n--updates {}\n--placement {}\n{} --floor", arguments.updates,
+                       arguments.placement == Placement::separate ? "separate" : "colocated",
+                       arguments.floor ? "with" : "no"),
+           [] {});
+}
+
+std::string Rehearsal::broadcast(std::string_view text) { return agreement_.gather("sharing a path", text).front(); }
+
+std::vector<int> Rehearsal::place(const Layout& source, const Layout& target) {
+  const Hosting hosting =
+      deal(source_.emplace(source), target_.emplace(target), arguments_.placement, group_.processes());
+  for (const int rank : ranks_on(group_.process(), hosting.target_process)) targets_.emplace_back(target, rank);
+  return ranks_on(group_.process(), hosting.source_process);
+}
+
+template <class Action>
+double Rehearsal::time(Action action) {
+  together("starting the clock", [] {});
+  const Clock::time_point start = Clock::now();
+  action();
+  together("stopping the clock", [] {});
+  return Seconds(Clock::now() - start).count();
+}
+
+void Rehearsal::run(const std::vector<std::unique_ptr<ShardSource>>& sources) {
+  std::vector<std::unique_ptr<Sink>> sinks;
+  for (const HeldRank& target : targets_) sinks.push_back(target.as_sink());
+  std::optional<Connection> connection;
+  plan_seconds_ =
+      time([&] { connection.emplace(group_, pointers_to(sources), pointers_to(sinks), arguments_.options); });
+
+  // Updates and copies take turns, so that both see the same machine.
+  std::optional<Floor> floor;
+  std::vector<double> updates;
+  std::map<Floor::Method, std::vector<double>> copies;
+  for (Version version = 1; version <= arguments_.updates; ++version) {
+    for (const HeldRank& target : targets_) target.fill_with_noise(version);
+    updates.push_back(time([&] { last_ = connection->update(version); }));
+    if (!arguments_.floor) continue;
+    together("preparing the plain copy", [&] {
+      if (floor) return;
+      const DType to = prevailing_type(*target_).value_or(DType::u8);
+      floor.emplace(total_bytes(*target_) / group_.processes(), prevailing_type(*source_).value_or(to), to,
+                    last_.threads);
+    });
+    for (const Floor::Method method : floor->methods()) copies[method].push_back(time([&] { floor->run(method); }));
+  }
+
+  seconds_ = median(updates);
+  floor_seconds_ = std::numeric_limits<double>::infinity();
+  for (const auto& [method, seconds] : copies) floor_seconds_ = std::min(floor_seconds_, median(seconds));
+}
+
+void Rehearsal::report() {
+  std::int64_t wire_bytes = 0;
+  std::int64_t buckets = 0;
+  std::int64_t working_bytes = 0;
+  for (const std::string& text :
+       agreement_.gather("reporting", Json{last_.bytes_sent, last_.buckets_sent, last_.working_bytes}.dump())) {
+    const std::vector<std::int64_t> counts = as_integers(parse_json(text));
+    wire_bytes += counts.at(0);
+    buckets += counts.at(1);
+    working_bytes = std::max(working_bytes, counts.at(2));
+  }
+  if (group_.process() != 0) return;
+
+  const std::int64_t bytes = total_bytes(*target_);
+  if (arguments_.json) {
+    Json figures{{"seconds", seconds_},
+                 {"plan_seconds", plan_seconds_},
+                 {"updates", arguments_.updates},
+                 {"processes", group_.processes()},
+                 {"threads", last_.threads},
+                 {"tensors", target_->tensors().size()},
+                 {"target_bytes", bytes},
+                 {"wire_bytes", wire_bytes},
+                 {"buckets", buckets},
+                 {"working_bytes", working_bytes}};
+    if (arguments_.floor) figures["floor_seconds"] = floor_seconds_;
+    return fmt::print("{}\n", figures.dump());
+  }
+  fmt::print("moved    {} tensors, {}; {} between processes, in {} buckets\n", target_->tensors().size(),
+             format_bytes(bytes), format_bytes(wire_bytes), buckets);
+  fmt::print("connect  {:.4f} s, once; {} of working memory in a process\n", plan_seconds_,
+             format_bytes(working_bytes));
+  fmt::print("update   {:.4f} s, the median of {}\n", seconds_, arguments_.updates);
+  if (arguments_.floor)
+    fmt::print("floor    {:.4f} s; an update takes {:.2f} times that\n", floor_seconds_, seconds_ / floor_seconds_);
+}
+
+}  // namespace reshard::cli

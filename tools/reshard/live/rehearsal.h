@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "commands.h"
+#include "live/held_rank.h"
+#include "resharder/agreement.h"
+
+namespace reshard::cli {
+
+/// Live updates between ranks that this program holds itself, timed. Every method is collective.
+class Rehearsal {
+ public:
+  Rehearsal(const LiveArguments& arguments, const ProcessGroup& group);
+
+  /// Runs `action` on every process; if it throws on any, all throw.
+  template <class Action>
+  void together(std::string_view doing, Action action) {
+    agreement_.together(doing, action);
+  }
+
+  /// Process 0's `text`, on every process.
+  [[nodiscard]] std::string broadcast(std::string_view text);
+
+  /// Deals the ranks out to the processes, and gives this one's target ranks their memory.
+  /// Returns the source ranks that it is to host. Not collective.
+  [[nodiscard]] std::vector<int> place(const Layout& source, const Layout& target);
+
+  /// Connects, and runs the updates. The targets are filled with noise before each.
+  void run(const std::vector<std::unique_ptr<ShardSource>>& sources);
+
+  [[nodiscard]] const std::vector<HeldRank>& targets() const { return targets_; }
+
+  /// Process 0 prints the figures.
+  void report();
+
+ private:
+  /// From barrier to barrier.
+  template <class Action>
+  double time(Action action);
+
+  const LiveArguments& arguments_;
+  ProcessGroup group_;
+  Agreement agreement_;
+  std::optional<Layout> source_;
+  std::optional<Layout> target_;
+  std::vector<HeldRank> targets_;
+
+  Report last_;
+  double plan_seconds_ = 0;
+  double seconds_ = 0;
+  double floor_seconds_ = 0;
+};
+
+}  // namespace reshard::cli

@@ -1,0 +1,214 @@
+#include <csignal>
+#include <cstdio>
+#include <functional>
+
+#include <sys/resource.h>
+
+#include "command_line.h"
+#include "commands.h"
+#include "live/job.h"
+#include "terminal.h"
+#include "words.h"
+
+namespace reshard::cli {
+namespace {
+
+constexpr int kBenchUpdates = 15;
+
+std::string layouts_and(std::string_view examples) {
+  return fmt::format(R"(Layouts (sizes default to 1):
+  hf                                        whole tensors under hub names
+  fsdp1:shard=N,replicate=N                 flat parameters
+  fsdp2:shard=N,replicate=N,tp=N            DTensor shards
+  megatron:tp=N,pp=N,vpp=N,dp=N,ep=N,etp=N  also first=N and last=N: the layers of those stages
+  vllm:tp=N,ep=N,release=0.10               ep is 1 or tp
+
+Examples:{})",
+                     examples);
+}
+
+void add_dtype(const Command& command, const char* name, const char* help, std::optional<DType>& dtype) {
+  command.choice<DType>(name, help, dtype, {{"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp32", DType::f32}});
+}
+
+void add_target(const Command& command, std::string& to, std::optional<DType>& dtype) {
+  command.word("--to", "SPEC", "The target's layout", to)->required();
+  add_dtype(command, "--dtype", "The target's type (default: as stored for hf, the config's for an engine)", dtype);
+}
+
+void add_placement(const Command& command, Placement& placement) {
+  command.choice<Placement>("--placement", "Whether trainer and engine ranks share processes (default: colocated)",
+                            placement, {{"colocated", Placement::colocated}, {"separate", Placement::separate}});
+}
+
+void add_reading(const Command& command, files::OpenOptions& open) {
+  command.word("--config", "FILE", "The model's config.json, if the checkpoint has none", open.config);
+  command.repeated("--exclude", "GLOB", "Leave out the tensors whose names match", open.exclude, std::identity());
+  command.repeated("--rename", "OLD=NEW", "Replace a prefix of tensor names", open.rename, parse_pair);
+}
+
+void add_model(const Command& command, ModelArguments& model) {
+  command.word("MODEL", "", "A checkpoint folder of any kind", model.folder)->required();
+  add_reading(command, model.open);
+}
+
+CLI::Option* add_destination(const Command& command, Destination& destination) {
+  CLI::Option* output = command.word("-o,--output", "OUT", "The folder to write", destination.folder);
+  command.flag("--overwrite", "Replace a checkpoint that is already at OUT", destination.overwrite)->needs(output);
+  return output;
+}
+
+void add_live(const Command& command, LiveArguments& live) {
+  Options& options = live.options;
+  add_target(command, live.to, live.dtype);
+  command.choice<TransportChoice>("--transport",
+                                  "How buckets travel (default: auto, which is shm on a host and mpi between hosts)",
+                                  options.transport,
+                                  {{"auto", TransportChoice::automatic},
+                                   {"shm", TransportChoice::shared_memory},
+                                   {"mpi", TransportChoice::network}});
+  command.parsed("--bucket-size", "SIZE", "The size of a bucket and of a group of tensors, such as 4KiB or 512MiB",
+                 options.bucket_bytes, [&](const std::string& word) { return options.group_bytes = parse_size(word); });
+  command.choice<Delivery>("--deliver", "In place (the default), or for hf as groups of whole tensors", live.delivery,
+                           {{"shards", Delivery::shards}, {"tensors", Delivery::tensors}});
+  add_placement(command, live.placement);
+  command.parsed("--updates", "N", "How many updates to run", live.updates, parse_count);
+  command.parsed("--threads", "N", "Copying threads in each process (default: its share of the cores)", options.threads,
+                 parse_count);
+  command.parsed("--timeout", "SECONDS", "How long to wait for other processes (default: 300)", options.timeout,
+                 [](const std::string& word) { return Seconds(parse_real(word)); });
+  command.flag("--json", "Print the figures as JSON", live.json);
+}
+
+Command declare(CLI::App& program, ConvertArguments& arguments) {
+  const Command command(program, "convert", "Rewrite a checkpoint for Hugging Face or an engine, offline",
+                        layouts_and(R"(
+  reshard convert runs/global_step_200/actor --to hf --like Qwen3-8B -o merged
+  reshard convert Qwen3-8B --to vllm:tp=4 -o shards
+  reshard convert critic --to hf --exclude 'v_head.*' --dtype bf16 -o merged)"));
+  add_model(command, arguments.model);
+  add_target(command, arguments.to, arguments.dtype);
+  add_destination(command, arguments.destination)->required();
+  CLI::Option* like =
+      command.word("--like", "BASE", "Take types, config and tokenizer from this model", arguments.like);
+  command
+      .choice<Dropped>("--dropped", "What to do about tensors that BASE has and MODEL lacks (default: refuse)",
+                       arguments.dropped,
+                       {{"refuse", Dropped::refuse}, {"copy", Dropped::copy}, {"omit", Dropped::omit}})
+      ->needs(like);
+  return command;
+}
+
+Command declare(CLI::App& program, SyncArguments& arguments) {
+  const Command command(program, "sync", "Run live updates from a checkpoint's weights, alone or under mpirun",
+                        layouts_and(R"(
+  mpirun -n 4 reshard sync Qwen3-8B --from fsdp2:shard=4 --to vllm:tp=4 --updates 5 --floor
+  mpirun -n 4 reshard sync Qwen3-8B --from megatron:tp=2 --to vllm:tp=2 --placement separate -o shards
+  reshard sync Qwen3-8B --from fsdp1:shard=8 --to hf --deliver tensors --bucket-size 512MiB)"));
+  add_model(command, arguments.model);
+  command.word("--from", "SPEC", "First lay MODEL out in memory as this trainer would", arguments.live.from);
+  add_live(command, arguments.live);
+  command.flag("--floor", "Also time a plain copy of as many bytes", arguments.live.floor);
+  add_destination(command, arguments.destination);
+  return command;
+}
+
+Command declare(CLI::App& program, BenchArguments& arguments) {
+  const Command command(program, "bench", "Time live updates of generated weights against a plain copy, and check them",
+                        layouts_and(R"(
+  mpirun -n 2 reshard bench config.json --from fsdp2:shard=2 --to vllm:tp=2 --json
+  mpirun -n 8 reshard bench config.json --from megatron:tp=2,pp=2 --to vllm:tp=4 --placement separate)"));
+  arguments.live.updates = kBenchUpdates;
+  arguments.live.floor = true;
+  command.word("CONFIG", "", "A config.json, or the folder with it", arguments.config)->required();
+  command.word("--from", "SPEC", "The trainer's layout", arguments.live.from)->required();
+  add_dtype(command, "--master-dtype", "The trainer's type (default: the config's)", arguments.master_dtype);
+  add_live(command, arguments.live);
+  return command;
+}
+
+Command declare(CLI::App& program, PlanArguments& arguments) {
+  const Command command(program, "plan", "Check a pair of layouts and show who sends what to whom; needs no weights",
+                        layouts_and(R"(
+  reshard plan config.json --from fsdp2:shard=8 --to vllm:tp=4
+  reshard plan config.json --from megatron:pp=4,dp=8,ep=8 --to vllm:tp=8,ep=8 --rank 0 --json)"));
+  command.word("CONFIG", "", "A config.json, or the folder with it", arguments.config)->required();
+  command.word("--from", "SPEC", "The trainer's layout", arguments.from)->required();
+  add_target(command, arguments.to, arguments.dtype);
+  add_placement(command, arguments.placement);
+  command.parsed("--rank", "R", "Only the work that this target rank does at connect time", arguments.rank,
+                 parse_index);
+  command.flag("--json", "Print the plan as JSON", arguments.json);
+  return command;
+}
+
+int run(int argc, char** argv, std::optional<Job>& job) {
+  CLI::App program("Moves model weights from any training layout to an inference engine's.", "reshard");
+  program.set_version_flag("--version", "reshard " RESHARD_VERSION);
+  program.require_subcommand(0, 1);
+  program.footer(R"(Examples:
+  reshard convert Qwen3-8B --to vllm:tp=4 -o shards
+  mpirun -n 2 reshard bench config.json --from fsdp2:shard=2 --to vllm:tp=2
+  reshard plan --help
+
+Exit status: 0 done; 1 verify found a difference; 2 bad input or usage; 3 a failure while running.)");
+
+  ConvertArguments convert;
+  SyncArguments sync;
+  BenchArguments bench;
+  PlanArguments plan;
+  const Command convert_command = declare(program, convert);
+  const Command sync_command = declare(program, sync);
+  const Command bench_command = declare(program, bench);
+  const Command plan_command = declare(program, plan);
+  try {
+    program.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return program.exit(error) == 0 ? kDone : kBadInput;
+  }
+
+  if (convert_command.chosen()) {
+    run_convert(convert);
+  } else if (sync_command.chosen()) {
+    run_sync(sync, job.emplace(sync.live.options.timeout).group());
+  } else if (bench_command.chosen()) {
+    run_bench(bench, job.emplace(bench.live.options.timeout).group());
+  } else if (plan_command.chosen()) {
+    run_plan(plan);
+  } else {
+    fmt::print(stderr, "{}", program.help());
+    return kBadInput;
+  }
+  return kDone;
+}
+
+/// A checkpoint may have a file for each of a thousand ranks, and they are all open at once.
+void allow_many_files() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+}  // namespace reshard::cli
+
+int main(int argc, char** argv) {
+  using namespace reshard::cli;
+  allow_many_files();
+  // A file size limit should fail the write, so that there is a message and a clean-up.
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Outlives the handlers below: mpirun ends every process when the first one leaves, so all must have spoken by then.
+  std::optional<Job> job;
+  try {
+    const int status = run(argc, argv, job);
+    if (std::fflush(stdout) != 0) reshard::fail_with_errno("cannot write to standard output");
+    return status;
+  } catch (const reshard::InputError& error) {
+    say(error.what());
+    return kBadInput;
+  } catch (const std::exception& error) {
+    say(error.what());
+    return kFailed;
+  }
+}
