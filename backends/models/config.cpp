@@ -62,8 +62,8 @@ std::vector<std::int64_t> Config::counts(const char* key) const {
   return document_->get(origin_, key, as_integers).value_or(std::vector<std::int64_t>{});
 }
 
-bool Config::flag(const char* key) const {
-  return document_->get(origin_, key, [](const Json& value) { return value.get<bool>(); }).value_or(false);
+bool Config::flag(const char* key, bool if_absent) const {
+  return document_->get(origin_, key, [](const Json& value) { return value.get<bool>(); }).value_or(if_absent);
 }
 
 std::string Config::text(const char* key) const {

@@ -29,8 +29,7 @@ class Config {
   /// The same, for a count that must be there and be positive.
   [[nodiscard]] std::int64_t size(std::initializer_list<const char*> keys) const;
   [[nodiscard]] std::vector<std::int64_t> counts(const char* key) const;
-  /// False if absent.
-  [[nodiscard]] bool flag(const char* key) const;
+  [[nodiscard]] bool flag(const char* key, bool if_absent = false) const;
   /// Empty if absent. Of a list, such as "architectures", the first entry.
   [[nodiscard]] std::string text(const char* key) const;
 
