@@ -1,8 +1,13 @@
 #include "backends/files/checkpoint.h"
 
-#include "backends/files/engine_shards.h"
+#include <algorithm>
+
+#include "backends/files/catalogue.h"
+#include "backends/files/formats.h"
 #include "backends/files/hub_names.h"
-#include "backends/files/safetensors_reader.h"
+#include "backends/files/run_folder.h"
+#include "backends/files/selection.h"
+#include "backends/files/tied_head.h"
 #include "interface/fail.h"
 
 namespace reshard::files {
@@ -29,39 +34,72 @@ class FileSource final : public ReadableSource {
   std::vector<Place> places_;
 };
 
-Contents read_contents(const fs::path& folder) {
-  static_cast<void>(list_folder(folder));
-  if (std::optional<Contents> contents = read_engine_shards(folder)) return std::move(*contents);
-  if (std::optional<Contents> contents = read_safetensors(folder)) return std::move(*contents);
-  fail("{} has neither model.safetensors nor model.safetensors.index.json", folder.string());
+[[noreturn]] void fail_for_no_weights(const RunFolder& run) {
+  if (const std::optional<fs::path> adapter = run.find_adapter()) {
+    fail("{} is a PEFT adapter with no model; merge it into its base with PEFT first", adapter->string());
+  }
+  fail(
+      "{} holds no weights: no model.safetensors or pytorch_model.bin (or an index of them), "
+      "model_world_size_*_rank_*.pt, mp_rank_* or distributed checkpoint",
+      run.save().string());
 }
 
-Config read_config(const fs::path& folder, const OpenOptions& options) {
-  if (!options.config && !fs::exists(folder / "config.json")) {
-    fail("{} has no config.json; name one with --config", folder.string());
+Config read_config(const RunFolder& run, const OpenOptions& options) {
+  if (const std::optional<fs::path> path = options.config ? options.config : run.find_assets())
+    return Config::read(*path);
+  // A folder that is no checkpoint at all should be told that, rather than asked for a config.
+  for (const fs::path& folder : run.weight_folders()) {
+    if (std::ranges::none_of(list_folder(folder), is_checkpoint_file)) continue;
+    fail("{} has no config.json; name one with --config", run.save().string());
   }
-  return Config::read(options.config.value_or(folder));
+  fail_for_no_weights(run);
+}
+
+Contents read_contents(const RunFolder& run, const Config& config) {
+  for (const fs::path& folder : run.weight_folders()) {
+    if (std::optional<Contents> contents = read_any_format(folder, config)) return std::move(*contents);
+  }
+  fail_for_no_weights(run);
+}
+
+/// Whoever excludes an adapter's tensors has asked for the base model.
+void require_no_adapter(const RunFolder& run, const std::set<std::string>& excluded) {
+  const std::optional<fs::path> adapter = run.find_adapter();
+  if (!adapter || std::ranges::any_of(excluded, is_adapter_tensor)) return;
+  fail(
+      "{} is a PEFT adapter, so the weights beside it may be the bare base model; merge the two with PEFT first, "
+      "or move the adapter away",
+      adapter->string());
 }
 
 }  // namespace
 
 Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) {
-  Contents contents = read_contents(folder);
-  Config config = read_config(folder, options);
-  use_hub_names(contents, config);
+  const RunFolder run(folder);
+  Config config = read_config(run, options);
+  Contents contents = read_contents(run, config);
+  allow_open_files(contents.ranks, run.save());
 
-  std::vector<std::vector<Buffer>> buffers(contents.ranks.size());
-  std::vector<std::vector<Place>> places(contents.ranks.size());
-  for (std::size_t rank = 0; rank < contents.ranks.size(); ++rank) {
-    for (auto& [buffer, place] : contents.ranks[rank]) {
-      place.file->require(place.offset, buffer.bytes());
-      buffers[rank].push_back(std::move(buffer));
-      places[rank].push_back(std::move(place));
+  const HubNames names(config);
+  Selection selection(options);
+  TiedHead head(config);
+  Catalogue catalogue(contents.ranks);
+  for (int rank = 0; rank < contents.ranks; ++rank) {
+    for (StoredBuffer& stored : contents.read(rank)) {
+      if (names.apply(stored) && selection.apply(stored) && !head.hold(rank, stored))
+        catalogue.add(rank, std::move(stored));
     }
   }
-  Layout layout = within(folder.string(), [&] { return Layout(buffers); });
+  contents.read = nullptr;  // Frees the reader's tables.
+  const std::set<std::string>& excluded = selection.excluded();
+  selection.require_all_used();
+  require_no_adapter(run, excluded);
+  for (auto& [rank, stored] : std::move(head).release(excluded)) catalogue.add(rank, std::move(stored));
+
+  auto [layout, places] = within(folder.string(), [&] { return std::move(catalogue).finish(); });
   if (layout.tensors().empty()) fail("{} holds no tensors", folder.string());
-  return {std::move(contents.format), std::move(config), folder, std::move(layout), std::move(places)};
+  return {std::move(contents.format), std::move(config), run.find_assets().value_or(run.save()),
+          std::move(layout),          std::move(places), {excluded.begin(), excluded.end()}};
 }
 
 std::unique_ptr<ReadableSource> Checkpoint::source(int rank) const {

@@ -33,7 +33,8 @@ std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout
       fail("{}: no file of rank {} holds {}; is {} missing?", folder.string(), rank, buffer.name,
            engine_file_name(rank, parts));
     }
-    const auto& [stored, place] = node.mapped();
+    const Buffer& stored = node.mapped().buffer;
+    const Place& place = node.mapped().place;
     if (stored.dtype != buffer.dtype || stored.shape != buffer.shape) {
       fail("{}: {} is {} of {}, but {} says {} of {}", place.file->path().string(), buffer.name,
            to_string(stored.shape), to_string(stored.dtype), kManifest, to_string(buffer.shape),
@@ -55,17 +56,18 @@ void write_shard_manifest(const fs::path& folder, const Layout& layout, std::str
   write_file(folder / kManifest, layout.to_json().insert(1, fmt::format("\"spec\":{},", Json(spec).dump())) + '\n');
 }
 
-std::optional<Contents> read_engine_shards(const fs::path& folder) {
+bool is_engine_shard_file(std::string_view name) {
+  return name == kManifest || numbers_in(name, "model-rank-#-part-#.safetensors");
+}
+
+Contents read_engine_shards(const fs::path& folder) {
   const fs::path manifest = folder / kManifest;
-  if (!fs::exists(manifest)) {
-    if (!fs::exists(folder / engine_file_name(0, 0))) return std::nullopt;
+  if (!is_present(manifest)) {
     fail("{} has engine shards but no {}, and nothing else says how they were cut", folder.string(), kManifest);
   }
   const std::string text = InputFile(manifest).read_all(kMaxManifestBytes);
   const Layout layout = within(manifest.string(), [&] { return Layout::from_json(text); });
-  Contents contents{kEngineShardsFormat, {}};
-  for (int rank = 0; rank < layout.ranks(); ++rank) contents.ranks.push_back(read_rank(folder, layout, rank));
-  return contents;
+  return {kEngineShardsFormat, layout.ranks(), [folder, layout](int rank) { return read_rank(folder, layout, rank); }};
 }
 
 }  // namespace reshard::files

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string_view>
 
 #include "backends/files/contents.h"
@@ -15,7 +14,9 @@ constexpr const char* kEngineShardsFormat = "engine shards";
 
 void write_shard_manifest(const std::filesystem::path& folder, const Layout& layout, std::string_view spec);
 
-/// Nullopt if the folder has no shards. Throws InputError if they have no manifest, or differ from it.
-[[nodiscard]] std::optional<Contents> read_engine_shards(const std::filesystem::path& folder);
+[[nodiscard]] bool is_engine_shard_file(std::string_view name);
+
+/// Throws InputError if the shards have no manifest, or differ from it.
+[[nodiscard]] Contents read_engine_shards(const std::filesystem::path& folder);
 
 }  // namespace reshard::files

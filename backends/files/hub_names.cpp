@@ -4,49 +4,121 @@
 
 #include "backends/models/model.h"
 #include "interface/fail.h"
+#include "interface/geometry.h"
 
 namespace reshard::files {
 namespace {
 
-constexpr std::string_view kHead = "lm_head.weight";
-constexpr std::string_view kEmbedding = "model.embed_tokens.weight";
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+constexpr std::int64_t kMaxExperts = std::int64_t{1} << 16;
 
-bool is_derived(const StoredBuffer& stored) {
-  const std::string& name = stored.buffer.name;
+bool has(std::string_view name, std::string_view part) { return name.find(part) != std::string_view::npos; }
+
+bool is_derived(std::string_view name) {
   return name.ends_with(".inv_freq") || name.ends_with("rotary_emb.cos_cached") ||
          name.ends_with("rotary_emb.sin_cached");
 }
 
-bool same_bytes(const StoredBuffer& a, const StoredBuffer& b) {
-  constexpr std::int64_t kStep = std::int64_t{1} << 20;
-  const std::int64_t bytes = a.buffer.bytes();
-  if (a.buffer.dtype != b.buffer.dtype || a.buffer.shape != b.buffer.shape) return false;
-  for (std::int64_t at = 0; at < bytes; at += kStep) {
-    const std::int64_t count = std::min(kStep, bytes - at);
-    if (a.place.file->read(a.place.offset + at, count) != b.place.file->read(b.place.offset + at, count)) return false;
+/// Removes each whole step `wrapper` from a dotted name.
+void remove_step(std::string& name, std::string_view wrapper) {
+  for (std::size_t at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper, at)) {
+    if (at == 0 || name[at - 1] == '.') {
+      name.erase(at, wrapper.size());
+    } else {
+      ++at;
+    }
   }
-  return true;
 }
 
-void tie_head(std::vector<StoredBuffer>& rank, const Config& config) {
-  const auto find = [&](std::string_view name) {
-    return std::ranges::find_if(rank, [&](const StoredBuffer& stored) { return stored.buffer.name == name; });
-  };
-  const auto head = find(kHead);
-  if (head == rank.end()) return;
-  if (const auto embedding = find(kEmbedding); embedding != rank.end() && !same_bytes(*head, *embedding)) {
-    fail("{} sets tie_word_embeddings, but {} differs from {}", config.origin(), kHead, kEmbedding);
+/// Strips what torch.compile, FSDP, activation checkpointing, DDP, TRL's value head and PEFT put into a name.
+/// Returns whether PEFT was among them.
+bool unwrap(std::string& name) {
+  for (const char* wrapper : {"_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."}) {
+    remove_step(name, wrapper);
   }
-  for (Piece& piece : head->buffer.pieces) piece.tensor.name = kEmbedding;
+  const auto take = [&](std::string_view prefix) {
+    if (!name.starts_with(prefix)) return false;
+    name.erase(0, prefix.size());
+    return true;
+  };
+  while (take("module.") || take("pretrained_model.")) {
+  }
+  return take(kPeftPrefix);
+}
+
+std::string_view module_name(const Family& family, Role role) {
+  return std::ranges::find(family.mixture, role, &Module::role)->name;
 }
 
 }  // namespace
 
-void use_hub_names(Contents& contents, const Config& config) {
-  const bool tied = find_family(config) != nullptr && config.flag("tie_word_embeddings");
-  for (std::vector<StoredBuffer>& rank : contents.ranks) {
-    std::erase_if(rank, is_derived);
-    if (tied) tie_head(rank, config);
+// PEFT names an adapter's tensors after its method, and after the adapter, which is "default" unless chosen.
+bool is_adapter_tensor(std::string_view name) {
+  return has(name, ".lora_") || has(name, ".modules_to_save.") || has(name, ".default.") || name.ends_with(".default");
+}
+
+HubNames::HubNames(Config config) : config_(std::move(config)), family_(find_family(config_)) {}
+
+bool HubNames::apply(StoredBuffer& stored) const {
+  Buffer& buffer = stored.buffer;
+  if (is_derived(buffer.name)) return false;
+  if (stored.refusal.empty()) {
+    try {
+      std::vector<Piece> pieces;
+      for (Piece& piece : buffer.pieces) translate(std::move(piece), pieces);
+      buffer.pieces = std::move(pieces);
+    } catch (const InputError& error) {
+      stored.refusal = fmt::format("{}: {}: {}", stored.place.file->path().string(), buffer.name, error.what());
+    }
+  }
+  if (!stored.refusal.empty()) unwrap(buffer.name);
+  return true;
+}
+
+void HubNames::translate(Piece piece, std::vector<Piece>& pieces) const {
+  std::string& name = piece.tensor.name;
+  // Some architectures have adapters of their own, which are part of their hub checkpoints.
+  if (unwrap(name) || family_ != nullptr) {
+    if (is_adapter_tensor(name))
+      fail("it belongs to a PEFT adapter, which reshard does not merge; merge it with PEFT first");
+    remove_step(name, "base_layer.");
+  }
+
+  const std::size_t mlp = family_ == nullptr || family_->mixture.empty() ? std::string::npos : name.rfind(".mlp.");
+  if (mlp == std::string::npos) return pieces.push_back(std::move(piece));
+  const std::string layer = name.substr(0, mlp + 1);
+  const std::string rest = name.substr(mlp + 1);
+  if (rest == "mlp.experts.gate_up_proj") return unstack(piece, layer, {Role::expert_gate, Role::expert_up}, pieces);
+  if (rest == "mlp.experts.down_proj") return unstack(piece, layer, {Role::expert_down}, pieces);
+  if (rest.starts_with("mlp.experts.gate_up_proj") || rest.starts_with("mlp.experts.down_proj")) {
+    fail("it goes with stacked experts, and reshard knows no hub name for it");
+  }
+  if (rest == "mlp.gate.weight") name = fmt::format("{}{}.weight", layer, module_name(*family_, Role::router));
+  pieces.push_back(std::move(piece));
+}
+
+/// transformers 5 holds a layer's experts in one tensor, [experts, rows, columns], with `roles` in turn in the rows.
+void HubNames::unstack(const Piece& stack, const std::string& layer, const std::vector<Role>& roles,
+                       std::vector<Piece>& pieces) const {
+  const Shape& shape = stack.tensor.shape;
+  const std::int64_t experts = config_.size({"num_experts", "num_local_experts", "n_routed_experts"});
+  const auto blocks = std::ssize(roles);
+  if (shape.size() != 3 || shape[0] != experts || shape[1] % blocks != 0 || experts > kMaxExperts) {
+    fail("it has the shape {}, but {} describes {} experts", to_string(shape), config_.origin(), experts);
+  }
+  if (element_count(stack.box) == 0) return;
+  const Strides strides = stack.strides.empty() ? row_major(shape_of(stack.box)) : stack.strides;
+  for (std::int64_t expert = stack.box[0].begin; expert < stack.box[0].end; ++expert) {
+    for (std::int64_t block = 0; block < blocks; ++block) {
+      const Interval all = chunk({0, shape[1]}, blocks, block);
+      const Interval rows = intersect(stack.box[1], all);
+      if (rows.size() == 0) continue;
+      const std::string module = fmt::format(fmt::runtime(module_name(*family_, roles[block])), expert);
+      pieces.push_back({{layer + module + ".weight", {all.size(), shape[2]}},
+                        {{rows.begin - all.begin, rows.end - all.begin}, stack.box[2]},
+                        stack.offset + offset_within(stack.box, strides, {{expert, expert + 1}, rows, stack.box[2]}),
+                        {strides[1], strides[2]}});
+    }
   }
 }
 

@@ -1,12 +1,34 @@
 #pragma once
 
+#include <string>
+#include <string_view>
+#include <vector>
+
 #include "backends/files/contents.h"
 #include "backends/models/config.h"
+#include "backends/models/families.h"
 
 namespace reshard::files {
 
-/// Makes the pieces name logical tensors: drops buffers that the model derives anew, such as `inv_freq`,
-/// and treats a tied head as the embedding. Throws InputError if the two differ.
-void use_hub_names(Contents& contents, const Config& config);
+[[nodiscard]] bool is_adapter_tensor(std::string_view name);
+
+/// Turns the names that a model has inside a trainer into those of its checkpoint on the hub.
+class HubNames {
+ public:
+  explicit HubNames(Config config);
+
+  /// Renames the pieces of `stored`, and cuts stacked experts apart. What has no hub form, such as a LoRA
+  /// matrix, becomes a refusal. Returns false for a buffer that the model derives anew, such as `inv_freq`.
+  [[nodiscard]] bool apply(StoredBuffer& stored) const;
+
+ private:
+  /// Appends what `piece` is on the hub.
+  void translate(Piece piece, std::vector<Piece>& pieces) const;
+  void unstack(const Piece& stack, const std::string& layer, const std::vector<Role>& roles,
+               std::vector<Piece>& pieces) const;
+
+  Config config_;
+  const Family* family_;  ///< Null for an architecture that we do not know.
+};
 
 }  // namespace reshard::files

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
-#include <set>
 
 #include "interface/geometry.h"
 #include "interface/json.h"
@@ -43,31 +41,6 @@ std::vector<StoredBuffer> read_header(std::string_view text) {
   return tensors;
 }
 
-std::vector<StoredBuffer> read_indexed(const fs::path& folder, const fs::path& index) {
-  const std::string text = InputFile(index).read_all(kMaxSafetensorsHeaderBytes);
-  auto unseen = within(index.string(), [&] {
-    return reading_json([&] { return parse_json(text).at("weight_map").get<std::map<std::string, std::string>>(); });
-  });
-  std::set<std::string> files;
-  for (const auto& [tensor, file] : unseen) files.insert(file);
-
-  std::vector<StoredBuffer> tensors;
-  for (const std::string& file : files) {
-    for (StoredBuffer& tensor : read_safetensors_file(file_within(folder, file, index))) {
-      const auto entry = unseen.find(tensor.buffer.name);
-      if (entry == unseen.end() || entry->second != file) {
-        fail("{} holds {}, which {} does not list there", (folder / file).string(), tensor.buffer.name, index.string());
-      }
-      unseen.erase(entry);
-      tensors.push_back(std::move(tensor));
-    }
-  }
-  if (!unseen.empty()) {
-    fail("{} lists {} in {}, which does not hold it", index.string(), unseen.begin()->first, unseen.begin()->second);
-  }
-  return tensors;
-}
-
 }  // namespace
 
 std::vector<StoredBuffer> read_safetensors_file(const fs::path& path) {
@@ -83,7 +56,7 @@ std::vector<StoredBuffer> read_safetensors_file(const fs::path& path) {
 
   const std::int64_t start = kLengthBytes + header_bytes;
   std::int64_t end = start;
-  for (auto& [buffer, place] : tensors) {
+  for (auto& [buffer, place, refusal] : tensors) {
     if (place.offset != end - start) {
       fail("{}: {} starts at byte {} of the data, but what comes before it ends at {}", path.string(), buffer.name,
            place.offset, end - start);
@@ -94,20 +67,6 @@ std::vector<StoredBuffer> read_safetensors_file(const fs::path& path) {
   }
   if (end != file->size()) fail("{} has {} bytes after its last tensor", path.string(), file->size() - end);
   return tensors;
-}
-
-std::optional<Contents> read_safetensors(const fs::path& folder) {
-  // transformers prefers the single file too. A dangling link counts, so that it is reported.
-  const auto present = [](const fs::path& path) { return fs::exists(fs::symlink_status(path)); };
-  Contents contents{"safetensors", {}};
-  if (const fs::path single = folder / "model.safetensors"; present(single)) {
-    contents.ranks.push_back(read_safetensors_file(single));
-  } else if (const fs::path index = folder / "model.safetensors.index.json"; present(index)) {
-    contents.ranks.push_back(read_indexed(folder, index));
-  } else {
-    return std::nullopt;
-  }
-  return contents;
 }
 
 }  // namespace reshard::files

@@ -25,6 +25,23 @@ Cut parameter_cut(const Shape& shape, std::optional<std::size_t> tp_axis, const 
 
 }  // namespace
 
+std::vector<Sharding> in_order(std::span<const Placement> placements) {
+  std::vector<Sharding> order;
+  for (auto placement = placements.rbegin(); placement != placements.rend(); ++placement) {
+    auto place = order.begin();
+    std::int64_t parts = 1;
+    for (; parts < placement->split_factor && place != order.end(); ++place) {
+      if (place->axis == placement->sharding.axis) parts *= place->parts;
+    }
+    if (parts != placement->split_factor) {
+      fail("_StridedShard(dim={}, split_factor={}) does not follow from the other placements", placement->sharding.axis,
+           placement->split_factor);
+    }
+    order.insert(place, placement->sharding);
+  }
+  return order;
+}
+
 Box local_box(const Shape& shape, std::span<const Sharding> shardings) {
   Box box = whole(shape);
   for (const auto& [axis, parts, index] : shardings) box.at(axis) = chunk(box.at(axis), parts, index);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "backends/fsdp/mesh.h"
 #include "backends/models/model.h"
@@ -15,7 +16,17 @@ struct Sharding {
   std::int64_t index = 0;
 };
 
-/// What is left of a tensor after each of `shardings` in turn. `_StridedShard` is a `Shard` that comes last.
+/// A `Shard`, or a `_StridedShard`: one that waits until later mesh dimensions have cut its axis into `split_factor`.
+struct Placement {
+  Sharding sharding;
+  std::int64_t split_factor = 1;
+};
+
+/// The order in which `placements`, listed by mesh dimension, cut a tensor.
+/// Throws InputError if there is none, which means that a rank holds several stripes of the tensor.
+[[nodiscard]] std::vector<Sharding> in_order(std::span<const Placement> placements);
+
+/// What is left of a tensor after each of `shardings` in turn.
 [[nodiscard]] Box local_box(const Shape& shape, std::span<const Sharding> shardings);
 
 /// `fully_shard`, over tensor parallelism if the mesh has any. A rank holds each parameter's local tensor

@@ -1,1 +1,1 @@
-reshard_layer(megatron SOURCES layout.cpp parallelism.cpp parameter.cpp PUBLIC reshard_models)
+reshard_layer(megatron SOURCES key.cpp layout.cpp parallelism.cpp parameter.cpp PUBLIC reshard_models)

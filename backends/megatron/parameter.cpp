@@ -80,6 +80,16 @@ std::optional<Parameter> Parameter::starting_with(const Model& model, const Slot
   return parameter;
 }
 
+std::optional<Parameter> Parameter::named(const Model& model, std::string_view name, int layer, int expert) {
+  for (const Recipe& recipe : recipes()) {
+    if (!name.starts_with(recipe.module)) continue;
+    std::optional<Parameter> parameter =
+        starting_with(model, {recipe.roles.front(), layer, expert, name.ends_with(".bias")});
+    if (parameter && parameter->name() == name) return parameter;
+  }
+  return std::nullopt;
+}
+
 void Parameter::pad_to(std::int64_t rows) { shape_[0] = std::max(shape_[0], rows); }
 
 std::vector<Piece> Parameter::pieces(const Box& box, std::int64_t offset, const Strides& strides) const {
@@ -98,25 +108,36 @@ std::vector<Piece> Parameter::pieces(const Box& box, std::int64_t offset, const 
 
 bool Parameter::splits_into(std::int64_t parts) const { return !axis_ || shape_[*axis_] / blocks_ % parts == 0; }
 
+Shape Parameter::shard_shape(std::int64_t parts) const {
+  Shape shape = shape_;
+  if (axis_) shape[*axis_] /= parts;
+  return shape;
+}
+
+std::vector<Piece> Parameter::shard_pieces(std::int64_t parts, std::int64_t index, std::int64_t offset,
+                                           const Strides& strides) const {
+  std::vector<Piece> found;
+  for (std::int64_t block = 0; block < blocks_; ++block) {
+    Box box = whole(shape_);
+    box[0] = chunk(box[0], blocks_, block);
+    if (axis_) box[*axis_] = chunk(box[*axis_], parts, index);
+    for (Piece& piece : pieces(box, offset + block * box[0].size() * strides[0], strides)) {
+      found.push_back(std::move(piece));
+    }
+  }
+  return found;
+}
+
 Buffer Parameter::shard(std::string_view key, std::int64_t parts, std::int64_t index) const {
   if (axis_ && !splits_into(parts)) {
     require_divisible(shape_[*axis_] / blocks_, fmt::format("{} of {}", *axis_ == 0 ? "rows" : "columns", name_), key,
                       parts);
   }
-  Buffer buffer{name_, dtype_, shape_, {}};
-  if (axis_) buffer.shape[*axis_] /= parts;
-
-  std::int64_t offset = 0;
-  for (std::int64_t block = 0; block < blocks_; ++block) {
-    Box box = whole(shape_);
-    box[0] = chunk(box[0], blocks_, block);
-    if (axis_) box[*axis_] = chunk(box[*axis_], parts, index);
-    for (Piece& piece : pieces(box, offset, row_major(buffer.shape))) {
-      offset += element_count(piece.box);
-      buffer.pieces.push_back(std::move(piece));
-    }
-  }
-  buffer.padding.push_back({offset, element_count(buffer.shape)});
+  const Shape shape = shard_shape(parts);
+  Buffer buffer{name_, dtype_, shape, shard_pieces(parts, index, 0, row_major(shape))};
+  std::int64_t filled = 0;
+  for (const Piece& piece : buffer.pieces) filled += element_count(piece.box);
+  buffer.padding.push_back({filled, element_count(shape)});
   return buffer;
 }
 

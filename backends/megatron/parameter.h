@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/models/model.h"
@@ -15,6 +16,9 @@ class Parameter {
   /// The parameter whose first rows are `slot`'s. Nullopt if the model lacks that tensor, or if it lies
   /// further down in another parameter, as k does in `linear_qkv`.
   [[nodiscard]] static std::optional<Parameter> starting_with(const Model& model, const Slot& slot);
+
+  /// The parameter of `layer` and `expert`, either of which may be Slot::kNone, whose name() is `name`.
+  [[nodiscard]] static std::optional<Parameter> named(const Model& model, std::string_view name, int layer, int expert);
 
   /// Its name under the local layer spec, without the prefix for its layer or its expert.
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -31,6 +35,11 @@ class Parameter {
 
   /// Whether it can be cut into `parts`.
   [[nodiscard]] bool splits_into(std::int64_t parts) const;
+  /// What each of `parts` ranks holds of it, if it splits.
+  [[nodiscard]] Shape shard_shape(std::int64_t parts) const;
+  /// The logical pieces of rank `index` of `parts`, when its shard lies in memory at `offset` with `strides`.
+  [[nodiscard]] std::vector<Piece> shard_pieces(std::int64_t parts, std::int64_t index, std::int64_t offset,
+                                                const Strides& strides) const;
   /// What rank `index` of `parts` holds, row-major. Throws InputError, naming `key`, if it does not split.
   [[nodiscard]] Buffer shard(std::string_view key, std::int64_t parts, std::int64_t index) const;
 

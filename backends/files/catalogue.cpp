@@ -1,0 +1,83 @@
+#include "backends/files/catalogue.h"
+
+#include <algorithm>
+
+#include "interface/fail.h"
+#include "interface/geometry.h"
+#include "interface/hasher.h"
+#include "interface/layout_builder.h"
+
+namespace reshard::files {
+
+Catalogue::Catalogue(int ranks) : places_(ranks) {}
+
+void Catalogue::add(int rank, StoredBuffer stored) {
+  auto& [buffer, place, refusal] = stored;
+  place.file->require(place.offset, buffer.bytes());
+  const int number = row_for(rank, buffer);
+  Row& row = rows_[number];
+  Share share{{}, std::move(buffer.shape), {}, std::move(buffer.padding)};
+  for (Piece& piece : buffer.pieces) {
+    const int tensor = tensor_number(piece.tensor, place);
+    const auto [member, is_new] = row.member_of_tensor.try_emplace(tensor, row.tensors.size());
+    if (is_new) row.tensors.push_back(tensor);
+    share.parts.push_back({member->second, std::move(piece.box), piece.offset, std::move(piece.strides)});
+  }
+  row.holders.emplace_back(rank, share_number(std::move(share)));
+  places_.at(rank).emplace_back(number, std::move(place));
+}
+
+int Catalogue::row_for(int rank, const Buffer& buffer) {
+  const BufferLabel label{buffer.name, buffer.dtype, buffer.delivery, buffer.with_previous};
+  Namesakes& namesakes = namesakes_[label];
+  if (std::exchange(namesakes.rank, rank) != rank) namesakes.used = 0;
+  if (namesakes.used == namesakes.rows.size()) {
+    namesakes.rows.push_back(static_cast<int>(rows_.size()));
+    rows_.push_back({label});
+  }
+  return namesakes.rows[namesakes.used++];
+}
+
+int Catalogue::tensor_number(const Tensor& tensor, const Place& place) {
+  const auto [known, is_new] = tensor_numbers_.try_emplace(tensor.name, static_cast<int>(tensors_.size()));
+  if (is_new) tensors_.push_back(tensor);
+  if (const Shape& shape = tensors_[known->second].shape; shape != tensor.shape) {
+    fail("{}: {} has the shape {}, but {} in an earlier file", place.file->path().string(), tensor.name,
+         to_string(tensor.shape), to_string(shape));
+  }
+  return known->second;
+}
+
+int Catalogue::share_number(Share share) {
+  Hasher hasher;
+  hasher.add(share.shape, share.padding);
+  for (const Part& part : share.parts) hasher.add(part.member, part.box, part.offset, part.strides);
+  for (auto [known, end] = share_numbers_.equal_range(hasher.digest()); known != end; ++known) {
+    if (shares_[known->second] == share) return known->second;
+  }
+  shares_.push_back(std::move(share));
+  return share_numbers_.emplace(hasher.digest(), shares_.size() - 1)->second;
+}
+
+std::pair<Layout, std::vector<std::vector<Place>>> Catalogue::finish() && {
+  LayoutBuilder builder(std::ssize(places_));
+  for (Row& slot : rows_) {
+    const Row row = std::move(slot);
+    Cut cut;
+    std::vector<Tensor> members;
+    for (const int tensor : row.tensors) cut.members.push_back(members.emplace_back(tensors_[tensor]).shape);
+    for (const auto& [rank, share] : row.holders) cut.shares.emplace_back(shares_[share]).ranks = {rank};
+    builder.add_buffer(row.label, within(row.label.name, [&] { return builder.add_cut(std::move(cut)); }), members);
+  }
+
+  std::vector<std::vector<Place>> places;
+  for (auto& slot : places_) {
+    auto held = std::move(slot);
+    std::ranges::sort(held, {}, &std::pair<int, Place>::first);
+    places.emplace_back().reserve(held.size());
+    for (auto& [row, place] : held) places.back().push_back(std::move(place));
+  }
+  return {std::move(builder).build(), std::move(places)};
+}
+
+}  // namespace reshard::files

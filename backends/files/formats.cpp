@@ -1,0 +1,57 @@
+#include "backends/files/formats.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/files/engine_shards.h"
+#include "backends/files/hub_reader.h"
+#include "backends/files/megatron/rank_reader.h"
+#include "backends/files/torch/dcp_reader.h"
+#include "backends/files/torch/fsdp_reader.h"
+
+namespace reshard::files {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Format {
+  bool (*owns)(std::string_view name);
+  std::optional<Contents> (*read)(const fs::path& folder, const Config& config);
+};
+
+/// Gives every reader the same signature.
+template <auto Read>
+std::optional<Contents> adapt(const fs::path& folder, const Config& config) {
+  if constexpr (std::is_invocable_v<decltype(Read), fs::path>) {
+    return Read(folder);
+  } else {
+    return Read(folder, config);
+  }
+}
+
+// A trainer's files come first: whole tensors beside them may be what the training started from.
+constexpr std::array kFormats{
+    Format{is_fsdp_rank_file, adapt<read_fsdp>},
+    Format{is_megatron_rank_folder, adapt<read_megatron_ranks>},
+    Format{is_dcp_file, read_dcp},
+    Format{is_engine_shard_file, adapt<read_engine_shards>},
+    Format{is_safetensors_file, adapt<read_safetensors>},
+    Format{is_bin_file, adapt<read_bin>},
+};
+
+}  // namespace
+
+bool is_checkpoint_file(std::string_view name) {
+  return std::ranges::any_of(kFormats, [&](const Format& format) { return format.owns(name); });
+}
+
+std::optional<Contents> read_any_format(const fs::path& folder, const Config& config) {
+  const std::vector<std::string> names = list_folder(folder);
+  for (const Format& format : kFormats) {
+    if (std::ranges::none_of(names, format.owns)) continue;
+    if (std::optional<Contents> contents = format.read(folder, config)) return contents;
+  }
+  return std::nullopt;
+}
+
+}  // namespace reshard::files

@@ -1,0 +1,104 @@
+#include "backends/files/run_folder.h"
+
+#include <algorithm>
+#include <array>
+
+#include <fmt/format.h>
+
+#include "backends/files/contents.h"
+#include "backends/files/formats.h"
+#include "interface/fail.h"
+
+namespace reshard::files {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kTracker = "latest_checkpointed_iteration.txt";
+constexpr std::int64_t kMaxTrackerBytes = 256;
+
+// verl's, before and after it split a save by kind of state; slime's; and accelerate's.
+constexpr std::array kWeightFolders{"dist_ckpt",   "model/dist_ckpt",  "model", "pytorch_model_fsdp_0",
+                                    "huggingface", "model/huggingface"};
+
+bool is_folder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+bool is_step(std::string_view name) {
+  return name == "release" || numbers_in(name, "iter_#") || numbers_in(name, "global_step_#");
+}
+
+/// Whether a trainer gives this name to a folder inside a run's.
+bool is_part_of_run(const std::string& name) {
+  return is_step(name) || name == "dist_ckpt" || name == "model" || name == "pytorch_model_fsdp_0";
+}
+
+fs::path tracked_step(const fs::path& folder) {
+  const fs::path tracker = folder / kTracker;
+  std::string text = InputFile(tracker).read_all(kMaxTrackerBytes);
+  std::erase_if(text, [](char letter) { return letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t'; });
+  std::vector<std::string> names{text};
+  if (const auto step = numbers_in(text, "#")) {
+    names = {fmt::format("iter_{:07}", step->front()), fmt::format("global_step_{}", step->front())};
+  } else if (text != "release") {
+    fail("{} holds '{}', which is neither a number nor 'release'", tracker.string(), text);
+  }
+  for (const std::string& name : names) {
+    if (is_folder(folder / name)) return folder / name;
+  }
+  fail("{} says {}, but there is no folder {} beside it", tracker.string(), text, fmt::join(names, " or "));
+}
+
+/// The step that is meant, if `folder` is a run's.
+std::optional<fs::path> find_step(const fs::path& folder) {
+  std::vector<std::string> names = list_folder(folder);
+  if (std::ranges::binary_search(names, kTracker)) return tracked_step(folder);
+  if (std::ranges::any_of(names, is_checkpoint_file)) return std::nullopt;
+  std::erase_if(names, [&](const std::string& name) { return !is_step(name) || !is_folder(folder / name); });
+  // The newest could be half written, which is what the tracker is there to tell.
+  if (names.size() > 1) {
+    fail("{} has no {}, so name one of its steps: {}", folder.string(), kTracker, fmt::join(names, ", "));
+  }
+  return names.empty() ? std::nullopt : std::optional(folder / names.front());
+}
+
+}  // namespace
+
+RunFolder::RunFolder(const fs::path& folder) : way_{folder} {
+  if (const std::optional<fs::path> step = find_step(folder)) way_.push_back(*step);
+  if (is_folder(save() / "actor")) way_.push_back(save() / "actor");
+  for (fs::path above = normal_folder(folder); is_part_of_run(above.filename().string());) {
+    const bool was_step = is_step(above.filename().string());
+    above = above.parent_path();
+    way_.insert(way_.begin(), above);
+    if (was_step) break;
+  }
+}
+
+std::vector<fs::path> RunFolder::weight_folders() const {
+  std::vector<fs::path> folders{save()};
+  for (const char* name : kWeightFolders) {
+    if (is_folder(save() / name)) folders.push_back(save() / name);
+  }
+  return folders;
+}
+
+std::optional<fs::path> RunFolder::find_assets() const {
+  for (auto folder = way_.rbegin(); folder != way_.rend(); ++folder) {
+    for (const fs::path& home : {*folder, *folder / "huggingface", *folder / "model/huggingface", *folder / "model"}) {
+      if (is_present(home / "config.json")) return home;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<fs::path> RunFolder::find_adapter() const {
+  for (const char* name : {"adapter_config.json", "lora_adapter", "adapter_checkpoint"}) {
+    if (is_present(save() / name)) return save() / name;
+  }
+  return std::nullopt;
+}
+
+}  // namespace reshard::files

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/files/torch/archive.h"
+
+namespace reshard::files {
+
+/// A PyTorch distributed checkpoint: `.metadata`, which says where each chunk of each entry is, and the
+/// `.distcp` files, in which each chunk is an archive of its own. Every error is an InputError that names the file.
+class Dcp {
+ public:
+  struct Entry {
+    std::string key;
+    /// The keys of the nested dicts that it was saved from; `key` is these joined with dots.
+    std::vector<std::string> path;
+    bool is_tensor = false;
+    Shape shape = {};
+    DType dtype = DType::f32;
+  };
+
+  struct Chunk {
+    std::size_t entry = 0;
+    Box box;
+    Interval bytes;
+  };
+
+  /// Reads the metadata, less the entries that `wanted` declines. Their files need not exist.
+  Dcp(std::filesystem::path folder, bool (*wanted)(const Entry&));
+
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+
+  /// The numbers of the files that have a chunk of a `chosen` entry, in the order of the ranks that wrote them.
+  [[nodiscard]] std::vector<int> files_with(const std::function<bool(std::size_t entry)>& chosen) const;
+  [[nodiscard]] std::filesystem::path path(int file) const;
+  /// In the order of their bytes. Empty chunks are left out.
+  [[nodiscard]] const std::vector<Chunk>& chunks(int file) const { return files_.at(file).second; }
+
+  /// The tensor that `chunk` holds, where `file` is the open file that it is in.
+  [[nodiscard]] StoredTensor tensor(const std::shared_ptr<const InputFile>& file, const Chunk& chunk) const;
+
+ private:
+  void read(Value metadata, bool (*wanted)(const Entry&));
+
+  std::filesystem::path folder_;
+  std::vector<Entry> entries_;
+  std::vector<std::pair<std::string, std::vector<Chunk>>> files_;
+};
+
+}  // namespace reshard::files
