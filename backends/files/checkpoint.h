@@ -19,6 +19,7 @@ struct OpenOptions {
   std::vector<std::string> exclude = {};
   /// Old and new prefixes of hub names, for what `exclude` leaves. The first that fits applies; each must apply.
   std::vector<std::pair<std::string, std::string>> rename = {};
+  bool exclude_must_match = true;  ///< Off where the same patterns serve for two checkpoints.
 };
 
 /// A checkpoint of any format that reshard reads, under hub names. Its tensors stay on disk until they are read.

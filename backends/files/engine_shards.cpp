@@ -56,6 +56,13 @@ void write_shard_manifest(const fs::path& folder, const Layout& layout, std::str
   write_file(folder / kManifest, layout.to_json().insert(1, fmt::format("\"spec\":{},", Json(spec).dump())) + '\n');
 }
 
+std::optional<std::string> read_shard_spec(const fs::path& folder) {
+  if (!is_present(folder / kManifest)) return std::nullopt;
+  const Json manifest = parse_json(InputFile(folder / kManifest).read_all(kMaxManifestBytes));
+  const auto spec = manifest.find("spec");
+  return spec != manifest.end() && spec->is_string() ? std::optional(spec->get<std::string>()) : std::nullopt;
+}
+
 bool is_engine_shard_file(std::string_view name) {
   return name == kManifest || numbers_in(name, "model-rank-#-part-#.safetensors");
 }

@@ -14,6 +14,9 @@ constexpr const char* kEngineShardsFormat = "engine shards";
 
 void write_shard_manifest(const std::filesystem::path& folder, const Layout& layout, std::string_view spec);
 
+/// The spec that the manifest in `folder` names, if there is one. It is for people to read, and nothing checks it.
+[[nodiscard]] std::optional<std::string> read_shard_spec(const std::filesystem::path& folder);
+
 [[nodiscard]] bool is_engine_shard_file(std::string_view name);
 
 /// Throws InputError if the shards have no manifest, or differ from it.

@@ -74,7 +74,8 @@ void Selection::claim(const std::string& name, const Origin& origin, const Place
 
 void Selection::require_all_used() const {
   for (std::size_t index = 0; index < pattern_used_.size(); ++index) {
-    if (!pattern_used_[index]) fail("no tensor matches the pattern '{}' to exclude", options_.exclude[index]);
+    if (!pattern_used_[index] && options_.exclude_must_match)
+      fail("no tensor matches the pattern '{}' to exclude", options_.exclude[index]);
   }
   for (std::size_t index = 0; index < prefix_used_.size(); ++index) {
     if (!prefix_used_[index]) fail("no tensor is left with the prefix '{}' to rename", options_.rename[index].first);
