@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "backends/engines/hf.h"
 #include "interface/casts.h"
@@ -50,6 +51,17 @@ std::vector<std::unique_ptr<ShardSource>> StoredModel::sources() const {
   std::vector<std::unique_ptr<ShardSource>> sources(layout().ranks());
   for (int rank = 0; rank < layout().ranks(); ++rank) sources[rank] = checkpoint_.source(rank);
   return sources;
+}
+
+std::vector<std::string> StoredModel::unexpected() const {
+  if (!model_) return {};
+  std::unordered_set<std::string_view> expected;
+  for (const Weight& weight : model_->weights()) expected.insert(weight.tensor.name);
+  std::vector<std::string> names;
+  for (const Tensor& tensor : layout().tensors()) {
+    if (!expected.contains(tensor.name)) names.push_back(tensor.name);
+  }
+  return names;
 }
 
 /// With the stored types.

@@ -24,6 +24,10 @@ class StoredModel {
   [[nodiscard]] const Layout& layout() const { return checkpoint_.layout; }
   [[nodiscard]] std::vector<std::unique_ptr<ShardSource>> sources() const;
 
+  [[nodiscard]] bool is_of_known_family() const { return model_.has_value(); }
+  /// The tensors that the config does not call for, such as a value head. None, if the family is unknown.
+  [[nodiscard]] std::vector<std::string> unexpected() const;
+
   /// How a trainer would hold these weights, in their stored types.
   [[nodiscard]] Layout source_layout(const LayoutSpec& spec) const;
 

@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(reshard
-  convert.cpp main.cpp plan.cpp terminal.cpp words.cpp
+  convert.cpp inspect.cpp main.cpp names.cpp plan.cpp terminal.cpp verify.cpp words.cpp
   live/bench.cpp live/floor.cpp live/generated.cpp live/held_rank.cpp live/rehearsal.cpp live/sync.cpp)
 target_include_directories(reshard PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")

@@ -9,6 +9,7 @@
 
 #include "api/base_model.h"
 #include "api/output.h"
+#include "api/verify/verify.h"
 
 // Each command's arguments, and the function that runs it. Failures are thrown.
 
@@ -74,5 +75,21 @@ struct PlanArguments {
 };
 
 void run_plan(const PlanArguments& arguments);
+
+struct InspectArguments {
+  ModelArguments model;
+  bool json = false;
+};
+
+void run_inspect(const InspectArguments& arguments);
+
+struct VerifyArguments {
+  Both<std::filesystem::path> folders;
+  files::OpenOptions open;
+  Tolerance tolerance;
+  bool json = false;
+};
+
+[[nodiscard]] ExitStatus run_verify(const VerifyArguments& arguments);
 
 }  // namespace reshard::cli

@@ -29,7 +29,7 @@ void stop_on_signals() {
 void write(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination) {
   stop_on_signals();
   try {
-    ProgressLine line;
+    ProgressLine line("syncing");
     convert(model, spec, target, destination, [&](std::int64_t done, std::int64_t total) {
       if (interrupted) fail<SystemError>("interrupted");
       line.show(done, total);

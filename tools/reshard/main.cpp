@@ -142,12 +142,44 @@ Command declare(CLI::App& program, PlanArguments& arguments) {
   return command;
 }
 
+Command declare(CLI::App& program, InspectArguments& arguments) {
+  const Command command(program, "inspect",
+                        "Show a checkpoint's format, layout and tensors, and whether it is complete",
+                        R"(Exit status: 0 complete; 2 incomplete or unreadable.
+
+Examples:
+  reshard inspect runs/global_step_200/actor
+  reshard inspect shards --json)");
+  add_model(command, arguments.model);
+  command.flag("--json", "Print every tensor, as JSON", arguments.json);
+  return command;
+}
+
+Command declare(CLI::App& program, VerifyArguments& arguments) {
+  const Command command(program, "verify", "Check that two checkpoints hold the same weights, whatever their layouts",
+                        R"(Values a and b agree if |a - b| <= atol + rtol * max(|a|, |b|), or if both are NaN.
+--config and --exclude apply to both checkpoints, and --rename to the first.
+Exit status: 0 the same; 1 different; 2 either is damaged or unreadable.
+
+Examples:
+  reshard verify Qwen3-8B shards
+  reshard verify runs/global_step_200/critic merged --exclude 'v_head.*' --rtol 0.004)");
+  command.word("FIRST", "", "A checkpoint folder of any kind", arguments.folders[0])->required();
+  command.word("SECOND", "", "Another", arguments.folders[1])->required();
+  add_reading(command, arguments.open);
+  command.parsed("--atol", "X", "The absolute tolerance (default: 0)", arguments.tolerance.absolute, parse_real);
+  command.parsed("--rtol", "X", "The relative tolerance (default: 0)", arguments.tolerance.relative, parse_real);
+  command.flag("--json", "Print every tensor's errors, as JSON", arguments.json);
+  return command;
+}
+
 int run(int argc, char** argv, std::optional<Job>& job) {
   CLI::App program("Moves model weights from any training layout to an inference engine's.", "reshard");
   program.set_version_flag("--version", "reshard " RESHARD_VERSION);
   program.require_subcommand(0, 1);
   program.footer(R"(Examples:
   reshard convert Qwen3-8B --to vllm:tp=4 -o shards
+  reshard verify Qwen3-8B shards
   mpirun -n 2 reshard bench config.json --from fsdp2:shard=2 --to vllm:tp=2
   reshard plan --help
 
@@ -157,10 +189,14 @@ Exit status: 0 done; 1 verify found a difference; 2 bad input or usage; 3 a fail
   SyncArguments sync;
   BenchArguments bench;
   PlanArguments plan;
+  InspectArguments inspect;
+  VerifyArguments verify;
   const Command convert_command = declare(program, convert);
   const Command sync_command = declare(program, sync);
   const Command bench_command = declare(program, bench);
   const Command plan_command = declare(program, plan);
+  const Command inspect_command = declare(program, inspect);
+  const Command verify_command = declare(program, verify);
   try {
     program.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -175,6 +211,10 @@ Exit status: 0 done; 1 verify found a difference; 2 bad input or usage; 3 a fail
     run_bench(bench, job.emplace(bench.live.options.timeout).group());
   } else if (plan_command.chosen()) {
     run_plan(plan);
+  } else if (inspect_command.chosen()) {
+    run_inspect(inspect);
+  } else if (verify_command.chosen()) {
+    return run_verify(verify);
   } else {
     fmt::print(stderr, "{}", program.help());
     return kBadInput;

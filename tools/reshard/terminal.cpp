@@ -1,9 +1,11 @@
 #include "terminal.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 
 #include <fmt/core.h>
+#include <nlohmann/json.hpp>
 #include <unistd.h>
 
 namespace reshard::cli {
@@ -38,9 +40,31 @@ std::string printable(std::string_view text) {
   return safe;
 }
 
-void say(std::string_view message) { std::fputs(fmt::format("reshard: {}\n", printable(message)).c_str(), stderr); }
+void print_table(std::vector<std::vector<std::string>> rows) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (std::vector<std::string>& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      row[column] = printable(row[column]);
+      widths[column] = std::max(widths[column], row[column].size());
+    }
+  }
+  for (const std::vector<std::string>& row : rows) {
+    for (std::size_t column = 0; column + 1 < row.size(); ++column) fmt::print("{:{}}  ", row[column], widths[column]);
+    fmt::print("{}\n", row.back());
+  }
+}
 
-ProgressLine::ProgressLine() : on_terminal_(::isatty(STDERR_FILENO) != 0) {}
+void print_json(const nlohmann::json& value) {
+  fmt::print("{}\n", value.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
+}
+
+void say(std::string_view message) {
+  std::fflush(stdout);  // Keeps the order where both go to one file.
+  std::fputs(fmt::format("reshard: {}\n", printable(message)).c_str(), stderr);
+}
+
+ProgressLine::ProgressLine(std::string_view last_step)
+    : last_step_(last_step), on_terminal_(::isatty(STDERR_FILENO) != 0) {}
 
 ProgressLine::~ProgressLine() {
   if (drawn_ != Clock::time_point()) std::fputs(kClearLine.data(), stderr);
@@ -52,7 +76,7 @@ void ProgressLine::show(std::int64_t done, std::int64_t total) {
   drawn_ = now;
   const double rate = static_cast<double>(done) / std::chrono::duration<double>(now - start_).count();
   const std::string rest =
-      done < total ? fmt::format("{:.0f} s left", static_cast<double>(total - done) / rate) : "syncing";
+      done < total ? fmt::format("{:.0f} s left", static_cast<double>(total - done) / rate) : last_step_;
   fmt::print(stderr, "{}{:3}%  {} of {}  {}/s  {}", kClearLine, 100 * done / total, format_bytes(done),
              format_bytes(total), format_bytes(static_cast<std::int64_t>(rate)), rest);
 }
