@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "interface/geometry.h"
+#include "resharder/on_behalf_of.h"
 
 namespace reshard {
 namespace {
@@ -36,7 +37,7 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
     std::byte* next = memory_.bytes().data() + step % areas_ * area_bytes;
     auto sink = sinks.begin();
     for (const auto& [rank, local] : schedule.targets.ranks()) {
-      Parcel parcel{*sink++, {}, {}};
+      Parcel parcel{*sink++, fmt::format("target rank {}", rank), {}, {}};
       std::byte* const start = next;
       for (const int row : schedule.steps[step]) {
         const std::optional<std::size_t> index = LocalRanks::find(local, row);
@@ -55,7 +56,9 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
 }
 
 void Staging::deliver(int step) {
-  for (const Parcel& parcel : parcels_[step]) parcel.sink->take({parcel.flat, parcel.entries});
+  for (const Parcel& parcel : parcels_[step]) {
+    on_behalf_of(parcel.name, [&] { parcel.sink->take({parcel.flat, parcel.entries}); });
+  }
 }
 
 }  // namespace reshard

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include <reshard/sink.h>
@@ -24,6 +25,7 @@ class Staging final : public GroupReceiver {
  private:
   struct Parcel {
     Sink* sink = nullptr;
+    std::string name;  // "target rank 3"
     ConstMemory flat;
     std::vector<TensorGroup::Entry> entries;
   };

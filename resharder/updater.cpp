@@ -3,6 +3,7 @@
 #include <array>
 
 #include "interface/fail.h"
+#include "resharder/on_behalf_of.h"
 
 namespace reshard {
 namespace {
@@ -19,18 +20,6 @@ class Terms {
   std::array<char, 64> text_{};
   std::size_t size_;
 };
-
-/// Runs a call into a source or sink, and makes any failure say which.
-template <class Action>
-void on_behalf_of(std::string_view name, Action action) {
-  try {
-    action();
-  } catch (const InputError& error) {
-    fail("{}: {}", name, error.what());
-  } catch (const std::exception& error) {
-    fail<SystemError>("{}: {}", name, error.what());
-  }
-}
 
 void check_memory(ConstMemory memory, std::int64_t bytes, const Holding& holding) {
   if (std::ssize(memory) != bytes || (bytes > 0 && memory.data() == nullptr)) {
