@@ -1,17 +1,34 @@
 find_package(Catch2 REQUIRED)
 
 # Catch2 2 is a header, and its runner is compiled here; Catch2 3 is a library.
-add_library(test_support STATIC support/main.cpp support/scratch.cpp)
+add_library(test_support STATIC support/main.cpp support/runner.cpp support/scratch.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC Catch2::Catch2 reshard_interface)
 target_compile_definitions(test_support PUBLIC
   RESHARD_CATCH_VERSION=${Catch2_VERSION_MAJOR} RESHARD_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+# Weights, layouts and jobs, for tests of updates. A job's processes come from test_threads, or from mpirun.
+add_library(test_harness STATIC
+  support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp support/shards.cpp support/site.cpp)
+target_link_libraries(test_harness PUBLIC test_support reshard::reshard)
+target_include_directories(test_harness SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+add_library(test_threads OBJECT support/fake_network.cpp support/threads.cpp)
+target_link_libraries(test_threads PUBLIC test_harness)
+
+# Optimising a test takes far longer than running it.
+set(quick_to_compile -O0)
 
 # reshard_test(NAME SOURCES ... LINK ...): one Catch2 program, run by CTest.
 function(reshard_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LINK")
   add_executable(${name}_test ${test_SOURCES})
   target_link_libraries(${name}_test PRIVATE test_support ${test_LINK})
+  target_compile_options(${name}_test PRIVATE ${quick_to_compile})
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
+
+add_subdirectory(api)
+if(TARGET reshard_mpi)
+  add_subdirectory(mpi)
+endif()

@@ -1,8 +1,3 @@
-#if RESHARD_CATCH_VERSION >= 3
-#include <catch2/catch_session.hpp>
-#else
-#define CATCH_CONFIG_RUNNER
-#include <catch2/catch.hpp>
-#endif
+#include "support/runner.h"
 
-int main(int argc, char** argv) { return Catch::Session().run(argc, argv); }
+int main(int argc, char** argv) { return reshard::test::run_catch(argc, argv); }

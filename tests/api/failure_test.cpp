@@ -1,0 +1,216 @@
+// Updates that fail, on every kind of job. run() checks that every process gets the same message.
+
+#include <stdexcept>
+
+#include "support/catch.h"
+#include "support/job.h"
+#include "support/layouts.h"
+
+namespace reshard::test {
+namespace {
+
+/// Every rank sends a part of each of three tensors to every other, which takes them in groups or in place.
+struct Exchange {
+  explicit Exchange(const Job& given, Delivery delivery = Delivery::shards, DType dtype = DType::f32)
+      : job(given), trainer(side(true, Delivery::shards, dtype)), engine(side(false, delivery, dtype)) {
+    options.group_bytes = 1;
+  }
+
+  [[nodiscard]] Side side(bool sharded, Delivery delivery, DType dtype) const {
+    Ranks ranks(job.processes);
+    for (std::int64_t rank = 0; rank < job.processes; ++rank) {
+      for (const char* name : {"a", "b", "c"}) {
+        const Tensor tensor{name, {job.processes, 1000}};
+        ranks[rank].push_back(sharded ? rows_of(tensor, {rank, rank + 1}, dtype) : all_of(tensor, dtype, delivery));
+      }
+    }
+    return Side(ranks);
+  }
+
+  /// Runs a good update, one that `spoil` makes fail on process 1, and another good one.
+  /// Returns the failure, what the sinks held after it, and the last verdict.
+  [[nodiscard]] std::string interrupt(const std::function<void(Site&, Version&)>& spoil) const {
+    return run(job, [&](const Process& process) {
+      Site site(trainer, engine, process.group);
+      Connection connection = site.connect(options);
+      TestSource& source = site.sources.front();
+      TestSink& sink = site.sinks.front();
+      std::string seen = site.update(connection, 1) + "; ";
+
+      Version version = 2;
+      site.train(version);
+      if (process.number == 1) spoil(site, version);
+      seen += outcome_of([&] { return connection.update(version), "no failure"; });
+      seen += sink.version() ? "; version " + std::to_string(*sink.version()) : "; incomplete";
+      if (sink.version() && site.untouched()) seen += " untouched";
+
+      source.claimed = trainer.layout;
+      sink.claimed = engine.layout;
+      source.on_acquire = sink.on_commit = [] {};
+      sink.on_take = [](const TensorGroup&) {};
+      return seen + "; " + site.update(connection, 2);
+    });
+  }
+
+  /// Connects with options that `change` has altered on process 1.
+  [[nodiscard]] std::string connect(const std::function<void(Options&)>& change) const {
+    return run(job, [&](const Process& process) {
+      Options own = options;
+      if (process.number == 1) change(own);
+      return sync(trainer, engine, own, process.group);
+    });
+  }
+
+  Job job;
+  Options options = job.options();
+  Side trainer;
+  Side engine;
+};
+
+TEST_CASE("processes that disagree on an option are refused") {
+  FOR_EACH_JOB(job);
+  const Exchange exchange(job);
+  CHECK(exchange.connect([](Options& own) { own.bucket_bytes = 1024; }) ==
+        R"(InputError: processes disagree: process 0 has "bucket size 512", but process 1 has "bucket size 1024")");
+  CHECK_THAT(exchange.connect([](Options& own) { own.group_bytes = 7; }), mentions(R"(1 has "group size 7")"));
+  CHECK_THAT(exchange.connect([](Options& own) { own.only = Names{"a"}; }), mentions(R"(1 has "only 1 tensors)"));
+  CHECK_THAT(exchange.connect([](Options& own) {
+    own.transport = own.transport == TransportChoice::network ? TransportChoice::automatic : TransportChoice::network;
+  }),
+             mentions(R"(1 has "transport )"));
+  CHECK_THAT(exchange.connect([](Options& own) { own.threads = 0; }),
+             mentions("InputError: process 1: the number of threads"));
+}
+
+TEST_CASE("processes that disagree on a layout are refused, and the group stays usable") {
+  FOR_EACH_JOB(job);
+  const Exchange usual(job);
+  const Exchange odd(job, Delivery::shards, DType::bf16);
+  const std::string side = GENERATE("source", "target");
+  const std::string seen = run(job, [&](const Process& process) {
+    const Exchange& own = process.number == 1 ? odd : usual;
+    Site site((side == "source" ? own : usual).trainer, (side == "target" ? own : usual).engine, process.group);
+    const std::string failure = outcome_of([&] { return site.connect(usual.options).update(1), "no failure"; });
+    return failure + (site.untouched() ? "; untouched; " : "; written; ") +
+           sync(usual.trainer, usual.engine, usual.options, process.group);
+  });
+  CHECK_THAT(seen, mentions("InputError: processes disagree on the " + side + " layout: process 0 has"));
+  CHECK_THAT(seen, mentions("; untouched; right"));
+}
+
+TEST_CASE("a rank that is absent or there twice is refused") {
+  FOR_EACH_JOB(job);
+  const Exchange exchange(job);
+  const auto with_trainer_on = [&](int usual, int for_process_1) {
+    return run(job, [&](const Process& process) {
+      return sync(exchange.trainer.on({process.number == 1 ? for_process_1 : usual}), exchange.engine, exchange.options,
+                  process.group);
+    });
+  };
+  CHECK(with_trainer_on(0, 1) == "InputError: source rank 0 is there twice, on processes 0 and 1");
+  CHECK(with_trainer_on(1, 0) == "InputError: no process has a source rank");
+  CHECK_THAT(run(job,
+                 [&](const Process& process) {
+                   return sync(exchange.trainer, exchange.engine.on({0, -1}), exchange.options, process.group);
+                 }),
+             mentions("InputError: no process has target rank 1 of"));
+}
+
+TEST_CASE("a missing tensor is refused on every process, even those without a source") {
+  FOR_EACH_JOB(job);
+  const Buffer a = all_of({"a", {4}});
+  CHECK(run(job, [&](const Process& process) {
+          return sync(Side(Ranks{{a}}), Side(Ranks{{a, all_of({"b", {4}})}}).on({1}), job.options(), process.group);
+        }) == "InputError: missing from the source: b");
+}
+
+TEST_CASE("shared memory is refused between hosts") {
+  FOR_EACH_JOB(job);
+  Exchange exchange(job);
+  exchange.options.transport = TransportChoice::shared_memory;
+  CHECK_THAT(exchange.connect([](Options&) {}),
+             mentions(job.two_hosts ? "InputError: shared memory was asked for" : "right"));
+}
+
+TEST_CASE("a failure before streaming leaves the last version whole") {
+  FOR_EACH_JOB(job);
+  const Exchange exchange(job);
+  const Exchange other(job, Delivery::shards, DType::bf16);
+  const auto refused = [](const std::string& why) { return "right; " + why + "; version 1 untouched; right"; };
+
+  SECTION("processes disagree on the version") {
+    CHECK(exchange.interrupt([](Site&, Version& version) { version = 3; }) ==
+          refused(R"(InputError: processes disagree: process 0 has "version 2", but process 1 has "version 3")"));
+  }
+  SECTION("a layout has changed") {
+    CHECK(exchange.interrupt([&](Site& site, Version&) { site.sources[0].claimed = other.trainer.layout; }) ==
+          refused("InputError: process 1: source rank 1: its layout or rank has changed since it connected"));
+    CHECK(exchange.interrupt([&](Site& site, Version&) { site.sinks[0].claimed = other.engine.layout; }) ==
+          refused("InputError: process 1: target rank 1: its layout or rank has changed since it connected"));
+  }
+  SECTION("memory is not of the layout's size") {
+    CHECK(exchange.interrupt([](Site& site, Version&) {
+      site.sources[0].rebind(1, site.sources[0].shards.memory(1).first(8));
+    }) == refused("InputError: process 1: source rank 1: the layout gives b 4000 bytes, but its memory has 8"));
+    CHECK_THAT(exchange.interrupt([](Site& site, Version&) { site.sinks[0].rebind(2, {}); }),
+               mentions("bytes, but its memory has 0; version 1 untouched; right"));
+  }
+  SECTION("a source throws") {
+    CHECK(exchange.interrupt([](Site& site, Version&) {
+      site.sources[0].on_acquire = [] { throw std::runtime_error("out of memory"); };
+    }) == refused("SystemError: process 1: source rank 1: out of memory"));
+  }
+}
+
+TEST_CASE("failure passed as success: the 2nd of 3 groups fails, and the version does not advance") {
+  FOR_EACH_JOB(job);
+  const auto spoil = [](Site& site, Version&) {
+    site.sinks[0].on_take = [](const TensorGroup& group) {
+      // Even an error of this kind is the sink's own, and does not cost the group.
+      if (group.entries.front().name == "b") throw PeerError("the loader failed");
+    };
+  };
+  CHECK(Exchange(job, Delivery::tensors).interrupt(spoil) ==
+        "right; SystemError: process 1: target rank 1: the loader failed; incomplete; right");
+}
+
+TEST_CASE("a commit that fails on one rank is undone on all") {
+  FOR_EACH_JOB(job);
+  CHECK(Exchange(job).interrupt([](Site& site, Version&) {
+    site.sinks[0].on_commit = [] { throw PeerError("the engine's own peer is gone"); };
+  }) == "right; SystemError: process 1: target rank 1: the engine's own peer is gone; incomplete; right");
+}
+
+TEST_CASE("hang on failure: a frozen process is named by all others, and the group is lost") {
+  FOR_EACH_JOB(job);
+  // Each case waits out a deadline, so the phases are shared among the jobs.
+  const bool network = job.transport == TransportChoice::network;
+  std::string phase = network ? "committing" : "connecting";
+  if (job.processes > 2) phase = job.two_hosts ? "preparing" : "streaming";
+  const int frozen = network && phase == "streaming" ? 0 : 1;
+
+  Exchange exchange(job, Delivery::tensors);
+  exchange.options.timeout = std::chrono::milliseconds(400);
+  std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
+    const auto stop_if = [&](const char* now) {
+      if (process.number == frozen && phase == now) process.freeze();
+    };
+    Site site(exchange.trainer, exchange.engine, process.group);
+    site.sources[0].on_acquire = [&] { stop_if("preparing"); };
+    site.sinks[0].on_take = [&](const TensorGroup&) { stop_if("streaming"); };
+    site.sinks[0].on_commit = [&] { stop_if("committing"); };
+    stop_if("connecting");
+    const auto update = [&] { return site.connect(exchange.options).update(1), "no failure"; };
+    const std::string first = outcome_of(update);
+    return first + (site.sinks[0].version() ? "; committed; " : "; ") + outcome_of(update);
+  });
+  CHECK_THAT(outcomes[frozen], mentions("; PeerError: the process group was lost"));
+  outcomes.erase(outcomes.begin() + frozen);
+  const std::string expected = "PeerError: no answer from process " + std::to_string(frozen) + " within 0.4 s, while " +
+                               phase + (phase == "connecting" ? "" : " an update") +
+                               "; PeerError: the process group was lost to an earlier failure; make a new one";
+  CHECK(outcomes == std::vector(outcomes.size(), expected));
+}
+
+}  // namespace
+}  // namespace reshard::test

@@ -1,0 +1,142 @@
+#include "support/random_layouts.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace reshard::test {
+namespace {
+
+struct Weight {
+  Tensor tensor;
+  std::optional<DType> fixed_type;  // Without one, each buffer picks among those that are cast.
+};
+
+struct Holding {
+  const Weight* weight;
+  Box box;
+};
+
+enum class Use { source, target, target_of_subset };
+
+std::vector<Weight> random_weights(Random& random) {
+  std::vector<Weight> weights(random.between(1, 7));
+  for (std::size_t index = 0; index < weights.size(); ++index) {
+    Shape shape(random.between(0, 4));
+    for (std::int64_t& size : shape) size = random.one_in(20) ? 0 : random.between(1, shape.size() > 2 ? 6 : 40);
+    if (random.one_in(100)) shape = {random.between(200, 400), random.between(200, 400)};
+    // Tensors of one shape may come to be held alike, and then share their routes.
+    if (index > 0 && random.one_in(4)) shape = weights[index - 1].tensor.shape;
+    weights[index].tensor = {"t" + std::to_string(index), shape};
+    if (random.one_in(4)) weights[index].fixed_type = random.pick({DType::u8, DType::i16, DType::i32, DType::f64});
+  }
+  return weights;
+}
+
+void tile(Random& random, const Box& box, int depth, std::vector<Box>& tiles) {
+  const std::size_t axis = box.empty() ? 0 : random.between(0, std::ssize(box) - 1);
+  if (box.empty() || depth == 0 || box[axis].size() < 2) return tiles.push_back(box);
+  Box first = box;
+  Box second = box;
+  first[axis].end = second[axis].begin = random.between(box[axis].begin + 1, box[axis].end - 1);
+  tile(random, first, random.between(0, depth - 1), tiles);
+  tile(random, second, depth - 1, tiles);
+}
+
+/// Lays `held` after what the flat `buffer` has so far.
+void append(Random& random, const Holding& held, Buffer& buffer) {
+  std::int64_t& size = buffer.shape.front();
+  if (random.one_in(5)) size += random.between(1, 9);
+  Piece& piece = buffer.pieces.emplace_back(Piece{held.weight->tensor, held.box, size});
+  const bool plain = random.one_in(2);
+  std::vector<std::size_t> axes(held.box.size());
+  std::iota(axes.rbegin(), axes.rend(), 0);
+  if (!plain) random.shuffle(axes);
+  piece.strides.resize(axes.size());
+  std::int64_t stride = 1;
+  for (const std::size_t axis : axes) {
+    if (!plain && random.one_in(3)) stride += random.between(1, 2);
+    piece.strides[axis] = stride;
+    stride *= held.box[axis].size();
+  }
+  size += stride;
+  if (plain) piece.strides.clear();
+}
+
+std::vector<Interval> gaps_of(const Buffer& buffer) {
+  std::vector<bool> taken(buffer.shape.front());
+  for (const Piece& piece : buffer.pieces) {
+    for_each_element(piece, [&](std::int64_t /*number*/, std::int64_t place) { taken.at(place) = true; });
+  }
+  std::vector<Interval> gaps;
+  for (std::int64_t place = 0; place < std::ssize(taken); ++place) {
+    if (taken[place]) continue;
+    if (gaps.empty() || gaps.back().end != place) gaps.push_back({place, place});
+    ++gaps.back().end;
+  }
+  return gaps;
+}
+
+std::vector<Buffer> random_buffers(Random& random, std::vector<Holding> held, Use use) {
+  random.shuffle(held);
+  std::vector<Buffer> buffers;
+  for (auto next = held.begin(); next != held.end();) {
+    const Weight& first = *next->weight;
+    // Names repeat across ranks, whatever the buffers hold.
+    Buffer buffer{"b" + std::to_string(buffers.size()),
+                  first.fixed_type.value_or(random.pick({DType::f32, DType::bf16, DType::f16})),
+                  {0},
+                  {}};
+    if (use != Use::source && random.one_in(3)) buffer.delivery = Delivery::tensors;
+    buffer.with_previous = buffer.delivery == Delivery::tensors && random.one_in(3);
+    // A subset may not cover just a part of what is delivered whole.
+    const bool fusible = use != Use::target_of_subset || buffer.delivery == Delivery::shards;
+    if (!fusible) buffer.name = first.tensor.name;
+    do {
+      append(random, *next++, buffer);
+    } while (fusible && next != held.end() && next->weight->fixed_type == first.fixed_type && random.one_in(2));
+    if (use != Use::source) buffer.padding = gaps_of(buffer);
+    buffers.push_back(std::move(buffer));
+  }
+  return buffers;
+}
+
+Side random_side(Random& random, const std::vector<Weight>& weights, Use use, int processes) {
+  std::vector<std::vector<Holding>> held(random.between(1, 4));
+  for (const Weight& weight : weights) {
+    std::vector<Box> tiles;
+    // Only a target's boxes may overlap.
+    for (int tilings = use != Use::source && random.one_in(4) ? 2 : 1; tilings > 0; --tilings) {
+      tile(random, whole(weight.tensor.shape), random.between(0, 3), tiles);
+    }
+    for (const Box& box : tiles) {
+      for (int copies = random.pick({1, 1, 1, 2, 3}); copies > 0; --copies) {
+        held[random.between(0, std::ssize(held) - 1)].push_back({&weight, box});
+      }
+    }
+  }
+  Ranks ranks;
+  for (const std::vector<Holding>& list : held) {
+    // Ranks that are alike read the same buckets.
+    const std::vector<Buffer> buffers = random_buffers(random, list, use);
+    ranks.insert(ranks.end(), random.pick({1, 1, 2, 3}), buffers);
+  }
+  random.shuffle(ranks);
+  std::vector<int> hosts(ranks.size());
+  for (int& host : hosts) host = random.between(0, processes - 1);
+  return Side(std::move(ranks)).on(hosts);
+}
+
+}  // namespace
+
+Pairing random_pairing(Random& random, int processes) {
+  const std::vector<Weight> weights = random_weights(random);
+  std::optional<Names> only;
+  if (random.one_in(4)) only = Names{weights.back().tensor.name};
+  for (std::size_t index = 0; only && index + 1 < weights.size(); ++index) {
+    if (random.one_in(2)) only->push_back(weights[index].tensor.name);
+  }
+  return {random_side(random, weights, Use::source, processes),
+          random_side(random, weights, only ? Use::target_of_subset : Use::target, processes), only};
+}
+
+}  // namespace reshard::test

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "support/random.h"
+#include "support/site.h"
+
+namespace reshard::test {
+
+/// A pair of layouts that can be connected, and where their ranks run.
+struct Pairing {
+  Side source;
+  Side target;
+  std::optional<Names> only;
+};
+
+/// Draws tensors, from scalars and empty ones to four axes, and two ways to hold them: any boxes, replicas,
+/// transposed and gapped views, fused buffers, padding, mixed types and both deliveries.
+[[nodiscard]] Pairing random_pairing(Random& random, int processes);
+
+}  // namespace reshard::test

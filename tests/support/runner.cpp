@@ -1,0 +1,10 @@
+#include "support/runner.h"
+
+#if RESHARD_CATCH_VERSION >= 3
+#include <catch2/catch_session.hpp>
+#else
+#define CATCH_CONFIG_RUNNER
+#include <catch2/catch.hpp>
+#endif
+
+int reshard::test::run_catch(int argc, char** argv) { return Catch::Session().run(argc, argv); }
