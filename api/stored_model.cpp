@@ -19,6 +19,16 @@ bool is_language_model_of_known_family(const Config& config) {
   return find_family(config) != nullptr && (architecture.empty() || architecture.ends_with("ForCausalLM"));
 }
 
+using Shapes = std::unordered_map<std::string_view, const Shape*>;
+
+/// Much may lie beside a model's own tensors: a value head, scales, a layer for multi-token prediction.
+/// But a weight or a bias in any other decoder layer shows that the config is another model's.
+bool changes_the_decoder(std::string_view name, const Shapes& stored) {
+  constexpr std::string_view kLayers = "model.layers.";
+  if (!name.starts_with(kLayers) || !(name.ends_with(".weight") || name.ends_with(".bias"))) return false;
+  return !stored.contains(fmt::format("{}.eh_proj.weight", name.substr(0, name.find('.', kLayers.size()))));
+}
+
 }  // namespace
 
 StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options)
@@ -28,13 +38,13 @@ StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesyst
     : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
   if (is_language_model_of_known_family(checkpoint_.config)) model_.emplace(checkpoint_.config);
   within(inputs_.front().string(), [&] {
-    if (model_) check_against_config();
     prove_complete(Catalog(layout()));
+    if (model_) check_against_config();
   });
 }
 
 void StoredModel::check_against_config() const {
-  std::unordered_map<std::string_view, const Shape*> shapes;
+  Shapes shapes;
   for (const Tensor& tensor : layout().tensors()) shapes.emplace(tensor.name, &tensor.shape);
   for (const Weight& weight : model_->weights()) {
     const auto stored = shapes.find(weight.tensor.name);
@@ -44,6 +54,11 @@ void StoredModel::check_against_config() const {
       fail("{} has shape {}, but {} calls for {}", weight.tensor.name, to_string(*stored->second),
            checkpoint_.config.origin(), to_string(weight.tensor.shape));
     }
+    shapes.erase(stored);
+  }
+  for (const Tensor& tensor : layout().tensors()) {
+    if (!shapes.contains(tensor.name) || !changes_the_decoder(tensor.name, shapes)) continue;
+    fail("{} is stored, but the model that {} describes has no such tensor", tensor.name, checkpoint_.config.origin());
   }
 }
 
