@@ -41,6 +41,9 @@ int Catalogue::row_for(int rank, const Buffer& buffer) {
 int Catalogue::tensor_number(const Tensor& tensor, const Place& place) {
   const auto [known, is_new] = tensor_numbers_.try_emplace(tensor.name, static_cast<int>(tensors_.size()));
   if (is_new) tensors_.push_back(tensor);
+  if (tensors_.size() > kMaxTensors) {
+    fail("{} brings the checkpoint past the limit of {} tensors", place.file->path().string(), kMaxTensors);
+  }
   if (const Shape& shape = tensors_[known->second].shape; shape != tensor.shape) {
     fail("{}: {} has the shape {}, but {} in an earlier file", place.file->path().string(), tensor.name,
          to_string(tensor.shape), to_string(shape));

@@ -12,6 +12,9 @@
 
 namespace reshard::files {
 
+/// Kimi-K2 has about 140,000 tensors, with the scales of its FP8 weights.
+constexpr std::size_t kMaxTensors = std::size_t{1} << 20;
+
 /// Gathers the buffers of a checkpoint's ranks into a Layout. Hundreds of ranks of thousands of tensors make
 /// millions of buffers but few that differ in form, so each form is kept once, and some 50 bytes for each buffer.
 class Catalogue {

@@ -1,6 +1,7 @@
 #include "backends/files/hub_names.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backends/models/model.h"
 #include "interface/fail.h"
@@ -46,6 +47,17 @@ bool unwrap(std::string& name) {
   return take(kPeftPrefix);
 }
 
+// We have no table for these, but transformers 5 stacks their experts, and the hub names them, as for Qwen3-MoE.
+constexpr std::array<std::string_view, 10> kNamedLikeQwen{"deepseek_v2", "deepseek_v32",  "dots1",       "flex_olmo",
+                                                          "glm4_moe",    "glm4_moe_lite", "glm_moe_dsa", "olmoe",
+                                                          "qwen2_moe",   "qwen3_next"};
+
+const Family* naming_of_experts(const Config& config) {
+  if (const Family* family = find_family(config)) return family->mixture.empty() ? nullptr : family;
+  if (std::ranges::find(kNamedLikeQwen, config.text("model_type")) == kNamedLikeQwen.end()) return nullptr;
+  return &*std::ranges::find(families(), "qwen3_moe", &Family::model_type);
+}
+
 std::string_view module_name(const Family& family, Role role) {
   return std::ranges::find(family.mixture, role, &Module::role)->name;
 }
@@ -57,7 +69,8 @@ bool is_adapter_tensor(std::string_view name) {
   return has(name, ".lora_") || has(name, ".modules_to_save.") || has(name, ".default.") || name.ends_with(".default");
 }
 
-HubNames::HubNames(Config config) : config_(std::move(config)), family_(find_family(config_)) {}
+HubNames::HubNames(Config config)
+    : config_(std::move(config)), known_family_(find_family(config_) != nullptr), naming_(naming_of_experts(config_)) {}
 
 bool HubNames::apply(StoredBuffer& stored) const {
   Buffer& buffer = stored.buffer;
@@ -78,13 +91,13 @@ bool HubNames::apply(StoredBuffer& stored) const {
 void HubNames::translate(Piece piece, std::vector<Piece>& pieces) const {
   std::string& name = piece.tensor.name;
   // Some architectures have adapters of their own, which are part of their hub checkpoints.
-  if (unwrap(name) || family_ != nullptr) {
+  if (unwrap(name) || known_family_) {
     if (is_adapter_tensor(name))
       fail("it belongs to a PEFT adapter, which reshard does not merge; merge it with PEFT first");
     remove_step(name, "base_layer.");
   }
 
-  const std::size_t mlp = family_ == nullptr || family_->mixture.empty() ? std::string::npos : name.rfind(".mlp.");
+  const std::size_t mlp = naming_ == nullptr ? std::string::npos : name.rfind(".mlp.");
   if (mlp == std::string::npos) return pieces.push_back(std::move(piece));
   const std::string layer = name.substr(0, mlp + 1);
   const std::string rest = name.substr(mlp + 1);
@@ -93,7 +106,7 @@ void HubNames::translate(Piece piece, std::vector<Piece>& pieces) const {
   if (rest.starts_with("mlp.experts.gate_up_proj") || rest.starts_with("mlp.experts.down_proj")) {
     fail("it goes with stacked experts, and reshard knows no hub name for it");
   }
-  if (rest == "mlp.gate.weight") name = fmt::format("{}{}.weight", layer, module_name(*family_, Role::router));
+  if (rest == "mlp.gate.weight") name = fmt::format("{}{}.weight", layer, module_name(*naming_, Role::router));
   pieces.push_back(std::move(piece));
 }
 
@@ -113,7 +126,7 @@ void HubNames::unstack(const Piece& stack, const std::string& layer, const std::
       const Interval all = chunk({0, shape[1]}, blocks, block);
       const Interval rows = intersect(stack.box[1], all);
       if (rows.size() == 0) continue;
-      const std::string module = fmt::format(fmt::runtime(module_name(*family_, roles[block])), expert);
+      const std::string module = fmt::format(fmt::runtime(module_name(*naming_, roles[block])), expert);
       pieces.push_back({{layer + module + ".weight", {all.size(), shape[2]}},
                         {{rows.begin - all.begin, rows.end - all.begin}, stack.box[2]},
                         stack.offset + offset_within(stack.box, strides, {{expert, expert + 1}, rows, stack.box[2]}),

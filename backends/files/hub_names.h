@@ -28,7 +28,8 @@ class HubNames {
                std::vector<Piece>& pieces) const;
 
   Config config_;
-  const Family* family_;  ///< Null for an architecture that we do not know.
+  bool known_family_;
+  const Family* naming_;  ///< The family whose names for experts and routers apply; null if we know of none.
 };
 
 }  // namespace reshard::files

@@ -35,10 +35,20 @@ bool is_part_of_run(const std::string& name) {
   return is_step(name) || name == "dist_ckpt" || name == "model" || name == "pytorch_model_fsdp_0";
 }
 
+/// The text of a file that holds one word. People write these by hand, to go back to an earlier step.
+std::string read_word(const fs::path& path) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  constexpr std::string_view kBlanks = " \t\r\n";
+  std::string text = InputFile(path).read_all(kMaxTrackerBytes);
+  if (text.find('\0') != std::string::npos) fail("{} is not UTF-8 text", path.string());
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  text.erase(text.find_last_not_of(kBlanks) + 1);
+  return text.erase(0, text.find_first_not_of(kBlanks));
+}
+
 fs::path tracked_step(const fs::path& folder) {
   const fs::path tracker = folder / kTracker;
-  std::string text = InputFile(tracker).read_all(kMaxTrackerBytes);
-  std::erase_if(text, [](char letter) { return letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t'; });
+  const std::string text = read_word(tracker);
   std::vector<std::string> names{text};
   if (const auto step = numbers_in(text, "#")) {
     names = {fmt::format("iter_{:07}", step->front()), fmt::format("global_step_{}", step->front())};
@@ -51,11 +61,14 @@ fs::path tracked_step(const fs::path& folder) {
   fail("{} says {}, but there is no folder {} beside it", tracker.string(), text, fmt::join(names, " or "));
 }
 
-/// The step that is meant, if `folder` is a run's.
+/// The step that is meant, if `folder` is a run's; or the snapshot, if it is a model's folder in the hub's cache.
 std::optional<fs::path> find_step(const fs::path& folder) {
   std::vector<std::string> names = list_folder(folder);
   if (std::ranges::binary_search(names, kTracker)) return tracked_step(folder);
   if (std::ranges::any_of(names, is_checkpoint_file)) return std::nullopt;
+  if (const fs::path branch = folder / "refs/main"; is_present(branch)) {
+    return file_within(folder / "snapshots", read_word(branch), branch);
+  }
   std::erase_if(names, [&](const std::string& name) { return !is_step(name) || !is_folder(folder / name); });
   // The newest could be half written, which is what the tracker is there to tell.
   if (names.size() > 1) {

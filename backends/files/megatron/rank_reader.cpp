@@ -98,6 +98,7 @@ class RankReader {
     first_ = folder_ / names.at(0) / kFile;
     read_archive(first_, [&](const Archive& archive) {
       settings_ = MegatronSettings::of_state(archive.root(), first_);
+      if (settings_.empty()) settings_ = MegatronSettings::near(folder_);
       const std::optional<Grid> saved = saved_grid(settings_, model_);
       grid_ = saved ? *saved : grid_of_names(names, model_);
       iteration_ = iteration_of(archive.root());

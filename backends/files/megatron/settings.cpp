@@ -69,21 +69,25 @@ void MegatronSettings::read_json(const fs::path& path) {
   }
 }
 
-/// Reads only the lines "  name: value" of the block "model:", as Megatron-Bridge prints them.
+/// Reads only the lines "name: value" of the block "model:" and of its "transformer:", as Megatron prints them.
 void MegatronSettings::read_yaml(const fs::path& path) {
   origin_ = path.string();
   std::istringstream lines(InputFile(path).read_all(kMaxSettingsBytes));
   bool in_model = false;
+  bool in_transformer = false;
   for (std::string line; std::getline(lines, line);) {
     if (line.ends_with('\r')) line.pop_back();
-    if (!line.empty() && line.front() != ' ') in_model = line == "model:";
+    const std::size_t indent = line.find_first_not_of(' ');
+    if (indent == 0) in_model = line == "model:";
+    if (indent <= 2) in_transformer = line == "  transformer:";
     const std::size_t colon = line.find(": ");
-    if (!in_model || colon == std::string::npos || line.find_first_not_of(' ') != 2) continue;
-    const std::string name = line.substr(2, colon - 2);
+    if (!in_model || colon == std::string::npos || indent != (in_transformer ? 4 : 2)) continue;
+    const std::string name = line.substr(indent, colon - indent);
     const std::string value = line.substr(colon + 2);
     if (value == "true" || value == "false") values_[name] = value == "true" ? 1 : 0;
     if (const auto number = numbers_in(value, "#")) values_[name] = number->front();
   }
+  values_.erase("vocab_size");  // Here it may count the padding.
 }
 
 std::optional<std::int64_t> MegatronSettings::find(std::string_view name) const {
@@ -105,7 +109,9 @@ void MegatronSettings::require_fit(const Model& model, const Config& config) con
                                         {"num_query_groups", dimensions.kv_heads},
                                         {"num_experts", dimensions.experts},
                                         {"num_moe_experts", dimensions.experts}}) {
-    if (const auto saved = find(setting); saved && wanted > 0 && *saved != wanted) differs(setting, *saved, wanted);
+    // Latent attention has no groups, whatever was saved.
+    if (wanted == 0 && std::string_view(setting) == "num_query_groups") continue;
+    if (const auto saved = find(setting); saved && *saved != wanted) differs(setting, *saved, wanted);
   }
   // Real rows would pass for padding. Fewer is usual: a tokenizer is often smaller than its model's table.
   if (const auto saved = find("vocab_size"); saved && *saved > dimensions.vocabulary) {
