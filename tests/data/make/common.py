@@ -1,6 +1,7 @@
 """Paths, layout specs and the recording format, shared by the scripts in this folder."""
 
 import json
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 DATA = Path(__file__).resolve().parent.parent
 MODELS = DATA / "models"
+CHECKPOINTS = DATA / "checkpoints"
 RECORDED = DATA / "recorded"
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
@@ -45,6 +47,13 @@ def selected(cases: Sequence[Case]) -> Iterator[Case]:
     """The cases whose names contain a word of the command line; all of them if it has none."""
     words = sys.argv[1:] or [""]
     return (case for case in cases if any(word in str(case) for word in words))
+
+
+def fresh_folder(name: str) -> Path:
+    """An empty folder for the checkpoint `name`."""
+    shutil.rmtree(CHECKPOINTS / name, ignore_errors=True)
+    (CHECKPOINTS / name).mkdir(parents=True)
+    return CHECKPOINTS / name
 
 
 def read_config(model: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from common import Case, read_config, version4_fields
+from megatron_import import weights_of
 
 
 def attention_settings(hf: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,9 +128,3 @@ def build(case: Case, dtype: torch.dtype) -> list[Any]:
             tensor.fill_(torch.nan)
         chunks.append(chunk.eval())
     return chunks
-
-
-def weights_of(chunk: Any) -> dict[str, torch.Tensor]:
-    """The chunk's live tensors. A tied head that borrows the embedding has the value None, and is left out."""
-    state = chunk.state_dict()
-    return {name: tensor for name, tensor in state.items() if tensor is not None and "_extra_state" not in name}

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from common import MODELS, Tensors, read_weights
-from megatron_gpt import weights_of
 
 # Rewrites that, applied in order, turn a Megatron name into a hub name. Fused names are left to `hub_value`.
 RENAMES = [
@@ -26,6 +25,12 @@ RENAMES = [
     (r"router\.expert_bias", "gate.e_score_correction_bias"),
     (r"router", "gate"),
 ]
+
+
+def weights_of(chunk: Any) -> dict[str, torch.Tensor]:
+    """The chunk's live tensors. A tied head that borrows the embedding has the value None, and is left out."""
+    state = chunk.state_dict()
+    return {name: tensor for name, tensor in state.items() if tensor is not None and "_extra_state" not in name}
 
 
 def hub_value(name: str, hub: Tensors, config: Any, mixtral: bool) -> torch.Tensor:

@@ -49,7 +49,7 @@ def load_rank(case: Case, folder: str) -> Summary:
     for key, chunk in chunks.items():
         chunk.load_state_dict(loaded[key])
         prefix = f"{key}." if len(chunks) > 1 else ""
-        buffers |= {prefix + name: tensor for name, tensor in megatron_gpt.weights_of(chunk).items()}
+        buffers |= {prefix + name: tensor for name, tensor in megatron_import.weights_of(chunk).items()}
     return summarize(buffers)
 
 
