@@ -29,6 +29,8 @@ function(reshard_test name)
 endfunction()
 
 add_subdirectory(api)
+add_subdirectory(files)
+add_subdirectory(fuzz)
 if(TARGET reshard_mpi)
   add_subdirectory(mpi)
 endif()

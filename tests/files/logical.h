@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "backends/files/checkpoint.h"
+
+// Whole tensors, as the readers give them and as a safetensors file holds them, and edits to checkpoints.
+
+namespace reshard::test {
+
+struct Whole {
+  std::string dtype;
+  Shape shape;
+  std::string bytes;
+
+  bool operator==(const Whole&) const = default;
+};
+
+using Wholes = std::map<std::string, Whole>;
+
+/// Puts a checkpoint's tensors together element by element, without the planner.
+/// Throws std::logic_error if an element is missing, or if two copies of one differ.
+[[nodiscard]] Wholes assemble(const std::filesystem::path& folder, const files::OpenOptions& options = {});
+
+/// The `model.safetensors` of a folder, with none of the code under test.
+[[nodiscard]] Wholes load_wholes(const std::filesystem::path& folder);
+void save_wholes(const std::filesystem::path& folder, const Wholes& wholes);
+
+/// The names of the tensors that only one side has, or that differ. Empty if there are none.
+[[nodiscard]] std::string differences(const Wholes& got, const Wholes& wanted);
+
+/// Applies a JSON merge patch, in which null removes a key.
+void patch_json(const std::filesystem::path& path, std::string_view patch);
+/// Replaces each `from` in a file. Throws std::logic_error if there is none.
+void replace_in(const std::filesystem::path& path, std::string_view from, std::string_view to);
+
+/// Why StoredModel refuses `folder`, with the folder's own path left out.
+[[nodiscard]] std::string refusal(const std::filesystem::path& folder, const files::OpenOptions& options = {});
+
+}  // namespace reshard::test

@@ -1,0 +1,12 @@
+add_library(test_specimen STATIC specimen.cpp)
+target_link_libraries(test_specimen PUBLIC reshard::reshard test_forge)
+
+reshard_test(fuzz_replay SOURCES replay_test.cpp LINK test_specimen)
+
+option(RESHARD_FUZZ "Build the libFuzzer program, which needs clang" OFF)
+if(RESHARD_FUZZ)
+  add_executable(reshard_fuzz fuzzer.cpp)
+  target_link_libraries(reshard_fuzz PRIVATE test_specimen)
+  target_link_options(reshard_fuzz PRIVATE -fsanitize=fuzzer)
+  set_target_properties(reshard_fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endif()

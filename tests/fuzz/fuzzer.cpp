@@ -1,0 +1,43 @@
+// The libFuzzer program, which tools/fuzz runs. libFuzzer leaves the options that start with two dashes to us:
+// --target=NAME chooses the target, and --write-seed=FILE saves its seed. With no target, it lists them.
+
+#include <cstdlib>
+#include <optional>
+
+#include <fmt/core.h>
+
+#include "fuzz/specimen.h"
+
+namespace {
+
+std::optional<reshard::test::Specimen> specimen;
+
+std::string option(std::span<char*> arguments, std::string_view prefix) {
+  for (const std::string_view argument : arguments) {
+    if (argument.starts_with(prefix)) return std::string(argument.substr(prefix.size()));
+  }
+  return "";
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  const std::span<char*> arguments(*argv, *argc);
+  const std::string target = option(arguments, "--target=");
+  if (target.empty()) {
+    for (const auto& known : reshard::test::fuzz_targets()) fmt::print("{}\n", known.name);
+    std::exit(0);
+  }
+  specimen.emplace(target);
+  if (const std::string path = option(arguments, "--write-seed="); !path.empty()) {
+    reshard::test::write_bytes(path, specimen->seed());
+  }
+  return 0;
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  static_cast<void>(specimen->accepts({data, size}));
+  return 0;
+}

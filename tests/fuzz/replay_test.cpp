@@ -1,0 +1,32 @@
+// Runs the fuzz targets without libFuzzer. A fault is a crash, a hang, or any error that Specimen lets through.
+
+#include <random>
+
+#include "fuzz/specimen.h"
+#include "support/catch.h"
+
+namespace reshard::test {
+namespace {
+
+TEST_CASE("a few changed bytes are either accepted or refused") {
+  for (const FuzzTarget& target : fuzz_targets()) {
+    CAPTURE(target.name);
+    Specimen specimen(target.name);
+    REQUIRE(specimen.accepts(specimen.seed()));
+    std::mt19937 random(1);
+    int refused = 0;
+    for (int round = 0; round < 100; ++round) {
+      std::string input = specimen.seed();
+      for (int count = 0; count <= round % 3; ++count) {
+        char& byte = input[random() % input.size()];
+        byte = static_cast<char>(byte ^ (1 << random() % 8));
+      }
+      CAPTURE(round);
+      refused += specimen.accepts(input) ? 0 : 1;
+    }
+    CHECK(refused > 0);
+  }
+}
+
+}  // namespace
+}  // namespace reshard::test

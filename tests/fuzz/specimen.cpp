@@ -1,0 +1,87 @@
+#include "fuzz/specimen.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "api/stored_model.h"
+#include "backends/files/torch/zip.h"
+
+namespace reshard::test {
+namespace {
+
+constexpr std::array kTargets{
+    FuzzTarget{"safetensors", "odd--safetensors", "model.safetensors"},
+    FuzzTarget{"index", "mixtral--bin-indexed", "pytorch_model.bin.index.json"},
+    FuzzTarget{"zip", "odd--bin", "pytorch_model.bin"},
+    FuzzTarget{"pickle", "odd--bin-protocol5", "pytorch_model.bin", true},
+    FuzzTarget{"dtensor", "toy--torch210-fsdp2-s2-tp2", "model_world_size_4_rank_1.pt", true},
+    FuzzTarget{"sharded-tensor", "toy--torch26-fsdp1-s4", "model_world_size_4_rank_1.pt", true},
+    FuzzTarget{"dcp", "toy--torch210-dcp-s2-tp2", ".metadata"},
+    FuzzTarget{"megatron", "mixtral--megatron015-grouped-tp2-ep2", "mp_rank_00_000/model_optim_rng.pt", true},
+    FuzzTarget{"megatron-dist", "mixtral--megatron015-dist", ".metadata"},
+    FuzzTarget{"layout", "mixtral--vllm-tp2", "reshard.json"},
+    FuzzTarget{"config", "mixtral--megatron015-grouped-tp2-ep2", "config.json"},
+};
+
+FuzzTarget find_target(std::string_view name) {
+  const auto* found = std::ranges::find(kTargets, name, &FuzzTarget::name);
+  if (found == kTargets.end()) fail("there is no fuzz target '{}'", name);
+  return *found;
+}
+
+std::vector<Record> read_records(const std::filesystem::path& path) {
+  const InputFile file(path);
+  const files::Zip zip(file, {0, file.size()});
+  std::vector<Record> records;
+  for (std::string name = "data.pkl"; zip.has(name); name = fmt::format("data/{}", records.size() - 1)) {
+    const Interval bytes = zip.locate(name);
+    records.push_back({name, file.read(bytes.begin, bytes.size())});
+  }
+  return records;
+}
+
+void use(const StoredModel& model) {
+  for (int rank = 0; rank < model.layout().ranks(); ++rank) {
+    const auto source = model.checkpoint().source(rank);
+    const std::vector<Buffer> buffers = model.layout().buffers(rank);
+    for (std::size_t index = 0; index < buffers.size(); ++index) {
+      std::array<std::byte, 1> last{};
+      if (buffers[index].bytes() > 0) source->read(index, buffers[index].bytes() - 1, last);
+    }
+  }
+  static_cast<void>(Layout::from_json(model.target_layout(LayoutSpec("hf"), std::nullopt).to_json()));
+  static_cast<void>(Config(model.checkpoint().config.text_for(DType::f16), "the config written"));
+}
+
+}  // namespace
+
+std::span<const FuzzTarget> fuzz_targets() { return kTargets; }
+
+Specimen::Specimen(std::string_view target)
+    : target_(find_target(target)), folder_(scratch_.copy(fmt::format("checkpoints/{}", target_.checkpoint))) {
+  if (target_.pickle_only) records_ = read_records(folder_ / target_.file);
+  seed_ = target_.pickle_only ? records_.front().bytes : read_bytes(folder_ / target_.file);
+}
+
+bool Specimen::accepts(std::string_view input) {
+  const std::filesystem::path path = folder_ / target_.file;
+  std::filesystem::remove(path);
+  if (target_.pickle_only) {
+    records_.front().bytes = input;
+    append_zip(path, records_);
+  } else {
+    write_bytes(path, input);
+  }
+
+  std::optional<StoredModel> model;
+  try {
+    model.emplace(folder_);
+  } catch (const InputError&) {
+    return false;
+  }
+  use(*model);
+  return true;
+}
+
+}  // namespace reshard::test
