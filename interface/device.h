@@ -46,6 +46,13 @@ struct Batch {
   std::byte* bucket = nullptr;
   /// Whether what is written outside the bucket will not be read soon, and so should bypass the caches.
   bool bypass_cache = false;
+
+  /// Null for zeros, and for a buffer that has no address.
+  [[nodiscard]] std::byte* address_of(const Copy::End& end) const {
+    if (end.buffer == Copy::kZeros) return nullptr;
+    std::byte* base = end.buffer == Copy::kBucket ? bucket : buffers[end.buffer].address;
+    return base == nullptr ? nullptr : base + end.offset;
+  }
 };
 
 /// Runs batches, in any order and perhaps at once. No call allocates.

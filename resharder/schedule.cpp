@@ -5,12 +5,13 @@
 #include "interface/geometry.h"
 #include "interface/hasher.h"
 #include "resharder/copy_table.h"
+#include "resharder/trips.h"
 
 namespace reshard {
 namespace {
 
 // Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
-constexpr std::int64_t kLocalTaskBytes = std::int64_t{256} << 10;
+constexpr std::int64_t kLocalTaskBytes = std::int64_t{1} << 20;
 
 /// Deals the routes that touch one process into tasks and buckets, a step at a time.
 class Scheduler {
@@ -32,12 +33,21 @@ class Scheduler {
     for (int member = 0; member < std::ssize(row.tensors); ++member) {
       const int tensor = planner_.source_tensor(row.tensors[member]);
       if (tensor == kNotCovered) continue;
-      const auto [routes, is_new] = routes_.try_emplace(planner_.pattern(row, member));
-      if (is_new) routes->second = planner_.routes(row, member, process_);
-      for (const Route& route : routes->second)
-        add_route(route, planner_.source().rows_of(tensor)[route.source.use], index);
+      const std::span<const int> source_rows = planner_.source().rows_of(tensor);
+      for (const Trip& trip : trips_of(row, member)) add_trip(trip, source_rows[trip.route.source.use], index);
     }
     add_padding(index, row.label.dtype);
+  }
+
+  const std::vector<Trip>& trips_of(const BufferRow& row, int member) {
+    // A bucket may be packed before there is room for its group, so a rider can only write in place.
+    const bool in_place = step_ == 0;
+    const auto [trips, is_new] = trips_.try_emplace({planner_.pattern(row, member), in_place});
+    if (is_new) {
+      std::vector<Route> routes = planner_.routes(row, member, process_);
+      trips->second = in_place ? shared_trips(std::move(routes), process_) : separate_trips(std::move(routes));
+    }
+    return trips->second;
   }
 
   void add_padding(int row, DType dtype) {
@@ -57,25 +67,41 @@ class Scheduler {
     return {number, dtype, (part.offset + offset_within(part.box, part.strides, box)) * size_of(dtype), part.strides};
   }
 
-  void add_route(const Route& route, int source_row, int target_row) {
-    const DType dtype = planner_.target().tables().buffers[target_row].label.dtype;
-    targets_.clear();
+  [[nodiscard]] View source_of(const Route& route, int row) const {
+    return view(schedule_.sources.number(route.source.rank, row), planner_.source().tables().buffers[row].label.dtype,
+                *route.source.part, route.box);
+  }
+
+  /// Those of the route's targets that are in this process.
+  [[nodiscard]] std::vector<View> targets_of(const Route& route, int row) const {
+    const DType dtype = planner_.target().tables().buffers[row].label.dtype;
+    std::vector<View> targets;
     for (const int rank : route.target_ranks) {
       if (planner_.hosting().target_process[rank] != process_) continue;
-      targets_.push_back(view(schedule_.targets.number(rank, target_row), dtype, *route.target, route.box));
+      targets.push_back(view(schedule_.targets.number(rank, row), dtype, *route.target, route.box));
     }
+    return targets;
+  }
+
+  void add_trip(const Trip& trip, int source_row, int target_row) {
+    const Route& route = trip.route;
+    const DType dtype = planner_.target().tables().buffers[target_row].label.dtype;
+    const std::vector<View> targets = targets_of(route, target_row);
     if (route.path.sender != process_) {
       return add_to_buckets(route, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-        for (const View& target : targets_) append_copies(table, route.box, range, bucket, target);
+        for (const View& target : targets) append_copies(table, route.box, range, bucket, target);
       });
     }
 
-    const View source = view(schedule_.sources.number(route.source.rank, source_row),
-                             planner_.source().tables().buffers[source_row].label.dtype, *route.source.part, route.box);
-    for (const View& target : targets_) add_local(route.box, source, target);
+    const View source = source_of(route, source_row);
+    for (const View& target : targets) add_local(route.box, source, target);
     if (route.path.readers.empty()) return;
     add_to_buckets(route, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
       append_copies(table, route.box, range, source, bucket);
+      if (!trip.rider) return;
+      for (const View& target : targets_of(*trip.rider, target_row)) {
+        append_copies(table, trip.rider->box, range, source_of(*trip.rider, source_row), target);
+      }
     });
   }
 
@@ -129,11 +155,10 @@ class Scheduler {
   Schedule& schedule_;
 
   int step_ = 0;
-  std::map<Planner::Pattern, std::vector<Route>> routes_;
+  std::map<std::pair<Planner::Pattern, bool>, std::vector<Trip>> trips_;
   std::map<Path, Bucket> open_;
   std::vector<Copy> local_;
   std::int64_t local_bytes_ = 0;
-  std::vector<View> targets_;
 };
 
 /// In each round, every sender starts with its next neighbour, so that no reader is everyone's first.

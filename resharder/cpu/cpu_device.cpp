@@ -1,7 +1,7 @@
 #include "resharder/cpu/cpu_device.h"
 
 #include "interface/waiting.h"
-#include "resharder/cpu/kernels.h"
+#include "resharder/cpu/batch.h"
 #include "resharder/cpu/reading.h"
 
 namespace reshard {
@@ -9,21 +9,6 @@ namespace {
 
 // Batches follow one another within microseconds, and waking a sleeping thread takes longer than that.
 constexpr Seconds kPollBeforeSleeping = std::chrono::microseconds(200);
-
-void run_batch(const Batch& batch, std::span<std::byte> scratch) {
-  const auto address = [&](const Copy::End& end) -> std::byte* {
-    if (end.buffer == Copy::kZeros) return nullptr;
-    return (end.buffer == Copy::kBucket ? batch.bucket : batch.buffers[end.buffer].address) + end.offset;
-  };
-  for (const Copy& copy : batch.copies) {
-    const Stores stores = batch.bypass_cache && copy.to.buffer != Copy::kBucket ? Stores::streaming : Stores::cached;
-    if (copy.from.buffer >= 0 && batch.buffers[copy.from.buffer].source != nullptr) {
-      read_copy(copy, batch.buffers[copy.from.buffer], address(copy.to), scratch);
-    } else {
-      run_copy(copy, address(copy.from), address(copy.to), stores);
-    }
-  }
-}
 
 }  // namespace
 
@@ -95,7 +80,6 @@ void CpuDevice::run(const Job& job, int lane) noexcept {
     if (!failure_) failure_ = std::current_exception();
     failed_ = true;
   }
-  flush_streaming_stores();
   running_[job.event].store(false, std::memory_order_release);
 }
 

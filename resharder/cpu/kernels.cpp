@@ -19,9 +19,8 @@ HWY_BEFORE_NAMESPACE();
 namespace reshard::HWY_NAMESPACE {
 namespace {
 
-constexpr std::size_t kPage = 4096;
-// The CPU prefetches within a page only, so one core needs several pages under way to saturate its memory.
-constexpr std::size_t kStreams = 4;
+// How much is written between two calls on the prefetcher.
+constexpr std::size_t kBlock = 16 * kLine;
 // Below this, the partial lines at a run's ends cost more than streaming saves.
 constexpr std::size_t kMinStreamedBytes = 1024;
 
@@ -68,49 +67,42 @@ struct Kernel {
 
   /// Writes `bytes` bytes, a multiple of a line, to the start of one.
   template <bool kStreaming>
-  static HWY_INLINE void lines(const std::byte* from, std::byte* to, std::size_t bytes) {
-    constexpr std::size_t kPair = 2 * kLine;
-    constexpr std::size_t kWidest = kPage / kFrom * kTo;
+  static HWY_INLINE void lines(const std::byte* from, std::byte* to, std::size_t bytes, Prefetcher& ahead) {
     std::size_t done = 0;
-    while (bytes - done >= kStreams * kPair) {
-      const std::size_t left = bytes - done;
-      const std::size_t width = left >= 2 * kStreams * kWidest ? kWidest : left / kStreams / kPair * kPair;
-      const bool more = left >= 2 * kStreams * width;
-      for (std::size_t column = 0; column < width; column += kPair) {
-        for (std::size_t stream = 0; stream < kStreams; ++stream) {
-          const std::size_t at = done + stream * width + column;
-          for (std::size_t ahead = 0; more && ahead < input(kPair); ahead += kLine) {
-            __builtin_prefetch(from + input(at + kStreams * width) + ahead, 0, 2);
-          }
-          line<kStreaming>(from + input(at), to + at);
-          line<kStreaming>(from + input(at + kLine), to + at + kLine);
-        }
-      }
-      done += kStreams * width;
+    for (; bytes - done >= kBlock; done += kBlock) {
+      ahead.advance(input(kBlock));
+      for (std::size_t at = done; at < done + kBlock; at += kLine) line<kStreaming>(from + input(at), to + at);
     }
+    ahead.advance(input(bytes - done));
     for (; done < bytes; done += kLine) line<kStreaming>(from + input(done), to + done);
   }
 
-  static void run(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores) {
+  static void run(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores, Prefetcher& ahead) {
     const std::size_t head = bytes_to_line(to);
-    if (bytes < kMinStreamedBytes || head % kTo != 0) return short_run(from, to, bytes);
+    if (head % kTo != 0) {
+      ahead.advance(input(bytes));
+      return short_run(from, to, bytes);
+    }
     const std::size_t body = (bytes - head) / kLine * kLine;
+    ahead.advance(input(bytes - body));
     short_run(from, to, head);
     if (stores == Stores::streaming) {
-      lines<true>(from + input(head), to + head, body);
+      lines<true>(from + input(head), to + head, body, ahead);
     } else {
-      lines<false>(from + input(head), to + head, body);
+      lines<false>(from + input(head), to + head, body, ahead);
     }
     short_run(from + input(head + body), to + head + body, bytes - head - body);
   }
 
   /// Short rows that lie end to end in the target: gathers them in the cache, then streams whole lines.
-  static void gather_rows(const Copy& copy, const std::byte* from, std::byte* to, std::size_t row_bytes) {
+  static void gather_rows(const Copy& copy, const std::byte* from, std::byte* to, std::size_t row_bytes,
+                          Prefetcher& ahead) {
     alignas(kLine) std::array<std::byte, 2 * kMinStreamedBytes + kLine> stage;
     // The stage is kept in step with the target's lines. Its first `skipped` bytes are not ours to write.
     std::size_t skipped = (kLine - bytes_to_line(to)) % kLine;
     std::size_t filled = skipped;
     for (std::int32_t row = 0; row < copy.rows; ++row, from += copy.from.row_stride) {
+      ahead.advance(input(row_bytes));
       short_run(from, stage.data() + filled, row_bytes);
       filled += row_bytes;
       if (filled < kMinStreamedBytes) continue;
@@ -131,45 +123,46 @@ struct Kernel {
     if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
   }
 
-  static void rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores) {
+  static void rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
     const std::size_t row_bytes = copy.columns * copy.to.column_stride;
     if (stores == Stores::streaming && row_bytes < kMinStreamedBytes && copy.rows * row_bytes >= kMinStreamedBytes &&
         copy.to.row_stride == static_cast<std::int64_t>(row_bytes)) {
-      return gather_rows(copy, from, to, row_bytes);
+      return gather_rows(copy, from, to, row_bytes, ahead);
     }
     for (std::int64_t row = 0; row < copy.rows; ++row) {
       const std::byte* source = from + row * copy.from.row_stride;
       std::byte* target = to + row * copy.to.row_stride;
       if (row_bytes < kMinStreamedBytes) {
+        ahead.advance(input(row_bytes));
         short_run(source, target, row_bytes);
       } else {
-        run(source, target, row_bytes, stores);
+        run(source, target, row_bytes, stores, ahead);
       }
     }
   }
 };
 
 template <class From>
-void cast_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores) {
+void cast_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
   if constexpr (!std::is_same_v<From, F32>) {
-    if (copy.to.dtype == DType::f32) return Kernel<Cast<From, F32>>::rows(copy, from, to, stores);
+    if (copy.to.dtype == DType::f32) return Kernel<Cast<From, F32>>::rows(copy, from, to, stores, ahead);
   }
   if constexpr (!std::is_same_v<From, BF16>) {
-    if (copy.to.dtype == DType::bf16) return Kernel<Cast<From, BF16>>::rows(copy, from, to, stores);
+    if (copy.to.dtype == DType::bf16) return Kernel<Cast<From, BF16>>::rows(copy, from, to, stores, ahead);
   }
   if constexpr (!std::is_same_v<From, F16>) {
-    if (copy.to.dtype == DType::f16) return Kernel<Cast<From, F16>>::rows(copy, from, to, stores);
+    if (copy.to.dtype == DType::f16) return Kernel<Cast<From, F16>>::rows(copy, from, to, stores, ahead);
   }
 }
 
 }  // namespace
 
 /// Runs a copy whose rows have no gaps within them, on either side.
-void copy_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores) {
-  if (copy.from.dtype == copy.to.dtype) return Kernel<Unchanged>::rows(copy, from, to, stores);
-  if (copy.from.dtype == DType::f32) return cast_rows<F32>(copy, from, to, stores);
-  if (copy.from.dtype == DType::bf16) return cast_rows<BF16>(copy, from, to, stores);
-  return cast_rows<F16>(copy, from, to, stores);
+void copy_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
+  if (copy.from.dtype == copy.to.dtype) return Kernel<Unchanged>::rows(copy, from, to, stores, ahead);
+  if (copy.from.dtype == DType::f32) return cast_rows<F32>(copy, from, to, stores, ahead);
+  if (copy.from.dtype == DType::bf16) return cast_rows<BF16>(copy, from, to, stores, ahead);
+  return cast_rows<F16>(copy, from, to, stores, ahead);
 }
 
 }  // namespace reshard::HWY_NAMESPACE
@@ -208,7 +201,7 @@ void copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
     for (std::int64_t row = 0; row < copy.rows; ++row) {
       element_mover(from_size)(from + row * copy.from.row_stride + column * copy.from.column_stride,
                                copy.from.column_stride, gathered.data(), from_size, dense.columns);
-      HWY_DYNAMIC_DISPATCH(copy_rows)(dense, gathered.data(), converted.data(), Stores::cached);
+      run_copy(dense, gathered.data(), converted.data(), Stores::cached);
       element_mover(to_size)(converted.data(), to_size, to + row * copy.to.row_stride + column * copy.to.column_stride,
                              copy.to.column_stride, dense.columns);
     }
@@ -217,13 +210,13 @@ void copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
 
 }  // namespace
 
-void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores) {
+void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
   const std::int64_t to_size = size_of(copy.to.dtype);
   if (from == nullptr) {
     // Padding is one run.
     std::memset(to, 0, copy.columns * to_size);
   } else if (copy.from.column_stride == size_of(copy.from.dtype) && copy.to.column_stride == to_size) {
-    HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores);
+    HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead);
   } else {
     copy_scattered(copy, from, to);
   }

@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "interface/device.h"
+#include "resharder/cpu/prefetcher.h"
 
 namespace reshard {
 
@@ -13,7 +14,13 @@ enum class Stores {
 
 /// Runs `copy` between the addresses of its first elements, with the best instructions that this CPU has.
 /// A null `from` gives zeros. No alignment is needed. Casts round to nearest even, as PyTorch's do.
-void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores);
+void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead);
+
+/// The same, for a source that is in the cache already.
+inline void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores) {
+  Prefetcher idle;
+  run_copy(copy, from, to, stores, idle);
+}
 
 /// Orders this thread's streaming stores before its later stores.
 void flush_streaming_stores();

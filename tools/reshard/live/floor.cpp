@@ -1,11 +1,12 @@
 #include "live/floor.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <thread>
 
 #include "interface/geometry.h"
-#include "resharder/cpu/kernels.h"
+#include "resharder/cpu/batch.h"
 
 namespace reshard::cli {
 
@@ -44,12 +45,13 @@ void Floor::copy(Method method, std::int64_t begin, std::int64_t end) const {
     std::memcpy(to(begin), from(begin), (end - begin) * size_of(to_));
     return;
   }
-  Copy run{{.column_stride = size_of(from_), .dtype = from_}, {.column_stride = size_of(to_), .dtype = to_}};
+  Copy run{{.column_stride = size_of(from_), .buffer = 0, .dtype = from_},
+           {.column_stride = size_of(to_), .buffer = 1, .dtype = to_}};
   for (; begin < end; begin += run.columns) {
     run.columns = static_cast<std::int32_t>(std::min(end - begin, kMaxColumns));
-    run_copy(run, from(begin), to(begin), method == Method::streaming_stores ? Stores::streaming : Stores::cached);
+    const std::array buffers{Location{from(begin)}, Location{to(begin)}};
+    run_batch({.copies = {&run, 1}, .buffers = buffers, .bypass_cache = method == Method::streaming_stores}, {});
   }
-  flush_streaming_stores();
 }
 
 }  // namespace reshard::cli

@@ -1,0 +1,29 @@
+#include "resharder/cpu/batch.h"
+
+#include "resharder/cpu/kernels.h"
+#include "resharder/cpu/reading.h"
+
+namespace reshard {
+namespace {
+
+struct FlushOnExit {
+  ~FlushOnExit() { flush_streaming_stores(); }
+};
+
+}  // namespace
+
+void run_batch(const Batch& batch, std::span<std::byte> scratch) {
+  const FlushOnExit flush;
+  Prefetcher ahead(batch);
+  for (const Copy& copy : batch.copies) {
+    std::byte* to = batch.address_of(copy.to);
+    if (copy.from.buffer >= 0 && batch.buffers[copy.from.buffer].source != nullptr) {
+      read_copy(copy, batch.buffers[copy.from.buffer], to, scratch);
+    } else {
+      const bool streaming = batch.bypass_cache && copy.to.buffer != Copy::kBucket;
+      run_copy(copy, batch.address_of(copy.from), to, streaming ? Stores::streaming : Stores::cached, ahead);
+    }
+  }
+}
+
+}  // namespace reshard
