@@ -1,6 +1,15 @@
 find_package(CLI11 REQUIRED)
 
+# The plan's page is kept as ordinary files, and joined into one string here.
+file(READ page/page.css style)
+file(READ page/page.js script)
+file(READ page/page.html page)
+string(CONFIGURE "${page}" page @ONLY)
+configure_file(page/template.cpp.in page_template.cpp @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.css page/page.html page/page.js)
+
 add_executable(reshard
+  page/page.cpp ${CMAKE_CURRENT_BINARY_DIR}/page_template.cpp
   convert.cpp inspect.cpp main.cpp names.cpp plan.cpp terminal.cpp verify.cpp words.cpp
   live/bench.cpp live/floor.cpp live/generated.cpp live/held_rank.cpp live/rehearsal.cpp live/sync.cpp)
 target_include_directories(reshard PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

@@ -71,6 +71,7 @@ struct PlanArguments {
   std::optional<DType> dtype;
   Placement placement = Placement::colocated;
   std::optional<int> rank;
+  std::optional<std::filesystem::path> html;
   bool json = false;
 };
 

@@ -130,14 +130,15 @@ Command declare(CLI::App& program, BenchArguments& arguments) {
 Command declare(CLI::App& program, PlanArguments& arguments) {
   const Command command(program, "plan", "Check a pair of layouts and show who sends what to whom; needs no weights",
                         layouts_and(R"(
-  reshard plan config.json --from fsdp2:shard=8 --to vllm:tp=4
+  reshard plan config.json --from fsdp2:shard=8 --to vllm:tp=4 --html plan.html
   reshard plan config.json --from megatron:pp=4,dp=8,ep=8 --to vllm:tp=8,ep=8 --rank 0 --json)"));
   command.word("CONFIG", "", "A config.json, or the folder with it", arguments.config)->required();
   command.word("--from", "SPEC", "The trainer's layout", arguments.from)->required();
   add_target(command, arguments.to, arguments.dtype);
   add_placement(command, arguments.placement);
-  command.parsed("--rank", "R", "Only the work that this target rank does at connect time", arguments.rank,
-                 parse_index);
+  CLI::Option* rank = command.parsed("--rank", "R", "Only the work that this target rank does at connect time",
+                                     arguments.rank, parse_index);
+  command.word("--html", "FILE", "Also draw the whole plan as one web page", arguments.html)->excludes(rank);
   command.flag("--json", "Print the plan as JSON", arguments.json);
   return command;
 }

@@ -1,20 +1,45 @@
 #include "names.h"
 
 #include <algorithm>
+#include <charconv>
+#include <optional>
 
 #include <fmt/format.h>
 
 namespace reshard::cli {
+namespace {
+
+std::vector<std::string_view> steps_of(std::string_view name) {
+  std::vector<std::string_view> steps;
+  for (std::size_t start = 0; start <= name.size(); start += steps.back().size() + 1) {
+    steps.push_back(name.substr(start, name.find('.', start) - start));
+  }
+  return steps;
+}
+
+std::optional<std::int64_t> as_number(std::string_view step) {
+  std::uint32_t number = 0;
+  const auto [end, error] = std::from_chars(step.data(), step.data() + step.size(), number);
+  if (error != std::errc() || end != step.data() + step.size()) return std::nullopt;
+  return number;
+}
+
+}  // namespace
 
 std::string name_pattern(std::string_view name) {
-  std::string pattern;
-  for (std::size_t start = 0; start <= name.size();) {
-    const std::string_view step = name.substr(start, name.find('.', start) - start);
-    const bool is_number = !step.empty() && step.find_first_not_of("0123456789") == std::string_view::npos;
-    pattern.append(start == 0 ? "" : ".").append(is_number ? "*" : step);
-    start += step.size() + 1;
+  std::vector<std::string_view> steps = steps_of(name);
+  for (std::string_view& step : steps) {
+    if (as_number(step)) step = "*";
   }
-  return pattern;
+  return fmt::format("{}", fmt::join(steps, "."));
+}
+
+std::vector<std::int64_t> numbers_of(std::string_view name) {
+  std::vector<std::int64_t> numbers;
+  for (const std::string_view step : steps_of(name)) {
+    if (const std::optional<std::int64_t> number = as_number(step)) numbers.push_back(*number);
+  }
+  return numbers;
 }
 
 std::string format_ranges(std::span<const int> numbers) {

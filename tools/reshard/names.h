@@ -1,13 +1,18 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace reshard::cli {
 
 /// `name` with "*" for each step that is a number: "model.layers.*.mlp.experts.*.w1.weight".
 [[nodiscard]] std::string name_pattern(std::string_view name);
+
+/// The numbers that name_pattern() takes out.
+[[nodiscard]] std::vector<std::int64_t> numbers_of(std::string_view name);
 
 /// "0-3, 8", for numbers that ascend.
 [[nodiscard]] std::string format_ranges(std::span<const int> numbers);

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <fstream>
 
 #include "api/data_plane.h"
 #include "commands.h"
 #include "interface/json.h"
+#include "page/page.h"
 #include "resharder/schedule.h"
 #include "terminal.h"
 
@@ -78,6 +80,15 @@ void print(const Json& plan) {
   if (flows.size() > kFlowsShown) fmt::print("and {} more; --json lists them all\n", flows.size() - kFlowsShown);
 }
 
+void write_page(const std::filesystem::path& path, const Planner& planner, Json plan, const PlanArguments& arguments) {
+  plan["config"] = arguments.config.string();
+  plan["placement"] = arguments.placement == Placement::separate ? "in separate processes" : "colocated";
+  const std::string page = make_page(planner, std::move(plan));
+  std::ofstream file(path, std::ios::binary);
+  if (!file) fail_with_errno<InputError>("cannot create {}", path.string());
+  if (!(file << page).flush()) fail_with_errno("cannot write {}", path.string());
+}
+
 }  // namespace
 
 void run_plan(const PlanArguments& arguments) {
@@ -99,7 +110,8 @@ void run_plan(const PlanArguments& arguments) {
   plan["bytes_if_gathered"] = gathered_bytes(target) / (arguments.rank ? target.ranks() : 1);
   if (arguments.rank) plan.update(describe_rank(planner, *arguments.rank));
 
-  if (arguments.json) return fmt::print("{}\n", plan.dump());
+  if (arguments.html) write_page(*arguments.html, planner, plan, arguments);
+  if (arguments.json) return print_json(plan);
   print(plan);
 }
 

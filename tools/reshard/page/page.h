@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "interface/json.h"
+#include "resharder/planner.h"
+
+namespace reshard::cli {
+
+/// page.html with its style and script, and "{{plan}}" where the data goes. The build defines it.
+[[nodiscard]] std::string_view page_template();
+
+/// One HTML page that needs nothing else. `plan` is what `plan --json` prints, with "config" and "placement".
+[[nodiscard]] std::string make_page(const Planner& planner, Json plan);
+
+}  // namespace reshard::cli
