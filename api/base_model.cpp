@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "backends/engines/hf.h"
+#include "backends/files/output_config.h"
+#include "interface/casts.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
 #include "interface/layout_tables.h"
@@ -51,6 +52,11 @@ Merged open_like(const std::filesystem::path& folder, files::OpenOptions options
   checkpoint.assets = base.checkpoint().assets;
   std::vector<std::string> names =
       within(folder.string(), [&] { return find_dropped(checkpoint.layout, base.layout()); });
+  if (dropped != Dropped::omit && !names.empty() && files::is_quantised(base.layout()) &&
+      !files::is_quantised(checkpoint.layout)) {
+    fail("{} is quantised and {} is not, so the two cannot be mixed; choose --dtype and --dropped omit",
+         base.inputs().front().string(), folder.string());
+  }
   if (!names.empty() && dropped == Dropped::refuse) {
     fail("{} lacks {} of the base model's tensors, such as {}; choose --dropped copy or --dropped omit",
          folder.string(), names.size(), names.front());
@@ -64,7 +70,15 @@ Layout with_types_of(const StoredModel& base, const Layout& layout) {
   std::map<std::string_view, DType> by_name;
   for (const Tensor& tensor : base.layout().tensors()) by_name.emplace(tensor.name, base_types[by_name.size()]);
   std::vector<DType> types;
-  for (const Tensor& tensor : layout.tensors()) types.push_back(by_name.at(tensor.name));
+  const std::vector<DType> held = stored_types(layout);
+  for (const Tensor& tensor : layout.tensors()) {
+    const DType from = held[types.size()];
+    const DType to = types.emplace_back(by_name.at(tensor.name));
+    if (!can_deliver(from, to)) {
+      fail("{} is {}, which cannot be cast to the base model's {}; choose --dtype", tensor.name, to_string(from),
+           to_string(to));
+    }
+  }
   return hf::layout(layout.tensors(), types, Delivery::shards);
 }
 

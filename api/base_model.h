@@ -23,7 +23,8 @@ struct Merged {
 [[nodiscard]] Merged open_like(const std::filesystem::path& folder, files::OpenOptions options, const StoredModel& base,
                                Dropped dropped);
 
-/// `layout`, which is hf's, with each tensor in the type that `base` stores it in.
+/// `layout`, which is hf's, with each tensor in the type that `base` stores it in. Throws InputError if
+/// that takes more than a cast.
 [[nodiscard]] Layout with_types_of(const StoredModel& base, const Layout& layout);
 
 }  // namespace reshard

@@ -17,6 +17,10 @@ struct Destination {
 /// Throws InputError for a trainer's layout, which has no files of ours.
 [[nodiscard]] files::Naming naming_for(const LayoutSpec& spec);
 
+/// Throws now what making an Output would throw after long work.
+void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,
+                       const Layout& layout);
+
 /// A checkpoint in the making: all but the weights are there, and RankWriters add those.
 class Output {
  public:

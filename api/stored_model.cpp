@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "backends/engines/hf.h"
+#include "backends/files/output_config.h"
 #include "interface/casts.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
@@ -91,6 +92,10 @@ Layout StoredModel::source_layout(const LayoutSpec& spec) const {
 }
 
 Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
+  if (dtype && checkpoint_.config.has("quantization_config") && files::is_quantised(layout())) {
+    // A cast would round the scales, and leave the weights as they are.
+    fail("{} is quantised, so it cannot be cast to {}", inputs_.front().string(), to_string(*dtype));
+  }
   if (!spec.is_hf()) {
     Model cut = model();
     if (!dtype) dtype = checkpoint_.config.dtype();

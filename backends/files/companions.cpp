@@ -4,7 +4,7 @@
 #include <array>
 
 #include "backends/files/contents.h"
-#include "interface/layout_tables.h"
+#include "interface/file.h"
 
 namespace reshard::files {
 namespace {
@@ -46,8 +46,7 @@ void copy_small_files(const fs::path& from, const fs::path& to) {
 
 }  // namespace
 
-void write_companions(const fs::path& folder, const Layout& layout, const Config& config, const fs::path& assets) {
-  write_file(folder / "config.json", config.text_for(prevailing_type(layout)));
+void copy_companions(const fs::path& assets, const fs::path& folder) {
   copy_small_files(assets, folder);
   if (const fs::path templates = "additional_chat_templates"; fs::is_directory(assets / templates)) {
     fs::create_directory(folder / templates);

@@ -2,15 +2,9 @@
 
 #include <filesystem>
 
-#include <reshard/layout.h>
-
-#include "backends/models/config.h"
-
 namespace reshard::files {
 
-/// Writes what goes with the weights of `layout`: `config`, saying the type that most of them have, and
-/// copies of the tokenizer and the model's other small files in `assets`.
-void write_companions(const std::filesystem::path& folder, const Layout& layout, const Config& config,
-                      const std::filesystem::path& assets);
+/// Copies the tokenizer, processor, chat templates and the model's other small files, but not its config.
+void copy_companions(const std::filesystem::path& assets, const std::filesystem::path& folder);
 
 }  // namespace reshard::files

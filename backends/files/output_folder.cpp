@@ -9,6 +9,7 @@
 
 #include "backends/files/contents.h"
 #include "interface/fail.h"
+#include "interface/geometry.h"
 
 namespace reshard::files {
 namespace {
@@ -81,7 +82,8 @@ OutputFolder::OutputFolder(const fs::path& path, const Terms& terms)
   // Some network file systems report no size at all.
   if (const fs::space_info space = fs::space(existing, error);
       !error && space.capacity > 0 && std::cmp_less(space.available, terms.bytes)) {
-    fail<SystemError>("{} needs {} bytes, but its disk has only {} free", path_.string(), terms.bytes, space.available);
+    fail<SystemError>("{} needs {} MiB, but its disk has only {} MiB free", path_.string(),
+                      ceil_div(terms.bytes, std::int64_t{1} << 20), space.available >> 20);
   }
   if (!fs::create_directories(draft_, error))
     fail("cannot create a folder in {}: {}", existing.string(), error.message());

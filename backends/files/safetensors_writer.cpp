@@ -79,11 +79,9 @@ RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout
     }
     total += end;
 
-    const std::string header = encode_header(entries);
+    const std::string& header = headers_.emplace_back(encode_header(entries));
     for (const std::size_t index : parts[part]) starts_[index].offset += std::ssize(header);
-    OutputFile& file = files_.emplace_back(folder / name);
-    file.reserve(std::ssize(header) + end);
-    file.write(0, std::as_bytes(std::span(header)));
+    files_.emplace_back(folder / name).reserve(std::ssize(header) + end);
   }
   if (naming == Naming::hub && parts.size() > 1) {
     const Json index{{"metadata", {{"total_size", total}}}, {"weight_map", std::move(weight_map)}};
@@ -107,7 +105,10 @@ void RankWriter::flush() { files_[pending_at_.file].write(pending_at_.offset, st
 
 void RankWriter::close() {
   flush();
-  for (OutputFile& file : files_) file.close();
+  for (std::size_t part = 0; part < files_.size(); ++part) {
+    files_[part].write(0, std::as_bytes(std::span(headers_[part])));
+    files_[part].close();
+  }
 }
 
 }  // namespace reshard::files

@@ -21,7 +21,7 @@ enum class Naming {
 [[nodiscard]] std::string engine_file_name(int rank, std::size_t part);
 
 /// The safetensors files of one rank. They are created at full size and full of zeros, so their bytes
-/// can be written in any order.
+/// can be written in any order. The headers come last, so what a killed process leaves cannot be loaded.
 class RankWriter {
  public:
   /// A file is larger only if one tensor is.
@@ -44,7 +44,8 @@ class RankWriter {
   };
 
   std::vector<OutputFile> files_;
-  std::vector<Position> starts_;  ///< Of each buffer.
+  std::vector<std::string> headers_;  ///< Of each file.
+  std::vector<Position> starts_;      ///< Of each buffer.
   Position pending_at_;
   std::span<const std::byte> pending_;
 };

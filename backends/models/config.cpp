@@ -40,6 +40,10 @@ Config Config::read(const std::filesystem::path& path) {
   return {file.read_all(kMaxConfigBytes), file.path().string()};
 }
 
+bool Config::has(const char* key) const {
+  return document_->get(origin_, key, [](const Json& /*value*/) { return true; }).has_value();
+}
+
 std::optional<std::int64_t> Config::find_count(std::initializer_list<const char*> keys) const {
   const auto read = [](const Json& value) {
     const std::int64_t count = as_integer(value);

@@ -24,6 +24,7 @@ class Config {
 
   [[nodiscard]] const std::string& origin() const { return origin_; }
 
+  [[nodiscard]] bool has(const char* key) const;
   /// The count under the first of `keys` that is there; later keys are other releases' names for it.
   [[nodiscard]] std::optional<std::int64_t> find_count(std::initializer_list<const char*> keys) const;
   /// The same, for a count that must be there and be positive.

@@ -1,44 +1,21 @@
 #include "api/convert.h"
 
-#include <atomic>
-#include <csignal>
-
 #include "commands.h"
-#include "interface/fail.h"
 #include "interface/layout_tables.h"
+#include "interruption.h"
+#include "names.h"
 #include "terminal.h"
 
 namespace reshard::cli {
 namespace {
 
-std::atomic<bool> interrupted = false;
-
-/// The first signal asks the work to stop and clean up; a second ends the program.
-void stop_on_signals() {
-  struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) { interrupted = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    // nohup, and a shell's background jobs, ask for some of these to be ignored.
-    struct sigaction before {};
-    ::sigaction(signal, nullptr, &before);
-    if (before.sa_handler != SIG_IGN) ::sigaction(signal, &action, nullptr);
-  }
-}
-
 void write(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination) {
-  stop_on_signals();
-  try {
-    ProgressLine line("syncing");
-    convert(model, spec, target, destination, [&](std::int64_t done, std::int64_t total) {
-      if (interrupted) fail<SystemError>("interrupted");
-      line.show(done, total);
-    });
-  } catch (const SystemError&) {
-    if (interrupted) fail<SystemError>("interrupted; {} was left as it was", destination.folder.string());
-    throw;
-  }
-  for (const std::string& name : model.checkpoint().excluded) fmt::print("excluded {}\n", printable(name));
+  defer_interruptions();
+  ProgressLine line("flushing to disk");
+  convert(model, spec, target, destination, [&](std::int64_t done, std::int64_t total) {
+    stop_if_interrupted();
+    line.show(done, total);
+  });
 }
 
 }  // namespace
@@ -53,12 +30,12 @@ void run_convert(const ConvertArguments& arguments) {
   if (base && spec.is_hf() && !arguments.dtype) target = with_types_of(*base, target);
 
   write(model, spec, target, arguments.destination);
+  for (const std::string& name : model.checkpoint().excluded) print_line("excluded {}", name);
   for (const std::string& name : dropped) {
-    fmt::print("{} {}\n", arguments.dropped == Dropped::copy ? "copied from the base model" : "omitted",
-               printable(name));
+    print_line("{} {}", arguments.dropped == Dropped::copy ? "copied from the base model" : "omitted", name);
   }
-  fmt::print("wrote {} tensors as {} ({}) to {}\n", target.tensors().size(), spec.text(),
-             format_bytes(total_bytes(target)), printable(arguments.destination.folder.string()));
+  print_line("wrote {} as {} ({}) to {}", count_of(target.tensors().size(), "tensor"), spec.text(),
+             format_bytes(total_bytes(target)), arguments.destination.folder.string());
 }
 
 }  // namespace reshard::cli

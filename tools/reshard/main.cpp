@@ -6,6 +6,7 @@
 
 #include "command_line.h"
 #include "commands.h"
+#include "interruption.h"
 #include "live/job.h"
 #include "terminal.h"
 #include "words.h"
@@ -250,6 +251,7 @@ int main(int argc, char** argv) {
     return kBadInput;
   } catch (const std::exception& error) {
     say(error.what());
+    resume_interruption();
     return kFailed;
   }
 }

@@ -1,9 +1,14 @@
+#include <algorithm>
+
 #include "api/load.h"
 #include "commands.h"
+#include "interruption.h"
 #include "live/rehearsal.h"
 
 namespace reshard::cli {
 namespace {
+
+constexpr std::int64_t kWriteStepBytes = std::int64_t{8} << 20;
 
 /// Lays `ranks` of `layout` out in memory, as a trainer would hold them.
 std::vector<HeldRank> lay_out(const StoredModel& model, const Layout& layout, const std::vector<int>& ranks) {
@@ -17,8 +22,33 @@ std::vector<HeldRank> lay_out(const StoredModel& model, const Layout& layout, co
 
 void write(const HeldRank& rank, const std::filesystem::path& folder, files::Naming naming) {
   files::RankWriter writer(folder, rank.layout(), rank.rank(), naming);
-  for (std::size_t buffer = 0; buffer < rank.memory().size(); ++buffer) writer.write(buffer, 0, rank.memory()[buffer]);
+  for (std::size_t buffer = 0; buffer < rank.memory().size(); ++buffer) {
+    const std::span<const std::byte> bytes = rank.memory()[buffer];
+    for (std::int64_t at = 0; at < std::ssize(bytes); at += kWriteStepBytes) {
+      stop_if_interrupted();
+      writer.write(buffer, at, bytes.subspan(at, std::min(kWriteStepBytes, std::ssize(bytes) - at)));
+      writer.flush();
+    }
+  }
   writer.close();
+}
+
+/// Process 0 makes the folder, and each process adds its target ranks.
+void write_output(Rehearsal& rehearsal, const ProcessGroup& group, const Destination& destination,
+                  const StoredModel& model, const LayoutSpec& spec, const Layout& target) {
+  defer_interruptions();
+  std::optional<Output> output;
+  rehearsal.together("starting the output", [&] {
+    if (group.process() == 0) output.emplace(destination, model, spec, target);
+  });
+  const std::filesystem::path draft = rehearsal.broadcast(output ? output->draft().string() : "");
+  rehearsal.together("writing the output", [&] {
+    for (const HeldRank& rank : rehearsal.targets()) write(rank, draft, naming_for(spec));
+  });
+  rehearsal.together("committing the output", [&] {
+    stop_if_interrupted();
+    if (output) output->commit();
+  });
 }
 
 }  // namespace
@@ -26,39 +56,29 @@ void write(const HeldRank& rank, const std::filesystem::path& folder, files::Nam
 void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
   const LiveArguments& live = arguments.live;
   Rehearsal rehearsal(live, group);
-  std::optional<files::Naming> naming;
-  std::optional<Output> output;
+  std::optional<StoredModel> model;
+  std::optional<Layout> target;
   std::vector<HeldRank> trainer;
   std::vector<std::unique_ptr<ShardSource>> sources;
   const bool writes = !arguments.destination.folder.empty();
   rehearsal.together(writes ? "loading the model\nwith -o" : "loading the model\nno -o", [&] {
     const LayoutSpec to(live.to);
-    if (writes) naming = naming_for(to);
-    const StoredModel model(arguments.model.folder, arguments.model.open);
-    const Layout source = live.from.empty() ? model.layout() : model.source_layout(LayoutSpec(live.from));
-    const Layout target = model.target_layout(to, live.dtype, live.delivery);
-    const std::vector<int> ranks = rehearsal.place(source, target);
-    if (writes && group.process() == 0) output.emplace(arguments.destination, model, to, target);
+    model.emplace(arguments.model.folder, arguments.model.open);
+    const Layout source = live.from.empty() ? model->layout() : model->source_layout(LayoutSpec(live.from));
+    target = model->target_layout(to, live.dtype, live.delivery);
+    if (writes && group.process() == 0) check_destination(arguments.destination, *model, to, *target);
+    const std::vector<int> ranks = rehearsal.place(source, *target);
 
     if (live.from.empty()) {
-      for (const int rank : ranks) sources.push_back(model.checkpoint().source(rank));
+      for (const int rank : ranks) sources.push_back(model->checkpoint().source(rank));
     } else {
-      trainer = lay_out(model, source, ranks);
+      trainer = lay_out(*model, source, ranks);
       for (const HeldRank& rank : trainer) sources.push_back(rank.as_source());
     }
   });
 
   rehearsal.run(sources);
-
-  if (writes) {
-    const std::filesystem::path draft = rehearsal.broadcast(output ? output->draft().string() : "");
-    rehearsal.together("writing the output", [&] {
-      for (const HeldRank& target : rehearsal.targets()) write(target, draft, *naming);
-    });
-    rehearsal.together("committing the output", [&] {
-      if (output) output->commit();
-    });
-  }
+  if (writes) write_output(rehearsal, group, arguments.destination, *model, LayoutSpec(live.to), *target);
   rehearsal.report();
 }
 
