@@ -1,0 +1,83 @@
+"""`convert --like BASE`: a merge that is ready to publish."""
+
+from support import CHECKPOINTS, MODELS, ProgramTest, Tensor, floats, read_config, read_files, read_tensors, widened
+
+# Its router bias is F32 among BF16 tensors, so no single type would do.
+MODEL = "deepseek_v3"
+WEIGHTS = read_tensors(MODELS / MODEL)
+DRAFT_LAYER = f"model.layers.{read_config(MODELS / MODEL)['num_hidden_layers']}"
+DRAFT = {f"{DRAFT_LAYER}.eh_proj.weight": floats(1, 2), f"{DRAFT_LAYER}.enorm.weight": floats(3)}
+
+
+class LikeTest(ProgramTest):
+    def setUp(self):
+        super().setUp()
+        master = {name: widened(tensor) for name, tensor in WEIGHTS.items()}
+        self.trained = self.make_variant("trained", MODEL, master, {"use_cache": False})
+
+    def test_types_config_and_small_files_are_the_bases(self):
+        base = self.make_variant(
+            "base", MODEL, {name: t._replace(data=bytes(len(t.data))) for name, t in WEIGHTS.items()}
+        )
+        (base / "additional_chat_templates").mkdir()
+        for name in (
+            "tokenizer.json",
+            "preprocessor_config.json",
+            "generation_config.json",
+            "chat_template.jinja",
+            "additional_chat_templates/tools.jinja",
+        ):
+            (base / name).write_text(f"the base's {name}")
+        (self.trained / "tokenizer.json").write_text("the trainer's")
+        (self.trained / "trainer_state.json").write_text("{}")
+
+        self.convert(self.trained, "--like", base)
+        self.assert_same(read_tensors(self.out), WEIGHTS)
+        weights_aside = {"model.safetensors": None}
+        self.assert_same(read_files(self.out) | weights_aside, read_files(base) | weights_aside)
+
+    def test_the_checkpoint_needs_no_config_of_its_own(self):
+        (self.trained / "config.json").unlink()
+        self.convert(self.trained, "--like", MODELS / MODEL)
+        self.assert_same(read_tensors(self.out), WEIGHTS)
+
+    def test_dtype_overrides_the_bases_types(self):
+        self.convert(self.trained, "--like", MODELS / MODEL, "--dtype", "fp32")
+        self.assert_same(read_tensors(self.out), read_tensors(self.trained))
+        self.assertNotIn("bfloat16", (self.out / "config.json").read_text())
+
+    def test_dropped_tensors_need_a_decision(self):
+        base = self.make_variant("base", MODEL, DRAFT)
+        self.assert_refused(self.trained, "--like", base, mentions="lacks 2 .*eh_proj.*--dropped")
+
+    def test_dropped_tensors_are_copied_or_omitted_and_listed(self):
+        base = self.make_variant("base", MODEL, DRAFT)
+        for choice, verb, added in (("copy", "copied from the base model", DRAFT), ("omit", "omitted", {})):
+            printed = self.convert(self.trained, "--like", base, "--dropped", choice, "--overwrite").stdout
+            self.assertEqual(printed.splitlines()[:-1], [f"{verb} {name}" for name in sorted(DRAFT)])
+            self.assert_same(read_tensors(self.out), WEIGHTS | added)
+
+    def test_dropped_tensors_join_a_sharded_checkpoint(self):
+        base = self.make_variant("base", "mixtral", {"visual.proj": floats(5)})
+        self.convert(CHECKPOINTS / "mixtral--fsdp2-s3", "--like", base, "--dropped", "copy")
+        self.assert_same(read_tensors(self.out), read_tensors(base))
+
+    def test_a_tensor_that_the_model_needs_cannot_be_omitted(self):
+        trained = self.make_variant("short", MODEL, {"model.norm.weight": None})
+        self.assert_refused(trained, "--like", MODELS / MODEL, "--dropped", "omit", mentions="model.norm.weight")
+
+    def test_a_tensor_that_the_base_lacks_is_refused(self):
+        critic = self.make_variant("critic", MODEL, {"v_head.bias": floats(1)})
+        self.assert_refused(critic, "--like", MODELS / MODEL, mentions="v_head.bias.*--exclude")
+
+    def test_another_model_is_no_base(self):
+        self.assert_refused(MODELS / "llama", "--like", MODELS / "qwen3", mentions="base model")
+
+    def test_a_quantised_base_lends_neither_its_types_nor_its_scales(self):
+        tensors = {"a.weight": Tensor("F8_E4M3", [2], b"\1\2"), "a.weight_scale_inv": floats(0.1)}
+        base = self.make_model("base", tensors, {"quantization_config": {"quant_method": "fp8"}})
+        trained = self.make_model("plain", {"a.weight": floats(1, 2)})
+        self.assert_refused(trained, "--like", base, "--dropped", "copy", "--dtype", "fp32", mentions="quantised")
+        self.assert_refused(trained, "--like", base, "--dropped", "omit", mentions="F8_E4M3.*--dtype")
+        self.convert(trained, "--like", base, "--dropped", "omit", "--dtype", "fp32")
+        self.assertEqual(read_config(self.out), {"torch_dtype": "float32"})

@@ -1,0 +1,120 @@
+"""OUT appears complete or not at all, and nothing that was there is lost unasked."""
+
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+from support import BAD_INPUT, FAILED, MODELS, PROGRAM, TIME_LIMIT, ProgramTest, read_files, read_tensors
+
+LLAMA = MODELS / "llama"
+# Takes long enough to write that a signal arrives in time.
+LARGE = 1 << 30
+
+
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
+
+
+class ExistingOutputTest(ProgramTest):
+    def test_it_is_kept(self):
+        self.convert(LLAMA)
+        before = read_files(self.out)
+        for command in ("convert", "sync"):
+            done = self.reshard(command, MODELS / "qwen2", "--to", "hf", "-o", self.out, status=BAD_INPUT)
+            self.assertIn("--overwrite", done.stderr)
+            self.assert_same(read_files(self.out), before)
+
+    def test_overwrite_replaces_all_of_it(self):
+        self.convert(LLAMA, to="vllm:tp=2")
+        self.convert(LLAMA, "--overwrite")
+        self.assertEqual(sorted(read_files(self.out.parent)), ["out/config.json", "out/model.safetensors"])
+
+    def test_overwrite_keeps_it_if_writing_fails(self):
+        self.convert(LLAMA)
+        before = read_files(self.out.parent)
+        self.convert(MODELS / "qwen2", "--overwrite", status=FAILED, preexec_fn=limit_file_size)
+        self.assert_same(read_files(self.out.parent), before)
+
+    def test_overwrite_replaces_only_a_checkpoint(self):
+        self.out.mkdir()
+        (self.out / "thesis.tex").write_text("chapter 1")
+        self.convert(LLAMA, "--overwrite", status=BAD_INPUT)
+        self.assertEqual(read_files(self.out), {"thesis.tex": b"chapter 1"})
+
+    def test_overwrite_never_replaces_an_input(self):
+        shutil.copytree(LLAMA, self.out)
+        self.assertIn("input", self.convert(self.out, "--overwrite", to="vllm", status=BAD_INPUT).stderr)
+        self.assertIn("input", self.convert(LLAMA, "--like", self.out, "--overwrite", status=BAD_INPUT).stderr)
+        self.assert_same(read_files(self.out), read_files(LLAMA))
+
+    def test_an_empty_folder_or_a_new_path_will_do(self):
+        self.out.mkdir()
+        for out in (self.out, self.scratch / "my models/modèle"):
+            self.reshard("convert", LLAMA, "--to", "hf", "-o", f"{out}/")
+            self.assert_same(read_tensors(out), read_tensors(LLAMA))
+
+
+class FailureTest(ProgramTest):
+    def start_writing(self, command):
+        """Returns once the weights' file exists."""
+        words = [PROGRAM, command, self.scratch / "zeros", "--to", "hf", "-o", self.out]
+        process = subprocess.Popen(
+            words,
+            stderr=subprocess.DEVNULL,
+            # A test runner in the background passes on an order to ignore it.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        self.addCleanup(process.wait)
+        self.addCleanup(process.kill)
+        while not any(path.stat().st_size for path in self.out.parent.glob("*/model.safetensors")):
+            self.assertIsNone(process.poll())
+            time.sleep(0.001)
+        return process
+
+    def test_disk_space_is_checked_first(self):
+        size = 2 * shutil.disk_usage(self.scratch).total >> 20 << 20
+        try:
+            model = self.make_zeros(size)
+        except OSError as error:
+            self.skipTest(f"this file system holds no sparse file of {size} bytes: {error}")
+        self.assertRegex(self.convert(model, status=FAILED).stderr, rf"needs {size >> 20} MiB.* only \d+ MiB free")
+        self.assert_no_output()
+
+    def test_a_failed_write_leaves_nothing(self):
+        self.assertIn("model.safetensors", self.convert(LLAMA, status=FAILED, preexec_fn=limit_file_size).stderr)
+        self.assert_no_output()
+
+    def test_an_interruption_leaves_nothing(self):
+        self.make_zeros(LARGE)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            with self.subTest(number.name):
+                process = self.start_writing("convert")
+                process.send_signal(number)
+                self.assertEqual(process.wait(TIME_LIMIT), -number)
+                self.assert_no_output()
+
+    def test_an_interrupted_sync_leaves_nothing(self):
+        self.make_zeros(LARGE // 4)
+        process = self.start_writing("sync")
+        process.send_signal(signal.SIGINT)
+        self.assertEqual(process.wait(TIME_LIMIT), -signal.SIGINT)
+        self.assert_no_output()
+
+    def test_what_a_killed_process_leaves_is_no_checkpoint(self):
+        self.make_zeros(LARGE)
+        process = self.start_writing("convert")
+        process.kill()
+        process.wait(TIME_LIMIT)
+        (draft,) = self.out.parent.iterdir()
+        self.assertRegex(draft.name, r"^out\.partial-")
+        self.reshard("inspect", draft, status=BAD_INPUT)
+
+
+class ProgressTest(ProgramTest):
+    def test_a_terminal_shows_it_and_is_left_clear(self):
+        self.assertRegex(self.on_terminal("convert", LLAMA, "--to", "hf", "-o", self.out), r"100% .* of .*\r\x1b\[K$")
+
+    def test_a_log_gets_none(self):
+        self.assertEqual(self.convert(LLAMA).stderr, "")

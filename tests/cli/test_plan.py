@@ -1,0 +1,87 @@
+"""`plan`: its figures, and its page."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import unittest
+from html import unescape
+
+from support import BAD_INPUT, MODELS, TIME_LIMIT, ProgramTest, read_tensors
+
+LLAMA = MODELS / "llama"
+PAIR = ("--from", "fsdp2:shard=3", "--to", "vllm:tp=2")
+BROWSER = shutil.which("chromium")
+
+
+def total(flows):
+    return sum(flow["bytes"] for flow in flows)
+
+
+class FiguresTest(ProgramTest):
+    def test_whole_tensors_move_once(self):
+        size = sum(len(tensor.data) for tensor in read_tensors(LLAMA).values())
+        plan = self.json_of("plan", LLAMA / "config.json", "--from", "fsdp2:shard=3", "--to", "hf")
+        self.assertEqual(plan["tensors"], len(read_tensors(LLAMA)))
+        self.assertEqual([flow["bytes"] for flow in plan["flows"]], plan["source"]["bytes_by_rank"])
+        self.assertEqual((plan["bytes_moved"], plan["bytes_if_gathered"]), (size, size))
+        self.assertEqual(plan["bytes_between_processes"], size - plan["source"]["bytes_by_rank"][0])
+
+    def test_a_ranks_memory_is_what_convert_writes_for_it(self):
+        self.convert(LLAMA, to="vllm:tp=2")
+        shards = [read_tensors(self.out, f"model-rank-{rank}-*") for rank in (0, 1)]
+        written = [sum(len(tensor.data) for tensor in shard.values()) for shard in shards]
+        self.assertEqual(self.json_of("plan", LLAMA, *PAIR)["target"]["bytes_by_rank"], written)
+
+    def test_one_ranks_plan_is_its_part_of_the_whole(self):
+        whole = self.json_of("plan", LLAMA, *PAIR)
+        part = self.json_of("plan", LLAMA, *PAIR, "--rank", 1)
+        self.assertEqual(part["flows"], [flow for flow in whole["flows"] if flow["target_rank"] == 1])
+        self.assertEqual(part["bytes_moved"], total(part["flows"]))
+
+    def test_separate_placement_sends_everything_between_processes(self):
+        plan = self.json_of("plan", LLAMA, *PAIR, "--placement", "separate")
+        self.assertEqual(plan["bytes_between_processes"], total(plan["flows"]))
+
+    def test_an_illegal_pair_or_rank_is_refused(self):
+        done = self.reshard("plan", LLAMA, "--from", "megatron:tp=3", "--to", "hf", status=BAD_INPUT)
+        self.assertIn("megatron:tp=3", done.stderr)
+        self.assertIn("no rank 2", self.reshard("plan", LLAMA, *PAIR, "--rank", 2, status=BAD_INPUT).stderr)
+
+
+class PageTest(ProgramTest):
+    def setUp(self):
+        super().setUp()
+        self.config = self.scratch / "</script><b>{{plan}} & é/config.json"
+        self.config.parent.mkdir(parents=True)
+        shutil.copy(LLAMA / "config.json", self.config)
+        self.page = self.scratch / "plan.html"
+        self.plan = self.json_of("plan", self.config, *PAIR, "--html", self.page)
+
+    def test_it_needs_no_other_file(self):
+        self.assertNotRegex(self.page.read_text(), r"\b(src|href)=|url\(|@import|https?:")
+
+    def test_its_data_is_the_plan_whatever_the_path_holds(self):
+        data = json.loads(re.search(r'id="plan">(.*?)</script', self.page.read_text())[1])
+        self.assertEqual((data["config"], data["bytes_moved"]), (str(self.config), self.plan["bytes_moved"]))
+
+    def test_a_page_that_cannot_be_made_is_an_error(self):
+        done = self.reshard("plan", LLAMA, *PAIR, "--html", self.scratch / "nowhere/plan.html", status=BAD_INPUT)
+        self.assertIn("nowhere/plan.html", done.stderr)
+
+    @unittest.skipUnless(BROWSER, "chromium is not installed")
+    def test_a_browser_draws_the_linked_tensor_and_every_chart(self):
+        name = "model.layers.1.self_attn.q_proj.weight"
+        options = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        if os.geteuid() == 0:
+            options.append("--no-sandbox")  # It does not start as root otherwise.
+        words = [BROWSER, *options, f"--user-data-dir={self.out}", "--dump-dom", f"{self.page.as_uri()}#{name}"]
+        page = subprocess.run(words, capture_output=True, text=True, timeout=TIME_LIMIT, check=True).stdout
+
+        self.assertEqual(unescape(re.search(r'id="model">([^<]*)<', page)[1]), f"reshard plan for {self.config}")
+        self.assertIn(f'id="tensor-name">{name}<', page)
+        rows, columns = read_tensors(LLAMA)[name].shape
+        self.assertIn(f"<td>[{rows // 2}:{rows}, 0:{columns}]</td><td>rank 1</td>", page)
+        # A canvas gets its height when it is drawn: two cuts, the traffic and four bar charts.
+        self.assertEqual(len(re.findall(r"<canvas [^>]*height=", page)), 7)
