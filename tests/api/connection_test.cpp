@@ -101,6 +101,15 @@ TEST_CASE("fused parts separated: MLA's two down projections share a group, howe
         Names{"model.layers.2.self_attn.q_a_proj.weight", "model.layers.2.self_attn.kv_a_proj_with_mqa.weight"});
 }
 
+TEST_CASE("buffers that belong together share a group, though another rank has one between them") {
+  const auto grouped = [](const char* name) { return all_of({name, {8}}, DType::f32, Delivery::tensors); };
+  Buffer second = grouped("second");
+  second.with_previous = true;
+  const Side trainer(Ranks{{grouped("first"), grouped("other"), second}});
+  const Side engine(Ranks{{grouped("first"), grouped("other")}, {grouped("first"), second}});
+  CHECK(sync(trainer, engine, {.group_bytes = 1}) == "right");
+}
+
 TEST_CASE("processes that are bound to the same cores get a thread each") {
   const std::vector<std::vector<int>> everyones(3, {0, 1});
   CHECK(fair_share(everyones[0], everyones) == 1);

@@ -47,6 +47,7 @@ struct Exchange {
       source.claimed = trainer.layout;
       sink.claimed = engine.layout;
       source.on_acquire = sink.on_commit = [] {};
+      source.on_read = [](std::size_t) {};
       sink.on_take = [](const TensorGroup&) {};
       return seen + "; " + site.update(connection, 2);
     });
@@ -172,6 +173,18 @@ TEST_CASE("failure passed as success: the 2nd of 3 groups fails, and the version
   };
   CHECK(Exchange(job, Delivery::tensors).interrupt(spoil) ==
         "right; SystemError: process 1: target rank 1: the loader failed; incomplete; right");
+}
+
+TEST_CASE("failure passed as success: a source fails part-way, and no rank commits") {
+  FOR_EACH_JOB(job);
+  Exchange exchange(job, GENERATE(Delivery::shards, Delivery::tensors));
+  exchange.trainer.on_demand = true;
+  exchange.options.threads = 2;
+  CHECK(exchange.interrupt([](Site& site, Version&) {
+    site.sources[0].on_read = [](std::size_t buffer) {
+      if (buffer == 1) throw SystemError("the disk failed");
+    };
+  }) == "right; SystemError: process 1: the disk failed; incomplete; right");
 }
 
 TEST_CASE("a commit that fails on one rank is undone on all") {

@@ -21,6 +21,13 @@ std::string handles() {
   return std::to_string(descriptors) + " descriptors, " + std::to_string(mappings) + " mappings";
 }
 
+/// The size of the address space, which also shows memory that does not come from operator new.
+std::int64_t pages() {
+  std::int64_t count = 0;
+  std::ifstream("/proc/self/statm") >> count;
+  return count;
+}
+
 /// Runs `updates` updates, and returns what `measure` gives before and after them while all processes stand still.
 template <class Measure>
 auto around_updates(const Job& job, Delivery delivery, int updates, Measure measure) {
@@ -52,7 +59,7 @@ auto around_updates(const Job& job, Delivery delivery, int updates, Measure meas
 
 TEST_CASE("an update allocates nothing once connected, not even the first") {
   FOR_EACH_JOB(job);
-  const auto counts = around_updates(job, GENERATE(Delivery::shards, Delivery::tensors), 3, allocations);
+  const auto counts = around_updates(job, GENERATE(Delivery::shards, Delivery::tensors), 100, allocations);
   CHECK(counts.first > 0);
   CHECK(counts.second == counts.first);
 }
@@ -64,6 +71,13 @@ TEST_CASE("leaked IPC handles: they stay level over 100 updates, and go with the
   CHECK(connected.second == connected.first);
   CHECK((connected.first == idle) == (job.transport == TransportChoice::network));
   CHECK(handles() == idle);
+}
+
+TEST_CASE("memory stays level over 100 updates") {
+  FOR_EACH_JOB(job);
+  const auto mapped = around_updates(job, Delivery::tensors, 100, pages);
+  CHECK(mapped.first > 0);
+  CHECK(mapped.second == mapped.first);
 }
 
 }  // namespace

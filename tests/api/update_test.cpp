@@ -138,6 +138,17 @@ TEST_CASE("unsharded buffer: shapes [1] and [] come out as they are") {
   CHECK(sync_over(job, Side(Ranks(2, {all_of(one), all_of(scalar)})).on({1}), target, job.options()) == "right");
 }
 
+TEST_CASE("MTP layers: a copy of the embedding is accepted, and the draft model is updated") {
+  FOR_EACH_JOB(job);
+  const Buffer embedding = all_of({"model.embed_tokens.weight", {20, 16}});
+  const Buffer projection = all_of({"model.layers.1.eh_proj.weight", {16, 32}});
+  Buffer copy = embedding;
+  copy.name = "model.layers.1.embed_tokens.weight";
+  const Side trainer(Ranks{{embedding}, {projection, copy}});
+  const Side model_and_draft(Ranks{{embedding, copy, projection}});
+  CHECK(sync_over(job, trainer, model_and_draft, job.options()) == "right");
+}
+
 TEST_CASE("misaligned packing: an fp32 value follows three fp16 values") {
   FOR_EACH_JOB(job);
   const Side side(Ranks{

@@ -1,5 +1,6 @@
-add_executable(mpi_test main.cpp)
-target_link_libraries(mpi_test PRIVATE job_tests test_harness reshard::mpi)
+add_executable(mpi_test group_test.cpp main.cpp)
+target_link_libraries(mpi_test PRIVATE emitter_tests job_tests test_harness reshard::mpi)
+target_compile_options(mpi_test PRIVATE ${quick_to_compile})
 
 # mpi_run(NAME PROCESSES [OPTIONS of mpirun ...] [ENVIRONMENT ...])
 function(mpi_run name processes)

@@ -135,8 +135,9 @@ Pairing random_pairing(Random& random, int processes) {
   for (std::size_t index = 0; only && index + 1 < weights.size(); ++index) {
     if (random.one_in(2)) only->push_back(weights[index].tensor.name);
   }
-  return {random_side(random, weights, Use::source, processes),
-          random_side(random, weights, only ? Use::target_of_subset : Use::target, processes), only};
+  Side source = random_side(random, weights, Use::source, processes);
+  source.on_demand = random.one_in(4);
+  return {std::move(source), random_side(random, weights, only ? Use::target_of_subset : Use::target, processes), only};
 }
 
 }  // namespace reshard::test

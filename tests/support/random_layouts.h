@@ -13,7 +13,8 @@ struct Pairing {
 };
 
 /// Draws tensors, from scalars and empty ones to four axes, and two ways to hold them: any boxes, replicas,
-/// transposed and gapped views, fused buffers, padding, mixed types and both deliveries.
+/// transposed and gapped views, fused buffers, padding, mixed types, both deliveries, and sources that are read on
+/// demand.
 [[nodiscard]] Pairing random_pairing(Random& random, int processes);
 
 }  // namespace reshard::test

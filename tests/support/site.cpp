@@ -51,6 +51,13 @@ std::span<const ConstMemory> TestSource::acquire(Version version) {
   return MemorySource::acquire(version);
 }
 
+void OnDemand::read(std::size_t buffer, std::int64_t offset, Memory into) const {
+  source_.on_read(buffer);
+  const Memory memory = source_.shards.memory(buffer);
+  promise(offset >= 0 && offset + into.size() <= memory.size(), "a read leaves its buffer");
+  std::ranges::copy(memory.subspan(offset, into.size()), into.begin());
+}
+
 TestSink::TestSink(const Side& side, int rank)
     : MemorySink(side.layout, rank, std::vector<Memory>(side.ranks[rank].size())),
       shards(side.ranks[rank]),
@@ -86,7 +93,9 @@ void TestSink::commit(Version version) {
 
 Site::Site(const Side& source, const Side& target, const ProcessGroup& processes) : group(processes) {
   for (int rank = 0; rank < source.layout.ranks(); ++rank) {
-    if (hosts(group, source, rank)) sources.emplace_back(source, rank);
+    if (!hosts(group, source, rank)) continue;
+    sources.emplace_back(source, rank);
+    if (source.on_demand) readers.emplace_back(sources.back());
   }
   for (int rank = 0; rank < target.layout.ranks(); ++rank) {
     if (hosts(group, target, rank)) sinks.emplace_back(target, rank);
@@ -95,6 +104,8 @@ Site::Site(const Side& source, const Side& target, const ProcessGroup& processes
 
 std::vector<ShardSource*> Site::source_list() {
   std::vector<ShardSource*> list;
+  for (OnDemand& reader : readers) list.push_back(&reader);
+  if (!list.empty()) return list;
   for (TestSource& source : sources) list.push_back(&source);
   return list;
 }

@@ -8,6 +8,7 @@
 #include <reshard/connection.h>
 #include <reshard/memory.h>
 
+#include "interface/readable_source.h"
 #include "support/shards.h"
 
 namespace reshard::test {
@@ -26,6 +27,7 @@ struct Side {
   Layout layout;
   Ranks ranks;
   std::vector<int> processes;
+  bool on_demand = false;  ///< Of a trainer: its ranks are OnDemand.
 };
 
 class TestSource final : public MemorySource {
@@ -39,7 +41,21 @@ class TestSource final : public MemorySource {
   Shards shards;
   Layout claimed;
   std::function<void()> on_acquire = [] {};
+  std::function<void(std::size_t buffer)> on_read = [](std::size_t) {};
   int holds = 0;  ///< Calls of acquire() that release() has yet to follow.
+};
+
+/// Gives out the bytes of another source a stretch at a time, as a checkpoint on disk does.
+class OnDemand final : public ReadableSource {
+ public:
+  explicit OnDemand(TestSource& source) : source_(source) {}
+
+  [[nodiscard]] const Layout& layout() const override { return source_.layout(); }
+  [[nodiscard]] int rank() const override { return source_.rank(); }
+  void read(std::size_t buffer, std::int64_t offset, Memory into) const override;
+
+ private:
+  TestSource& source_;
 };
 
 /// Throws if a group breaks a promise of TensorGroup or of Sink::take.
@@ -79,6 +95,7 @@ struct Site {
 
   ProcessGroup group;
   std::deque<TestSource> sources;
+  std::deque<OnDemand> readers;
   std::deque<TestSink> sinks;
   std::optional<Names> only;
 };
