@@ -1,10 +1,34 @@
 #include "resharder/grouping.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "interface/geometry.h"
 
 namespace reshard {
+namespace {
+
+/// The grouped rows before which a group may end, in order. Ranks need not hold the same rows, so "the buffer before
+/// this one" may lie several rows back, and then all rows since go with it.
+std::vector<int> bundle_starts(const LayoutTables& target) {
+  std::vector<int> starts;
+  std::vector<std::optional<int>> last_held(target.ranks);
+  for (int index = 0; index < std::ssize(target.buffers); ++index) {
+    const BufferRow& row = target.buffers[index];
+    if (row.label.delivery == Delivery::shards) continue;
+    starts.push_back(index);
+    for (const Share& share : target.cuts[row.cut].shares) {
+      for (const int rank : share.ranks) {
+        const std::optional<int> previous = std::exchange(last_held[rank], index);
+        while (row.label.with_previous && previous && starts.back() > *previous) starts.pop_back();
+      }
+    }
+  }
+  return starts;
+}
+
+}  // namespace
 
 Steps make_steps(const Planner& planner, std::int64_t group_bytes) {
   const LayoutTables& target = planner.target().tables();
@@ -20,13 +44,14 @@ Steps make_steps(const Planner& planner, std::int64_t group_bytes) {
   };
   Steps steps(1);
   std::vector<Bundle> bundles;
+  const std::vector<int> starts = bundle_starts(target);
   for (int index = 0; index < std::ssize(target.buffers); ++index) {
     const BufferRow& row = target.buffers[index];
     if (row.label.delivery == Delivery::shards) {
       if (planner.covers(row)) steps.front().push_back(index);
       continue;
     }
-    if (bundles.empty() || !row.label.with_previous) bundles.emplace_back();
+    if (std::ranges::binary_search(starts, index)) bundles.emplace_back();
     if (!planner.covers(row)) continue;
     bundles.back().rows.push_back(index);
     bundles.back().bytes += round_up(largest_share[row.cut] * size_of(row.label.dtype), kAlignment);
