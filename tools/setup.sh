@@ -1,0 +1,36 @@
+# Sourced by the scripts beside it. Moves to the project's root, and offers ways to install what is missing.
+# shellcheck shell=bash
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# need_packages NAME...: installs the Debian or Ubuntu packages that are missing.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian or Ubuntu, so nothing is installed. Going on as if it had the likes of: $*" >&2
+    return
+  fi
+  local name missing=() as_root=()
+  for name; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null) == installed* ]] || missing+=("$name")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" \
+    >/dev/null
+}
+
+# need_python FOLDER REQUIREMENT...: makes FOLDER a virtual environment with those packages.
+need_python() {
+  local folder=$1
+  shift
+  [[ -f $folder/wanted && $(<"$folder/wanted") == "$*" ]] && return
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
+  python3 -m venv "$folder"
+  "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
+  echo "$*" >"$folder/wanted"
+}
+
+# Open MPI refuses to start as root, which is what most containers run as.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
