@@ -18,14 +18,21 @@ target_link_libraries(test_threads PUBLIC test_harness)
 # Optimising a test takes far longer than running it.
 set(quick_to_compile -O0)
 
-# reshard_test(NAME SOURCES ... LINK ...): one Catch2 program, run by CTest.
+add_custom_target(thread_tests)
+
+# reshard_test(NAME [THREADS] SOURCES ... LINK ...): one Catch2 program, run by CTest.
+# THREADS marks one that is worth running under ThreadSanitizer: it gets the label `threads`, and `thread_tests` builds it.
 function(reshard_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LINK")
+  cmake_parse_arguments(PARSE_ARGV 1 test "THREADS" "" "SOURCES;LINK")
   add_executable(${name}_test ${test_SOURCES})
   target_link_libraries(${name}_test PRIVATE test_support ${test_LINK})
   target_compile_options(${name}_test PRIVATE ${quick_to_compile})
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  if(test_THREADS)
+    set_tests_properties(${name} PROPERTIES LABELS threads)
+    add_dependencies(thread_tests ${name}_test)
+  endif()
 endfunction()
 
 add_subdirectory(interface)
