@@ -6,6 +6,7 @@
 #include "backends/files/engine_shards.h"
 #include "backends/files/hub_reader.h"
 #include "backends/files/megatron/rank_reader.h"
+#include "backends/files/torch/dcp.h"
 #include "backends/files/torch/dcp_reader.h"
 #include "backends/files/torch/fsdp_reader.h"
 

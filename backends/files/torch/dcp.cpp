@@ -10,7 +10,11 @@
 namespace reshard::files {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr std::string_view kMetadata = ".metadata";
+constexpr std::string_view kRankMetadata = "__#.metadata";
+constexpr std::string_view kRankData = "__#_#.distcp";
 
 /// Pairs of a MetadataIndex and its _StorageInfo.
 using Records = std::vector<std::pair<Value, Value>>;
@@ -45,6 +49,7 @@ Interval bytes_of(Value storage) {
 
 /// Each chunk of a tensor, with its _StorageInfo. The two are listed apart, and meet at the chunk's offsets.
 std::vector<std::pair<Box, Value>> match_chunks(const Shape& shape, Value chunks, const Records& records) {
+  static_cast<void>(element_count(shape));
   std::map<Shape, Value> unclaimed;
   for (const auto& [index, storage] : records) {
     const Shape offsets = index.at("offset").integers();
@@ -60,23 +65,70 @@ std::vector<std::pair<Box, Value>> match_chunks(const Shape& shape, Value chunks
     if (!storage) fail("the chunk {} is listed twice, or stored nowhere", to_string(box));
     matched.emplace_back(std::move(box), storage.mapped());
   }
-  if (matched.empty() && element_count(shape) > 0) fail("no chunk of it is stored");
   return matched;
+}
+
+/// The one file of metadata, or one for each rank up to the last that left any file.
+std::vector<fs::path> metadata_files(const fs::path& folder) {
+  const std::vector<std::string> names = list_folder(folder);
+  const auto is_of_rank = [](const std::string& name) { return numbers_in(name, kRankMetadata).has_value(); };
+  if (is_present(folder / kMetadata) || std::ranges::none_of(names, is_of_rank)) return {folder / kMetadata};
+
+  int last = 0;
+  for (const std::string& name : names) {
+    for (const std::string_view pattern : {kRankMetadata, kRankData}) {
+      if (const auto numbers = numbers_in(name, pattern)) last = std::max(last, numbers->front());
+    }
+  }
+  std::vector<fs::path> files;
+  while (std::ssize(files) <= last) {
+    files.push_back(folder / fmt::format("__{}{}", files.size(), kMetadata));
+    if (!is_present(files.back())) fail("{} is missing, and rank {} left files", files.back().string(), last);
+  }
+  return files;
 }
 
 }  // namespace
 
-Dcp::Dcp(std::filesystem::path folder, bool (*wanted)(const Entry&)) : folder_(std::move(folder)) {
-  const InputFile file(folder_ / kMetadata);
-  within(file.path().string(), [&] { read(Pickle(file, {0, file.size()}).root(), wanted); });
-  // Shorter names first, so that __2_0.distcp comes before __10_0.distcp.
-  std::ranges::stable_sort(files_, {}, [](const auto& named) { return named.first.size(); });
-  for (auto& [name, chunks] : files_) std::ranges::sort(chunks, {}, &Chunk::bytes);
+bool is_dcp_file(std::string_view name) {
+  return name == kMetadata || name.ends_with(".distcp") || numbers_in(name, kRankMetadata);
 }
 
-void Dcp::read(Value metadata, bool (*wanted)(const Entry&)) {
+Dcp::Dcp(fs::path folder, bool (*wanted)(const Entry&)) : folder_(std::move(folder)) {
+  for (const fs::path& path : metadata_files(folder_)) {
+    const InputFile file(path);
+    Files files = within(path.string(), [&] { return read(Pickle(file, {0, file.size()}).root(), wanted); });
+    for (auto& [name, chunks] : files) files_.emplace_back(file_within(folder_, name, path), std::move(chunks));
+  }
+  // Shorter names first, so that __2_0.distcp comes before __10_0.distcp.
+  std::ranges::stable_sort(files_, {}, [](const auto& named) { return named.first.native().size(); });
+
+  std::vector<bool> stored(entries_.size());
+  for (auto& [name, chunks] : files_) {
+    std::ranges::sort(chunks, {}, &Chunk::bytes);
+    for (const Chunk& chunk : chunks) stored[chunk.entry] = true;
+  }
+  for (std::size_t number = 0; number < entries_.size(); ++number) {
+    const Entry& entry = entries_[number];
+    if (stored[number] || !entry.is_tensor || element_count(entry.shape) == 0) continue;
+    fail("{}: the metadata lists {}, but no chunk of it", folder_.string(), entry.key);
+  }
+}
+
+std::size_t Dcp::enter(Entry entry) {
+  const auto [known, is_new] = entry_numbers_.try_emplace(entry.key, entries_.size());
+  if (is_new) {
+    entries_.push_back(std::move(entry));
+  } else if (const Entry& first = entries_[known->second]; first != entry) {
+    fail("it is {} of {}, but {} of {} on an earlier rank", to_string(entry.shape), to_string(entry.dtype),
+         to_string(first.shape), to_string(first.dtype));
+  }
+  return known->second;
+}
+
+Dcp::Files Dcp::read(Value metadata, bool (*wanted)(const Entry&)) {
   const std::unordered_map<std::string_view, Value> paths = paths_by_key(metadata);
-  std::vector<Value> descriptions;
+  std::vector<std::pair<Entry, Value>> described;
   std::unordered_map<std::string_view, Records> records;
   for (const auto& [key, description] : metadata.at("state_dict_metadata").entries()) {
     const auto path = paths.find(key.text());
@@ -85,36 +137,32 @@ void Dcp::read(Value metadata, bool (*wanted)(const Entry&)) {
     if (entry.path.empty()) entry.path = {entry.key};
     if (!wanted(entry)) continue;
     if (!records.try_emplace(key.text()).second) fail("{} is listed twice", entry.key);
-    entries_.push_back(std::move(entry));
-    descriptions.push_back(description);
+    described.emplace_back(std::move(entry), description);
   }
   for (const auto& record : metadata.at("storage_data").entries()) {
     if (const auto own = records.find(record.first.at("fqn").text()); own != records.end())
       own->second.push_back(record);
   }
 
-  std::map<std::string_view, std::vector<Chunk>> files;
-  for (std::size_t number = 0; number < entries_.size(); ++number) {
-    Entry& entry = entries_[number];
-    const auto add = [&](Box box, Value storage) {
-      files[storage.at("relative_path").text()].push_back({number, std::move(box), bytes_of(storage)});
-    };
-    within(entry.key, [&] {
-      if (!entry.is_tensor) {
-        for (const auto& [index, storage] : records.at(entry.key)) add({}, storage);
-        return;
-      }
-      const Value description = descriptions[number];
+  Files files;
+  const auto add_chunks = [&](Entry entry, Value description) {
+    std::vector<std::pair<Box, Value>> chunks;
+    if (entry.is_tensor) {
       const Value properties = description.at("properties");
       entry.shape = description.at("size").integers();
       entry.dtype = dtype_named(properties.state().kind() == Pickle::Kind::tuple ? properties.state()[0]
                                                                                  : properties.at("dtype"));
-      for (auto& [box, storage] : match_chunks(entry.shape, description.at("chunks"), records.at(entry.key))) {
-        add(std::move(box), storage);
-      }
-    });
-  }
-  for (auto& [name, chunks] : files) files_.emplace_back(name, std::move(chunks));
+      chunks = match_chunks(entry.shape, description.at("chunks"), records.at(entry.key));
+    } else {
+      for (const auto& [index, storage] : records.at(entry.key)) chunks.emplace_back(Box(), storage);
+    }
+    const std::size_t number = enter(std::move(entry));
+    for (auto& [box, storage] : chunks) {
+      files[std::string(storage.at("relative_path").text())].push_back({number, std::move(box), bytes_of(storage)});
+    }
+  };
+  for (const auto& listed : described) within(listed.first.key, [&] { add_chunks(listed.first, listed.second); });
+  return files;
 }
 
 std::vector<int> Dcp::files_with(const std::function<bool(std::size_t entry)>& chosen) const {
@@ -123,10 +171,6 @@ std::vector<int> Dcp::files_with(const std::function<bool(std::size_t entry)>& c
     if (std::ranges::any_of(chunks(file), chosen, &Chunk::entry)) found.push_back(file);
   }
   return found;
-}
-
-std::filesystem::path Dcp::path(int file) const {
-  return file_within(folder_, files_.at(file).first, folder_ / kMetadata);
 }
 
 StoredTensor Dcp::tensor(const std::shared_ptr<const InputFile>& file, const Chunk& chunk) const {

@@ -83,8 +83,6 @@ std::optional<Contents> read_pytorch_dcp(const std::shared_ptr<const Dcp>& dcp) 
 
 }  // namespace
 
-bool is_dcp_file(std::string_view name) { return name == ".metadata" || name.ends_with(".distcp"); }
-
 std::optional<Contents> read_dcp(const std::filesystem::path& folder, const Config& config) {
   const auto dcp = std::make_shared<const Dcp>(folder, is_wanted);
   return is_megatron(*dcp) ? read_megatron_dist(dcp, config) : read_pytorch_dcp(dcp);

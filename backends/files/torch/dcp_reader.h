@@ -2,14 +2,11 @@
 
 #include <filesystem>
 #include <optional>
-#include <string_view>
 
 #include "backends/files/contents.h"
 #include "backends/models/config.h"
 
 namespace reshard::files {
-
-[[nodiscard]] bool is_dcp_file(std::string_view name);
 
 /// The model in a distributed checkpoint, whether PyTorch or Megatron saved it, with a rank for each file that
 /// holds weights. Nullopt if it has other state only.

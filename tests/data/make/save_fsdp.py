@@ -90,16 +90,21 @@ def with_partial(model: Any, case: Case, out: Path) -> None:
     save_ranks(model.state_dict() | {"unreduced": unreduced}, case, out)
 
 
-def save_dcp(state: Any, case: Case, out: Path) -> None:
+def save_dcp(state: Any, case: Case, out: Path, **options: Any) -> None:
     # The metadata records the path that it is given.
     with contextlib.chdir(out.parent):
-        dcp.save(state, checkpoint_id=out.name)  # type: ignore[attr-defined, unused-ignore]
+        dcp.save(state, checkpoint_id=out.name, **options)  # type: ignore[attr-defined, unused-ignore]
     if dist.get_rank() == 0:
         shutil.copy(model_folder(case.model) / "config.json", out)
 
 
 def as_dcp(model: Any, case: Case, out: Path) -> None:
     save_dcp(model.state_dict(), case, out)
+
+
+def as_uncoordinated_dcp(model: Any, case: Case, out: Path) -> None:
+    """Each rank writes metadata of its own, and replicas are all stored."""
+    save_dcp(model.state_dict(), case, out, use_collectives=False)
 
 
 def as_nested_dcp(model: Any, case: Case, out: Path) -> None:
@@ -122,6 +127,7 @@ CASES: dict[Case, tuple[Wrap, Save]] = {
     Case("gpt2", "fsdp2-s2-partial", "fsdp2:shard=2"): (fsdp2, with_partial),
     Case("mixtral", "dcp-s3", "fsdp2:shard=3"): (fsdp2, as_dcp),
     Case("gpt2", "dcp-s2-nested", "fsdp2:shard=2"): (fsdp2, as_nested_dcp),
+    Case("gpt2", "dcp-s2-r2-uncoordinated", "fsdp2:shard=2,replicate=2"): (fsdp2, as_uncoordinated_dcp),
 }
 
 
