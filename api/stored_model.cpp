@@ -6,6 +6,7 @@
 
 #include "backends/engines/hf.h"
 #include "backends/files/output_config.h"
+#include "backends/models/outline.h"
 #include "interface/casts.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
@@ -41,6 +42,8 @@ StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesyst
   within(inputs_.front().string(), [&] {
     prove_complete(Catalog(layout()));
     if (model_) check_against_config();
+    // Whoever excludes tensors may mean to keep just a part of a model.
+    if (!model_ && checkpoint_.excluded.empty()) check_outline(checkpoint_.config, layout().tensors());
   });
 }
 

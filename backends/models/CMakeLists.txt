@@ -1,1 +1,1 @@
-reshard_layer(models SOURCES config.cpp families.cpp model.cpp PUBLIC reshard_interface)
+reshard_layer(models SOURCES config.cpp families.cpp model.cpp outline.cpp PUBLIC reshard_interface)
