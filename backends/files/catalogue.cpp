@@ -18,7 +18,7 @@ void Catalogue::add(int rank, StoredBuffer stored) {
   Row& row = rows_[number];
   Share share{{}, std::move(buffer.shape), {}, std::move(buffer.padding)};
   for (Piece& piece : buffer.pieces) {
-    const int tensor = tensor_number(piece.tensor, place);
+    const int tensor = tensor_number(piece.tensor, buffer.dtype, place);
     const auto [member, is_new] = row.member_of_tensor.try_emplace(tensor, row.tensors.size());
     if (is_new) row.tensors.push_back(tensor);
     share.parts.push_back({member->second, std::move(piece.box), piece.offset, std::move(piece.strides)});
@@ -38,15 +38,22 @@ int Catalogue::row_for(int rank, const Buffer& buffer) {
   return namesakes.rows[namesakes.used++];
 }
 
-int Catalogue::tensor_number(const Tensor& tensor, const Place& place) {
+int Catalogue::tensor_number(const Tensor& tensor, DType dtype, const Place& place) {
   const auto [known, is_new] = tensor_numbers_.try_emplace(tensor.name, static_cast<int>(tensors_.size()));
-  if (is_new) tensors_.push_back(tensor);
+  if (is_new) {
+    tensors_.push_back(tensor);
+    types_.push_back(dtype);
+  }
   if (tensors_.size() > kMaxTensors) {
     fail("{} brings the checkpoint past the limit of {} tensors", place.file->path().string(), kMaxTensors);
   }
   if (const Shape& shape = tensors_[known->second].shape; shape != tensor.shape) {
     fail("{}: {} has the shape {}, but {} in an earlier file", place.file->path().string(), tensor.name,
          to_string(tensor.shape), to_string(shape));
+  }
+  if (const DType first = types_[known->second]; first != dtype) {
+    fail("{}: {} is {}, but {} in an earlier file", place.file->path().string(), tensor.name, to_string(dtype),
+         to_string(first));
   }
   return known->second;
 }

@@ -21,7 +21,7 @@ class Catalogue {
  public:
   explicit Catalogue(int ranks);
 
-  /// Throws InputError if the file is too short for the buffer, or a tensor had another shape before.
+  /// Throws InputError if the file is too short for the buffer, or a tensor had another shape or type before.
   void add(int rank, StoredBuffer stored);
 
   /// The layout, and the places of each rank's buffers in the layout's order.
@@ -44,12 +44,13 @@ class Catalogue {
   };
 
   int row_for(int rank, const Buffer& buffer);
-  int tensor_number(const Tensor& tensor, const Place& place);
+  int tensor_number(const Tensor& tensor, DType dtype, const Place& place);
   int share_number(Share share);
 
   std::vector<Row> rows_;
   std::map<BufferLabel, Namesakes> namesakes_;
   std::vector<Tensor> tensors_;
+  std::vector<DType> types_;  ///< Of `tensors_`.
   std::unordered_map<std::string, int> tensor_numbers_;
   std::vector<Share> shares_;
   std::unordered_multimap<std::uint64_t, int> share_numbers_;

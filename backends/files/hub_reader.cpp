@@ -13,6 +13,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kBin = "pytorch_model.bin";
+constexpr const char* kGatheredBin = "pytorch_model_fsdp.bin";  // accelerate's name for FSDP's full state dict.
+constexpr const char* kIndexEnding = ".index.json";
+
 using ReadFile = std::vector<StoredBuffer> (*)(const fs::path&);
 
 std::vector<StoredBuffer> read_indexed(const fs::path& folder, const fs::path& index, ReadFile read_file) {
@@ -47,7 +51,7 @@ Contents read_folder(std::string format, const fs::path& folder, const std::stri
   return {std::move(format), 1, [=](int) {
             // transformers prefers the single file too.
             if (is_present(folder / name)) return read_file(folder / name);
-            return read_indexed(folder, folder / (name + ".index.json"), read_file);
+            return read_indexed(folder, folder / (name + kIndexEnding), read_file);
           }};
 }
 
@@ -59,7 +63,7 @@ bool is_safetensors_file(std::string_view name) {
 }
 
 bool is_bin_file(std::string_view name) {
-  return name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json" ||
+  return name == kBin || name == kGatheredBin || name == "pytorch_model.bin.index.json" ||
          numbers_in(name, "pytorch_model-#-of-#.bin");
 }
 
@@ -68,7 +72,10 @@ Contents read_safetensors(const fs::path& folder) {
 }
 
 Contents read_bin(const fs::path& folder) {
-  return read_folder("pytorch", folder, "pytorch_model.bin", read_state_dict);
+  // transformers' Trainer writes both, and only its own has the hub's names for certain.
+  const bool gathered = is_present(folder / kGatheredBin) && !is_present(folder / kBin) &&
+                        !is_present(folder / (std::string(kBin) + kIndexEnding));
+  return read_folder("pytorch", folder, gathered ? kGatheredBin : kBin, read_state_dict);
 }
 
 }  // namespace reshard::files

@@ -36,15 +36,7 @@ bool is_part_of_run(const std::string& name) {
 }
 
 /// The text of a file that holds one word. People write these by hand, to go back to an earlier step.
-std::string read_word(const fs::path& path) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  constexpr std::string_view kBlanks = " \t\r\n";
-  std::string text = InputFile(path).read_all(kMaxTrackerBytes);
-  if (text.find('\0') != std::string::npos) fail("{} is not UTF-8 text", path.string());
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  text.erase(text.find_last_not_of(kBlanks) + 1);
-  return text.erase(0, text.find_first_not_of(kBlanks));
-}
+std::string read_word(const fs::path& path) { return std::string(trimmed(read_text(path, kMaxTrackerBytes))); }
 
 fs::path tracked_step(const fs::path& folder) {
   const fs::path tracker = folder / kTracker;

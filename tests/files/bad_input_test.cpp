@@ -42,6 +42,8 @@ const std::vector<Needed> kNeeded{
     {"gpt2--fsdp2-s2-r2", "model_world_size_4_rank_3.pt"},
     {"mixtral--dcp-s3", ".metadata"},
     {"mixtral--dcp-s3", "__1_0.distcp"},
+    {"gpt2--dcp-s2-r2-uncoordinated", "__0.metadata"},
+    {"gpt2--dcp-s2-r2-uncoordinated", "__3.metadata"},
     {"qwen3--megatron-pp3-uneven", "iter_0000001/mp_rank_00_002/model_optim_rng.pt"},
     {"mixtral--megatron-tp2-ep2-etp1", "iter_0000001/mp_rank_00_000/model_optim_rng.pt"},
     {"qwen2--megatron-dist-tp2", "iter_0000001/__0_0.distcp"},
@@ -95,6 +97,11 @@ TEST_CASE("FSDP's files must be those of one save") {
     write_bytes(second, read_bytes(data("checkpoints/qwen2--fsdp2-s2-tp2/model_world_size_4_rank_1.pt")));
     CHECK_THAT(copy.refusal(), mentions("rank_1.pt: model.embed_tokens.weight has the shape [307, 24], but [67, 16]"));
   }
+  SECTION("a rank of another precision has other types") {
+    // Pushing None and popping it keeps the pickle's length.
+    replace_in(second, "BFloat16Storage\n", "HalfStorage\nN0N0");
+    CHECK_THAT(copy.refusal(), mentions("rank_1.pt: model.embed_tokens.weight is F16, but BF16 in an earlier file"));
+  }
   SECTION("two worlds in one folder") {
     fs::copy_file(first, copy / "model_world_size_2_rank_0.pt");
     CHECK_THAT(copy.refusal(), mentions("mixes the files of two saves, by 2 ranks and by 3"));
@@ -126,6 +133,17 @@ TEST_CASE("Megatron's folders must be those of one save") {
     write_bytes(last, bytes);
     CHECK_THAT(copy.refusal(), mentions("mp_rank_00_002/model_optim_rng.pt: it is from iteration 2"));
   }
+}
+
+TEST_CASE("a Megatron rank's file must be in its own folder") {
+  const Copy copy("mixtral--megatron-tp2-ep2-etp1");
+  const fs::path first = copy / "iter_0000001/mp_rank_00_000/model_optim_rng.pt";
+  const fs::path second = copy / "iter_0000001/mp_rank_01_001/model_optim_rng.pt";
+  const std::string of_second = read_bytes(second);
+  write_bytes(second, read_bytes(first));
+  CHECK_THAT(copy.refusal(), mentions("mp_rank_01_001/model_optim_rng.pt: it was saved by rank 0"));
+  write_bytes(first, of_second);
+  CHECK_THAT(copy.refusal(), mentions("it was saved by rank 1, and belongs in mp_rank_01_001"));
 }
 
 TEST_CASE("every rank with experts of its own is needed") {
@@ -163,8 +181,13 @@ TEST_CASE("settings that change what Megatron's weights mean are refused") {
     const Copy copy("qwen2--megatron-dist-tp2");
     replace_in(copy / "iter_0000001/.metadata", "common_state/", "unread_state/");
     CHECK(differences(assemble(copy.folder()), load_wholes(data("models/qwen2"))) == "");
-    replace_in(copy / "iter_0000001/run_config.yaml", "rotary_interleaved: false", "rotary_interleaved: true");
+    const fs::path settings = copy / "iter_0000001/run_config.yaml";
+    replace_in(settings, "rotary_interleaved: false", "rotary_interleaved: true");
     CHECK_THAT(copy.refusal(), mentions("run_config.yaml sets rotary_interleaved"));
+    write_bytes(settings, "\xef\xbb\xbfmodel: \r\n# A note.\r\n\r\n  rotary_interleaved:  True # Another.\r\n");
+    CHECK_THAT(copy.refusal(), mentions("run_config.yaml sets rotary_interleaved"));
+    write_bytes(settings, "model:\n    rotary_interleaved: true\n");
+    CHECK_THAT(copy.refusal(), mentions("run_config.yaml has no settings under 'model:'"));
   }
 }
 
@@ -196,6 +219,29 @@ TEST_CASE("the config of another model is refused") {
   CHECK_THAT(with("qwen2--megatron-pp2-vpp2", R"({"vocab_size": 300})"), mentions("has vocab_size 307"));
 
   CHECK_THAT(with("mixtral--megatron015-dist", R"({"model_type": "odd"})"), mentions("the model_type is 'odd'"));
+}
+
+TEST_CASE("an architecture with no table is checked against its config in outline") {
+  const auto with = [](std::string_view patch, const files::OpenOptions& options = {}) {
+    const Copy copy("qwen3");
+    patch_json(copy / "config.json", R"({"model_type": "novel"})");
+    patch_json(copy / "config.json", patch);
+    return refusal(copy.folder(), options);
+  };
+  CHECK_THAT(with(R"({"num_hidden_layers": 7})"),
+             mentions("6 layers are stored, but config.json describes a model with 7"));
+  CHECK_THAT(with(R"({"num_hidden_layers": 5})"), mentions("6 layers are stored"));
+  CHECK_THAT(with(R"({"hidden_size": 999})"), mentions("model.norm.weight has shape") && mentions("calls for [999]"));
+  CHECK_THAT(with(R"({"vocab_size": 999})"), mentions("config.json has a vocab_size of 999"));
+  for (const char* patch : {"{}", R"({"num_hidden_layers": 5, "num_nextn_predict_layers": 1})", R"({"vocab_size": 2})",
+                            R"({"hidden_size": [8, 16]})"}) {
+    CHECK(with(patch) == "(it was accepted)");
+  }
+  CHECK(with("{}", {.exclude = {"model.layers.5.*"}}) == "(it was accepted)");
+
+  const Copy gpt2("gpt2--dcp-s2-nested");
+  patch_json(gpt2 / "config.json", R"({"n_embd": 768})");
+  CHECK_THAT(gpt2.refusal(), mentions("config.json describes a model of width 768, but no tensor has such an axis"));
 }
 
 TEST_CASE("a malformed config is refused with its key") {

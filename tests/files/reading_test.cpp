@@ -59,6 +59,15 @@ TEST_CASE("the format is recognised from the contents") {
   CHECK(format("mixtral--vllm-tp2") == "engine shards");
 }
 
+TEST_CASE("accelerate's full state dict is read if there are no other weights") {
+  const Scratch scratch;
+  const fs::path folder = scratch.copy("checkpoints/gpt2--bin");
+  write_bytes(folder / "pytorch_model_fsdp.bin", "not an archive");
+  CHECK(differences(assemble(folder), original("gpt2")) == "");
+  fs::rename(folder / "pytorch_model.bin", folder / "pytorch_model_fsdp.bin");
+  CHECK(differences(assemble(folder), original("gpt2")) == "");
+}
+
 TEST_CASE("a verl run reads from its root, its step or its actor") {
   const Scratch run;
   move_to(run.copy("checkpoints/mixtral--fsdp2-s3"), run / "global_step_20/actor");
@@ -160,6 +169,9 @@ TEST_CASE("stacked experts are cut apart only where their names on the hub are k
                      {"0.up_proj.weight", {"U8", {1, 3}, "uuu"}},   {"1.up_proj.weight", {"U8", {1, 3}, "UUU"}},
                      {"0.down_proj.weight", {"U8", {3, 1}, "ddd"}}, {"1.down_proj.weight", {"U8", {3, 1}, "DDD"}}};
   CHECK(differences(assemble(scratch.path()), with_prefix(experts, apart)) == "");
+
+  write_bytes(scratch / "config.json", R"({"model_type": "minimax", "num_local_experts": 2})");
+  CHECK(assemble(scratch.path()).at("model.layers.0.block_sparse_moe.experts.1.w3.weight").bytes == "UUU");
 }
 
 TEST_CASE("a tied head comes out once, as the embedding") {

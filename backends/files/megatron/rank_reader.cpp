@@ -1,6 +1,7 @@
 #include "backends/files/megatron/rank_reader.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "backends/files/megatron/parameters.h"
 #include "backends/files/megatron/settings.h"
@@ -51,10 +52,11 @@ std::optional<Grid> saved_grid(const MegatronSettings& settings, const Model& mo
   const int tp = size("tensor_model_parallel_size", 1);
   const Grid grid{tp, size("pipeline_model_parallel_size", 1), size("expert_model_parallel_size", 1),
                   model.dimensions().experts > 0 ? size("expert_tensor_parallel_size", tp) : tp};
-  if (grid.tp % grid.etp != 0) {
+  // A folder's name has no number for ETP. Under context parallelism, more ranks write than are needed.
+  if (grid.etp > grid.tp || (grid.tp % grid.etp != 0 && size("context_parallel_size", 1) > 1)) {
     fail(
-        "expert_tensor_parallel_size {} does not divide tensor_model_parallel_size {}, so ranks overwrote each "
-        "other's files, and parts of the experts are lost",
+        "with expert_tensor_parallel_size {} and tensor_model_parallel_size {}, ranks overwrote each other's files, "
+        "and parts of the experts are lost",
         grid.etp, grid.tp);
   }
   require_divisible(model.dimensions().experts, "experts", "expert_model_parallel_size", grid.ep);
@@ -73,6 +75,20 @@ Grid grid_of_names(const std::vector<std::string>& names, const Model& model) {
     if (numbers.size() > 1) grid.pp = std::max(grid.pp, numbers[1] + 1);
   }
   return grid;
+}
+
+/// The folder of the rank that saved `state`, if it can be told. A tool that writes every rank's file from one
+/// process saves its own rank in each, but no random state.
+std::optional<std::string> folder_of_writer(Value state, const MegatronSettings& settings, const Grid& grid) {
+  const std::int64_t rank = settings.find("rank").value_or(-1);
+  const std::int64_t stage_size = settings.find("world_size").value_or(0) / grid.pp;
+  const bool usual_order = settings.find("use_tp_pp_dp_mapping").value_or(0) == 0 &&
+                           (grid.ep == 1 || settings.find("context_parallel_size").value_or(1) == 1);
+  if (!state.find("rng_state") || !usual_order || stage_size < grid.writers() || rank < 0 ||
+      rank > std::numeric_limits<int>::max()) {
+    return std::nullopt;
+  }
+  return grid.folder(static_cast<int>(rank / stage_size), static_cast<int>(rank % stage_size));
 }
 
 /// The state dict of each of a rank's virtual stages.
@@ -158,9 +174,13 @@ class RankReader {
     if (iteration_of(state) != iteration_) {
       fail("it is from iteration {}, and {} is from {}", iteration_of(state), first_.string(), iteration_);
     }
-    if (saved_grid(MegatronSettings::of_state(state, path), model_).value_or(grid_) != grid_ ||
-        chunks * grid_.pp != layers_.size()) {
+    const MegatronSettings settings = MegatronSettings::of_state(state, path);
+    if (saved_grid(settings, model_).value_or(grid_) != grid_ || chunks * grid_.pp != layers_.size()) {
       fail("it was saved with other parallel sizes than {}", first_.string());
+    }
+    // Nothing else in a file says which part of a tensor it holds.
+    if (const auto home = folder_of_writer(state, settings, grid_); home && *home != path.parent_path().filename()) {
+      fail("it was saved by rank {}, and belongs in {}", *settings.find("rank"), *home);
     }
   }
 

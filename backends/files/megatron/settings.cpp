@@ -63,6 +63,7 @@ void MegatronSettings::read_json(const fs::path& path) {
   origin_ = path.string();
   const std::string text = InputFile(path).read_all(kMaxSettingsBytes);
   const Json json = within(origin_, [&] { return parse_json(text); });
+  if (!json.is_object()) fail("{} does not hold a JSON object", origin_);
   for (const auto& item : json.items()) {
     if (item.value().is_boolean()) values_[item.key()] = item.value().get<bool>() ? 1 : 0;
     if (item.value().is_number_integer()) values_[item.key()] = item.value().get<std::int64_t>();
@@ -72,21 +73,24 @@ void MegatronSettings::read_json(const fs::path& path) {
 /// Reads only the lines "name: value" of the block "model:" and of its "transformer:", as Megatron prints them.
 void MegatronSettings::read_yaml(const fs::path& path) {
   origin_ = path.string();
-  std::istringstream lines(InputFile(path).read_all(kMaxSettingsBytes));
+  std::istringstream lines(read_text(path, kMaxSettingsBytes));
   bool in_model = false;
   bool in_transformer = false;
   for (std::string line; std::getline(lines, line);) {
-    if (line.ends_with('\r')) line.pop_back();
+    const std::string_view entry = trimmed(std::string_view(line).substr(0, line.find('#')));
+    if (entry.empty()) continue;
     const std::size_t indent = line.find_first_not_of(' ');
-    if (indent == 0) in_model = line == "model:";
-    if (indent <= 2) in_transformer = line == "  transformer:";
-    const std::size_t colon = line.find(": ");
+    if (indent == 0) in_model = entry == "model:";
+    if (indent <= 2) in_transformer = entry == "transformer:";
+    const std::size_t colon = entry.find(": ");
     if (!in_model || colon == std::string::npos || indent != (in_transformer ? 4 : 2)) continue;
-    const std::string name = line.substr(indent, colon - indent);
-    const std::string value = line.substr(colon + 2);
-    if (value == "true" || value == "false") values_[name] = value == "true" ? 1 : 0;
+    const std::string name(entry.substr(0, colon));
+    const std::string_view value = trimmed(entry.substr(colon + 1));
+    if (value == "true" || value == "True") values_[name] = 1;
+    if (value == "false" || value == "False") values_[name] = 0;
     if (const auto number = numbers_in(value, "#")) values_[name] = number->front();
   }
+  if (values_.empty()) fail("{} has no settings under 'model:', indented by two spaces", origin_);
   values_.erase("vocab_size");  // Here it may count the padding.
 }
 

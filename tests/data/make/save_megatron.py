@@ -60,18 +60,19 @@ def command_line(case: Case, config: Any, form: str) -> list[str]:
         --max-position-embeddings 64 --seq-length 64 --micro-batch-size 1 --train-iters 1 --lr 0 --mock-data
         --tokenizer-type NullTokenizer --transformer-impl local --distributed-backend gloo --use-cpu-initialization
         --no-persist-layer-norm --no-gradient-accumulation-fusion --no-rope-fusion --no-masked-softmax-fusion
-        --save . --save-interval 1 --no-save-rng --no-save-tokenizer-assets""")
+        --save . --save-interval 1 --no-save-tokenizer-assets""")
     fixed.append("--multi-latent-attention" if config.multi_latent_attention else "--group-query-attention")
     if not hf["tie_word_embeddings"]:
         fixed.append("--untie-embeddings-and-output-weights")
     return [*fixed, *(word for name, value in values.items() if value for word in (f"--{name}", str(value)))]
 
 
-def save_run(form: str, chunks: list[Any], case: Case, out: Path) -> None:
+def save_run(form: str, chunks: list[Any], case: Case, out: Path, rng: bool = False) -> None:
     """Through Megatron's own argument parser and `save_checkpoint`."""
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     with mock.patch.object(sys, "argv", ["pretrain_gpt.py", *command_line(case, chunks[0].config, form)]):
         args = arguments.validate_args(arguments.parse_args())
+    args.no_save_rng = not rng
     args.padded_vocab_size = chunks[0].vocab_size
     global_vars.set_args(args)
     global_vars.set_run_config(argument_utils.pretrain_cfg_container_from_args(args))
@@ -122,7 +123,7 @@ def save_as_verl(chunks: list[Any], case: Case, out: Path) -> None:
 
 CASES: dict[Case, Callable[[list[Any], Case, Path], None]] = {
     Case("qwen2", "megatron-pp2-vpp2", "megatron:pp=2,vpp=2"): partial(save_run, "torch"),
-    Case("mixtral", "megatron-tp2-ep2-etp1", "megatron:tp=2,ep=2,etp=1"): partial(save_run, "torch"),
+    Case("mixtral", "megatron-tp2-ep2-etp1", "megatron:tp=2,ep=2,etp=1"): partial(save_run, "torch", rng=True),
     Case("qwen3", "megatron-pp3-uneven", "megatron:pp=3,first=1,last=2"): partial(save_run, "torch"),
     Case("deepseek_v3_lite", "megatron-tp2-te", "megatron:tp=2"): save_with_transformer_engine_names,
     Case("qwen2", "megatron-dist-tp2", "megatron:tp=2"): partial(save_run, "torch_dist"),
