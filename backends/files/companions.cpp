@@ -17,7 +17,7 @@ constexpr std::int64_t kCopyStepBytes = std::int64_t{4} << 20;
 
 /// Weights in any form, what describes them, and a trainer's state.
 bool belongs_to_the_weights(std::string_view name) {
-  constexpr std::array kEndings{".safetensors", ".bin", ".pt",      ".pth",  ".ckpt", ".distcp",
+  constexpr std::array kEndings{".safetensors", ".bin", ".pt",      ".pth",  ".ckpt", ".distcp",    ".metadata",
                                 ".gguf",        ".h5",  ".msgpack", ".onnx", ".ot",   ".index.json"};
   constexpr std::array kNames{"config.json",
                               "reshard.json",
