@@ -20,6 +20,8 @@ constexpr std::array kTargets{
     FuzzTarget{"dcp", "toy--torch210-dcp-s2-tp2", ".metadata"},
     FuzzTarget{"megatron", "mixtral--megatron015-grouped-tp2-ep2", "mp_rank_00_000/model_optim_rng.pt", true},
     FuzzTarget{"megatron-dist", "mixtral--megatron015-dist", ".metadata"},
+    FuzzTarget{"megatron-yaml", "mixtral--megatron-dist-singleton-ep2", "model/dist_ckpt/run_config.yaml", false,
+               "model:\n  num_layers: 2\n  transformer:\n    rotary_interleaved: false # A note.\nseed: 1\n"},
     FuzzTarget{"layout", "mixtral--vllm-tp2", "reshard.json"},
     FuzzTarget{"config", "mixtral--megatron015-grouped-tp2-ep2", "config.json"},
 };
@@ -60,6 +62,7 @@ std::span<const FuzzTarget> fuzz_targets() { return kTargets; }
 
 Specimen::Specimen(std::string_view target)
     : target_(find_target(target)), folder_(scratch_.copy(fmt::format("checkpoints/{}", target_.checkpoint))) {
+  if (!target_.seed.empty()) write_bytes(folder_ / target_.file, target_.seed);
   if (target_.pickle_only) records_ = read_records(folder_ / target_.file);
   seed_ = target_.pickle_only ? records_.front().bytes : read_bytes(folder_ / target_.file);
 }

@@ -17,7 +17,8 @@ struct FuzzTarget {
   std::string_view name;
   std::string_view checkpoint;
   std::string_view file;
-  bool pickle_only = false;  ///< The input is just the pickle in that archive, so that its length is free to change.
+  bool pickle_only = false;    ///< The input is just the pickle in that archive, so that its length is free to change.
+  std::string_view seed = {};  ///< For a file that the checkpoint lacks.
 };
 
 [[nodiscard]] std::span<const FuzzTarget> fuzz_targets();
