@@ -20,8 +20,7 @@ constexpr int kMaxDefaultThreads = 8;
 constexpr int kMaxThreads = 256;
 
 void check(const Options& options) {
-  if (!is_valid_timeout(options.timeout))
-    fail("the timeout must be above 0 s and at most a year, not {} s", options.timeout.count());
+  require_valid_timeout(options.timeout);
   if (options.group_bytes < 1) fail("the group size must be positive, not {}", options.group_bytes);
   if (const int threads = options.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
     fail("the number of threads must be from 1 to {}, not {}", kMaxThreads, threads);

@@ -3,11 +3,22 @@
 #include <chrono>
 #include <thread>
 
+#include "interface/fail.h"
+
 namespace reshard {
 
 using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
 using Seconds = std::chrono::duration<double>;
+
+/// Above 0 and at most a year, which keeps deadlines clear of overflow.
+[[nodiscard]] inline bool is_valid_timeout(Seconds timeout) {
+  return timeout > Seconds::zero() && timeout <= std::chrono::years(1);
+}
+
+inline void require_valid_timeout(Seconds timeout) {
+  if (!is_valid_timeout(timeout)) fail("the timeout must be above 0 s and at most a year, not {} s", timeout.count());
+}
 
 [[nodiscard]] inline Deadline after(Seconds wait) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(wait);

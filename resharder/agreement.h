@@ -9,11 +9,6 @@
 
 namespace reshard {
 
-/// Above 0 and at most a year, which keeps deadlines clear of overflow.
-[[nodiscard]] inline bool is_valid_timeout(Seconds timeout) {
-  return timeout > Seconds::zero() && timeout <= std::chrono::years(1);
-}
-
 /// The points at which all processes go on together, or all throw the same error.
 ///
 /// Each process states its `terms`: a line for what it is doing, and a line for each thing that must be

@@ -13,6 +13,7 @@ constexpr std::size_t kUsualMessageBytes = 256;
 
 MPI_Comm duplicate(MPI_Comm communicator, Seconds timeout) {
   if (!mpi::is_running()) fail("MPI is not initialised");
+  require_valid_timeout(timeout);
   // A collective cannot be called off, and may write its result at any later time.
   const auto copy = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
   MPI_Request request = MPI_REQUEST_NULL;

@@ -33,5 +33,10 @@ TEST_CASE("making a group has a deadline") {
   CHECK(outcomes[0] == "PeerError: not every process joined the group within 0.05 s");
 }
 
+TEST_CASE("a group's timeout that would overflow the clock is refused") {
+  CHECK(message_of([] { return mpi_group(MPI_COMM_WORLD, std::chrono::duration<double>(1e300)); }) ==
+        "the timeout must be above 0 s and at most a year, not 1e+300 s");
+}
+
 }  // namespace
 }  // namespace reshard::test
