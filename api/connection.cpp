@@ -22,6 +22,7 @@ constexpr int kMaxThreads = 256;
 void check(const Options& options) {
   require_valid_timeout(options.timeout);
   if (options.group_bytes < 1) fail("the group size must be positive, not {}", options.group_bytes);
+  if (options.only && options.only->empty()) fail("the option 'only' names no tensor, so nothing would be updated");
   if (const int threads = options.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
     fail("the number of threads must be from 1 to {}, not {}", kMaxThreads, threads);
   }

@@ -36,6 +36,7 @@ TEST_CASE("options out of range are refused") {
   CHECK_THAT(refusal({.bucket_bytes = (1 << 30) + 1}), mentions("the bucket size"));
   CHECK_THAT(refusal({.group_bytes = 0}), mentions("the group size"));
   CHECK_THAT(refusal({.threads = 257}), mentions("the number of threads"));
+  CHECK_THAT(refusal({.only = Names{}}), mentions("'only' names no tensor"));
   for (const double seconds : {0.0, -1.0, 1e300, std::nan("")}) {
     CHECK_THAT(refusal({.timeout = Seconds(seconds)}), mentions("the timeout"));
   }
