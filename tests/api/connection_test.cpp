@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <cstring>
+#include <fstream>
 
 #include "api/cores.h"
+#include "backends/shm/shm_transport.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/random_layouts.h"
@@ -28,7 +30,6 @@ TEST_CASE("random layouts arrive as random layouts in one process") {
 }
 
 TEST_CASE("options out of range are refused") {
-  using Seconds = std::chrono::duration<double>;
   const auto refusal = [](const Options& options) {
     return message_of([&] { return sync(one_tensor(), one_tensor(), options); });
   };
@@ -109,6 +110,29 @@ TEST_CASE("buffers that belong together share a group, though another rank has o
   const Side trainer(Ranks{{grouped("first"), grouped("other"), second}});
   const Side engine(Ranks{{grouped("first"), grouped("other")}, {grouped("first"), second}});
   CHECK(sync(trainer, engine, {.group_bytes = 1}) == "right");
+}
+
+TEST_CASE("the address space stays level over 100 updates") {
+  // Unlike a count of allocations, this also shows memory that does not come from operator new.
+  const auto pages = [] {
+    std::int64_t count = 0;
+    std::ifstream("/proc/self/statm") >> count;
+    return count;
+  };
+  Site site(one_tensor(), one_tensor(Delivery::tensors));
+  Connection connection = site.connect({.threads = 1});
+  CHECK(site.update(connection, 1) == "right");
+  REQUIRE(pages() > 0);
+  const std::int64_t before = pages();
+  for (Version version = 2; version <= 101; ++version) connection.update(version);
+  CHECK(pages() - before < 100);
+}
+
+TEST_CASE("sharing memory has a deadline") {
+  shm::ShmTransport eager(0, 2, 64);
+  const shm::ShmTransport silent(1, 2, 64);
+  const auto join = [&] { eager.join(std::array{1}, Names{eager.address(), silent.address()}, after(Seconds(0.01))); };
+  CHECK(message_of<PeerError>(join) == "timed out sharing memory with process 1");
 }
 
 TEST_CASE("processes that are bound to the same cores get a thread each") {

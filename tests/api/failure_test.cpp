@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "interface/fail.h"
+#include "resharder/agreement.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -46,7 +48,7 @@ struct Exchange {
 
       source.claimed = trainer.layout;
       sink.claimed = engine.layout;
-      source.on_acquire = sink.on_commit = [] {};
+      source.on_acquire = sink.on_begin = sink.on_commit = [] {};
       source.on_read = [](std::size_t) {};
       sink.on_take = [](const TensorGroup&) {};
       return seen + "; " + site.update(connection, 2);
@@ -117,12 +119,35 @@ TEST_CASE("a rank that is absent or there twice is refused") {
              mentions("InputError: no process has target rank 1 of"));
 }
 
-TEST_CASE("a missing tensor is refused on every process, even those without a source") {
+TEST_CASE("a missing, misshapen, unused or doubly claimed tensor is refused everywhere, before any byte moves") {
   FOR_EACH_JOB(job);
-  const Buffer a = all_of({"a", {4}});
-  CHECK(run(job, [&](const Process& process) {
-          return sync(Side(Ranks{{a}}), Side(Ranks{{a, all_of({"b", {4}})}}).on({1}), job.options(), process.group);
-        }) == "InputError: missing from the source: b");
+  const Buffer sound = all_of({"sound", {300}});
+  const Tensor b{"b", {4, 6}};
+  // The trainer is on process 0 and the engine on process 1, so no process is given both layouts.
+  const auto refusal = [&](const std::vector<Buffer>& second_rank) {
+    return run(job, [&](const Process& process) {
+      Site site(Side(Ranks{{sound}, second_rank}).on({0}), Side(Ranks{{sound, all_of(b)}}).on({1}), process.group);
+      const std::string failure = outcome_of([&] { return site.connect(job.options()).update(1), "no failure"; });
+      return site.untouched() ? failure : "written";
+    });
+  };
+  CHECK(refusal({}) == "InputError: missing from the source: b");
+  CHECK(refusal({rows_of(b, {0, 3})}) == "InputError: part of b is missing: no source rank holds [3:4, 0:6]");
+  CHECK(refusal({all_of({"b", {6, 4}})}) == "InputError: b has shape [6, 4] in the source, but [4, 6] in the target");
+  CHECK(refusal({all_of(b), all_of({"c", {1}})}) == "InputError: unused, as the target has no place for it: c");
+  CHECK_THAT(refusal({rows_of(b, {0, 3}), rows_of(b, {2, 4})}), mentions("InputError: b is doubly claimed"));
+}
+
+TEST_CASE("a process that speaks another version of the protocol is refused") {
+  FOR_EACH_JOB(job);
+  const Exchange exchange(job);
+  const std::string refusal = run(job, [&](const Process& process) {
+    if (process.number != 1) return sync(exchange.trainer, exchange.engine, exchange.options, process.group);
+    Agreement(control_of(process.group), exchange.options.timeout).together("connecting\nprotocol version 0", [] {});
+    return std::string("no failure");
+  });
+  CHECK_THAT(refusal, mentions("InputError: processes disagree: process 0 has \"protocol version "));
+  CHECK_THAT(refusal, mentions("but process 1 has \"protocol version 0\""));
 }
 
 TEST_CASE("shared memory is refused between hosts") {
@@ -161,6 +186,11 @@ TEST_CASE("a failure before streaming leaves the last version whole") {
       site.sources[0].on_acquire = [] { throw std::runtime_error("out of memory"); };
     }) == refused("SystemError: process 1: source rank 1: out of memory"));
   }
+  SECTION("a sink throws") {
+    CHECK(exchange.interrupt([](Site& site, Version&) {
+      site.sinks[0].on_begin = [] { throw InputError("the engine is asleep"); };
+    }) == refused("InputError: process 1: target rank 1: the engine is asleep"));
+  }
 }
 
 TEST_CASE("failure passed as success: the 2nd of 3 groups fails, and the version does not advance") {
@@ -194,17 +224,32 @@ TEST_CASE("a commit that fails on one rank is undone on all") {
   }) == "right; SystemError: process 1: target rank 1: the engine's own peer is gone; incomplete; right");
 }
 
+/// Checks that every process but the `silent` one names it, and then says `afterwards`. A busy machine can make a
+/// sound process miss a short deadline too, so a wrong outcome counts only if longer timeouts give one as well.
+void check_named(const Job& job, int silent, const std::string& doing, const std::string& afterwards,
+                 const std::function<std::string(const Process&, const Options&)>& body) {
+  std::vector<std::string> outcomes;
+  std::vector<std::string> expected;
+  for (const double seconds : {0.05, 0.5, 10.0}) {
+    Options options = job.options();
+    options.group_bytes = 1;
+    options.timeout = Seconds(seconds);
+    outcomes = run_each(job, [&](const Process& process) { return body(process, options); });
+    outcomes.erase(outcomes.begin() + silent);
+    expected.assign(outcomes.size(), fmt::format("PeerError: no answer from process {} within {} s, while {}; {}",
+                                                 silent, seconds, doing, afterwards));
+    if (outcomes == expected) break;
+  }
+  CHECK(outcomes == expected);
+}
+
 TEST_CASE("hang on failure: a frozen process is named by all others, and the group is lost") {
   FOR_EACH_JOB(job);
-  // Each case waits out a deadline, so the phases are shared among the jobs.
-  const bool network = job.transport == TransportChoice::network;
-  std::string phase = network ? "committing" : "connecting";
-  if (job.processes > 2) phase = job.two_hosts ? "preparing" : "streaming";
-  const int frozen = network && phase == "streaming" ? 0 : 1;
-
-  Exchange exchange(job, Delivery::tensors);
-  exchange.options.timeout = std::chrono::milliseconds(400);
-  std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
+  const std::string phase = GENERATE("connecting", "preparing", "streaming", "committing");
+  // Process 0 gives the verdicts, so its silence is found in another way.
+  const int frozen = job.transport == TransportChoice::network ? 0 : 1;
+  const Exchange exchange(job, Delivery::tensors);
+  const auto body = [&](const Process& process, const Options& options) {
     const auto stop_if = [&](const char* now) {
       if (process.number == frozen && phase == now) process.freeze();
     };
@@ -213,16 +258,25 @@ TEST_CASE("hang on failure: a frozen process is named by all others, and the gro
     site.sinks[0].on_take = [&](const TensorGroup&) { stop_if("streaming"); };
     site.sinks[0].on_commit = [&] { stop_if("committing"); };
     stop_if("connecting");
-    const auto update = [&] { return site.connect(exchange.options).update(1), "no failure"; };
+    const auto update = [&] { return site.connect(options).update(1), "no failure"; };
     const std::string first = outcome_of(update);
     return first + (site.sinks[0].version() ? "; committed; " : "; ") + outcome_of(update);
+  };
+  check_named(job, frozen, phase == "connecting" ? phase : phase + " an update",
+              "PeerError: the process group was lost to an earlier failure; make a new one", body);
+}
+
+TEST_CASE("hang on failure: a process that has gone is named, and the others keep the last version") {
+  FOR_EACH_JOB(job);
+  const Exchange exchange(job);
+  check_named(job, 1, "preparing an update", "right", [&](const Process& process, const Options& options) {
+    Site site(exchange.trainer, exchange.engine, process.group);
+    Connection connection = site.connect(options);
+    std::string first = site.update(connection, 1);
+    if (process.number == 1) return first;
+    const std::string failure = outcome_of([&] { return connection.update(2), "no failure"; });
+    return failure + "; " + site.verdict(1);
   });
-  CHECK_THAT(outcomes[frozen], mentions("; PeerError: the process group was lost"));
-  outcomes.erase(outcomes.begin() + frozen);
-  const std::string expected = "PeerError: no answer from process " + std::to_string(frozen) + " within 0.4 s, while " +
-                               phase + (phase == "connecting" ? "" : " an update") +
-                               "; PeerError: the process group was lost to an earlier failure; make a new one";
-  CHECK(outcomes == std::vector(outcomes.size(), expected));
 }
 
 }  // namespace

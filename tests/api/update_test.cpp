@@ -80,6 +80,19 @@ TEST_CASE("uneven FSDP1 shards, whose local sizes would give different bucket co
   CHECK(sync_over(job, trainer, Side(Ranks(job.processes, {all_of(matrix)})), job.options()) == "right");
 }
 
+TEST_CASE("uneven FSDP1 shards of a model arrive, whatever the bucket size") {
+  FOR_EACH_JOB(job);
+  const std::string config = config_of("mixtral");
+  const Side trainer(layout_of("fsdp1:shard=7", config));
+  const Side engine(layout_of("vllm:tp=2", config));
+  Options options = job.options();
+  for (const int bytes : {64, 250, 1024}) {
+    CAPTURE(bytes);
+    options.bucket_bytes = bytes;
+    CHECK(sync_over(job, trainer, engine, options) == "right");
+  }
+}
+
 TEST_CASE("ranks with tensor lists of different lengths") {
   FOR_EACH_JOB(job);
   const Buffer a = all_of({"a", {300}});
@@ -147,6 +160,15 @@ TEST_CASE("MTP layers: a copy of the embedding is accepted, and the draft model 
   const Side trainer(Ranks{{embedding}, {projection, copy}});
   const Side model_and_draft(Ranks{{embedding, copy, projection}});
   CHECK(sync_over(job, trainer, model_and_draft, job.options()) == "right");
+}
+
+TEST_CASE("FP8 blocks: both halves of a block get its scale, where the target's layout has a place for it") {
+  FOR_EACH_JOB(job);
+  const Tensor weight{"weight", {128, 128}};
+  const Buffer scale = all_of({"weight_scale_inv", {1, 1}});
+  const auto half = [&](Interval columns) { return Buffer::holding(weight, {{0, 128}, columns}, DType::f8_e4m3); };
+  const Side engine(Ranks{{half({0, 64}), scale}, {half({64, 128}), scale}});
+  CHECK(sync_over(job, Side(Ranks{{all_of(weight, DType::f8_e4m3), scale}}), engine, job.options()) == "right");
 }
 
 TEST_CASE("misaligned packing: an fp32 value follows three fp16 values") {

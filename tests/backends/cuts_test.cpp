@@ -206,5 +206,23 @@ TEST_CASE("LoRA and wrappers: prefixed names and adapters are refused, so the ba
              mentions("no place for it: model.layers.0.self_attn.q_proj.lora_A"));
 }
 
+TEST_CASE("FP8 blocks: a cut that would leave a block without its scale is refused") {
+  const std::string config = config_of("llama");
+  const std::string name = "model.layers.0.mlp.down_proj.weight";
+  Ranks ranks = Side(layout_of("hf", config)).ranks;
+  std::ranges::find(ranks[0], name, &Buffer::name)->dtype = DType::f8_e4m3;
+  CHECK_THAT(sync_to("vllm:tp=2", config, Side(ranks)), mentions(name + " is F8_E4M3 in the source"));
+  ranks[0].push_back(all_of({name + "_scale_inv", {1, 1}}));
+  CHECK_THAT(sync_to("vllm:tp=2", config, Side(ranks)), mentions("no place for it: " + name + "_scale_inv"));
+}
+
+TEST_CASE("MTP layers: an engine without a draft model refuses them by name") {
+  const std::string config = config_of("deepseek_v3", R"({"num_nextn_predict_layers":1})");
+  Ranks ranks = Side(layout_of("hf", config)).ranks;
+  CHECK(sync_to("vllm:tp=2", config, Side(ranks)) == "right");
+  ranks[0].push_back(all_of({"model.layers.3.eh_proj.weight", {16, 32}}));
+  CHECK_THAT(sync_to("vllm:tp=2", config, Side(ranks)), mentions("no place for it: model.layers.3.eh_proj.weight"));
+}
+
 }  // namespace
 }  // namespace reshard::test

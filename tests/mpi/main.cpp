@@ -58,11 +58,12 @@ std::vector<Job> jobs() {
 
 std::vector<std::string> run_each(const Job& /*job*/, const Body& body) {
   bool met = false;
+  const auto meet = [] { MPI_Barrier(MPI_COMM_WORLD); };
   const auto meet_once = [&] {
-    if (!std::exchange(met, true)) MPI_Barrier(MPI_COMM_WORLD);
+    if (!std::exchange(met, true)) meet();
   };
   const ProcessGroup group = mpi_group(MPI_COMM_WORLD);
-  const std::string own = outcome_of([&] { return body({group, process, meet_once}); });
+  const std::string own = outcome_of([&] { return body({group, process, meet_once, meet}); });
   meet_once();
   std::vector<std::string> outcomes(processes);
   for (int from = 0; from < processes; ++from) outcomes[from] = broadcast(own, from);

@@ -42,7 +42,15 @@ struct World {
 
 class FakeTransport final : public Transport {
  public:
-  FakeTransport(World& world, int process) : world_(world), process_(process) {}
+  FakeTransport(World& world, int process, std::shared_ptr<const void> ring)
+      : world_(world), process_(process), ring_(std::move(ring)) {}
+
+  ~FakeTransport() override {
+    for (int peer = 0; peer < world_.processes; ++peer) {
+      const auto& buckets = world_.link(process_, peer).buckets;
+      if (buckets.taken < buckets.put) world_.rings[process_] = ring_;
+    }
+  }
 
   void send(int peer, int slot, std::span<const std::byte> bucket) override {
     Link& link = world_.link(process_, peer);
@@ -72,6 +80,7 @@ class FakeTransport final : public Transport {
  private:
   World& world_;
   int process_;
+  std::shared_ptr<const void> ring_;
 };
 
 class FakeControlPlane final : public ControlPlane {
@@ -101,8 +110,7 @@ class FakeControlPlane final : public ControlPlane {
   }
 
   std::unique_ptr<Transport> open_network(const NetworkNeeds& needs) override {
-    world_->rings[process_] = needs.ring;
-    return std::make_unique<FakeTransport>(*world_, process_);
+    return std::make_unique<FakeTransport>(*world_, process_, needs.ring);
   }
 
  private:

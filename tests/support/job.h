@@ -27,6 +27,8 @@ struct Process {
   int number = 0;
   /// Does not return until all other processes have ended. Only the first call waits.
   std::function<void()> freeze;
+  /// Returns when all processes have called it.
+  std::function<void()> barrier;
 };
 
 using Body = std::function<std::string(const Process&)>;

@@ -66,6 +66,7 @@ TestSink::TestSink(const Side& side, int rank)
 }
 
 std::span<const Memory> TestSink::begin(Version version) {
+  on_begin();
   next_ = 0;
   return MemorySink::begin(version);
 }

@@ -70,6 +70,7 @@ class TestSink final : public MemorySink {
 
   Shards shards;
   Layout claimed;
+  std::function<void()> on_begin = [] {};
   std::function<void(const TensorGroup&)> on_take = [](const TensorGroup&) {};
   std::function<void()> on_commit = [] {};
 

@@ -1,6 +1,7 @@
 // Jobs whose processes are threads.
 
 #include <atomic>
+#include <barrier>
 #include <thread>
 
 #include "support/fake_network.h"
@@ -20,10 +21,12 @@ std::vector<std::string> run_each(const Job& job, const Body& body) {
   const auto freeze = [&] {
     while (running > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
+  std::barrier barrier(job.processes);
+  const auto meet = [&] { barrier.arrive_and_wait(); };
   std::vector<std::thread> threads(job.processes);
   for (int number = 0; number < job.processes; ++number) {
     threads[number] = std::thread([&, number] {
-      outcomes[number] = outcome_of([&] { return body({groups[number], number, freeze}); });
+      outcomes[number] = outcome_of([&] { return body({groups[number], number, freeze, meet}); });
       --running;
     });
   }
