@@ -10,7 +10,7 @@
 namespace reshard::files {
 
 /// Their Contents::format. Unlike a trainer's, their padding must be zeros.
-constexpr const char* kEngineShardsFormat = "engine shards";
+constexpr const char* kEngineShardsFormat = "engine-shards";
 
 void write_shard_manifest(const std::filesystem::path& folder, const Layout& layout, std::string_view spec);
 

@@ -56,7 +56,7 @@ TEST_CASE("the format is recognised from the contents") {
   CHECK(format("mixtral--dcp-s3") == "dcp");
   CHECK(format("qwen3--megatron-pp3-uneven") == "megatron");
   CHECK(format("qwen2--megatron-dist-tp2") == "megatron-dist");
-  CHECK(format("mixtral--vllm-tp2") == "engine shards");
+  CHECK(format("mixtral--vllm-tp2") == "engine-shards");
 }
 
 TEST_CASE("accelerate's full state dict is read if there are no other weights") {

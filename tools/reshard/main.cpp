@@ -251,6 +251,7 @@ int main(int argc, char** argv) {
     return kBadInput;
   } catch (const std::exception& error) {
     say(error.what());
+    job.reset();  // Waits for the process that removes the unfinished output.
     resume_interruption();
     return kFailed;
   }

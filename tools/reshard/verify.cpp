@@ -110,7 +110,8 @@ void print_agreement(const std::vector<TensorVerdict>& tensors) {
         {tensor->name, fmt::format("{:.3g}", absolute), fmt::format("{:.3g}", relative), fmt::format("{:.3g}", rms)});
   }
   print_table(rows);
-  print_line("same within the tolerance: {} of {} not equal", close.size(), count_of(tensors.size(), "tensor"));
+  print_line("same within the tolerance; not exactly equal: {} of {}", close.size(),
+             count_of(tensors.size(), "tensor"));
 }
 
 void print_disagreement(const Verdict& verdict, const Both<std::filesystem::path>& folders) {
