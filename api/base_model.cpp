@@ -52,8 +52,8 @@ Merged open_like(const std::filesystem::path& folder, files::OpenOptions options
   checkpoint.assets = base.checkpoint().assets;
   std::vector<std::string> names =
       within(folder.string(), [&] { return find_dropped(checkpoint.layout, base.layout()); });
-  if (dropped != Dropped::omit && !names.empty() && files::is_quantised(base.layout()) &&
-      !files::is_quantised(checkpoint.layout)) {
+  if (dropped != Dropped::omit && !names.empty() && base.is_quantised() &&
+      !files::may_be_quantised(checkpoint.layout)) {
     fail("{} is quantised and {} is not, so the two cannot be mixed; choose --dtype and --dropped omit",
          base.inputs().front().string(), folder.string());
   }

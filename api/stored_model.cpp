@@ -72,6 +72,10 @@ std::vector<std::unique_ptr<ShardSource>> StoredModel::sources() const {
   return sources;
 }
 
+bool StoredModel::is_quantised() const {
+  return checkpoint_.config.has("quantization_config") && files::may_be_quantised(layout());
+}
+
 std::vector<std::string> StoredModel::unexpected() const {
   if (!model_) return {};
   std::unordered_set<std::string_view> expected;
@@ -95,7 +99,7 @@ Layout StoredModel::source_layout(const LayoutSpec& spec) const {
 }
 
 Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
-  if (dtype && checkpoint_.config.has("quantization_config") && files::is_quantised(layout())) {
+  if (dtype && is_quantised()) {
     // A cast would round the scales, and leave the weights as they are.
     fail("{} is quantised, so it cannot be cast to {}", inputs_.front().string(), to_string(*dtype));
   }

@@ -25,6 +25,8 @@ class StoredModel {
   [[nodiscard]] std::vector<std::unique_ptr<ShardSource>> sources() const;
 
   [[nodiscard]] bool is_of_known_family() const { return model_.has_value(); }
+  /// Its config says so, and its tensors bear that out.
+  [[nodiscard]] bool is_quantised() const;
   /// The tensors that the config does not call for, such as a value head. None, if the family is unknown.
   [[nodiscard]] std::vector<std::string> unexpected() const;
 

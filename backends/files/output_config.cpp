@@ -29,7 +29,7 @@ Json older_keys(const Json& config) {
 
 }  // namespace
 
-bool is_quantised(const Layout& layout) {
+bool may_be_quantised(const Layout& layout) {
   // Four-bit formats pack their weights into bytes or 32-bit words.
   const auto is_packed = [](DType type) {
     return (size_of(type) == 1 && type != DType::boolean) || type == DType::i32;
@@ -42,7 +42,7 @@ std::string output_config(const Config& config, const Layout& layout, Naming nam
   std::string text = config.text_for(prevailing_type(layout));
   const Json given = parse_json(text);
   Json wanted = given;
-  if (!is_quantised(layout)) wanted.erase("quantization_config");
+  if (!may_be_quantised(layout)) wanted.erase("quantization_config");
   if (naming == Naming::engine) {
     const Json keys = older_keys(given);
     for (const auto& [key, value] : keys.items()) {

@@ -9,8 +9,8 @@
 
 namespace reshard::files {
 
-/// Whether some tensors are quantised weights or their scales.
-[[nodiscard]] bool is_quantised(const Layout& layout);
+/// Whether some tensors look like quantised weights or their scales. So does an attention mask of bytes.
+[[nodiscard]] bool may_be_quantised(const Layout& layout);
 
 /// The text of `config`, made true of the weights of `layout`: it names the type that most of them have, and claims
 /// no quantisation that they lack. An engine's also gets the keys that transformers 5 no longer writes.

@@ -73,6 +73,11 @@ class LikeTest(ProgramTest):
     def test_another_model_is_no_base(self):
         self.assert_refused(MODELS / "llama", "--like", MODELS / "qwen3", mentions="base model")
 
+    def test_a_mask_of_bytes_is_no_sign_of_quantisation(self):
+        base = self.make_model("base", {"w": floats(1), "mask": Tensor("U8", [2], b"\1\0")})
+        self.convert(self.make_model("plain", {"w": floats(1)}), "--like", base, "--dropped", "copy")
+        self.assert_same(read_tensors(self.out), read_tensors(base))
+
     def test_a_quantised_base_lends_neither_its_types_nor_its_scales(self):
         tensors = {"a.weight": Tensor("F8_E4M3", [2], b"\1\2"), "a.weight_scale_inv": floats(0.1)}
         base = self.make_model("base", tensors, {"quantization_config": {"quant_method": "fp8"}})
