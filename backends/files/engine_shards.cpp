@@ -18,7 +18,7 @@ constexpr std::int64_t kMaxManifestBytes = std::int64_t{256} << 20;
 std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout, int rank) {
   std::map<std::string, StoredBuffer> found;
   std::size_t parts = 0;
-  for (; parts == 0 || fs::exists(folder / engine_file_name(rank, parts)); ++parts) {
+  for (; parts == 0 || is_present(folder / engine_file_name(rank, parts)); ++parts) {
     for (StoredBuffer& stored : read_safetensors_file(folder / engine_file_name(rank, parts))) {
       const std::string name = stored.buffer.name;
       if (!found.emplace(name, std::move(stored)).second) fail("{}: rank {} has {} twice", folder.string(), rank, name);

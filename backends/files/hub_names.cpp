@@ -22,13 +22,15 @@ bool is_derived(std::string_view name) {
 
 /// Removes each whole step `wrapper` from a dotted name.
 void remove_step(std::string& name, std::string_view wrapper) {
-  for (std::size_t at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper, at)) {
-    if (at == 0 || name[at - 1] == '.') {
-      name.erase(at, wrapper.size());
-    } else {
-      ++at;
-    }
+  if (!has(name, wrapper)) return;
+  std::string kept;
+  for (std::string_view rest = name; !rest.empty();) {
+    const std::size_t dot = rest.find('.');
+    const std::string_view step = rest.substr(0, dot == std::string_view::npos ? dot : dot + 1);
+    if (step != wrapper) kept += step;
+    rest.remove_prefix(step.size());
   }
+  name = std::move(kept);
 }
 
 /// Strips what torch.compile, FSDP, activation checkpointing, DDP, TRL's value head and PEFT put into a name.
@@ -37,14 +39,17 @@ bool unwrap(std::string& name) {
   for (const char* wrapper : {"_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."}) {
     remove_step(name, wrapper);
   }
+  std::string_view rest = name;
   const auto take = [&](std::string_view prefix) {
-    if (!name.starts_with(prefix)) return false;
-    name.erase(0, prefix.size());
+    if (!rest.starts_with(prefix)) return false;
+    rest.remove_prefix(prefix.size());
     return true;
   };
   while (take("module.") || take("pretrained_model.")) {
   }
-  return take(kPeftPrefix);
+  const bool peft = take(kPeftPrefix);
+  name.erase(0, name.size() - rest.size());
+  return peft;
 }
 
 // We have no table for these, but transformers 5 stacks their experts and changes no other name, as for Qwen3-MoE.

@@ -309,7 +309,11 @@ TEST_CASE("engine shards must agree with their manifest") {
     replace_in(copy / "reshard.json", "BF16", "F16");
     CHECK_THAT(copy.refusal(), mentions("model-rank-0-part-0.safetensors") && mentions("but reshard.json says"));
   }
-  SECTION("which must be of this version") {
+  SECTION("and a link among them must lead somewhere") {
+    fs::create_symlink("model-rank-1-part-1.safetensors", copy / "model-rank-1-part-1.safetensors");
+    CHECK_THAT(copy.refusal(), mentions("cannot open model-rank-1-part-1.safetensors"));
+  }
+  SECTION("and the manifest must be of this version") {
     patch_json(copy / "reshard.json", R"({"version": 99})");
     CHECK_THAT(copy.refusal(), mentions("reshard.json: the layout has format version 99"));
   }

@@ -113,6 +113,13 @@ TEST_CASE("a malformed safetensors header is refused with its tensor") {
   CHECK_THAT(forged.refusal(), mentions("its header would have 100000001 bytes, and the limit is 100000000"));
 }
 
+TEST_CASE("a name of a million wrappers takes no longer than reading it") {
+  const Forged forged;
+  const Whole whole{"U8", {1}, "a"};
+  save_wholes(forged.path(), {{repeated("_orig_mod.module.", 500'000) + "w", whole}});
+  CHECK(differences(assemble(forged.path()), {{"w", whole}}) == "");
+}
+
 TEST_CASE("a view must lie within its storage") {
   const Forged forged;
   const auto with = [&](const std::string& tensor) { return forged.refusal_of(py::dict({{"w", tensor}})); };
