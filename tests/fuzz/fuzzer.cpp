@@ -37,6 +37,15 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
 }
 
 // NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" std::size_t LLVMFuzzerMutate(char* data, std::size_t size, std::size_t max_size);
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" std::size_t LLVMFuzzerCustomMutator(char* data, std::size_t size, std::size_t max_size, unsigned seed) {
+  if (seed % 2 == 0) return LLVMFuzzerMutate(data, size, max_size);
+  return reshard::test::with_extreme_number({data, size}, seed).copy(data, max_size);
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static_cast<void>(specimen->accepts({data, size}));
   return 0;

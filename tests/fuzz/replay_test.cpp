@@ -8,7 +8,18 @@
 namespace reshard::test {
 namespace {
 
-TEST_CASE("a few changed bytes are either accepted or refused") {
+TEST_CASE("the inputs kept from libFuzzer are either accepted or refused") {
+  for (const FuzzTarget& target : fuzz_targets()) {
+    Specimen specimen(target.name);
+    for (const std::filesystem::path& input :
+         std::filesystem::directory_iterator(data("../fuzz/inputs") / target.name)) {
+      CAPTURE(input);
+      CHECK_NOTHROW(specimen.accepts(read_bytes(input)));
+    }
+  }
+}
+
+TEST_CASE("a few changed bytes or numbers are either accepted or refused") {
   for (const FuzzTarget& target : fuzz_targets()) {
     CAPTURE(target.name);
     Specimen specimen(target.name);
@@ -23,6 +34,7 @@ TEST_CASE("a few changed bytes are either accepted or refused") {
       }
       CAPTURE(round);
       refused += specimen.accepts(input) ? 0 : 1;
+      refused += specimen.accepts(with_extreme_number(specimen.seed(), static_cast<std::uint32_t>(random()))) ? 0 : 1;
     }
     CHECK(refused > 0);
   }

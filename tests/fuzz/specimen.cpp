@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <random>
 
 #include "api/stored_model.h"
 #include "backends/files/torch/zip.h"
@@ -59,6 +60,21 @@ void use(const StoredModel& model) {
 }  // namespace
 
 std::span<const FuzzTarget> fuzz_targets() { return kTargets; }
+
+std::string with_extreme_number(std::string input, std::uint32_t seed) {
+  constexpr std::string_view kDigits = "0123456789";
+  constexpr std::array kPowers{0, 1, 2, 12, 16, 20, 24, 28, 31, 32, 47, 48, 62, 63};
+  std::minstd_rand random(seed);
+  const bool pickle = input.starts_with('\x80');
+  // In a pickle, K and one byte are a small integer.
+  const std::size_t at = input.find_first_of(pickle ? "K" : kDigits, random() % (input.size() + 1));
+  if (at == std::string::npos) return input;
+  std::uint64_t bits = std::uint64_t{1} << kPowers[random() % kPowers.size()];
+  bits -= random() % 2;
+  const auto value = static_cast<std::int64_t>(random() % 4 == 0 ? ~bits : bits);
+  if (pickle) return input.replace(at, 2, py::integer(value));
+  return input.replace(at, input.find_first_not_of(kDigits, at) - at, std::to_string(value));
+}
 
 Specimen::Specimen(std::string_view target)
     : target_(find_target(target)), folder_(scratch_.copy(fmt::format("checkpoints/{}", target_.checkpoint))) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -22,6 +23,10 @@ struct FuzzTarget {
 };
 
 [[nodiscard]] std::span<const FuzzTarget> fuzz_targets();
+
+/// Puts a value at the edge of some range in place of one number of a pickle or a text. Changing single bytes seldom
+/// gets such a value past the parser, to the arithmetic behind it.
+[[nodiscard]] std::string with_extreme_number(std::string input, std::uint32_t seed);
 
 /// A copy of a target's checkpoint, to try inputs on.
 class Specimen {
