@@ -1,6 +1,7 @@
 #include "resharder/schedule.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "interface/geometry.h"
 #include "interface/hasher.h"
@@ -23,31 +24,46 @@ class Scheduler {
     step_ = step;
     for (const int row : schedule_.steps[step]) add_buffer(row);
     close_local();
-    for (auto& [path, bucket] : open_) close(bucket);
-    open_.clear();
+    for (Bucket* bucket : std::exchange(open_, {})) close(*bucket);
   }
 
  private:
+  static constexpr int kNoStep = -1;
+
+  /// A trip, with what is the same for every tensor that makes it. A large model has millions of those.
+  struct Repeat : Trip {
+    Bucket* bucket = nullptr;  // The one that is being filled for its path.
+    Strides packed = {};       // Of its box, in a bucket.
+  };
+
   void add_buffer(int index) {
     const BufferRow& row = planner_.target().tables().buffers[index];
     for (int member = 0; member < std::ssize(row.tensors); ++member) {
       const int tensor = planner_.source_tensor(row.tensors[member]);
       if (tensor == kNotCovered) continue;
       const std::span<const int> source_rows = planner_.source().rows_of(tensor);
-      for (const Trip& trip : trips_of(row, member)) add_trip(trip, source_rows[trip.route.source.use], index);
+      for (const Repeat& trip : trips_of(row, member)) add_trip(trip, source_rows[trip.route.source.use], index);
     }
     add_padding(index, row.label.dtype);
   }
 
-  const std::vector<Trip>& trips_of(const BufferRow& row, int member) {
+  const std::vector<Repeat>& trips_of(const BufferRow& row, int member) {
     // A bucket may be packed before there is room for its group, so a rider can only write in place.
     const bool in_place = step_ == 0;
-    const auto [trips, is_new] = trips_.try_emplace({planner_.pattern(row, member), in_place});
-    if (is_new) {
-      std::vector<Route> routes = planner_.routes(row, member, process_);
-      trips->second = in_place ? shared_trips(std::move(routes), process_) : separate_trips(std::move(routes));
+    const auto [entry, is_new] = trips_.try_emplace({planner_.pattern(row, member), in_place});
+    std::vector<Repeat>& repeats = entry->second;
+    if (!is_new) return repeats;
+
+    std::vector<Route> routes = planner_.routes(row, member, process_);
+    for (Route& route : routes) {
+      std::erase_if(route.target_ranks, [&](int rank) { return planner_.hosting().target_process[rank] != process_; });
     }
-    return trips->second;
+    for (Trip& trip : in_place ? shared_trips(std::move(routes), process_) : separate_trips(std::move(routes))) {
+      Bucket& bucket = filling_.try_emplace(trip.route.path, Bucket{{kNoStep, {}}, trip.route.path}).first->second;
+      Strides packed = row_major(shape_of(trip.route.box));
+      repeats.push_back({std::move(trip), &bucket, std::move(packed)});
+    }
+    return repeats;
   }
 
   void add_padding(int row, DType dtype) {
@@ -72,50 +88,46 @@ class Scheduler {
                 *route.source.part, route.box);
   }
 
-  /// Those of the route's targets that are in this process.
-  [[nodiscard]] std::vector<View> targets_of(const Route& route, int row) const {
-    const DType dtype = planner_.target().tables().buffers[row].label.dtype;
-    std::vector<View> targets;
-    for (const int rank : route.target_ranks) {
-      if (planner_.hosting().target_process[rank] != process_) continue;
-      targets.push_back(view(schedule_.targets.number(rank, row), dtype, *route.target, route.box));
-    }
-    return targets;
+  [[nodiscard]] View target_of(const Route& route, int rank, int row) const {
+    return view(schedule_.targets.number(rank, row), planner_.target().tables().buffers[row].label.dtype, *route.target,
+                route.box);
   }
 
-  void add_trip(const Trip& trip, int source_row, int target_row) {
+  void add_trip(const Repeat& trip, int source_row, int row) {
     const Route& route = trip.route;
-    const DType dtype = planner_.target().tables().buffers[target_row].label.dtype;
-    const std::vector<View> targets = targets_of(route, target_row);
+    const DType dtype = planner_.target().tables().buffers[row].label.dtype;
     if (route.path.sender != process_) {
-      return add_to_buckets(route, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-        for (const View& target : targets) append_copies(table, route.box, range, bucket, target);
+      return add_to_buckets(trip, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+        for (const int rank : route.target_ranks)
+          append_copies(table, route.box, range, bucket, target_of(route, rank, row));
       });
     }
 
     const View source = source_of(route, source_row);
-    for (const View& target : targets) add_local(route.box, source, target);
+    for (const int rank : route.target_ranks) add_local(route.box, source, target_of(route, rank, row));
     if (route.path.readers.empty()) return;
-    add_to_buckets(route, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+    add_to_buckets(trip, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
       append_copies(table, route.box, range, source, bucket);
       if (!trip.rider) return;
-      for (const View& target : targets_of(*trip.rider, target_row)) {
-        append_copies(table, trip.rider->box, range, source_of(*trip.rider, source_row), target);
+      const Route& rider = *trip.rider;
+      for (const int rank : rider.target_ranks) {
+        append_copies(table, rider.box, range, source_of(rider, source_row), target_of(rider, rank, row));
       }
     });
   }
 
   /// A box travels row-major, in the target's type, and runs on into the next bucket when one is full.
   template <class Append>
-  void add_to_buckets(const Route& route, DType dtype, Append append) {
-    const auto [entry, is_new] = open_.try_emplace(route.path);
-    Bucket& bucket = entry->second;
-    if (is_new) bucket = {{step_, {}}, route.path};
-    const Strides strides = row_major(shape_of(route.box));
+  void add_to_buckets(const Repeat& trip, DType dtype, Append append) {
+    Bucket& bucket = *trip.bucket;
+    if (std::exchange(bucket.task.step, step_) != step_) {
+      bucket.round = 0;
+      open_.push_back(&bucket);
+    }
     const std::int64_t size = size_of(dtype);
-    for (std::int64_t done = 0, total = element_count(route.box); done < total;) {
+    for (std::int64_t done = 0, total = element_count(trip.route.box); done < total;) {
       const Interval range{done, std::min(total, done + (capacity_ - bucket.bytes) / size)};
-      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, strides});
+      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, trip.packed});
       bucket.bytes = round_up(bucket.bytes + range.size() * size, kAlignment);
       if (bucket.bytes == capacity_) close(bucket);
       done = range.end;
@@ -155,8 +167,9 @@ class Scheduler {
   Schedule& schedule_;
 
   int step_ = 0;
-  std::map<std::pair<Planner::Pattern, bool>, std::vector<Trip>> trips_;
-  std::map<Path, Bucket> open_;
+  std::map<std::pair<Planner::Pattern, bool>, std::vector<Repeat>> trips_;
+  std::map<Path, Bucket> filling_;
+  std::vector<Bucket*> open_;  // Those of them that this step has used.
   std::vector<Copy> local_;
   std::int64_t local_bytes_ = 0;
 };
