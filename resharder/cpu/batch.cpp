@@ -1,6 +1,5 @@
 #include "resharder/cpu/batch.h"
 
-#include "resharder/cpu/kernels.h"
 #include "resharder/cpu/reading.h"
 
 namespace reshard {
@@ -12,7 +11,8 @@ struct FlushOnExit {
 
 }  // namespace
 
-void run_batch(const Batch& batch, std::span<std::byte> scratch) {
+void run_batch(const Batch& batch, std::span<std::byte> scratch, Stores into_bucket) {
+  const Stores elsewhere = batch.bypass_cache ? Stores::streaming : Stores::cached;
   const FlushOnExit flush;
   Prefetcher ahead(batch);
   for (const Copy& copy : batch.copies) {
@@ -20,8 +20,7 @@ void run_batch(const Batch& batch, std::span<std::byte> scratch) {
     if (copy.from.buffer >= 0 && batch.buffers[copy.from.buffer].source != nullptr) {
       read_copy(copy, batch.buffers[copy.from.buffer], to, scratch);
     } else {
-      const bool streaming = batch.bypass_cache && copy.to.buffer != Copy::kBucket;
-      run_copy(copy, batch.address_of(copy.from), to, streaming ? Stores::streaming : Stores::cached, ahead);
+      run_copy(copy, batch.address_of(copy.from), to, copy.to.buffer == Copy::kBucket ? into_bucket : elsewhere, ahead);
     }
   }
 }

@@ -4,11 +4,12 @@
 #include <span>
 
 #include "interface/device.h"
+#include "resharder/cpu/kernels.h"
 
 namespace reshard {
 
 /// Runs `batch` on this thread. Its writes are ordered before the thread's later ones.
 /// `scratch` is for buffers that have no address; see read_copy().
-void run_batch(const Batch& batch, std::span<std::byte> scratch);
+void run_batch(const Batch& batch, std::span<std::byte> scratch, Stores into_bucket = Stores::cached);
 
 }  // namespace reshard

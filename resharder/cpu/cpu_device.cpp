@@ -10,9 +10,18 @@ namespace {
 // Batches follow one another within microseconds, and waking a sleeping thread takes longer than that.
 constexpr Seconds kPollBeforeSleeping = std::chrono::microseconds(200);
 
+std::int64_t bytes_into_bucket(const Batch& batch) {
+  std::int64_t bytes = 0;
+  for (const Copy& copy : batch.copies) {
+    if (copy.to.buffer == Copy::kBucket) bytes += copy.to.column_stride * copy.columns * copy.rows;
+  }
+  return bytes;
+}
+
 }  // namespace
 
-CpuDevice::CpuDevice(int threads) : lanes_(threads), scratch_(Mapping::anonymous(kScratchBytes * threads)) {
+CpuDevice::CpuDevice(int threads)
+    : lanes_(threads), scratch_(Mapping::anonymous(kScratchBytes * threads)), tuners_(threads) {
   try {
     for (int lane = 1; lane < threads; ++lane) workers_.emplace_back([this, lane] { work(lane); });
   } catch (...) {
@@ -74,7 +83,11 @@ std::optional<CpuDevice::Job> CpuDevice::take_job() {
 
 void CpuDevice::run(const Job& job, int lane) noexcept {
   try {
-    run_batch(job.batch, scratch_.bytes().subspan(lane * kScratchBytes, kScratchBytes));
+    PackTuner& tuner = tuners_[lane];
+    const std::int64_t packed = bytes_into_bucket(job.batch);
+    const Clock::time_point start = Clock::now();
+    run_batch(job.batch, scratch_.bytes().subspan(lane * kScratchBytes, kScratchBytes), tuner.stores());
+    if (packed > 0) tuner.record(Seconds(Clock::now() - start).count() / static_cast<double>(packed));
   } catch (...) {
     const std::lock_guard lock(mutex_);
     if (!failure_) failure_ = std::current_exception();

@@ -10,6 +10,7 @@
 
 #include "interface/device.h"
 #include "interface/posix.h"
+#include "resharder/cpu/pack_tuner.h"
 
 namespace reshard {
 
@@ -41,6 +42,7 @@ class CpuDevice final : public Device {
 
   int lanes_;
   Mapping scratch_;
+  std::vector<PackTuner> tuners_;  // One for each lane.
   std::array<std::atomic<bool>, kEvents> running_{};
   std::atomic<bool> failed_ = false;
 

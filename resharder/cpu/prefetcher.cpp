@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace reshard {
 namespace {
 
 constexpr std::uintptr_t kPage = 4096;
-// A page for each stream, and well within the second-level cache.
-constexpr std::int64_t kLeadBytes = 32 << 10;
+// Two copies that share their rows are fetched as one, if the first would not read more than this.
+constexpr std::int64_t kMaxSharedBytes = 32 << 10;
 
 std::int64_t row_bytes(const Copy& copy) { return copy.columns * copy.from.column_stride; }
 
@@ -20,14 +21,24 @@ bool share_rows(const Copy& a, const Copy& b) {
 
 }  // namespace
 
-Prefetcher::Prefetcher(const Batch& batch) : batch_(&batch), copies_(batch.copies) { advance(kLeadBytes); }
+Prefetcher::Style Prefetcher::Style::for_this_cpu() {
+#if defined(__x86_64__)
+  // Intel's own prefetcher stops at the end of each page, and a core needs several under way to fill its queue.
+  if (__builtin_cpu_is("intel")) return {.streams = kMaxStreams, .lead = kMaxStreams * kPage};
+#endif
+  return {.streams = 1, .lead = 2 * kPage, .to_first_level = true};
+}
+
+Prefetcher::Prefetcher(const Batch& batch, const Style& style) : batch_(&batch), style_(style), copies_(batch.copies) {
+  advance(style.lead);
+}
 
 void Prefetcher::refill() {
   std::size_t kept = 0;
   for (const auto [begin, end] : std::span(streams_).first(active_)) {
     if (begin + offset_ < end) streams_[kept++] = {begin + offset_, end};
   }
-  while (kept < kStreams && (rows_.count > 0 || !copies_.empty())) {
+  while (kept < style_.streams && (rows_.count > 0 || !copies_.empty())) {
     if (rows_.count == 0) {
       rows_ = next_rows();
     } else {
@@ -63,10 +74,13 @@ Prefetcher::Rows Prefetcher::next_rows() {
   if (first == nullptr || copy.from.buffer == Copy::kBucket || copy.from.column_stride != size_of(copy.from.dtype))
     return {};
   Rows rows{first, copy.rows, row_bytes(copy), copy.from.row_stride};
-  if (!copies_.empty() && share_rows(copy, copies_.front()) && rows.count * rows.bytes <= kLeadBytes) {
+  if (!copies_.empty() && share_rows(copy, copies_.front()) && rows.count * rows.bytes <= kMaxSharedBytes) {
     rows.first += std::min<std::int64_t>(0, copies_.front().from.offset - copy.from.offset);
     rows.bytes += row_bytes(copies_.front());
     copies_ = copies_.subspan(1);
+    // The first of them touches all the lines of both.
+    const std::int64_t lead = std::max(style_.lead, rows.count * rows.bytes);
+    owed_ += lead - std::exchange(style_.lead, lead);
   }
   if (rows.bytes == rows.stride) return {rows.first, 1, rows.count * rows.bytes};
   return rows;

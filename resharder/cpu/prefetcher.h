@@ -9,16 +9,25 @@
 
 namespace reshard {
 
-/// Draws what a batch will read into the cache, some way ahead of the copying, across rows and copies.
-///
-/// A CPU's own prefetcher stops at the end of each page, and one core needs several pages under way to
-/// saturate its memory. So this takes turns among the next few pages, while the kernels simply go in order.
+/// Draws what a batch will read into the cache, some way ahead of the copying and across rows and copies,
+/// which a CPU's own prefetcher cannot foresee. The kernels simply go in order.
 class Prefetcher {
  public:
+  static constexpr std::size_t kMaxStreams = 8;
+
+  /// How a kind of CPU reads memory fastest.
+  struct Style {
+    std::size_t streams = 1;  ///< Pages that take turns.
+    std::int64_t lead = 0;    ///< In bytes.
+    bool to_first_level = false;
+
+    [[nodiscard]] static Style for_this_cpu();
+  };
+
   /// Fetches nothing.
   Prefetcher() = default;
   /// Fetches the start of `batch`, which must outlive it.
-  explicit Prefetcher(const Batch& batch);
+  explicit Prefetcher(const Batch& batch, const Style& style = Style::for_this_cpu());
 
   /// The copying is about to read `bytes` more.
   void advance(std::size_t bytes) {
@@ -27,7 +36,6 @@ class Prefetcher {
   }
 
  private:
-  static constexpr std::size_t kStreams = 8;
   static constexpr std::int64_t kLine = 64;
   static constexpr std::int64_t kStep = 2 * kLine;  // Memory is read in aligned pairs of lines.
 
@@ -51,8 +59,13 @@ class Prefetcher {
     if (offset_ == shortest_) refill();
     for (const Stream& stream : std::span(streams_).first(active_)) {
       const auto* address = reinterpret_cast<const std::byte*>(stream.begin + offset_);  // NOLINT(*-int-to-ptr)
-      __builtin_prefetch(address, 0, 2);
-      __builtin_prefetch(address + kLine, 0, 2);
+      if (style_.to_first_level) {
+        __builtin_prefetch(address, 0, 3);
+        __builtin_prefetch(address + kLine, 0, 3);
+      } else {
+        __builtin_prefetch(address, 0, 2);
+        __builtin_prefetch(address + kLine, 0, 2);
+      }
     }
     offset_ += kStep;
     owed_ -= static_cast<std::int64_t>(active_) * kStep;
@@ -64,9 +77,10 @@ class Prefetcher {
   [[nodiscard]] Rows next_rows();
 
   const Batch* batch_ = nullptr;
+  Style style_;
   std::span<const Copy> copies_;
   Rows rows_;
-  std::array<Stream, kStreams> streams_;
+  std::array<Stream, kMaxStreams> streams_;
   std::size_t active_ = 0;
   std::uintptr_t offset_ = 0;    // How far every stream has come,
   std::uintptr_t shortest_ = 0;  // and where the first will end.

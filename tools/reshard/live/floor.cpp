@@ -22,7 +22,7 @@ Floor::Floor(std::int64_t bytes, DType from, DType to, int threads)
 }
 
 std::vector<Floor::Method> Floor::methods() const {
-  std::vector methods{Method::streaming_stores, Method::cached_stores};
+  std::vector methods{Method::cached_stores, Method::streaming_stores, Method::prefetching_and_streaming};
   if (from_ == to_) methods.push_back(Method::memcpy);
   return methods;
 }
@@ -49,9 +49,14 @@ void Floor::copy(Method method, std::int64_t begin, std::int64_t end) const {
            {.column_stride = size_of(to_), .buffer = 1, .dtype = to_}};
   for (; begin < end; begin += run.columns) {
     run.columns = static_cast<std::int32_t>(std::min(end - begin, kMaxColumns));
-    const std::array buffers{Location{from(begin)}, Location{to(begin)}};
-    run_batch({.copies = {&run, 1}, .buffers = buffers, .bypass_cache = method == Method::streaming_stores}, {});
+    if (method == Method::prefetching_and_streaming) {
+      const std::array buffers{Location{from(begin)}, Location{to(begin)}};
+      run_batch({.copies = {&run, 1}, .buffers = buffers, .bypass_cache = true}, {});
+    } else {
+      run_copy(run, from(begin), to(begin), method == Method::streaming_stores ? Stores::streaming : Stores::cached);
+    }
   }
+  flush_streaming_stores();
 }
 
 }  // namespace reshard::cli

@@ -12,7 +12,7 @@ namespace reshard::cli {
 /// The least that an update could cost: a plain copy or cast from one unbroken block to another.
 class Floor {
  public:
-  enum class Method { memcpy, streaming_stores, cached_stores };
+  enum class Method { memcpy, cached_stores, streaming_stores, prefetching_and_streaming };
 
   /// Copies to `bytes` bytes of type `to`, on `threads` threads.
   Floor(std::int64_t bytes, DType from, DType to, int threads);
