@@ -17,6 +17,7 @@ target_link_libraries(test_threads PUBLIC test_harness)
 
 # Optimising a test takes far longer than running it.
 set(quick_to_compile -O0)
+set_source_files_properties(support/runner.cpp PROPERTIES COMPILE_OPTIONS ${quick_to_compile})
 
 add_custom_target(thread_tests)
 
