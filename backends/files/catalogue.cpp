@@ -12,7 +12,8 @@ namespace reshard::files {
 Catalogue::Catalogue(int ranks) : places_(ranks) {}
 
 void Catalogue::add(int rank, StoredBuffer stored) {
-  auto& [buffer, place, refusal] = stored;
+  Buffer& buffer = stored.buffer;
+  Place& place = stored.place;
   place.file->require(place.offset, buffer.bytes());
   const int number = row_for(rank, buffer);
   Row& row = rows_[number];

@@ -164,11 +164,11 @@ TEST_CASE("without args, Megatron's folders are read only if something else says
   write_bytes(experts / "iter_0000001/run_config.yaml",
               "model:\n  tensor_model_parallel_size: 2\n  expert_model_parallel_size: 2\n"
               "  expert_tensor_parallel_size: 1\n");
-  CHECK(differences(assemble(experts.folder()), load_wholes(data("models/mixtral"))) == "");
+  CHECK(differences(assemble(experts.folder()), load_wholes(data("models/mixtral"))) == kSame);
 
   const Copy dense("qwen3--megatron-pp3-uneven");
   remove_args(dense);
-  CHECK(differences(assemble(dense.folder()), load_wholes(data("models/qwen3"))) == "");
+  CHECK(differences(assemble(dense.folder()), load_wholes(data("models/qwen3"))) == kSame);
 }
 
 TEST_CASE("settings that change what Megatron's weights mean are refused") {
@@ -180,7 +180,7 @@ TEST_CASE("settings that change what Megatron's weights mean are refused") {
   SECTION("in run_config.yaml, if there are no args") {
     const Copy copy("qwen2--megatron-dist-tp2");
     replace_in(copy / "iter_0000001/.metadata", "common_state/", "unread_state/");
-    CHECK(differences(assemble(copy.folder()), load_wholes(data("models/qwen2"))) == "");
+    CHECK(differences(assemble(copy.folder()), load_wholes(data("models/qwen2"))) == kSame);
     const fs::path settings = copy / "iter_0000001/run_config.yaml";
     replace_in(settings, "rotary_interleaved: false", "rotary_interleaved: true");
     CHECK_THAT(copy.refusal(), mentions("run_config.yaml sets rotary_interleaved"));

@@ -89,7 +89,7 @@ TEST_CASE("a malformed safetensors header is refused with its tensor") {
   const Forged forged;
   const auto with = [&](const std::string& header) {
     write_bytes(forged / "model.safetensors", little_endian(header.size(), 8) + header + "abcd");
-    const std::string message = forged.refusal();
+    std::string message = forged.refusal();
     CHECK_THAT(message, mentions("model.safetensors"));
     return message;
   };
@@ -117,7 +117,7 @@ TEST_CASE("a name of a million wrappers takes no longer than reading it") {
   const Forged forged;
   const Whole whole{"U8", {1}, "a"};
   save_wholes(forged.path(), {{repeated("_orig_mod.module.", 500'000) + "w", whole}});
-  CHECK(differences(assemble(forged.path()), {{"w", whole}}) == "");
+  CHECK(differences(assemble(forged.path()), {{"w", whole}}) == kSame);
 }
 
 TEST_CASE("a view must lie within its storage") {
@@ -156,7 +156,7 @@ TEST_CASE("a state dict must hold tensors under names of their own") {
 TEST_CASE("a damaged pickle is refused") {
   const Forged forged;
   const auto with = [&](const std::string& opcodes) {
-    const std::string message = forged.refusal_of(opcodes);
+    std::string message = forged.refusal_of(opcodes);
     CHECK_THAT(message, mentions("pytorch_model.bin: "));
     return message;
   };
@@ -257,7 +257,7 @@ TEST_CASE("an optimizer's chunks are not read") {
   dcp.add("weight", 3, 0, {"data/0", "abc"});
   dcp.add(GENERATE("optimizer.state.exp_avg.weight", "chained_0.optimizer.weight"), 3, 0, {"data/0", "xyz"}, "gone");
   fs::remove(forged / "gone");
-  CHECK(differences(assemble(forged.path()), {{"weight", {"U8", {3}, "abc"}}}) == "");
+  CHECK(differences(assemble(forged.path()), {{"weight", {"U8", {3}, "abc"}}}) == kSame);
 }
 
 TEST_CASE("tensors and offsets may exceed 4 GiB") {

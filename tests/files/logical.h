@@ -29,8 +29,10 @@ using Wholes = std::map<std::string, Whole>;
 [[nodiscard]] Wholes load_wholes(const std::filesystem::path& folder);
 void save_wholes(const std::filesystem::path& folder, const Wholes& wholes);
 
-/// The names of the tensors that only one side has, or that differ. Empty if there are none.
+/// The names of the tensors that only one side has, or that differ.
 [[nodiscard]] std::string differences(const Wholes& got, const Wholes& wanted);
+/// Unlike a check of empty(), a comparison with this prints the names when it fails.
+constexpr const char* kSame = "";
 
 /// Applies a JSON merge patch, in which null removes a key.
 void patch_json(const std::filesystem::path& path, std::string_view patch);

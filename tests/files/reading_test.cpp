@@ -35,7 +35,7 @@ TEST_CASE("every saved checkpoint holds its model, bit for bit") {
     const std::string name = folder.filename();
     if (name.ends_with("-partial") || name.ends_with("-legacy")) continue;  // These are to be refused.
     CAPTURE(name);
-    CHECK(differences(assemble(folder), original(name.substr(0, name.find("--")))) == "");
+    CHECK(differences(assemble(folder), original(name.substr(0, name.find("--")))) == kSame);
     ++count;
   }
   CHECK(count >= 30);
@@ -44,7 +44,7 @@ TEST_CASE("every saved checkpoint holds its model, bit for bit") {
 TEST_CASE("every model reads from its own safetensors") {
   for (const fs::path& folder : fs::directory_iterator(data("models"))) {
     CAPTURE(folder);
-    CHECK(differences(assemble(folder), load_wholes(folder)) == "");
+    CHECK(differences(assemble(folder), load_wholes(folder)) == kSame);
   }
 }
 
@@ -63,34 +63,34 @@ TEST_CASE("accelerate's full state dict is read if there are no other weights") 
   const Scratch scratch;
   const fs::path folder = scratch.copy("checkpoints/gpt2--bin");
   write_bytes(folder / "pytorch_model_fsdp.bin", "not an archive");
-  CHECK(differences(assemble(folder), original("gpt2")) == "");
+  CHECK(differences(assemble(folder), original("gpt2")) == kSame);
   fs::rename(folder / "pytorch_model.bin", folder / "pytorch_model_fsdp.bin");
-  CHECK(differences(assemble(folder), original("gpt2")) == "");
+  CHECK(differences(assemble(folder), original("gpt2")) == kSame);
 }
 
 TEST_CASE("a verl run reads from its root, its step or its actor") {
   const Scratch run;
   move_to(run.copy("checkpoints/mixtral--fsdp2-s3"), run / "global_step_20/actor");
   move_to(run.copy("checkpoints/gpt2--fsdp2-s2-r2"), run / "global_step_20/critic");
-  CHECK(differences(assemble(run.path()), original("mixtral")) == "");
+  CHECK(differences(assemble(run.path()), original("mixtral")) == kSame);
 
   // A later save that was interrupted.
   fs::create_directories(run / "global_step_30/actor");
   CHECK_THAT(refusal(run.path()), mentions("name one of its steps: global_step_20, global_step_30"));
   write_bytes(run / "latest_checkpointed_iteration.txt", "20");
   for (const char* part : {"", "global_step_20", "global_step_20/actor", "global_step_20/actor/"}) {
-    CHECK(differences(assemble(run / part), original("mixtral")) == "");
+    CHECK(differences(assemble(run / part), original("mixtral")) == kSame);
   }
-  CHECK(differences(assemble(run / "global_step_20/critic"), original("gpt2")) == "");
+  CHECK(differences(assemble(run / "global_step_20/critic"), original("gpt2")) == kSame);
 }
 
 TEST_CASE("a Megatron run reads from its root or its step") {
   const Scratch scratch;
   const fs::path run = scratch.copy("checkpoints/qwen2--megatron-dist-tp2");
-  CHECK(differences(assemble(run / "iter_0000001"), original("qwen2")) == "");
+  CHECK(differences(assemble(run / "iter_0000001"), original("qwen2")) == kSame);
   fs::rename(run / "iter_0000001", run / "release");
   write_bytes(run / "latest_checkpointed_iteration.txt", "release\n");
-  CHECK(differences(assemble(run), original("qwen2")) == "");
+  CHECK(differences(assemble(run), original("qwen2")) == kSame);
 }
 
 TEST_CASE("the tracker may have been written by hand") {
@@ -122,11 +122,11 @@ TEST_CASE("the links of the hub's cache are followed") {
   for (const fs::path& blob : fs::directory_iterator(cache / "blobs")) {
     fs::create_symlink("../../blobs" / blob.filename(), snapshot / blob.filename());
   }
-  CHECK(differences(assemble(snapshot), original("mixtral")) == "");
+  CHECK(differences(assemble(snapshot), original("mixtral")) == kSame);
 
   fs::create_directory(cache / "refs");
   write_bytes(cache / "refs/main", "abc123");
-  CHECK(differences(assemble(cache.path()), original("mixtral")) == "");
+  CHECK(differences(assemble(cache.path()), original("mixtral")) == kSame);
   write_bytes(cache / "refs/main", "../blobs");
   CHECK_THAT(refusal(cache.path()), mentions("refs/main names the file '../blobs', which is not inside"));
 
@@ -141,7 +141,7 @@ TEST_CASE("a trainer's files win over whole tensors beside them, and its optimiz
   save_wholes(folder, {{"stale", kOneFloat}});
   write_bytes(folder / "optim_world_size_3_rank_0.pt", "not an archive");
   write_bytes(folder / "extra_state_world_size_3_rank_0.pt", "not an archive");
-  CHECK(differences(assemble(folder), original("mixtral")) == "");
+  CHECK(differences(assemble(folder), original("mixtral")) == kSame);
 }
 
 TEST_CASE("wrappers come off the names, and derived buffers are dropped") {
@@ -152,7 +152,7 @@ TEST_CASE("wrappers come off the names, and derived buffers are dropped") {
                               original("llama"));
   wholes["model.layers.0.self_attn.rotary_emb.inv_freq"] = kOneFloat;
   save_wholes(folder, wholes);
-  CHECK(differences(assemble(folder), original("llama")) == "");
+  CHECK(differences(assemble(folder), original("llama")) == kSame);
 }
 
 TEST_CASE("stacked experts are cut apart only where their names on the hub are known") {
@@ -162,13 +162,13 @@ TEST_CASE("stacked experts are cut apart only where their names on the hub are k
                        {experts + "down_proj", {"U8", {2, 3, 1}, "dddDDD"}}};
   save_wholes(scratch.path(), stacked);
   write_bytes(scratch / "config.json", R"({"model_type": "gpt_oss", "num_local_experts": 2})");
-  CHECK(differences(assemble(scratch.path()), stacked) == "");
+  CHECK(differences(assemble(scratch.path()), stacked) == kSame);
 
   write_bytes(scratch / "config.json", R"({"model_type": "olmoe", "num_experts": 2})");
   const Wholes apart{{"0.gate_proj.weight", {"U8", {1, 3}, "ggg"}}, {"1.gate_proj.weight", {"U8", {1, 3}, "GGG"}},
                      {"0.up_proj.weight", {"U8", {1, 3}, "uuu"}},   {"1.up_proj.weight", {"U8", {1, 3}, "UUU"}},
                      {"0.down_proj.weight", {"U8", {3, 1}, "ddd"}}, {"1.down_proj.weight", {"U8", {3, 1}, "DDD"}}};
-  CHECK(differences(assemble(scratch.path()), with_prefix(experts, apart)) == "");
+  CHECK(differences(assemble(scratch.path()), with_prefix(experts, apart)) == kSame);
 
   write_bytes(scratch / "config.json", R"({"model_type": "minimax", "num_local_experts": 2})");
   CHECK(assemble(scratch.path()).at("model.layers.0.block_sparse_moe.experts.1.w3.weight").bytes == "UUU");
@@ -182,17 +182,17 @@ TEST_CASE("a tied head comes out once, as the embedding") {
 
   SECTION("when it is stored twice") {
     save_wholes(folder, wholes);
-    CHECK(differences(assemble(folder), original("qwen2")) == "");
+    CHECK(differences(assemble(folder), original("qwen2")) == kSame);
   }
   SECTION("when only the head is stored") {
     wholes.erase("model.embed_tokens.weight");
     save_wholes(folder, wholes);
-    CHECK(differences(assemble(folder), original("qwen2")) == "");
+    CHECK(differences(assemble(folder), original("qwen2")) == kSame);
   }
   SECTION("unless the config unties it") {
     save_wholes(folder, wholes);
     patch_json(folder / "config.json", R"({"tie_word_embeddings": false})");
-    CHECK(differences(assemble(folder), wholes) == "");
+    CHECK(differences(assemble(folder), wholes) == kSame);
   }
   SECTION("and one that training changed is refused") {
     head.bytes.back() ^= 1;
@@ -210,10 +210,10 @@ TEST_CASE("what lies beside the model is kept, excluded or renamed") {
     wholes[name] = kOneFloat;
   }
   save_wholes(folder, wholes);
-  CHECK(differences(assemble(folder), wholes) == "");
+  CHECK(differences(assemble(folder), wholes) == kSame);
 
   const files::OpenOptions bare{.exclude = {"v_head.*", "*_scale_inv", "model.layers.9.*"}};
-  CHECK(differences(assemble(folder, bare), original("llama")) == "");
+  CHECK(differences(assemble(folder, bare), original("llama")) == kSame);
   CHECK(files::Checkpoint::open(folder, bare).excluded.size() == 4);
   CHECK(differences(assemble(folder, {.rename = {{"v_head.summary.", "score."}}}), wholes) ==
         "score.weight v_head.summary.weight ");
@@ -226,7 +226,7 @@ TEST_CASE("what lies beside the model is kept, excluded or renamed") {
 TEST_CASE("a tensor that cannot be read is refused unless it is excluded") {
   const fs::path folder = checkpoint("gpt2--fsdp2-s2-partial");
   CHECK_THAT(refusal(folder), mentions("model_world_size_2_rank_0.pt: unreduced: it has the placement Partial"));
-  CHECK(differences(assemble(folder, {.exclude = {"unreduced"}}), original("gpt2")) == "");
+  CHECK(differences(assemble(folder, {.exclude = {"unreduced"}}), original("gpt2")) == kSame);
 }
 
 TEST_CASE("a model with a LoRA adapter is never read as the bare base") {
@@ -241,7 +241,7 @@ TEST_CASE("a model with a LoRA adapter is never read as the bare base") {
   wholes[query + "lora_A.default.weight"] = kOneFloat;
   save_wholes(folder, with_prefix("base_model.model.", wholes));
   CHECK_THAT(refusal(folder), mentions("lora_A.default.weight: it belongs to a PEFT adapter"));
-  CHECK(differences(assemble(folder, {.exclude = {"*.lora_*"}}), original("llama")) == "");
+  CHECK(differences(assemble(folder, {.exclude = {"*.lora_*"}}), original("llama")) == kSame);
 }
 
 TEST_CASE("a config reads the same however it was saved") {
@@ -261,7 +261,7 @@ TEST_CASE("a config reads the same however it was saved") {
   }
   SECTION("with what Python writes for infinity") { replace_in(config, "1000000.0", "Infinity"); }
 
-  CHECK(differences(assemble(folder), original("mixtral")) == "");
+  CHECK(differences(assemble(folder), original("mixtral")) == kSame);
   CHECK(Config::read(config).dtype() == DType::bf16);
   CHECK(Config::read(config).text_for(DType::bf16).starts_with('{'));
 }
@@ -271,7 +271,7 @@ TEST_CASE("a config that is named replaces the checkpoint's own") {
   const fs::path folder = scratch.copy("checkpoints/mixtral--dcp-s3");
   fs::remove(folder / "config.json");
   CHECK_THAT(refusal(folder), mentions("has no config.json; name one with --config"));
-  CHECK(differences(assemble(folder, {.config = data("models/mixtral/config.json")}), original("mixtral")) == "");
+  CHECK(differences(assemble(folder, {.config = data("models/mixtral/config.json")}), original("mixtral")) == kSame);
 }
 
 TEST_CASE("a config's text changes only in its types") {
