@@ -25,6 +25,7 @@ std::vector<std::string> find_dropped(const Layout& trained, const Layout& base)
     }
   }
   std::vector<std::string> names;
+  names.reserve(unseen.size());
   for (const auto& [name, shape] : unseen) names.emplace_back(name);
   return names;
 }

@@ -33,6 +33,7 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
 
   Output output(destination, model, spec, target);
   std::vector<std::unique_ptr<Sink>> sinks;
+  sinks.reserve(target.ranks());
   for (int rank = 0; rank < target.ranks(); ++rank) {
     sinks.push_back(
         std::make_unique<files::FileSink>(slabs, rank, files::RankWriter(output.draft(), target, rank, naming), count));

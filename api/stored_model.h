@@ -51,6 +51,7 @@ class StoredModel {
 template <class Endpoint>
 [[nodiscard]] std::vector<Endpoint*> pointers_to(const std::vector<std::unique_ptr<Endpoint>>& owned) {
   std::vector<Endpoint*> pointers;
+  pointers.reserve(owned.size());
   for (const std::unique_ptr<Endpoint>& endpoint : owned) pointers.push_back(endpoint.get());
   return pointers;
 }

@@ -120,7 +120,8 @@ void print_disagreement(const Verdict& verdict, const Both<std::filesystem::path
     if (!tensor.agrees()) faults.push_back(&tensor);
   }
   // A real fault must not be lost among hundreds of casts.
-  const auto casts = std::ranges::stable_partition(faults, [](const auto* tensor) { return !tensor->rounded; });
+  std::ranges::stable_sort(faults, {}, &TensorVerdict::rounded);
+  const auto casts = std::ranges::count(faults, true, &TensorVerdict::rounded);
   for (const TensorVerdict* tensor : std::span(faults).first(std::min(faults.size(), kTensorsShown))) {
     print_fault(*tensor, folders);
   }
@@ -130,8 +131,7 @@ void print_disagreement(const Verdict& verdict, const Both<std::filesystem::path
   }
 
   std::string summary = fmt::format("different: {} of {}", faults.size(), count_of(verdict.tensors.size(), "tensor"));
-  if (!casts.empty())
-    summary += fmt::format(", {} of them only by a cast; --rtol and --atol allow for that", casts.size());
+  if (casts > 0) summary += fmt::format(", {} of them only by a cast; --rtol and --atol allow for that", casts);
   if (!verdict.padding.empty()) summary += ", and the padding of " + count_of(verdict.padding.size(), "buffer");
   print_line("{}", summary);
 }

@@ -25,7 +25,7 @@ class Job {
   [[nodiscard]] const ProcessGroup& group() const { return group_; }
 
  private:
-  Seconds timeout_;
+  [[maybe_unused]] Seconds timeout_;
   ProcessGroup group_ = ProcessGroup::alone();
 };
 

@@ -14,6 +14,7 @@ constexpr std::int64_t kWriteStepBytes = std::int64_t{8} << 20;
 std::vector<HeldRank> lay_out(const StoredModel& model, const Layout& layout, const std::vector<int>& ranks) {
   std::vector<HeldRank> held;
   std::vector<std::unique_ptr<Sink>> sinks;
+  sinks.reserve(ranks.size());
   for (const int rank : ranks) sinks.push_back(held.emplace_back(layout, rank).as_sink());
   load(model, pointers_to(sinks));
   for (const HeldRank& rank : held) rank.fill_padding_with_noise();
