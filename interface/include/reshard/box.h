@@ -12,7 +12,7 @@ struct Interval {
   std::int64_t end = 0;
 
   [[nodiscard]] std::int64_t size() const { return end - begin; }
-  auto operator<=>(const Interval&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
+  auto operator<=>(const Interval&) const = default;
 };
 
 /// One interval per axis, outermost first. With no axes it is a scalar: one element.
