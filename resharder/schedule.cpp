@@ -1,6 +1,7 @@
 #include "resharder/schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "interface/geometry.h"
@@ -13,6 +14,13 @@ namespace {
 
 // Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
 constexpr std::int64_t kLocalTaskBytes = std::int64_t{1} << 20;
+
+/// A row's tail, whole rows, and a row's head. Any may be empty.
+std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
+  const std::int64_t first = std::min(round_up(range.begin, width), range.end);
+  const std::int64_t last = std::max(range.end / width * width, first);
+  return {{{range.begin, first}, {first, last}, {last, range.end}}};
+}
 
 /// Deals the routes that touch one process into tasks and buckets, a step at a time.
 class Scheduler {
@@ -107,11 +115,17 @@ class Scheduler {
     for (const int rank : route.target_ranks) add_local(route.box, source, target_of(route, rank, row));
     if (route.path.readers.empty()) return;
     add_to_buckets(trip, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-      append_copies(table, route.box, range, source, bucket);
-      if (!trip.rider) return;
+      if (!trip.rider) return append_copies(table, route.box, range, source, bucket);
+      // A device can pair two copies of the same rows if the left one comes just before the right one.
       const Route& rider = *trip.rider;
-      for (const int rank : rider.target_ranks) {
-        append_copies(table, rider.box, range, source_of(rider, source_row), target_of(rider, rank, row));
+      const bool sent_is_left = route.box[1].begin < rider.box[1].begin;
+      for (const Interval part : split_at_rows(range, route.box[1].size())) {
+        if (part.size() == 0) continue;
+        if (sent_is_left) append_copies(table, route.box, part, source, bucket);
+        for (const int rank : rider.target_ranks) {
+          append_copies(table, rider.box, part, source_of(rider, source_row), target_of(rider, rank, row));
+        }
+        if (!sent_is_left) append_copies(table, route.box, part, source, bucket);
       }
     });
   }

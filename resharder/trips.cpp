@@ -5,10 +5,7 @@
 namespace reshard {
 namespace {
 
-// Beyond this, what is fetched past the end of a row is small beside the row.
-constexpr std::int64_t kMaxShortColumns = 1023;
-
-bool has_short_rows(const Route& route) { return route.box.size() == 2 && route.box[1].size() <= kMaxShortColumns; }
+bool is_matrix(const Route& route) { return route.box.size() == 2; }
 
 /// Where in the source a route reads, or would if it were moved `widths` times its width along the rows.
 auto place(const Route& route, int widths = 0) {
@@ -31,14 +28,14 @@ std::vector<Trip> shared_trips(std::vector<Route> routes, int process) {
   std::map<decltype(place(routes[0])), std::size_t> kept;
   for (std::size_t index = 0; index < routes.size(); ++index) {
     const Route& route = routes[index];
-    if (route.path.readers.empty() && has_short_rows(route)) kept.try_emplace(place(route), index);
+    if (route.path.readers.empty() && is_matrix(route)) kept.try_emplace(place(route), index);
   }
 
   std::vector<std::optional<std::size_t>> rider_of(routes.size());
   std::vector<bool> rides(routes.size());
   for (std::size_t index = 0; index < routes.size(); ++index) {
     const Route& route = routes[index];
-    if (route.path.sender != process || route.path.readers.empty() || !has_short_rows(route)) continue;
+    if (route.path.sender != process || route.path.readers.empty() || !is_matrix(route)) continue;
     auto neighbour = kept.find(place(route, -1));
     if (neighbour == kept.end()) neighbour = kept.find(place(route, 1));
     if (neighbour == kept.end()) continue;

@@ -16,8 +16,8 @@ struct Trip {
 /// A trip for each route.
 [[nodiscard]] std::vector<Trip> separate_trips(std::vector<Route> routes);
 
-/// Where `process` keeps one part of some short rows and sends the part beside it, both make one trip.
-/// Apart, each would draw most of the other's bytes from memory too.
+/// Where `process` keeps one part of some rows and sends the part beside it, both make one trip. The source
+/// is then read once and in order; apart, each would draw some of the other's bytes from memory too.
 [[nodiscard]] std::vector<Trip> shared_trips(std::vector<Route> routes, int process);
 
 }  // namespace reshard

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
 #define HWY_BROKEN_EMU128 0
@@ -23,8 +24,41 @@ namespace {
 constexpr std::size_t kBlock = 16 * kLine;
 // Below this, the partial lines at a run's ends cost more than streaming saves.
 constexpr std::size_t kMinStreamedBytes = 1024;
+constexpr std::size_t kHalfLine = kLine / 2;
+// Short rows are gathered so many bytes at a time.
+constexpr std::size_t kStageBytes = 4096;
+
+/// Rows of a source. It is passed by value, since a store of bytes may change anything behind a reference.
+struct Rows {
+  const std::byte* first;
+  std::int64_t count;
+  std::size_t bytes;  // Of each, once converted.
+  std::int64_t stride;
+
+  /// For short rows, which read `input_bytes` each. Prefetches a block at a time, to keep the inner loop bare.
+  template <class Visit>
+  HWY_INLINE void for_each(Prefetcher& ahead, std::size_t input_bytes, Visit visit) const {
+    const std::int64_t per_block = kBlock / bytes;
+    for (std::int64_t row = 0; row < count;) {
+      const std::int64_t end = std::min(count, row + per_block);
+      ahead.advance(input_bytes * (end - row));
+      for (; row < end; ++row) visit(first + row * stride);
+    }
+  }
+};
 
 std::size_t bytes_to_line(const std::byte* address) { return -reinterpret_cast<std::uintptr_t>(address) % kLine; }
+
+/// Short rows of whole half lines that lie end to end in the target. The CPU joins the halves as they are written.
+HWY_INLINE void stream_half_lines(const Rows rows, std::byte* to, Prefetcher& ahead) {
+  const hn::CappedTag<std::uint8_t, kHalfLine> tag;
+  rows.for_each(ahead, rows.bytes, [&](const std::byte* from) HWY_ATTR {
+    for (std::size_t at = 0; at < rows.bytes; at += hn::Lanes(tag), to += hn::Lanes(tag)) {
+      hn::Stream(hn::LoadU(tag, reinterpret_cast<const std::uint8_t*>(from + at)), tag,
+                 reinterpret_cast<std::uint8_t*>(to));
+    }
+  });
+}
 
 template <class Conversion>
 struct Kernel {
@@ -94,23 +128,32 @@ struct Kernel {
     short_run(from + input(head + body), to + head + body, bytes - head - body);
   }
 
+  /// Short rows, through the cache.
+  static HWY_INLINE void short_rows(const Rows rows, std::byte* to, std::int64_t to_stride, Prefetcher& ahead) {
+    std::int64_t offset = 0;
+    rows.for_each(ahead, input(rows.bytes), [&](const std::byte* from) HWY_ATTR {
+      short_run(from, to + offset, rows.bytes);
+      offset += to_stride;
+    });
+  }
+
   /// Short rows that lie end to end in the target: gathers them in the cache, then streams whole lines.
-  static void gather_rows(const Copy& copy, const std::byte* from, std::byte* to, std::size_t row_bytes,
-                          Prefetcher& ahead) {
-    alignas(kLine) std::array<std::byte, 2 * kMinStreamedBytes + kLine> stage;
+  static void gather_rows(const Rows rows, std::byte* to, Prefetcher& ahead) {
+    alignas(kLine) std::array<std::byte, kStageBytes + kLine> stage;
+    const std::int64_t per_stage = kStageBytes / rows.bytes;
     // The stage is kept in step with the target's lines. Its first `skipped` bytes are not ours to write.
     std::size_t skipped = (kLine - bytes_to_line(to)) % kLine;
     std::size_t filled = skipped;
-    for (std::int32_t row = 0; row < copy.rows; ++row, from += copy.from.row_stride) {
-      ahead.advance(input(row_bytes));
-      short_run(from, stage.data() + filled, row_bytes);
-      filled += row_bytes;
-      if (filled < kMinStreamedBytes) continue;
+    for (std::int64_t row = 0; row < rows.count; row += per_stage) {
+      const Rows some{rows.first + row * rows.stride, std::min(per_stage, rows.count - row), rows.bytes, rows.stride};
+      short_rows(some, stage.data() + filled, some.bytes, ahead);
+      filled += some.count * some.bytes;
       const std::size_t whole = filled / kLine * kLine;
+      if (whole == 0) continue;
       Kernel<Unchanged>::flush(stage.data() + skipped, to, whole - skipped);
       to += whole - skipped;
-      std::memcpy(stage.data(), stage.data() + whole, kLine);
       filled -= whole;
+      if (filled > 0) std::memcpy(stage.data(), stage.data() + whole, kLine);
       skipped = 0;
     }
     Kernel<Unchanged>::flush(stage.data() + skipped, to, filled - skipped);
@@ -124,20 +167,20 @@ struct Kernel {
   }
 
   static void rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
-    const std::size_t row_bytes = copy.columns * copy.to.column_stride;
-    if (stores == Stores::streaming && row_bytes < kMinStreamedBytes && copy.rows * row_bytes >= kMinStreamedBytes &&
-        copy.to.row_stride == static_cast<std::int64_t>(row_bytes)) {
-      return gather_rows(copy, from, to, row_bytes, ahead);
-    }
-    for (std::int64_t row = 0; row < copy.rows; ++row) {
-      const std::byte* source = from + row * copy.from.row_stride;
-      std::byte* target = to + row * copy.to.row_stride;
-      if (row_bytes < kMinStreamedBytes) {
-        ahead.advance(input(row_bytes));
-        short_run(source, target, row_bytes);
-      } else {
-        run(source, target, row_bytes, stores, ahead);
+    const Rows rows{from, copy.rows, static_cast<std::size_t>(copy.columns * copy.to.column_stride),
+                    copy.from.row_stride};
+    if (rows.bytes >= kMinStreamedBytes) {
+      for (std::int64_t row = 0; row < rows.count; ++row) {
+        run(from + row * rows.stride, to + row * copy.to.row_stride, rows.bytes, stores, ahead);
       }
+    } else if (stores == Stores::cached || rows.count * rows.bytes < kMinStreamedBytes ||
+               std::cmp_not_equal(copy.to.row_stride, rows.bytes)) {
+      if (rows.bytes > 0) short_rows(rows, to, copy.to.row_stride, ahead);
+    } else if (std::is_same_v<Conversion, Unchanged> && rows.bytes % kHalfLine == 0 &&
+               bytes_to_line(to) % kHalfLine == 0) {
+      stream_half_lines(rows, to, ahead);
+    } else {
+      gather_rows(rows, to, ahead);
     }
   }
 };

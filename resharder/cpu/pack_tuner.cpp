@@ -5,8 +5,8 @@
 namespace reshard {
 namespace {
 
-// The reader of a streamed bucket has further to go too.
-constexpr double kStreamingHandicap = 1.2;
+// The reader of a streamed bucket has further to go too, and noise should not tip the choice.
+constexpr double kStreamingHandicap = 1.4;
 
 }  // namespace
 

@@ -2,31 +2,30 @@
 
 #include <algorithm>
 #include <limits>
-#include <utility>
 
 namespace reshard {
 namespace {
 
 constexpr std::uintptr_t kPage = 4096;
-// Two copies that share their rows are fetched as one, if the first would not read more than this.
-constexpr std::int64_t kMaxSharedBytes = 32 << 10;
 
 std::int64_t row_bytes(const Copy& copy) { return copy.columns * copy.from.column_stride; }
 
-/// Whether two copies read the two parts of the same rows.
-bool share_rows(const Copy& a, const Copy& b) {
-  return a.rows > 1 && a.rows == b.rows && a.from.buffer == b.from.buffer && a.from.row_stride == b.from.row_stride &&
-         (a.from.offset + row_bytes(a) == b.from.offset || b.from.offset + row_bytes(b) == a.from.offset);
-}
-
 }  // namespace
+
+bool starts_with_pair(std::span<const Copy> copies) {
+  if (copies.size() < 2) return false;
+  const Copy& left = copies[0];
+  const Copy& right = copies[1];
+  return left.from.buffer >= 0 && left.from.buffer == right.from.buffer && left.rows > 1 && left.rows == right.rows &&
+         left.from.row_stride == right.from.row_stride && left.from.offset + row_bytes(left) == right.from.offset;
+}
 
 Prefetcher::Style Prefetcher::Style::for_this_cpu() {
 #if defined(__x86_64__)
   // Intel's own prefetcher stops at the end of each page, and a core needs several under way to fill its queue.
   if (__builtin_cpu_is("intel")) return {.streams = kMaxStreams, .lead = kMaxStreams * kPage};
 #endif
-  return {.streams = 1, .lead = 2 * kPage, .to_first_level = true};
+  return {.streams = 1, .lead = 4 * kPage, .to_first_level = true};
 }
 
 Prefetcher::Prefetcher(const Batch& batch, const Style& style) : batch_(&batch), style_(style), copies_(batch.copies) {
@@ -67,21 +66,15 @@ Prefetcher::Stream Prefetcher::next_page() {
 }
 
 Prefetcher::Rows Prefetcher::next_rows() {
-  const Copy& copy = copies_.front();
-  copies_ = copies_.subspan(1);
+  const std::span<const Copy> taken = copies_.first(starts_with_pair(copies_) ? 2 : 1);
+  copies_ = copies_.subspan(taken.size());
+  const Copy& copy = taken.front();
   const std::byte* first = batch_->address_of(copy.from);
   // A bucket is in a cache already.
   if (first == nullptr || copy.from.buffer == Copy::kBucket || copy.from.column_stride != size_of(copy.from.dtype))
     return {};
-  Rows rows{first, copy.rows, row_bytes(copy), copy.from.row_stride};
-  if (!copies_.empty() && share_rows(copy, copies_.front()) && rows.count * rows.bytes <= kMaxSharedBytes) {
-    rows.first += std::min<std::int64_t>(0, copies_.front().from.offset - copy.from.offset);
-    rows.bytes += row_bytes(copies_.front());
-    copies_ = copies_.subspan(1);
-    // The first of them touches all the lines of both.
-    const std::int64_t lead = std::max(style_.lead, rows.count * rows.bytes);
-    owed_ += lead - std::exchange(style_.lead, lead);
-  }
+  const Rows rows{first, copy.rows, row_bytes(copy) + (taken.size() == 2 ? row_bytes(taken[1]) : 0),
+                  copy.from.row_stride};
   if (rows.bytes == rows.stride) return {rows.first, 1, rows.count * rows.bytes};
   return rows;
 }

@@ -9,6 +9,9 @@
 
 namespace reshard {
 
+/// Whether the first two copies read the left and the right part of the same rows. Those are run together.
+[[nodiscard]] bool starts_with_pair(std::span<const Copy> copies);
+
 /// Draws what a batch will read into the cache, some way ahead of the copying and across rows and copies,
 /// which a CPU's own prefetcher cannot foresee. The kernels simply go in order.
 class Prefetcher {

@@ -1,8 +1,9 @@
 // What is there only for speed must choose well, and change no byte.
 
 #include <algorithm>
-#include <numeric>
 
+#include "interface/posix.h"
+#include "resharder/cpu/batch.h"
 #include "resharder/cpu/pack_tuner.h"
 #include "resharder/trips.h"
 #include "support/catch.h"
@@ -32,34 +33,61 @@ TEST_CASE("the way of writing buckets follows the cheaper one as costs change") 
   CHECK(streamed(tuner, 8.5, 8) < 0.1);
 }
 
-TEST_CASE("a prefetcher takes any batch in its stride, in either style") {
-  std::vector<std::uint8_t> from(200'000);
-  std::iota(from.begin(), from.end(), 0);
-  const std::array buffers{Location{reinterpret_cast<std::byte*>(from.data())}};
-  const auto rows = [](std::int64_t offset, std::int32_t count, std::int32_t bytes, std::int64_t stride) {
-    return Copy{{offset, stride, 1, 0}, {0, bytes, 1, Copy::kBucket}, count, bytes};
-  };
-  const std::vector copies{rows(0, 1, 1, 0),      rows(3, 1, 150'001, 0),  rows(96, 128, 96, 192),
-                           rows(0, 128, 96, 192), rows(5, 30, 4097, 6000), rows(0, 900, 2, 0),
-                           rows(199'999, 1, 1, 0)};
-  const Batch batch{.copies = copies, .buffers = buffers};
+/// Copies of bytes from buffer 0 to the bucket, where each row follows the one before.
+class Packing {
+ public:
+  Packing() {
+    for (std::size_t at = 0; at < from_.size(); ++at) from_[at] = static_cast<std::byte>(at % 251);
+  }
 
-  for (const Prefetcher::Style& style : {Prefetcher::Style{1, 8192, true}, Prefetcher::Style{8, 32768, false}}) {
-    Prefetcher ahead(batch, style);
-    for (const Copy& copy : copies) {
-      std::vector<std::uint8_t> wanted;
-      for (std::int64_t row = 0; row < copy.rows; ++row) {
-        const auto first = from.begin() + copy.from.offset + row * copy.from.row_stride;
-        wanted.insert(wanted.end(), first, first + copy.columns);
-      }
-      std::vector<std::uint8_t> to(wanted.size());
-      run_copy(copy, batch.address_of(copy.from), reinterpret_cast<std::byte*>(to.data()), Stores::streaming, ahead);
-      CHECK(std::ranges::equal(to, wanted));
+  void add(std::int64_t offset, std::int32_t rows, std::int32_t bytes, std::int64_t stride) {
+    copies_.push_back({{offset, stride, 1, 0}, {std::ssize(wanted_), bytes, 1, Copy::kBucket}, rows, bytes});
+    for (std::int64_t row = 0; row < rows; ++row) {
+      std::copy_n(from_.begin() + offset + row * stride, bytes, std::back_inserter(wanted_));
     }
+  }
+
+  /// Whether `run`, given the batch, fills the bucket rightly.
+  template <class Run>
+  bool works(Run run) {
+    const Mapping bucket = Mapping::anonymous(wanted_.size());
+    const std::array buffers{Location{from_.data()}};
+    run(Batch{.copies = copies_, .buffers = buffers, .bucket = bucket.bytes().data()});
+    return std::ranges::equal(bucket.bytes(), wanted_);
+  }
+
+ private:
+  std::vector<std::byte> from_ = std::vector<std::byte>(200'000);
+  std::vector<Copy> copies_;
+  std::vector<std::byte> wanted_;
+};
+
+TEST_CASE("pairs of copies, streaming and prefetching change no byte") {
+  Packing packing;
+  // Half lines, odd short rows, and rows longer than a band; each as a pair.
+  for (const auto [rows, bytes] : {std::array{300, 96}, {701, 33}, {3, 20'001}}) {
+    packing.add(0, rows, bytes, std::int64_t{3} * bytes);
+    packing.add(bytes, rows, bytes, std::int64_t{3} * bytes);
+  }
+  packing.add(3, 1, 150'001, 0);
+  packing.add(5, 30, 4097, 6000);
+  packing.add(0, 900, 2, 0);
+  packing.add(199'999, 1, 1, 0);
+
+  for (const Stores stores : {Stores::cached, Stores::streaming}) {
+    CHECK(packing.works([&](const Batch& batch) { run_batch(batch, {}, stores); }));
+  }
+  for (const Prefetcher::Style& style : {Prefetcher::Style{1, 8192, true}, Prefetcher::Style{8, 32768, false}}) {
+    CHECK(packing.works([&](const Batch& batch) {
+      Prefetcher ahead(batch, style);
+      for (const Copy& copy : batch.copies) {
+        run_copy(copy, batch.address_of(copy.from), batch.address_of(copy.to), Stores::cached, ahead);
+      }
+    }));
   }
 }
 
-TEST_CASE("a kept part of short rows rides with a sent part beside it, once") {
+TEST_CASE("a kept part of some rows rides with a sent part beside it, once") {
   const auto route = [](Interval columns, std::vector<int> readers) {
     return Route{{{0, 8}, columns}, {}, nullptr, {}, {0, std::move(readers)}};
   };
@@ -68,8 +96,8 @@ TEST_CASE("a kept part of short rows rides with a sent part beside it, once") {
   CHECK(trips[0].rider.value().box[1] == Interval{4, 8});
   CHECK_FALSE(trips[1].rider);
 
-  CHECK(shared_trips({route({0, 4096}, {1}), route({4096, 8192}, {})}, 0).size() == 2);  // Long rows.
-  CHECK(shared_trips({route({0, 4}, {1}), route({4, 7}, {})}, 0).size() == 2);           // Another width.
+  CHECK(shared_trips({route({0, 4}, {1}), route({8, 12}, {})}, 0).size() == 2);  // Apart.
+  CHECK(shared_trips({route({0, 4}, {1}), route({4, 7}, {})}, 0).size() == 2);   // Another width.
 }
 
 }  // namespace
