@@ -13,7 +13,7 @@ namespace reshard {
 namespace {
 
 // Raised with any change to what processes say to one another, or to how they derive their schedules.
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 
 // More threads than this add nothing once the memory is saturated.
 constexpr int kMaxDefaultThreads = 8;

@@ -111,6 +111,8 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
     if (!control_.send(0, report, deadline) ||
         !wait_until(deadline, [&] { return control_.try_receive(0, verdict_, deadline); }) || verdict_.empty()) {
       verdict_ = silence("0", terms);
+      // This withdraws the report. If process 0 is only late, it must not go on as though all were well.
+      static_cast<void>(control_.send(0, verdict_, Clock::now() + grace_));
     }
   }
 
@@ -129,8 +131,15 @@ void Agreement::collect(std::string_view terms, Deadline deadline) {
       silent.push_back(peer);
     }
   }
-  if (silent.empty()) return judge(terms);
-  verdict_ = silence(fmt::format("{}", fmt::join(silent, ", ")), terms);
+  if (!silent.empty()) {
+    verdict_ = silence(fmt::format("{}", fmt::join(silent, ", ")), terms);
+    return;
+  }
+  // A peer speaks again before the verdict only to say that it has given up, and that replaces its report.
+  for (int peer = 1; peer < control_.processes(); ++peer) {
+    static_cast<void>(control_.try_receive(peer, reports_[peer], deadline));
+  }
+  judge(terms);
 }
 
 void Agreement::judge(std::string_view terms) {

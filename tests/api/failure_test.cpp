@@ -266,6 +266,23 @@ TEST_CASE("hang on failure: a frozen process is named by all others, and the gro
               "PeerError: the process group was lost to an earlier failure; make a new one", body);
 }
 
+TEST_CASE("failure passed as success: a process that wakes after the others have given up fails too") {
+  FOR_EACH_JOB(job);
+  const int late = GENERATE(0, 1);
+  const bool in_commit = GENERATE(false, true);
+  const Exchange exchange(job);
+  Options options = job.options();
+  options.timeout = Seconds(0.05);
+  const auto body = [&](const Process& process) {
+    Site site(exchange.trainer, exchange.engine, process.group);
+    if (process.number == late) (in_commit ? site.sinks[0].on_commit : site.sinks[0].on_begin) = process.freeze;
+    const std::string outcome = outcome_of([&] { return site.connect(options).update(1), "no failure"; });
+    const bool harmed = in_commit ? site.sinks[0].version().has_value() : !site.untouched();
+    return outcome.substr(0, outcome.find(':')) + (harmed ? ", but it went on" : "");
+  };
+  CHECK(run(job, body) == "PeerError");
+}
+
 TEST_CASE("hang on failure: a process that has gone is named, and the others keep the last version") {
   FOR_EACH_JOB(job);
   const Exchange exchange(job);
