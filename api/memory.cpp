@@ -3,15 +3,40 @@
 #include <reshard/memory.h>
 
 #include "interface/fail.h"
+#include "interface/layout_tables.h"
 
 namespace reshard {
 
+MemorySink::MemorySink(Layout layout, int rank, std::vector<Memory> memory)
+    : layout_(std::move(layout)), rank_(rank), memory_(std::move(memory)) {
+  // A wrong rank is left for Connection, which refuses it on every process.
+  if (rank < 0 || rank >= layout_.ranks()) return;
+  const std::vector<Holding> held = holdings(layout_, rank);
+  for (std::size_t index = 0; index < held.size(); ++index) {
+    const BufferLabel& label = held[index].row->label;
+    if (label.delivery == Delivery::shards) continue;
+    taken_.push_back({index, label.name, static_cast<std::size_t>(held[index].bytes())});
+  }
+}
+
+Memory MemorySink::memory_for(const Taken& buffer) const {
+  const Memory memory = buffer.index < memory_.size() ? memory_[buffer.index] : Memory();
+  const std::size_t bytes = memory.data() == nullptr ? 0 : memory.size();
+  if (bytes != buffer.bytes) {
+    fail("the layout gives {} {} bytes, but its memory has {}", buffer.name, buffer.bytes, bytes);
+  }
+  return memory;
+}
+
+std::span<const Memory> MemorySink::begin(Version /*version*/) {
+  // The update checks only the memory that it writes itself, and take() would find a fault too late.
+  for (const Taken& buffer : taken_) static_cast<void>(memory_for(buffer));
+  return memory_;
+}
+
 void MemorySink::take(const TensorGroup& group) {
   for (const TensorGroup::Entry& entry : group.entries) {
-    const Memory memory = entry.index < memory_.size() ? memory_[entry.index] : Memory();
-    if (memory.size() != entry.bytes.size()) {
-      fail("the layout gives {} {} bytes, but its memory has {}", entry.name, entry.bytes.size(), memory.size());
-    }
+    const Memory memory = memory_for({entry.index, entry.name, entry.bytes.size()});
     std::copy(entry.bytes.begin(), entry.bytes.end(), memory.begin());
   }
 }

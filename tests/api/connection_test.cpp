@@ -64,6 +64,7 @@ TEST_CASE("wrong lists of ranks are refused") {
 TEST_CASE("a sink that asks for groups must take them") {
   struct Forgetful final : MemorySink {
     using MemorySink::MemorySink;
+    std::span<const Memory> begin(Version /*version*/) override { return {}; }
     void take(const TensorGroup& group) override { Sink::take(group); }  // NOLINT(bugprone-parent-virtual-call)
   } sink(one_tensor(Delivery::tensors).layout, 0, {});
   Site site(one_tensor(), one_tensor());

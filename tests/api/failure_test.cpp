@@ -178,8 +178,10 @@ TEST_CASE("a failure before streaming leaves the last version whole") {
     CHECK(exchange.interrupt([](Site& site, Version&) {
       site.sources[0].rebind(1, site.sources[0].shards.memory(1).first(8));
     }) == refused("InputError: process 1: source rank 1: the layout gives b 4000 bytes, but its memory has 8"));
-    CHECK_THAT(exchange.interrupt([](Site& site, Version&) { site.sinks[0].rebind(2, {}); }),
-               mentions("bytes, but its memory has 0; version 1 untouched; right"));
+    for (const Delivery delivery : {Delivery::shards, Delivery::tensors}) {
+      CHECK_THAT(Exchange(job, delivery).interrupt([](Site& site, Version&) { site.sinks[0].rebind(2, {}); }),
+                 mentions("bytes, but its memory has 0; version 1 untouched; right"));
+    }
   }
   SECTION("a source throws") {
     CHECK(exchange.interrupt([](Site& site, Version&) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -33,8 +34,7 @@ class MemorySource : public ShardSource {
 
 class MemorySink : public Sink {
  public:
-  MemorySink(Layout layout, int rank, std::vector<Memory> memory)
-      : layout_(std::move(layout)), rank_(rank), memory_(std::move(memory)) {}
+  MemorySink(Layout layout, int rank, std::vector<Memory> memory);
 
   /// Between updates: the `buffer`-th buffer has moved.
   void rebind(std::size_t buffer, Memory memory) { memory_.at(buffer) = memory; }
@@ -44,16 +44,26 @@ class MemorySink : public Sink {
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] std::span<const Memory> begin(Version /*version*/) override { return memory_; }
+  [[nodiscard]] std::span<const Memory> begin(Version version) override;
   /// Copies each buffer to its memory.
   void take(const TensorGroup& group) override;
   void commit(Version version) override { version_ = version; }
   void abort(Aftermath aftermath) noexcept override;
 
  private:
+  /// A buffer that comes through take().
+  struct Taken {
+    std::size_t index;
+    std::string_view name;
+    std::size_t bytes;
+  };
+
+  [[nodiscard]] Memory memory_for(const Taken& buffer) const;
+
   Layout layout_;
   int rank_;
   std::vector<Memory> memory_;
+  std::vector<Taken> taken_;
   std::optional<Version> version_;
 };
 
