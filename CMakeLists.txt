@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(reshard VERSION 0.1.0 LANGUAGES CXX)
 
 option(RESHARD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(RESHARD_WERROR "Treat warnings as errors" $ENV{RESHARD_WERROR})
+option(RESHARD_WERROR "Treat warnings as errors" OFF)
 option(RESHARD_MPI "Build the MPI transport, if MPI is found" ON)
 set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
