@@ -75,7 +75,9 @@ class Writer {
     require_heads_fit(sizes_, tp_);
     require_divisible(padded_vocabulary(), "rows of the padded vocabulary", "tp", tp_);
     if (ep_ && sizes_.experts == 0) fail("ep={} needs a model with experts", tp_);
-    if (is("qwen3_moe") && tp_ > sizes_.experts) fail("tp={} exceeds the {} experts", tp_, sizes_.experts);
+    const bool routes =
+        std::ranges::any_of(model_.weights(), [](const Weight& w) { return w.slot.role == Role::router; });
+    if (is("qwen3_moe") && routes && tp_ > sizes_.experts) fail("tp={} exceeds the {} experts", tp_, sizes_.experts);
     if (const Weight* bias = model_.find({Role::o, 0, Slot::kNone, true}); bias != nullptr && !is("llama")) {
       fail("vLLM's {} has no place for {}", model_.family().architecture, bias->tensor.name);
     }

@@ -35,7 +35,9 @@ class Expander {
              dimensions_.kv_heads);
       }
     }
-    if (!family.mixture.empty()) {
+    // Qwen3-MoE alone takes 0 experts to mean that every layer is dense.
+    const bool dense = family.model_type == "qwen3_moe" && config.find_count({"num_experts", "num_local_experts"}) == 0;
+    if (!family.mixture.empty() && !dense) {
       dimensions_.experts = config.size({"num_experts", "num_local_experts", "n_routed_experts"});
     }
     if (dimensions_.layers * (3 * dimensions_.experts + 20) > kMaxTensors) {

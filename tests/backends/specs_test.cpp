@@ -72,6 +72,13 @@ TEST_CASE("configs of transformers 4 and 5 give the same layout") {
   CHECK(hf("qwen3", R"({"head_dim":null})") == hf("qwen3", R"({"head_dim":128})"));
 }
 
+TEST_CASE("a Qwen3-MoE whose layers are all dense is cut with no regard for its experts") {
+  const auto engine = [](const std::string& changes) {
+    return layout_of("vllm:tp=8", config_of("qwen3_moe", changes));
+  };
+  CHECK(engine(R"({"num_local_experts":0})") == engine(R"({"decoder_sparse_step":100})"));
+}
+
 TEST_CASE("weights have the type that is asked for, else the config's, else bf16") {
   const auto type = [](const std::string& changes, std::optional<DType> dtype = {}) {
     return layout_of("vllm", config_of("llama", changes), {.dtype = dtype}).buffers(0).front().dtype;
