@@ -46,8 +46,8 @@ class AloneTest(LiveTest):
 
     def test_a_trainers_layout_does_not_drop_a_value_head_unasked(self):
         critic = self.make_variant("critic", "llama", {"v_head.bias": floats(1)})
-        done = self.reshard("sync", critic, "--from", "fsdp2:shard=2", "--to", "vllm", status=BAD_INPUT)
-        self.assertIn("v_head.bias", done.stderr)
+        done = self.reshard("sync", critic, "--from", "fsdp2:shard=2", "--to", "hf", status=BAD_INPUT)
+        self.assertRegex(done.stderr, "as 'fsdp2:shard=2'.*v_head.bias")
 
     def test_what_cannot_be_done_is_refused(self):
         for words, mention in ((("--deliver", "tensors"), "hf"), (("--placement", "separate"), "mpirun")):

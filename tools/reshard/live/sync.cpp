@@ -2,6 +2,7 @@
 
 #include "api/load.h"
 #include "commands.h"
+#include "interface/fail.h"
 #include "interruption.h"
 #include "live/rehearsal.h"
 
@@ -73,7 +74,8 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
     if (live.from.empty()) {
       for (const int rank : ranks) sources.push_back(model->checkpoint().source(rank));
     } else {
-      trainer = lay_out(*model, source, ranks);
+      trainer = within(fmt::format("laying the model out as '{}'", live.from),
+                       [&] { return lay_out(*model, source, ranks); });
       for (const HeldRank& rank : trainer) sources.push_back(rank.as_source());
     }
   });
