@@ -28,7 +28,8 @@ struct Options {
   TransportChoice transport = TransportChoice::automatic;
   /// Threads that copy, the caller's included. The default is this process's share of the cores that it may use.
   std::optional<int> threads = {};
-  /// How long one phase of connecting or updating may keep this process waiting for others.
+  /// How long this process waits for others at the end of a phase of connecting or updating. Streaming is timed
+  /// from its start, so this must be longer than it takes to move the whole model.
   std::chrono::duration<double> timeout = std::chrono::minutes(5);
   /// Update only the logical tensors with these names, and ignore all others on both sides.
   std::optional<std::vector<std::string>> only = {};
@@ -47,7 +48,8 @@ struct Report {
 };
 
 /// One trainer joined to one engine replica. The constructor and update() are collective: every process
-/// of the group calls them, and either all succeed or all throw the same Error.
+/// of the group calls them, and either all succeed or all throw the same Error. Only a lost process or a
+/// missed deadline can break that rule, and then some process throws a PeerError.
 class Connection {
  public:
   /// `sources` and `sinks` are the ranks that this process hosts: any number of each, or none. They must
