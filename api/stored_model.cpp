@@ -15,12 +15,6 @@
 namespace reshard {
 namespace {
 
-/// A classifier or a bare backbone has the family's model_type, but not its tensors.
-bool is_language_model_of_known_family(const Config& config) {
-  const std::string architecture = config.text("architectures");
-  return find_family(config) != nullptr && (architecture.empty() || architecture.ends_with("ForCausalLM"));
-}
-
 using Shapes = std::unordered_map<std::string_view, const Shape*>;
 
 /// Much may lie beside a model's own tensors: a value head, scales, a layer for multi-token prediction.
@@ -31,6 +25,12 @@ bool changes_the_decoder(std::string_view name, const Shapes& stored) {
   return !stored.contains(fmt::format("{}.eh_proj.weight", name.substr(0, name.find('.', kLayers.size()))));
 }
 
+std::int64_t count_mtp_layers(const Model& model, const Shapes& stored) {
+  std::int64_t count = 0;
+  while (stored.contains(fmt::format("model.layers.{}.eh_proj.weight", model.dimensions().layers + count))) ++count;
+  return count;
+}
+
 }  // namespace
 
 StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options)
@@ -38,7 +38,7 @@ StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenO
 
 StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
     : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
-  if (is_language_model_of_known_family(checkpoint_.config)) model_.emplace(checkpoint_.config);
+  if (find_language_model(checkpoint_.config) != nullptr) model_.emplace(checkpoint_.config);
   within(inputs_.front().string(), [&] {
     prove_complete(Catalog(layout()));
     if (model_) check_against_config();
@@ -50,7 +50,11 @@ StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesyst
 void StoredModel::check_against_config() const {
   Shapes shapes;
   for (const Tensor& tensor : layout().tensors()) shapes.emplace(tensor.name, &tensor.shape);
-  for (const Weight& weight : model_->weights()) {
+  // An MTP layer is all there or not at all, whatever the config says.
+  const std::int64_t mtp_layers = count_mtp_layers(*model_, shapes);
+  const std::optional<Model> with_mtp =
+      mtp_layers > 0 ? std::optional(Model(checkpoint_.config, mtp_layers)) : std::nullopt;
+  for (const Weight& weight : (with_mtp ? with_mtp : model_)->weights()) {
     const auto stored = shapes.find(weight.tensor.name);
     if (stored == shapes.end())
       fail("{} is missing, and {} calls for it", weight.tensor.name, checkpoint_.config.origin());
@@ -58,7 +62,7 @@ void StoredModel::check_against_config() const {
       fail("{} has shape {}, but {} calls for {}", weight.tensor.name, to_string(*stored->second),
            checkpoint_.config.origin(), to_string(weight.tensor.shape));
     }
-    shapes.erase(stored);
+    if (weight.slot.layer < model_->dimensions().layers) shapes.erase(stored);
   }
   for (const Tensor& tensor : layout().tensors()) {
     if (!shapes.contains(tensor.name) || !changes_the_decoder(tensor.name, shapes)) continue;

@@ -58,7 +58,13 @@ Key Key::parse(std::string_view text) {
   }
   key.in_layer = take(text, "decoder.layers.");
   if (key.in_layer) key.layer = take_number(text);
-  key.in_expert = key.in_layer && take(text, "mlp.experts.");
+  if (std::string_view rest = text; !key.in_layer && take(rest, "mtp.layers.")) {
+    key.mtp_layer = take_number(rest);
+    // Distributed checkpoints, and releases up to 0.16, have the second name.
+    if (!take(rest, "mtp_model_layer.")) take(rest, "transformer_layer.");
+    if (key.mtp_layer != Slot::kNone) text = rest;
+  }
+  key.in_expert = (key.in_layer || key.mtp_layer != Slot::kNone) && take(text, "mlp.experts.");
   if (key.in_expert) take_expert(text, key);
 
   if (text.find("linear_fc1.") != std::string_view::npos && (text.ends_with("_w") || text.ends_with("_v"))) {

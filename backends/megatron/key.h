@@ -24,6 +24,7 @@ struct Key {
   // These are kNone where the tensor has an axis for them instead. They may count from a rank's first.
   int layer = Slot::kNone;
   int expert = Slot::kNone;
+  int mtp_layer = Slot::kNone;  ///< For "mtp.layers.K.", which is not `in_layer`.
   Form form = Form::plain;
 
   /// Any text is a key, though perhaps not of a parameter that reshard knows.

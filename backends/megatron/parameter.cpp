@@ -40,6 +40,10 @@ const std::vector<Recipe>& recipes() {
       {"linear_fc2", {expert_down}},
       {"mlp.shared_experts.linear_fc1", {shared_gate, shared_up}},
       {"mlp.shared_experts.linear_fc2", {shared_down}},
+      {"enorm", {mtp_embedding_norm}},
+      {"hnorm", {mtp_hidden_norm}},
+      {"eh_proj", {mtp_projection}},
+      {"final_layernorm", {mtp_final_norm}},
   };
   return table;
 }

@@ -59,6 +59,10 @@ std::vector<Family> make_families() {
                    {"mlp.shared_experts.gate_proj", shared_gate},
                    {"mlp.shared_experts.up_proj", shared_up},
                    {"mlp.shared_experts.down_proj", shared_down}},
+       .mtp = {{"enorm", mtp_embedding_norm},
+               {"hnorm", mtp_hidden_norm},
+               {"eh_proj", mtp_projection},
+               {"shared_head.norm", mtp_final_norm}},
        .biases = {{"attention_bias", {q_down, kv_down, o}}}},
   };
 }

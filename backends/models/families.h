@@ -28,6 +28,7 @@ struct Family {
   std::string_view architecture;
   std::vector<Module> attention;
   std::vector<Module> mixture = {};  ///< Replaces the MLP in the layers that have experts.
+  std::vector<Module> mtp = {};      ///< What a layer for multi-token prediction adds, if the family has such layers.
   std::vector<BiasRule> biases = {};
   std::int64_t default_head_size = 0;  ///< 0 means the hidden size over the heads.
 };

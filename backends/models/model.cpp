@@ -23,8 +23,9 @@ bool has_role(std::span<const Module> modules, Role role) {
 /// Spells a family's table out for one config.
 class Expander {
  public:
-  Expander(const Family& family, const Config& config) : family_(family), config_(config) {
+  Expander(const Family& family, const Config& config, std::int64_t mtp_layers) : family_(family), config_(config) {
     dimensions_.layers = config.size({"num_hidden_layers"});
+    dimensions_.mtp_layers = family.mtp.empty() ? 0 : mtp_layers;
     dimensions_.vocabulary = config.size({"vocab_size"});
     dimensions_.heads = config.size({"num_attention_heads"});
     dimensions_.tied_head = config.flag("tie_word_embeddings");
@@ -40,9 +41,10 @@ class Expander {
     if (!family.mixture.empty() && !dense) {
       dimensions_.experts = config.size({"num_experts", "num_local_experts", "n_routed_experts"});
     }
-    if (dimensions_.layers * (3 * dimensions_.experts + 20) > kMaxTensors) {
-      fail("{}: {} layers of {} experts exceed the limit of {} tensors", config.origin(), dimensions_.layers,
-           dimensions_.experts, kMaxTensors);
+    if (const std::int64_t layers = dimensions_.layers + dimensions_.mtp_layers;
+        layers * (3 * dimensions_.experts + 20) > kMaxTensors) {
+      fail("{}: {} layers of {} experts exceed the limit of {} tensors", config.origin(), layers, dimensions_.experts,
+           kMaxTensors);
     }
     for (const BiasRule& rule : family.biases) {
       if (rule.flag == nullptr || config.flag(rule.flag))
@@ -82,6 +84,10 @@ class Expander {
         first = last;
       }
     }
+    if (layer < dimensions_.layers) return;
+    for (const Module& module : family_.mtp) {
+      add_module(fmt::format("model.layers.{}.{}", layer, module.name), {module.role, layer}, weights);
+    }
   }
 
  private:
@@ -116,7 +122,12 @@ class Expander {
       case final_norm:
       case input_norm:
       case post_attention_norm:
+      case mtp_embedding_norm:
+      case mtp_hidden_norm:
+      case mtp_final_norm:
         return {hidden};
+      case mtp_projection:
+        return {hidden, 2 * hidden};
       case q:
         if (latent) return {optional("q_lora_rank") > 0 ? 0 : latent_queries(), hidden};
         return {dimensions_.heads * head_size, hidden};
@@ -180,17 +191,22 @@ const Family* find_family(const Config& config) {
   return family == families().end() ? nullptr : &*family;
 }
 
-Model::Model(const Config& config) : family_(find_family(config)) {
+const Family* find_language_model(const Config& config) {
+  const std::string architecture = config.text("architectures");
+  return architecture.empty() || architecture.ends_with("ForCausalLM") ? find_family(config) : nullptr;
+}
+
+Model::Model(const Config& config, std::int64_t mtp_layers) : family_(find_family(config)) {
   if (family_ == nullptr) {
     std::vector<std::string_view> known;
     for (const Family& family : families()) known.push_back(family.model_type);
     fail("{}: the model_type is '{}', and this needs one of {}", config.origin(), config.text("model_type"),
          fmt::join(known, ", "));
   }
-  Expander expander(*family_, config);
+  Expander expander(*family_, config, mtp_layers);
   dimensions_ = expander.dimensions();
   expander.add_module("model.embed_tokens", {Role::embedding}, weights_);
-  for (int layer = 0; layer < dimensions_.layers; ++layer) {
+  for (int layer = 0; layer < dimensions_.layers + dimensions_.mtp_layers; ++layer) {
     layer_starts_.push_back(weights_.size());
     expander.add_layer(layer, weights_);
   }

@@ -22,6 +22,7 @@ struct Weight {
 /// The sizes that decide how a model can be cut. Those of parts that it lacks are 0.
 struct Dimensions {
   std::int64_t layers = 0;
+  std::int64_t mtp_layers = 0;  ///< For multi-token prediction. They are numbered on from `layers`.
   std::int64_t vocabulary = 0;
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;  ///< 0 under latent attention.
@@ -32,11 +33,15 @@ struct Dimensions {
 /// The family that `config` names, or null if it is none of ours.
 [[nodiscard]] const Family* find_family(const Config& config);
 
+/// The same, but null for a classifier or a bare backbone, which has the family's model_type but not its tensors.
+[[nodiscard]] const Family* find_language_model(const Config& config);
+
 /// The logical tensors of a model of a known family. A tied head is not one of them.
 class Model {
  public:
   /// The weights get the config's type, or bf16 if it has none. Throws InputError for an unknown family.
-  explicit Model(const Config& config);
+  /// A config does not tell whether MTP layers were kept, so it has `mtp_layers` of them, if its family has any.
+  explicit Model(const Config& config, std::int64_t mtp_layers = 0);
 
   /// Sets every weight's type, but for a router's bias: trainers and engines all keep that in fp32.
   void set_dtype(DType dtype);

@@ -40,6 +40,11 @@ enum class Role : std::uint8_t {
   shared_gate,
   shared_up,
   shared_down,
+  // What a layer for multi-token prediction (MTP) has besides a decoder layer's tensors
+  mtp_embedding_norm,
+  mtp_hidden_norm,
+  mtp_projection,
+  mtp_final_norm,
 };
 
 /// A tensor's place in the model.
@@ -76,6 +81,7 @@ struct Slot {
     case Role::expert_up:
     case Role::shared_gate:
     case Role::shared_up:
+    case Role::mtp_projection:
       return 0;
     case Role::o:
     case Role::down:

@@ -5,8 +5,7 @@ from support import CHECKPOINTS, MODELS, ProgramTest, Tensor, floats, read_confi
 # Its router bias is F32 among BF16 tensors, so no single type would do.
 MODEL = "deepseek_v3"
 WEIGHTS = read_tensors(MODELS / MODEL)
-DRAFT_LAYER = f"model.layers.{read_config(MODELS / MODEL)['num_hidden_layers']}"
-DRAFT = {f"{DRAFT_LAYER}.eh_proj.weight": floats(1, 2), f"{DRAFT_LAYER}.enorm.weight": floats(3)}
+WITHOUT_MTP, WITH_MTP = MODELS / "deepseek_v3_lite", CHECKPOINTS / "mtp--safetensors"
 
 
 class LikeTest(ProgramTest):
@@ -47,15 +46,17 @@ class LikeTest(ProgramTest):
         self.assertNotIn("bfloat16", (self.out / "config.json").read_text())
 
     def test_dropped_tensors_need_a_decision(self):
-        base = self.make_variant("base", MODEL, DRAFT)
-        self.assert_refused(self.trained, "--like", base, mentions="lacks 2 .*eh_proj.*--dropped")
+        self.assert_refused(WITHOUT_MTP, "--like", WITH_MTP, mentions="lacks 30 .*eh_proj.*--dropped")
 
     def test_dropped_tensors_are_copied_or_omitted_and_listed(self):
-        base = self.make_variant("base", MODEL, DRAFT)
-        for choice, verb, added in (("copy", "copied from the base model", DRAFT), ("omit", "omitted", {})):
-            printed = self.convert(self.trained, "--like", base, "--dropped", choice, "--overwrite").stdout
-            self.assertEqual(printed.splitlines()[:-1], [f"{verb} {name}" for name in sorted(DRAFT)])
-            self.assert_same(read_tensors(self.out), WEIGHTS | added)
+        dropped = sorted(read_tensors(WITH_MTP).keys() - read_tensors(WITHOUT_MTP).keys())
+        for choice, verb, result in (
+            ("copy", "copied from the base model", WITH_MTP),
+            ("omit", "omitted", WITHOUT_MTP),
+        ):
+            printed = self.convert(WITHOUT_MTP, "--like", WITH_MTP, "--dropped", choice, "--overwrite").stdout
+            self.assertEqual(printed.splitlines()[:-1], [f"{verb} {name}" for name in dropped])
+            self.assert_same(read_tensors(self.out), read_tensors(result))
 
     def test_dropped_tensors_join_a_sharded_checkpoint(self):
         base = self.make_variant("base", "mixtral", {"visual.proj": floats(5)})

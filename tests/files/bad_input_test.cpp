@@ -152,6 +152,27 @@ TEST_CASE("every rank with experts of its own is needed") {
   CHECK_THAT(copy.refusal(), mentions("mp_rank_01_001/model_optim_rng.pt is missing"));
 }
 
+TEST_CASE("Megatron's torch format loses experts if ETP is above TP") {
+  const Copy copy("mixtral--megatron-tp2-ep2-etp1");
+  replace_in(copy / "iter_0000001/mp_rank_00_000/model_optim_rng.pt", "args", "xxxx");
+  write_bytes(copy / "iter_0000001/run_config.yaml",
+              "model:\n  tensor_model_parallel_size: 2\n  expert_tensor_parallel_size: 4\n");
+  CHECK_THAT(copy.refusal(), mentions("ranks overwrote each other's files"));
+}
+
+TEST_CASE("an MTP layer is all there or not at all") {
+  for (const char* name : {"mtp--safetensors", "mtp--megatron-tp2-pp2", "mtp--megatron-dist-ep2-etp2"}) {
+    CAPTURE(name);
+    const Copy copy(name);
+    patch_json(copy / "config.json", R"({"num_nextn_predict_layers": null})");
+    CHECK(copy.refusal() == "(it was accepted)");
+    CHECK(differences(assemble(copy.folder(), {.exclude = {"model.layers.3.*"}}),
+                      load_wholes(data("models/deepseek_v3_lite"))) == kSame);
+    CHECK_THAT(refusal(copy.folder(), {.exclude = {"*.3.hnorm.*"}}),
+               mentions("model.layers.3.hnorm.weight is missing"));
+  }
+}
+
 TEST_CASE("without args, Megatron's folders are read only if something else says what they hold") {
   const auto remove_args = [](const Copy& copy) {
     for (const fs::path& rank : fs::directory_iterator(copy / "iter_0000001")) {

@@ -27,8 +27,8 @@ MegatronSettings read_common_state(const Dcp& dcp) {
 
 /// The logical pieces of the chunk `box`. An entry is a parameter before any cut, behind an axis for layers
 /// and one for experts, each unless the key has that number.
-std::vector<Piece> pieces_of(const Model& model, const Dcp::Entry& entry, const Box& box, const Strides& strides) {
-  const Key key = Key::parse(entry.key);
+std::vector<Piece> pieces_of(const Model& model, const Key& key, const Dcp::Entry& entry, const Box& box,
+                             const Strides& strides) {
   Shape stack;
   const bool stacks_layers = key.in_layer && key.layer == Slot::kNone;
   const bool stacks_experts = key.in_expert && key.expert == Slot::kNone;
@@ -62,7 +62,6 @@ std::vector<Piece> pieces_of(const Model& model, const Dcp::Entry& entry, const 
       }
     }
   }
-  name_head(key, pieces);
   return pieces;
 }
 
@@ -74,7 +73,9 @@ std::vector<StoredBuffer> read_file(const Dcp& dcp, int number, const Model& mod
     if (!entry.is_tensor) continue;
     const StoredTensor stored = dcp.tensor(file, chunk);
     read_or_refuse(buffers, file->path(), entry.key, [&] {
-      return std::vector{stored.as_buffer(entry.key, pieces_of(model, entry, chunk.box, stored.strides))};
+      const Key key = Key::parse(entry.key);
+      return with_copies(model, key,
+                         stored.as_buffer(entry.key, pieces_of(model, key, entry, chunk.box, stored.strides)));
     });
   }
   return buffers;
@@ -97,7 +98,11 @@ std::optional<Contents> read_megatron_dist(const std::shared_ptr<const Dcp>& dcp
   const std::vector<int> files = dcp->files_with([&](std::size_t entry) { return dcp->entries()[entry].is_tensor; });
   if (files.empty()) return std::nullopt;
 
-  const auto model = std::make_shared<const Model>(config);
+  std::int64_t mtp_layers = 0;
+  for (const Dcp::Entry& entry : dcp->entries()) {
+    mtp_layers = std::max(mtp_layers, std::int64_t{Key::parse(entry.key).mtp_layer} + 1);
+  }
+  const auto model = std::make_shared<const Model>(config, mtp_layers);
   const MegatronSettings saved = read_common_state(*dcp);
   (saved.empty() ? MegatronSettings::near(dcp->folder()) : saved).require_fit(*model, config);
   return Contents{"megatron-dist", static_cast<int>(files.size()),

@@ -99,10 +99,10 @@ std::vector<Value> model_chunks(Value state) {
   return chunks;
 }
 
-std::int64_t count_layers(Value chunk) {
+std::int64_t count_layers(Value chunk, int Key::*number) {
   std::int64_t count = 0;
   for (const auto& weight : weights_in(chunk))
-    count = std::max(count, std::int64_t{Key::parse(weight.first).layer} + 1);
+    count = std::max(count, std::int64_t{Key::parse(weight.first).*number} + 1);
   return count;
 }
 
@@ -143,8 +143,9 @@ class RankReader {
           read_or_refuse(buffers, path, weight.first, [&] {
             const StoredTensor stored = archive.tensor(weight.second);
             const std::string prefix = chunks.size() > 1 ? fmt::format("model{}.", chunk) : "";
-            return std::vector{
-                stored.as_buffer(prefix + weight.first, pieces_of(key, stored, layers_[position], writer))};
+            return with_copies(
+                model_, key,
+                stored.as_buffer(prefix + weight.first, pieces_of(key, stored, layers_[position], writer)));
           });
         }
       }
@@ -187,6 +188,7 @@ class RankReader {
   /// Each chunk numbers its layers from 0. Counting them covers every way of dealing layers out.
   void number_layers(const Config& config) {
     std::vector<std::int64_t> counts;
+    std::int64_t mtp_layers = 0;  // Megatron puts them all in one chunk.
     for (int stage = 0; stage < grid_.pp; ++stage) {
       read_archive(file(stage, 0), [&](const Archive& archive) {
         const std::vector<Value> chunks = model_chunks(archive.root());
@@ -194,7 +196,8 @@ class RankReader {
         if (counts.size() != chunks.size() * grid_.pp)
           fail("it has {} virtual stages, unlike the first", chunks.size());
         for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
-          counts[chunk * grid_.pp + stage] = count_layers(chunks[chunk]);
+          counts[chunk * grid_.pp + stage] = count_layers(chunks[chunk], &Key::layer);
+          mtp_layers += count_layers(chunks[chunk], &Key::mtp_layer);
         }
       });
     }
@@ -204,6 +207,7 @@ class RankReader {
       fail("{} holds {} layers under decoder.layers, but {} describes a model with {}", folder_.string(), total,
            config.origin(), model_.dimensions().layers);
     }
+    if (mtp_layers > 0) model_ = Model(config, mtp_layers);
   }
 
   [[nodiscard]] std::vector<Piece> pieces_of(const Key& key, const StoredTensor& stored, Interval layers,
@@ -228,9 +232,7 @@ class RankReader {
     const Role role = parameter.slot().role;
     if ((role == Role::q_down || role == Role::kv_down) && stored.shape == parameter.shape()) parts = 1;
     require_shape(stored, parameter.shard_shape(parts), parameter, parts);
-    std::vector<Piece> pieces = parameter.shard_pieces(parts, writer % parts, 0, stored.strides);
-    name_head(key, pieces);
-    return pieces;
+    return parameter.shard_pieces(parts, writer % parts, 0, stored.strides);
   }
 
   /// `weight1` is shaped [H, experts x 2I] and `weight2` [experts x I, H], but they are used as

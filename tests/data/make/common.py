@@ -56,13 +56,18 @@ def fresh_folder(name: str) -> Path:
     return CHECKPOINTS / name
 
 
+def model_folder(model: str) -> Path:
+    """Models that serve only to test the readers lie among the checkpoints."""
+    return MODELS / model if (MODELS / model).exists() else CHECKPOINTS / f"{model}--safetensors"
+
+
 def read_config(model: str) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads((MODELS / model / "config.json").read_text())
+    config: dict[str, Any] = json.loads((model_folder(model) / "config.json").read_text())
     return config
 
 
 def read_weights(model: str) -> Tensors:
-    return dict(load_file(MODELS / model / "model.safetensors"))
+    return dict(load_file(model_folder(model) / "model.safetensors"))
 
 
 def version4_fields(config: Mapping[str, Any]) -> dict[str, Any]:

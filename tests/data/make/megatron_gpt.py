@@ -9,11 +9,11 @@ import megatron_host
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
-from common import Case, read_config, version4_fields
+from common import Case, read_config, read_weights, version4_fields
 from megatron_import import weights_of
 
 
@@ -87,6 +87,7 @@ def transformer_config(hf: Mapping[str, Any], case: Case, dtype: torch.dtype) ->
         add_bias_linear=hf.get("mlp_bias", False),
         num_layers_in_first_pipeline_stage=case.get("first"),
         num_layers_in_last_pipeline_stage=case.get("last"),
+        mtp_num_layers=sum(name.endswith(".eh_proj.weight") for name in read_weights(case.model)) or None,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         transformer_impl="local",
@@ -122,6 +123,7 @@ def build(case: Case, dtype: torch.dtype) -> list[Any]:
             share_embeddings_and_output_weights=hf["tie_word_embeddings"],
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            mtp_block_spec=get_gpt_mtp_block_spec(config, block, use_transformer_engine=False, vp_stage=stage),
             vp_stage=stage,
         ).to(dtype)
         for tensor in weights_of(chunk).values():

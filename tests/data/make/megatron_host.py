@@ -20,6 +20,9 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention  #
 mock.patch("torch.cuda.current_device", lambda: "cpu").start()
 mock.patch("torch.cuda.synchronize").start()
 mock.patch(f"{MLASelfAttention.__module__}.QuantizedTensor", ()).start()  # An empty tuple matches no tensor.
+mock.patch(
+    "megatron.core.transformer.multi_token_prediction.is_inference_column_parallel_linear", lambda _: False
+).start()
 mock.patch("torch.Tensor.cuda", lambda tensor, *args, **kwargs: tensor).start()
 mock.patch.object(CudaRNGStatesTracker, "fork", lambda *args: nullcontext()).start()
 mock.patch.object(

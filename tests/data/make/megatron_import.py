@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from common import MODELS, Tensors, read_weights
+from common import Tensors, model_folder, read_weights
 
 # Rewrites that, applied in order, turn a Megatron name into a hub name. Fused names are left to `hub_value`.
 RENAMES = [
@@ -34,6 +34,9 @@ def weights_of(chunk: Any) -> dict[str, torch.Tensor]:
 
 
 def hub_value(name: str, hub: Tensors, config: Any, mixtral: bool) -> torch.Tensor:
+    if found := re.fullmatch(r"mtp\.layers\.(\d+)\.(?:mtp_model_layer\.)?(.*)", name):
+        within = found[2].replace("final_layernorm", "shared_head.norm")
+        name = f"decoder.layers.{config.num_layers + int(found[1])}.{within}"
     for pattern, replacement in RENAMES:
         name = re.sub(pattern, replacement, name)
     name = re.sub(r"\.(q|k|kv)_layernorm", r".\1_a_layernorm" if config.multi_latent_attention else r".\1_norm", name)
@@ -65,7 +68,7 @@ def fill(gpt: Any, model: str) -> None:
 def check_logits(gpt: Any, model: str) -> None:
     """Raises unless the F32 model `gpt` agrees with transformers."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(
-        MODELS / model, dtype=torch.float32, experts_implementation="eager"
+        model_folder(model), dtype=torch.float32, experts_implementation="eager"
     )
     vocabulary, length = reference.config.vocab_size, 64
     tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))

@@ -18,12 +18,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, full
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from common import CHECKPOINTS, MODELS, Case, fresh_folder, selected
+from common import Case, fresh_folder, model_folder, selected
 from world import run_ranks
-
-
-def model_folder(name: str) -> Path:
-    return CHECKPOINTS / "gpt2--safetensors" if name == "gpt2" else MODELS / name
 
 
 def write_gpt2() -> None:

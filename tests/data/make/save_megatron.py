@@ -24,14 +24,32 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.training import argument_utils, arguments, checkpointing, global_vars
+from safetensors.torch import save_file
 
-from common import MODELS, Case, fresh_folder, read_config, read_weights, selected
+from common import Case, fresh_folder, model_folder, read_config, read_weights, selected
 from record_megatron import save_unsharded
 from world import run_ranks
 
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 mock.patch("torch.cuda.get_rng_state", lambda: torch.zeros(16, dtype=torch.uint8)).start()
 mock.patch("torch.cuda.get_device_properties", lambda *_: SimpleNamespace(major=9, minor=0)).start()
+
+
+def write_mtp_model() -> None:
+    """DeepSeek's form of a layer for multi-token prediction, which transformers does not build."""
+    torch.manual_seed(0)
+    config, hub = read_config("deepseek_v3_lite"), read_weights("deepseek_v3_lite")
+    layers, width = config["num_hidden_layers"], config["hidden_size"]
+    last = f"model.layers.{layers - 1}."
+    shapes = {name.removeprefix(last): tuple(tensor.shape) for name, tensor in hub.items() if name.startswith(last)}
+    shapes |= {f"{name}.weight": (width,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes["eh_proj.weight"] = (width, 2 * width)
+    added = {name: torch.randn(shape).to(hub.get(last + name, hub["lm_head.weight"])) for name, shape in shapes.items()}
+    added["embed_tokens.weight"] = hub["model.embed_tokens.weight"].clone()
+    added["shared_head.head.weight"] = hub["lm_head.weight"].clone()
+    out = fresh_folder("mtp--safetensors")
+    save_file(hub | {f"model.layers.{layers}.{name}": added[name] for name in added}, out / "model.safetensors")
+    shutil.copy(model_folder("deepseek_v3_lite") / "config.json", out)
 
 
 def command_line(case: Case, config: Any, form: str) -> list[str]:
@@ -45,6 +63,7 @@ def command_line(case: Case, config: Any, form: str) -> list[str]:
         "kv-channels": config.kv_channels,
         "num-query-groups": None if config.multi_latent_attention else config.num_query_groups,
         "num-experts": config.num_moe_experts,
+        "mtp-num-layers": config.mtp_num_layers,
         "vocab-size": hf["vocab_size"],
         "tensor-model-parallel-size": case.get("tp"),
         "pipeline-model-parallel-size": case.get("pp"),
@@ -78,7 +97,7 @@ def save_run(form: str, chunks: list[Any], case: Case, out: Path, rng: bool = Fa
     global_vars.set_run_config(argument_utils.pretrain_cfg_container_from_args(args))
     with contextlib.chdir(out):
         checkpointing.save_checkpoint(1, chunks, None, None, 0)
-    shutil.copy(MODELS / case.model / "config.json", out)
+    shutil.copy(model_folder(case.model) / "config.json", out)
 
 
 def transformer_engine_state(chunk: Any, case: Case) -> dict[str, Any]:
@@ -115,7 +134,7 @@ def save_as_verl(chunks: list[Any], case: Case, out: Path) -> None:
     with contextlib.chdir(out):
         dist_checkpointing.save({"model": state}, "model/dist_ckpt")
     if dist.get_rank() == 0:
-        shutil.copy(MODELS / case.model / "config.json", out / "model" / "huggingface")
+        shutil.copy(model_folder(case.model) / "config.json", out / "model" / "huggingface")
         settings = {field.name: getattr(chunks[0].config, field.name) for field in dataclasses.fields(chunks[0].config)}
         plain = {name: value for name, value in settings.items() if isinstance(value, int | float | str | None)}
         (out / "transformer_config.json").write_text(json.dumps(plain, indent=2))
@@ -128,6 +147,9 @@ CASES: dict[Case, Callable[[list[Any], Case, Path], None]] = {
     Case("deepseek_v3_lite", "megatron-tp2-te", "megatron:tp=2"): save_with_transformer_engine_names,
     Case("qwen2", "megatron-dist-tp2", "megatron:tp=2"): partial(save_run, "torch_dist"),
     Case("mixtral", "megatron-dist-singleton-ep2", "megatron:dp=2,ep=2"): save_as_verl,
+    Case("qwen3_moe", "megatron-tp4-ep2-etp3", "megatron:tp=4,dp=3,ep=2,etp=3"): partial(save_run, "torch", rng=True),
+    Case("mtp", "megatron-tp2-pp2", "megatron:tp=2,pp=2,last=1"): partial(save_run, "torch"),
+    Case("mtp", "megatron-dist-ep2-etp2", "megatron:dp=4,ep=2,etp=2"): partial(save_run, "torch_dist"),
 }
 
 
@@ -141,6 +163,7 @@ def write(case: Case, seed: str, out: Path) -> None:
 
 
 def main() -> None:
+    write_mtp_model()
     for case in selected(list(CASES)):
         out = fresh_folder(str(case))
         with tempfile.TemporaryDirectory() as seed:
