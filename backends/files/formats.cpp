@@ -8,6 +8,7 @@
 #include "backends/files/megatron/rank_reader.h"
 #include "backends/files/torch/dcp.h"
 #include "backends/files/torch/dcp_reader.h"
+#include "backends/files/torch/dcp_safetensors.h"
 #include "backends/files/torch/fsdp_reader.h"
 
 namespace reshard::files {
@@ -35,6 +36,7 @@ constexpr std::array kFormats{
     Format{is_fsdp_rank_file, adapt<read_fsdp>},
     Format{is_megatron_rank_folder, adapt<read_megatron_ranks>},
     Format{is_dcp_file, read_dcp},
+    Format{is_dcp_safetensors_file, adapt<read_dcp_safetensors>},
     Format{is_engine_shard_file, adapt<read_engine_shards>},
     Format{is_safetensors_file, adapt<read_safetensors>},
     Format{is_bin_file, adapt<read_bin>},

@@ -15,6 +15,16 @@ static_assert(std::endian::native == std::endian::little, "every format that res
 
 constexpr std::int64_t kLengthBytes = 8;
 
+std::string header_of(const InputFile& file) {
+  std::int64_t bytes = 0;
+  file.read(0, std::as_writable_bytes(std::span(&bytes, 1)));
+  if (bytes < 0 || bytes > kMaxSafetensorsHeaderBytes) {
+    fail("{} is not a safetensors file: its header would have {} bytes, and the limit is {}", file.path().string(),
+         static_cast<std::uint64_t>(bytes), kMaxSafetensorsHeaderBytes);
+  }
+  return file.read(kLengthBytes, bytes);
+}
+
 StoredBuffer read_entry(const std::string& name, const Json& entry) {
   const Tensor tensor{name, as_integers(entry.at("shape"))};
   Buffer buffer = Buffer::holding(tensor, whole(tensor.shape), parse_dtype(entry.at("dtype").get<std::string>()));
@@ -45,16 +55,10 @@ std::vector<StoredBuffer> read_header(std::string_view text) {
 
 std::vector<StoredBuffer> read_safetensors_file(const fs::path& path) {
   const auto file = std::make_shared<const InputFile>(path);
-  std::int64_t header_bytes = 0;
-  file->read(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
-  if (header_bytes < 0 || header_bytes > kMaxSafetensorsHeaderBytes) {
-    fail("{} is not a safetensors file: its header would have {} bytes, and the limit is {}", path.string(),
-         static_cast<std::uint64_t>(header_bytes), kMaxSafetensorsHeaderBytes);
-  }
-  const std::string header = file->read(kLengthBytes, header_bytes);
+  const std::string header = header_of(*file);
   std::vector<StoredBuffer> tensors = within(path.string(), [&] { return read_header(header); });
 
-  const std::int64_t start = kLengthBytes + header_bytes;
+  const std::int64_t start = kLengthBytes + std::ssize(header);
   std::int64_t end = start;
   for (auto& [buffer, place, refusal] : tensors) {
     if (place.offset != end - start) {
@@ -67,6 +71,13 @@ std::vector<StoredBuffer> read_safetensors_file(const fs::path& path) {
   }
   if (end != file->size()) fail("{} has {} bytes after its last tensor", path.string(), file->size() - end);
   return tensors;
+}
+
+std::string read_safetensors_metadata(const InputFile& file, const char* key) {
+  const std::string header = header_of(file);
+  return within(file.path().string(), [&] {
+    return reading_json([&] { return parse_json(header).at("__metadata__").at(key).get<std::string>(); });
+  });
 }
 
 }  // namespace reshard::files

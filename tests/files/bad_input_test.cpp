@@ -212,6 +212,30 @@ TEST_CASE("settings that change what Megatron's weights mean are refused") {
   }
 }
 
+TEST_CASE("HuggingFaceStorageWriter's shards are read only where the config tells if one is lost") {
+  const Copy copy("mixtral--dcp-safetensors-s3");
+  const auto shard = [&](int number) {
+    return copy / ("shard-0000" + std::to_string(number) + "-model-00001-of-00001.safetensors");
+  };
+  SECTION("the last rank is lost") {
+    fs::remove(shard(3));
+    CHECK_THAT(copy.refusal(),
+               mentions("model.embed_tokens.weight has shape [46, 16], but config.json calls for [67, 16]"));
+  }
+  SECTION("another is lost") {
+    fs::remove(shard(1));
+    CHECK_THAT(copy.refusal(), mentions("no source rank holds [0:23, 0:16]"));
+  }
+  SECTION("a part has no offsets") {
+    replace_in(shard(2), "saved_offsets", "other_offsets");
+    CHECK_THAT(copy.refusal(), mentions("shard-00002") && mentions("saved_offsets"));
+  }
+  SECTION("the architecture is unknown") {
+    patch_json(copy / "config.json", R"({"model_type": "unheard_of"})");
+    CHECK_THAT(copy.refusal(), mentions("save with enable_consolidation=True"));
+  }
+}
+
 TEST_CASE("the config of another model is refused") {
   const auto with = [](const std::string& checkpoint, std::string_view patch, const std::string& folder = "") {
     const Copy copy(checkpoint);

@@ -54,6 +54,7 @@ TEST_CASE("the format is recognised from the contents") {
   CHECK(format("gpt2--bin") == "pytorch");
   CHECK(format("mixtral--fsdp1-s3") == "fsdp");
   CHECK(format("mixtral--dcp-s3") == "dcp");
+  CHECK(format("mixtral--dcp-safetensors-s3") == "dcp-safetensors");
   CHECK(format("qwen3--megatron-pp3-uneven") == "megatron");
   CHECK(format("qwen2--megatron-dist-tp2") == "megatron-dist");
   CHECK(format("mixtral--vllm-tp2") == "engine-shards");

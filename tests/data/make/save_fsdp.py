@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
@@ -103,6 +104,11 @@ def as_uncoordinated_dcp(model: Any, case: Case, out: Path) -> None:
     save_dcp(model.state_dict(), case, out, use_collectives=False)
 
 
+def as_safetensors_dcp(model: Any, case: Case, out: Path) -> None:
+    writer = HuggingFaceStorageWriter(out.name, save_distributed=True)
+    save_dcp(model.state_dict(), case, out, storage_writer=writer)
+
+
 def as_nested_dcp(model: Any, case: Case, out: Path) -> None:
     """As in PyTorch's tutorial, with an optimizer and other state beside the model."""
     weights, moments = get_state_dict(model, torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9))
@@ -122,6 +128,7 @@ CASES: dict[Case, tuple[Wrap, Save]] = {
     Case("gpt2", "fsdp1-s2-compiled", "fsdp1:shard=2"): (fsdp1_compiled, as_verl),
     Case("gpt2", "fsdp2-s2-partial", "fsdp2:shard=2"): (fsdp2, with_partial),
     Case("mixtral", "dcp-s3", "fsdp2:shard=3"): (fsdp2, as_dcp),
+    Case("mixtral", "dcp-safetensors-s3", "fsdp2:shard=3"): (fsdp2, as_safetensors_dcp),
     Case("gpt2", "dcp-s2-nested", "fsdp2:shard=2"): (fsdp2, as_nested_dcp),
     Case("gpt2", "dcp-s2-r2-uncoordinated", "fsdp2:shard=2,replicate=2"): (fsdp2, as_uncoordinated_dcp),
 }
