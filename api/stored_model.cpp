@@ -15,6 +15,13 @@
 namespace reshard {
 namespace {
 
+/// GPTQ, AWQ and other four-bit formats give a family's weights other names and shapes.
+bool has_packed_weights(const files::Checkpoint& checkpoint) {
+  return checkpoint.config.has("quantization_config") &&
+         std::ranges::any_of(stored_types(checkpoint.layout),
+                             [](DType type) { return type == DType::u8 || type == DType::i32; });
+}
+
 using Shapes = std::unordered_map<std::string_view, const Shape*>;
 
 /// Much may lie beside a model's own tensors: a value head, scales, a layer for multi-token prediction.
@@ -38,7 +45,8 @@ StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenO
 
 StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
     : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
-  if (find_language_model(checkpoint_.config) != nullptr) model_.emplace(checkpoint_.config);
+  if (find_language_model(checkpoint_.config) != nullptr && !has_packed_weights(checkpoint_))
+    model_.emplace(checkpoint_.config);
   within(inputs_.front().string(), [&] {
     prove_complete(Catalog(layout()));
     if (model_) check_against_config();

@@ -128,6 +128,15 @@ class CompanionsTest(ProgramTest):
         self.assert_same(read_tensors(self.out), tensors)
         self.assertIn("quantization_config", read_config(self.out))
 
+    def test_packed_weights_of_a_known_family_pass_through(self):
+        module = "model.layers.0.mlp.up_proj"
+        packed = {f"{module}.weight": None, f"{module}.qweight": Tensor("I32", [1, 1], b"abcd")}
+        self.assert_refused(self.make_variant("bare", "llama", packed), mentions="up_proj.weight is missing")
+        model = self.make_variant("model", "llama", packed, {"quantization_config": {"quant_method": "awq"}})
+        self.assert_refused(model, to="vllm", mentions="up_proj")
+        self.convert(model)
+        self.assert_same(read_tensors(self.out), read_tensors(model))
+
     def test_an_engine_gets_the_keys_of_transformers_4_as_well(self):
         rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
         model = self.make_variant("model", "qwen3_moe", config={"rope_parameters": rope})

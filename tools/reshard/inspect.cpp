@@ -84,9 +84,10 @@ void print(const files::Checkpoint& checkpoint, const Inspection& inspection) {
                      : fmt::format("{}{} of up to {}, {} in all", inspection.spec ? *inspection.spec + ": " : "",
                                    count_of(sizes.size(), "rank"), format_bytes(std::ranges::max(sizes)),
                                    format_bytes(total_bytes(layout)))},
-      {"complete", inspection.problem                  ? "no"
-                   : inspection.checked_against_config ? "yes: it has all of every tensor that its config calls for"
-                                                       : "yes, as far as its shards go; its architecture is unknown"}};
+      {"complete", inspection.problem ? "no"
+                   : inspection.checked_against_config
+                       ? "yes: it has all of every tensor that its config calls for"
+                       : "yes, as far as its shards go; there is no table of its tensors"}};
   if (!inspection.unexpected.empty()) rows.push_back({"unexpected", some_of(inspection.unexpected)});
   print_table(rows);
   fmt::print("\n");
