@@ -64,8 +64,14 @@ void StoredModel::check_against_config() const {
       mtp_layers > 0 ? std::optional(Model(checkpoint_.config, mtp_layers)) : std::nullopt;
   for (const Weight& weight : (with_mtp ? with_mtp : model_)->weights()) {
     const auto stored = shapes.find(weight.tensor.name);
-    if (stored == shapes.end())
-      fail("{} is missing, and {} calls for it", weight.tensor.name, checkpoint_.config.origin());
+    if (stored == shapes.end()) {
+      // Trainers save a critic with the config of the language model that it started from.
+      const bool is_classifier = weight.slot.role == Role::head && shapes.contains("score.weight");
+      fail("{} is missing, and {} calls for it{}", weight.tensor.name, checkpoint_.config.origin(),
+           is_classifier
+               ? "; for a critic or a reward model, give --config one whose 'architectures' names a classifier"
+               : "");
+    }
     if (*stored->second != weight.tensor.shape) {
       fail("{} has shape {}, but {} calls for {}", weight.tensor.name, to_string(*stored->second),
            checkpoint_.config.origin(), to_string(weight.tensor.shape));
