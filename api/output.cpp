@@ -1,5 +1,7 @@
 #include "api/output.h"
 
+#include <unordered_set>
+
 #include "backends/files/companions.h"
 #include "backends/files/engine_shards.h"
 #include "backends/files/output_config.h"
@@ -7,6 +9,21 @@
 #include "interface/layout_tables.h"
 
 namespace reshard {
+namespace {
+
+/// The weights may lie in a folder below the one that was named, or be links to files elsewhere.
+std::vector<std::filesystem::path> inputs_of(const StoredModel& model) {
+  std::vector<std::filesystem::path> inputs = model.inputs();
+  std::unordered_set<const InputFile*> seen;
+  for (const std::vector<files::Place>& places : model.checkpoint().places) {
+    for (const files::Place& place : places) {
+      if (seen.insert(place.file.get()).second) inputs.push_back(place.file->path());
+    }
+  }
+  return inputs;
+}
+
+}  // namespace
 
 files::Naming naming_for(const LayoutSpec& spec) {
   if (spec.is_hf()) return files::Naming::hub;
@@ -20,7 +37,7 @@ void check_destination(const Destination& destination, const StoredModel& model,
 }
 
 Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout)
-    : folder_(destination.folder, {destination.overwrite, total_bytes(layout), model.inputs()}) {
+    : folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model)}) {
   const files::Naming naming = naming_for(spec);
   write_file(draft() / "config.json", files::output_config(model.checkpoint().config, layout, naming));
   files::copy_companions(model.checkpoint().assets, draft());

@@ -49,6 +49,17 @@ class ExistingOutputTest(ProgramTest):
         self.assertIn("input", self.convert(LLAMA, "--like", self.out, "--overwrite", status=BAD_INPUT).stderr)
         self.assert_same(read_files(self.out), read_files(LLAMA))
 
+    def test_overwrite_never_replaces_the_files_behind_an_input(self):
+        self.out = self.out.parent / "huggingface"
+        shutil.copytree(LLAMA, self.out)
+        links = self.scratch / "links"
+        links.mkdir()
+        for path in self.out.iterdir():
+            (links / path.name).symlink_to(path)
+        for model in (self.out.parent, links):
+            self.assertIn("input", self.convert(model, "--overwrite", "--dtype", "fp16", status=BAD_INPUT).stderr)
+        self.assert_same(read_files(self.out), read_files(LLAMA))
+
     def test_an_empty_folder_or_a_new_path_will_do(self):
         self.out.mkdir()
         for out in (self.out, self.scratch / "my models/modèle"):
