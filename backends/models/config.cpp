@@ -95,7 +95,7 @@ std::string Config::text_for(std::optional<DType> dtype) const {
   if (!dtype) return text;
   // Nested configs, such as a vision tower's, have these keys too.
   static const std::regex entry(
-      R"re(("(?:torch_)?dtype"\s{0,9}:\s{0,9})(?:null|"(?:auto|(?:torch\.)?b?float(?:16|32))"))re");
+      R"re(("(?:torch_)?dtype"\s{0,9}:\s{0,9})(?:null|"(?:auto|(?:torch\.)?(?:b?float(?:16|32|64)?|half|double))"))re");
   text = std::regex_replace(text, entry, fmt::format("$1\"{}\"", torch_name(*dtype)));
   if (const Json& json = document_->json; !json.contains("dtype") && !json.contains("torch_dtype")) {
     text.insert(1, fmt::format("\n  \"torch_dtype\": \"{}\"{}", torch_name(*dtype), json.empty() ? "" : ","));

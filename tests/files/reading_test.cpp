@@ -280,6 +280,9 @@ TEST_CASE("a config's text changes only in its types") {
   CHECK(as_half(R"({"z": 1e-06, "torch_dtype" : "bfloat16", "vision": {"dtype": null}})") ==
         R"({"z": 1e-06, "torch_dtype" : "float16", "vision": {"dtype": "float16"}})");
   CHECK(Config(as_half(R"({"z": 1})"), "config.json").dtype() == DType::f16);
+  for (const std::string name : {"float", "float64", "double", "torch.half"}) {
+    CHECK(as_half(R"({"dtype": ")" + name + R"("})") == R"({"dtype": "float16"})");
+  }
   CHECK(Config(as_half("{}"), "config.json").dtype() == DType::f16);
 }
 
