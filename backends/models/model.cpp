@@ -15,6 +15,8 @@ namespace {
 
 // Kimi-K2 has about 70,000 tensors.
 constexpr std::int64_t kMaxTensors = std::int64_t{1} << 20;
+// DeepSeek-V3 has one. Each takes a copy of the embedding and of the head.
+constexpr std::int64_t kMaxMtpLayers = 64;
 
 bool has_role(std::span<const Module> modules, Role role) {
   return std::ranges::find(modules, role, &Module::role) != modules.end();
@@ -26,6 +28,10 @@ class Expander {
   Expander(const Family& family, const Config& config, std::int64_t mtp_layers) : family_(family), config_(config) {
     dimensions_.layers = config.size({"num_hidden_layers"});
     dimensions_.mtp_layers = family.mtp.empty() ? 0 : mtp_layers;
+    if (dimensions_.mtp_layers > kMaxMtpLayers) {
+      fail("the model of {} is stored with {} MTP layers, and the limit is {}", config.origin(), mtp_layers,
+           kMaxMtpLayers);
+    }
     dimensions_.vocabulary = config.size({"vocab_size"});
     dimensions_.heads = config.size({"num_attention_heads"});
     dimensions_.tied_head = config.flag("tie_word_embeddings");

@@ -173,6 +173,12 @@ TEST_CASE("an MTP layer is all there or not at all") {
   }
 }
 
+TEST_CASE("the number of MTP layers is limited") {
+  const Copy copy("mtp--megatron-dist-ep2-etp2");
+  replace_in(copy / "iter_0000001/.metadata", "mtp.layers.0.enorm", "mtp.layers.99.norm");
+  CHECK_THAT(copy.refusal(), mentions("100 MTP layers, and the limit is 64"));
+}
+
 TEST_CASE("without args, Megatron's folders are read only if something else says what they hold") {
   const auto remove_args = [](const Copy& copy) {
     for (const fs::path& rank : fs::directory_iterator(copy / "iter_0000001")) {
