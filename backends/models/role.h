@@ -58,7 +58,7 @@ struct Slot {
 
   /// The slot beside this one, such as the up projection of the same expert.
   [[nodiscard]] Slot with(Role other) const { return {other, layer, expert, bias}; }
-  auto operator<=>(const Slot&) const = default;
+  auto operator<=>(const Slot&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
 };
 
 [[nodiscard]] constexpr bool is_routed_expert(Role role) {
