@@ -1,6 +1,7 @@
 """Times `reshard convert` beside `cp` and the trainers' own tools. Needs 25 GB of disk, and 24 GiB of memory."""
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -8,9 +9,11 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
-from measure import CONFIGS, HERE, RESHARD, print_head, print_row, run, torchrun
+from measure import CONFIGS, HERE, RESHARD, Run, print_head, print_row, run, torchrun
 
 # Changes to the `dense` config.
 SIZES = {
@@ -45,40 +48,46 @@ def evict(folder: Path) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(title: str, kind: str, model: Path, out: Path, warm: bool) -> None:
+def time_once(command: list[object], model: Path, out: Path, cached: bool) -> Run:
+    evict(model)
+    if cached:
+        run("find", model, "-type", "f", "-exec", "cksum", "{}", "+")
+    start = time.perf_counter()
+    done = run(*command)
+    os.sync()
+    seconds = time.perf_counter() - start
+    shutil.rmtree(out) if out.is_dir() else out.unlink()
+    return replace(done, seconds=seconds)
+
+
+def compare(title: str, kind: str, model: Path, out: Path) -> None:
     commands = tools(kind, model, out)
-    seconds: dict[str, list[float]] = {name: [] for name in commands}
-    peaks = dict.fromkeys(commands, 0.0)
-    for _ in range(REPEATS):
-        for name, command in commands.items():
-            evict(model)
-            if warm:
-                run("find", model, "-type", "f", "-exec", "cksum", "{}", "+")
-            start = time.perf_counter()
-            peaks[name] = max(peaks[name], run(*command).peak_mib)
-            os.sync()
-            seconds[name].append(time.perf_counter() - start)
-            shutil.rmtree(out) if out.is_dir() else out.unlink()
-    floor = statistics.median(seconds["`cp`"])
+    runs: dict[tuple[str, bool], list[Run]] = defaultdict(list)
+    for repeat, cached, (name, command) in itertools.product(range(REPEATS), (False, True), commands.items()):
+        # The tools in Python take too long to repeat.
+        if repeat == 0 or command[0] != sys.executable:
+            runs[name, cached].append(time_once(command, model, out, cached))
+
+    seconds = {key: statistics.median(one.seconds for one in runs[key]) for key in runs}
     for name in commands:
-        median = statistics.median(seconds[name])
-        print_row(title, name, f"{median:.2f} s", f"{median / floor:.2f}", f"{peaks[name]:,.0f} MiB")
+        times = [f"{seconds[name, c]:.2f} s ({seconds[name, c] / seconds['`cp`', c]:.2f})" for c in (False, True)]
+        peak = max(one.peak_mib for one in runs[name, False] + runs[name, True])
+        print_row(title, name, *times, f"{peak:,.0f} MiB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--warm", action="store_true", help="start with the checkpoint in the page cache")
     arguments = parser.parse_args()
 
-    print_head("Checkpoint", "Tool", "Time", "Over `cp`", "Peak memory")
+    print_head("Checkpoint", "Tool", "From disk (over `cp`)", "From the page cache", "Peak memory")
     for size in arguments.sizes:
         for kind, title in (("dcp", "DCP"), ("verl", "verl FSDP2")):
             with tempfile.TemporaryDirectory(dir=RESHARD.parent) as work:
                 config, model = Path(work, "config.json"), Path(work, "model")
                 config.write_text(json.dumps(json.loads((CONFIGS / "dense.json").read_text()) | SIZES[size]))
                 torchrun(HERE / "save_checkpoint.py", config, kind, model)
-                compare(f"{size}, {title}", kind, model, Path(work, "out"), arguments.warm)
+                compare(f"{size}, {title}", kind, model, Path(work, "out"))
 
 
 if __name__ == "__main__":
