@@ -24,6 +24,8 @@ InputFile::InputFile(std::filesystem::path path)
   }
   if (!S_ISREG(status.st_mode)) fail("{} is not a regular file", path_.string());
   size_ = status.st_size;
+  // Only a hint: read further ahead.
+  ::posix_fadvise(descriptor_.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
   if (size_ <= kMaxLfsPointerBytes && read(0, size_).starts_with(kLfsPointerStart)) {
     fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", path_.string());
   }
