@@ -77,7 +77,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Roster& roster = state_->roster.emplace(meet(agreement, endpoints));
   agreement.together("planning", [&] {
-    const ScheduleSizes sizes{choose_bucket_bytes(options, roster.hosting), options.group_bytes};
+    const ScheduleSizes sizes{choose_bucket_bytes(options, roster.target, roster.hosting), options.group_bytes};
     schedule =
         make_schedule(Planner(roster.source, roster.target, roster.hosting, options.only), group.process(), sizes);
   });

@@ -13,6 +13,9 @@ namespace {
 // enough to hide the latency of a message.
 constexpr std::int64_t kSharedMemoryBucketBytes = std::int64_t{256} << 10;
 constexpr std::int64_t kNetworkBucketBytes = std::int64_t{1} << 20;
+// Each bucket has an entry in the tables, so those of a very large model grow until there are about this many.
+constexpr std::int64_t kBucketsPerRank = 1 << 15;
+constexpr std::int64_t kMaxGrownBucketBytes = std::int64_t{4} << 20;
 
 constexpr std::size_t kRingBudgetBytes = std::size_t{16} << 20;
 constexpr int kMinSlots = 2;
@@ -31,14 +34,17 @@ std::set<int> peers_of(const Schedule& schedule) {
 
 }  // namespace
 
-std::int64_t choose_bucket_bytes(const Options& options, const Hosting& hosting) {
+std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const Hosting& hosting) {
   if (options.transport == TransportChoice::shared_memory && !is_one_host(hosting)) {
     const auto stranger = std::ranges::find_if(hosting.host, [&](int host) { return host != hosting.host.front(); });
     fail("shared memory was asked for, but processes 0 and {} differ in host, network namespace or user",
          stranger - hosting.host.begin());
   }
   const bool networked = options.transport == TransportChoice::network || !is_one_host(hosting);
-  const std::int64_t bytes = options.bucket_bytes.value_or(networked ? kNetworkBucketBytes : kSharedMemoryBucketBytes);
+  std::int64_t usual = networked ? kNetworkBucketBytes : kSharedMemoryBucketBytes;
+  const std::int64_t most = std::ranges::max(bytes_by_rank(target));
+  while (usual < kMaxGrownBucketBytes && most / usual > kBucketsPerRank) usual *= 2;
+  const std::int64_t bytes = options.bucket_bytes.value_or(usual);
   if (bytes < kMinBucketBytes || bytes > kMaxBucketBytes) {
     fail("the bucket size must be from {} to {} bytes, not {}", kMinBucketBytes, kMaxBucketBytes, bytes);
   }

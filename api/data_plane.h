@@ -12,7 +12,7 @@ namespace reshard {
 
 /// The bucket size to plan with. It is the same on every process.
 /// Throws InputError if the options are out of range, or ask for a transport that cannot be had.
-[[nodiscard]] std::int64_t choose_bucket_bytes(const Options& options, const Hosting& hosting);
+[[nodiscard]] std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const Hosting& hosting);
 
 /// One process's ring, and a transport to each of its peers.
 class DataPlane {

@@ -16,21 +16,36 @@ struct Axis {
   std::int64_t to;
 };
 
-/// Whether `next` picks up where `last` ends, on one side.
-bool continues(const Copy::End& last, std::int64_t columns, const Copy::End& next) {
-  return last.buffer == next.buffer && last.dtype == next.dtype && last.column_stride == next.column_stride &&
-         last.offset + columns * last.column_stride == next.offset;
+constexpr std::int32_t kMaxCount = std::numeric_limits<std::int32_t>::max();
+
+bool alike(const Copy::End& a, const Copy::End& b) {
+  return a.buffer == b.buffer && a.dtype == b.dtype && a.column_stride == b.column_stride;
+}
+
+/// Makes the one row of `next` part of `last`, if it picks up where that ends, or is a further row of it.
+bool join(Copy& last, const Copy& next) {
+  if (next.rows != 1 || !alike(last.from, next.from) || !alike(last.to, next.to)) return false;
+  const std::int64_t from_step = next.from.offset - last.from.offset;
+  const std::int64_t to_step = next.to.offset - last.to.offset;
+  if (last.rows == 1 && from_step == last.columns * last.from.column_stride &&
+      to_step == last.columns * last.to.column_stride && next.columns <= kMaxCount - last.columns) {
+    last.columns += next.columns;
+    return true;
+  }
+
+  // Stacked experts come so: piece after piece of one size, at even steps.
+  if (next.columns != last.columns || last.rows == kMaxCount || from_step <= 0 || to_step <= 0) return false;
+  if (last.rows == 1) {
+    last.from.row_stride = from_step;
+    last.to.row_stride = to_step;
+  }
+  if (from_step != last.rows * last.from.row_stride || to_step != last.rows * last.to.row_stride) return false;
+  ++last.rows;
+  return true;
 }
 
 void append(std::vector<Copy>& table, const Copy& copy) {
-  Copy* last = table.empty() ? nullptr : &table.back();
-  if (last != nullptr && last->rows == 1 && copy.rows == 1 && continues(last->from, last->columns, copy.from) &&
-      continues(last->to, last->columns, copy.to) &&
-      copy.columns <= std::numeric_limits<std::int32_t>::max() - last->columns) {
-    last->columns += copy.columns;
-  } else {
-    table.push_back(copy);
-  }
+  if (table.empty() || !join(table.back(), copy)) table.push_back(copy);
 }
 
 /// Repeats `copy` along `outer`, whose last axis is the outermost.

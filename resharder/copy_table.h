@@ -19,7 +19,8 @@ struct View {
 };
 
 /// Appends the copies that move the elements `range` of `box`, counted row-major, between two views of it.
-/// Runs that continue one another, or the table's last, become one. The range has under 2^31 elements.
+/// Runs that continue one another or the table's last, or repeat it at even steps, become one copy.
+/// The range has under 2^31 elements.
 void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to);
 
 }  // namespace reshard

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "interface/posix.h"
+#include "resharder/copy_table.h"
 #include "resharder/cpu/batch.h"
 #include "resharder/cpu/pack_tuner.h"
 #include "resharder/trips.h"
@@ -85,6 +86,20 @@ TEST_CASE("pairs of copies, streaming and prefetching change no byte") {
       }
     }));
   }
+}
+
+TEST_CASE("pieces of one size at even steps become one copy") {
+  const Strides dense{1};
+  std::vector<Copy> table;
+  for (const auto [from, to] : {std::array{0, 100}, {8, 150}, {16, 200}, {24, 251}, {32, 259}, {48, 0}}) {
+    append_copies(table, {{0, 8}}, {0, 8}, {Copy::kBucket, DType::u8, from, dense}, {0, DType::u8, to, dense});
+  }
+  REQUIRE(table.size() == 3);
+  CHECK(table[0].rows == 3);
+  CHECK(table[0].from.row_stride == 8);
+  CHECK(table[0].to.row_stride == 50);
+  CHECK(table[1].columns == 16);
+  CHECK(table[2].to.offset == 0);
 }
 
 TEST_CASE("a kept part of some rows rides with a sent part beside it, once") {

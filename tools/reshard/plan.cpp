@@ -51,8 +51,9 @@ Json describe_flows(const Planner& planner, std::optional<int> rank) {
 
 Json describe_rank(const Planner& planner, int rank) {
   const Options defaults;
-  const Schedule schedule = make_schedule(planner, planner.hosting().target_process[rank],
-                                          {choose_bucket_bytes(defaults, planner.hosting()), defaults.group_bytes});
+  const Schedule schedule = make_schedule(
+      planner, planner.hosting().target_process[rank],
+      {choose_bucket_bytes(defaults, planner.target().layout(), planner.hosting()), defaults.group_bytes});
   return {{"rank", rank}, {"buckets_received", schedule.incoming.size()}, {"table_bytes", table_bytes(schedule)}};
 }
 

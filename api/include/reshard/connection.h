@@ -21,7 +21,7 @@ enum class TransportChoice : std::uint8_t {
 
 /// Every process must give the same options, but for `threads` and `timeout`.
 struct Options {
-  /// How much travels at a time, from 64 bytes to 1 GiB. The default suits the transport.
+  /// How much travels at a time, from 64 bytes to 1 GiB. The default suits the transport and the model.
   std::optional<std::int64_t> bucket_bytes = {};
   /// How much Sink::take gets at a time, unless one buffer, or buffers that belong together, need more.
   std::int64_t group_bytes = std::int64_t{16} << 20;
