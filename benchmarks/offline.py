@@ -20,7 +20,7 @@ SIZES = {
     "1 GB": {},
     "10 GB": {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_hidden_layers": 19},
 }
-REPEATS = 5
+REPEATS = 3
 
 
 def tools(kind: str, model: Path, out: Path) -> dict[str, list[object]]:
