@@ -1,0 +1,86 @@
+"""The two ends of an update. These mirror <reshard/source.h> and <reshard/sink.h>."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, overload
+
+import torch
+
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+
+Aftermath = Literal["untouched", "incomplete"]
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Sequence[tuple[str, torch.Tensor]]):
+    """Pairs of a name and a complete buffer, as `load_weights` takes them.
+
+    The tensors are views of the bytes `flat`, each from a multiple of 64. That memory is used again for a later group.
+    """
+
+    flat: torch.Tensor
+    tensors: Sequence[tuple[str, torch.Tensor]]
+    offsets: Sequence[int]  # In bytes.
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    @overload
+    def __getitem__(self, index: int) -> tuple[str, torch.Tensor]: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[tuple[str, torch.Tensor]]: ...
+    def __getitem__(self, index: int | slice) -> tuple[str, torch.Tensor] | Sequence[tuple[str, torch.Tensor]]:
+        return self.tensors[index]
+
+
+class Source(ABC):
+    """One rank of a trainer."""
+
+    @abstractmethod
+    def describe(self) -> Sequence[Buffer]:
+        """This rank's buffers. It is called when connecting, which may be after the first `acquire`."""
+
+    def aliases(self) -> Mapping[str, str]:
+        """Second names for tied tensors, each with the name that the pieces use. It is called after `describe`."""
+        return {}
+
+    @abstractmethod
+    def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        """Waits until the weights have settled, and returns a contiguous tensor for each buffer, of its type and shape.
+
+        It is called on the thread that called `send`. The tensors may be elsewhere in each update.
+        """
+
+    def release(self) -> None:  # noqa: B027
+        """The weights may change again. Follows every `acquire` that returned."""
+
+    def _meet_engine(self, config: str | None) -> None:  # noqa: B027
+        """Before `describe`: the text of the engine's config.json, if it has one."""
+
+
+class Sink(ABC):
+    """One rank of an engine. An update calls `begin`, `take` for each group, and then `commit` or `abort`."""
+
+    @abstractmethod
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        """This rank's buffers. It is called when connecting."""
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        """Returns a contiguous tensor to write into, for each buffer whose delivery is "shards"."""
+        return ()
+
+    def take(self, group: Group) -> None:
+        """Uses buffers whose delivery is "tensors". They come in the order of `describe`."""
+        raise InputError(f'{type(self).__name__} asks for the delivery "tensors", but does not override take()')
+
+    def commit(self, version: int) -> None:  # noqa: B027
+        """Every byte has landed on every rank. This is the place to rebuild derived state."""
+
+    def abort(self, aftermath: Aftermath) -> None:  # noqa: B027
+        """The update failed on some rank. If it is "incomplete", the weights must not be served."""
+
+    def _config(self) -> str | None:
+        """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""
+        return None
