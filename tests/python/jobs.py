@@ -1,0 +1,79 @@
+"""Runs jobs of several ranks, as torchrun would, but forked: PyTorch is imported once, and closures can be jobs."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass
+class Job:
+    """`function(rank)` on each of `ranks` processes, which have a default process group of their own, over gloo."""
+
+    function: Callable
+    ranks: int = 1
+    distributed: bool = True
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def run_rank(job, rank, store, result):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks))
+    torch.set_num_threads(1)
+    try:
+        if job.distributed:
+            dist.init_process_group("gloo", store=dist.FileStore(str(store)), rank=rank, world_size=job.ranks)
+        result.write_bytes(pickle.dumps(job.function(rank)))
+    except BaseException:
+        result.with_suffix(".error").write_text(traceback.format_exc())
+        os._exit(1)
+
+
+def run(*jobs, seconds=300):
+    """Runs the jobs side by side. Returns, for each, a list of what its ranks returned, or None for one that died."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        results = [[folder / f"job{index}-rank{rank}" for rank in range(job.ranks)] for index, job in enumerate(jobs)]
+        processes = [
+            multiprocessing.get_context("fork").Process(target=run_rank, args=(job, rank, folder / str(index), result))
+            for index, job in enumerate(jobs)
+            for rank, result in enumerate(results[index])
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + seconds
+        while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
+            if any(folder.glob("*.error")):
+                deadline = min(deadline, time.monotonic() + 1)
+            time.sleep(0.02)
+        hung = [process for process in processes if process.is_alive()]
+        for process in hung:
+            process.kill()
+            process.join()
+        errors = [f"{path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.error"), key=os.path.getmtime)]
+        assert not errors, "\n".join(errors)
+        assert not hung, f"{len(hung)} processes were still running after {seconds} s"
+        crashes = [process.exitcode for process in processes if process.exitcode not in (0, -9)]
+        assert not crashes, f"processes ended with the statuses {crashes}"
+        return [[pickle.loads(path.read_bytes()) if path.exists() else None for path in job] for job in results]
+
+
+def assert_same_bits(got, wanted):
+    """Both map names to tensors."""
+    assert wanted
+    assert sorted(got) == sorted(wanted)
+    for name, tensor in wanted.items():
+        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (got[name], tensor))), name
