@@ -1,0 +1,209 @@
+"""Decides from a trace how each tensor travels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import torch
+from reshard._errors import InputError
+from reshard._layout import Box, Buffer, Offer, Piece
+from reshard._tracing._contents import Block
+from reshard._tracing._engine import Engine
+from reshard._tracing._geometry import Axis, TooScatteredError, patches, row_major, runs, volume
+from reshard._tracing._recorder import SCATTERED
+from reshard._tracing._trace import Trace
+from reshard._tracing._weights import Layer, Weight, clusters
+
+_CAST_BY_CORE = {torch.float32, torch.bfloat16, torch.float16}
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A tensor that goes through the engine's loader."""
+
+    name: str  # As the loader knows it.
+    layers: Sequence[Layer]  # Those that it writes to.
+    bundle: Sequence[str]  # The tensors that the loader must get in the same call.
+    is_proved: bool  # The loader only copies from it.
+
+
+@dataclass
+class Plan:
+    buffers: list[Buffer] = field(default_factory=list)
+    direct: list[Weight] = field(default_factory=list)  # One for each buffer with the delivery "shards".
+    staged: dict[str, tuple[Layer, Weight]] = field(default_factory=dict)  # By buffer name, as is the next.
+    wholes: dict[str, Whole] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)  # Those that an update writes to.
+    written: set[Weight] = field(default_factory=set)
+    padding: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What the loader is known to leave out.
+    unproved: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What it must be seen to write.
+    fallbacks: dict[str, str] = field(default_factory=dict)
+
+
+def index_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(side.start, side.stop) for side in box)
+
+
+def make_plan(engine: Engine, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool) -> Plan:
+    return _Planner(engine, layers, offer, trace, level, check).plan
+
+
+@cache
+def _is_one_cast(casts: tuple[torch.dtype, ...]) -> bool:
+    """Whether going through these types gives the same bits as the core's cast from the first to the last."""
+    if len(set(casts)) == 1:
+        return True
+    rounded = [dtype for dtype in casts[1:-1] if dtype != torch.float32]
+    while rounded and rounded[0] == casts[0]:
+        del rounded[0]
+    return set(casts) <= _CAST_BY_CORE and set(rounded) <= {casts[-1]}
+
+
+class _Planner:
+    def __init__(
+        self, engine: Engine, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
+    ) -> None:
+        self._engine, self._offer, self._trace, self._level = engine, offer, trace, level
+        self.plan = Plan()
+        self._layer_of = {weight: layer for layer in layers for weight in layer.weights}
+        self._writers = {weight: set(contents.sources) for weight, contents in trace.contents.items()}
+        self._shards: dict[Weight, Buffer] = {}
+        self._reasons = dict(trace.doubts)
+
+        self._read_weights()
+        self._targets: dict[str, list[Weight]] = {}
+        for weight, writers in self._writers.items():
+            for name in writers:
+                self._targets.setdefault(name, []).append(weight)
+        self._doubted = set(self._reasons)
+        self._spread_reasons()
+        self.plan.fallbacks = {name: self._reasons[name] for name in trace.names if name in self._reasons and level > 2}
+        self.plan.layers = [layer for layer in layers if not self.plan.written.isdisjoint(layer.weights)]
+        for layer in self.plan.layers:
+            self._check_layer(layer)
+        self._list_buffers(check)
+
+    def _read_weights(self) -> None:
+        unwritten = []
+        for weight, contents in self._trace.contents.items():
+            blocks, holes = contents.visible()
+            if not blocks and (not holes or weight.is_buffer or self._engine.is_optional(weight.name)):
+                continue
+            self.plan.written.add(weight)
+            doubt = contents.doubt
+            if blocks and holes and self._engine.is_padded(weight.form) and not self._trace.unseen:
+                self.plan.padding[weight] = holes
+            elif holes and self._trace.unseen:
+                self.plan.unproved[weight] = holes
+                self._writers[weight].update(self._trace.unseen)
+                doubt = f"the loader was not seen to write all of {weight.name}"
+            elif not blocks:
+                unwritten.append(weight.name)
+            elif holes:
+                self._refuse_unless_padding(weight, blocks, holes)
+                self.plan.padding[weight] = holes
+                doubt = doubt or f"the loader writes only part of {weight.name}"
+            if doubt := doubt or self._describe(weight, blocks, holes):
+                if not self._writers[weight]:
+                    raise InputError(f"{weight.name} is made from none of the trainer's tensors: {doubt}")
+                for name in self._writers[weight]:
+                    self._reasons.setdefault(name, doubt)
+        if unwritten:
+            more = f" and {len(unwritten) - 3} more" if len(unwritten) > 3 else ""
+            raise InputError(f"none of the trainer's tensors is loaded into {', '.join(unwritten[:3])}{more}")
+
+    def _refuse_unless_padding(self, weight: Weight, blocks: Sequence[Block], holes: Sequence[Box]) -> None:
+        """A hole is taken for a tensor that the trainer lacks, if one would fit or if it holds values now."""
+        smallest = min(volume(block.patch.box) for block in blocks)
+        memory = weight.memory if self._level > 2 else None
+        for hole in holes:
+            if volume(hole) >= smallest or (memory is not None and memory[index_of(hole)].float().any()):
+                where = ", ".join(f"{side.start}:{side.stop}" for side in hole)
+                raise InputError(f"none of the trainer's tensors is loaded into {weight.name}[{where}]")
+
+    def _describe(self, weight: Weight, blocks: Sequence[Block], holes: Sequence[Box]) -> str | None:
+        """Makes the weight's buffer, or says why there can be none."""
+        shape = tuple(weight.form.shape)
+        strides = row_major(shape)
+        pieces, zeros = [], list(holes)
+        for (box, first, steps), source, casts in blocks:
+            if source is None:
+                zeros.append(box)
+                continue
+            if not _is_one_cast(casts):
+                return f"the loader casts it from {' to '.join(str(dtype).removeprefix('torch.') for dtype in casts)}"
+            name = self._trace.names[source]
+            whole = tuple(self._offer.tensors[name].shape)
+            start = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
+            try:
+                parts = patches(whole, first, tuple(map(Axis, map(len, box), steps, strides)))
+            except TooScatteredError:
+                return SCATTERED
+            pieces += [Piece(name, whole, part.box, start + part.offset, part.strides) for part in parts]
+        self._shards[weight] = Buffer(weight.name, weight.form.dtype, shape, pieces, runs(shape, zeros))
+        return None
+
+    def _spread_reasons(self) -> None:
+        """A weight is written either by the core or by the loader, and so are tensors that are tied."""
+        tied: dict[str, list[str]] = {}
+        for a, b in self._trace.ties:
+            tied.setdefault(a, []).append(b)
+            tied.setdefault(b, []).append(a)
+        if self._level < 3:
+            self._reasons = dict.fromkeys([*self._targets, *self._reasons], "")
+        pending = sorted(self._reasons)
+        while pending:
+            name = pending.pop()
+            others = [(other, f"the loader needs it together with {name}") for other in sorted(tied.get(name, ()))]
+            for weight in self._targets.get(name, ()):
+                if weight in self._shards and self._shards[weight].pieces:
+                    del self._shards[weight]
+                    others += [(other, f"it shares {weight.name} with {name}") for other in self._writers[weight]]
+            for other, reason in others:
+                if other not in self._reasons:
+                    self._reasons[other] = reason
+                    pending.append(other)
+
+    def _check_layer(self, layer: Layer) -> None:
+        name = next(iter(layer.modules.values()))
+        only = getattr(self._offer, "only", None)
+        if only is not None and (layer.repacked or not layer.in_place):
+            needed = {self._trace.names[source] for weight in layer.weights for source in self._writers[weight]}
+            if needed.isdisjoint(only):
+                self.plan.layers = [other for other in self.plan.layers if other is not layer]
+            elif not needed <= only:
+                raise InputError(f"the engine repacks {name}, so an update cannot leave out {min(needed - only)}")
+        for weight in layer.weights:
+            if weight not in self.plan.written and weight.memory is None and weight.form.is_meta:
+                if weight.form.numel():
+                    raise InputError(f"the engine needs {weight.name} to repack {name}, and nothing supplies it")
+
+    def _list_buffers(self, check: bool) -> None:
+        """Buffers of one layer come together, so that few layers are in their loaded form at a time."""
+        plan, names = self.plan, self._trace.names
+        place = {name: index for index, name in enumerate(names)}
+        grouped: list[tuple[int, Buffer]] = []
+        for layer in plan.layers:
+            for weight in filter(self._shards.__contains__, layer.weights):
+                if layer.in_place:
+                    plan.direct.append(weight)
+                    plan.buffers.append(self._shards[weight])
+                else:
+                    first = min((place[name] for other in layer.weights for name in self._writers[other]), default=0)
+                    plan.staged[weight.name] = layer, weight
+                    grouped.append((first, replace(self._shards[weight], delivery="tensors")))
+
+        for bundle in clusters(names, self._trace.ties):
+            bundle = [name for name in bundle if check or name in self._reasons]
+            for name in bundle:
+                info, targets = self._offer.tensors[names[name]], self._targets.get(name, ())
+                dtypes = {weight.form.dtype for weight in targets}
+                is_proved = name not in self._doubted
+                # Where the loader would only round master weights, half the bytes need travel.
+                is_rounded = is_proved and not check and info.dtype == torch.float32 and len(dtypes) == 1
+                buffer = Buffer.holding(names[name], info.shape, dtypes.pop() if is_rounded else info.dtype)
+                buffer = replace(buffer, name=f"{name} (whole)", delivery="tensors", with_previous=name != bundle[0])
+                layers = list(dict.fromkeys(self._layer_of[weight] for weight in targets))
+                plan.wholes[buffer.name] = Whole(name, layers, bundle, is_proved)
+                grouped.append((place[bundle[0]], buffer))
+        plan.buffers += [buffer for _, buffer in sorted(grouped, key=lambda pair: pair[0])]

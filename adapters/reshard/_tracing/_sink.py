@@ -1,0 +1,72 @@
+from collections.abc import Mapping, Sequence
+
+import torch
+from reshard._endpoints import Aftermath, Group, Sink
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+from reshard._tracing._engine import Engine
+from reshard._tracing._plan import Plan, make_plan
+from reshard._tracing._trace import trace
+from reshard._tracing._update import Update
+from reshard._tracing._weights import layers_of
+
+
+class EngineSink(Sink):
+    """One rank of an engine, whose layout is learnt from its own loader when connecting.
+
+    At level 3 it gets only its shards, but for the tensors in `fallbacks`. At level 2 all go whole through the loader.
+    With `check`, every update is loaded both ways, and fails unless the bits agree.
+    """
+
+    def __init__(self, engine: Engine, *, level: int = 3, check: bool = False) -> None:
+        if level not in (2, 3):
+            raise InputError(f"the level is 2 (whole tensors) or 3 (shard to shard), not {level!r}")
+        self._engine, self._level, self._check = engine, level, check and level == 3
+        self._plan = Plan()
+        self._update: Update | None = None
+        self.intact = True  # False while the weights are of no version.
+
+    @property
+    def fallbacks(self) -> Mapping[str, str]:
+        """The tensors that go through the loader although the level is 3, each with the reason."""
+        return self._plan.fallbacks
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        layers = layers_of(self._engine)
+        traced = trace(self._engine, layers, offer, tolerant=self._level == 2)
+        self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
+        return self._plan.buffers
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        for layer in self._plan.layers:
+            for weight in layer.weights:
+                if weight.live is not None and getattr(*weight.holders[0], None) is not weight.live:
+                    raise InputError(f"the engine has replaced {weight.name} since connecting; connect anew")
+        memory = []
+        for weight in self._plan.direct:
+            if (data := weight.memory) is None:
+                raise InputError(f"the engine has changed the layout of {weight.name} since connecting; connect anew")
+            memory.append(data)
+        self._update = Update(self._engine, self._plan, self._check)
+        return memory
+
+    # Inference mode, as an engine may have made its tensors in it.
+    @torch.inference_mode()
+    def take(self, group: Group) -> None:
+        assert self._update is not None
+        self._update.take(group)
+
+    @torch.inference_mode()
+    def commit(self, version: int) -> None:
+        assert self._update is not None
+        self._update.commit()
+        self._update, self.intact = None, True
+
+    def abort(self, aftermath: Aftermath) -> None:
+        if self._update is not None:
+            self._update.abandon()
+        self._update = None
+        self.intact &= aftermath == "untouched"
+
+    def _config(self) -> str | None:
+        return self._engine.config()

@@ -1,0 +1,139 @@
+"""Runs an engine's loader on stand-ins, to see what it would do with the trainer's tensors."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from reshard._errors import InputError
+from reshard._layout import Offer
+from reshard._tracing._contents import Contents
+from reshard._tracing._engine import Engine
+from reshard._tracing._recorder import KEPT, READ, Recorder, UntraceableError
+from reshard._tracing._weights import Layer, Snapshot, Weight
+
+# How PyTorch words its refusals to get at the values of a meta tensor, outside of any operator.
+_NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Trace:
+    names: Mapping[str, str]  # What the loader was given, in order, each with the offered tensor behind that name.
+    contents: Mapping[Weight, Contents]
+    doubts: Mapping[str, str]  # Tensors that cannot be proved, whatever the contents say, and why.
+    ties: set[tuple[str, str]]
+    unseen: Sequence[str]  # Tensors whose loading was not seen to its end: they may write to anything.
+
+
+def trace(engine: Engine, layers: Sequence[Layer], offer: Offer, *, tolerant: bool) -> Trace:
+    """Leaves the model as it was. If the loader rejects a tensor, raises InputError unless `tolerant`."""
+    modules = {module: name for name, module in engine.model.named_modules()}
+    snapshot = Snapshot(modules)
+    run = _Run(engine, offer, tolerant)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for layer in layers:
+                run.twins |= layer.install(run.stand_in_for)
+            run.load({name: name for name in offer.tensors})
+            if offer.aliases and run.leaves_weights_unwritten():
+                run.load(offer.aliases)
+            run.find_rebound(modules)
+    finally:
+        snapshot.restore()
+    return run.result()
+
+
+class _Run:
+    def __init__(self, engine: Engine, offer: Offer, tolerant: bool) -> None:
+        self._engine, self._offer, self._tolerant = engine, offer, tolerant
+        self._recorder = Recorder()
+        self._contents: dict[Weight, Contents] = {}
+        self._names: dict[str, str] = {}
+        self._unseen: list[str] = []
+        self._threads = threading.active_count()
+        self._threaded = False
+        self.twins: dict[Weight, torch.Tensor] = {}
+
+    def stand_in_for(self, weight: Weight) -> torch.Tensor:
+        self._contents[weight] = Contents(tuple(weight.form.shape), weight.form.dtype, is_parameter=True)
+        return self._recorder.stand_in(self._contents[weight])
+
+    def leaves_weights_unwritten(self) -> bool:
+        return any(
+            not (contents.blocks or weight.is_buffer or self._engine.is_optional(weight.name))
+            for weight, contents in self._contents.items()
+            if weight.form.numel()
+        )
+
+    def load(self, names: Mapping[str, str]) -> None:
+        self._names |= names
+        recorder = self._recorder
+        stand_ins = []
+        for name, offered in names.items():
+            info = self._offer.tensors[offered]
+            stand_ins.append((name, recorder.stand_in(Contents.of_source(name, tuple(info.shape), info.dtype))))
+        remaining = iter(stand_ins)
+        while True:
+            recorder.turn, recorder.drained = None, False
+            taken: list[str] = []
+            try:
+                with recorder:
+                    self._engine.load_weights(self._feed(remaining, taken))
+            except Exception as error:
+                # After draining its input, the loader may have stopped at any tensor.
+                self._stopped(taken if recorder.drained else taken[-1:], error)
+                if taken and not recorder.drained:
+                    continue
+                self._stopped([name for name, _ in remaining], error)
+            return
+
+    def _feed(
+        self, stand_ins: Iterator[tuple[str, torch.Tensor]], taken: list[str]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, stand_in in stand_ins:
+            self._recorder.turn = name
+            taken.append(name)
+            yield name, stand_in
+            self._threaded |= threading.active_count() > self._threads
+        self._recorder.drained = True
+
+    def _stopped(self, names: Sequence[str], error: Exception) -> None:
+        if isinstance(error, UntraceableError):
+            reason = str(error)
+        elif not isinstance(error, InputError) and _NO_VALUES.search(str(error)):
+            reason = READ
+        elif self._tolerant and not isinstance(error, InputError):
+            reason = f"the loader raised {type(error).__name__} on its stand-in"
+        else:
+            what = "the trainer's tensors"
+            if len(names) == 1:
+                what = f"{names[0]} of shape {list(self._offer.tensors[self._names[names[0]]].shape)}"
+            raise InputError(f"the engine's loader rejects {what}: {type(error).__name__}: {error}") from error
+        self._recorder.distrust(names, reason)
+        self._unseen += names
+
+    def find_rebound(self, modules: Mapping[torch.nn.Module, str]) -> None:
+        """Assignments, as in `parameter.data = tensor`, are no operators."""
+        for weight, twin in self.twins.items():
+            for module, attribute in weight.holders:
+                now = getattr(module, attribute, None)
+                found = self._recorder.contents(now) if isinstance(now, torch.Tensor) else None
+                ours = self._contents[weight]
+                if found is not ours or now is not twin or twin.shape != weight.form.shape or not twin.is_contiguous():
+                    ours.sources |= found.sources if found else set()
+                    ours.doubt = f"the loader replaces {weight.name}"
+                    ours.blocks += Contents.of_source("", ours.shape, ours.dtype).blocks
+        for module in modules:
+            for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+                found = self._recorder.contents(value) if isinstance(value, torch.Tensor) and value.is_meta else None
+                if found and not (found.is_derived or found.is_parameter):
+                    self._recorder.distrust(found.sources, KEPT)
+
+    def result(self) -> Trace:
+        if self._threaded and self.leaves_weights_unwritten():
+            # A recorder sees one thread only.
+            seen = set().union(*(contents.sources for contents in self._contents.values()))
+            missed = [name for name in self._names if name not in seen]
+            self._stopped(missed, UntraceableError("the loader works on other threads"))
+        return Trace(self._names, self._contents, self._recorder.doubts, self._recorder.ties, self._unseen)

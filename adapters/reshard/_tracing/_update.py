@@ -1,0 +1,143 @@
+"""One update of an engine's model, as a plan lays it out."""
+
+import ctypes
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from reshard._endpoints import Group
+from reshard._errors import InputError
+from reshard._tracing._engine import Engine
+from reshard._tracing._plan import Plan, Whole, index_of
+from reshard._tracing._weights import Layer, Snapshot, Weight
+
+
+class Update:
+    """A layer is *open* while it has the parameters that its loader knows. Those lie in the live memory if that has
+    their form. If not they get memory of their own, and the layer is repacked and closed as soon as it is complete.
+    """
+
+    def __init__(self, engine: Engine, plan: Plan, check: bool) -> None:
+        self._engine, self._plan, self._check = engine, plan, check
+        self._model = Snapshot({module: name for name, module in engine.model.named_modules()})
+        self._open: dict[Layer, tuple[Snapshot, dict[Weight, torch.Tensor]]] = {}
+        self._awaited: Counter[Layer] = Counter()
+        self._digests: dict[Weight, bytes] = {}  # For the check: of what came shard to shard.
+        self._loaded_digests: dict[Weight, bytes] = {}
+        self._device = engine.device()
+        self._started = False
+
+    def take(self, group: Group) -> None:
+        if not self._started:
+            self._start()
+        wholes = []
+        for name, tensor in group:
+            if name in self._plan.wholes:
+                wholes.append((self._plan.wholes[name], tensor))
+                continue
+            layer, weight = self._plan.staged[name]
+            if self._check:
+                self._digests[weight] = _digest(tensor)
+                continue
+            # A copy, since repacking may change it or keep it, and a group's memory is only lent.
+            self._opened(layer)[weight].data.copy_(tensor)
+            self._arrived(layer)
+        if wholes:
+            self._load(wholes)
+
+    def commit(self) -> None:
+        for layer in self._plan.layers:
+            if layer in self._open or (layer.in_place and layer.repacked):
+                self._close(layer)
+        self._engine.finish()
+        self._model.keep_addresses()
+        wrong = [weight.name for weight, digest in self._digests.items() if self._loaded_digests.get(weight) != digest]
+        if wrong:
+            more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
+            raise InputError(
+                f"the check failed: shard to shard, {', '.join(wrong[:3])}{more} got other bits than from the "
+                "engine's loader; use level 2 for this model"
+            )
+
+    def abandon(self) -> None:
+        self._model.restore_tensors()
+        self._open.clear()
+
+    def _start(self) -> None:
+        """The first group comes after all that is written in place."""
+        self._started = True
+        self._awaited.update(layer for whole in self._plan.wholes.values() for layer in whole.layers)
+        if self._check:
+            self._digests |= {weight: _digest(_memory_of(weight)) for weight in self._plan.direct}
+        else:
+            self._awaited.update(layer for layer, _ in self._plan.staged.values())
+
+    def _load(self, wholes: Sequence[tuple[Whole, torch.Tensor]]) -> None:
+        names = {whole.name for whole, _ in wholes}
+        for whole, _ in wholes:
+            if not names.issuperset(whole.bundle):
+                raise InputError(f"the loader needs {', '.join(whole.bundle)} together, and they came apart")
+            for layer in whole.layers:
+                self._opened(layer)
+        # A loader that does more than copy might change a tensor or keep it.
+        self._engine.load_weights(iter([(w.name, tensor if w.is_proved else tensor.clone()) for w, tensor in wholes]))
+        for whole, _ in wholes:
+            for layer in whole.layers:
+                self._arrived(layer)
+
+    def _arrived(self, layer: Layer) -> None:
+        self._awaited[layer] -= 1
+        if not self._awaited[layer] and not layer.in_place:
+            self._close(layer)
+
+    def _opened(self, layer: Layer) -> dict[Weight, torch.Tensor]:
+        if layer not in self._open:
+            in_place = layer.in_place
+            self._open[layer] = Snapshot(layer.modules), layer.install(lambda weight: self._blank(weight, in_place))
+        return self._open[layer][1]
+
+    def _blank(self, weight: Weight, in_place: bool) -> torch.Tensor:
+        """The memory for the loader to write a weight to."""
+        if weight not in self._plan.written and weight.form.numel():
+            return _memory_of(weight) if in_place else (weight.form if weight.memory is None else weight.memory).clone()
+        if in_place:
+            data = _memory_of(weight)
+        else:
+            data = torch.empty(weight.form.shape, dtype=weight.form.dtype, device=self._device)
+        if self._check:
+            _spoil(data)
+        for box in self._plan.padding.get(weight, ()):
+            data[index_of(box)].zero_()
+        for box in self._plan.unproved.get(weight, ()):
+            if data.is_floating_point():
+                data[index_of(box)].fill_(torch.nan)
+        return data
+
+    def _close(self, layer: Layer) -> None:
+        for weight in self._opened(layer):
+            loaded = getattr(*weight.holders[0])
+            for box in self._plan.unproved.get(weight, ()):
+                if loaded.data[index_of(box)].float().isnan().any():
+                    raise InputError(f"the trainer's tensors leave {weight.name} unwritten, or partly so")
+            if self._check:
+                self._loaded_digests[weight] = _digest(loaded)
+        for module in layer.repacked:
+            self._engine.repack(module)
+        self._open.pop(layer)[0].keep_addresses()
+
+
+def _memory_of(weight: Weight) -> torch.Tensor:
+    memory = weight.memory
+    assert memory is not None, weight.name
+    return memory
+
+
+def _spoil(tensor: torch.Tensor) -> None:
+    """So that nothing matches by having been left alone."""
+    tensor.view(-1).view(torch.uint8).fill_(0xFF)
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    host = tensor.detach().cpu().contiguous()
+    return hashlib.sha256((ctypes.c_char * host.nbytes).from_address(host.data_ptr()) if host.nbytes else b"").digest()
