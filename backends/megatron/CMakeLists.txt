@@ -1,1 +1,3 @@
-reshard_layer(megatron SOURCES key.cpp layout.cpp parallelism.cpp parameter.cpp PUBLIC reshard_models)
+reshard_layer(megatron
+  SOURCES key.cpp layout.cpp parallelism.cpp parameter.cpp settings.cpp shard.cpp trainer.cpp
+  PUBLIC reshard_models)

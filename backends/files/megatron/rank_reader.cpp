@@ -13,6 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using megatron::Key;
+using megatron::Settings;
 
 constexpr std::string_view kFile = "model_optim_rng.pt";
 constexpr std::int64_t kMaxGridSize = 4096;
@@ -42,7 +43,7 @@ struct Grid {
   bool operator==(const Grid&) const = default;
 };
 
-std::optional<Grid> saved_grid(const MegatronSettings& settings, const Model& model) {
+std::optional<Grid> saved_grid(const Settings& settings, const Model& model) {
   if (!settings.find("tensor_model_parallel_size")) return std::nullopt;
   const auto size = [&](std::string_view name, int otherwise) {
     const std::int64_t value = settings.find(name).value_or(otherwise);
@@ -79,7 +80,7 @@ Grid grid_of_names(const std::vector<std::string>& names, const Model& model) {
 
 /// The folder of the rank that saved `state`, if it can be told. A tool that writes every rank's file from one
 /// process saves its own rank in each, but no random state.
-std::optional<std::string> folder_of_writer(Value state, const MegatronSettings& settings, const Grid& grid) {
+std::optional<std::string> folder_of_writer(Value state, const Settings& settings, const Grid& grid) {
   const std::int64_t rank = settings.find("rank").value_or(-1);
   const std::int64_t stage_size = settings.find("world_size").value_or(0) / grid.pp;
   const bool usual_order = settings.find("use_tp_pp_dp_mapping").value_or(0) == 0 &&
@@ -113,8 +114,8 @@ class RankReader {
     std::erase_if(names, std::not_fn(is_megatron_rank_folder));
     first_ = folder_ / names.at(0) / kFile;
     read_archive(first_, [&](const Archive& archive) {
-      settings_ = MegatronSettings::of_state(archive.root(), first_);
-      if (settings_.empty()) settings_ = MegatronSettings::near(folder_);
+      settings_ = megatron_settings_of(archive.root(), first_);
+      if (settings_.empty()) settings_ = megatron_settings_near(folder_);
       const std::optional<Grid> saved = saved_grid(settings_, model_);
       grid_ = saved ? *saved : grid_of_names(names, model_);
       iteration_ = iteration_of(archive.root());
@@ -175,7 +176,7 @@ class RankReader {
     if (iteration_of(state) != iteration_) {
       fail("it is from iteration {}, and {} is from {}", iteration_of(state), first_.string(), iteration_);
     }
-    const MegatronSettings settings = MegatronSettings::of_state(state, path);
+    const Settings settings = megatron_settings_of(state, path);
     if (saved_grid(settings, model_).value_or(grid_) != grid_ || chunks * grid_.pp != layers_.size()) {
       fail("it was saved with other parallel sizes than {}", first_.string());
     }
@@ -265,7 +266,7 @@ class RankReader {
   fs::path folder_;
   fs::path first_;  ///< The file that the others must agree with.
   Model model_;
-  MegatronSettings settings_;
+  Settings settings_;
   Grid grid_;
   std::int64_t iteration_ = 0;
   std::vector<Interval> layers_;  ///< Of each chunk, in the order of Parallelism::chunks.

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "backends/models/config.h"
+#include "backends/models/model.h"
+
+namespace reshard::megatron {
+
+/// The whole numbers and flags (as 0 or 1) among a run's arguments, or in its `TransformerConfig`.
+struct Settings {
+  std::string origin;  ///< What errors call them.
+  std::map<std::string, std::int64_t, std::less<>> values;
+
+  [[nodiscard]] bool empty() const { return values.empty(); }
+  [[nodiscard]] std::optional<std::int64_t> find(std::string_view name) const;
+
+  /// Throws InputError if weights made under these settings could have the shapes of `model`, but not its meaning.
+  void require_fit(const Model& model, const Config& config) const;
+};
+
+}  // namespace reshard::megatron
