@@ -71,7 +71,8 @@ megatron::Parallelism read_megatron(Settings& settings) {
           settings.size("ep"),
           settings.find_size("etp").value_or(tp),
           settings.find_size("first"),
-          settings.find_size("last")};
+          settings.find_size("last"),
+          settings.find_size("mtp").value_or(0)};
 }
 
 vllm::Parallelism read_vllm(Settings& settings) {
@@ -117,9 +118,18 @@ LayoutSpec::Kind LayoutSpec::parse(std::string_view text) {
   return kind;
 }
 
+int LayoutSpec::mtp_layers() const {
+  const auto* grid = std::get_if<megatron::Parallelism>(&kind_);
+  return grid == nullptr ? 0 : grid->mtp;
+}
+
 Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
   return within(fmt::format("layout '{}'", text_), [&] {
     if (is_hf()) return whole_tensors(model, delivery);
+    if (mtp_layers() > 0 && !model.family().mtp) fail("a {} model has no MTP layers", model.family().model_type);
+    if (mtp_layers() != model.dimensions().mtp_layers) {
+      fail("it has a place for {} MTP layers, and the model has {}", mtp_layers(), model.dimensions().mtp_layers);
+    }
     if (delivery == Delivery::tensors) fail("only hf can be delivered as whole tensors");
     if (const auto* mesh = std::get_if<Fsdp1>(&kind_)) return fsdp::fsdp1_layout(model, *mesh);
     if (const auto* mesh = std::get_if<Fsdp2>(&kind_)) return fsdp::fsdp2_layout(model, *mesh);
@@ -130,7 +140,7 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
 
 Layout make_layout(std::string_view spec, const std::filesystem::path& config, const SpecOptions& options) {
   const LayoutSpec parsed(spec);
-  Model model(Config::read(config));
+  Model model(Config::read(config), parsed.mtp_layers());
   if (options.dtype) model.set_dtype(*options.dtype);
   return parsed.layout(model, options.delivery);
 }

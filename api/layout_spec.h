@@ -21,6 +21,9 @@ class LayoutSpec {
   [[nodiscard]] bool is_hf() const { return std::holds_alternative<Hf>(kind_); }
   [[nodiscard]] bool is_engine() const { return std::holds_alternative<vllm::Parallelism>(kind_); }
 
+  /// The layers for multi-token prediction that it asks for. hf asks for none, but holds any that a model has.
+  [[nodiscard]] int mtp_layers() const;
+
   /// Throws InputError, quoting the spec, if the model cannot be held or delivered this way.
   [[nodiscard]] Layout layout(const Model& model, Delivery delivery = Delivery::shards) const;
 

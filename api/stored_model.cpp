@@ -79,6 +79,8 @@ void StoredModel::check_against_config() const {
     if (weight.slot.layer < model_->dimensions().layers) shapes.erase(stored);
   }
   for (const Tensor& tensor : layout().tensors()) {
+    // transformers saves an empty shared expert where the config has none.
+    if (element_count(tensor.shape) == 0) continue;
     if (!shapes.contains(tensor.name) || !changes_the_decoder(tensor.name, shapes)) continue;
     fail("{} is stored, but the model that {} describes has no such tensor", tensor.name, checkpoint_.config.origin());
   }
@@ -106,14 +108,14 @@ std::vector<std::string> StoredModel::unexpected() const {
 }
 
 /// With the stored types.
-Model StoredModel::model() const {
-  Model model = model_ ? *model_ : Model(checkpoint_.config);
+Model StoredModel::model(const LayoutSpec& spec) const {
+  Model model = model_ && spec.mtp_layers() == 0 ? *model_ : Model(checkpoint_.config, spec.mtp_layers());
   model.adopt_types(layout());
   return model;
 }
 
 Layout StoredModel::source_layout(const LayoutSpec& spec) const {
-  return spec.is_hf() ? target_layout(spec, std::nullopt) : spec.layout(model());
+  return spec.is_hf() ? target_layout(spec, std::nullopt) : spec.layout(model(spec));
 }
 
 Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
@@ -122,7 +124,7 @@ Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> d
     fail("{} is quantised, so it cannot be cast to {}", inputs_.front().string(), to_string(*dtype));
   }
   if (!spec.is_hf()) {
-    Model cut = model();
+    Model cut = model(spec);
     if (!dtype) dtype = checkpoint_.config.dtype();
     if (dtype) cut.set_dtype(*dtype);
     return spec.layout(cut, delivery);

@@ -39,7 +39,7 @@ class StoredModel {
                                      Delivery delivery = Delivery::shards) const;
 
  private:
-  [[nodiscard]] Model model() const;
+  [[nodiscard]] Model model(const LayoutSpec& spec) const;
   void check_against_config() const;
 
   files::Checkpoint checkpoint_;

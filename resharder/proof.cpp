@@ -122,11 +122,12 @@ std::vector<int> match(const LayoutTables& source, const LayoutTables& target, c
     if (!unclaimed.contains((*subset)[index])) missing.emplace_back((*subset)[index]);
   }
 
+  // A tensor without elements needs no twin: one framework keeps an empty module that another leaves out.
   std::vector<int> numbers;
   for (const Tensor& tensor : target.tensors) {
     const auto twin = unclaimed.extract(tensor.name);
     numbers.push_back(twin ? twin.mapped() : kNotCovered);
-    if (!twin && !subset) missing.emplace_back(tensor.name);
+    if (!twin && !subset && element_count(tensor.shape) > 0) missing.emplace_back(tensor.name);
     if (twin && source.tensors[twin.mapped()].shape != tensor.shape) {
       fail("{} has shape {} in the source, but {} in the target", tensor.name,
            to_string(source.tensors[twin.mapped()].shape), to_string(tensor.shape));
@@ -134,7 +135,7 @@ std::vector<int> match(const LayoutTables& source, const LayoutTables& target, c
   }
   std::vector<std::string_view> unused;
   for (const Tensor& tensor : source.tensors) {
-    if (unclaimed.contains(tensor.name)) unused.emplace_back(tensor.name);
+    if (unclaimed.contains(tensor.name) && element_count(tensor.shape) > 0) unused.emplace_back(tensor.name);
   }
 
   std::vector<std::string> faults;

@@ -11,6 +11,7 @@
 #include "api/verify/comparison.h"
 #include "backends/files/engine_shards.h"
 #include "backends/files/tied_head.h"
+#include "backends/models/model.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
 #include "resharder/proof.h"
@@ -39,7 +40,7 @@ Both<files::Checkpoint> open_both(const Both<std::filesystem::path>& folders, fi
 
 std::optional<int> find_or_tie(const TensorIndex& index, const std::string& name) {
   const std::optional<int> number = index.find(name);
-  if (number || name != files::kHeadName || !index.checkpoint().config.flag("tie_word_embeddings")) return number;
+  if (number || name != files::kHeadName || !ties_head(index.checkpoint().config)) return number;
   return index.find("model.embed_tokens.weight");
 }
 
@@ -48,6 +49,8 @@ std::vector<TensorVerdict> pair_up(const Both<TensorIndex>& indices) {
   std::vector<TensorVerdict> verdicts;
   for (const int side : {0, 1}) {
     for (const Tensor& tensor : indices[side].checkpoint().layout.tensors()) {
+      // As in an update, a tensor without elements needs no twin.
+      if (element_count(tensor.shape) == 0 && !indices[1 - side].find(tensor.name)) continue;
       if (side == 0 || !indices[0].find(tensor.name)) verdicts.push_back({tensor.name});
     }
   }

@@ -1,6 +1,7 @@
 #include "backends/engines/vllm.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "backends/models/cutting.h"
@@ -10,6 +11,7 @@ namespace reshard::vllm {
 namespace {
 
 constexpr std::int64_t kVocabularyMultiple = 64;
+constexpr std::array kFamilies{"llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3"};
 
 /// The parameter `name` holds `roles`, one under another. It is named like the first of them, with
 /// `name` in place of `replaces` and all that follows up to ".weight" or ".bias".
@@ -69,9 +71,12 @@ class Writer {
   }
 
  private:
-  [[nodiscard]] bool is(std::string_view model_type) const { return model_.family().model_type == model_type; }
+  [[nodiscard]] bool is(std::string_view model_type) const { return model_.family().served_as == model_type; }
 
   void check() const {
+    if (std::ranges::none_of(kFamilies, [&](std::string_view family) { return is(family); })) {
+      fail("reshard does not know how vLLM holds a {} model", model_.family().model_type);
+    }
     require_heads_fit(sizes_, tp_);
     require_divisible(padded_vocabulary(), "rows of the padded vocabulary", "tp", tp_);
     if (ep_ && sizes_.experts == 0) fail("ep={} needs a model with experts", tp_);

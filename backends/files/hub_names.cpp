@@ -53,13 +53,16 @@ bool unwrap(std::string& name) {
 }
 
 // We have no table for these, but transformers 5 stacks their experts and changes no other name, as for Qwen3-MoE.
-constexpr std::array kNamedLikeQwen{"afmoe",     "beam",       "cohere2_moe",   "deepseek_v2", "deepseek_v32", "dots1",
-                                    "flex_olmo", "glm4_moe",   "glm4_moe_lite", "glm_moe_dsa", "mellum",       "olmoe",
-                                    "qwen2_moe", "qwen3_next", "sarvam_mla",    "solar_open"};
+constexpr std::array kNamedLikeQwen{"afmoe", "beam",       "cohere2_moe",   "deepseek_v2", "deepseek_v32",
+                                    "dots1", "flex_olmo",  "glm4_moe_lite", "glm_moe_dsa", "mellum",
+                                    "olmoe", "qwen3_next", "sarvam_mla",    "solar_open"};
 
 const Family* naming_of_experts(const Config& config) {
   if (const Family* family = find_family(config)) return family->mixture.empty() ? nullptr : family;
-  const auto like = [](std::string_view type) { return &*std::ranges::find(families(), type, &Family::model_type); };
+  const auto like = [](std::string_view type) {
+    const Family& family = *std::ranges::find(families(), type, &Family::model_type);
+    return family.mixture.empty() ? nullptr : &family;
+  };
   const std::string type = config.text("model_type");
   if (type == "minimax") return like("mixtral");
   return std::ranges::find(kNamedLikeQwen, type) == kNamedLikeQwen.end() ? nullptr : like("qwen3_moe");

@@ -105,8 +105,8 @@ std::string difference(const std::vector<const StoredBuffer*>& head,
 TiedHead::TiedHead(const Config& config)
     : config_name_(config.origin()),
       known_family_(find_family(config) != nullptr),
-      tied_(config.flag("tie_word_embeddings")),
-      perhaps_tied_(config.flag("tie_word_embeddings", !known_family_)) {}
+      tied_(ties_head(config)),
+      perhaps_tied_(known_family_ ? tied_ : config.flag("tie_word_embeddings", true)) {}
 
 bool TiedHead::hold(int rank, const StoredBuffer& stored) {
   if (!perhaps_tied_ || stored.buffer.pieces.size() != 1 || piece_of(stored).box.size() != 2) return false;

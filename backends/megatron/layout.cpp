@@ -37,6 +37,13 @@ class ChunkWriter {
     for (const Weight& weight : model_.weights_of_layer(layer)) add(prefix, weight.slot);
   }
 
+  void add_mtp_layer(int number) {
+    const std::string prefix = fmt::format("{}mtp.layers.{}.", prefix_, number);
+    for (const Weight& weight : model_.weights_of_layer(static_cast<int>(model_.dimensions().layers) + number)) {
+      add(is_of_mtp(weight.slot.role) ? prefix : prefix + "mtp_model_layer.", weight.slot);
+    }
+  }
+
  private:
   void add(std::string prefix, const Slot& slot) {
     std::optional<Parameter> parameter = Parameter::starting_with(model_, slot);
@@ -84,8 +91,11 @@ Layout layout(const Model& model, const Parallelism& parallelism) {
     }
     if (index + 1 < std::ssize(chunks)) continue;
     writer.add_outside_layers(Role::final_norm);
-    // The last stage keeps a copy of a tied embedding, unless it is the first stage too.
-    if (!model.dimensions().tied_head || parallelism.pp > 1) writer.add_outside_layers(Role::head);
+    const std::int64_t mtp_layers = model.dimensions().mtp_layers;
+    for (int number = 0; number < mtp_layers; ++number) writer.add_mtp_layer(number);
+    // Unless it is the first stage too, the last keeps one copy of the embedding, for MTP layers and a tied head.
+    if (index > 0 && mtp_layers > 0) writer.add_outside_layers(Role::embedding);
+    if (!model.dimensions().tied_head || (index > 0 && mtp_layers == 0)) writer.add_outside_layers(Role::head);
   }
   return std::move(builder).build();
 }

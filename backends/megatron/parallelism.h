@@ -19,6 +19,7 @@ struct Parallelism {
   int etp = 1;
   std::optional<int> first = {};  ///< Layers on the first pipeline rank, if not an even share.
   std::optional<int> last = {};
+  int mtp = 0;  ///< Layers for multi-token prediction, after the last of the others.
 
   [[nodiscard]] std::int64_t ranks() const { return std::int64_t{tp} * pp * dp; }
 

@@ -40,6 +40,7 @@ const std::vector<Recipe>& recipes() {
       {"linear_fc2", {expert_down}},
       {"mlp.shared_experts.linear_fc1", {shared_gate, shared_up}},
       {"mlp.shared_experts.linear_fc2", {shared_down}},
+      {"mlp.shared_experts", {shared_scale}},
       {"enorm", {mtp_embedding_norm}},
       {"hnorm", {mtp_hidden_norm}},
       {"eh_proj", {mtp_projection}},
@@ -50,6 +51,7 @@ const std::vector<Recipe>& recipes() {
 
 std::string_view suffix(const Slot& slot) {
   if (slot.role == Role::router_bias) return "expert_bias";
+  if (slot.role == Role::shared_scale && !slot.bias) return "gate_weight";
   return slot.bias ? "bias" : "weight";
 }
 

@@ -40,6 +40,16 @@ Config Config::read(const std::filesystem::path& path) {
   return {file.read_all(kMaxConfigBytes), file.path().string()};
 }
 
+Config Config::with_defaults(const Defaults& defaults) const {
+  Document document = *document_;
+  for (const auto& [key, value] : defaults) {
+    if (!has(key.c_str())) document.json[key] = std::visit([](auto plain) { return Json(plain); }, value);
+  }
+  Config config = *this;
+  config.document_ = std::make_shared<Document>(std::move(document));
+  return config;
+}
+
 bool Config::has(const char* key) const {
   return document_->get(origin_, key, [](const Json& /*value*/) { return true; }).has_value();
 }

@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include <reshard/dtype.h>
@@ -17,10 +19,15 @@ namespace reshard {
 /// Every error is an InputError that names the file and the key.
 class Config {
  public:
+  using Defaults = std::map<std::string, std::variant<bool, std::int64_t>>;
+
   /// `origin` is what errors call the text.
   Config(std::string_view text, std::string origin);
   /// Reads a file, or the config.json in a folder.
   [[nodiscard]] static Config read(const std::filesystem::path& path);
+
+  /// The same, with `defaults` for the keys that are absent. text_for() leaves them out.
+  [[nodiscard]] Config with_defaults(const Defaults& defaults) const;
 
   [[nodiscard]] const std::string& origin() const { return origin_; }
 

@@ -27,7 +27,7 @@ class Expander {
  public:
   Expander(const Family& family, const Config& config, std::int64_t mtp_layers) : family_(family), config_(config) {
     dimensions_.layers = config.size({"num_hidden_layers"});
-    dimensions_.mtp_layers = family.mtp.empty() ? 0 : mtp_layers;
+    dimensions_.mtp_layers = family.mtp ? mtp_layers : 0;
     if (dimensions_.mtp_layers > kMaxMtpLayers) {
       fail("the model of {} is stored with {} MTP layers, and the limit is {}", config.origin(), mtp_layers,
            kMaxMtpLayers);
@@ -42,8 +42,8 @@ class Expander {
              dimensions_.kv_heads);
       }
     }
-    // Qwen3-MoE alone takes 0 experts to mean that every layer is dense.
-    const bool dense = family.model_type == "qwen3_moe" && config.find_count({"num_experts", "num_local_experts"}) == 0;
+    // Qwen's mixtures take 0 experts to mean that every layer is dense.
+    const bool dense = !family.mlp.empty() && config.find_count({"num_experts", "num_local_experts"}) == 0;
     if (!family.mixture.empty() && !dense) {
       dimensions_.experts = config.size({"num_experts", "num_local_experts", "n_routed_experts"});
     }
@@ -52,30 +52,23 @@ class Expander {
       fail("{}: {} layers of {} experts exceed the limit of {} tensors", config.origin(), layers, dimensions_.experts,
            kMaxTensors);
     }
-    for (const BiasRule& rule : family.biases) {
-      if (rule.flag == nullptr || config.flag(rule.flag))
-        biased_.insert(biased_.end(), rule.roles.begin(), rule.roles.end());
-    }
   }
 
   [[nodiscard]] const Dimensions& dimensions() const { return dimensions_; }
 
-  void add_module(const std::string& name, Slot slot, std::vector<Weight>& weights) {
+  void add_module(const std::string& name, Slot slot, std::vector<Weight>& weights, bool bias = false) {
     auto [entry, is_new] = shapes_.try_emplace(slot.role);
     if (is_new) entry->second = shape(slot.role);
     const Shape& dims = entry->second;
     if (within(config_.origin(), [&] { return element_count(dims); }) == 0) return;
     weights.push_back({{slot.role == Role::router_bias ? name : name + ".weight", dims}, slot});
-    slot.bias = std::ranges::find(biased_, slot.role) != biased_.end();
+    slot.bias = bias;
     if (slot.bias) weights.push_back({{name + ".bias", {dims.front()}}, slot});
   }
 
   void add_layer(int layer, std::vector<Weight>& weights) {
-    static const std::vector<Module> mlp{
-        {"mlp.gate_proj", Role::gate}, {"mlp.up_proj", Role::up}, {"mlp.down_proj", Role::down}};
-    static const std::vector<Module> norms{{"input_layernorm", Role::input_norm},
-                                           {"post_attention_layernorm", Role::post_attention_norm}};
-    for (const auto* modules : {&family_.attention, has_experts(layer) ? &family_.mixture : &mlp, &norms}) {
+    for (const auto* modules :
+         {&family_.attention, has_experts(layer) ? &family_.mixture : &family_.mlp, &family_.norms}) {
       // A run of expert modules repeats, whole, for each expert.
       for (auto first = modules->begin(); first != modules->end();) {
         const bool routed = is_routed_expert(first->role);
@@ -83,21 +76,31 @@ class Expander {
             std::find_if(first, modules->end(), [&](const Module& m) { return is_routed_expert(m.role) != routed; });
         for (int expert = 0; expert < (routed ? dimensions_.experts : 1); ++expert) {
           for (const Module& module : std::span(first, last)) {
+            if (!holds(module.present)) continue;
             add_module(fmt::format("model.layers.{}.{}", layer, fmt::format(fmt::runtime(module.name), expert)),
-                       {module.role, layer, routed ? expert : Slot::kNone}, weights);
+                       {module.role, layer, routed ? expert : Slot::kNone}, weights, holds(module.bias));
           }
         }
         first = last;
       }
     }
     if (layer < dimensions_.layers) return;
-    for (const Module& module : family_.mtp) {
-      add_module(fmt::format("model.layers.{}.{}", layer, module.name), {module.role, layer}, weights);
+    for (const auto& [name, role] : {std::pair{"enorm", Role::mtp_embedding_norm},
+                                     {"hnorm", Role::mtp_hidden_norm},
+                                     {"eh_proj", Role::mtp_projection},
+                                     {"shared_head.norm", Role::mtp_final_norm}}) {
+      add_module(fmt::format("model.layers.{}.{}", layer, name), {role, layer}, weights);
     }
   }
 
  private:
+  [[nodiscard]] bool holds(const Condition& condition) const {
+    const auto* flag = std::get_if<std::string>(&condition);
+    return flag == nullptr ? std::get<bool>(condition) : config_.flag(flag->c_str());
+  }
+
   [[nodiscard]] bool has_experts(int layer) const {
+    if (family_.mlp.empty()) return true;
     const std::vector<std::int64_t> dense = config_.counts("mlp_only_layers");
     const auto period = [&](const char* key) { return config_.find_count({key}) ? config_.size({key}) : 1; };
     return dimensions_.experts > 0 && std::ranges::find(dense, layer) == dense.end() &&
@@ -110,14 +113,16 @@ class Expander {
     const auto size = [&](const char* key) { return config_.size({key}); };
     const auto optional = [&](const char* key) { return config_.find_count({key}).value_or(0); };
     const auto expert_width = [&] { return config_.size({"moe_intermediate_size", "intermediate_size"}); };
+    const auto shared_width = [&] {
+      const std::optional<std::int64_t> experts = config_.find_count({"n_shared_experts"});
+      return experts ? *experts * expert_width() : optional("shared_expert_intermediate_size");
+    };
     const auto latent_queries = [&] {
       return dimensions_.heads * (size("qk_nope_head_dim") + size("qk_rope_head_dim"));
     };
     const std::int64_t hidden = size("hidden_size");
     const bool latent = dimensions_.kv_heads == 0;
-    const std::int64_t head_size =
-        config_.find_count({"head_dim"})
-            .value_or(family_.default_head_size > 0 ? family_.default_head_size : hidden / dimensions_.heads);
+    const std::int64_t head_size = config_.find_count({"head_dim"}).value_or(hidden / dimensions_.heads);
     if (!latent && head_size == 0) fail("{}: the head size is 0", config_.origin());
 
     switch (role) {
@@ -173,9 +178,11 @@ class Expander {
         return {hidden, expert_width()};
       case shared_gate:
       case shared_up:
-        return {optional("n_shared_experts") * expert_width(), hidden};
+        return {shared_width(), hidden};
       case shared_down:
-        return {hidden, optional("n_shared_experts") * expert_width()};
+        return {hidden, shared_width()};
+      case shared_scale:
+        return {1, hidden};
     }
     return {0};
   }
@@ -183,7 +190,6 @@ class Expander {
   const Family& family_;
   const Config& config_;
   Dimensions dimensions_;
-  std::vector<Role> biased_;
   std::map<Role, Shape> shapes_;
 };
 
@@ -191,10 +197,10 @@ class Expander {
 
 const Family* find_family(const Config& config) {
   const std::string model_type = config.text("model_type");
-  const auto family = model_type.empty()
-                          ? std::ranges::find(families(), config.text("architectures"), &Family::architecture)
-                          : std::ranges::find(families(), model_type, &Family::model_type);
-  return family == families().end() ? nullptr : &*family;
+  const std::span<const Family> table = families();
+  const auto family = model_type.empty() ? std::ranges::find(table, config.text("architectures"), &Family::architecture)
+                                         : std::ranges::find(table, model_type, &Family::model_type);
+  return family == table.end() ? nullptr : &*family;
 }
 
 const Family* find_language_model(const Config& config) {
@@ -202,14 +208,20 @@ const Family* find_language_model(const Config& config) {
   return architecture.empty() || architecture.ends_with("ForCausalLM") ? find_family(config) : nullptr;
 }
 
+bool ties_head(const Config& config) {
+  const Family* family = find_family(config);
+  return (family == nullptr ? config : config.with_defaults(family->defaults)).flag("tie_word_embeddings");
+}
+
 Model::Model(const Config& config, std::int64_t mtp_layers) : family_(find_family(config)) {
   if (family_ == nullptr) {
     std::vector<std::string_view> known;
     for (const Family& family : families()) known.push_back(family.model_type);
-    fail("{}: the model_type is '{}', and this needs one of {}", config.origin(), config.text("model_type"),
-         fmt::join(known, ", "));
+    fail("{}: the model_type is '{}', and this needs one of {}, or a family from RESHARD_FAMILIES", config.origin(),
+         config.text("model_type"), fmt::join(known, ", "));
   }
-  Expander expander(*family_, config, mtp_layers);
+  const Config completed = config.with_defaults(family_->defaults);
+  Expander expander(*family_, completed, mtp_layers);
   dimensions_ = expander.dimensions();
   expander.add_module("model.embed_tokens", {Role::embedding}, weights_);
   for (int layer = 0; layer < dimensions_.layers + dimensions_.mtp_layers; ++layer) {

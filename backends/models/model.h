@@ -36,6 +36,9 @@ struct Dimensions {
 /// The same, but null for a classifier or a bare backbone, which has the family's model_type but not its tensors.
 [[nodiscard]] const Family* find_language_model(const Config& config);
 
+/// Whether the config, or else its family, says that the head is the embedding.
+[[nodiscard]] bool ties_head(const Config& config);
+
 /// The logical tensors of a model of a known family. A tied head is not one of them.
 class Model {
  public:

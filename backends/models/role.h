@@ -40,6 +40,7 @@ enum class Role : std::uint8_t {
   shared_gate,
   shared_up,
   shared_down,
+  shared_scale,  ///< Weighs the shared expert's output, for each token.
   // What a layer for multi-token prediction (MTP) has besides a decoder layer's tensors
   mtp_embedding_norm,
   mtp_hidden_norm,
@@ -63,6 +64,11 @@ struct Slot {
 
 [[nodiscard]] constexpr bool is_routed_expert(Role role) {
   return role == Role::expert_gate || role == Role::expert_up || role == Role::expert_down;
+}
+
+[[nodiscard]] constexpr bool is_of_mtp(Role role) {
+  return role == Role::mtp_embedding_norm || role == Role::mtp_hidden_norm || role == Role::mtp_projection ||
+         role == Role::mtp_final_norm;
 }
 
 /// The axis that tensor parallelism cuts, or nullopt if every rank holds the whole tensor.

@@ -1,9 +1,13 @@
 // From a spec and a config to a layout, or to a refusal.
 
+#include <map>
+
+#include "backends/files/checkpoint.h"
 #include "interface/fail.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/random.h"
+#include "support/scratch.h"
 
 namespace reshard::test {
 namespace {
@@ -77,6 +81,26 @@ TEST_CASE("a Qwen3-MoE whose layers are all dense is cut with no regard for its 
     return layout_of("vllm:tp=8", config_of("qwen3_moe", changes));
   };
   CHECK(engine(R"({"num_local_experts":0})") == engine(R"({"decoder_sparse_step":100})"));
+}
+
+TEST_CASE("the megatron spec has MTP layers where Megatron saved them") {
+  const Layout saved = files::Checkpoint::open(data("checkpoints/mtp--megatron-tp2-pp2"), {}).layout;
+  const Layout made = layout_of("megatron:tp=2,pp=2,last=1,mtp=1", config_of("deepseek_v3_lite"));
+  REQUIRE(made.ranks() == saved.ranks());
+  for (int rank = 0; rank < made.ranks(); ++rank) {
+    std::map<std::string, Buffer> wanted;
+    // The hub's copies of the embedding and the head come first, and are overwritten here.
+    for (const Buffer& buffer : saved.buffers(rank)) wanted[buffer.name] = buffer;
+    // The reader passes over the last stage's copy of the embedding.
+    const std::string embedding = "embedding.word_embeddings.weight";
+    wanted.emplace(embedding, buffer_of(made, rank % 2, embedding));
+    CHECK(made.buffers(rank).size() == wanted.size());
+    for (const Buffer& buffer : made.buffers(rank)) {
+      CAPTURE(rank, buffer.name);
+      CHECK(buffer.pieces == wanted.at(buffer.name).pieces);
+    }
+  }
+  CHECK(refusal("megatron:mtp=1", "llama") == "a llama model has no MTP layers");
 }
 
 TEST_CASE("weights have the type that is asked for, else the config's, else bf16") {

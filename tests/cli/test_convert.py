@@ -40,7 +40,8 @@ class WeightsTest(ProgramTest):
         self.assert_same(read_tensors(self.out), read_tensors(CHECKPOINTS / "gpt2--safetensors"))
 
     def test_engine_shards_convert_back(self):
-        for model in sorted(MODELS.iterdir()):
+        for name in ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3", "deepseek_v3_lite"):
+            model = MODELS / name
             with self.subTest(model.name):
                 shards = self.scratch / model.name
                 self.reshard("convert", model, "--to", "vllm:tp=2", "-o", shards)

@@ -95,7 +95,7 @@ void write_page(const std::filesystem::path& path, const Planner& planner, Json 
 void run_plan(const PlanArguments& arguments) {
   const LayoutSpec from(arguments.from);
   const LayoutSpec to(arguments.to);
-  Model model(Config::read(arguments.config));
+  Model model(Config::read(arguments.config), std::max(from.mtp_layers(), to.mtp_layers()));
   const Layout source = from.layout(model);
   if (arguments.dtype) model.set_dtype(*arguments.dtype);
   const Layout target = to.layout(model);

@@ -1,5 +1,6 @@
 """Writes the models that belong to the installed major version of transformers. Run it under 4 and under 5."""
 
+import sys
 import zlib
 from typing import Any
 
@@ -38,6 +39,17 @@ RECIPES: dict[str, tuple[int, str, dict[str, Any]]] = {
         num_key_value_heads=4, q_lora_rank=None, kv_lora_rank=16, qk_nope_head_dim=6, qk_rope_head_dim=4, v_head_dim=5,
         first_k_dense_replace=1, n_routed_experts=4, n_shared_experts=2, num_experts_per_tok=2, n_group=1,
         topk_group=1, moe_intermediate_size=12)),
+    "mistral": (5, "mistral", dict(
+        vocab_size=83, hidden_size=12, intermediate_size=20, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=4)),
+    "qwen2_moe": (5, "qwen2_moe", dict(
+        vocab_size=89, hidden_size=16, intermediate_size=28, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=12,
+        shared_expert_intermediate_size=20, decoder_sparse_step=2)),
+    "glm4_moe": (5, "glm4_moe", dict(
+        vocab_size=97, hidden_size=14, intermediate_size=28, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=8, attention_bias=True, use_qk_norm=True, n_routed_experts=4,
+        num_experts_per_tok=2, moe_intermediate_size=12, routed_scaling_factor=2.5)),
 }
 # fmt: on
 
@@ -56,7 +68,7 @@ def write_model(name: str, model_type: str, fields: dict[str, Any]) -> None:
 
 def main() -> None:
     for name, (major, model_type, fields) in RECIPES.items():
-        if transformers.__version__.startswith(f"{major}."):
+        if transformers.__version__.startswith(f"{major}.") and name in (sys.argv[1:] or RECIPES):
             write_model(name, model_type, fields)
 
 

@@ -24,6 +24,7 @@ RENAMES = [
     (r"local_experts\.", ""),
     (r"router\.expert_bias", "gate.e_score_correction_bias"),
     (r"router", "gate"),
+    (r"shared_experts\.gate_weight", "shared_expert_gate.weight"),
 ]
 
 
@@ -34,12 +35,14 @@ def weights_of(chunk: Any) -> dict[str, torch.Tensor]:
 
 
 def hub_value(name: str, hub: Tensors, config: Any, mixtral: bool) -> torch.Tensor:
-    if found := re.fullmatch(r"mtp\.layers\.(\d+)\.(?:mtp_model_layer\.)?(.*)", name):
+    if found := re.fullmatch(r"mtp\.layers\.(\d+)\.(?:mtp_model_layer\.|transformer_layer\.)?(.*)", name):
         within = found[2].replace("final_layernorm", "shared_head.norm")
         name = f"decoder.layers.{config.num_layers + int(found[1])}.{within}"
     for pattern, replacement in RENAMES:
         name = re.sub(pattern, replacement, name)
     name = re.sub(r"\.(q|k|kv)_layernorm", r".\1_a_layernorm" if config.multi_latent_attention else r".\1_norm", name)
+    if config.moe_shared_expert_gate:
+        name = name.replace("shared_experts", "shared_expert")
     gate, up, down = "gate_proj", "up_proj", "down_proj"
     if mixtral:
         name = name.replace(".mlp.", ".block_sparse_moe.")

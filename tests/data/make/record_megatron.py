@@ -29,6 +29,9 @@ CASES = [
     Case("deepseek_v3", "megatron-tp2-dp2-ep4-etp1", "megatron:tp=2,dp=2,ep=4,etp=1"),
     Case("deepseek_v3", "megatron-tp2-pp2-uneven", "megatron:tp=2,pp=2,last=1"),
     Case("deepseek_v3_lite", "megatron-tp4-ep2-etp2", "megatron:tp=4,ep=2,etp=2"),
+    Case("mistral", "megatron-tp2-pp2", "megatron:tp=2,pp=2"),
+    Case("qwen2_moe", "megatron-tp2-ep2-etp1", "megatron:tp=2,ep=2,etp=1"),
+    Case("glm4_moe", "megatron-tp2-dp2-ep2", "megatron:tp=2,dp=2,ep=2"),
 ]
 
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "commands.h"
 #include "live/generated.h"
 #include "live/rehearsal.h"
@@ -10,12 +12,14 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
   std::optional<Layout> source;
   std::vector<int> source_ranks;
   rehearsal.together("reading the config", [&] {
-    Model trained(Config::read(arguments.config));
+    const LayoutSpec from(live.from);
+    const LayoutSpec to(live.to);
+    Model trained(Config::read(arguments.config), std::max(from.mtp_layers(), to.mtp_layers()));
     Model served = trained;
     if (arguments.master_dtype) trained.set_dtype(*arguments.master_dtype);
     if (live.dtype) served.set_dtype(*live.dtype);
-    source = LayoutSpec(live.from).layout(trained);
-    source_ranks = rehearsal.place(*source, LayoutSpec(live.to).layout(served, live.delivery));
+    source = from.layout(trained);
+    source_ranks = rehearsal.place(*source, to.layout(served, live.delivery));
   });
 
   std::vector<HeldRank> trainer;
