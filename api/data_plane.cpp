@@ -65,7 +65,7 @@ DataPlane::DataPlane(Agreement& agreement, const Roster& roster, const Schedule&
   const std::size_t incoming = slot_bytes(schedule.incoming);
   const auto affordable = static_cast<int>(kRingBudgetBytes / std::max({outgoing, incoming, sizeof(BucketHeader)}));
   const int slots = std::max(kMinSlots, std::min({affordable, kSlotsPerThread * threads, kMaxSlots}));
-  wiring_ = {roster.epoch, slots, {}, std::vector<Transport*>(control.processes())};
+  wiring_ = {roster.epoch, slots, {}, std::vector<Transport*>(control.processes()), &control};
   bytes_ = static_cast<std::int64_t>(slots * (outgoing + (far.empty() ? 0 : incoming)));
 
   std::shared_ptr<shm::ShmTransport> shared;

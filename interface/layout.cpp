@@ -8,27 +8,21 @@
 #include "interface/fail.h"
 #include "interface/geometry.h"
 #include "interface/layout_builder.h"
+#include "interface/line_up.h"
 
 namespace reshard {
 namespace {
 
-/// Lines up the ranks' buffers by label, keeping each rank's own order.
 Layout line_up(const std::vector<std::vector<Buffer>>& ranks) {
   LayoutBuilder builder(std::ssize(ranks));
   std::vector<std::vector<std::pair<const Buffer*, std::vector<int>>>> rows;
-  std::map<BufferLabel, std::vector<std::size_t>> rows_by_label;
+  LineUp lines;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    std::size_t earliest = 0;
+    lines.start_list();
     for (const Buffer& buffer : ranks[rank]) {
-      std::vector<std::size_t>& alike =
-          rows_by_label[{buffer.name, buffer.dtype, buffer.delivery, buffer.with_previous}];
-      auto row = std::ranges::lower_bound(alike, earliest);
-      if (row == alike.end()) {
-        row = alike.insert(row, rows.size());
-        rows.emplace_back();
-      }
-      rows[*row].emplace_back(&buffer, std::vector{rank});
-      earliest = *row + 1;
+      const std::size_t row = lines.place({buffer.name, buffer.dtype, buffer.delivery, buffer.with_previous});
+      if (row == rows.size()) rows.emplace_back();
+      rows[row].emplace_back(&buffer, std::vector{rank});
     }
   }
   for (const auto& holders : rows) builder.add_buffer(holders);

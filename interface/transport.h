@@ -48,12 +48,17 @@ class ControlPlane {
 
   [[nodiscard]] virtual int process() const = 0;
   [[nodiscard]] virtual int processes() const = 0;
+  /// What errors call a process.
+  [[nodiscard]] virtual std::string name_of(int process) const { return fmt::format("process {}", process); }
 
   /// Returns false if the message could not be handed over by `deadline`.
   [[nodiscard]] virtual bool send(int peer, std::string_view message, Deadline deadline) = 0;
   /// Puts the next message from `peer` into `message`, or returns false if none has come.
   /// `deadline` bounds the wait for the rest of a long message.
   [[nodiscard]] virtual bool try_receive(int peer, std::string& message, Deadline deadline) = 0;
+
+  /// Throws PeerError if there is no point in going on, as when a process is known to be gone. Cheap to call often.
+  virtual void watch() {}
 
   /// Opens the data plane that reaches every process, on whatever host. Involves no other process.
   [[nodiscard]] virtual std::unique_ptr<Transport> open_network(const NetworkNeeds& needs) = 0;

@@ -1,6 +1,7 @@
 #include "resharder/agreement.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <iterator>
 
@@ -55,16 +56,6 @@ std::string encode(const std::exception_ptr& failure) {
   }
 }
 
-std::string disagreement(std::string_view ours, std::string_view theirs, std::size_t process) {
-  while (first_line(ours) == first_line(theirs) && ours.find('\n') != std::string_view::npos &&
-         theirs.find('\n') != std::string_view::npos) {
-    ours.remove_prefix(ours.find('\n') + 1);
-    theirs.remove_prefix(theirs.find('\n') + 1);
-  }
-  return fmt::format("{}processes disagree: process 0 has \"{}\", but process {} has \"{}\"", char{kInputError},
-                     first_line(ours), process, first_line(theirs));
-}
-
 }  // namespace
 
 Agreement::Agreement(ControlPlane& control, Seconds timeout)
@@ -77,19 +68,31 @@ Agreement::Agreement(ControlPlane& control, Seconds timeout)
 }
 
 void Agreement::settle(std::string_view terms, const std::exception_ptr& failure, Deadline deadline) {
-  exchange(terms, failure, {}, deadline);
+  exchange(terms, failure, {}, Audience::all, deadline);
 }
 
 std::vector<std::string> Agreement::gather(std::string_view terms, std::string_view contribution) {
-  exchange(terms, nullptr, contribution, deadline());
+  exchange(terms, nullptr, contribution, Audience::all, deadline());
   std::string_view fields = body_of(verdict_);
   std::vector<std::string> contributions(control_.processes());
   for (std::string& one : contributions) one = take_field(fields);
   return contributions;
 }
 
+std::vector<std::string> Agreement::gather_at_first(std::string_view terms, std::string_view contribution) {
+  exchange(terms, nullptr, contribution, Audience::first, deadline());
+  std::vector<std::string> contributions;
+  if (control_.process() != 0) return contributions;
+  for (const std::string& report : reports_) {
+    std::string_view fields = body_of(report);
+    take_field(fields);
+    contributions.emplace_back(take_field(fields));
+  }
+  return contributions;
+}
+
 void Agreement::exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution,
-                         Deadline deadline) {
+                         Audience audience, Deadline deadline) {
   if (control_.broken()) fail<PeerError>("the process group was lost to an earlier failure; make a new one");
   // A process that has been slow by itself still gets time to be heard.
   deadline = std::max(deadline, Clock::now());
@@ -100,7 +103,7 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
   if (failure) report = encode(failure);
 
   if (control_.process() == 0) {
-    collect(terms, deadline + grace_);
+    collect(terms, audience, deadline + grace_);
     const Deadline handover = verdict_.front() == kPeerError ? Clock::now() + grace_ : this->deadline();
     for (int peer = 1; peer < control_.processes(); ++peer) {
       // A peer that misses its verdict fails, and is then named by the next agreement.
@@ -110,7 +113,7 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
     deadline += 2 * grace_;
     if (!control_.send(0, report, deadline) ||
         !wait_until(deadline, [&] { return control_.try_receive(0, verdict_, deadline); }) || verdict_.empty()) {
-      verdict_ = silence("0", terms);
+      verdict_ = silence(std::array{0}, terms);
       // This withdraws the report. If process 0 is only late, it must not go on as though all were well.
       static_cast<void>(control_.send(0, verdict_, Clock::now() + grace_));
     }
@@ -123,7 +126,7 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
   fail<PeerError>("{}", body_of(verdict_));
 }
 
-void Agreement::collect(std::string_view terms, Deadline deadline) {
+void Agreement::collect(std::string_view terms, Audience audience, Deadline deadline) {
   std::vector<int> silent;
   for (int peer = 1; peer < control_.processes(); ++peer) {
     std::string& report = reports_[peer];
@@ -132,39 +135,51 @@ void Agreement::collect(std::string_view terms, Deadline deadline) {
     }
   }
   if (!silent.empty()) {
-    verdict_ = silence(fmt::format("{}", fmt::join(silent, ", ")), terms);
+    verdict_ = silence(silent, terms);
     return;
   }
   // A peer speaks again before the verdict only to say that it has given up, and that replaces its report.
   for (int peer = 1; peer < control_.processes(); ++peer) {
     static_cast<void>(control_.try_receive(peer, reports_[peer], deadline));
   }
-  judge(terms);
+  judge(terms, audience);
 }
 
-void Agreement::judge(std::string_view terms) {
+void Agreement::judge(std::string_view terms, Audience audience) {
   const auto worst = std::ranges::max_element(reports_, {}, [](const std::string& report) { return report.front(); });
   if (worst->front() != kFine) {
     verdict_ = *worst;
     if (std::ranges::count(reports_, verdict_) < std::ssize(reports_)) {
-      verdict_.insert(1, fmt::format("process {}: ", worst - reports_.begin()));
+      verdict_.insert(1, control_.name_of(static_cast<int>(worst - reports_.begin())) + ": ");
     }
     return;
   }
   verdict_.assign(1, kFine);
-  for (std::size_t process = 0; process < reports_.size(); ++process) {
+  for (int process = 0; process < std::ssize(reports_); ++process) {
     std::string_view fields = body_of(reports_[process]);
     if (const std::string_view theirs = take_field(fields); theirs != terms) {
       verdict_ = disagreement(terms, theirs, process);
       return;
     }
-    append_field(verdict_, take_field(fields));
+    if (audience == Audience::all) append_field(verdict_, take_field(fields));
   }
 }
 
-std::string Agreement::silence(std::string_view who, std::string_view terms) const {
-  return fmt::format("{}no answer from process {} within {} s, while {}", char{kPeerError}, who, timeout_.count(),
-                     first_line(terms));
+std::string Agreement::silence(std::span<const int> who, std::string_view terms) const {
+  std::vector<std::string> names;
+  for (const int process : who) names.push_back(control_.name_of(process));
+  return fmt::format("{}no answer from {} within {} s, while {}", char{kPeerError}, fmt::join(names, ", "),
+                     timeout_.count(), first_line(terms));
+}
+
+std::string Agreement::disagreement(std::string_view ours, std::string_view theirs, int process) const {
+  while (first_line(ours) == first_line(theirs) && ours.find('\n') != std::string_view::npos &&
+         theirs.find('\n') != std::string_view::npos) {
+    ours.remove_prefix(ours.find('\n') + 1);
+    theirs.remove_prefix(theirs.find('\n') + 1);
+  }
+  return fmt::format("{}processes disagree: {} has \"{}\", but {} has \"{}\"", char{kInputError}, control_.name_of(0),
+                     first_line(ours), control_.name_of(process), first_line(theirs));
 }
 
 }  // namespace reshard

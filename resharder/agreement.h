@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,8 @@ class Agreement {
 
   /// Settles, and returns every process's `contribution`.
   [[nodiscard]] std::vector<std::string> gather(std::string_view terms, std::string_view contribution);
+  /// The same, but only process 0 gets them.
+  [[nodiscard]] std::vector<std::string> gather_at_first(std::string_view terms, std::string_view contribution);
 
   template <class Action>
   [[nodiscard]] static std::exception_ptr failure_of(Action&& action) noexcept {
@@ -46,12 +49,15 @@ class Agreement {
   }
 
  private:
-  /// Leaves the joined contributions in `verdict_`, after its first byte.
+  enum class Audience { all, first };
+
+  /// For an audience of all, leaves the joined contributions in `verdict_`, after its first byte.
   void exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution,
-                Deadline deadline);
-  void collect(std::string_view terms, Deadline deadline);
-  void judge(std::string_view terms);
-  [[nodiscard]] std::string silence(std::string_view who, std::string_view terms) const;
+                Audience audience, Deadline deadline);
+  void collect(std::string_view terms, Audience audience, Deadline deadline);
+  void judge(std::string_view terms, Audience audience);
+  [[nodiscard]] std::string silence(std::span<const int> who, std::string_view terms) const;
+  [[nodiscard]] std::string disagreement(std::string_view ours, std::string_view theirs, int process) const;
 
   ControlPlane& control_;
   Seconds timeout_;

@@ -46,6 +46,7 @@ void Emitter::run(Version version, std::span<const Location> buffers, Deadline d
   const DrainOnExit drain(device_);
   Backoff backoff;
   while (state_.step < std::ssize(schedule_.steps) || state_.outgoing.freed < schedule_.outgoing.size()) {
+    wiring_.control->watch();
     const State before = state_;
     advance_outgoing();
     advance_incoming();
@@ -142,11 +143,10 @@ void Emitter::check_header(const Bucket& bucket, std::span<const std::byte> arri
   if (header.epoch != wiring_.epoch || header.version != version_ || header.id != bucket.id ||
       header.bytes != bucket.bytes) {
     fail<PeerError>(
-        "process {} sent a bucket out of turn: wanted {:x} of version {} and connection {:x}, with {} bytes; got {:x} "
-        "of "
-        "version {} and connection {:x}, with {}",
-        bucket.path.sender, bucket.id, version_, wiring_.epoch, sizeof(header) + bucket.bytes, header.id,
-        header.version, header.epoch, arrived.size());
+        "{} sent a bucket out of turn: wanted {:x} of version {} and connection {:x}, with {} bytes; "
+        "got {:x} of version {} and connection {:x}, with {}",
+        wiring_.control->name_of(bucket.path.sender), bucket.id, version_, wiring_.epoch, sizeof(header) + bucket.bytes,
+        header.id, header.version, header.epoch, arrived.size());
   }
   // The sender reports its own failure when the update is verified.
   if (header.encoding != BucketHeader::Encoding::plain) withheld_ = true;
@@ -177,13 +177,14 @@ std::optional<int> Emitter::holder_of(std::size_t index) const {
 void Emitter::fail_if_waiting_for_peer() const {
   const Progress& in = state_.incoming;
   if (in.launched < in.claimed && may_write(schedule_.incoming[in.launched].task)) {
-    fail<PeerError>("timed out waiting for process {} to send bucket {} of {}",
-                    schedule_.incoming[in.launched].path.sender, in.launched + 1, schedule_.incoming.size());
+    fail<PeerError>("timed out waiting for {} to send bucket {} of {}",
+                    wiring_.control->name_of(schedule_.incoming[in.launched].path.sender), in.launched + 1,
+                    schedule_.incoming.size());
   }
   const Progress& out = state_.outgoing;
   if (const std::optional<int> reader = out.freed < out.finished ? holder_of(out.freed) : std::nullopt) {
-    fail<PeerError>("timed out waiting for process {} to read bucket {} of {}", *reader, out.freed + 1,
-                    schedule_.outgoing.size());
+    fail<PeerError>("timed out waiting for {} to read bucket {} of {}", wiring_.control->name_of(*reader),
+                    out.freed + 1, schedule_.outgoing.size());
   }
 }
 

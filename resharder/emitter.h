@@ -31,6 +31,7 @@ struct Wiring {
   int slots = 1;                       ///< Buckets in flight each way, up to kMaxSlots.
   std::span<std::byte> ring;           ///< Aligned, and `slots` times slot_bytes(schedule.outgoing) long.
   std::vector<Transport*> transports;  ///< The one that reaches each process.
+  ControlPlane* control = nullptr;
 };
 
 /// The room that one of `buckets` may need, with its header.

@@ -31,10 +31,10 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
     area_bytes = std::max(area_bytes, bytes_of_step(schedule, rows));
   }
   areas_ = area_bytes <= kMaxDoubledBytes ? 2 : 1;
-  memory_ = Mapping::anonymous(areas_ * area_bytes);
+  memory_ = std::make_shared<const Mapping>(Mapping::anonymous(areas_ * area_bytes));
 
   for (int step = 1; step < std::ssize(schedule.steps); ++step) {
-    std::byte* next = memory_.bytes().data() + step % areas_ * area_bytes;
+    std::byte* next = memory_->bytes().data() + step % areas_ * area_bytes;
     auto sink = sinks.begin();
     for (const auto& [rank, local] : schedule.targets.ranks()) {
       Parcel parcel{*sink++, fmt::format("target rank {}", rank), {}, {}};
@@ -57,7 +57,7 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
 
 void Staging::deliver(int step) {
   for (const Parcel& parcel : parcels_[step]) {
-    on_behalf_of(parcel.name, [&] { parcel.sink->take({parcel.flat, parcel.entries}); });
+    on_behalf_of(parcel.name, [&] { parcel.sink->take({parcel.flat, parcel.entries, memory_}); });
   }
 }
 

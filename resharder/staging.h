@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,7 +21,7 @@ class Staging final : public GroupReceiver {
   [[nodiscard]] int groups_at_once() const override { return areas_; }
   void deliver(int step) override;
 
-  [[nodiscard]] std::int64_t bytes() const { return std::ssize(memory_.bytes()); }
+  [[nodiscard]] std::int64_t bytes() const { return std::ssize(memory_->bytes()); }
 
  private:
   struct Parcel {
@@ -31,7 +32,7 @@ class Staging final : public GroupReceiver {
   };
 
   int areas_ = 1;
-  Mapping memory_;
+  std::shared_ptr<const Mapping> memory_;
   std::vector<std::vector<Parcel>> parcels_;  ///< By step.
 };
 

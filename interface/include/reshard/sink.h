@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -26,6 +27,8 @@ struct TensorGroup {
 
   ConstMemory flat;
   std::span<const Entry> entries;
+  /// A copy of this keeps `flat` mapped, even beyond the connection's life. It does not keep its bytes from changing.
+  std::shared_ptr<const void> owner = {};
 };
 
 /// What a failed update leaves in a sink.

@@ -1,0 +1,1 @@
+reshard_layer(sockets SOURCES channel.cpp socket_plane.cpp PUBLIC reshard_interface)

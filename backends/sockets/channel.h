@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "interface/posix.h"
+
+namespace reshard::sockets {
+
+/// Messages over a connected stream socket. No call blocks.
+class Channel {
+ public:
+  enum class Kind : std::uint64_t {
+    message,
+    farewell,  ///< Says why the stream ends.
+  };
+
+  explicit Channel(Descriptor socket);
+
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
+
+  /// Sends more of a message, of which `sent` bytes have gone before. Returns whether that was all, or all in vain.
+  [[nodiscard]] bool send_some(Kind kind, std::string_view text, std::size_t& sent);
+  void end_sending();
+
+  /// Takes in what has come.
+  void pump();
+  [[nodiscard]] bool try_take(std::string& message);
+  /// Once the stream has ended and all its messages are taken: its farewell, or "" if it broke off.
+  [[nodiscard]] std::optional<std::string> ending() const;
+
+ private:
+  struct Header {
+    Kind kind = Kind::message;
+    std::uint64_t length = 0;
+  };
+
+  /// The first text in the inbox, if it is complete and of this kind.
+  [[nodiscard]] std::optional<std::string_view> front(Kind kind) const;
+
+  Descriptor socket_;
+  std::string inbox_;
+  bool ended_ = false;
+  bool in_mid_message_ = false;
+};
+
+}  // namespace reshard::sockets
