@@ -84,3 +84,7 @@ class Sink(ABC):
     def _config(self) -> str | None:
         """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""
         return None
+
+    def _fallbacks(self) -> Mapping[str, str]:
+        """After `describe`: what the reports of both sides list as `fallbacks`."""
+        return {}

@@ -71,3 +71,4 @@ class Offer:
 
     tensors: Mapping[str, TensorInfo]
     aliases: Mapping[str, str] = field(default_factory=dict)
+    only: frozenset[str] | None = None  # The option of that name.

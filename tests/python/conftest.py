@@ -4,7 +4,6 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
 import pytest
-
 from jobs import free_address
 
 

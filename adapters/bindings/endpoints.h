@@ -1,0 +1,99 @@
+#pragma once
+
+#include <nanobind/stl/vector.h>
+
+#include <reshard/sink.h>
+#include <reshard/source.h>
+
+#include "interpreter.h"
+#include "memory.h"
+
+// The C++ side of the ports in reshard._ports. Each is given its port for the length of one update only, since a
+// reference from here would close a cycle that Python cannot collect.
+
+namespace reshard::python {
+
+template <class Base>
+class Endpoint : public Base {
+ public:
+  Endpoint(Interpreter& interpreter, Layout layout, int rank)
+      : interpreter_(interpreter), layout_(std::move(layout)), rank_(rank) {}
+
+  void attach(nb::handle port) { port_ = port; }
+
+  [[nodiscard]] const Layout& layout() const override { return layout_; }
+  [[nodiscard]] int rank() const override { return rank_; }
+
+ protected:
+  /// Calls `action` with the port.
+  template <class Action>
+  decltype(auto) call(Action action) {
+    return interpreter_.with_gil([&] { return action(port_); });
+  }
+
+  /// The same, where a failure has nowhere to go.
+  template <class Action>
+  void notify(Action action) noexcept {
+    const nb::gil_scoped_acquire acquire;
+    try {
+      action(port_);
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(port_);
+    }
+  }
+
+  [[nodiscard]] const Addresses& lend(Version version) {
+    return *call([&](nb::handle port) { return nb::cast<const Addresses*>(port.attr("lend")(version)); });
+  }
+
+ private:
+  Interpreter& interpreter_;
+  Layout layout_;
+  int rank_;
+  nb::handle port_;
+};
+
+class PythonSource final : public Endpoint<ShardSource> {
+ public:
+  using Endpoint::Endpoint;
+
+  [[nodiscard]] std::span<const ConstMemory> acquire(Version version) override { return lend(version).readable(); }
+  void release() noexcept override {
+    notify([](nb::handle port) { port.attr("release")(); });
+  }
+};
+
+class PythonSink final : public Endpoint<Sink> {
+ public:
+  using Endpoint::Endpoint;
+
+  [[nodiscard]] std::span<const Memory> begin(Version version) override { return lend(version).writable(); }
+
+  /// A group is the same in every update, so the port asks for its contents only if it has no views of them yet.
+  void take(const TensorGroup& group) override {
+    const auto contents = [&] {
+      std::vector<std::size_t> indices;
+      std::vector<std::ptrdiff_t> offsets;
+      for (const TensorGroup::Entry& entry : group.entries) {
+        indices.push_back(entry.index);
+        offsets.push_back(entry.bytes.data() - group.flat.data());
+      }
+      return nb::make_tuple(tensor_over(group.flat, group.owner), indices, offsets);
+    };
+    call([&](nb::handle port) {
+      const std::size_t key = group.entries.front().index;
+      if (!nb::cast<bool>(port.attr("knows")(key))) port.attr("learn")(*contents());
+      port.attr("take")(key);
+    });
+  }
+
+  void commit(Version version) override {
+    call([&](nb::handle port) { port.attr("commit")(version); });
+  }
+  void abort(Aftermath aftermath) noexcept override {
+    notify(
+        [&](nb::handle port) { port.attr("abort")(aftermath == Aftermath::untouched ? "untouched" : "incomplete"); });
+  }
+};
+
+}  // namespace reshard::python

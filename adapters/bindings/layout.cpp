@@ -1,0 +1,142 @@
+#include "layout.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <reshard/spec.h>
+
+#include "interface/casts.h"
+#include "interface/fail.h"
+#include "interface/geometry.h"
+#include "interface/layout_builder.h"
+
+namespace reshard::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::object layout_class(const char* name) { return nb::module_::import_("reshard._layout").attr(name); }
+
+template <class Value>
+Value read(nb::handle object, const char* field) {
+  const nb::object found = object.attr(field);
+  Value value{};
+  if (!nb::try_cast(found, value)) fail("{} will not do as its {}", nb::repr(found).c_str(), field);
+  return value;
+}
+
+Piece read_piece(nb::handle piece) {
+  return {{read<std::string>(piece, "name"), read<Shape>(piece, "shape")},
+          read_box(piece.attr("box")),
+          read<std::int64_t>(piece, "offset"),
+          read<Strides>(piece, "strides")};
+}
+
+Delivery read_delivery(std::string_view name) {
+  if (name != "shards" && name != "tensors") fail("the delivery is 'shards' or 'tensors', not '{}'", name);
+  return name == "shards" ? Delivery::shards : Delivery::tensors;
+}
+
+Buffer read_buffer(nb::handle object) {
+  const auto name = read<std::string>(object, "name");
+  return within(name, [&] {
+    Buffer buffer{name,
+                  read_dtype(object.attr("dtype")),
+                  read<Shape>(object, "shape"),
+                  {},
+                  read_box(object.attr("padding")),
+                  read_delivery(read<std::string>(object, "delivery")),
+                  read<bool>(object, "with_previous")};
+    for (const nb::handle piece : object.attr("pieces")) buffer.pieces.push_back(read_piece(piece));
+    return buffer;
+  });
+}
+
+template <class Value>
+nb::tuple tuple_of(const std::vector<Value>& values) {
+  nb::list list;
+  for (const Value& value : values) list.append(to_python(value));
+  return nb::tuple(list);
+}
+
+nb::dict tensors_of(const Layout& layout) {
+  const nb::object info = layout_class("TensorInfo");
+  const std::vector<DType> types = stored_types(layout);
+  nb::dict tensors;
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    const Tensor& tensor = layout.tensors()[index];
+    tensors[nb::cast(tensor.name)] = info(to_python(tensor.shape), to_python(types[index]));
+  }
+  return tensors;
+}
+
+}  // namespace
+
+DType read_dtype(nb::handle torch_dtype) {
+  constexpr std::string_view kPrefix = "torch.";
+  const std::string text = nb::repr(torch_dtype).c_str();
+  if (!text.starts_with(kPrefix)) fail("{} is not a torch.dtype", text);
+  return parse_dtype(std::string_view(text).substr(kPrefix.size()));
+}
+
+Box read_box(nb::handle ranges) {
+  Box box;
+  for (const nb::handle range : ranges) {
+    if (!PyRange_Check(range.ptr()) || read<std::int64_t>(range, "step") != 1) {
+      fail("{} is not a range with a step of 1", nb::repr(range).c_str());
+    }
+    box.push_back({read<std::int64_t>(range, "start"), read<std::int64_t>(range, "stop")});
+  }
+  return box;
+}
+
+Layout read_buffers(nb::handle buffers) {
+  LayoutBuilder builder(1);
+  for (const nb::handle buffer : buffers) builder.add_buffer(read_buffer(buffer), {0});
+  return std::move(builder).build();
+}
+
+nb::object to_python(DType dtype) { return nb::module_::import_("torch").attr(nb::cast(torch_name(dtype))); }
+
+nb::tuple to_python(const Shape& shape) { return nb::tuple(nb::cast(shape)); }
+
+nb::tuple to_python(const Box& box) {
+  nb::list ranges;
+  for (const Interval& interval : box) ranges.append(nb::handle(&PyRange_Type)(interval.begin, interval.end));
+  return nb::tuple(ranges);
+}
+
+nb::object to_python(const Piece& piece) {
+  return layout_class("Piece")(piece.tensor.name, to_python(piece.tensor.shape), to_python(piece.box), piece.offset,
+                               to_python(piece.strides));
+}
+
+nb::object to_python(const Buffer& buffer) {
+  return layout_class("Buffer")(buffer.name, to_python(buffer.dtype), to_python(buffer.shape), tuple_of(buffer.pieces),
+                                to_python(buffer.padding), buffer.delivery == Delivery::shards ? "shards" : "tensors",
+                                buffer.with_previous);
+}
+
+void bind_layouts(nb::module_& module) {
+  nb::class_<Layout>(module, "Layout")
+      .def_static("from_json", &Layout::from_json, "text"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def_static(
+          "from_spec",
+          [](std::string_view spec, const std::filesystem::path& config, nb::handle dtype) {
+            return make_layout(spec, config, {dtype.is_none() ? std::nullopt : std::optional(read_dtype(dtype))});
+          },
+          "spec"_a, "config"_a, "dtype"_a.none())
+      .def("tensors", &tensors_of)
+      .def(
+          "buffers", [](const Layout& layout, int rank) { return tuple_of(layout.buffers(rank)); }, "rank"_a);
+  module.def(
+      "flat_range",
+      [](const Shape& shape, std::int64_t begin, std::int64_t end) {
+        return tuple_of(flat_range(whole(shape), {begin, end}));
+      },
+      "shape"_a, "begin"_a, "end"_a);
+}
+
+}  // namespace reshard::python

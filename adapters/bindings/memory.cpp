@@ -1,0 +1,29 @@
+#include "memory.h"
+
+#include <nanobind/ndarray.h>
+
+namespace reshard::python {
+
+using namespace nb::literals;
+
+nb::object tensor_over(ConstMemory bytes, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  const nb::capsule keeper(new Owner(std::move(owner)), [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
+  // PyTorch has no read-only tensors.
+  void* data = const_cast<std::byte*>(bytes.data());
+  return nb::cast(nb::ndarray<nb::pytorch, std::uint8_t, nb::ndim<1>>(data, {bytes.size()}, keeper));
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Addresses>(module, "Addresses")
+      .def(nb::init<std::size_t>(), "buffers"_a)
+      .def(
+          "set",
+          [](Addresses& addresses, std::size_t buffer, const nb::ndarray<nb::c_contig, nb::device::cpu>& array) {
+            addresses.set(buffer, {static_cast<std::byte*>(array.data()), array.nbytes()});
+          },
+          // A converted array would be a copy.
+          "buffer"_a, "array"_a.noconvert());
+}
+
+}  // namespace reshard::python

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include <nanobind/nanobind.h>
+
+#include <reshard/sink.h>
+
+// Memory crosses the border through DLPack, so nothing here links to PyTorch.
+
+namespace reshard::python {
+
+namespace nb = nanobind;
+
+/// Where each of a rank's buffers lies. It keeps no tensor alive, or else it would keep a trainer from offloading them.
+class Addresses {
+ public:
+  explicit Addresses(std::size_t buffers) : writable_(buffers), readable_(buffers) {}
+
+  void set(std::size_t buffer, Memory memory) { readable_.at(buffer) = writable_.at(buffer) = memory; }
+
+  [[nodiscard]] std::span<const Memory> writable() const { return writable_; }
+  [[nodiscard]] std::span<const ConstMemory> readable() const { return readable_; }
+
+ private:
+  std::vector<Memory> writable_;
+  std::vector<ConstMemory> readable_;
+};
+
+/// A torch.uint8 tensor over `bytes`, which keeps `owner` alive.
+[[nodiscard]] nb::object tensor_over(ConstMemory bytes, std::shared_ptr<const void> owner);
+
+void bind_memory(nb::module_& module);
+
+}  // namespace reshard::python

@@ -1,0 +1,19 @@
+// The private module reshard._core. reshard/_core.pyi has its types.
+
+#include "carrier.h"
+#include "interpreter.h"
+#include "layout.h"
+#include "memory.h"
+#include "session.h"
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace reshard::python;
+  // A thread that still waits for a lost peer may outlive the interpreter, and what it holds is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("__version__") = RESHARD_VERSION;
+  translate_errors();
+  bind_layouts(module);
+  bind_memory(module);
+  bind_tickets(module);
+  bind_session(module);
+}

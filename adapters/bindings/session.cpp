@@ -1,0 +1,163 @@
+#include "session.h"
+
+#include <charconv>
+#include <deque>
+#include <map>
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <reshard/connection.h>
+
+#include "api/assembly.h"
+#include "backends/shm/host.h"
+#include "backends/sockets/socket_plane.h"
+#include "carrier.h"
+#include "endpoints.h"
+#include "layout.h"
+
+namespace reshard::python {
+namespace {
+
+using namespace nb::literals;
+
+/// Ranks of one side, with the whole side's layout.
+using Ranks = std::vector<std::pair<Layout, int>>;
+
+Options read_options(nb::handle options) {
+  const std::map<std::string, TransportChoice> transports{{"automatic", TransportChoice::automatic},
+                                                          {"shared_memory", TransportChoice::shared_memory},
+                                                          {"network", TransportChoice::network}};
+  Options read{.bucket_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("bucket_bytes")),
+               .transport = transports.at(nb::cast<std::string>(options.attr("transport"))),
+               .threads = nb::cast<std::optional<int>>(options.attr("threads")),
+               .timeout = Seconds(nb::cast<double>(options.attr("timeout"))),
+               .only = nb::cast<std::optional<std::vector<std::string>>>(options.attr("only"))};
+  read.group_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("group_bytes")).value_or(read.group_bytes);
+  return read;
+}
+
+nb::object fields_of(const Report& report) {
+  return nb::handle(&PyDict_Type)("prepare"_a = report.prepare.count(), "stream"_a = report.stream.count(),
+                                  "commit"_a = report.commit.count(), "bytes_sent"_a = report.bytes_sent,
+                                  "bytes_received"_a = report.bytes_received, "buckets_sent"_a = report.buckets_sent,
+                                  "working_bytes"_a = report.working_bytes);
+}
+
+/// Every method but interrupt() is for one thread at a time, and releases the GIL while it waits or works.
+class Session {
+ public:
+  /// Takes the sockets over.
+  Session(int process, std::vector<std::string> names, const std::vector<int>& descriptors, double timeout)
+      : timeout_(timeout),
+        plane_(std::make_shared<sockets::SocketPlane>(
+            process, std::move(names), std::vector<Descriptor>(descriptors.begin(), descriptors.end()), hooks())),
+        agreement_(*plane_, timeout_) {}
+
+  /// Calls `contribute` on every process, and returns the texts that it gave. A failure anywhere is raised everywhere.
+  std::vector<std::string> gather(std::string_view doing, nb::handle contribute) {
+    return interpreter_.without_gil([&] {
+      std::string text;
+      agreement_.together(doing, [&] { interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); }); });
+      return agreement_.gather(doing, text);
+    });
+  }
+
+  /// `describe` gives the buffers of each of a side's ranks that are here. Returns the JSON of the side's layout.
+  std::string assemble(std::string_view doing, nb::handle describe) {
+    return interpreter_.without_gil([&] {
+      std::map<int, Layout> own;
+      agreement_.together(doing, [&] {
+        interpreter_.with_gil([&] {
+          const auto ranks = nb::cast<nb::dict>(describe());
+          for (const auto [rank, buffers] : ranks) own.emplace(nb::cast<int>(rank), read_buffers(buffers));
+        });
+      });
+      return assemble_layout(agreement_, own);
+    });
+  }
+
+  void connect(const Ranks& sources, const Ranks& sinks, nb::handle python_options, nb::object carrier) {
+    const Options options = read_options(python_options);
+    carrier_ = std::move(carrier);
+    std::vector<ShardSource*> source_list;
+    std::vector<Sink*> sink_list;
+    for (const auto& [layout, rank] : sources)
+      source_list.push_back(&sources_.emplace_back(interpreter_, layout, rank));
+    for (const auto& [layout, rank] : sinks) sink_list.push_back(&sinks_.emplace_back(interpreter_, layout, rank));
+    interpreter_.without_gil([&] { connection_.emplace(group_over(plane_), source_list, sink_list, options); });
+  }
+
+  /// From process 0, to those that have no other way to know that an update begins.
+  void announce(Version version, const std::vector<int>& processes) {
+    interpreter_.without_gil([&] {
+      // One that misses this is named by the update.
+      for (const int peer : processes) static_cast<void>(plane_->send(peer, std::to_string(version), after(timeout_)));
+    });
+  }
+
+  /// Nullopt if there was none in time.
+  std::optional<Version> await_announcement() {
+    return interpreter_.without_gil([&]() -> std::optional<Version> {
+      std::string text;
+      const Deadline deadline = after(timeout_);
+      if (!wait_until(deadline, [&] { return plane_->try_receive(0, text, deadline); })) return std::nullopt;
+      Version version = 0;
+      if (std::from_chars(text.data(), text.data() + text.size(), version).ptr != text.data() + text.size()) {
+        fail<PeerError>("{} spoke out of turn: {}", plane_->name_of(0), text);
+      }
+      return version;
+    });
+  }
+
+  /// The ports are in the order of connect()'s ranks.
+  nb::object update(Version version, const nb::list& source_ports, const nb::list& sink_ports) {
+    for (std::size_t index = 0; index < sources_.size(); ++index) sources_[index].attach(source_ports[index]);
+    for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
+    return fields_of(interpreter_.without_gil([&] { return connection_.value().update(version); }));
+  }
+
+  void interrupt() { interpreter_.interrupt(); }
+
+  void close(std::string reason) {
+    plane_->leave(std::move(reason));
+    connection_.reset();
+  }
+
+ private:
+  sockets::SocketPlane::Hooks hooks() {
+    return {[this] { return interpreter_.interrupted(); },
+            [this](const NetworkNeeds& needs) { return carried_by(carrier_, interpreter_, *plane_, needs); }};
+  }
+
+  Interpreter interpreter_;
+  nb::object carrier_;
+  Seconds timeout_;
+  std::shared_ptr<sockets::SocketPlane> plane_;
+  Agreement agreement_;
+  std::deque<PythonSource> sources_;
+  std::deque<PythonSink> sinks_;
+  std::optional<Connection> connection_;
+};
+
+}  // namespace
+
+void bind_session(nb::module_& module) {
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<int, std::vector<std::string>, const std::vector<int>&, double>(), "process"_a, "names"_a,
+           "descriptors"_a, "timeout"_a)
+      .def("gather", &Session::gather, "doing"_a, "contribute"_a)
+      .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
+      .def("connect", &Session::connect, "sources"_a, "sinks"_a, "options"_a, "carrier"_a.none())
+      .def("announce", &Session::announce, "version"_a, "processes"_a)
+      .def("await_announcement", &Session::await_announcement)
+      .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a)
+      .def("interrupt", &Session::interrupt)
+      .def("close", &Session::close, "reason"_a);
+  module.def("host_identity", &shm::host_identity);
+}
+
+}  // namespace reshard::python

@@ -1,0 +1,19 @@
+import operator
+from typing import Any
+
+from reshard._errors import InputError
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    return number
+
+
+def rank_among(rank: Any, world_size: Any) -> tuple[int, int]:
+    ranks = whole_number("world_size", world_size, 1, 1 << 20)
+    return whole_number("rank", rank, 0, ranks - 1), ranks

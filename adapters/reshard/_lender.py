@@ -1,0 +1,85 @@
+from collections.abc import Sequence
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from reshard._core import Addresses
+from reshard._errors import InputError
+from reshard._layout import Buffer
+
+NOWHERE = -1
+
+
+class Lender:
+    """Tells C++ where a rank's tensors lie. Each is checked in every update, but exported only when it has moved."""
+
+    def __init__(self, buffers: Sequence[Buffer], lent: Sequence[int]) -> None:
+        """`lent` are the places among `buffers` of those that have a tensor."""
+        self._addresses = Addresses(len(buffers))
+        self._places = lent
+        self._buffers = [buffers[place] for place in lent]
+        self._dtypes = [buffer.dtype for buffer in self._buffers]
+        # Most shapes are alike, and sharing them keeps the check within the cache.
+        shapes: dict[torch.Size, torch.Size] = {}
+        self._shapes = [shapes.setdefault(shape, shape) for shape in (torch.Size(b.shape) for b in self._buffers)]
+        self._pointers = [NOWHERE] * len(lent)
+
+    def lend(self, tensors: Sequence[torch.Tensor]) -> Addresses:
+        if len(tensors) != len(self._buffers):
+            raise InputError(f"it gave {len(tensors)} tensors for {len(self._buffers)} buffers")
+        for index, (tensor, pointer, dtype, shape) in enumerate(
+            zip(tensors, self._pointers, self._dtypes, self._shapes, strict=True)
+        ):
+            try:
+                if (
+                    tensor.data_ptr() == pointer
+                    and tensor.dtype is dtype
+                    and tensor.shape == shape
+                    and tensor.is_contiguous()
+                ):
+                    continue
+            except (AttributeError, RuntimeError):
+                pass
+            self._export(index, tensor)
+        return self._addresses
+
+    def _export(self, index: int, tensor: torch.Tensor) -> None:
+        buffer = self._buffers[index]
+        if flaw := flaw_of(tensor, buffer):
+            raise InputError(f"{buffer.name} {flaw}")
+        # Older releases of DLPack have no 8-bit floats.
+        plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        if tensor.numel() > 0:
+            self._addresses.set(self._places[index], to_dlpack(plain))
+        self._pointers[index] = tensor.data_ptr()
+
+
+def flaw_of(tensor: object, buffer: Buffer) -> str | None:
+    if not isinstance(tensor, torch.Tensor):
+        return f"is a {type(tensor).__name__}, not a torch.Tensor"
+    if flaw := why_not_plain(tensor):
+        return flaw
+    if tensor.dtype != buffer.dtype or tensor.shape != tuple(buffer.shape):
+        return (
+            f"is {tensor.dtype} {list(tensor.shape)}, but was described as {buffer.dtype} {list(buffer.shape)} when "
+            "connecting"
+        )
+    if tensor.numel() == 0:
+        return None
+    if not tensor.is_cpu:
+        return f"is on the device {tensor.device}, and reshard moves host memory only"
+    if not tensor.is_contiguous():
+        return f"has the strides {list(tensor.stride())}, but was described as contiguous when connecting"
+    needed = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        return f"has been freed or offloaded: its storage has {held} bytes, and it needs {needed}"
+    return None
+
+
+def why_not_plain(tensor: torch.Tensor) -> str | None:
+    """A tensor is plain if its bytes are its values."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, whose bytes cannot be used in place"
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return "is sparse, quantised, nested, conjugated or negated, so its bytes cannot be used in place"
+    return None

@@ -1,0 +1,58 @@
+"""Finds the receivers that a sender's own thread has made for its address.
+
+A thread cannot be inside send() and receive() at once, so the sender drives those sinks as well as its source.
+"""
+
+import threading
+from dataclasses import dataclass, field
+from weakref import WeakSet
+
+from reshard._meeting.address import Address
+from reshard._options import Options
+from reshard._ports import SinkPort
+
+
+@dataclass(eq=False)
+class Seat:
+    """A sender or a receiver, for as long as it is open."""
+
+    address: Address
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+
+    def is_beside(self, other: "Seat") -> bool:
+        return self.thread is other.thread and self.address.is_same_as(other.address)
+
+
+@dataclass(eq=False, kw_only=True)
+class EngineSeat(Seat):
+    replica: int
+    port: SinkPort
+    options: Options
+
+
+_lock = threading.Lock()
+_seats: WeakSet[Seat] = WeakSet()
+
+
+def enter(seat: Seat) -> None:
+    with _lock:
+        _seats.add(seat)
+
+
+def leave(seat: Seat) -> None:
+    with _lock:
+        _seats.discard(seat)
+
+
+def _beside(seat: Seat) -> list[Seat]:
+    with _lock:
+        seats = list(_seats)
+    return [other for other in seats if other is not seat and other.is_beside(seat)]
+
+
+def lodgers_of(sender: Seat) -> list[EngineSeat]:
+    return sorted((seat for seat in _beside(sender) if isinstance(seat, EngineSeat)), key=lambda seat: seat.port.rank)
+
+
+def has_sender(receiver: EngineSeat) -> bool:
+    return any(not isinstance(seat, EngineSeat) for seat in _beside(receiver))

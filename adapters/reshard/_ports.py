@@ -1,0 +1,151 @@
+"""What C++ calls during an update, for each source and sink. adapters/bindings/endpoints.h is the other half."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+
+import torch
+
+from reshard._core import Addresses
+from reshard._endpoints import Aftermath, Group, Sink, Source
+from reshard._layout import Buffer, Offer
+from reshard._lender import Lender
+from reshard._report import Report
+
+
+class TrainerRank:
+    """A source, as the links to all replicas share it."""
+
+    def __init__(self, source: Source, rank: int, world_size: int) -> None:
+        self.source = source
+        self.rank = rank
+        self.world_size = world_size
+        self.aliases: Mapping[str, str] = {}
+        self.lock = threading.Lock()
+        self._buffers: Sequence[Buffer] | None = None
+        self.lender = Lender([], [])
+
+    def describe(self, engine_config: str | None) -> Sequence[Buffer]:
+        with self.lock:
+            if self._buffers is None:
+                self.source._meet_engine(engine_config)
+                buffers = list(self.source.describe())
+                self.aliases = dict(self.source.aliases())
+                self.lender = Lender(buffers, range(len(buffers)))
+                self._buffers = buffers
+            return self._buffers
+
+
+class Loan:
+    """The trainer's tensors for one update. They are acquired at once, and released when every link is done."""
+
+    def __init__(self, trainer: TrainerRank, version: int, links: int) -> None:
+        self._trainer = trainer
+        self._links = links
+        self._addresses: Addresses | None = None
+        self._tensors: Sequence[torch.Tensor] = ()
+        self._failure: Exception | None = None
+        self.released = threading.Event()
+        try:
+            self._tensors = trainer.source.acquire(version)
+        except Exception as error:
+            # It is raised from within the update, where the other ranks hear of it.
+            self._failure = error
+
+    def addresses(self) -> Addresses:
+        if self._failure:
+            raise self._failure
+        with self._trainer.lock:
+            self._addresses = self._addresses or self._trainer.lender.lend(self._tensors)
+            return self._addresses
+
+    def give_back(self) -> None:
+        with self._trainer.lock:
+            self._links -= 1
+            if self._links > 0:
+                return
+        self._tensors = ()
+        try:
+            if not self._failure:
+                self._trainer.source.release()
+        finally:
+            self.released.set()
+
+
+class SourcePort:
+    """One link's part of a loan."""
+
+    def __init__(self, loan: Loan) -> None:
+        self._loan = loan
+        self._released = False
+
+    def lend(self, version: int) -> Addresses:
+        return self._loan.addresses()
+
+    def release(self) -> None:
+        if not self._released:
+            self._released = True
+            self._loan.give_back()
+
+
+class SinkPort:
+    def __init__(self, sink: Sink, rank: int, world_size: int) -> None:
+        self.sink = sink
+        self.rank = rank
+        self.world_size = world_size
+        self.version: int | None = None
+        # Where a sender drives this sink: its latest update, until receive() collects it.
+        self.outcome: Future[Report] | None = None
+        self._buffers: Sequence[Buffer] = ()
+        self._lender = Lender([], [])
+        self._tensors: Sequence[torch.Tensor] = ()
+        self._groups: dict[int, tuple[Group, int]] = {}
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        self._buffers = buffers = list(self.sink.describe(offer))
+        self._lender = Lender(buffers, [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"])
+        self._groups = {}
+        return buffers
+
+    def disconnect(self) -> None:
+        self._groups = {}
+
+    def lend(self, version: int) -> Addresses:
+        self._tensors = self.sink.begin(version)
+        try:
+            return self._lender.lend(self._tensors)
+        except BaseException:
+            self.abort("untouched")
+            raise
+
+    def knows(self, key: int) -> bool:
+        """Whether it has views of a group, which no loader has changed in place since, as with `squeeze_`."""
+        return key in self._groups and self._groups[key][0].flat._version == self._groups[key][1]
+
+    @torch.inference_mode(False)
+    def learn(self, memory: torch.Tensor, places: Sequence[int], offsets: Sequence[int]) -> None:
+        # A tensor that was made in inference mode does not count its changes.
+        flat = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory.untyped_storage())
+        buffers = [self._buffers[place] for place in places]
+        typed = {dtype: flat.view(dtype) for dtype in {buffer.dtype for buffer in buffers}}
+        tensors = []
+        for buffer, offset in zip(buffers, offsets, strict=True):
+            start = offset // buffer.dtype.itemsize
+            view = typed[buffer.dtype][start : start + math.prod(buffer.shape)].view(buffer.shape)
+            tensors.append((buffer.name, view))
+        self._groups[places[0]] = Group(flat, tuple(tensors), tuple(offsets)), flat._version
+
+    def take(self, key: int) -> None:
+        self.sink.take(self._groups[key][0])
+
+    def commit(self, version: int) -> None:
+        self._tensors = ()
+        self.sink.commit(version)
+        self.version = version
+
+    def abort(self, aftermath: Aftermath) -> None:
+        self._tensors = ()
+        if aftermath == "incomplete":
+            self.version = None
+        self.sink.abort(aftermath)

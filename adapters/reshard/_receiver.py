@@ -1,0 +1,85 @@
+import torch
+
+from reshard import _lodgers
+from reshard._arguments import rank_among, whole_number
+from reshard._endpoints import Sink
+from reshard._errors import InputError, PeerError
+from reshard._link import Link
+from reshard._meeting.address import Address
+from reshard._meeting.guest import Guest
+from reshard._options import Options
+from reshard._patience import Patience
+from reshard._ports import SinkPort
+from reshard._report import Report
+from reshard._torch.module import ModuleSink
+
+
+class Receiver:
+    """One rank of an engine replica. Every rank makes one, and calls `receive` for each update.
+
+    `model` is a module with plain or DTensor parameters, which are written in place, or a Sink. If the same thread also
+    makes a Sender for `address`, it is that sender's `send` that writes them, and `receive` only collects the report.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | Sink,
+        address: str,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        replica: int = 0,
+        options: Options | None = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module | Sink):
+            raise InputError(f"the model must be a torch.nn.Module or a reshard.Sink, not a {type(model).__name__}")
+        place = Address.parse(address)
+        if place.port == 0:
+            raise InputError(f"{address} has no port; use the address of the Sender")
+        self._port = SinkPort(model if isinstance(model, Sink) else ModuleSink(model), *rank_among(rank, world_size))
+        self._options = options or Options()
+        replica = whole_number("replica", replica, 0, 4095)
+        self._link = Link(Guest(place), replica, self._options, None)
+        self._link.host({self._port: self._options})
+        self._seat = _lodgers.EngineSeat(place, replica=replica, port=self._port, options=self._options)
+        self._closed = False
+        _lodgers.enter(self._seat)
+
+    @property
+    def version(self) -> int | None:
+        """What the weights are. None before the first update, and after one that failed part-way."""
+        return self._port.version
+
+    def connect(self) -> None:
+        """Waits for every rank of both sides, and plans the update. Otherwise the first `receive` does."""
+        if not self._is_lodger():
+            self._link.connect()
+
+    def receive(self) -> Report:
+        """Waits for the trainer's next update, and returns when every rank of this replica has it."""
+        if not self._is_lodger():
+            return self._link.receive()
+        if not Patience(self._options.timeout).until(lambda: self._port.outcome):
+            raise PeerError(
+                f"the trainer began no update within {self._options.timeout:g} s; in one thread, send() comes first"
+            )
+        outcome, self._port.outcome = self._port.outcome, None
+        assert outcome
+        return outcome.result()
+
+    def close(self) -> None:
+        """The trainer's next update of this replica fails, and the one after waits for the replica to join again."""
+        self._closed = True
+        _lodgers.leave(self._seat)
+        self._link.close()
+
+    def __enter__(self) -> "Receiver":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _is_lodger(self) -> bool:
+        if self._closed:
+            raise InputError("the receiver is closed")
+        return self._port.outcome is not None or _lodgers.has_sender(self._seat)

@@ -1,0 +1,45 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """One update, as one process saw it. Times are in seconds."""
+
+    version: int
+    connect: float
+    """Meeting and planning, if this update had to begin with those."""
+    prepare: float
+    """Until every rank of both sides was ready."""
+    stream: float
+    """Until every byte had landed everywhere."""
+    commit: float
+    bytes_sent: int
+    """To other processes."""
+    bytes_received: int
+    buckets_sent: int
+    working_bytes: int
+    """The connection's own memory: buckets, groups and copy tables."""
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    """The tensors that an engine takes whole because it cannot take them as shards, each with the reason."""
+
+    @property
+    def seconds(self) -> float:
+        return self.prepare + self.stream + self.commit
+
+
+def combine(reports: Sequence[Report]) -> Report:
+    """Of replicas that were updated side by side: the times of the slowest, and the bytes of all."""
+    slowest = max(reports, key=lambda report: report.seconds)
+    return Report(
+        version=slowest.version,
+        connect=max(report.connect for report in reports),
+        prepare=slowest.prepare,
+        stream=slowest.stream,
+        commit=slowest.commit,
+        bytes_sent=sum(report.bytes_sent for report in reports),
+        bytes_received=sum(report.bytes_received for report in reports),
+        buckets_sent=sum(report.buckets_sent for report in reports),
+        working_bytes=sum(report.working_bytes for report in reports),
+        fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
+    )

@@ -1,0 +1,129 @@
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from queue import Empty, SimpleQueue
+
+import torch
+
+from reshard._endpoints import Group, Sink
+from reshard._errors import InputError, SystemError
+from reshard._groups import CASTABLE, LATENT_ATTENTION, whole_tensors
+from reshard._layout import Buffer, Offer
+from reshard._options import Options
+from reshard._patience import Patience, in_background
+from reshard._receiver import Receiver
+from reshard._report import Report
+
+
+class Hatch:
+    """Where the thread of one update hands groups to the loop that takes them."""
+
+    def __init__(self) -> None:
+        self.groups: SimpleQueue[Group | None] = SimpleQueue()
+        self.wants_more: SimpleQueue[bool] = SimpleQueue()
+
+
+class HatchSink(Sink):
+    def __init__(self, dtype: torch.dtype | None, together: Sequence[Sequence[str]], timeout: float) -> None:
+        self._dtype = dtype
+        self._together = together
+        self._timeout = timeout
+        self._home = threading.current_thread()
+        self._current = Hatch()
+        self.open_hatch: Hatch | None = None
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        return whole_tensors(offer, self._dtype, self._together)
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        if not self.open_hatch and threading.current_thread() is self._home:
+            raise InputError("one thread cannot both wait in send() and take the groups; use send(blocking=False)")
+        Patience(self._timeout).until(lambda: self.open_hatch)
+        if not (hatch := self.open_hatch):
+            raise SystemError(f"nothing began to take the groups of receive() within {self._timeout:g} s")
+        self._current = hatch
+        return ()
+
+    def take(self, group: Group) -> None:
+        self._current.groups.put(group)
+        try:
+            wants_more = self._current.wants_more.get(timeout=self._timeout)
+        except Empty:
+            raise SystemError(f"the engine held a group for more than {self._timeout:g} s") from None
+        if not wants_more:
+            raise SystemError("the engine left the loop over receive() before its end")
+
+
+class TensorReceiver:
+    """One rank of an engine replica that takes every tensor whole, as from a checkpoint:
+
+        for group in receiver.receive():
+            model.load_weights(group)
+
+    With a `dtype`, fp32, bf16 and fp16 matrices are cast to it before they travel. Modules that are named in one entry
+    of `together`, and have one parent, arrive in one group. The rest is as for Receiver.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        replica: int = 0,
+        dtype: torch.dtype | None = None,
+        together: Sequence[Sequence[str]] = LATENT_ATTENTION,
+        options: Options | None = None,
+    ) -> None:
+        if dtype is not None and dtype not in CASTABLE:
+            raise InputError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
+        if any(isinstance(modules, str) for modules in together):
+            raise InputError(f"together must be a list of lists of module names, not {together!r}")
+        self._sink = HatchSink(dtype, together, (options or Options()).timeout)
+        self._receiver = Receiver(
+            self._sink, address, rank=rank, world_size=world_size, replica=replica, options=options
+        )
+        self.report: Report | None = None
+        """Of the last update, if it succeeded."""
+
+    @property
+    def version(self) -> int | None:
+        """Of the last update. None before the first, and after one that failed part-way."""
+        return self._receiver.version
+
+    def connect(self) -> None:
+        self._receiver.connect()
+
+    def receive(self) -> Iterator[Group]:
+        """Yields the groups of the trainer's next update. Each is valid until the next is asked for.
+
+        The loop ends when every rank has taken all of them. Leaving it early fails the update on every rank.
+        """
+        self.report = None
+        self._sink.open_hatch = hatch = Hatch()
+        update = in_background(self._receiver.receive, daemon=True)
+        update.add_done_callback(lambda _: hatch.groups.put(None))
+        try:
+            for group in iter(hatch.groups.get, None):
+                yield group
+                hatch.wants_more.put(True)
+            self.report = update.result()
+        except KeyboardInterrupt:
+            self._receiver._link.interrupt()
+            hatch.wants_more.put(False)
+            wait([update])
+            self._receiver._link.close()
+            raise
+        finally:
+            self._sink.open_hatch = None
+            hatch.wants_more.put(False)
+            wait([update])
+
+    def close(self) -> None:
+        self._receiver.close()
+
+    def __enter__(self) -> "TensorReceiver":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

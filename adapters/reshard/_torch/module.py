@@ -1,0 +1,81 @@
+"""The source and the sink for a module: plain, with DTensor parameters, or under FSDP."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from reshard._endpoints import Sink, Source
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+from reshard._torch.hub import HubNames
+from reshard._torch.inventory import Inventory
+from reshard._torch.tree import unwrap
+
+
+class ModuleSource(Source):
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._aliases: dict[str, str] = {}
+
+    @cached_property
+    def _inventory(self) -> Inventory:
+        return Inventory(self._model)
+
+    @cached_property
+    def _buffers(self) -> list[tuple[int, torch.dtype]]:
+        slots = enumerate(self._inventory.slots, len(self._inventory.units))
+        return [(place, slot.dtype) for place, slot in slots if slot.is_buffer and slot.dtype == torch.float32]
+
+    def describe(self) -> Sequence[Buffer]:
+        buffers = self._inventory.describe()
+        hub = HubNames(self._model, buffers, self._inventory.aliases)
+        self._aliases = {hub.name(alias): hub.name(name) for alias, name in self._inventory.aliases.items()}
+        return [hub.translate(buffer) for buffer in buffers]
+
+    def aliases(self) -> Mapping[str, str]:
+        return self._aliases
+
+    def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        tensors = self._inventory.tensors()
+        # FSDP1's mixed precision narrows buffers for good at the first forward, and its state dict widens them again.
+        for place, dtype in self._buffers if self._inventory.units else ():
+            tensors[place] = tensors[place].to(dtype)
+        return tensors
+
+
+class ModuleSink(Sink):
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        self._inventory = inventory = Inventory(self._model)
+        if inventory.units:
+            raise InputError("a module under FSDP1 can send, but not receive")
+        for slot in inventory.slots:
+            if slot.extent() != math.prod(slot.local_shape):
+                raise InputError(f"{slot.name} has the strides {slot.strides}, so its elements have gaps or overlap")
+        buffers = inventory.describe()
+        hub = HubNames(self._model, buffers, inventory.aliases)
+
+        # A tensor that is tied on either side may be offered under any of its names.
+        offered = dict(offer.aliases)
+        for alias, first in inventory.aliases.items():
+            if hub.name(first) not in offer.tensors:
+                offered.setdefault(hub.name(first), offer.aliases.get(hub.name(alias), hub.name(alias)))
+        return [rename(hub.translate(buffer), offered) for buffer in buffers]
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        return self._inventory.tensors()
+
+    def _config(self) -> str | None:
+        config = getattr(unwrap(self._model), "config", None)
+        return config.to_json_string(use_diff=False) if hasattr(config, "to_json_string") else None
+
+
+def rename(buffer: Buffer, names: Mapping[str, str]) -> Buffer:
+    if not any(piece.name in names for piece in buffer.pieces):
+        return buffer
+    return replace(buffer, pieces=[replace(piece, name=names.get(piece.name, piece.name)) for piece in buffer.pieces])
