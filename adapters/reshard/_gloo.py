@@ -2,6 +2,8 @@
 
 import os
 import threading
+import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
@@ -31,7 +33,9 @@ class Waiter:
 
     def stop(self) -> None:
         self._queue.put(None)
-        self._thread.join(timeout=5)
+        # The garbage collector may run this on any thread.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=5)
 
     def _wait(self) -> None:
         for work, ticket in iter(self._queue.get, None):
@@ -55,9 +59,10 @@ class Gloo:
         self._group: Any = patience.call(lambda: backend(store, process, processes, options))
         if self._group is None:
             raise PeerError(f"Gloo did not connect within {patience.seconds:g} s, from {interface or ip}")
-        self._peers = [peer for peer in range(processes) if peer != process]
         self._sends = Waiter()
         self._receives = Waiter()
+        peers = [peer for peer in range(processes) if peer != process]
+        self.close = weakref.finalize(self, shut_down, self._group, peers, (self._sends, self._receives))
 
     def send(self, peer: int, bucket: torch.Tensor, ticket: Ticket) -> None:
         self._sends.add(self._group.send([bucket], peer, BUCKET_TAG), ticket)
@@ -65,10 +70,11 @@ class Gloo:
     def receive(self, peer: int, bucket: torch.Tensor, ticket: Ticket) -> None:
         self._receives.add(self._group.recv([bucket], peer, BUCKET_TAG), ticket)
 
-    def close(self) -> None:
-        # A wait that times out closes all of this process's connections. Nothing else ends the transfers under way.
-        for peer in self._peers:
-            with suppress(RuntimeError):
-                self._group.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
-        self._sends.stop()
-        self._receives.stop()
+
+def shut_down(group: Any, peers: Sequence[int], waiters: Sequence[Waiter]) -> None:
+    # A wait that times out closes all of this process's connections. Nothing else ends the transfers under way.
+    for peer in peers:
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1)], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
+    for waiter in waiters:
+        waiter.stop()

@@ -41,7 +41,7 @@ def run_rank(job, rank, store, result):
         os._exit(1)
 
 
-def run(*jobs, seconds=300):
+def run(*jobs, seconds=120):
     """Runs the jobs side by side. Returns, for each, a list of what its ranks returned, or None for one that died."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

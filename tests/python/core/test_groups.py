@@ -1,0 +1,141 @@
+"""Whole tensors, under the names and shapes that transformers itself saves."""
+
+import pytest
+import reshard
+import torch
+import transformers
+from jobs import Job, assert_same_bits, run
+from models import build, gathered, shard, steps
+from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
+from toys import Rows, failure_of, module, weights
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import PermuteForRope, WeightConverter
+
+
+def take_all(receiver):
+    return [{name: tensor.clone() for name, tensor in group} for group in receiver.receive()]
+
+
+def joined(groups):
+    return {name: tensor for group in groups for name, tensor in group.items()}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gpt2"])
+def test_groups_equal_the_checkpoint_after_each_step(family, address, tmp_path):
+    def trainer(rank):
+        model = shard(build(family))
+        with reshard.Sender(model, address) as sender:
+            for version in steps(model, 2):
+                sender.send(version)
+                plain = build(family)
+                plain.load_state_dict(gathered(model))
+                if rank == 0:
+                    plain.save_pretrained(tmp_path / str(version))
+                torch.distributed.barrier()
+
+    def engine(rank):
+        options = reshard.Options(group_bytes=2048)
+        with reshard.TensorReceiver(address, rank=rank, world_size=2, options=options) as receiver:
+            updates = [take_all(receiver) for _ in range(2)]
+            assert receiver.version == receiver.report.version == 2
+        return updates
+
+    _, engines = run(Job(trainer, 3), Job(engine, 2, distributed=False))
+    for updates in engines:
+        for version, groups in enumerate(updates, 1):
+            assert_same_bits(joined(groups), load_file(tmp_path / str(version) / "model.safetensors"))
+            assert len(groups) > 5
+            for group in groups:
+                fused = [name for name in group if ".q_a_proj." in name or ".kv_a_proj_with_mqa." in name]
+                assert len(fused) % 2 == 0
+                assert len(group) == 1 or fused or sum(tensor.nbytes for tensor in group.values()) <= 2048
+
+
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 12, "num_heads": 2, "out_hidden_size": 16}
+TEXT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 33}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 6, "head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        # Renamed in memory, by the class's name, which FSDP2 changes.
+        (transformers.Qwen2_5_VLForConditionalGeneration, {"text_config": TEXT, "vision_config": VISION}),
+        # Stacked on the hub too.
+        (transformers.Qwen3VLMoeForConditionalGeneration, {"text_config": TEXT | EXPERTS, "vision_config": VISION}),
+        (transformers.PhimoeForCausalLM, TEXT | {"intermediate_size": 6, "num_local_experts": 3}),
+    ],
+    ids=["qwen2.5-vl", "qwen3-vl-moe", "phimoe"],
+)
+def test_names_of_families_outside_our_table(kind, settings, tmp_path):
+    def both(rank):
+        torch.manual_seed(0)
+        model = kind(kind.config_class(**settings))
+        model.save_pretrained(tmp_path / str(rank))
+        sender = reshard.Sender(fully_shard(model), "127.0.0.1:0")
+        receiver = reshard.TensorReceiver(sender.address, rank=rank, world_size=2)
+        sending = sender.send(1, blocking=False)
+        assert_same_bits(joined(take_all(receiver)), load_file(tmp_path / "0" / "model.safetensors"))
+        sending.result()
+
+    run(Job(both, 2))
+
+
+def test_a_tensor_that_transformers_computes_goes_only_to_the_same_model(address):
+    def both(rank):
+        converter = WeightConverter("q_proj.weight", "q_proj.weight", [PermuteForRope(permute_layer_names=["q_proj"])])
+        register_checkpoint_conversion_mapping("gemma", [converter])
+        trainer, engine = build("gemma"), build("gemma", 1)
+        with reshard.Sender(trainer, address) as sender:
+            with reshard.Receiver(engine, address):
+                sender.send(1)
+            assert_same_bits(engine.state_dict(), trainer.state_dict())
+            _receiver = reshard.TensorReceiver(address)
+            assert "q_proj.weight (as transformers holds it) cannot be handed" in failure_of(sender.connect)
+
+    run(Job(both, distributed=False))
+
+
+def test_groups_are_aligned_cast_and_safe_to_keep(address):
+    def both(rank):
+        wanted = {"odd": torch.ones(3, dtype=torch.float16), "bias": weights(1)[0] + 2**-10, "matrix": weights(1)}
+        with reshard.Sender(module(**wanted), address) as sender:
+            receiver = reshard.TensorReceiver(address, dtype=torch.bfloat16)
+            for version in range(2):
+                sender.send(version, blocking=False)
+                with torch.inference_mode():
+                    for group in receiver.receive():
+                        assert_same_bits(dict(group), wanted | {"matrix": weights(1).bfloat16()})
+                        assert [t.data_ptr() - group.flat.data_ptr() for _, t in group] == list(group.offsets)
+                        assert all(tensor.data_ptr() % 64 == 0 for _, tensor in group)
+                        # What a loader does to a view must not show in the next update.
+                        group[-1][1].t_()
+        assert torch.equal(group[0][1], wanted["odd"])
+
+    run(Job(both, distributed=False))
+
+
+def test_leaving_the_loop_fails_the_update_everywhere(address):
+    def trainer(rank):
+        with reshard.Sender(Rows(), address) as sender:
+            assert "left the loop" in failure_of(lambda: sender.send(1))
+            sender.send(2)
+
+    def engine(rank):
+        receiver = reshard.TensorReceiver(address)
+        with pytest.raises(ZeroDivisionError):
+            for _ in receiver.receive():
+                raise ZeroDivisionError
+        assert receiver.version is receiver.report is None
+        assert_same_bits(joined(take_all(receiver)), {"w": weights(2)})
+
+    run(Job(trainer), Job(engine), seconds=30)
+
+
+def test_one_thread_cannot_block_in_send_and_take_groups(address):
+    def both(rank):
+        sender, _receiver = reshard.Sender(Rows(), address), reshard.TensorReceiver(address)
+        assert "use send(blocking=False)" in failure_of(lambda: sender.send(1))
+
+    run(Job(both, distributed=False), seconds=30)
