@@ -21,17 +21,8 @@ if(RESHARD_SANITIZE)
 endif()
 
 include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
-
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-if(RESHARD_MPI)
-  set(MPI_CXX_SKIP_MPICXX ON)
-  find_package(MPI COMPONENTS CXX)
-endif()
 
 add_subdirectory(interface)
 add_subdirectory(resharder)

@@ -11,7 +11,21 @@ target_compile_definitions(python PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(python PRIVATE reshard::reshard reshard_sockets)
 set_target_properties(python PROPERTIES OUTPUT_NAME _core)
 
-if(NOT SKBUILD)
-  # Beside its sources, so that PYTHONPATH=adapters is all that the tests need.
+if(SKBUILD)
+  # The wheel carries the program, and those libraries that not every system has.
+  set_target_properties(python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  set_target_properties(reshard PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+  install(TARGETS python DESTINATION reshard COMPONENT wheel)
+  install(TARGETS reshard DESTINATION reshard/bin COMPONENT wheel)
+  install(FILES _reshard_program.py DESTINATION . COMPONENT wheel)
+  foreach(library IN ITEMS fmt::fmt hwy::hwy)
+    get_target_property(type ${library} TYPE)
+    if(type STREQUAL SHARED_LIBRARY)
+      install(FILES $<TARGET_FILE:${library}> RENAME $<TARGET_SONAME_FILE_NAME:${library}>
+        DESTINATION reshard/lib COMPONENT wheel)
+    endif()
+  endforeach()
+else()
+  # Beside its sources, so that the tests find the package in this folder.
   set_target_properties(python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/reshard)
 endif()

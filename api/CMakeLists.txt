@@ -1,5 +1,3 @@
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-
 reshard_layer(api
   SOURCES assembly.cpp base_model.cpp checkpoint.cpp connection.cpp convert.cpp cores.cpp data_plane.cpp
           layout_spec.cpp load.cpp memory.cpp output.cpp rendezvous.cpp stored_model.cpp

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import reshard
 import torch
 import torch.distributed as dist
-from shapes import Shape, shapes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import reshard
+from shapes import Shape, shapes
 
 UPDATES = 15
 

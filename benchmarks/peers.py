@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from shapes import Shape, shapes
 from torch.distributed.tensor import DTensor, Shard
+
+from shapes import Shape, shapes
 
 GROUP_BYTES = 512 << 20
 RUNS = 3

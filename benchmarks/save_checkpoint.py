@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from shapes import shapes
 from torch.distributed.tensor import DTensor, Shard
 from transformers import Qwen2Tokenizer
+
+from shapes import shapes
 
 
 def main() -> None:

@@ -1,4 +1,2 @@
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-
 reshard_test(backends SOURCES cuts_test.cpp forward_test.cpp recordings_test.cpp specs_test.cpp
   LINK test_harness Eigen3::Eigen)

@@ -4,6 +4,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
 import pytest
+
 from jobs import free_address
 
 

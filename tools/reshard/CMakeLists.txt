@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 # The plan's page is kept as ordinary files, and joined into one string here.
 file(READ page/page.css style)
 file(READ page/page.js script)

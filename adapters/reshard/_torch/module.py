@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -71,7 +72,7 @@ class ModuleSink(Sink):
         return self._inventory.tensors()
 
     def _config(self) -> str | None:
-        config = getattr(unwrap(self._model), "config", None)
+        config: Any = getattr(unwrap(self._model), "config", None)
         return config.to_json_string(use_diff=False) if hasattr(config, "to_json_string") else None
 
 

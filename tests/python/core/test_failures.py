@@ -10,12 +10,13 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
-import reshard
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import reshard
 from jobs import Job, assert_same_bits, run
 from models import build, held, shard
-from torch.distributed.fsdp import fully_shard
 from toys import Columns, Rows, failure_of
 
 BRIEF = reshard.Options(timeout=2)

@@ -4,11 +4,8 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
-import reshard
 import torch
 import transformers
-from jobs import Job, assert_same_bits, run
-from models import build, gathered, held, layers_of, shard, steps, tokens
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
@@ -16,6 +13,10 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+
+import reshard
+from jobs import Job, assert_same_bits, run
+from models import build, gathered, held, layers_of, shard, steps, tokens
 
 STEPS = 3
 

@@ -1,16 +1,17 @@
 """Whole tensors, under the names and shapes that transformers itself saves."""
 
 import pytest
-import reshard
 import torch
 import transformers
-from jobs import Job, assert_same_bits, run
-from models import build, gathered, shard, steps
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
-from toys import Rows, failure_of, module, weights
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import PermuteForRope, WeightConverter
+
+import reshard
+from jobs import Job, assert_same_bits, run
+from models import build, gathered, shard, steps
+from toys import Rows, failure_of, module, weights
 
 
 def take_all(receiver):

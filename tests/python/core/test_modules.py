@@ -3,12 +3,13 @@
 import itertools
 
 import pytest
-import reshard
 import torch
-from jobs import Job, assert_same_bits, run
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
+
+import reshard
+from jobs import Job, assert_same_bits, run
 from toys import failure_of, module
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import reshard
 import torch
+
+import reshard
 from jobs import Job, run
 from toys import SHAPE, Columns, Rows, failure_of, module, weights
 

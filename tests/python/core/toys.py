@@ -1,7 +1,8 @@
 """Sources, sinks and modules that are quick to make."""
 
-import reshard
 import torch
+
+import reshard
 
 SHAPE = (37, 50)
 

@@ -1,0 +1,25 @@
+find_package(Threads REQUIRED)
+find_package(CLI11 QUIET)
+find_package(Eigen3 3.4 QUIET NO_MODULE)
+find_package(fmt QUIET)
+find_package(hwy QUIET)
+find_package(nlohmann_json 3.10 QUIET)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+set(xxHash_FOUND ${XXHASH_INCLUDE_DIR})
+
+# `pip install` from source ends up here, so one message names all that is missing.
+foreach(name IN ITEMS CLI11 Eigen3 fmt hwy nlohmann_json xxHash)
+  if(NOT ${name}_FOUND)
+    list(APPEND missing ${name})
+  endif()
+endforeach()
+if(missing)
+  list(JOIN missing ", " missing)
+  message(FATAL_ERROR "Building reshard needs these C++ libraries: ${missing}. On Debian or Ubuntu:\n"
+    "  apt-get install libcli11-dev libeigen3-dev libfmt-dev libhwy-dev libxxhash-dev nlohmann-json3-dev")
+endif()
+
+if(RESHARD_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
+endif()

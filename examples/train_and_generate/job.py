@@ -1,0 +1,14 @@
+"""One rank of either side, as torchrun starts it."""
+
+import torch.distributed as dist
+
+from loop import generate, parser, train
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("side", choices=["trainer", "engine"])
+    options.add_argument("address", help="host:port, where trainer rank 0 will listen")
+    arguments = options.parse_args()
+    dist.init_process_group("gloo")
+    (train if arguments.side == "trainer" else generate)(arguments.model, arguments.address, arguments.steps)
+    dist.destroy_process_group()
