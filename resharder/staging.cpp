@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "interface/geometry.h"
+#include "interface/group_lender.h"
 #include "resharder/on_behalf_of.h"
 
 namespace reshard {
@@ -30,11 +31,17 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
   for (const std::vector<int>& rows : std::span(schedule.steps).subspan(1)) {
     area_bytes = std::max(area_bytes, bytes_of_step(schedule, rows));
   }
-  areas_ = area_bytes <= kMaxDoubledBytes ? 2 : 1;
-  memory_ = std::make_shared<const Mapping>(Mapping::anonymous(areas_ * area_bytes));
+  if (auto* lender = sinks.size() == 1 && area_bytes > 0 ? dynamic_cast<GroupLender*>(sinks.front()) : nullptr) {
+    memory_ = lender->lend_for_groups(area_bytes);
+  }
+  if (memory_.empty()) {
+    areas_ = area_bytes <= kMaxDoubledBytes ? 2 : 1;
+    own_ = std::make_shared<const Mapping>(Mapping::anonymous(areas_ * area_bytes));
+    memory_ = own_->bytes();
+  }
 
   for (int step = 1; step < std::ssize(schedule.steps); ++step) {
-    std::byte* next = memory_->bytes().data() + step % areas_ * area_bytes;
+    std::byte* next = memory_.data() + step % areas_ * area_bytes;
     auto sink = sinks.begin();
     for (const auto& [rank, local] : schedule.targets.ranks()) {
       Parcel parcel{*sink++, fmt::format("target rank {}", rank), {}, {}};
@@ -57,7 +64,7 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
 
 void Staging::deliver(int step) {
   for (const Parcel& parcel : parcels_[step]) {
-    on_behalf_of(parcel.name, [&] { parcel.sink->take({parcel.flat, parcel.entries, memory_}); });
+    on_behalf_of(parcel.name, [&] { parcel.sink->take({parcel.flat, parcel.entries, own_}); });
   }
 }
 

@@ -21,7 +21,7 @@ class Staging final : public GroupReceiver {
   [[nodiscard]] int groups_at_once() const override { return areas_; }
   void deliver(int step) override;
 
-  [[nodiscard]] std::int64_t bytes() const { return std::ssize(memory_->bytes()); }
+  [[nodiscard]] std::int64_t bytes() const { return std::ssize(memory_); }
 
  private:
   struct Parcel {
@@ -32,7 +32,8 @@ class Staging final : public GroupReceiver {
   };
 
   int areas_ = 1;
-  std::shared_ptr<const Mapping> memory_;
+  Memory memory_;
+  std::shared_ptr<const Mapping> own_;        ///< Null if the sink has lent the memory.
   std::vector<std::vector<Parcel>> parcels_;  ///< By step.
 };
 

@@ -5,10 +5,11 @@
 #include <reshard/sink.h>
 #include <reshard/source.h>
 
+#include "interface/group_lender.h"
 #include "interpreter.h"
 #include "memory.h"
 
-// The C++ side of the ports in reshard._ports. Each is given its port for the length of one update only, since a
+// The C++ side of the ports in reshard._ports. Each is given its port for the length of one call only, since a
 // reference from here would close a cycle that Python cannot collect.
 
 namespace reshard::python {
@@ -63,11 +64,18 @@ class PythonSource final : public Endpoint<ShardSource> {
   }
 };
 
-class PythonSink final : public Endpoint<Sink> {
+class PythonSink final : public Endpoint<Sink>, public GroupLender {
  public:
   using Endpoint::Endpoint;
 
   [[nodiscard]] std::span<const Memory> begin(Version version) override { return lend(version).writable(); }
+
+  [[nodiscard]] Memory lend_for_groups(std::int64_t bytes) override {
+    return call([&](nb::handle port) {
+      const nb::object lent = port.attr("lend_for_groups")(bytes);
+      return lent.is_none() ? Memory() : nb::cast<const Addresses&>(lent).writable().front();
+    });
+  }
 
   /// A group is the same in every update, so the port asks for its contents only if it has no views of them yet.
   void take(const TensorGroup& group) override {

@@ -80,7 +80,8 @@ class Session {
     });
   }
 
-  void connect(const Ranks& sources, const Ranks& sinks, nb::handle python_options, nb::object carrier) {
+  void connect(const Ranks& sources, const Ranks& sinks, const nb::list& sink_ports, nb::handle python_options,
+               nb::object carrier) {
     const Options options = read_options(python_options);
     carrier_ = std::move(carrier);
     std::vector<ShardSource*> source_list;
@@ -88,6 +89,7 @@ class Session {
     for (const auto& [layout, rank] : sources)
       source_list.push_back(&sources_.emplace_back(interpreter_, layout, rank));
     for (const auto& [layout, rank] : sinks) sink_list.push_back(&sinks_.emplace_back(interpreter_, layout, rank));
+    for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
     interpreter_.without_gil([&] { connection_.emplace(group_over(plane_), source_list, sink_list, options); });
   }
 
@@ -151,7 +153,7 @@ void bind_session(nb::module_& module) {
            "descriptors"_a, "timeout"_a)
       .def("gather", &Session::gather, "doing"_a, "contribute"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
-      .def("connect", &Session::connect, "sources"_a, "sinks"_a, "options"_a, "carrier"_a.none())
+      .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "carrier"_a.none())
       .def("announce", &Session::announce, "version"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement)
       .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a)

@@ -37,6 +37,7 @@ class Session:
         self,
         sources: Sequence[tuple[Layout, int]],
         sinks: Sequence[tuple[Layout, int]],
+        sink_ports: list[SinkPort],
         options: Options,
         carrier: Gloo | None,
     ) -> None: ...

@@ -88,3 +88,7 @@ class Sink(ABC):
     def _fallbacks(self) -> Mapping[str, str]:
         """After `describe`: what the reports of both sides list as `fallbacks`."""
         return {}
+
+    def _group_memory(self, size: int) -> torch.Tensor | None:
+        """After `describe`: `size` bytes from a multiple of 64, if every group is to be assembled there."""
+        return None

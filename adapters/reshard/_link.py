@@ -139,6 +139,7 @@ class Link:
         session.connect(
             [(source, trainer.rank) for trainer in trainers],
             [(target, sink.rank) for target, sink in zip(targets, self.sinks, strict=True)],
+            list(self.sinks),
             options,
             self._gloo,
         )

@@ -101,6 +101,7 @@ class SinkPort:
         self._lender = Lender([], [])
         self._tensors: Sequence[torch.Tensor] = ()
         self._groups: dict[int, tuple[Group, int]] = {}
+        self._group_memory: torch.Tensor | None = None  # Kept alive for the connection.
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         self._buffers = buffers = list(self.sink.describe(offer))
@@ -109,7 +110,7 @@ class SinkPort:
         return buffers
 
     def disconnect(self) -> None:
-        self._groups = {}
+        self._groups, self._group_memory = {}, None
 
     def lend(self, version: int) -> Addresses:
         self._tensors = self.sink.begin(version)
@@ -118,6 +119,14 @@ class SinkPort:
         except BaseException:
             self.abort("untouched")
             raise
+
+    def lend_for_groups(self, size: int) -> Addresses | None:
+        self._group_memory = memory = self.sink._group_memory(size)
+        return (
+            None
+            if memory is None
+            else Lender([Buffer("its memory for groups", torch.uint8, (size,), ())], [0]).lend([memory])
+        )
 
     def knows(self, key: int) -> bool:
         """Whether it has views of a group, which no loader has changed in place since, as with `squeeze_`."""
