@@ -4,6 +4,7 @@ _trace runs the loader on stand-ins under a _recorder, _plan turns what it saw i
 """
 
 from reshard._tracing._engine import Engine
+from reshard._tracing._report import EngineReport
 from reshard._tracing._sink import EngineSink
 
-__all__ = ["Engine", "EngineSink"]
+__all__ = ["Engine", "EngineReport", "EngineSink"]

@@ -72,7 +72,7 @@ with warnings.catch_warnings():
     from sglang.srt.model_loader import get_model
     from sglang.srt.server_args import ServerArgs
 
-from jobs import free_address
+from jobs import free_address  # noqa: E402
 
 API_KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
 NOTED = ["pause_generation", "resume_memory_occupation", "begin_weight_update", "update_weights_from_tensor"]

@@ -1,0 +1,171 @@
+"""The two ways to reach SGLang, behind one method whose requests are named like the HTTP routes."""
+
+import asyncio
+import base64
+import http.client
+import json
+import socket
+from collections.abc import Coroutine, Hashable
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+from reshard._errors import InputError, PeerError, SystemError
+from reshard.sglang._neighbours import shares_memory
+
+_QUERIES = ("server_info", "model_info")
+
+
+class NoSuchRoute(InputError):
+    """The release is too old to know the request, or it is not SGLang that answers."""
+
+
+class Unanswered(PeerError):
+    pass
+
+
+class Client(Protocol):
+    def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
+        """Raises unless the request succeeded."""
+
+    def _identity(self) -> Hashable | None:
+        """Equal on all ranks that were given the same engine. None if no other rank can have been."""
+
+    def _shares_memory(self) -> bool: ...
+
+
+def _encode(payload: bytes) -> str:
+    return base64.b64encode(payload).decode()
+
+
+class Server:
+    """An SGLang server at `url`, with the keys that it was given as --api-key and --admin-api-key."""
+
+    def __init__(self, url: str, *, api_key: str | None = None, admin_api_key: str | None = None) -> None:
+        # No message here quotes what it refuses, which may hold a secret.
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            port = parts.port
+        except ValueError:
+            raise InputError("the server's URL is malformed; it should be like http://host:30000") from None
+        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+            raise InputError("the server's URL should be like http://host:30000, with no user, password or query")
+        for name, key in (("api_key", api_key), ("admin_api_key", admin_api_key)):
+            if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
+                raise InputError(f"{name} must be a string of printable ASCII; does it end in a newline?")
+        self._secure = parts.scheme == "https"
+        self._host = parts.hostname
+        self._port = port or (443 if self._secure else 80)
+        self._prefix = parts.path.rstrip("/")
+        self._url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
+        self._api_key = api_key
+        self._admin_api_key = admin_api_key
+
+    def __repr__(self) -> str:
+        return f"Server({self._url!r})"
+
+    def __str__(self) -> str:
+        return f"SGLang at {self._url}"
+
+    def _identity(self) -> Hashable:
+        is_loopback = self._host in ("localhost", "::1", "0.0.0.0") or self._host.startswith("127.")
+        return (socket.gethostname(), self._port, self._prefix) if is_loopback else self._url
+
+    def _shares_memory(self) -> bool:
+        return shares_memory(self._host, self._port)
+
+    def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
+        status, text = self._exchange(
+            route, timeout, None if route in _QUERIES else json.dumps(fields, default=_encode)
+        )
+        try:
+            reply = json.loads(text)
+        except ValueError:
+            reply = None
+        reply = reply if isinstance(reply, dict) else {}
+        if status == 200 and reply.get("success", True):
+            return reply
+        if status == 401:
+            wanted = "api_key" if route in _QUERIES else "admin_api_key (or api_key, if the server has only that)"
+            raise InputError(f"{self} refused /{route}: {wanted} is missing or wrong")
+        if status == 403:
+            raise InputError(f"{self} refused /{route}: start it with --admin-api-key, and give that key to Server")
+        if status == 404:
+            raise NoSuchRoute(f"{self} has no /{route}")
+        message = str(reply.get("message", text))
+        for key in filter(None, (self._api_key, self._admin_api_key)):
+            message = message.replace(key, "<key>")
+        raise SystemError(f"{self} failed /{route} with status {status}: {message.strip()[:1000]}")
+
+    def _exchange(self, route: str, timeout: float, body: str | None) -> tuple[int, str]:
+        """It is never repeated, redirected or sent by proxy: a handle opens once, and a key is for this server."""
+        headers = {"Content-Type": "application/json"}
+        if key := self._api_key if route in _QUERIES else self._admin_api_key or self._api_key:
+            headers["Authorization"] = f"Bearer {key}"
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        connection = kind(self._host, self._port, timeout=timeout)
+        try:
+            connection.request("GET" if body is None else "POST", f"{self._prefix}/{route}", body, headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode(errors="replace")
+        except (OSError, http.client.HTTPException) as error:
+            cause = str(error) if isinstance(error, OSError) else type(error).__name__
+            raise Unanswered(f"{self} did not answer /{route}: {cause}") from None
+        finally:
+            connection.close()
+
+
+class InProcess:
+    """An `sglang.Engine`. Its own methods cannot pause it, set a version or give each rank its payload, so this asks
+    its tokenizer manager, as the HTTP routes do."""
+
+    def __init__(self, engine: Any) -> None:
+        if getattr(engine, "tokenizer_manager", None) is None:
+            raise InputError(f"expected a Server, a URL or the sglang.Engine of node 0, got {type(engine).__name__}")
+        if not hasattr(engine, "begin_weight_update"):
+            raise InputError("this release of sglang.Engine is too old: use SGLang 1.0, or its HTTP server")
+        self._engine = engine
+
+    def __str__(self) -> str:
+        return "the sglang.Engine"
+
+    def _identity(self) -> None:
+        return None
+
+    def _shares_memory(self) -> bool:
+        return True
+
+    def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
+        from sglang.srt.managers import io_struct
+
+        manager = self._engine.tokenizer_manager
+        if route == "server_info":
+            return dict(self._run(route, manager.get_internal_state(), timeout)[0])
+        if route == "model_info":
+            return dict(self._engine.get_model_info())
+        if route == "flush_cache":
+            reply = self._run(route, manager.flush_cache(), timeout)
+            outcome = (reply.success, reply.message or "requests are running or waiting")
+        else:
+            request = getattr(io_struct, route.title().replace("_", "") + "ReqInput")(**fields)
+            outcome = self._run(route, getattr(manager, route)(request), timeout)
+        if isinstance(outcome, tuple) and not outcome[0]:
+            raise SystemError(f"{self} failed {route}: {outcome[1]}")
+        return {}
+
+    def _run(self, route: str, work: Coroutine[Any, Any, Any], timeout: float) -> Any:
+        loop = self._engine.loop
+        if asyncio._get_running_loop() is not None:
+            work.close()
+            raise InputError("an update of an sglang.Engine would block this event loop: call it by asyncio.to_thread")
+        try:
+            if loop.is_running():
+                return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, timeout), loop).result()
+            return loop.run_until_complete(asyncio.wait_for(work, timeout))
+        except asyncio.TimeoutError:
+            raise Unanswered(f"{self} did not answer {route} within {timeout} s") from None
+
+
+def client_of(engine: object) -> Client:
+    if isinstance(engine, str):
+        return Server(engine)
+    return engine if isinstance(engine, Server) else InProcess(engine)

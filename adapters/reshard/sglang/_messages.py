@@ -1,0 +1,88 @@
+"""What the trainer asks of our loader in SGLang's ranks, and how they answer.
+
+SGLang drops what a loader returns and dies of what it raises, so answers go to the store at the Sender's address.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from reshard._errors import Error, InputError, PeerError, SystemError
+
+_KINDS: dict[str, type[Error]] = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
+
+
+class Failure(NamedTuple):
+    """An exception, as plain data."""
+
+    kind: str
+    message: str
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        for name, kind in _KINDS.items():
+            if isinstance(error, kind):
+                return Failure(name, str(error))
+        return Failure("SystemError", f"{type(error).__name__}: {error}")
+
+    def error(self, remark: str = "") -> Error:
+        return _KINDS.get(self.kind, SystemError)(self.message + remark)
+
+
+@dataclass(frozen=True)
+class Request:
+    address: str
+    connection: str  # Tells apart Senders that have had the same address.
+    replica: int
+    check: bool
+    timeout: float
+    threads: int | None
+    bracketed: bool  # Whether SGLang will post-process the weights afterwards, in end_weight_update.
+    update: str = field(compare=False)  # Unique. Requests that are otherwise equal share a connection.
+
+    def encode(self, wait: bool) -> str:
+        """Without `wait` the ranks only start to receive, and the same request must follow with it."""
+        return json.dumps([wait, asdict(self)])
+
+    @staticmethod
+    def decode(text: str) -> tuple["Request", bool]:
+        wait, fields = json.loads(text)
+        return Request(**fields), bool(wait)
+
+    def store(self) -> dist.Store:
+        host, _, port = self.address.rpartition(":")
+        store = dist.TCPStore(host.strip("[]"), int(port), timeout=timedelta(seconds=min(self.timeout, 30)))
+        return dist.PrefixStore(f"sglang/{self.update}", store)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one update on one rank."""
+
+    untouched: bool
+    failure: Failure | None
+
+    def post(self, request: Request, rank: int) -> None:
+        request.store().set(str(rank), json.dumps([self.untouched, self.failure]))
+
+    @staticmethod
+    def collect(request: Request, ranks: int) -> list["Outcome"]:
+        keys = [str(rank) for rank in range(ranks)]
+        try:
+            store = request.store()
+            store.wait(keys, timedelta(seconds=request.timeout))
+            answers = [json.loads(text) for text in store.multi_get(keys)]
+            for key in keys:
+                store.delete_key(key)
+        except dist.DistError as error:
+            raise PeerError(
+                f"not all of SGLang's ranks answered at {request.address}, and its log should say why: {error}"
+            ) from error
+        return [Outcome(untouched, failure and Failure(*failure)) for untouched, failure in answers]
+
+    def raise_error(self) -> None:
+        if self.failure:
+            raise self.failure.error()

@@ -1,0 +1,215 @@
+"""What the tracer must know of SGLang. This module alone runs in SGLang's ranks and uses their insides."""
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from reshard._endpoints import Aftermath
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+from reshard._tracing import Engine, EngineSink
+from reshard.sglang._checkpoint import find_folder
+
+_POST_PROCESS = "process_weights_after_loading"
+
+
+def _server_args() -> Any:
+    try:
+        from sglang.srt.runtime_context import get_server_args
+    except ImportError:  # Before 1.0.
+        from sglang.srt.server_args import get_global_server_args as get_server_args
+    return get_server_args()
+
+
+def _own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
+def _forms(parameters: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (parameter.shape, parameter.dtype) for name, parameter in parameters.items()}
+
+
+def _is_plain(module: torch.nn.Module) -> bool:
+    """Whether its parameters are still those that it was built with."""
+    method = getattr(module, "quant_method", None)
+    is_unquantized = method is None or type(method).__name__.startswith("Unquantized")
+    return is_unquantized and not getattr(module, "use_intel_amx_backend", False)
+
+
+def _outermost(module: torch.nn.Module, attribute: str) -> Iterator[Any]:
+    if hasattr(module, attribute):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, attribute)
+
+
+class _SGLang(Engine):
+    def __init__(self, model: torch.nn.Module, bracketed: bool) -> None:
+        super().__init__(model)
+        self._bracketed = bracketed
+        self._names = {module: name for name, module in model.named_modules()}
+        self._derived_early: set[str] = set()
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        # A loader ends by rebuilding derived state, which is to happen once, when all has arrived.
+        deriving = [module for module in self._names if hasattr(type(module), "post_load_weights")]
+        for module in deriving:
+            vars(module)["post_load_weights"] = lambda *_, **__: None
+        self._forget()
+        try:
+            super().load_weights(weights)
+        finally:
+            self._forget()
+            for module in deriving:
+                del vars(module)["post_load_weights"]
+
+    def _forget(self) -> None:
+        for module in self._names:
+            vars(module).pop("_cached_params_dict", None)
+        for module in _outermost(self.model, "discard_pending_weight_halves"):
+            module.discard_pending_weight_halves()
+
+    def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
+        if _is_plain(module) or not _own_parameters(module):
+            return _own_parameters(module)
+        return _own_parameters(self._twin.get_submodule(self._names[module]))
+
+    @cached_property
+    def _twin(self) -> torch.nn.Module:
+        """The model as it was built, with no memory."""
+        from sglang.srt.configs.load_config import LoadConfig
+        from sglang.srt.configs.model_config import ModelConfig
+        from sglang.srt.model_executor import model_runner
+        from sglang.srt.model_loader import loader
+        from sglang.srt.model_loader.utils import set_default_torch_dtype
+
+        try:
+            config, load_config = ModelConfig.from_server_args(_server_args()), LoadConfig()
+            if self.device().type == "cpu":
+                config = model_runner.adjust_config_with_unaligned_cpu_tp(config, load_config, _server_args().tp_size)
+            quantization = loader._get_quantization_config(config, load_config)
+            with set_default_torch_dtype(config.dtype), torch.device("meta"):
+                twin: torch.nn.Module = loader._initialize_model(config, load_config, quantization)
+        except Exception as error:
+            raise InputError(
+                f"SGLang repacked {type(self.model).__name__} after loading it, and it cannot be built on the meta "
+                f"device to learn how it was before: {error!r}"
+            ) from error
+        return twin
+
+    def repacks(self, module: torch.nn.Module) -> bool:
+        method = getattr(module, "quant_method", None)
+        return hasattr(method, _POST_PROCESS) and bool(_own_parameters(module)) and not self._is_left_to_sglang(module)
+
+    def _is_left_to_sglang(self, module: Any) -> bool:
+        """Whether begin_weight_update has unpacked it, for end_weight_update to pack again."""
+        if not self._bracketed:
+            return False
+        from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
+
+        nothing = QuantizeMethodBase.restore_weights_before_loading
+        restores = getattr(type(module.quant_method), "restore_weights_before_loading", nothing) is not nothing
+        return restores and _forms(self.as_loaded(module)) == _forms(_own_parameters(module))
+
+    def repack(self, module: Any) -> None:
+        name = self._names[module]
+        if name.endswith("kv_b_proj") and not _is_plain(module):
+            # Latent attention's matrices are cut from this layer as it is loaded, so they cannot wait for `finish`.
+            self._derive([name])
+            self._derived_early.add(name)
+        getattr(module.quant_method, _POST_PROCESS)(module)
+
+    def finish(self) -> None:
+        early, self._derived_early = self._derived_early, set()
+        if early:
+            self._derive([name for m, name in self._names.items() if name.endswith("kv_b_proj") and _is_plain(m)])
+        else:
+            for module in _outermost(self.model, "post_load_weights"):
+                module.post_load_weights()
+
+    def _derive(self, layers: Sequence[str]) -> None:
+        for module in _outermost(self.model, "post_load_weights"):
+            if "weight_names" not in inspect.signature(module.post_load_weights).parameters:
+                raise InputError(f"{type(module).__name__} cannot rebuild its derived state one layer at a time")
+            prefix = f"{self._names[module]}.".lstrip(".")
+            module.post_load_weights(weight_names=[f"{name.removeprefix(prefix)}.weight" for name in layers])
+
+    def is_optional(self, name: str) -> bool:
+        return name.endswith((".k_scale", ".v_scale"))
+
+    def is_padded(self, parameter: torch.Tensor) -> bool:
+        return False  # SGLang's loaders write the zeros themselves.
+
+    def config(self) -> str | None:
+        folder = find_folder(_server_args().model_path)
+        return (folder / "config.json").read_text() if folder else None
+
+
+def _pass_over_once(modules: Iterable[Any]) -> None:
+    """Has the coming end_weight_update leave these alone: most layers are spoilt by being post-processed twice."""
+    waiting: dict[int, set[torch.nn.Module]] = {}
+
+    def stand_in(method: Any) -> Any:
+        def process(module: torch.nn.Module) -> None:
+            if module not in waiting[id(method)]:
+                getattr(type(method), _POST_PROCESS)(method, module)
+                return
+            waiting[id(method)].remove(module)
+            if not waiting[id(method)]:
+                delattr(method, _POST_PROCESS)
+
+        return process
+
+    for module in modules:
+        waiting.setdefault(id(module.quant_method), set()).add(module)
+        setattr(module.quant_method, _POST_PROCESS, stand_in(module.quant_method))
+
+
+class ModelSink(EngineSink):
+    def __init__(self, model: torch.nn.Module, *, check: bool, bracketed: bool) -> None:
+        self.model = model
+        self.untouched = True  # By the current update.
+        self._sglang = _SGLang(model, bracketed)
+        self._bracketed = bracketed
+        self._offered: Sequence[str] = ()
+        # A model says so if its loader does more than write parameters.
+        self._needs_loader = next(
+            filter(None, (getattr(m, "_direct_weight_update_error", None) for m in model.modules())), None
+        )
+        super().__init__(self._sglang, level=2 if self._needs_loader else 3, check=check)
+
+    def _fallbacks(self) -> Mapping[str, str]:
+        return dict.fromkeys(self._offered, self._needs_loader) if self._needs_loader else self.fallbacks
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        self._offered = list(offer.tensors)
+        return super().describe(offer)
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        memory = super().begin(version)
+        self.untouched = False
+        return memory
+
+    def abort(self, aftermath: Aftermath) -> None:
+        self.untouched = aftermath == "untouched"
+        super().abort(aftermath)
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        self.untouched = True
+        try:
+            yield
+        finally:
+            if self._bracketed:
+                _pass_over_once([module for module in self.model.modules() if self._keeps_its_form(module)])
+
+    def _keeps_its_form(self, module: torch.nn.Module) -> bool:
+        try:
+            return self._sglang.repacks(module)
+        except InputError:  # Then the update was refused, and the module is as it was.
+            return True

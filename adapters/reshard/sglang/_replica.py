@@ -1,0 +1,174 @@
+"""One SGLang engine, as the one process that drives it sees it."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reshard._endpoints import Group
+from reshard._errors import Error, InputError, SystemError
+from reshard._options import Options
+from reshard.sglang._bucket import Bucket, text_payload
+from reshard.sglang._checkpoint import Checkpoint, find_folder
+from reshard.sglang._clients import NoSuchRoute, client_of
+from reshard.sglang._messages import Outcome, Request
+
+LOADER = "reshard.sglang.load_weights"
+INCOMPLETE = "incomplete"  # The weight version of an engine that must not serve.
+
+
+class Replica:
+    def __init__(self, engine: object, options: Options | None = None) -> None:
+        self._client = client_of(engine)
+        self.options = options or Options()
+        self.intact = True  # False from the first write until the cache has been flushed.
+        self._version: str | None = None  # As we last set it.
+        self._survey()
+
+    def _survey(self) -> None:
+        # Only these are kept, since some releases put their API keys among the rest.
+        info = self._call("server_info")
+        if "tp_size" not in info:
+            raise InputError(f"{self} does not describe itself as an SGLang server does; is it a router?")
+        self._stages: int = info.get("pp_size") or 1
+        self.ranks: int = info["tp_size"] * self._stages
+        self.model_path: str = info["model_path"]
+        self._quantization: str | None = None if info.get("load_format") == "flash_rl" else info.get("quantization")
+        self._obstacle = _obstacle_to_shards(info)
+        # These ranks see a request only once others have answered it, so its answer must not wait for them.
+        self._staggered = self._stages > 1 or bool(info.get("enable_dp_attention_local_control_broadcast"))
+        if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
+            raise InputError(f"{self} has --dp-size {info['dp_size']} and so takes no tensors: run separate servers")
+
+        on_one_host = info.get("nnodes", 1) == 1 and not info.get("use_ray")
+        self.is_local = on_one_host and self._client._shares_memory()
+        shared = self.is_local and self.options.transport != "network"
+        # A pipeline answers when its first stage has read a group, and the others may yet have to.
+        self.bucket = Bucket(self.ranks, shared=shared, reused=self._stages == 1)
+        self._bracketed = True
+
+    def __str__(self) -> str:
+        return str(self._client)
+
+    def why_no_shards(self) -> str | None:
+        return self._obstacle and f"{self} {self._obstacle}"
+
+    def config(self) -> str | None:
+        folder = find_folder(self.model_path)
+        return (folder / "config.json").read_text() if folder and (folder / "config.json").exists() else None
+
+    def checkpoint(self, path: str | Path | None = None) -> Checkpoint:
+        """What whole tensors must be checked against before they are sent."""
+        checkpoint = Checkpoint(path or self.model_path)
+        if self._quantization and not checkpoint.is_quantized:
+            raise InputError(
+                f"{self} quantized its weights to {self._quantization} after loading them, and its loader would die "
+                "of whole tensors: use level 3"
+            )
+        return checkpoint
+
+    def pause(self) -> bool:
+        """Returns whether the engine has been restarted, or updated by another, since we last set its version."""
+        version = self._call("model_info").get("weight_version")
+        self.intact &= version != INCOMPLETE
+        if changed := self._version not in (None, version):
+            self._survey()
+        self._call("pause_generation", mode="abort")
+        return changed
+
+    def wake(self, tags: Sequence[str]) -> None:
+        self._call("resume_memory_occupation", tags=list(tags))
+
+    def set_version(self, version: int | str) -> None:
+        self._call("update_weight_version", new_version=str(version), abort_all_requests=False)
+        self._version = str(version)
+
+    def resume(self) -> None:
+        self._call("continue_generation")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        self.begin()
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Error):
+                self.end()
+            raise
+        self.end()
+        self.flush()
+
+    def begin(self) -> None:
+        try:
+            self._call("begin_weight_update")
+        except NoSuchRoute:
+            self._bracketed = False
+        except SystemError as error:
+            if "already open" not in str(error):
+                raise
+            self.intact = False  # A trainer died in the middle of an update.
+            self.end()
+            self._call("begin_weight_update")
+
+    def end(self) -> None:
+        """The engine post-processes its weights."""
+        if self._bracketed:
+            self._call("end_weight_update")
+
+    def flush(self) -> None:
+        self._call("flush_cache")
+        self.intact = True
+
+    def load(self, tensors: Group | Sequence[tuple[str, torch.Tensor]]) -> None:
+        payloads = self.bucket.payloads(tensors if isinstance(tensors, Group) else self.bucket.pack(tensors))
+        self.intact = False
+        self._update(payloads, "flattened_bucket")
+
+    def receive_shards(self, address: str, *, index: int = 0, check: bool = False, connection: str = "") -> None:
+        """Has every rank receive an update from the Sender at `address`. Raises what any of them raised.
+
+        The ranks stay connected until an argument changes.
+        """
+        if why := self.why_no_shards():
+            raise InputError(why)  # SGLang dies of a loader that it does not know.
+        options = self.options
+        request = Request(
+            address, connection, index, check, options.timeout, options.threads, self._bracketed, uuid.uuid4().hex
+        )
+        was_intact, self.intact = self.intact, False
+        for wait in (False, True) if self._staggered else (True,):
+            self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
+        outcomes = Outcome.collect(request, self.ranks)
+        self.intact = was_intact and all(outcome.untouched for outcome in outcomes)
+        for outcome in outcomes:
+            outcome.raise_error()
+
+    def _update(self, payloads: list[bytes], load_format: str) -> None:
+        # The ranks' own deadlines are to run out first, as their errors say more.
+        self._client._call(
+            "update_weights_from_tensor",
+            4 * self.options.timeout if load_format == LOADER else self.options.timeout,
+            serialized_named_tensors=payloads,
+            load_format=load_format,
+            flush_cache=False,
+        )
+
+    def _call(self, route: str, **fields: Any) -> dict[str, Any]:
+        return self._client._call(route, self.options.timeout, **fields)
+
+
+def _obstacle_to_shards(info: dict[str, Any]) -> str | None:
+    if LOADER not in (info.get("custom_weight_loader") or ()):
+        return f"was not started with --custom-weight-loader {LOADER}"
+    if info.get("device") != "cpu":
+        return f"runs on {info.get('device')}, and shards can be written only to host memory"
+    if info.get("speculative_algorithm"):
+        return "has a draft model, which only its own loader updates"
+    if info.get("enable_eplb") or info.get("elastic_ep_backend"):
+        return "moves experts between ranks as it runs"
+    if (info.get("cpu_offload_gb") or 0) > 0 or (info.get("offload_group_size") or 0) > 0:
+        return "offloads parameters as it runs"
+    return None

@@ -1,0 +1,64 @@
+"""Every family and kind of parallelism, at every level, against what SGLang's own loader makes of the checkpoint."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import cpu_sglang
+from checkpoints import Trainer, assert_serves, read, versions
+from cpu_sglang import ADMIN_KEY, API_KEY
+from jobs import Job, run
+from reshard.sglang import LOADER, Server, Updater, update_weights
+
+TP2 = dict(tp_size=2)
+# The model, changes to its config, SGLang's arguments, and the spec that means the same.
+CASES = [
+    ("llama", {}, dict(tp_size=4), "tp=4"),
+    ("llama", dict(tie_word_embeddings=True), TP2, "tp=2"),
+    ("mistral", {}, dict(tp_size=2, pp_size=2), "tp=2,pp=2"),
+    ("qwen2", {}, TP2, "tp=2"),
+    ("qwen2", {}, dict(pp_size=3), "pp=3"),
+    ("qwen3", {}, TP2, "tp=2"),
+    ("mixtral", {}, TP2, "tp=2"),
+    ("qwen2_moe", {}, TP2, "tp=2"),
+    ("qwen3_moe", {}, TP2, "tp=2"),
+    ("qwen3_moe", {}, dict(tp_size=4, ep_size=2, attn_dp_size=2), "tp=4,ep=2,dp=2"),
+    ("glm4_moe", {}, dict(tp_size=2, ep_size=2), "tp=2,ep=2"),
+    ("deepseek_v3", {}, TP2, "tp=2"),
+    (
+        "deepseek_v3",
+        {},
+        dict(tp_size=2, pp_size=2, attn_dp_size=2, enforce_shared_experts_fusion=True),
+        "tp=2,dp=2,pp=2,fuse=1",
+    ),
+    ("deepseek_v3_lite", {}, TP2, "tp=2"),
+]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}:{case[3]}")
+def case(request, tmp_path_factory):
+    name, changes, arguments, spec = request.param
+    folders = versions(name, tmp_path_factory.mktemp(name), 7, **changes)
+    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], **arguments) as running:
+        server = Server(running.url, api_key=API_KEY, admin_api_key=ADMIN_KEY)
+        yield SimpleNamespace(folders=folders, running=running, server=server, spec=spec)
+
+
+def test_each_level_gives_what_a_fresh_load_gives(case):
+    third = (case.folders[0] / "model.safetensors").stat().st_size / 3 / 2**20
+
+    def train(rank):
+        for level, steps in ((3, (1, 2)), (2, (3, 4))):
+            with Updater(Trainer(case.folders), case.server, level=level, bucket_megabytes=third) as updater:
+                for version in steps:
+                    report = updater.update(version)
+                    assert (report.version, report.level, dict(report.fallbacks)) == (version, level, {})
+                    assert_serves(case.running, case.folders[version])
+        for version in (5, 6):
+            update_weights(read(case.folders[version]).items(), case.server, version, bucket_megabytes=third)
+            assert_serves(case.running, case.folders[version])
+
+    addresses = case.running.addresses()
+    run(Job(train, 2))
+    assert case.running.version() == "6"
+    assert case.running.addresses() == addresses
