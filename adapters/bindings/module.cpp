@@ -3,6 +3,7 @@
 #include "carrier.h"
 #include "interpreter.h"
 #include "layout.h"
+#include "megatron.h"
 #include "memory.h"
 #include "session.h"
 
@@ -13,6 +14,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("__version__") = RESHARD_VERSION;
   translate_errors();
   bind_layouts(module);
+  bind_megatron(module);
   bind_memory(module);
   bind_tickets(module);
   bind_session(module);

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from reshard._gloo import Gloo
-from reshard._layout import Box, Buffer, TensorInfo
+from reshard._layout import Box, Buffer, Piece, TensorInfo
+from reshard._megatron.inventory import Shard
 from reshard._options import Options
 from reshard._ports import SinkPort, SourcePort
 
@@ -13,6 +14,10 @@ __version__: str
 
 def host_identity() -> str: ...
 def flat_range(shape: Sequence[int], begin: int, end: int) -> tuple[Box, ...]: ...
+def has_family(config: str) -> bool: ...
+def describe_megatron_rank(
+    config: str, origin: str, settings: Mapping[str, int], tensors: Sequence[tuple[str, Sequence[Shard]]]
+) -> tuple[list[list[Piece]], dict[str, str]]: ...
 
 class Layout:
     @staticmethod

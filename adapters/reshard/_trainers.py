@@ -10,12 +10,15 @@ import torch
 
 from reshard._endpoints import Source
 from reshard._errors import InputError
+from reshard._megatron import MegatronSource, is_megatron
 from reshard._torch.module import ModuleSource
 
 
 def source_for(model: Any, config: Any) -> Source:
     if isinstance(model, Source):
         return model
+    if is_megatron(model):
+        return MegatronSource(model, config_text(config))
     if isinstance(model, torch.nn.Module):
         return ModuleSource(model)
     raise InputError(

@@ -1,0 +1,48 @@
+from typing import Any
+
+import torch
+from torch import nn
+
+from reshard._errors import InputError
+from reshard._megatron.offload import is_freed
+
+
+def is_parallel(wrapper: nn.Module) -> bool:
+    return "ddp_config" in vars(wrapper) or "FullySharded" in type(wrapper).__name__
+
+
+class DataParallel:
+    """Megatron's DDP. With the distributed optimizer, the parameters are views of its flat buffers."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    def flat_buffers(self) -> list[Any]:
+        buffers = (*self._wrapper.buffers, *self._wrapper.expert_parallel_buffers)
+        return [buffer for buffer in buffers if buffer.param_data is not None]
+
+    def finish_gather(self) -> None:
+        """With overlap_param_gather, a step updates only this rank's part of a buffer until the next forward pass."""
+        wrapper = self._wrapper
+        if not hasattr(wrapper, "bucket_groups"):
+            raise InputError(
+                f"the model is wrapped in {type(wrapper).__name__}; of Megatron's wrappers for data parallelism, "
+                "reshard reads only DistributedDataParallel"
+            )
+        if not wrapper.ddp_config.overlap_param_gather:
+            return
+        groups = (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups)
+        undispatched = [group for group in groups if not group.param_gather_dispatched]
+        if not any(is_freed(flat.param_data) for flat in self.flat_buffers()):
+            with torch.no_grad():
+                wrapper.start_param_sync(force_sync=True)
+            # Leave the next forward pass its own gather: the optimizer may yet step before it.
+            for group in undispatched:
+                group.param_gather_dispatched = False
+        elif any(group.intra_distributed_optimizer_instance_size > 1 for group in undispatched) or any(
+            group.param_gather_handle is not None for group in groups
+        ):
+            raise InputError(
+                "the parameters were offloaded before overlap_param_gather had gathered them, so the host's copy may "
+                "be stale; call start_param_sync(force_sync=True) on every chunk before offloading"
+            )

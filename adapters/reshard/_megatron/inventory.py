@@ -1,0 +1,163 @@
+"""Which tensors a rank's chunks have, and which part of the whole model each is."""
+
+import dataclasses
+import operator
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from reshard._errors import InputError
+from reshard._layout import Box, Shape
+
+_PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
+
+
+def wrappers(module: nn.Module) -> list[nn.Module]:
+    """DDP, Float16Module and torch.compile from the outside in, and last the module that they wrap."""
+    inner = module._modules.get("module", module._modules.get("_orig_mod"))
+    return [module] if inner is None else [module, *wrappers(inner)]
+
+
+class Shard(NamedTuple):
+    """As in backends/megatron/shard.h."""
+
+    key: str
+    shape: Shape
+    box: Box
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Weight(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    shards: list[Shard]
+
+
+class _Lookups:
+    """Entries of many dictionaries, read with no Python loop: a model may have tens of thousands."""
+
+    def __init__(self) -> None:
+        self._tables: list[Mapping[str, Any]] = []
+        self._keys: list[str] = []
+
+    def add(self, table: Mapping[str, Any], key: str) -> None:
+        self._tables.append(table)
+        self._keys.append(sys.intern(key))
+
+    def values(self) -> list[Any]:
+        return list(map(operator.getitem, self._tables, self._keys))
+
+
+class Inventory:
+    """The chunks' weights, and where to look each up: they may be rebound or replaced between updates."""
+
+    def __init__(self, chunks: Sequence[Any]) -> None:
+        self.weights: list[Weight] = []
+        self._tensors = _Lookups()
+        self._modules = _Lookups()
+        self._known_modules: dict[str, nn.Module] = {}
+        stages = chunks[0].config.virtual_pipeline_model_parallel_size or 1
+        if len(chunks) != stages:
+            raise InputError(
+                f"the Megatron model has {stages} virtual stages on each rank, and the Sender was given {len(chunks)} "
+                "chunks; give it the list of them all"
+            )
+        for index, chunk in enumerate(chunks):
+            self._add_chunk(chunk, f"model{index}." if len(chunks) > 1 else "")
+
+    def current(self) -> list[torch.Tensor]:
+        known, modules = self._known_modules, self._modules.values()
+        if not all(map(operator.is_, modules, known.values())):
+            path = next(path for path, module in zip(known, modules, strict=True) if module is not known[path])
+            raise InputError(f"the module {path} was replaced after the first update; make a new Sender")
+        tensors = self._tensors.values()
+        if not _PLAIN_TYPES.issuperset(map(type, tensors)):
+            for weight, tensor in zip(self.weights, tensors, strict=True):
+                _require_plain(weight.name, tensor)
+        return tensors
+
+    def _add_chunk(self, chunk: Any, prefix: str) -> None:
+        from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+        unseen = {}
+        for name, parameter in chunk.named_parameters():
+            _require_plain(prefix + name, parameter)
+            if parameter.numel():
+                unseen[id(parameter)] = name
+        # Megatron would fall back on its global groups, which a model with its own need not have set up.
+        group = getattr(getattr(chunk, "pg_collection", None), "dp_cp", None)
+        metadata = {} if group is None else {"dp_cp_group": group}
+        for name, record in chunk.sharded_state_dict(metadata=metadata).items():
+            if not isinstance(record, ShardedTensor | ShardedTensorFactory) or "_extra_state" in name:
+                continue
+            if not record.data.numel():
+                continue
+            table, leaf = self._locate(chunk, prefix, name)
+            tensor = table.get(leaf)
+            if tensor is None or not _same_memory(tensor, record.data):
+                raise InputError(f"sharded_state_dict() has {prefix}{name}, which is not the model's own tensor")
+            unseen.pop(id(tensor), None)
+            shards = list(_shards(prefix + name, record))
+            self.weights.append(Weight(prefix + name, tensor.dtype, tuple(tensor.shape), shards))
+            self._tensors.add(table, leaf)
+        for name in unseen.values():
+            raise InputError(f"{prefix}{name} is a parameter, but sharded_state_dict() does not say how it is cut")
+
+    def _locate(self, module: nn.Module, path: str, name: str) -> tuple[Mapping[str, Any], str]:
+        """The dictionary that should hold the tensor `name`, and its key there."""
+        *steps, leaf = name.split(".")
+        for step in steps:
+            child = module._modules.get(step)
+            if child is None:
+                return {}, leaf
+            if path + step not in self._known_modules:
+                self._known_modules[path + step] = child
+                self._modules.add(module._modules, step)
+            path += step + "."
+            module = child if "_orig_mod" in steps else wrappers(child)[-1]
+        return (module._buffers if leaf in module._buffers else module._parameters), leaf
+
+
+def _require_plain(name: str, tensor: object) -> None:
+    if type(tensor) not in _PLAIN_TYPES:
+        raise InputError(
+            f"{name} is a {type(tensor).__name__}, whose memory may not hold its values; of a Megatron model, reshard "
+            "reads plain tensors only, so not those of fp8_param, fp4_param or FSDP"
+        )
+
+
+def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (
+        a.untyped_storage() is b.untyped_storage()
+        and (a.storage_offset(), a.shape, a.stride()) == (b.storage_offset(), b.shape, b.stride())
+    )
+
+
+class _Outline(torch.Tensor):
+    """A tensor with no memory, whose views stay views: the legacy GroupedMLP would copy its transposed experts."""
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
+        return self
+
+
+def _shards(name: str, record: Any) -> Iterator[Shard]:
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    outline = torch.empty(record.data.shape, dtype=record.data.dtype, device="meta")
+    parts: list[tuple[Any, Any]] = [(record, outline)]
+    if hasattr(record, "build"):
+        # A factory cuts its tensor up. It gets a stand-in, since the real one may be offloaded.
+        built = dataclasses.replace(record, data=outline.as_subclass(_Outline)).build()
+        parts = [(part, getattr(part, "data", None)) for part in nested_values([built])]
+    for part, view in parts:
+        if view is None or view.untyped_storage() is not outline.untyped_storage():
+            raise InputError(f"Megatron rearranges {name} to save it, so it cannot be read in place")
+        stacked = part.prepend_axis_num
+        sizes = (1,) * stacked + tuple(view.shape)
+        box = tuple(range(start, start + size) for start, size in zip(part.global_offset, sizes, strict=True))
+        yield Shard(part.key, tuple(part.global_shape), box, int(view.storage_offset()), (0,) * stacked + view.stride())
