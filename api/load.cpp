@@ -21,7 +21,10 @@ void load(const StoredModel& model, std::span<Sink* const> sinks) {
   const ProcessGroup group = ProcessGroup::alone();
   Agreement agreement(control_of(group), defaults.timeout);
   CpuDevice device(1);
-  Updater(schedule, {pointers_to(sources), {sinks.begin(), sinks.end()}}, {}, device, agreement).update(0);
+  Wiring wiring;
+  wiring.control = &control_of(group);
+  Updater(schedule, {pointers_to(sources), {sinks.begin(), sinks.end()}}, std::move(wiring), device, agreement)
+      .update(0);
 }
 
 }  // namespace reshard
