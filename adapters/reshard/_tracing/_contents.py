@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+
 from reshard._layout import Box, Shape, whole
 from reshard._tracing._geometry import Axis, Patch, intersect, overlay, patches, row_major
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
+
 from reshard._errors import InputError
 from reshard._layout import Box, Buffer, Offer, Piece
 from reshard._tracing._contents import Block
@@ -59,6 +60,19 @@ def _is_one_cast(casts: tuple[torch.dtype, ...]) -> bool:
     return set(casts) <= _CAST_BY_CORE and set(rounded) <= {casts[-1]}
 
 
+def _refuse_uneven_stack(weight: Weight, holes: Sequence[Box]) -> None:
+    """Stacked experts are padded alike, so one with more left out lacks a tensor."""
+    if weight.form.dim() != 3:
+        return
+    left_out = [0] * len(weight.form)
+    for hole in holes:
+        for index in hole[0]:
+            left_out[index] += volume(hole[1:])
+    if min(left_out) != max(left_out):
+        worst = left_out.index(max(left_out))
+        raise InputError(f"none of the trainer's tensors is loaded into part of {weight.name}[{worst}]")
+
+
 class _Planner:
     def __init__(
         self, engine: Engine, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
@@ -92,6 +106,7 @@ class _Planner:
             self.plan.written.add(weight)
             doubt = contents.doubt
             if blocks and holes and self._engine.is_padded(weight.form) and not self._trace.unseen:
+                _refuse_uneven_stack(weight, holes)
                 self.plan.padding[weight] = holes
             elif holes and self._trace.unseen:
                 self.plan.unproved[weight] = holes
@@ -166,7 +181,7 @@ class _Planner:
 
     def _check_layer(self, layer: Layer) -> None:
         name = next(iter(layer.modules.values()))
-        only = getattr(self._offer, "only", None)
+        only = self._offer.only
         if only is not None and (layer.repacked or not layer.in_place):
             needed = {self._trace.names[source] for weight in layer.weights for source in self._writers[weight]}
             if needed.isdisjoint(only):
@@ -174,9 +189,9 @@ class _Planner:
             elif not needed <= only:
                 raise InputError(f"the engine repacks {name}, so an update cannot leave out {min(needed - only)}")
         for weight in layer.weights:
-            if weight not in self.plan.written and weight.memory is None and weight.form.is_meta:
-                if weight.form.numel():
-                    raise InputError(f"the engine needs {weight.name} to repack {name}, and nothing supplies it")
+            has_values = weight in self.plan.written or weight.memory is not None or not weight.form.is_meta
+            if weight.form.numel() and not has_values:
+                raise InputError(f"the engine needs {weight.name} to repack {name}, and nothing supplies it")
 
     def _list_buffers(self, check: bool) -> None:
         """Buffers of one layer come together, so that few layers are in their loaded form at a time."""

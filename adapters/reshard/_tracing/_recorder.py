@@ -6,11 +6,12 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from reshard._errors import InputError
 from reshard._layout import whole
 from reshard._tracing._contents import Block, Contents
 from reshard._tracing._geometry import MAX_BOXES, Patch, TooScatteredError
-from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 Operator = Any  # A torch._ops.OpOverload.

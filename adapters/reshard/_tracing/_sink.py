@@ -1,6 +1,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
@@ -67,6 +68,9 @@ class EngineSink(Sink):
             self._update.abandon()
         self._update = None
         self.intact &= aftermath == "untouched"
+
+    def _fallbacks(self) -> Mapping[str, str]:
+        return self.fallbacks
 
     def _config(self) -> str | None:
         return self._engine.config()

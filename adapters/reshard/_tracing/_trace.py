@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+
 from reshard._errors import InputError
 from reshard._layout import Offer
 from reshard._tracing._contents import Contents

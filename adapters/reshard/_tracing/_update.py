@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
+
 from reshard._endpoints import Group
 from reshard._errors import InputError
 from reshard._tracing._engine import Engine

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+
 from reshard._errors import InputError
 from reshard._tracing._engine import Engine
 
@@ -159,9 +160,12 @@ class Snapshot:
                     f"{self._modules[module]}.{attribute} cannot stay at its address: it was {memory.dtype} "
                     f"{list(memory.shape)}, and the engine now makes it {new.dtype} {list(new.shape)}"
                 )
-            moves.append((memory, new.data))
+            moves.append((memory, new))
         # A result may be a view of memory that is about to be written.
         written = {memory.untyped_storage().data_ptr() for memory, _ in moves}
-        for memory, new in [(m, n.clone() if n.untyped_storage().data_ptr() in written else n) for m, n in moves]:
-            memory.copy_(new)
+        values = [new.data.clone() if new.untyped_storage().data_ptr() in written else new.data for _, new in moves]
+        for (memory, new), value in zip(moves, values, strict=True):
+            memory.copy_(value)
+            if isinstance(new, torch.nn.Parameter):
+                new.data = memory  # A kernel may have kept the new object.
         self.restore_tensors()

@@ -1,0 +1,291 @@
+"""Fused, tied, padded and repacked weights, derived state, and what is refused."""
+
+import pytest
+import torch
+
+import reshard
+from reshard._tracing import Engine, EngineSink
+from toys import Toy, cold_start, connected, random_tensors, state_of, update_twice
+
+EVERY_WAY = pytest.mark.parametrize("settings", [{}, {"level": 2}, {"check": True}], ids=["3", "2", "checked"])
+
+
+def by_name(model, name, tensor):
+    if hasattr(model, name):
+        model.get_submodule(name).weight.data.copy_(tensor)
+
+
+def fusing(model, name, tensor):
+    if name in ("gate", "up"):
+        model.fused.weight.data.chunk(2)[name == "up"].copy_(tensor)
+    else:
+        by_name(model, name, tensor)
+
+
+def refusal(model, tensors, engine=Engine, **settings):
+    before = state_of(model)
+    with (
+        connected(EngineSink(engine(model), **settings), tensors) as sender,
+        pytest.raises(reshard.InputError) as error,
+    ):
+        sender.send(1)
+    assert state_of(model) == before
+    return str(error.value)
+
+
+def test_a_fallback_takes_along_what_shares_its_parameter():
+    def load(model, name, tensor):
+        fusing(model, name, tensor * 2 if name == "up" else tensor)
+
+    sink = update_twice(Toy(load, fused=(4, 3), norm=(3,)), random_tensors(gate=(2, 3), norm=(3,), up=(2, 3)))
+    assert sink.fallbacks == {"gate": "the loader computes with it (mul)", "up": "the loader computes with it (mul)"}
+
+
+class Caching(Toy):
+    """Holds `q` until `kv` comes in the same call, and drops it if that does not."""
+
+    def load_weights(self, weights):
+        held = {}
+        for name, tensor in weights:
+            held[name] = tensor
+            by_name(self, name, tensor)
+            if name in ("q", "kv") and {"q", "kv"} <= held.keys():
+                self.load(self, held["q"], held["kv"])
+
+
+class Draining(Caching):
+    def load_weights(self, weights):
+        super().load_weights(list(weights))
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("kind", [Caching, Draining])
+@pytest.mark.parametrize("scale", [None, 2])
+def test_tensors_that_the_loader_holds_on_to(kind, scale, settings):
+    def fuse(model, q, kv):
+        model.fused.weight.data.copy_(torch.cat([q, kv * scale if scale else kv]))
+
+    tensors = random_tensors(q=(20, 3), norm=(30,), kv=(10, 3), last=(30,))
+    sink = update_twice(kind(fuse, fused=(30, 3), norm=(30,), last=(30,)), tensors, **settings)
+    assert list(sink.fallbacks) == (["q", "kv"] if scale and "level" not in settings else [])
+
+
+def test_held_tensors_that_go_to_different_parameters_fall_back_together():
+    def store(model, q, kv):
+        model.a.weight.data.copy_(q)
+        model.b.weight.data.copy_(-kv)
+
+    sink = update_twice(Caching(store, a=(30,), b=(30,), norm=(30,)), random_tensors(q=(30,), norm=(30,), kv=(30,)))
+    assert sink.fallbacks == {"q": "the loader needs it together with kv", "kv": "the loader computes with it (neg)"}
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("how", ["filled", "declared", "left"])
+def test_padding_is_written_again(how, settings):
+    def load(model, name, tensor):
+        model.w.weight[:4] = tensor
+        if how == "filled":
+            model.w.weight[4:] = 0
+
+    class Declaring(Engine):
+        def is_padded(self, parameter):
+            return how == "declared"
+
+    sink = update_twice(Toy(load, w=(5, 3)), random_tensors(w=(4, 3)), engine=Declaring, **settings)
+    partly = how == "left" and "level" not in settings
+    assert sink.fallbacks == ({"w": "the loader writes only part of w.weight"} if partly else {})
+
+
+@EVERY_WAY
+def test_a_rank_may_hold_only_zeros_of_a_tensor(settings):
+    def load(model, name, tensor):
+        by_name(model, name, tensor)
+        model.bias.weight.copy_(torch.zeros_like(tensor))
+
+    update_twice(Toy(load, w=(3,), bias=(3,)), random_tensors(w=(3,)), **settings)
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_tied_head(shared, settings):
+    model = Toy(by_name, embed=(4, 3), head=(4, 3))
+    if shared:
+        model.head.weight = model.embed.weight
+    update_twice(model, random_tensors(embed=(4, 3)), aliases={"head": "embed"}, **settings)
+
+
+@EVERY_WAY
+def test_a_loader_that_rebinds_a_parameter_keeps_its_address(settings):
+    def load(model, name, tensor):
+        model.get_submodule(name).weight.data = tensor
+
+    sink = update_twice(Toy(load, a=(30,), b=(30,)), random_tensors(a=(30,), b=(30,)), **settings)
+    assert list(sink.fallbacks) == ([] if "level" in settings else ["a", "b"])
+
+
+def test_a_tensor_that_is_kept_outside_the_parameters_falls_back():
+    def load(model, name, tensor):
+        (model.table if name == "table" else model.w.weight).copy_(tensor)
+
+    model = Toy(load, w=(3,))
+    model.table = torch.zeros(3)
+    sink = update_twice(model, random_tensors(w=(3,), table=(3,)))
+    assert sink.fallbacks == {"table": "the loader keeps it outside the parameters"}
+
+
+class Deriving(Toy):
+    def load_weights(self, weights):
+        super().load_weights(weights)
+        self.derive()
+
+    def derive(self):
+        self.rebound = self.w.weight.t() * 2
+        self.refilled.copy_(self.w.weight[0])
+
+
+@EVERY_WAY
+def test_derived_state_is_rebuilt_at_its_address(settings):
+    class Finishing(Engine):
+        def finish(self):
+            self.model.derive()
+
+    model = Deriving(by_name, w=(4, 3))
+    model.refilled = torch.zeros(3)
+    assert update_twice(model, random_tensors(w=(4, 3)), engine=Finishing, **settings).fallbacks == {}
+
+
+def swap_halves(layer):
+    layer.weight.data.copy_(torch.cat(layer.weight.data.chunk(2)[::-1]))
+
+
+def transpose(layer):
+    layer.weight = torch.nn.Parameter(layer.weight.data.t(), requires_grad=False)
+
+
+def quantise(layer):
+    scale = layer.weight.abs().max() / 448
+    layer.weight.data = (layer.weight / scale).to(torch.float8_e4m3fn)
+    layer.scale = torch.nn.Parameter(scale, requires_grad=False)
+
+
+def pack_away(layer):
+    layer.packed = layer.weight.data.flip(0)
+    layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+
+def repacking(process, most_open=None):
+    class Repacking(Engine):
+        def as_loaded(self, module):
+            return {"weight": torch.nn.Parameter(torch.empty(4, 6, device="meta"))} if self.repacks(module) else {}
+
+        def repacks(self, module):
+            return module is not self.model
+
+        def repack(self, module):
+            if most_open is not None:
+                most_open.append(sum(layer.weight.dtype == torch.float32 for layer in self.model.children()))
+            process(module)
+
+    return Repacking
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("process", [swap_halves, transpose, quantise, pack_away])
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_repacked_layers(process, falls_back, settings):
+    def load(model, name, tensor):
+        fusing(model, name, -tensor if falls_back and name == "up" else tensor)
+
+    tensors = random_tensors(gate=(2, 6), down=(4, 6), up=(2, 6))
+    sink = update_twice(Toy(load, fused=(4, 6), down=(4, 6)), tensors, engine=repacking(process), **settings)
+    assert list(sink.fallbacks) == (["gate", "up"] if falls_back and "level" not in settings else [])
+
+
+@EVERY_WAY
+def test_one_layer_at_a_time_is_unpacked(settings):
+    shapes = dict.fromkeys("abcde", (4, 6))
+    tensors, counts = random_tensors(**shapes), []
+    model = cold_start(Toy(by_name, **shapes), tensors, repacking(quantise))
+    with connected(EngineSink(repacking(quantise, counts)(model), **settings), tensors) as sender:
+        sender.send(1)
+    assert counts == [1] * 5
+
+
+def test_a_repacking_that_does_not_fit_fails_and_the_next_update_repairs_it():
+    tensors, built = random_tensors(w=(4, 6)), Toy(by_name, w=(4, 6))
+    processes = [transpose, quantise]
+    model = cold_start(built, tensors, repacking(quantise))
+    sink = EngineSink(repacking(lambda layer: processes.pop(0)(layer))(model))
+    with connected(sink, tensors) as sender:
+        with pytest.raises(reshard.InputError, match=r"w\.weight cannot stay at its address"):
+            sender.send(1)
+        assert not sink.intact
+        tensors["w"].normal_()
+        sender.send(2)
+    assert sink.intact
+    assert state_of(model) == state_of(cold_start(built, tensors, repacking(quantise)))
+
+
+def test_a_subset_leaves_other_repacked_layers_alone_and_may_not_split_one():
+    tensors, built = random_tensors(gate=(2, 6), up=(2, 6), down=(4, 6)), Toy(fusing, fused=(4, 6), down=(4, 6))
+    engine = repacking(swap_halves)
+    model = cold_start(built, tensors, engine)
+    tensors["down"].normal_()
+    with connected(EngineSink(engine(model)), tensors, only=["down"]) as sender:
+        sender.send(1)
+    assert state_of(model) == state_of(cold_start(built, tensors, engine))
+    with (
+        connected(EngineSink(engine(model)), tensors, only=["up"]) as sender,
+        pytest.raises(reshard.InputError, match="repacks fused, so an update cannot leave out gate"),
+    ):
+        sender.send(1)
+
+
+def test_the_check_catches_a_loader_that_treats_stand_ins_differently():
+    def load(model, name, tensor):
+        by_name(model, name, tensor if tensor.is_meta or name == "a" else tensor.t())
+
+    tensors = random_tensors(a=(3, 3), b=(3, 3))
+    with (
+        connected(EngineSink(Engine(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
+        pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, b\.weight got other bits"),
+    ):
+        sender.send(1)
+
+
+@pytest.mark.parametrize("level", [2, 3])
+def test_what_does_not_match_is_refused_before_any_write(level):
+    def refused(**shapes):
+        return refusal(Toy(fusing, fused=(4, 3), norm=(3,)), random_tensors(**shapes), level=level)
+
+    assert "loaded into norm.weight" in refused(gate=(2, 3), up=(2, 3))
+    assert "loaded into fused.weight[2:4, 0:3]" in refused(gate=(2, 3), norm=(3,))
+    assert "no place for it: v_head" in refused(gate=(2, 3), up=(2, 3), norm=(3,), v_head=(3,))
+    assert "rejects up of shape [3, 3]" in refused(gate=(2, 3), up=(3, 3), norm=(3,))
+
+
+def test_a_small_hole_that_holds_values_is_no_padding():
+    model = Toy(lambda model, name, tensor: model.qkv.weight[:4].copy_(tensor), qkv=torch.ones(6))
+    assert "loaded into qkv.weight[4:6]" in refusal(model, random_tensors(q=(4,)))
+
+
+def test_an_optional_parameter_is_left_alone():
+    class Lenient(Engine):
+        def is_optional(self, name):
+            return name == "scale.weight"
+
+    model, tensors = Toy(by_name, w=(3,), scale=torch.ones(1)), random_tensors(w=(3,))
+    with connected(EngineSink(Lenient(model)), tensors) as sender:
+        sender.send(1)
+    assert model.scale.weight.item() == 1 and torch.equal(model.w.weight, tensors["w"])
+
+
+def test_a_missing_tensor_cannot_hide_behind_one_that_was_not_seen_loading():
+    def load(model, name, tensor):
+        by_name(model, name, torch.tensor(tensor.tolist()))
+
+    with (
+        connected(EngineSink(Engine(Toy(load, a=(3,), b=(3,)))), random_tensors(a=(3,))) as sender,
+        pytest.raises(reshard.InputError, match=r"leave b\.weight unwritten"),
+    ):
+        sender.send(1)
