@@ -1,0 +1,14 @@
+"""Updates the weights of an unpatched vLLM. A trainer that talks to it over HTTP need not have vLLM installed."""
+
+from reshard.vllm._extension import WorkerExtension
+from reshard.vllm._updater import Updater
+
+__all__ = ["Updater", "WorkerExtension", "register"]
+
+
+def register() -> None:
+    """Adds the weight-transfer backend "reshard". vLLM calls this by itself, as a plug-in."""
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    if "reshard" not in WeightTransferEngineFactory._registry:
+        WeightTransferEngineFactory.register_engine("reshard", "reshard.vllm._backend", "Backend")

@@ -1,0 +1,72 @@
+"""Takes one engine through an update, in the order that it needs."""
+
+import contextlib
+import json
+from dataclasses import asdict, replace
+
+from reshard._errors import InputError, PeerError, SystemError
+from reshard.vllm._controls import Controls
+from reshard.vllm._failure import from_text
+from reshard.vllm._rank import Settings
+
+INCOMPLETE = "incomplete"
+
+
+class Replica:
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._paused = False  # By us, and not handed back since.
+        self._fit_to_serve = True
+
+    def connect(self, settings: Settings) -> None:
+        settings = replace(settings, world_size=self._controls.world_size())
+        try:
+            self._step("connect", json.dumps(asdict(settings)))
+        except (InputError, PeerError):
+            raise
+        except Exception as error:
+            hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
+            raise SystemError(f"{self._controls} cannot connect: {error}; {hint}") from error
+
+    def pause(self, mode: str) -> None:
+        # Waking resumes an engine that is merely paused. So it comes first, and not while we hold the engine.
+        if not self._paused and self._controls.is_sleeping():
+            self._fit_to_serve = False  # It may have dropped its weights.
+            self._controls.wake_weights()
+        self._paused = True
+        self._controls.pause(mode)
+
+    def update(self, version: int, resume: bool) -> None:
+        was_fit, self._fit_to_serve = self._fit_to_serve, False
+        replies = self._controls.call_workers("reshard_step", "receive")
+        if failure := next(filter(None, (reply["failure"] for reply in replies)), None):
+            self._fit_to_serve = was_fit and all(reply["intact"] for reply in replies)
+            raise from_text(failure)
+        if not self._controls.flush():
+            raise SystemError(f"{self._controls} could not flush its prefix cache, which is of the old weights")
+        self._controls.set_version(str(version))
+        self._fit_to_serve = True
+        if resume:
+            self._controls.resume()
+        self._paused = False
+
+    def recover(self) -> str:
+        """After a failure, resumes the engine if its old weights are whole. Returns what the user must know."""
+        if not self._paused:
+            return ""
+        with contextlib.suppress(Exception):
+            if self._fit_to_serve:
+                self._controls.resume()
+                self._paused = False
+                return ""
+            self._controls.set_version(INCOMPLETE)
+        return f"; {self._controls} is left paused until an update succeeds"
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # An engine that is gone holds nothing.
+            self._step("close")
+
+    def _step(self, *args: str) -> None:
+        for reply in self._controls.call_workers("reshard_step", *args):
+            if reply["failure"]:
+                raise from_text(reply["failure"])

@@ -1,0 +1,47 @@
+"""Lets vLLM's CUDA build start with no GPU. Import it before the rest of vLLM.
+
+vLLM's own CPU platform, worker and model runner do the work. Only compiled kernels are missing, so nothing generates.
+"""
+
+import os
+
+# Everything stays on this host: no hub, no usage reports, no search for an outward address.
+os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
+
+import torch
+from vllm import platforms
+from vllm.platforms.cpu import CpuPlatform
+
+
+class NoKernels(CpuPlatform):
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        preload = os.environ.get("LD_PRELOAD", "")
+        super().check_and_update_config(vllm_config)
+        # A forked worker has these stand-ins, and need not import vLLM again.
+        os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork", LD_PRELOAD=preload)
+
+    @classmethod
+    def import_kernels(cls):
+        pass
+
+    @classmethod
+    def get_cpu_architecture(cls):
+        # On x86, vLLM insists on a Triton for CPUs.
+        return platforms.CpuArchEnum.OTHER
+
+
+platforms.current_platform = NoKernels()
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe  # noqa: E402
+from vllm.model_executor.models import registry  # noqa: E402
+
+# vLLM would import each model's class in a fresh process, to keep CUDA out of this one.
+registry._run_in_subprocess = lambda function: function()
+
+# Like the kernel that packs experts, this keeps their shape, and spoils them if it runs twice or not at all.
+cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.data.roll(1, dims=-1)
+cpu_moe.CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda cls, config: (True, None))

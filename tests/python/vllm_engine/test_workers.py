@@ -1,0 +1,211 @@
+"""After each update, every rank of the real vLLM equals a fresh load of the same checkpoint, bit for bit."""
+
+import vllm_ranks  # noqa: F401
+
+# isort: split
+import pytest
+import torch
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import reshard
+import reshard.vllm
+from checkpoints import FAMILIES, MODELS, Files, variant, versions
+from jobs import Job, assert_same_bits, free_address, run
+from vllm_ranks import configure, drop_weights, fresh_load, tensors_of, workers
+
+OPTIONS = reshard.Options(timeout=60, group_bytes=4096)
+
+
+def follow(worker, folders, receive):
+    model = worker.model_runner.get_model()
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()}
+    for version in (1, 2):
+        drop_weights(model)
+        receive(version)
+        assert_same_bits(tensors_of(model), tensors_of(fresh_load(worker, folders[version])))
+        assert {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()} == addresses
+
+
+def send(source, address):
+    with reshard.Sender(source, address, options=OPTIONS) as sender:
+        return [sender.send(version) for version in (1, 2)]
+
+
+def update_twice(folders, address, settings=(), prepare=None, trainer=None, **arguments):
+    """Returns the trainer's last report."""
+
+    def engine(worker):
+        def receive(version):
+            assert worker.reshard_receive(address, timeout=60, **dict(settings)) == version
+
+        if prepare:
+            prepare(worker)
+        follow(worker, folders, receive)
+
+    trainer = trainer or Job(lambda rank: send(Files(folders), address), distributed=False)
+    reports, _ = run(trainer, workers(configure(folders[0], **arguments), engine))
+    return reports[0][-1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(family, tmp_path, address):
+    assert update_twice(versions(MODELS / family, tmp_path), address, tp=2).fallbacks == {}
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        ("qwen3_moe", {"tp": 4, "ep": True}),
+        ("deepseek_v3", {"tp": 2, "dp": 2, "ep": True}),
+        ("mixtral", {"pp": 2, "load_format": "dummy"}),
+        ("qwen2", {"tp": 2, "pp": 2}),
+    ],
+    ids=[
+        "uneven experts, repeated KV heads",
+        "data parallel",
+        "stages, from dummy weights",
+        "a head tied across stages",
+    ],
+)
+def test_other_parallelism(family, arguments, tmp_path, address):
+    assert update_twice(versions(MODELS / family, tmp_path), address, **arguments).fallbacks == {}
+
+
+@pytest.mark.parametrize("settings", [{"level": 2}, {"check": True}], ids=["level 2", "checked"])
+@pytest.mark.parametrize(("family", "arguments"), [("deepseek_v3", {"tp": 2, "ep": True}), ("qwen2", {"pp": 2})])
+def test_through_the_loader(family, arguments, settings, tmp_path, address):
+    update_twice(versions(MODELS / family, tmp_path), address, settings, **arguments)
+
+
+def test_what_cannot_be_traced_falls_back(tmp_path, address):
+    """vLLM loads a Mamba mixer's A_log as -exp(A_log)."""
+    sizes = {"hidden_size": 16, "state_size": 4, "num_heads": 4, "head_dim": 8, "n_groups": 2}
+    config = transformers.Mamba2Config(vocab_size=67, num_hidden_layers=2, **sizes)
+    transformers.Mamba2ForCausalLM(config).bfloat16().save_pretrained(tmp_path / "mamba")
+    report = update_twice(versions(tmp_path / "mamba", tmp_path), address, tp=2)
+    reason = "the loader computes with it (exp)"
+    assert report.fallbacks == {f"backbone.layers.{layer}.mixer.A_log": reason for layer in (0, 1)}
+
+
+def gpt_oss():
+    config = transformers.GptOssConfig(
+        vocab_size=67,
+        hidden_size=32,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        max_position_embeddings=64,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 2.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "original_max_position_embeddings": 32,
+        },
+    )
+    model = transformers.GptOssForCausalLM(config)
+    return model, list(model.model.layers)
+
+
+def qwen_vl():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    sizes = {"hidden_size": 32, "intermediate_size": 24}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=sizes
+        | {
+            "vocab_size": 67,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 64,
+            "rope_parameters": rope,
+            "bos_token_id": 0,
+            "eos_token_id": 1,
+        },
+        vision_config=sizes
+        | {"depth": 2, "num_heads": 4, "out_hidden_size": 32, "patch_size": 4, "fullatt_block_indexes": [1]},
+    )
+    model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    return model, [*model.model.visual.blocks, *model.model.language_model.layers]
+
+
+@pytest.mark.parametrize("build", [gpt_oss, qwen_vl])
+def test_from_fsdp_to_models_that_are_in_no_table(build, tmp_path, address):
+    folders = [tmp_path / str(version) for version in range(3)]
+    build()[0].bfloat16().save_pretrained(folders[0])
+
+    def train(rank):
+        model, layers = build()
+        for module in (*layers, model):
+            fully_shard(module)
+        reports = []
+        with reshard.Sender(model, address, options=OPTIONS) as sender:
+            for version in (1, 2):
+                torch.manual_seed(3 * version + rank)
+                for parameter in model.parameters():
+                    parameter.data.to_local().normal_()
+                state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+                whole = build()[0]
+                whole.load_state_dict(state)
+                whole.save_pretrained(folders[version])
+                reports.append(sender.send(version))
+        return reports
+
+    assert update_twice(folders, address, trainer=Job(train, 3), tp=2).fallbacks == {}
+
+
+def test_the_weight_transfer_backend(tmp_path, address):
+    reshard.vllm.register()
+    folders = versions(MODELS / "deepseek_v3", tmp_path)
+
+    def engine(worker):
+        def receive(version):
+            worker.start_weight_update()
+            worker.update_weights({})
+            assert worker.has_incomplete_weight_update()
+            worker.finish_weight_update()
+            assert not worker.has_incomplete_weight_update()
+
+        worker.init_weight_transfer_engine({"address": address, "timeout": 60})
+        worker.start_weight_update()
+        with pytest.raises(reshard.InputError, match="no weights have arrived"):
+            worker.finish_weight_update()
+        follow(worker, folders, receive)
+        worker.shutdown_weight_transfer_engine()
+
+    config = configure(folders[0], tp=2, extension="", weight_transfer_config={"backend": "reshard"})
+    run(Job(lambda rank: send(Files(folders), address), distributed=False), workers(config, engine))
+
+
+def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path):
+    expert, norm = "model.layers.1.block_sparse_moe.experts.2.w3.weight", "model.norm.weight"
+    original = MODELS / "mixtral"
+    cases = [
+        (variant(original, tmp_path / "expert", 1, [expert]), r"loaded into model\.layers\.1\..*w13_weight\[2:3"),
+        (variant(original, tmp_path / "norm", 1, [norm]), r"loaded into model\.norm\.weight"),
+        (MODELS / "llama", r"the engine's loader rejects lm_head\.weight of shape \[157, 32\]"),
+    ]
+    addresses = [free_address() for _ in cases]
+
+    def train(rank):
+        for (folder, message), address in zip(cases, addresses, strict=True):
+            with (
+                reshard.Sender(Files([folder]), address, options=OPTIONS) as sender,
+                pytest.raises(reshard.InputError, match=message),
+            ):
+                sender.send(0)
+
+    def engine(worker):
+        for (_, message), address in zip(cases, addresses, strict=True):
+            with pytest.raises(reshard.InputError, match=message):
+                worker.reshard_receive(address, timeout=60)
+        assert_same_bits(tensors_of(worker.model_runner.get_model()), tensors_of(fresh_load(worker, original)))
+
+    run(Job(train, distributed=False), workers(configure(original, tp=2), engine))

@@ -1,0 +1,88 @@
+"""vLLM's real workers, one in each process of a job, with no executor or scheduler above them."""
+
+import copy
+import gc
+
+import no_gpu  # noqa: F401
+
+# isort: split
+import torch
+import vllm.v1.worker.cpu.standalone_model_runner
+import vllm.v1.worker.cpu_worker  # noqa: F401
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from jobs import Job, free_address
+
+SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "kv_cache_memory_bytes": 1 << 22}
+EXTENSION = "reshard.vllm.WorkerExtension"
+
+
+def configure(folder, tp=1, pp=1, dp=1, ep=False, extension=EXTENSION, **arguments):
+    """Call it before forking: it imports the model's class."""
+    config = EngineArgs(
+        str(folder),
+        tensor_parallel_size=tp,
+        pipeline_parallel_size=pp,
+        data_parallel_size=dp,
+        enable_expert_parallel=ep,
+        worker_extension_cls=extension,
+        distributed_executor_backend="mp",
+        use_tqdm_on_load=False,
+        **SMALL | arguments,
+    ).create_engine_config()
+    gc.freeze()  # vLLM collects garbage after every load, which is slow with all that it has imported.
+    return config
+
+
+def start_worker(config, rank, port):
+    """For a process with no process group yet. `port` is a free one, the same on all ranks."""
+    parallel = config.parallel_config
+    parallel.data_parallel_rank, rank = divmod(rank, parallel.world_size)
+    parallel._data_parallel_master_port_list = [int(port)]
+    parallel.data_parallel_index = parallel.data_parallel_rank_local = parallel.data_parallel_rank
+    arguments = {"vllm_config": config, "local_rank": rank, "rank": rank, "is_driver_worker": rank == 0}
+    wrapper = WorkerWrapperBase(rpc_rank=0)
+    wrapper.init_worker([arguments | {"distributed_init_method": f"tcp://127.0.0.1:{port}"}])
+    with set_current_vllm_config(config):
+        wrapper.worker.init_device()
+    wrapper.worker.load_model()
+    return wrapper.worker
+
+
+def workers(config, function):
+    """A job that calls `function(worker)` on every rank of an engine."""
+    port = free_address().rpartition(":")[2]
+    size = config.parallel_config.world_size_across_dp
+    return Job(lambda rank: function(start_worker(config, rank, port)), size, distributed=False)
+
+
+def fresh_load(worker, folder, load_format="auto", pattern=None):
+    """The oracle: a second model on this rank, which vLLM builds, loads and post-processes as when it starts."""
+    config = copy.copy(worker.vllm_config)
+    for part in ("model_config", "load_config", "compilation_config"):
+        setattr(config, part, copy.copy(getattr(config, part)))
+    config.model_config.model, config.load_config.load_format = str(folder), load_format
+    config.load_config.model_loader_extra_config = {"pattern": pattern} if pattern else {}
+    config.compilation_config.static_forward_context = {}
+    config.compilation_config.static_all_moe_layers = []
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config)
+
+
+def tensors_of(model):
+    """Parameters, buffers, and plain attributes such as those that latent attention derives."""
+    return {
+        f"{prefix}.{name}": value.data
+        for prefix, module in model.named_modules()
+        for name, value in (module._parameters | module._buffers | vars(module)).items()
+        if isinstance(value, torch.Tensor) and name != "kv_cache"
+    }
+
+
+def drop_weights(model):
+    """As sleep level 2 does: every parameter keeps its address, and loses its bytes."""
+    for parameter in model.parameters():
+        torch.empty(0, dtype=torch.uint8).set_(parameter.untyped_storage()).fill_(0x55)
