@@ -19,7 +19,7 @@ constexpr std::int64_t kMinSlabBytes = std::int64_t{256} << 10;
 
 void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination,
              const Progress& progress) {
-  const files::Naming naming = naming_for(spec);
+  const files::Naming naming = naming_for(model, spec);
   // The connection proves the slabs. This proves the files that they go into, and fails before any exists.
   static_cast<void>(prove(Catalog(model.layout()), Catalog(target), {}));
 

@@ -78,14 +78,13 @@ megatron::Parallelism read_megatron(Settings& settings) {
 vllm::Parallelism read_vllm(Settings& settings) {
   const int tp = settings.size("tp");
   const int ep = settings.size("ep");
-  for (const std::string_view key : {"dp", "pp"}) {
-    if (settings.size(key) != 1) fail("{} above 1 is not supported for vllm", key);
-  }
-  if (ep != 1 && ep != tp) fail("ep must be 1 or equal to tp={}, not {}", tp, ep);
-  if (const std::string_view release = settings.text("release").value_or(vllm::kRelease); release != vllm::kRelease) {
-    fail("the tensor names of release '{}' are not known; those of {} are", release, vllm::kRelease);
-  }
-  return {tp, ep > 1};
+  const int dp = settings.size("dp");
+  const int pp = settings.size("pp");
+  const vllm::Release release = vllm::parse_release(settings.text("release").value_or("0.35"));
+  if (std::int64_t{tp} * dp * pp > kMaxRanks) fail("tp x dp x pp exceeds {} ranks", kMaxRanks);
+  if (release == vllm::Release::v0_10 && dp * pp > 1) fail("dp and pp above 1 are not supported for release 0.10");
+  if (ep != 1 && ep != tp * dp) fail("ep must be 1 or equal to tp x dp={}, not {}", tp * dp, ep);
+  return {tp, pp, dp, ep > 1, release};
 }
 
 Layout whole_tensors(const Model& model, Delivery delivery) {

@@ -20,6 +20,8 @@ class LayoutSpec {
   [[nodiscard]] const std::string& text() const { return text_; }
   [[nodiscard]] bool is_hf() const { return std::holds_alternative<Hf>(kind_); }
   [[nodiscard]] bool is_engine() const { return std::holds_alternative<vllm::Parallelism>(kind_); }
+  /// Null for any other spec.
+  [[nodiscard]] const vllm::Parallelism* as_vllm() const { return std::get_if<vllm::Parallelism>(&kind_); }
 
   /// The layers for multi-token prediction that it asks for. hf asks for none, but holds any that a model has.
   [[nodiscard]] int mtp_layers() const;

@@ -25,9 +25,12 @@ std::vector<std::filesystem::path> inputs_of(const StoredModel& model) {
 
 }  // namespace
 
-files::Naming naming_for(const LayoutSpec& spec) {
-  if (spec.is_hf()) return files::Naming::hub;
-  if (spec.is_engine()) return files::Naming::engine;
+files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec) {
+  if (spec.is_hf()) return {};
+  if (const vllm::Parallelism* grid = spec.as_vllm()) {
+    return {true, grid->dp, grid->pp, vllm::cache_scales(model.model(spec), *grid)};
+  }
+  if (spec.is_engine()) return {.is_engine = true};
   fail("'{}' is a trainer's layout; only hf and an engine's are written to files", spec.text());
 }
 
@@ -38,10 +41,10 @@ void check_destination(const Destination& destination, const StoredModel& model,
 
 Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout)
     : folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model)}) {
-  const files::Naming naming = naming_for(spec);
+  const files::Naming naming = naming_for(model, spec);
   write_file(draft() / "config.json", files::output_config(model.checkpoint().config, layout, naming));
   files::copy_companions(model.checkpoint().assets, draft());
-  if (naming == files::Naming::engine) files::write_shard_manifest(draft(), layout, spec.text());
+  if (naming.is_engine) files::write_shard_manifest(draft(), layout, naming, spec.text());
 }
 
 }  // namespace reshard

@@ -15,7 +15,7 @@ struct Destination {
 };
 
 /// Throws InputError for a trainer's layout, which has no files of ours.
-[[nodiscard]] files::Naming naming_for(const LayoutSpec& spec);
+[[nodiscard]] files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec);
 
 /// Throws now what making an Output would throw after long work.
 void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,

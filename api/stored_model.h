@@ -38,8 +38,10 @@ class StoredModel {
   [[nodiscard]] Layout target_layout(const LayoutSpec& spec, std::optional<DType> dtype,
                                      Delivery delivery = Delivery::shards) const;
 
- private:
+  /// What `spec` is to cut. Throws InputError for an unknown family.
   [[nodiscard]] Model model(const LayoutSpec& spec) const;
+
+ private:
   void check_against_config() const;
 
   files::Checkpoint checkpoint_;

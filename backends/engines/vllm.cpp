@@ -2,181 +2,189 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
+#include "backends/engines/parameters.h"
 #include "backends/models/cutting.h"
-#include "interface/layout_builder.h"
 
 namespace reshard::vllm {
 namespace {
 
+using engines::Fusion;
+using engines::Parameter;
+using engines::Portion;
+
 constexpr std::int64_t kVocabularyMultiple = 64;
 constexpr std::array kFamilies{"llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3"};
+constexpr std::array kFamiliesSince0_35{"mistral", "qwen2_moe", "glm4_moe"};
 
-/// The parameter `name` holds `roles`, one under another. It is named like the first of them, with
-/// `name` in place of `replaces` and all that follows up to ".weight" or ".bias".
-struct Fusion {
-  std::vector<Role> roles;
-  std::string_view replaces;
-  std::string_view name;
-};
-
-/// Of the entries that have a role, the first whose tensors all exist applies. Other tensors keep their names.
-const std::vector<Fusion>& fusions(bool latent_attention) {
+/// Of several names for one parameter, sharded_state keeps the first in sort order. So these follow vLLM's modules.
+std::vector<Fusion> fusions(std::string_view family, Release release) {
   using enum Role;
-  static const std::vector<Fusion> common{
-      {{q, k, v}, "q_proj", "qkv_proj"},
-      {{gate, up}, "gate_proj", "gate_up_proj"},
-      {{expert_gate, expert_up}, "experts.", "experts.w13_weight"},
-      {{expert_down}, "experts.", "experts.w2_weight"},
-      {{router_bias}, "gate.", "experts.e_score_correction_bias"},
-      {{shared_gate, shared_up}, "shared_experts.", "experts._shared_experts.gate_up_proj"},
-      {{shared_down}, "shared_experts.", "experts._shared_experts.down_proj"},
-  };
-  static const std::vector<Fusion> latent = [] {
-    std::vector<Fusion> table{
-        {{q_down, kv_down}, "q_a_proj", "fused_qkv_a_proj"},
-        {{q}, "q_proj", "mla_attn.q_proj"},
-        {{q_down_norm}, "q_a_layernorm", "mla_attn.q_a_layernorm"},
-        {{q_up}, "q_b_proj", "mla_attn.q_b_proj"},
-        {{o}, "o_proj", "mla_attn.o_proj"},
-    };
-    table.insert(table.end(), common.begin(), common.end());
+  std::vector<Fusion> table{{{q, k, v}, "q_proj", "qkv_proj"}, {{gate, up}, "gate_proj", "gate_up_proj"}};
+  const auto add = [&](std::initializer_list<Fusion> more) { table.insert(table.end(), more); };
+  if (family == "deepseek_v3") {
+    add({{{q_down, kv_down}, "q_a_proj", "fused_qkv_a_proj"},
+         {{q}, "q_proj", "mla_attn.q_proj"},
+         {{q_down_norm}, "q_a_layernorm", "mla_attn.q_a_layernorm"},
+         {{q_up}, "q_b_proj", "mla_attn.q_b_proj"},
+         {{o}, "o_proj", "mla_attn.o_proj"}});
+  }
+  if (release == Release::v0_10) {
+    add({{{expert_gate, expert_up}, "experts.", "experts.w13_weight"},
+         {{expert_down}, "experts.", "experts.w2_weight"},
+         {{router_bias}, "gate.", "experts.e_score_correction_bias"},
+         {{shared_gate, shared_up}, "shared_experts.", "experts._shared_experts.gate_up_proj"},
+         {{shared_down}, "shared_experts.", "experts._shared_experts.down_proj"}});
     return table;
-  }();
-  return latent_attention ? latent : common;
+  }
+  if (family == "glm4_moe") {
+    add({{{router_bias}, "gate.", "experts.routed_experts.e_score_correction_bias"}});
+  } else if (family != "mixtral") {
+    add({{{router}, "gate.", "experts.gate"}, {{router_bias}, "gate.", "experts.gate.e_score_correction_bias"}});
+  }
+  add({{{expert_gate, expert_up}, "experts.", "experts.routed_experts.w13_weight"},
+       {{expert_down}, "experts.", "experts.routed_experts.w2_weight"}});
+  if (family == "qwen2_moe") {
+    add({{{shared_gate, shared_up}, "shared_expert", "experts._shared_experts._layer.shared_experts.gate_up_proj"},
+         {{shared_down}, "shared_expert", "experts._shared_experts._layer.shared_experts.down_proj"},
+         {{shared_scale}, "shared_expert", "experts._shared_experts._layer.gate"}});
+  } else {
+    add({{{shared_gate, shared_up}, "shared_expert", "experts._shared_experts._layer.gate_up_proj"},
+         {{shared_down}, "shared_expert", "experts._shared_experts._layer.down_proj"}});
+  }
+  return table;
+}
+
+/// The stage of each layer. Those left over go to the stages just before the last, which has the head.
+std::vector<int> stages_of_layers(std::int64_t layers, int pp) {
+  std::vector<int> stages;
+  for (int stage = 0; stage < pp; ++stage) {
+    const bool takes_one_more = stage < pp - 1 && pp - 1 - stage <= layers % pp;
+    stages.insert(stages.end(), layers / pp + (takes_one_more ? 1 : 0), stage);
+  }
+  return stages;
 }
 
 class Writer {
  public:
-  Writer(const Model& model, const Parallelism& parallelism)
+  Writer(const Model& model, const Parallelism& grid)
       : model_(model),
         sizes_(model.dimensions()),
-        tp_(parallelism.tp),
-        ep_(parallelism.expert_parallel),
-        builder_(tp_) {}
+        grid_(grid),
+        stages_(stages_of_layers(sizes_.layers, grid.pp)),
+        cutter_(model, std::int64_t{grid.tp} * grid.pp * grid.dp) {}
 
   Layout write() && {
     check();
-    for (const Weight& weight : model_.weights()) {
-      if (weight.slot.role == Role::embedding && sizes_.tied_head) {
-        // Of two names for one parameter, sharded_state keeps the first in sort order. DeepSeek never ties.
-        if (is("deepseek_v3")) add(weight.tensor.name, {&weight});
-        add("lm_head.weight", {&weight});
-      } else if (weight.slot.expert <= 0) {
-        add_if_first(weight);
+    const Interval all{0, grid_.pp};
+    const Interval first = is("mixtral") ? all : Interval{0, 1};
+    const Interval last = is("mixtral") ? all : Interval{grid_.pp - 1, grid_.pp};
+    for (Parameter& parameter : engines::fuse(model_, fusions(model_.family().served_as, grid_.release))) {
+      const Slot& slot = parameter.weights.front()->slot;
+      if (slot.role == Role::router && is("glm4_moe")) parameter.dtype = DType::f32;
+      if (slot.layer != Slot::kNone) {
+        add(parameter, {stages_[slot.layer], stages_[slot.layer] + 1});
+      } else if (slot.role != Role::embedding) {
+        add(parameter, last);
+      } else {
+        // Where a tied pair meets, it goes by the head's name. DeepSeek and GLM never tie.
+        if (!sizes_.tied_head || first != last || is("deepseek_v3") || is("glm4_moe")) add(parameter, first);
+        if (sizes_.tied_head) add({"lm_head.weight", parameter.weights, parameter.dtype}, last);
       }
     }
-    return std::move(builder_).build();
+    return std::move(cutter_).build();
   }
 
  private:
   [[nodiscard]] bool is(std::string_view model_type) const { return model_.family().served_as == model_type; }
 
   void check() const {
-    if (std::ranges::none_of(kFamilies, [&](std::string_view family) { return is(family); })) {
-      fail("reshard does not know how vLLM holds a {} model", model_.family().model_type);
+    const auto is_among = [&](const auto& families) {
+      return std::ranges::any_of(families, [&](std::string_view family) { return is(family); });
+    };
+    const bool is_current = grid_.release == Release::v0_35;
+    if (!is_among(kFamilies) && !(is_current && is_among(kFamiliesSince0_35))) {
+      fail("reshard does not know how vLLM{} holds a {} model", is_current ? "" : " 0.10", model_.family().model_type);
     }
-    require_heads_fit(sizes_, tp_);
-    require_divisible(padded_vocabulary(), "rows of the padded vocabulary", "tp", tp_);
-    if (ep_ && sizes_.experts == 0) fail("ep={} needs a model with experts", tp_);
-    const bool routes =
-        std::ranges::any_of(model_.weights(), [](const Weight& w) { return w.slot.role == Role::router; });
-    if (is("qwen3_moe") && routes && tp_ > sizes_.experts) fail("tp={} exceeds the {} experts", tp_, sizes_.experts);
+    require_heads_fit(sizes_, grid_.tp);
+    if (grid_.pp > sizes_.layers) fail("pp={} exceeds the {} layers", grid_.pp, sizes_.layers);
+    if (grid_.expert_parallel && sizes_.experts == 0) fail("ep={} needs a model with experts", grid_.tp * grid_.dp);
     if (const Weight* bias = model_.find({Role::o, 0, Slot::kNone, true}); bias != nullptr && !is("llama")) {
       fail("vLLM's {} has no place for {}", model_.family().architecture, bias->tensor.name);
     }
+
+    std::vector<bool> routes(grid_.pp);
+    for (int layer = 0; layer < sizes_.layers; ++layer) {
+      if (model_.find({Role::router, layer}) != nullptr) routes[stages_[layer]] = true;
+    }
+    if (is("qwen3_moe") && std::count(routes.begin(), routes.end(), true) > 0 && grid_.tp > sizes_.experts) {
+      fail("tp={} exceeds the {} experts", grid_.tp, sizes_.experts);
+    }
+    const auto dense = std::find(routes.begin(), routes.end(), false);
+    if (is_current && (is("qwen3_moe") || is("glm4_moe")) && dense != routes.end()) {
+      fail("vLLM's {} needs a layer with experts on every stage, and stage {} has none", model_.family().architecture,
+           dense - routes.begin());
+    }
   }
 
-  [[nodiscard]] std::int64_t padded_vocabulary() const { return round_up(sizes_.vocabulary, kVocabularyMultiple); }
-
-  /// Adds the parameter that starts with `weight`, if there is one.
-  void add_if_first(const Weight& weight) {
-    const Slot& slot = weight.slot;
-    const std::string& name = weight.tensor.name;
-    const std::vector<Fusion>& table = fusions(sizes_.kv_heads == 0);
-    const auto fusion = std::ranges::find_if(table, [&](const Fusion& entry) {
-      return std::ranges::find(entry.roles, slot.role) != entry.roles.end() &&
-             std::ranges::all_of(entry.roles, [&](Role role) { return model_.find(slot.with(role)) != nullptr; });
-    });
-    if (fusion == table.end()) return add(name, {&weight});
-    if (fusion->roles.front() != slot.role) return;
-
-    const bool routed = is_routed_expert(slot.role);
-    std::vector<const Weight*> weights;
-    for (int expert = 0; expert < (routed ? sizes_.experts : 1); ++expert) {
-      for (const Role role : fusion->roles) {
-        weights.push_back(&model_.at({role, slot.layer, routed ? expert : Slot::kNone, slot.bias}));
+  void add(const Parameter& parameter, Interval stages) {
+    engines::Holders holders;
+    for (int dp = 0; dp < grid_.dp; ++dp) {
+      for (int stage = static_cast<int>(stages.begin); stage < stages.end; ++stage) {
+        for (int tp = 0; tp < grid_.tp; ++tp) {
+          holders[portion(parameter.weights.front()->slot.role, dp, tp)].push_back((dp * grid_.pp + stage) * grid_.tp +
+                                                                                   tp);
+        }
       }
     }
-    const std::string suffix = routed || slot.role == Role::router_bias ? "" : name.substr(name.rfind('.'));
-    add(fmt::format("{}{}{}", name.substr(0, name.find(fusion->replaces)), fusion->name, suffix), weights);
+    cutter_.add(parameter, holders);
   }
 
-  void add(std::string name, const std::vector<const Weight*>& weights) {
-    const std::vector<Tensor> members = tensors_of(weights);
-    const auto [cut, is_new] = cuts_.try_emplace({weights.front()->slot.role, weights.front()->slot.bias});
-    if (is_new) {
-      Cut made = cut_of(members);
-      for (int rank = 0; rank < tp_; ++rank) made.shares.push_back(share(weights, rank));
-      cut->second = builder_.add_cut(std::move(made));
+  [[nodiscard]] Portion portion(Role role, int dp, int tp) const {
+    if (is_routed_expert(role)) {
+      const int ways = grid_.tp * grid_.dp;
+      const int part = dp * grid_.tp + tp;
+      if (!grid_.expert_parallel) return {ways, part, {0, sizes_.experts}, 0, grid_.dp == 1 ? "tp" : "tp x dp"};
+      // The first ranks take one more where the experts do not divide.
+      const auto start = [&](std::int64_t r) {
+        return r * (sizes_.experts / ways) + std::min(r, sizes_.experts % ways);
+      };
+      return {.slots = {start(part), start(part + 1)}};
     }
-    builder_.add_buffer({std::move(name), common_dtype(weights)}, cut->second, members);
-  }
-
-  [[nodiscard]] Share share(const std::vector<const Weight*>& weights, int rank) const {
-    const Role role = weights.front()->slot.role;
-    Share share{{rank}, shape_of(slice(*weights.front(), rank)), {}};
-    share.shape[0] = 0;
-    Packer packer(share);
-    const Interval experts = experts_of(rank);
-    for (std::size_t member = 0; member < weights.size(); ++member) {
-      const int expert = weights[member]->slot.expert;
-      Box box = slice(*weights[member], rank);
-      if (expert <= 0) share.shape[0] += box[0].size();
-      if (expert == Slot::kNone || (experts.begin <= expert && expert < experts.end))
-        packer.append(member, std::move(box));
-    }
-    if (is_routed_expert(role)) share.shape.insert(share.shape.begin(), experts.size());
-    if (role == Role::embedding || role == Role::head) share.shape[0] = padded_vocabulary() / tp_;
-    packer.pad();
-    return share;
-  }
-
-  /// The first ranks take one more where the experts do not divide.
-  [[nodiscard]] Interval experts_of(std::int64_t rank) const {
-    if (!ep_) return {0, sizes_.experts};
-    const auto start = [&](std::int64_t r) { return r * (sizes_.experts / tp_) + std::min(r, sizes_.experts % tp_); };
-    return {start(rank), start(rank + 1)};
-  }
-
-  [[nodiscard]] Box slice(const Weight& weight, int rank) const {
-    Box box = whole(weight.tensor.shape);
-    const Role role = weight.slot.role;
-    const std::optional<std::size_t> axis = parallel_axis(weight.slot);
-    if (!axis || (ep_ && is_routed_expert(role))) return box;
-    if (role == Role::embedding || role == Role::head) {
-      const Interval padded = chunk({0, padded_vocabulary()}, tp_, rank);
-      box[0] = {std::min(padded.begin, sizes_.vocabulary), std::min(padded.end, sizes_.vocabulary)};
-    } else if ((role == Role::k || role == Role::v) && sizes_.kv_heads < tp_) {
-      box[0] = chunk(box[0], sizes_.kv_heads, rank / (tp_ / sizes_.kv_heads));
-    } else {
-      require_divisible(weight.tensor, *axis, "tp", tp_);
-      box[*axis] = chunk(box[*axis], tp_, rank);
-    }
-    return box;
+    // With all three at once, DeepSeek deals out tokens for the shared expert, and not its width.
+    const bool is_shared = role == Role::shared_gate || role == Role::shared_up || role == Role::shared_down;
+    if (is_shared && is("deepseek_v3") && grid_.expert_parallel && grid_.dp > 1) return {};
+    return {.ways = grid_.tp, .part = tp, .vocabulary = round_up(sizes_.vocabulary, kVocabularyMultiple)};
   }
 
   const Model& model_;
   const Dimensions& sizes_;
-  int tp_;
-  bool ep_;
-  LayoutBuilder builder_;
-  std::map<std::pair<Role, bool>, int> cuts_;
+  Parallelism grid_;
+  std::vector<int> stages_;
+  engines::Cutter cutter_;
 };
 
 }  // namespace
 
+Release parse_release(std::string_view text) {
+  if (text == "0.10") return Release::v0_10;
+  if (text == "0.35") return Release::v0_35;
+  fail("the tensor names of release '{}' are not known; those of 0.35 and 0.10 are", text);
+}
+
 Layout layout(const Model& model, const Parallelism& parallelism) { return Writer(model, parallelism).write(); }
+
+std::vector<std::vector<std::string>> cache_scales(const Model& model, const Parallelism& parallelism) {
+  if (parallelism.release == Release::v0_10) return {};
+  std::vector<std::vector<std::string>> names(parallelism.pp);
+  const std::vector<int> stages = stages_of_layers(model.dimensions().layers, parallelism.pp);
+  const std::string_view attention = model.dimensions().kv_heads == 0 ? "mla_attn.mla_attn" : "attn";
+  for (std::size_t layer = 0; layer < stages.size(); ++layer) {
+    for (const std::string_view of : {"q", "k", "v", "prob"}) {
+      names[stages[layer]].push_back(fmt::format("model.layers.{}.self_attn.{}._{}_scale", layer, attention, of));
+    }
+  }
+  return names;
+}
 
 }  // namespace reshard::vllm

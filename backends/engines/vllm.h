@@ -1,21 +1,34 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "backends/models/model.h"
 
 namespace reshard::vllm {
 
-/// The release whose tensor names the layout uses.
-constexpr std::string_view kRelease = "0.10";
+/// Whose tensor names a layout uses.
+enum class Release : std::uint8_t { v0_10, v0_35 };
 
+/// Throws InputError for a release whose names are not known.
+[[nodiscard]] Release parse_release(std::string_view text);
+
+/// Ranks are numbered with tp innermost, then pp, then dp.
 struct Parallelism {
   int tp = 1;
-  bool expert_parallel = false;  ///< Deal out whole experts, rather than cutting each.
+  int pp = 1;
+  int dp = 1;
+  bool expert_parallel = false;  ///< Deal out whole experts over tp x dp ranks, rather than cutting each.
+  Release release = Release::v0_35;
 };
 
 /// What each rank holds after `load_weights`, under the names of the `sharded_state` format.
 /// Throws InputError for a size that vLLM refuses.
 [[nodiscard]] Layout layout(const Model& model, const Parallelism& parallelism);
+
+/// For each pipeline stage, the scales of the KV cache. They are no weights, but `sharded_state` wants them, as ones.
+[[nodiscard]] std::vector<std::vector<std::string>> cache_scales(const Model& model, const Parallelism& parallelism);
 
 }  // namespace reshard::vllm

@@ -10,4 +10,5 @@ reshard_layer(files
 
 # Writing, and reading back what was written.
 target_sources(reshard_files PRIVATE
-  companions.cpp engine_shards.cpp file_sink.cpp output_config.cpp output_folder.cpp safetensors_writer.cpp)
+  companions.cpp engine_shards.cpp file_sink.cpp naming.cpp output_config.cpp output_folder.cpp
+  safetensors_writer.cpp)

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "backends/files/safetensors_reader.h"
-#include "backends/files/safetensors_writer.h"
 #include "interface/geometry.h"
 #include "interface/json.h"
 
@@ -15,11 +14,12 @@ namespace fs = std::filesystem;
 constexpr const char* kManifest = "reshard.json";
 constexpr std::int64_t kMaxManifestBytes = std::int64_t{256} << 20;
 
-std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout, int rank) {
+std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout, const Naming& naming, int rank) {
+  const auto file = [&](std::size_t part) { return naming.engine_file(rank, layout.ranks(), part); };
   std::map<std::string, StoredBuffer> found;
   std::size_t parts = 0;
-  for (; parts == 0 || is_present(folder / engine_file_name(rank, parts)); ++parts) {
-    for (StoredBuffer& stored : read_safetensors_file(folder / engine_file_name(rank, parts))) {
+  for (; parts == 0 || is_present(folder / file(parts)); ++parts) {
+    for (StoredBuffer& stored : read_safetensors_file(folder / file(parts))) {
       const std::string name = stored.buffer.name;
       if (!found.emplace(name, std::move(stored)).second) fail("{}: rank {} has {} twice", folder.string(), rank, name);
     }
@@ -30,8 +30,7 @@ std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout
     const auto node = found.extract(buffer.name);
     if (!node && buffer.bytes() == 0) continue;
     if (!node) {
-      fail("{}: no file of rank {} holds {}; is {} missing?", folder.string(), rank, buffer.name,
-           engine_file_name(rank, parts));
+      fail("{}: no file of rank {} holds {}; is {} missing?", folder.string(), rank, buffer.name, file(parts).string());
     }
     const Buffer& stored = node.mapped().buffer;
     const Place& place = node.mapped().place;
@@ -42,6 +41,7 @@ std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout
     }
     buffers.push_back({std::move(buffer), place});
   }
+  for (const std::string& name : naming.ones_of(rank, layout.ranks())) found.erase(name);
   if (!found.empty()) {
     fail("{} holds {}, which {} does not list", found.begin()->second.place.file->path().string(), found.begin()->first,
          kManifest);
@@ -49,11 +49,32 @@ std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout
   return buffers;
 }
 
+Naming read_naming(const Json& manifest, int ranks) {
+  const std::int64_t dp = as_integer(manifest.value("dp", Json(1)));
+  const std::int64_t pp = as_integer(manifest.value("pp", Json(1)));
+  if (dp < 1 || pp < 1 || ranks % dp != 0 || ranks / dp % pp != 0)
+    fail("dp={} x pp={} does not divide the {} ranks", dp, pp, ranks);
+  Naming naming{true, static_cast<int>(dp), static_cast<int>(pp)};
+  if (manifest.contains("ones")) reading_json([&] { manifest.at("ones").get_to(naming.ones); });
+  if (!naming.ones.empty() && std::ssize(naming.ones) != pp)
+    fail("ones has {} lists for pp={}", naming.ones.size(), pp);
+  return naming;
+}
+
 }  // namespace
 
-void write_shard_manifest(const fs::path& folder, const Layout& layout, std::string_view spec) {
-  // The manifest is a stored layout with one more field, for people to read.
-  write_file(folder / kManifest, layout.to_json().insert(1, fmt::format("\"spec\":{},", Json(spec).dump())) + '\n');
+void write_shard_manifest(const fs::path& folder, const Layout& layout, const Naming& naming, std::string_view spec) {
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    const fs::path subfolder = (folder / naming.engine_file(rank, layout.ranks(), 0)).parent_path();
+    std::error_code error;
+    fs::create_directories(subfolder, error);
+    if (error) fail<SystemError>("cannot create {}: {}", subfolder.string(), error.message());
+  }
+  // The manifest is a stored layout with more fields. The spec is for people to read.
+  std::string fields = fmt::format("\"spec\":{},", Json(spec).dump());
+  if (naming.dp * naming.pp > 1) fields += fmt::format("\"dp\":{},\"pp\":{},", naming.dp, naming.pp);
+  if (!naming.ones.empty()) fields += fmt::format("\"ones\":{},", Json(naming.ones).dump());
+  write_file(folder / kManifest, layout.to_json().insert(1, fields) + '\n');
 }
 
 std::optional<std::string> read_shard_spec(const fs::path& folder) {
@@ -74,7 +95,8 @@ Contents read_engine_shards(const fs::path& folder) {
   }
   const std::string text = InputFile(manifest).read_all(kMaxManifestBytes);
   const Layout layout = within(manifest.string(), [&] { return Layout::from_json(text); });
-  return {kEngineShardsFormat, layout.ranks(), [folder, layout](int rank) { return read_rank(folder, layout, rank); }};
+  const Naming naming = within(manifest.string(), [&] { return read_naming(parse_json(text), layout.ranks()); });
+  return {kEngineShardsFormat, layout.ranks(), [=](int rank) { return read_rank(folder, layout, naming, rank); }};
 }
 
 }  // namespace reshard::files

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "backends/files/contents.h"
+#include "backends/files/naming.h"
 
 // A folder of engine shards says in `reshard.json` how they were cut, so that it can be read back.
 
@@ -12,7 +13,9 @@ namespace reshard::files {
 /// Their Contents::format. Unlike a trainer's, their padding must be zeros.
 constexpr const char* kEngineShardsFormat = "engine-shards";
 
-void write_shard_manifest(const std::filesystem::path& folder, const Layout& layout, std::string_view spec);
+/// Also makes the subfolders that `naming` needs.
+void write_shard_manifest(const std::filesystem::path& folder, const Layout& layout, const Naming& naming,
+                          std::string_view spec);
 
 /// The spec that the manifest in `folder` names, if there is one. It is for people to read, and nothing checks it.
 [[nodiscard]] std::optional<std::string> read_shard_spec(const std::filesystem::path& folder);

@@ -8,7 +8,7 @@
 namespace reshard::files {
 namespace {
 
-/// vLLM 0.10 reads only these. Without them it fails to start or, for rope_theta, silently takes a default.
+/// Engines read only these. Without them one fails to start or, for rope_theta in vLLM 0.10, silently takes a default.
 Json older_keys(const Json& config) {
   Json keys = Json::object();
   if (Json rope = config.value("rope_parameters", Json()); rope.contains("rope_theta")) {
@@ -38,12 +38,12 @@ bool may_be_quantised(const Layout& layout) {
   return std::ranges::any_of(stored_types(layout), is_packed) || std::ranges::any_of(layout.tensors(), is_scale);
 }
 
-std::string output_config(const Config& config, const Layout& layout, Naming naming) {
+std::string output_config(const Config& config, const Layout& layout, const Naming& naming) {
   std::string text = config.text_for(prevailing_type(layout));
   const Json given = parse_json(text);
   Json wanted = given;
   if (!may_be_quantised(layout)) wanted.erase("quantization_config");
-  if (naming == Naming::engine) {
+  if (naming.is_engine) {
     const Json keys = older_keys(given);
     for (const auto& [key, value] : keys.items()) {
       if (wanted[key].is_null()) wanted[key] = value;

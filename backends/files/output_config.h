@@ -14,6 +14,6 @@ namespace reshard::files {
 
 /// The text of `config`, made true of the weights of `layout`: it names the type that most of them have, and claims
 /// no quantisation that they lack. An engine's also gets the keys that transformers 5 no longer writes.
-[[nodiscard]] std::string output_config(const Config& config, const Layout& layout, Naming naming);
+[[nodiscard]] std::string output_config(const Config& config, const Layout& layout, const Naming& naming);
 
 }  // namespace reshard::files

@@ -50,8 +50,8 @@ bool would_replace(const fs::path& path, const OutputFolder::Terms& terms) {
       fail("{} holds the input {}, so it cannot be the output", path.string(), input.string());
   }
   if (!terms.overwrite) fail("{} exists; name another folder, or replace it with --overwrite", path.string());
-  const bool has_weights =
-      std::ranges::any_of(names, [](const std::string& name) { return name.ends_with(".safetensors"); });
+  const bool has_weights = std::ranges::any_of(
+      names, [](const std::string& name) { return name.ends_with(".safetensors") || name == "reshard.json"; });
   if (!has_weights || !fs::exists(path / "config.json")) {
     fail("{} is not a safetensors checkpoint, and --overwrite replaces nothing else", path.string());
   }

@@ -14,13 +14,13 @@ constexpr std::int64_t kDataAlignment = 64;
 
 /// The buffers of each file. Loaders need tensors to be aligned and the format allows no gaps, so the
 /// widest types come first.
-std::vector<std::vector<std::size_t>> deal_into_files(std::span<const Holding> held, Naming naming,
+std::vector<std::vector<std::size_t>> deal_into_files(std::span<const Holding> held, const Naming& naming,
                                                       std::int64_t max_bytes) {
   std::vector<std::vector<std::size_t>> files(1);
   std::int64_t filled = 0;
   for (std::size_t index = 0; index < held.size(); ++index) {
     const std::int64_t bytes = held[index].bytes();
-    if (bytes == 0 && naming == Naming::engine) continue;
+    if (bytes == 0 && naming.is_engine) continue;
     if (filled > 0 && filled + bytes > max_bytes) {
       files.emplace_back();
       filled = 0;
@@ -35,8 +35,7 @@ std::vector<std::vector<std::size_t>> deal_into_files(std::span<const Holding> h
   return files;
 }
 
-std::string file_name(Naming naming, int rank, std::size_t part, std::size_t parts) {
-  if (naming == Naming::engine) return engine_file_name(rank, part);
+std::string hub_file_name(std::size_t part, std::size_t parts) {
   return parts == 1 ? "model.safetensors" : fmt::format("model-{:05}-of-{:05}.safetensors", part + 1, parts);
 }
 
@@ -50,11 +49,7 @@ std::string encode_header(const Json& entries) {
 
 }  // namespace
 
-std::string engine_file_name(int rank, std::size_t part) {
-  return fmt::format("model-rank-{}-part-{}.safetensors", rank, part);
-}
-
-RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, Naming naming,
+RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, const Naming& naming,
                        std::int64_t max_file_bytes) {
   const std::vector<Holding> held = holdings(layout, rank);
   const std::vector<std::vector<std::size_t>> parts = deal_into_files(held, naming, max_file_bytes);
@@ -62,9 +57,16 @@ RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout
   Json weight_map;
   std::int64_t total = 0;
   for (std::size_t part = 0; part < parts.size(); ++part) {
-    const std::string name = file_name(naming, rank, part, parts.size());
+    const std::string name =
+        naming.is_engine ? naming.engine_file(rank, layout.ranks(), part).string() : hub_file_name(part, parts.size());
     Json entries{{"__metadata__", {{"format", "pt"}}}};
     std::int64_t end = 0;
+    const std::span<const std::string> ones =
+        part == 0 ? naming.ones_of(rank, layout.ranks()) : std::span<const std::string>();
+    for (const std::string& one : ones) {
+      entries[one] = {{"dtype", "F32"}, {"shape", Json::array()}, {"data_offsets", {end, end + size_of(DType::f32)}}};
+      end += size_of(DType::f32);
+    }
     for (const std::size_t index : parts[part]) {
       const BufferLabel& label = held[index].row->label;
       if (entries.contains(label.name))
@@ -82,8 +84,10 @@ RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout
     const std::string& header = headers_.emplace_back(encode_header(entries));
     for (const std::size_t index : parts[part]) starts_[index].offset += std::ssize(header);
     files_.emplace_back(folder / name).reserve(std::ssize(header) + end);
+    const std::vector<float> values(ones.size(), 1);
+    files_.back().write(std::ssize(header), std::as_bytes(std::span(values)));
   }
-  if (naming == Naming::hub && parts.size() > 1) {
+  if (!naming.is_engine && parts.size() > 1) {
     const Json index{{"metadata", {{"total_size", total}}}, {"weight_map", std::move(weight_map)}};
     write_file(folder / "model.safetensors.index.json", index.dump(2) + '\n');
   }

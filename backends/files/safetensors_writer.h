@@ -8,26 +8,20 @@
 
 #include <reshard/layout.h>
 
+#include "backends/files/naming.h"
 #include "interface/file.h"
 
 namespace reshard::files {
 
-/// How the files of a written checkpoint are named.
-enum class Naming {
-  hub,     ///< model.safetensors, or numbered files with an index. For one rank.
-  engine,  ///< model-rank-{r}-part-{p}.safetensors, without tensors that have no elements.
-};
-
-[[nodiscard]] std::string engine_file_name(int rank, std::size_t part);
-
 /// The safetensors files of one rank. They are created at full size and full of zeros, so their bytes
 /// can be written in any order. The headers come last, so what a killed process leaves cannot be loaded.
+/// An engine's files leave out tensors that have no elements.
 class RankWriter {
  public:
   /// A file is larger only if one tensor is.
   static constexpr std::int64_t kMaxFileBytes = 5'000'000'000;
 
-  RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, Naming naming,
+  RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, const Naming& naming,
              std::int64_t max_file_bytes = kMaxFileBytes);
 
   /// Writes from byte `offset` of the rank's `buffer`-th buffer. `bytes` must stay valid until flush(), so

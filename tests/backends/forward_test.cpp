@@ -163,12 +163,13 @@ struct Rank {
   [[nodiscard]] Matrix mlp(const Matrix& residual, const std::string& layer) const {
     const std::string name = mlp_name(weights, layer);
     const Matrix x = norm(residual, weights, layer + "post_attention_layernorm");
-    if (!weights.contains(name + "gate.weight")) {
+    if (weights.contains(name + "gate_up_proj.weight")) {
       return linear(fused_swiglu(linear(x, weights, name + "gate_up_proj")), weights, name + "down_proj", rank == 0);
     }
-    const Matrix& router = weights.at(name + "gate.weight");
-    const Matrix& w13 = weights.at(name + "experts.w13_weight");
-    const Matrix& w2 = weights.at(name + "experts.w2_weight");
+    const Matrix& router =
+        weights.at(name + (weights.contains(name + "gate.weight") ? "" : "experts.") + "gate.weight");
+    const Matrix& w13 = weights.at(name + "experts.routed_experts.w13_weight");
+    const Matrix& w2 = weights.at(name + "experts.routed_experts.w2_weight");
     const Index all = router.rows();
     const Index local = w2.rows() / x.cols();
     const Index first = local == all ? 0 : rank * (all / tp) + std::min(rank, all % tp);

@@ -53,6 +53,13 @@ TEST_CASE("a layout that does not divide is refused, with the numbers") {
         "128 rows of the padded vocabulary do not split evenly over tp=3");
   CHECK_THAT(refusal("vllm:tp=4,ep=2", "mixtral"), mentions("ep must be 1 or"));
   CHECK(refusal("vllm:tp=8,ep=8", "qwen3_moe") == "tp=8 exceeds the 6 experts");
+  CHECK(refusal("vllm:tp=2,dp=2,ep=2", "mixtral") == "ep must be 1 or equal to tp x dp=4, not 2");
+  CHECK_THAT(refusal("vllm:dp=11", "mixtral"), mentions("do not split evenly over tp x dp=11"));
+  CHECK(refusal("vllm:pp=5", "llama") == "pp=5 exceeds the 4 layers");
+  CHECK_THAT(refusal("vllm:pp=2", "glm4_moe", R"({"num_hidden_layers":2})"), mentions("stage 0 has none"));
+  CHECK_THAT(refusal("vllm:pp=2,release=0.10", "llama"), mentions("not supported for release 0.10"));
+  CHECK_THAT(refusal("vllm:release=0.10", "mistral"), mentions("how vLLM 0.10 holds a mistral model"));
+  CHECK_THAT(refusal("vllm:tp=1048576,dp=1048576,pp=1048576", "llama"), mentions("exceeds 1048576 ranks"));
   CHECK(refusal("megatron:pp=3", "llama") == "4 layers do not split evenly over pp=3");
   CHECK(refusal("megatron:pp=2,vpp=3", "llama") == "2 layers of one stage do not split evenly over vpp=3");
   CHECK(refusal("megatron:vpp=2", "llama") == "vpp, first and last need pp of 2 or more");
@@ -78,7 +85,7 @@ TEST_CASE("configs of transformers 4 and 5 give the same layout") {
 
 TEST_CASE("a Qwen3-MoE whose layers are all dense is cut with no regard for its experts") {
   const auto engine = [](const std::string& changes) {
-    return layout_of("vllm:tp=8", config_of("qwen3_moe", changes));
+    return layout_of("vllm:tp=8,release=0.10", config_of("qwen3_moe", changes));
   };
   CHECK(engine(R"({"num_local_experts":0})") == engine(R"({"decoder_sparse_step":100})"));
 }

@@ -5,6 +5,7 @@ import os
 import shutil
 
 from support import (
+    BAD_INPUT,
     CHECKPOINTS,
     MODELS,
     ProgramTest,
@@ -17,6 +18,11 @@ from support import (
 )
 
 LLAMA = MODELS / "llama"
+
+
+def types_of_weights(folder):
+    """vLLM's files also have the scales of its KV cache."""
+    return {tensor.dtype for name, tensor in read_tensors(folder).items() if not name.endswith("_scale")}
 
 
 class WeightsTest(ProgramTest):
@@ -40,8 +46,7 @@ class WeightsTest(ProgramTest):
         self.assert_same(read_tensors(self.out), read_tensors(CHECKPOINTS / "gpt2--safetensors"))
 
     def test_engine_shards_convert_back(self):
-        for name in ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3", "deepseek_v3_lite"):
-            model = MODELS / name
+        for model in sorted(MODELS.iterdir()):
             with self.subTest(model.name):
                 shards = self.scratch / model.name
                 self.reshard("convert", model, "--to", "vllm:tp=2", "-o", shards)
@@ -51,7 +56,27 @@ class WeightsTest(ProgramTest):
                 )
                 self.convert(shards, "--overwrite")
                 self.assertEqual(sorted(read_files(self.out)), ["config.json", "model.safetensors"])
-                self.assert_same(read_tensors(self.out), read_tensors(model))
+                wanted = read_tensors(model)
+                if model.name == "glm4_moe":  # vLLM holds its router in fp32.
+                    wanted |= {name: widened(held) for name, held in wanted.items() if name.endswith(".gate.weight")}
+                self.assert_same(read_tensors(self.out), wanted)
+
+    def test_stages_and_data_parallel_ranks_have_subfolders(self):
+        model, shards = MODELS / "deepseek_v3", self.scratch / "shards"
+        for _ in range(2):
+            self.reshard("convert", model, "--to", "vllm:tp=2,pp=3,dp=2,ep=4", "-o", shards, "--overwrite")
+        folders = [f"dp-{dp}/pp-{pp}" for dp in range(2) for pp in range(3)]
+        weights = [f"{folder}/model-rank-{rank}-part-0.safetensors" for folder in folders for rank in range(2)]
+        self.assertEqual(sorted(read_files(shards)), ["config.json", *weights, "reshard.json"])
+        self.reshard("verify", model, shards)
+        self.convert(shards)
+        self.assert_same(read_tensors(self.out), read_tensors(model))
+
+        (shards / weights[7]).unlink()
+        self.assertIn(weights[7], self.reshard("inspect", shards, status=BAD_INPUT).stderr)
+        manifest = shards / "reshard.json"
+        manifest.write_text(manifest.read_text().replace('"dp":2', '"dp":5'))
+        self.assertIn("does not divide the 12 ranks", self.reshard("inspect", shards, status=BAD_INPUT).stderr)
 
     def test_dtype_casts_the_weights(self):
         self.convert(LLAMA, "--dtype", "fp32")
@@ -103,14 +128,14 @@ class CompanionsTest(ProgramTest):
                 with self.subTest(model=model, to=to):
                     source = self.make_variant(model + to, model, config={"dtype": None, key: "bfloat16"})
                     self.convert(source, "--dtype", "fp16", "--overwrite", to=to)
-                    self.assertEqual({tensor.dtype for tensor in read_tensors(self.out).values()}, {"F16"})
+                    self.assertEqual(types_of_weights(self.out), {"F16"})
                     self.assertEqual(read_config(self.out)[key], "float16")
 
     def test_master_weights_correct_the_config_for_hf_and_follow_it_for_an_engine(self):
         master = self.make_variant("master", "llama", {name: widened(t) for name, t in read_tensors(LLAMA).items()})
         for to, stored, named in (("hf", "F32", "float32"), ("vllm", "BF16", "bfloat16")):
             self.convert(master, "--overwrite", to=to)
-            self.assertEqual({tensor.dtype for tensor in read_tensors(self.out).values()}, {stored})
+            self.assertEqual(types_of_weights(self.out), {stored})
             self.assertEqual(read_config(self.out)["dtype"], named)
 
     def test_a_config_with_no_type_gains_one(self):

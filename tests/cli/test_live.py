@@ -33,6 +33,9 @@ class AloneTest(LiveTest):
                 figures = self.assert_syncs_as_convert(MIXTRAL, "vllm:tp=2", "--from", source, "--updates", 2)
                 self.assertEqual((figures["processes"], figures["updates"], figures["wire_bytes"]), (1, 2, 0))
 
+    def test_to_stages_and_data_parallel_ranks(self):
+        self.assert_syncs_as_convert(MIXTRAL, "vllm:tp=2,pp=2,dp=2", "--from", "fsdp2:shard=3")
+
     def test_from_each_kind_of_checkpoint(self):
         for case in ("fsdp1-s3", "dcp-s3", "bin-indexed", "megatron-tp2-ep2-etp1", "megatron015-dist", "vllm-tp2"):
             with self.subTest(case):

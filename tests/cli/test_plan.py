@@ -31,7 +31,7 @@ class FiguresTest(ProgramTest):
     def test_a_ranks_memory_is_what_convert_writes_for_it(self):
         self.convert(LLAMA, to="vllm:tp=2")
         shards = [read_tensors(self.out, f"model-rank-{rank}-*") for rank in (0, 1)]
-        written = [sum(len(tensor.data) for tensor in shard.values()) for shard in shards]
+        written = [sum(len(tensor.data) for name, tensor in shard.items() if "_scale" not in name) for shard in shards]
         self.assertEqual(self.json_of("plan", LLAMA, *PAIR)["target"]["bytes_by_rank"], written)
 
     def test_one_ranks_plan_is_its_part_of_the_whole(self):

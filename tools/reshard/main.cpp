@@ -22,7 +22,7 @@ std::string layouts_and(std::string_view examples) {
   fsdp1:shard=N,replicate=N                 flat parameters
   fsdp2:shard=N,replicate=N,tp=N            DTensor shards
   megatron:tp=N,pp=N,vpp=N,dp=N,ep=N,etp=N  also first=N and last=N: the layers of those stages
-  vllm:tp=N,ep=N,release=0.10               ep is 1 or tp
+  vllm:tp=N,pp=N,dp=N,ep=N,release=0.35     ep is 1 or tp x dp; release is 0.35 or 0.10
 
 Examples:{})",
                      examples);

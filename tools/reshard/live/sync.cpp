@@ -22,7 +22,7 @@ std::vector<HeldRank> lay_out(const StoredModel& model, const Layout& layout, co
   return held;
 }
 
-void write(const HeldRank& rank, const std::filesystem::path& folder, files::Naming naming) {
+void write(const HeldRank& rank, const std::filesystem::path& folder, const files::Naming& naming) {
   files::RankWriter writer(folder, rank.layout(), rank.rank(), naming);
   for (std::size_t buffer = 0; buffer < rank.memory().size(); ++buffer) {
     const std::span<const std::byte> bytes = rank.memory()[buffer];
@@ -45,7 +45,8 @@ void write_output(Rehearsal& rehearsal, const ProcessGroup& group, const Destina
   });
   const std::filesystem::path draft = rehearsal.broadcast(output ? output->draft().string() : "");
   rehearsal.together("writing the output", [&] {
-    for (const HeldRank& rank : rehearsal.targets()) write(rank, draft, naming_for(spec));
+    const files::Naming naming = naming_for(model, spec);
+    for (const HeldRank& rank : rehearsal.targets()) write(rank, draft, naming);
   });
   rehearsal.together("committing the output", [&] {
     stop_if_interrupted();

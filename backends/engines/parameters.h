@@ -1,0 +1,71 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "backends/models/model.h"
+#include "interface/layout_builder.h"
+
+// What the engines' layouts have in common: tensors are fused into parameters, and each rank holds a portion of those.
+
+namespace reshard::engines {
+
+/// The parameter `name` holds `roles`, one under another. It is named like the first of them, with
+/// `name` in place of `replaces` and all that follows up to ".weight" or ".bias".
+struct Fusion {
+  std::vector<Role> roles;
+  std::string_view replaces;
+  std::string_view name;
+};
+
+/// If it begins with a routed expert's tensor, it is a stack of slots that each have as many tensors as that expert.
+struct Parameter {
+  std::string name;
+  std::vector<const Weight*> weights;
+  DType dtype = DType::bf16;
+};
+
+/// The model's parameters, in its order. Of the fusions that have a role, the first whose tensors all exist applies.
+/// Other tensors keep their names. A tied head is not among them.
+[[nodiscard]] std::vector<Parameter> fuse(const Model& model, std::span<const Fusion> fusions);
+
+/// What one rank holds of a parameter.
+struct Portion {
+  int ways = 1;  ///< Into how many parts the role's parallel axis is cut. A KV head is never cut, but repeated.
+  int part = 0;
+  Interval slots = {};          ///< Of a stack of experts.
+  std::int64_t vocabulary = 0;  ///< With its padding, for the embedding and the head.
+  std::string_view key = "tp";  ///< What an error calls `ways`.
+
+  auto operator<=>(const Portion&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
+};
+
+/// The ranks that hold each portion.
+using Holders = std::map<Portion, std::vector<int>>;
+
+class Cutter {
+ public:
+  Cutter(const Model& model, std::int64_t ranks) : sizes_(model.dimensions()), builder_(ranks) {}
+
+  /// Throws InputError if a tensor does not split evenly.
+  void add(const Parameter& parameter, const Holders& holders);
+  [[nodiscard]] Layout build() && { return std::move(builder_).build(); }
+
+ private:
+  [[nodiscard]] Share share(std::span<const Weight* const> weights, const Portion& portion) const;
+  [[nodiscard]] Box slice(const Weight& weight, const Portion& portion) const;
+
+  Dimensions sizes_;
+  LayoutBuilder builder_;
+  /// By the first tensor's role, whether it is a bias, the number of tensors, and the holders.
+  std::map<std::tuple<Role, bool, std::size_t, Holders>, int> cuts_;
+};
+
+}  // namespace reshard::engines
