@@ -84,6 +84,7 @@ def direct(parameters: list[Parameter], rank: int) -> Callable[[], None]:
         for target, view in kept:
             target.copy_(view)
         for transfer in transfers:
+            assert transfer
             transfer.wait()
         for target, place in zip(received, arrived, strict=True):
             target.copy_(place)

@@ -1,6 +1,7 @@
 // The private module reshard._core. reshard/_core.pyi has its types.
 
 #include "carrier.h"
+#include "fingerprints.h"
 #include "interpreter.h"
 #include "layout.h"
 #include "megatron.h"
@@ -15,6 +16,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   translate_errors();
   bind_layouts(module);
   bind_megatron(module);
+  bind_fingerprints(module);
   bind_memory(module);
   bind_tickets(module);
   bind_session(module);

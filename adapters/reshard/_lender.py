@@ -3,11 +3,11 @@ from collections.abc import Sequence
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from reshard._core import Addresses
+from reshard._core import Addresses, fingerprints
 from reshard._errors import InputError
 from reshard._layout import Buffer
 
-NOWHERE = -1
+UNKNOWN = -1
 
 
 class Lender:
@@ -18,29 +18,17 @@ class Lender:
         self._addresses = Addresses(len(buffers))
         self._places = lent
         self._buffers = [buffers[place] for place in lent]
-        self._dtypes = [buffer.dtype for buffer in self._buffers]
-        # Most shapes are alike, and sharing them keeps the check within the cache.
-        shapes: dict[torch.Size, torch.Size] = {}
-        self._shapes = [shapes.setdefault(shape, shape) for shape in (torch.Size(b.shape) for b in self._buffers)]
-        self._pointers = [NOWHERE] * len(lent)
+        self._seen = [UNKNOWN] * len(lent)
 
     def lend(self, tensors: Sequence[torch.Tensor]) -> Addresses:
         if len(tensors) != len(self._buffers):
             raise InputError(f"it gave {len(tensors)} tensors for {len(self._buffers)} buffers")
-        for index, (tensor, pointer, dtype, shape) in enumerate(
-            zip(tensors, self._pointers, self._dtypes, self._shapes, strict=True)
-        ):
-            try:
-                if (
-                    tensor.data_ptr() == pointer
-                    and tensor.dtype is dtype
-                    and tensor.shape == shape
-                    and tensor.is_contiguous()
-                ):
-                    continue
-            except (AttributeError, RuntimeError):
-                pass
-            self._export(index, tensor)
+        marks = fingerprints(tensors if isinstance(tensors, list) else list(tensors), torch.Tensor)
+        if marks != self._seen:
+            for index, mark in enumerate(marks):
+                if mark != self._seen[index]:
+                    self._export(index, tensors[index])
+                    self._seen[index] = UNKNOWN if mark is None else mark
         return self._addresses
 
     def _export(self, index: int, tensor: torch.Tensor) -> None:
@@ -51,7 +39,6 @@ class Lender:
         plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         if tensor.numel() > 0:
             self._addresses.set(self._places[index], to_dlpack(plain))
-        self._pointers[index] = tensor.data_ptr()
 
 
 def flaw_of(tensor: object, buffer: Buffer) -> str | None:

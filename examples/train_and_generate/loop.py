@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DistributedConfig
 
 import reshard
 
@@ -51,7 +51,8 @@ def train(name: str, address: str, steps: int) -> None:
 def generate(name: str, address: str, steps: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     prompt = torch.tensor([prompt_for(tokenizer)])
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, tp_plan="auto")
+    parallel = DistributedConfig(tp_plan="auto")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, distributed_config=parallel)
 
     with reshard.Receiver(model, address, rank=dist.get_rank(), world_size=dist.get_world_size()) as receiver:
         for _ in range(steps + 1):

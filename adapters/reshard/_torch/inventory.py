@@ -1,8 +1,9 @@
 from collections.abc import Hashable
+from itertools import repeat
+from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
 from reshard._errors import InputError
 from reshard._layout import Buffer
@@ -12,7 +13,7 @@ from reshard._torch.tree import walk
 
 # Older models store these, though they follow from the config.
 DERIVED = ("inv_freq", "cos_cached", "sin_cached")
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 class Inventory:
@@ -46,6 +47,10 @@ class Inventory:
                     else:
                         self.aliases[slot.name] = first.name
                         self._ties.append((slot, first))
+        self._tables = [slot.table for slot in self.slots]
+        self._keys = [slot.key for slot in self.slots]
+        self._specs = [slot.spec for slot in self.slots]
+        self._strided = [index for index, slot in enumerate(self.slots) if slot.strides]
 
     def describe(self) -> list[Buffer]:
         return [*(unit.describe() for unit in self.units), *(slot.describe() for slot in self.slots)]
@@ -56,15 +61,19 @@ class Inventory:
         for alias, first in self._ties:
             if identity(alias.tensor()) != identity(first.tensor()):
                 raise InputError(f"{alias.name} was tied to {first.name} at first, but is no longer")
-        tensors = [unit.shard() for unit in self.units]
-        for slot in self.slots:
-            # The usual cases are spelled out, as this runs for every tensor in every update.
-            tensor = slot.table.get(slot.key)
-            if type(tensor) is DTensor and tensor._spec is slot.spec:
-                tensor = tensor._local_tensor
-            elif slot.spec is not None:
-                tensor = None
-            tensors.append(tensor if type(tensor) in PLAIN and not slot.strides else slot.tensor())  # type: ignore[arg-type]
+        return [*(unit.shard() for unit in self.units), *(self._quickly() or (slot.tensor() for slot in self.slots))]
+
+    def _quickly(self) -> list[torch.Tensor] | None:
+        """The slots' tensors, unless one is unusual. This runs in every update, so the loops are left to map()."""
+        held = list(map(dict.get, self._tables, self._keys))
+        specs = list(map(getattr, held, repeat("_spec"), repeat(None)))
+        tensors: list[Any] = list(map(getattr, held, repeat("_local_tensor"), held))
+        if specs != self._specs or not PLAIN.issuperset(map(type, tensors)):
+            return None
+        # Equal specs are slow to compare, unless they are the same objects.
+        self._specs = specs
+        for index in self._strided:
+            tensors[index] = self.slots[index].tensor()
         return tensors
 
     def _settle(self) -> None:

@@ -72,7 +72,6 @@ class Slot:
         spec = tensor._spec if isinstance(tensor, DTensor) else None
         if geometry(spec) != geometry(self.spec):
             raise InputError(f"{self.name} is {spec or 'a plain tensor'}, but was {self.spec or 'plain'} at first")
-        self.spec = spec
         local = local_part(tensor)
         if not self.strides:
             return local

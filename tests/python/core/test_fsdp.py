@@ -137,21 +137,22 @@ def test_engine_equals_the_gather_after_each_step(case, address):
 def test_transformers_with_a_tp_plan_is_an_engine(family, address, tmp_path):
     run(Job(lambda rank: build(family, 1).save_pretrained(tmp_path), distributed=False))
 
-    def make():
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, tp_plan="auto", dtype=torch.bfloat16)
+    def load(folder):
+        parallel = transformers.DistributedConfig(tp_plan="auto")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=parallel, dtype=torch.bfloat16
+        )
         assert sum(isinstance(parameter, DTensor) for parameter in model.parameters()) > 8
         return model
 
     def engine(rank):
-        model = make()
+        model = load(tmp_path)
         with reshard.Receiver(model, address, rank=rank, world_size=2) as receiver:
             for _ in range(STEPS + 1):
                 receiver.receive()
         # transformers' own loader is the oracle for its packed shards.
         torch.distributed.barrier()
-        fresh = transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path / "trained", tp_plan="auto", dtype=torch.bfloat16
-        )
+        fresh = load(tmp_path / "trained")
         got, wanted = ({n: getattr(t, "_local_tensor", t) for n, t in m.state_dict().items()} for m in (model, fresh))
         assert_same_bits(got, wanted)
 
