@@ -12,7 +12,10 @@ constexpr Seconds kPollBeforeSleeping = std::chrono::microseconds(200);
 
 std::int64_t bytes_into_bucket(const Batch& batch) {
   std::int64_t bytes = 0;
+  if (batch.bucket == nullptr) return bytes;
   for (const Copy& copy : batch.copies) {
+    // An unpack writes nothing there.
+    if (copy.from.buffer == Copy::kBucket) break;
     if (copy.to.buffer == Copy::kBucket) bytes += copy.to.column_stride * copy.columns * copy.rows;
   }
   return bytes;
@@ -85,7 +88,7 @@ void CpuDevice::run(const Job& job, int lane) noexcept {
   try {
     PackTuner& tuner = tuners_[lane];
     const std::int64_t packed = bytes_into_bucket(job.batch);
-    const Clock::time_point start = Clock::now();
+    const Clock::time_point start = packed > 0 ? Clock::now() : Clock::time_point();
     run_batch(job.batch, scratch_.bytes().subspan(lane * kScratchBytes, kScratchBytes), tuner.stores());
     if (packed > 0) tuner.record(Seconds(Clock::now() - start).count() / static_cast<double>(packed));
   } catch (...) {

@@ -1,0 +1,118 @@
+// What the Python package builds on: a control plane over sockets, and layouts that are joined from each rank's own.
+
+#include <array>
+#include <atomic>
+#include <thread>
+
+#include <sys/socket.h>
+
+#include "api/assembly.h"
+#include "backends/sockets/socket_plane.h"
+#include "interface/layout_join.h"
+#include "support/catch.h"
+#include "support/job.h"
+#include "support/layouts.h"
+#include "support/random_layouts.h"
+
+namespace reshard::test {
+namespace {
+
+using Plane = std::unique_ptr<sockets::SocketPlane>;
+using Outcomes = std::vector<std::string>;
+
+constexpr int kProcesses = 3;
+constexpr Seconds kTimeout = std::chrono::minutes(1);
+
+/// Runs `body` on a thread for each process. Process 1 is interrupted once `interrupted` is set.
+Outcomes over_sockets(const std::function<std::string(Plane&)>& body, const std::atomic<bool>& interrupted = false) {
+  std::vector<std::vector<Descriptor>> ends(kProcesses);
+  for (int peer = 1; peer < kProcesses; ++peer) {
+    std::array<int, 2> pair{};
+    REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()) == 0);
+    ends[0].emplace_back(pair[0]);
+    ends[peer].emplace_back(pair[1]);
+  }
+  std::vector<Plane> planes(kProcesses);
+  Outcomes outcomes(kProcesses);
+  std::vector<std::jthread> threads(kProcesses);
+  for (int process = 0; process < kProcesses; ++process) {
+    planes[process] = std::make_unique<sockets::SocketPlane>(
+        process, std::vector<std::string>{"first", "second", "third"}, std::move(ends[process]),
+        sockets::SocketPlane::Hooks{[&, process] { return process == 1 && interrupted; }, {}});
+    threads[process] =
+        std::jthread([&, process] { outcomes[process] = outcome_of([&] { return body(planes[process]); }); });
+  }
+  threads.clear();
+  return outcomes;
+}
+
+TEST_CASE("messages far longer than a socket's buffer arrive whole, even from a process that has ended since") {
+  const auto text_of = [](int process) { return std::string(1'000'003 * process, static_cast<char>('a' + process)); };
+  CHECK(over_sockets([&](Plane& plane) {
+          const auto texts = Agreement(*plane, kTimeout).gather("talking", text_of(plane->process()));
+          plane.reset();
+          return texts == std::vector{text_of(0), text_of(1), text_of(2)} ? "right" : "wrong";
+        }) == Outcomes(kProcesses, "right"));
+}
+
+TEST_CASE("a process that is gone is named to those that stream, with no wait for the deadline") {
+  const std::string gone = "PeerError: third is gone: its connection broke off";
+  CHECK(over_sockets([](Plane& plane) {
+          if (plane->process() == 2) plane.reset();
+          static_cast<void>(wait_until(after(kTimeout), [&] { return !plane || (plane->watch(), false); }));
+          return "";
+        }) == Outcomes{gone, gone, ""});
+}
+
+TEST_CASE("an interrupted process says so to all") {
+  CHECK(over_sockets(
+            [](Plane& plane) {
+              std::string message;
+              const auto heard = [&] { return plane->try_receive(plane->process() == 0 ? 2 : 0, message, {}); };
+              return wait_until(after(kTimeout), heard) ? message : "silence";
+            },
+            true) == Outcomes(kProcesses, "PeerError: second was interrupted"));
+}
+
+TEST_CASE("a layout assembled from each rank's own has the same buffers") {
+  for (int seed = 0; seed < 60; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const Pairing pairing = random_pairing(random, kProcesses);
+    const Layout& layout = (seed % 2 == 0 ? pairing.source : pairing.target).layout;
+    CHECK(over_sockets([&](Plane& plane) {
+            std::map<int, Layout> own;
+            for (int rank = kProcesses - 1 - plane->process(); rank < layout.ranks(); rank += kProcesses) {
+              own.emplace(rank, Layout(Ranks{layout.buffers(rank)}));
+            }
+            Agreement agreement(*plane, kTimeout);
+            const Layout joined = Layout::from_json(assemble_layout(agreement, own));
+            for (int rank = 0; rank < layout.ranks(); ++rank) {
+              if (joined.buffers(rank) != layout.buffers(rank)) return "wrong";
+            }
+            return "right";
+          }) == Outcomes(kProcesses, "right"));
+  }
+}
+
+TEST_CASE("ranks with one outline need to give only their cuts") {
+  const Tensor tensor{"a", {5, 2}};
+  const Ranks ranks{{Buffer::holding(tensor, {{0, 5}, {0, 1}}, DType::f32)},
+                    {Buffer::holding(tensor, {{0, 5}, {1, 2}}, DType::f32)},
+                    {Buffer::holding(tensor, {{0, 0}, {0, 0}}, DType::f32)}};
+  const Layout first(Ranks{ranks[0]});
+  std::vector<OwnLayout> own;
+  for (const std::vector<Buffer>& buffers : ranks) {
+    const Layout layout(Ranks{buffers});
+    CHECK(outline_digest(layout) == outline_digest(first));
+    own.push_back({first, without_outline(layout)});
+  }
+  CHECK(own.back().cuts.tensors().empty());
+  CHECK(join_ranks(own) == Layout(ranks));
+
+  own.back().cuts = Layout(Ranks{{all_of({"a", {7}})}});
+  CHECK(message_of([&] { return join_ranks(own); }) == "the cuts of rank 2 do not fit its outline");
+}
+
+}  // namespace
+}  // namespace reshard::test
