@@ -33,6 +33,8 @@ class Link:
         self._trainer = trainer
         self.sinks: dict[SinkPort, Options] = {}
         self._interrupted = threading.Event()
+        self._lock = threading.RLock()
+        self._is_busy = False
         self._session: Session | None = None
         self._gloo: Gloo | None = None
         self._name = ""
@@ -45,38 +47,44 @@ class Link:
             self.close(f"the engine ranks in the process of {self._name} have changed")
             self.sinks = sinks
 
-    def connect(self) -> Session:
-        if self._session is None:
-            with self._closing_on_failure():
-                self._join(self._venue.meet(self._replica, self._card(), self._patience()))
-        assert self._session
-        return self._session
+    def connect(self) -> None:
+        with self._in_use():
+            self._connect()
 
     def send(self, version: int, port: SourcePort) -> Report:
         try:
-            session, connecting = self._timed_connect()
-            with self._closing_on_failure(AGREED):
-                session.announce(version, self._listeners)
-                return self._report(version, connecting, session.update(version, [port], list(self.sinks)))
+            with self._in_use():
+                session, connecting = self._connect()
+                with self._dropping_on_failure(AGREED):
+                    session.announce(version, self._listeners)
+                    return self._report(version, connecting, session.update(version, [port], list(self.sinks)))
         finally:
             port.release()
 
     def receive(self) -> Report:
-        session, connecting = self._timed_connect()
-        with self._closing_on_failure(AGREED):
-            if (version := session.await_announcement()) is not None:
-                return self._report(version, connecting, session.update(version, [], list(self.sinks)))
+        with self._in_use():
+            session, connecting = self._connect()
+            with self._dropping_on_failure(AGREED):
+                if (version := session.await_announcement()) is not None:
+                    return self._report(version, connecting, session.update(version, [], list(self.sinks)))
         raise PeerError(f"the trainer began no update within {self._options.timeout:g} s; receive() can wait again")
 
     def interrupt(self) -> None:
-        """From any thread. The link must be closed before it is used again."""
+        """From any thread. The call that is under way fails, or else the next does, unless the link is closed first."""
         self._interrupted.set()
         if session := self._session:
             session.interrupt()
 
     def close(self, reason: str | None = None) -> None:
+        """From any thread, and even from a signal handler or a sink, in the midst of this thread's own call."""
+        self.interrupt()
+        with self._lock:
+            if not self._is_busy:
+                self._drop(reason or f"{self._name} has closed the connection")
+
+    def _drop(self, reason: str) -> None:
         if self._session:
-            self._session.close(reason or f"{self._name} has closed the connection")
+            self._session.close(reason)
         if self._gloo:
             self._gloo.close()
         for sink in self.sinks:
@@ -102,7 +110,7 @@ class Link:
         config = next((sink.sink._config() for sink in self.sinks if sink.rank == 0), None)
         return Card(ranks, host_identity(), options, config)
 
-    def _join(self, meeting: Meeting) -> None:
+    def _join(self, meeting: Meeting) -> Session:
         roster = meeting.roster
         self._name = roster.names[meeting.process]
         self._listeners = range(roster.trainer_ranks, len(roster.names)) if meeting.process == 0 else ()
@@ -143,24 +151,39 @@ class Link:
             options,
             self._gloo,
         )
+        return session
 
-    def _timed_connect(self) -> tuple[Session, float]:
+    def _connect(self) -> tuple[Session, float]:
+        """Also returns how long that took."""
         if self._session:
             return self._session, 0.0
         start = time.perf_counter()
-        return self.connect(), time.perf_counter() - start
+        with self._dropping_on_failure():
+            session = self._join(self._venue.meet(self._replica, self._card(), self._patience()))
+        return session, time.perf_counter() - start
 
     def _report(self, version: int, connecting: float, fields: dict[str, Any]) -> Report:
         return Report(version=version, connect=connecting, fallbacks=self._fallbacks, **fields)
 
     @contextmanager
-    def _closing_on_failure(self, harmless: tuple[type[Error], ...] = ()) -> Iterator[None]:
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_busy:
+                raise InputError("an update cannot begin from within another")
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                self._is_busy = False
+
+    @contextmanager
+    def _dropping_on_failure(self, harmless: tuple[type[Error], ...] = ()) -> Iterator[None]:
         try:
             yield
         except harmless:
             raise
         except BaseException as error:
-            self.close(str(error) if isinstance(error, Error) else f"{self._name} left with {error!r}")
+            self._drop(str(error) if isinstance(error, Error) else f"{self._name} left with {error!r}")
             raise
 
 

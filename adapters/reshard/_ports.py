@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 
 import torch
 
@@ -11,7 +10,7 @@ from reshard._core import Addresses
 from reshard._endpoints import Aftermath, Group, Sink, Source
 from reshard._layout import Buffer, Offer
 from reshard._lender import Lender
-from reshard._report import Report
+from reshard._mailbox import Mailbox
 
 
 class TrainerRank:
@@ -90,13 +89,12 @@ class SourcePort:
 
 
 class SinkPort:
-    def __init__(self, sink: Sink, rank: int, world_size: int) -> None:
+    def __init__(self, sink: Sink, rank: int, world_size: int, timeout: float) -> None:
         self.sink = sink
         self.rank = rank
         self.world_size = world_size
         self.version: int | None = None
-        # Where a sender drives this sink: its latest update, until receive() collects it.
-        self.outcome: Future[Report] | None = None
+        self.mailbox = Mailbox(timeout)
         self._buffers: Sequence[Buffer] = ()
         self._lender = Lender([], [])
         self._tensors: Sequence[torch.Tensor] = ()
@@ -113,6 +111,7 @@ class SinkPort:
         self._groups, self._group_memory = {}, None
 
     def lend(self, version: int) -> Addresses:
+        self.mailbox.await_permission()
         self._tensors = self.sink.begin(version)
         try:
             return self._lender.lend(self._tensors)

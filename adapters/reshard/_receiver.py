@@ -1,3 +1,5 @@
+import threading
+
 import torch
 
 from reshard import _lodgers
@@ -8,7 +10,6 @@ from reshard._link import Link
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
 from reshard._options import Options
-from reshard._patience import Patience
 from reshard._ports import SinkPort
 from reshard._report import Report
 from reshard._torch.module import ModuleSink
@@ -36,8 +37,9 @@ class Receiver:
         place = Address.parse(address)
         if place.port == 0:
             raise InputError(f"{address} has no port; use the address of the Sender")
-        self._port = SinkPort(model if isinstance(model, Sink) else ModuleSink(model), *rank_among(rank, world_size))
         self._options = options or Options()
+        sink = model if isinstance(model, Sink) else ModuleSink(model)
+        self._port = SinkPort(sink, *rank_among(rank, world_size), self._options.timeout)
         replica = whole_number("replica", replica, 0, 4095)
         self._link = Link(Guest(place), replica, self._options, None)
         self._link.host({self._port: self._options})
@@ -57,21 +59,14 @@ class Receiver:
 
     def receive(self) -> Report:
         """Waits for the trainer's next update, and returns when every rank of this replica has it."""
-        if not self._is_lodger():
-            return self._link.receive()
-        if not Patience(self._options.timeout).until(lambda: self._port.outcome):
-            raise PeerError(
-                f"the trainer began no update within {self._options.timeout:g} s; in one thread, send() comes first"
-            )
-        outcome, self._port.outcome = self._port.outcome, None
-        assert outcome
-        return outcome.result()
+        self._port.mailbox.is_guarded = threading.current_thread() is not self._seat.thread
+        return self._receive()
 
     def close(self) -> None:
-        """The trainer's next update of this replica fails, and the one after waits for the replica to join again."""
+        """Also ends a `receive` on another thread. The trainer's next update of this replica fails."""
         self._closed = True
         _lodgers.leave(self._seat)
-        self._link.close()
+        self._interrupt()
 
     def __enter__(self) -> "Receiver":
         return self
@@ -79,7 +74,18 @@ class Receiver:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _receive(self) -> Report:
+        if not self._is_lodger():
+            return self._link.receive()
+        if update := self._port.mailbox.collect():
+            return update.result()
+        raise PeerError(f"the trainer began no update within {self._options.timeout:g} s; in one thread, send first")
+
+    def _interrupt(self) -> None:
+        self._port.mailbox.dismiss()
+        self._link.close()
+
     def _is_lodger(self) -> bool:
         if self._closed:
             raise InputError("the receiver is closed")
-        return self._port.outcome is not None or _lodgers.has_sender(self._seat)
+        return bool(self._port.mailbox) or _lodgers.has_sender(self._seat)

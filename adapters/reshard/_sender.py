@@ -83,7 +83,7 @@ class Sender:
         futures: list[Future[Report]] = [Future() for _ in self._links]
         for link, future in zip(self._links, futures, strict=True):
             for sink in link.sinks:
-                sink.outcome = future
+                sink.mailbox.post(future)
         self._run([partial(link.send, version, SourcePort(loan)) for link in self._links], futures, blocking)
         self._sending = Sending(self._links, futures, loan.released)
         return self._sending.result() if blocking else self._sending

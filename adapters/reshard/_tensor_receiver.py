@@ -10,7 +10,7 @@ from reshard._errors import InputError, SystemError
 from reshard._groups import CASTABLE, LATENT_ATTENTION, whole_tensors
 from reshard._layout import Buffer, Offer
 from reshard._options import Options
-from reshard._patience import Patience, in_background
+from reshard._patience import POLL_SECONDS, Patience, in_background
 from reshard._receiver import Receiver
 from reshard._report import Report
 
@@ -101,7 +101,7 @@ class TensorReceiver:
         """
         self.report = None
         self._sink.open_hatch = hatch = Hatch()
-        update = in_background(self._receiver.receive, daemon=True)
+        update = in_background(self._receiver._receive, daemon=True)
         update.add_done_callback(lambda _: hatch.groups.put(None))
         try:
             for group in iter(hatch.groups.get, None):
@@ -109,10 +109,9 @@ class TensorReceiver:
                 hatch.wants_more.put(True)
             self.report = update.result()
         except KeyboardInterrupt:
-            self._receiver._link.interrupt()
             hatch.wants_more.put(False)
-            wait([update])
-            self._receiver._link.close()
+            while not wait([update], POLL_SECONDS).done:
+                self._receiver._interrupt()
             raise
         finally:
             self._sink.open_hatch = None

@@ -19,7 +19,6 @@ from reshard._torch.tree import unwrap
 
 # Ends the name of a tensor that transformers computes from the checkpoint's, so that only the same model takes it.
 NO_HUB_FORM = " (as transformers holds it)"
-MODEL_PACKAGES = ("transformers.models.", "transformers_modules.")
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def views_of(model: torch.nn.Module, shapes: Mapping[str, Shape]) -> dict[str, d
     """For each live tensor, the checkpoint's tensors that are views of it. Empty if there is nothing to convert."""
     loading = sys.modules.get("transformers.core_model_loading")
     # FSDP2 and users make subclasses, but the conversions go by the name of the original.
-    kind = next((kind for kind in type(model).__mro__ if kind.__module__.startswith(MODEL_PACKAGES)), None)
+    kind = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)
     if loading is None or kind is None or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return {}
     # A fresh twin has no wrappers, and does not remember which checkpoint it came from, so both sides find the same.

@@ -278,8 +278,9 @@ def press_ctrl_c_during(action):
         lambda address: reshard.Sender(Rows(), address).send(1, blocking=False).result(),
         lambda address: reshard.Receiver(Columns(), address).receive(),
         lambda address: list(reshard.TensorReceiver(address).receive()),
+        lambda address: (reshard.Sender(Rows(), address), list(reshard.TensorReceiver(address).receive())),
     ],
-    ids=["send", "replicas", "handle", "receive", "groups"],
+    ids=["send", "replicas", "handle", "receive", "groups", "groups-beside-a-sender"],
 )
 def test_ctrl_c_while_meeting(wait, address):
     run(Job(lambda rank: press_ctrl_c_during(lambda: wait(address)), distributed=False), seconds=30)
@@ -305,6 +306,30 @@ def test_ctrl_c_in_an_update_reaches_the_engine(replicas, address, tmp_path):
         assert receiver.receive().version == 2
 
     run(Job(trainer), Job(engine, replicas, distributed=False), seconds=30)
+
+
+@pytest.mark.parametrize("closer", ["thread", "signal handler"])
+def test_close_ends_a_receive_that_waits(closer, address, tmp_path):
+    def trainer(rank):
+        sender = reshard.Sender(Rows(), address)
+        sender.connect()
+        while not (tmp_path / "ended").exists():
+            time.sleep(0.01)
+        return failure_of(lambda: sender.send(1))
+
+    def engine(rank):
+        receiver = reshard.Receiver(Columns(), address)
+        receiver.connect()
+        if closer == "thread":
+            threading.Timer(0.2, receiver.close).start()
+        else:
+            signal.signal(signal.SIGALRM, lambda *_: receiver.close())
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        failure = failure_of(receiver.receive)
+        (tmp_path / "ended").touch()
+        return failure
+
+    assert_all(run(Job(trainer), Job(engine), seconds=30), "PeerError", "engine rank 0 was interrupted")
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,30 @@ def test_weights_are_released_after_the_slowest_replica(address):
     run(Job(both, distributed=False))
 
 
+def test_an_engine_on_a_thread_of_its_own_is_not_written_while_it_generates(address):
+    def both(rank):
+        sink = Columns()
+        sender, receiver = reshard.Sender(Rows(), address), reshard.Receiver(sink, address)
+        seen = []
+
+        def engine():
+            for _ in range(3):
+                version = receiver.receive().version
+                time.sleep(0.1)
+                seen.append(sink.holds(version) and version)
+
+        thread = threading.Thread(target=engine)
+        thread.start()
+        while not receiver._port.mailbox.is_guarded:
+            time.sleep(0.01)
+        for version in 1, 2, 3:
+            sender.send(version)
+        thread.join()
+        assert seen == [1, 2, 3]
+
+    run(Job(both, distributed=False))
+
+
 def test_failure_of_an_update_that_nobody_waited_for_is_raised_by_the_next(address):
     def both(rank):
         sink = Columns()

@@ -1,0 +1,46 @@
+import threading
+from concurrent.futures import Future
+
+from reshard._errors import PeerError, SystemError
+from reshard._report import Report
+
+
+class Mailbox:
+    """Where a sender leaves its latest update for the receiver whose sink it drives."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._changed = threading.Condition()
+        self._update: Future[Report] | None = None
+        self._dismissals = 0
+        # An engine with a thread of its own may be generating, so its weights are written only while it waits for them.
+        self.is_guarded = False
+
+    def __bool__(self) -> bool:
+        return self._update is not None
+
+    def post(self, update: Future[Report]) -> None:
+        with self._changed:
+            self._update = update
+            self._changed.notify_all()
+
+    def collect(self) -> Future[Report] | None:
+        with self._changed:
+            dismissals = self._dismissals
+            self._changed.wait_for(lambda: self._update or self._dismissals > dismissals, self._timeout)
+            if self._dismissals > dismissals:
+                raise PeerError("this process was interrupted")
+            update, self._update = self._update, None
+            self._changed.notify_all()
+            return update
+
+    def dismiss(self) -> None:
+        """Ends a collect() that waits."""
+        with self._changed:
+            self._dismissals += 1
+            self._changed.notify_all()
+
+    def await_permission(self) -> None:
+        with self._changed:
+            if self.is_guarded and not self._changed.wait_for(lambda: not self._update, self._timeout):
+                raise SystemError(f"the engine's thread did not call receive() within {self._timeout:g} s")
