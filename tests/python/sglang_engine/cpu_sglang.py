@@ -20,6 +20,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 import types
 import urllib.request
 import warnings
@@ -66,6 +67,7 @@ with warnings.catch_warnings():
     from sglang.srt.entrypoints import http_server
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.managers import tokenizer_manager
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor import model_runner
@@ -133,6 +135,8 @@ def prepare(log, cpu_padding=False):
     if not cpu_padding:
         model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])  # The CPU's knows only DeepSeek's YaRN.
+    for name in ("import_processors", "get_processor_wrapper", "get_mm_processor"):  # No test sends an image.
+        setattr(tokenizer_manager, name, lambda *arguments, **keywords: None)
     sys.modules.setdefault("megatron", None)  # A debugging aid would import it, for seconds.
     TpModelWorker.get_weights_by_name = save_tensors
     multiprocessing.set_start_method("fork", force=True)
@@ -224,7 +228,11 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
         multiprocessing.current_process().authkey = os.urandom(32)  # As in a program that we did not start.
         prepare(running.log, cpu_padding)
         before()
-        http_server.launch_server(ServerArgs(model_path=str(folder), **arguments))
+        try:
+            http_server.launch_server(ServerArgs(model_path=str(folder), **arguments))
+        finally:
+            traceback.print_exc()
+            os._exit(1)  # Without waiting for its children.
 
     def is_up():
         assert process.is_alive(), "the server did not start"
