@@ -87,6 +87,18 @@ vllm::Parallelism read_vllm(Settings& settings) {
   return {tp, pp, dp, ep > 1, release};
 }
 
+sglang::Parallelism read_sglang(Settings& settings) {
+  sglang::Parallelism grid{settings.size("tp"), settings.size("pp"), settings.size("dp"), settings.size("ep"), {}};
+  if (const std::optional<std::string_view> fuse = settings.text("fuse")) {
+    if (fuse != "0" && fuse != "1") fail("fuse must be 0 or 1, not '{}'", *fuse);
+    grid.fuse_shared = fuse == "1";
+  }
+  if (std::int64_t{grid.tp} * grid.pp > kMaxRanks) fail("tp x pp exceeds {} ranks", kMaxRanks);
+  if (grid.tp % grid.dp != 0) fail("dp={} must divide tp={}, which counts all ranks of a stage", grid.dp, grid.tp);
+  if (grid.tp % grid.ep != 0) fail("ep={} must divide tp={}, which counts all ranks of a stage", grid.ep, grid.tp);
+  return grid;
+}
+
 Layout whole_tensors(const Model& model, Delivery delivery) {
   std::vector<Tensor> tensors;
   std::vector<DType> types;
@@ -111,7 +123,8 @@ LayoutSpec::Kind LayoutSpec::parse(std::string_view text) {
     if (name == "fsdp2") return Fsdp2{{settings.size("replicate"), settings.size("shard"), settings.size("tp")}};
     if (name == "megatron") return read_megatron(settings);
     if (name == "vllm") return read_vllm(settings);
-    fail("there is no layout named '{}'; there are hf, fsdp1, fsdp2, megatron and vllm", name);
+    if (name == "sglang") return read_sglang(settings);
+    fail("there is no layout named '{}'; there are hf, fsdp1, fsdp2, megatron, vllm and sglang", name);
   }();
   settings.require_no_more();
   return kind;
@@ -133,6 +146,7 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
     if (const auto* mesh = std::get_if<Fsdp1>(&kind_)) return fsdp::fsdp1_layout(model, *mesh);
     if (const auto* mesh = std::get_if<Fsdp2>(&kind_)) return fsdp::fsdp2_layout(model, *mesh);
     if (const auto* grid = std::get_if<megatron::Parallelism>(&kind_)) return megatron::layout(model, *grid);
+    if (const auto* grid = std::get_if<sglang::Parallelism>(&kind_)) return sglang::layout(model, *grid);
     return vllm::layout(model, std::get<vllm::Parallelism>(kind_));
   });
 }

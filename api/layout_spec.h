@@ -4,6 +4,7 @@
 #include <string_view>
 #include <variant>
 
+#include "backends/engines/sglang.h"
 #include "backends/engines/vllm.h"
 #include "backends/fsdp/mesh.h"
 #include "backends/megatron/parallelism.h"
@@ -19,7 +20,9 @@ class LayoutSpec {
 
   [[nodiscard]] const std::string& text() const { return text_; }
   [[nodiscard]] bool is_hf() const { return std::holds_alternative<Hf>(kind_); }
-  [[nodiscard]] bool is_engine() const { return std::holds_alternative<vllm::Parallelism>(kind_); }
+  [[nodiscard]] bool is_engine() const {
+    return as_vllm() != nullptr || std::holds_alternative<sglang::Parallelism>(kind_);
+  }
   /// Null for any other spec.
   [[nodiscard]] const vllm::Parallelism* as_vllm() const { return std::get_if<vllm::Parallelism>(&kind_); }
 
@@ -33,7 +36,7 @@ class LayoutSpec {
   struct Hf {};
   struct Fsdp1 : fsdp::Mesh {};
   struct Fsdp2 : fsdp::Mesh {};
-  using Kind = std::variant<Hf, Fsdp1, Fsdp2, megatron::Parallelism, vllm::Parallelism>;
+  using Kind = std::variant<Hf, Fsdp1, Fsdp2, megatron::Parallelism, vllm::Parallelism, sglang::Parallelism>;
 
   [[nodiscard]] static Kind parse(std::string_view text);
 

@@ -1,1 +1,1 @@
-reshard_layer(engines SOURCES hf.cpp parameters.cpp vllm.cpp PUBLIC reshard_models)
+reshard_layer(engines SOURCES hf.cpp parameters.cpp sglang.cpp vllm.cpp PUBLIC reshard_models)

@@ -23,6 +23,7 @@ std::string layouts_and(std::string_view examples) {
   fsdp2:shard=N,replicate=N,tp=N            DTensor shards
   megatron:tp=N,pp=N,vpp=N,dp=N,ep=N,etp=N  also first=N, last=N (those stages' layers) and mtp=N
   vllm:tp=N,pp=N,dp=N,ep=N,release=0.35     ep is 1 or tp x dp; release is 0.35 or 0.10
+  sglang:tp=N,pp=N,dp=N,ep=N,fuse=0|1       dp (of attention) and ep divide tp; fuse is for the shared expert
 
 Examples:{})",
                      examples);

@@ -37,6 +37,8 @@ def versions(name, out, count=3, **changes):
         tensors = {key: tensor for key, tensor in tensors.items() if ".mlp." not in key}
         for layer in range(config["num_hidden_layers"]):
             tensors |= {f"model.layers.{layer}.mlp.{key}": tensor for key, tensor in mixture.items()}
+    if config["model_type"] == "deepseek_v3":  # The hub's configs have these, and SGLang needs them.
+        config |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     if changes.get("tie_word_embeddings"):
         tensors.pop("lm_head.weight", None)
     generator = torch.Generator().manual_seed(0)

@@ -1,15 +1,22 @@
 """Every family and kind of parallelism, at every level, against what SGLang's own loader makes of the checkpoint."""
 
+import os
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file
+from sglang.srt.models.glm4_moe import Glm4MoeForCausalLM
+from sglang.srt.runtime_context import get_parallel
 
 import cpu_sglang
-from checkpoints import Trainer, assert_serves, read, versions
+from checkpoints import Trainer, assert_ranks_equal, assert_serves, read, versions
 from cpu_sglang import ADMIN_KEY, API_KEY
-from jobs import Job, run
+from jobs import Job, assert_same_bits, run
 from reshard.sglang import LOADER, Server, Updater, update_weights
 
+PROGRAM = os.environ.get("RESHARD") or Path(__file__).parents[3] / "build" / "release" / "reshard"
 TP2 = dict(tp_size=2)
 # The model, changes to its config, SGLang's arguments, and the spec that means the same.
 CASES = [
@@ -19,11 +26,12 @@ CASES = [
     ("qwen2", {}, TP2, "tp=2"),
     ("qwen2", {}, dict(pp_size=3), "pp=3"),
     ("qwen3", {}, TP2, "tp=2"),
+    ("qwen3", dict(tie_word_embeddings=True), dict(tp_size=2, attn_dp_size=2), "tp=2,dp=2"),
     ("mixtral", {}, TP2, "tp=2"),
     ("qwen2_moe", {}, TP2, "tp=2"),
     ("qwen3_moe", {}, TP2, "tp=2"),
     ("qwen3_moe", {}, dict(tp_size=4, ep_size=2, attn_dp_size=2), "tp=4,ep=2,dp=2"),
-    ("glm4_moe", {}, dict(tp_size=2, ep_size=2), "tp=2,ep=2"),
+    ("glm4_moe", {}, TP2, "tp=2"),
     ("deepseek_v3", {}, TP2, "tp=2"),
     (
         "deepseek_v3",
@@ -35,11 +43,17 @@ CASES = [
 ]
 
 
+def fuse_as_on_a_gpu():
+    Glm4MoeForCausalLM.shared_experts_fusion_disable_reason = lambda *_: (
+        "EP" if get_parallel().moe_ep_size > 1 else None
+    )
+
+
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}:{case[3]}")
 def case(request, tmp_path_factory):
     name, changes, arguments, spec = request.param
     folders = versions(name, tmp_path_factory.mktemp(name), 7, **changes)
-    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], **arguments) as running:
+    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=fuse_as_on_a_gpu, **arguments) as running:
         server = Server(running.url, api_key=API_KEY, admin_api_key=ADMIN_KEY)
         yield SimpleNamespace(folders=folders, running=running, server=server, spec=spec)
 
@@ -62,3 +76,14 @@ def test_each_level_gives_what_a_fresh_load_gives(case):
     run(Job(train, 2))
     assert case.running.version() == "6"
     assert case.running.addresses() == addresses
+
+
+def test_sharded_state_loads_what_convert_writes(case, tmp_path):
+    subprocess.run(
+        [PROGRAM, "convert", case.folders[1], "--to", f"sglang:{case.spec}", "-o", tmp_path / "out"], check=True
+    )
+    wanted = case.running.fresh_load(case.folders[1])
+    assert_ranks_equal(case.running.fresh_load(tmp_path / "out", "sharded_state"), wanted)
+    for rank, tensors in enumerate(wanted):  # That loader would cast a wrong type, and take a tensor that is too small.
+        stored = load_file(tmp_path / "out" / f"model-rank-{rank}-part-0.safetensors")
+        assert_same_bits(stored, {name: tensors[name] for name in stored})

@@ -1,14 +1,8 @@
 """Level 3 where no table helps: models that reshard does not know, repacked layers and loaders that compute."""
 
-import json
-
-import cpu_sglang
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
-from checkpoints import Trainer, assert_serves, read, versions, write
-from cpu_sglang import ADMIN_KEY, API_KEY
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.models.deepseek_v2 import DeepseekV3ForCausalLM
 from sglang.srt.models.qwen3 import Qwen3ForCausalLM
@@ -16,7 +10,10 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 from transformers import GptOssForCausalLM, Qwen2_5_VLForConditionalGeneration
 
+import cpu_sglang
 import reshard
+from checkpoints import Trainer, assert_serves, read, versions
+from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, run
 from reshard.sglang import LOADER, Server, Updater
 
@@ -94,7 +91,9 @@ def test_fp8_layers_are_repacked_once_into_the_same_memory(tmp_path):
         fp8._is_cpu = False  # Its last step on a CPU needs AMX. That on a GPU is plain PyTorch.
         fp8.scaled_fp8_quant = fp8.input_to_float8  # For a compiled kernel that does the same.
 
-    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], quantization="fp8", before=before) as running:
+    with cpu_sglang.server(
+        folders[0], tp_size=2, custom_weight_loader=[LOADER], quantization="fp8", before=before
+    ) as running:
         assert running.tensors()[0]["model.layers.0.self_attn.kv_b_proj.weight"].dtype == torch.float8_e4m3fn
         addresses = running.addresses()
         run(Job(train, 2))
@@ -123,7 +122,9 @@ def test_the_padding_of_sglangs_cpu_edition_is_learnt_and_derived_state_is_rebui
                 assert log.read_text() == "." * running.ranks
                 assert_serves(running, folders[version])
 
-    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], cpu_padding=True, before=before) as running:
+    with cpu_sglang.server(
+        folders[0], tp_size=2, custom_weight_loader=[LOADER], cpu_padding=True, before=before
+    ) as running:
         assert running.tensors()[0]["model.layers.0.mlp.down_proj.weight"].shape == (26, 32)  # And not 44 / 2.
         run(Job(train))
 
