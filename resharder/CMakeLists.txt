@@ -4,3 +4,6 @@ reshard_layer(resharder
           cpu/pack_tuner.cpp cpu/prefetcher.cpp cpu/reading.cpp
   PUBLIC reshard_interface
   PRIVATE hwy::hwy)
+
+# Highway includes this file again for each instruction set.
+set_source_files_properties(cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

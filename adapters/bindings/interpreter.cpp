@@ -10,7 +10,7 @@ namespace {
 
 nb::object error_class(const char* name) { return nb::module_::import_("reshard._errors").attr(name); }
 
-nb::object to_python(const Error& error) {
+nb::object exception_for(const Error& error) {
   const char* name = "Error";
   if (dynamic_cast<const InputError*>(&error) != nullptr) name = "InputError";
   if (dynamic_cast<const SystemError*>(&error) != nullptr) name = "SystemError";
@@ -30,7 +30,7 @@ void translate_errors() {
     try {
       std::rethrow_exception(failure);
     } catch (const Error& error) {
-      set_error(to_python(error));
+      set_error(exception_for(error));
     }
   });
 }
@@ -48,7 +48,7 @@ bool Interpreter::interrupted() {
 
 void Interpreter::raise(const Error& error) {
   const nb::object cause = std::move(cause_);
-  const nb::object exception = cause && ends_the_program(cause) ? cause : to_python(error);
+  const nb::object exception = cause && ends_the_program(cause) ? cause : exception_for(error);
   if (cause && !exception.is(cause)) exception.attr("__cause__") = cause;
   set_error(exception);
   throw nb::python_error();

@@ -20,7 +20,7 @@ namespace reshard {
 namespace {
 
 // More would wait for the disk, and each takes memory.
-constexpr int kMaxThreads = 8;
+constexpr int kMaxComparingThreads = 8;
 constexpr std::int64_t kPaddingStepBytes = std::int64_t{1} << 20;
 
 Both<files::Checkpoint> open_both(const Both<std::filesystem::path>& folders, files::OpenOptions options) {
@@ -100,7 +100,7 @@ void compare_values(const Both<TensorIndex>& indices, std::vector<TensorVerdict>
     }
   };
   const std::vector<int> cores = allowed_cores();
-  std::vector<std::future<void>> workers(std::min(fair_share(cores, {&cores, 1}), kMaxThreads));
+  std::vector<std::future<void>> workers(std::min(fair_share(cores, {&cores, 1}), kMaxComparingThreads));
   for (std::future<void>& worker : workers) worker = std::async(std::launch::async, work);
   for (std::future<void>& worker : workers) worker.get();
 }

@@ -13,8 +13,6 @@ namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "every format that reshard reads is little-endian");
 
-constexpr std::int64_t kLengthBytes = 8;
-
 std::string header_of(const InputFile& file) {
   std::int64_t bytes = 0;
   file.read(0, std::as_writable_bytes(std::span(&bytes, 1)));

@@ -9,6 +9,8 @@
 
 namespace reshard::files {
 
+/// A file starts with the length of its header.
+constexpr std::int64_t kLengthBytes = 8;
 /// The format's own limit on a header. It also bounds an index file.
 constexpr std::int64_t kMaxSafetensorsHeaderBytes = 100'000'000;
 

@@ -9,7 +9,6 @@
 namespace reshard::files {
 namespace {
 
-constexpr std::int64_t kLengthBytes = 8;
 constexpr std::int64_t kDataAlignment = 64;
 
 /// The buffers of each file. Loaders need tensors to be aligned and the format allows no gaps, so the

@@ -13,11 +13,11 @@ constexpr std::int64_t kZip64LocatorBytes = 20;
 constexpr std::uint64_t kZip64Field = 1;
 constexpr std::uint64_t kSeeZip64 = 0xffff'ffff;
 // All the headers at either end of an archive of one tensor fit in one read.
-constexpr std::int64_t kReadAhead = 1024;
+constexpr std::int64_t kHeadersBytes = 1024;
 
 }  // namespace
 
-Zip::Zip(const InputFile& file, Interval bytes) : start_(bytes.begin), cursor_(file, bytes, kReadAhead) {
+Zip::Zip(const InputFile& file, Interval bytes) : start_(bytes.begin), cursor_(file, bytes, kHeadersBytes) {
   check_start();
   const std::uint64_t count = find_directory();
   const std::int64_t first = cursor_.position();
@@ -39,7 +39,7 @@ void Zip::check_start() {
 }
 
 std::uint64_t Zip::find_directory() {
-  const std::int64_t tail = std::max<std::int64_t>(cursor_.size() - kReadAhead, 0);
+  const std::int64_t tail = std::max<std::int64_t>(cursor_.size() - kHeadersBytes, 0);
   cursor_.seek(tail);
   cursor_.take(1);  // Brings the directory of a small archive in with its end.
 
