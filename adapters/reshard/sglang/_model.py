@@ -40,6 +40,12 @@ def _is_plain(module: torch.nn.Module) -> bool:
     return is_unquantized and not getattr(module, "use_intel_amx_backend", False)
 
 
+def _is_computed(module: torch.nn.Module, name: str) -> bool:
+    """Whether it is a scale that starts as ones, and that SGLang works out as it quantizes the layer to FP8."""
+    config = getattr(getattr(module, "quant_method", None), "quant_config", None)
+    return name.endswith("weight_scale") and not getattr(config, "is_checkpoint_fp8_serialized", True)
+
+
 def _outermost(module: torch.nn.Module, attribute: str) -> Iterator[Any]:
     if hasattr(module, attribute):
         yield module
@@ -77,7 +83,11 @@ class _SGLang(Engine):
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
         if _is_plain(module) or not _own_parameters(module):
             return _own_parameters(module)
-        return _own_parameters(self._twin.get_submodule(self._names[module]))
+        built = _own_parameters(self._twin.get_submodule(self._names[module]))
+        for name in filter(lambda name: _is_computed(module, name), built):
+            ones = torch.ones_like(built[name], device=self.device())
+            built[name] = torch.nn.Parameter(ones, requires_grad=False)
+        return built
 
     @cached_property
     def _twin(self) -> torch.nn.Module:
@@ -140,7 +150,8 @@ class _SGLang(Engine):
             module.post_load_weights(weight_names=[f"{name.removeprefix(prefix)}.weight" for name in layers])
 
     def is_optional(self, name: str) -> bool:
-        return name.endswith((".k_scale", ".v_scale"))
+        module, _, attribute = name.rpartition(".")
+        return attribute in ("k_scale", "v_scale") or _is_computed(self.model.get_submodule(module), attribute)
 
     def is_padded(self, parameter: torch.Tensor) -> bool:
         return False  # SGLang's loaders write the zeros themselves.

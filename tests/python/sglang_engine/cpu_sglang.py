@@ -68,6 +68,7 @@ with warnings.catch_warnings():
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.managers import tokenizer_manager
+    from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor import model_runner
@@ -137,6 +138,8 @@ def prepare(log, cpu_padding=False):
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])  # The CPU's knows only DeepSeek's YaRN.
     for name in ("import_processors", "get_processor_wrapper", "get_mm_processor"):  # No test sends an image.
         setattr(tokenizer_manager, name, lambda *arguments, **keywords: None)
+    # Data-parallel ranks wait for each other, and each would sleep for a second.
+    IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30)
     sys.modules.setdefault("megatron", None)  # A debugging aid would import it, for seconds.
     TpModelWorker.get_weights_by_name = save_tensors
     multiprocessing.set_start_method("fork", force=True)
