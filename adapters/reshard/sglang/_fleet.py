@@ -77,7 +77,7 @@ class Fleet:
         return [result for results in together(work) for result in results]
 
     @contextlib.contextmanager
-    def updating(self, version: int, asleep: bool) -> Iterator[bool]:
+    def updating(self, version: int, asleep: bool, resume: bool = True) -> Iterator[bool]:
         """The body writes the weights, and must raise on all ranks or on none. It is told if any engine has changed."""
         paused: set[Replica] = set()
         begun: set[Replica] = set()
@@ -86,8 +86,7 @@ class Fleet:
             changed = replica.pause()
             paused.add(replica)
             if asleep:
-                replica.intact = False
-                replica.wake(["weights"])
+                replica.wake_weights()
             replica.begin()
             begun.add(replica)
             return changed
@@ -96,8 +95,8 @@ class Fleet:
             begun.remove(replica)
             replica.intact = False
             replica.end()
-            if asleep:
-                replica.wake(["kv_cache", "cuda_graph"])
+            if resume:
+                replica.wake_the_rest()
             replica.flush()
             replica.set_version(version)
 
@@ -108,7 +107,7 @@ class Fleet:
                     replica.end()
             try:
                 if replica.intact:
-                    if replica in paused:
+                    if resume and replica in paused:
                         replica.resume()
                     return ""
                 replica.set_version(INCOMPLETE)
@@ -122,7 +121,8 @@ class Fleet:
             self.each(finish)
         except Error as error:
             raise Failure.of(error).error("".join(self.each(recover))) from error
-        self.each(Replica.resume)
+        if resume:
+            self.each(Replica.resume)
 
 
 def _choose_drivers(offers: Sequence[Sequence[tuple[Hashable, bool]]]) -> dict[Hashable, int]:

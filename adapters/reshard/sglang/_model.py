@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from reshard._endpoints import Aftermath
+from reshard._endpoints import Aftermath, Group
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._tracing import Engine, EngineSink
@@ -205,6 +205,11 @@ class ModelSink(EngineSink):
         memory = super().begin(version)
         self.untouched = False
         return memory
+
+    @torch.no_grad()
+    def take(self, group: Group) -> None:
+        # Not in inference mode: some of SGLang's loaders write from other threads, which would be outside it.
+        inspect.unwrap(EngineSink.take)(self, group)
 
     def abort(self, aftermath: Aftermath) -> None:
         self.untouched = aftermath == "untouched"

@@ -26,6 +26,7 @@ class Replica:
         self.options = options or Options()
         self.intact = True  # False from the first write until the cache has been flushed.
         self._version: str | None = None  # As we last set it.
+        self._half_awake = False
         self._survey()
 
     def _survey(self) -> None:
@@ -79,14 +80,23 @@ class Replica:
         self._call("pause_generation", mode="abort")
         return changed
 
-    def wake(self, tags: Sequence[str]) -> None:
-        self._call("resume_memory_occupation", tags=list(tags))
+    def wake_weights(self) -> None:
+        self.intact, self._half_awake = False, True
+        self._call("resume_memory_occupation", tags=["weights"])
+
+    def wake_the_rest(self) -> None:
+        if self._half_awake:
+            self._call("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+            self._half_awake = False
 
     def set_version(self, version: int | str) -> None:
         self._call("update_weight_version", new_version=str(version), abort_all_requests=False)
         self._version = str(version)
 
     def resume(self) -> None:
+        if not self.intact:
+            raise InputError(f"{self} must stay paused, as its weights are incomplete")
+        self.wake_the_rest()
         self._call("continue_generation")
 
     @contextlib.contextmanager

@@ -136,13 +136,15 @@ class Updater:
         self._address = address or self._default_address()
         self._connection = ""
 
-    def update(self, version: int, *, asleep: bool = False) -> EngineReport:
+    def update(self, version: int, *, asleep: bool = False, resume: bool = True) -> EngineReport:
         """Pauses the engines, writes, flushes their caches, sets `version` and resumes. With `asleep`, it also wakes
         engines that have released their memory. An error is raised on every rank, and names any engine left paused.
+
+        Without `resume` the engines stay paused, and their KV caches asleep, until `wake_up`.
         """
         reports: list[Report] = []
         try:
-            with self._fleet.updating(version, asleep) as changed:
+            with self._fleet.updating(version, asleep, resume) as changed:
                 if changed or self._sender is None:
                     self._connect()
                 together(lambda: reports.append(self._write(version)))
@@ -153,6 +155,10 @@ class Updater:
         if checked:  # That connection carries every tensor twice.
             self.close()
         return EngineReport.of(reports[0], level=self._level, checked=checked, fallbacks=self._fallbacks)
+
+    def wake_up(self) -> None:
+        """Follows an update that did not resume, once the trainer has made room for the KV caches."""
+        self._fleet.each(Replica.resume)
 
     def close(self) -> None:
         """Frees the connection and its memory. A later update connects anew."""

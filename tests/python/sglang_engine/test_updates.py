@@ -1,5 +1,7 @@
 """The order of an update, its failures, and the ways to reach SGLang."""
 
+import http.client
+import json
 import os
 import signal
 import socket
@@ -20,6 +22,7 @@ from checkpoints import Trainer, assert_serves, read, versions
 from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, free_address, run
 from reshard.sglang import LOADER, Server, Updater, update_weights
+from reshard.sglang._flat import FlatSink
 from reshard.sglang._replica import Replica
 
 NORM, UP = "model.norm.weight", "model.layers.3.mlp.up_proj.weight"
@@ -353,3 +356,45 @@ def test_a_server_that_dies_is_named_on_every_rank_at_once(folders):
 
     with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=before) as running:
         run(Job(train, 2))
+
+
+def test_the_cache_can_sleep_on_until_the_trainer_has_made_room(sharded, folders):
+    def train(rank):
+        with Updater(Trainer(folders), server(sharded)) as updater:
+            updater.update(1, asleep=True, resume=False)
+            assert sharded.requests()[-3:] == AFTER[:3]
+            updater.wake_up()
+            assert sharded.requests() == ["resume_memory_occupation", "continue_generation"]
+
+    sharded.http("release_memory_occupation", {})
+    run(Job(train))
+    assert generate(sharded)["weight_version"] == "1"
+
+
+def test_a_request_in_flight_is_aborted_and_never_sees_two_versions(sharded, folders):
+    def train(rank):
+        settings = {"max_new_tokens": 50, "ignore_eos": True}
+        body = json.dumps({"input_ids": [5], "sampling_params": settings, "stream": True})
+        connection = http.client.HTTPConnection(sharded.url.removeprefix("http://"))
+        with Updater(Trainer(folders), server(sharded)) as updater:
+            updater.update(1)
+            sharded.http("slow_down", {"forward_sleep_time": 0.2})
+            connection.request(
+                "POST", "/generate", body, {"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"}
+            )
+            response = connection.getresponse()
+            response.readline()  # The first token.
+            updater.update(2)
+            sharded.http("slow_down", {"forward_sleep_time": None})
+        return json.loads(response.read().split(b"data: ")[-2])["meta_info"]
+
+    [[last]] = run(Job(train))
+    assert (last["finish_reason"]["type"], last["weight_version"]) == ("abort", "1")
+    assert generate(sharded)["weight_version"] == "2"
+
+
+def test_level_2_keeps_together_what_sglang_joins():
+    names = [f"model.layers.0.self_attn.{name}.weight" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")]
+    offer = reshard.Offer(dict.fromkeys(names, reshard.TensorInfo((2, 2), torch.float32)))
+    buffers = FlatSink(None, None).describe(offer)
+    assert [(b.name, b.with_previous) for b in buffers] == [(names[0], False), (names[2], True), (names[1], False)]
