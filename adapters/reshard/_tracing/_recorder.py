@@ -247,7 +247,8 @@ class Recorder(TorchDispatchMode):
             self._scratch |= {tensor.untyped_storage() for tensor in _tensors_in([result])} - old
             return result
 
-        doubt = f"the loader computes with it ({func.overloadpacket.__name__})"
+        earlier = (origin.doubt for origin in map(self.contents, inputs) if origin and origin.doubt)
+        doubt = next(earlier, f"the loader computes with it ({func.overloadpacket.__name__})")
         if written:
             for view in written:
                 self._write(view, inputs, doubt)

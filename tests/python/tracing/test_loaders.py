@@ -46,7 +46,7 @@ FALLING_BACK = {
     "arithmetic in place": (lambda w: w.mul_(2), "computes with it (mul_)"),
     "gathered": (lambda w: w[torch.tensor([2, 0])], "computes with it (index)"),
     "a branch on values": (lambda w: w if w[0, 0] > 0 else w.t().reshape(8, 6), "reads its values"),
-    "a mask": (lambda w: w[w == w].view(8, 6), "computes with it (index)"),
+    "a mask": (lambda w: w[w == w].view(8, 6), "computes with it (eq)"),
     "a list": (lambda w: torch.tensor(w.tolist()), "reads its values"),
     "NumPy": (lambda w: torch.from_numpy(w.float().numpy()), "reads its values"),
     "a lossy cast": (lambda w: w.half(), "casts it from bfloat16 to float16 to float32"),

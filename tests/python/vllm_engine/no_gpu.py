@@ -36,6 +36,8 @@ class NoKernels(CpuPlatform):
 platforms.current_platform = NoKernels()
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
+from vllm import _custom_ops  # noqa: E402
+from vllm.model_executor.kernels.linear.scaled_mm import cpu as cpu_fp8  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
 
@@ -45,3 +47,9 @@ registry._run_in_subprocess = lambda function: function()
 # Like the kernel that packs experts, this keeps their shape, and spoils them if it runs twice or not at all.
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.data.roll(1, dims=-1)
 cpu_moe.CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda cls, config: (True, None))
+
+# The same for FP8 layers, whose kernels need AMX.
+torch.ops._C.convert_weight_packed = lambda weight: weight.data.view(torch.uint8).roll(1).view(weight.dtype)
+for kernel in (cpu_fp8.CPUFp8BlockScaledMMKernel, cpu_fp8.CPUFp8PerTensorScaledMMLinearKernel):
+    kernel.is_supported = classmethod(lambda cls, compute_capability=None: (True, None))
+_custom_ops.scaled_fp8_quant = lambda weight, scale: ((weight.float() / scale).to(torch.float8_e4m3fn), scale)

@@ -6,6 +6,7 @@ import vllm_ranks  # noqa: F401
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
@@ -87,6 +88,31 @@ def test_what_cannot_be_traced_falls_back(tmp_path, address):
     report = update_twice(versions(tmp_path / "mamba", tmp_path), address, tp=2)
     reason = "the loader computes with it (exp)"
     assert report.fallbacks == {f"backbone.layers.{layer}.mixer.A_log": reason for layer in (0, 1)}
+
+
+@pytest.mark.parametrize("settings", [{"check": True}, {}], ids=["checked", "level 3"])
+def test_fp8_that_vllm_makes_while_loading(settings, tmp_path, address):
+    folders = versions(MODELS / "qwen3", tmp_path)
+    assert update_twice(folders, address, settings, prepare=assert_has_fp8, tp=2, quantization="fp8").fallbacks == {}
+
+
+def test_a_checkpoint_in_block_fp8(tmp_path, address):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3Config(vocab_size=67, num_hidden_layers=1, max_position_embeddings=64, **sizes)
+    plain = tmp_path / "plain"
+    transformers.Qwen3ForCausalLM(config).bfloat16().save_pretrained(plain)
+    tensors = load_file(plain / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale_inv"] = torch.ones([size // 128 for size in tensors[name].shape])
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    save_file(tensors, plain / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    folders = versions(plain, tmp_path, quantization_config=fp8)
+    assert update_twice(folders, address, prepare=assert_has_fp8, tp=2).fallbacks == {}
+
+
+def assert_has_fp8(worker):
+    assert torch.float8_e4m3fn in {parameter.dtype for parameter in worker.model_runner.get_model().parameters()}
 
 
 def gpt_oss():

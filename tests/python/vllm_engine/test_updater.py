@@ -1,0 +1,217 @@
+"""The Updater drives a real vllm.LLM and a real server, each with its engine core, scheduler and executor."""
+
+import vllm_ranks  # noqa: F401
+
+# isort: split
+import asyncio
+import contextlib
+import json
+import multiprocessing
+import os
+import time
+import urllib.request
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from vllm import LLM
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.api_server import entry
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+import reshard
+from checkpoints import MODELS, Files, variant, versions
+from jobs import Job, assert_same_bits, free_address, run
+from reshard.vllm import Updater, WorkerExtension
+from vllm_ranks import SMALL, drop_weights, fresh_load, tensors_of
+
+HERE = {"address": "127.0.0.1:0", "options": reshard.Options(timeout=60)}
+
+
+class Probe(WorkerExtension):
+    def holds(self, folder):
+        try:
+            assert_same_bits(tensors_of(self.model_runner.get_model()), tensors_of(fresh_load(self, folder)))
+        except AssertionError:
+            return [False]
+        return [True]
+
+
+@pytest.fixture(autouse=True)
+def sleep_drops_the_weights(monkeypatch):
+    """On CPU it does nothing. Waking spoils them too, as it would any that had been written too early."""
+
+    def sleep(worker, level):
+        worker.asleep = True
+        drop_weights(worker.model_runner.get_model())
+
+    def wake_up(worker, tags):
+        if (tags is None or "weights" in tags) and vars(worker).pop("asleep", False):
+            drop_weights(worker.model_runner.get_model())
+
+    monkeypatch.setattr(CPUWorker, "sleep", sleep)
+    monkeypatch.setattr(CPUWorker, "wake_up", wake_up)
+
+
+@contextlib.contextmanager
+def started(folder, **arguments):
+    llm = LLM(str(folder), use_tqdm_on_load=False, **SMALL | {"worker_extension_cls": f"{__name__}.Probe"} | arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def state_of(llm, folder):
+    """Its version, whether it serves, and whether every rank has the weights in `folder`."""
+    holds = all(answer for (answer,) in llm.collective_rpc("holds", args=(str(folder),)))
+    return llm.get_weight_version(), not llm.llm_engine.is_sleeping(), holds
+
+
+def test_an_llm(tmp_path):
+    folders = versions(MODELS / "qwen3_moe", tmp_path)
+    lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
+
+    def train(rank):
+        with started(folders[0], tensor_parallel_size=2) as llm, Updater(Files(folders), llm, check=True, **HERE) as updater:
+            spy = mock.Mock()
+            with contextlib.ExitStack() as stack:
+                for name in ("sleep", "collective_rpc", "reset_prefix_cache", "update_weight_version", "wake_up"):
+                    spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
+                report = updater.update(1)
+            steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
+            assert steps == ["connect", "sleep", "receive", "reset_prefix_cache", "update_weight_version", "wake_up", "close"]
+            assert (report.version, report.level, report.checked, report.fallbacks) == (1, 3, True, {})
+            assert state_of(llm, folders[1]) == ("1", True, True)
+
+            llm.sleep(level=2)
+            assert state_of(llm, folders[1]) == ("1", False, False)
+            unchecked = updater.update(2, resume=False)
+            assert not unchecked.checked and unchecked.bytes_sent < report.bytes_sent
+            assert state_of(llm, folders[2]) == ("2", False, True)
+            llm.wake_up()
+
+            # A refusal leaves the old weights whole, so the engine goes on.
+            with pytest.raises(reshard.InputError, match=r"loaded into model\.norm\.weight$"):
+                Updater(Files([lacking]), llm, **HERE).update(0)
+            assert state_of(llm, folders[2]) == ("2", True, True)
+
+            updater.close()
+            failing = mock.patch.object(llm, "reset_prefix_cache", return_value=False)
+            with failing, pytest.raises(reshard.SystemError, match=r"could not flush .* is left paused"):
+                updater.update(1)
+            assert state_of(llm, folders[1])[:2] == ("incomplete", False)
+            updater.update(0)
+            assert state_of(llm, folders[0]) == ("0", True, True)
+
+    run(Job(train, distributed=False))
+
+
+def test_two_engines_of_which_one_is_in_the_trainers_process(tmp_path):
+    folders = versions(MODELS / "qwen3", tmp_path)
+
+    def train(rank):
+        with started(folders[0]) as apart:
+            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            with started(folders[0]) as inside, Updater(Files(folders), [apart, inside], level=2, **HERE) as updater:
+                for version in (1, 2):
+                    assert updater.update(version).level == 2
+                    assert [state_of(llm, folders[version]) for llm in (apart, inside)] == [(str(version), True, True)] * 2
+
+    run(Job(train, distributed=False))
+
+
+def ask(url, route, body=None):
+    request = urllib.request.Request(f"{url}/{route}", None if body is None else json.dumps(body).encode())
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+        return json.load(response)
+
+
+@contextlib.contextmanager
+def served(folder, *flags):
+    def serve():
+        os.environ["VLLM_SERVER_DEV_MODE"] = "1"
+        small = [f"--{key}" if value is True else f"--{key}={value}" for key, value in SMALL.items()]
+        words = ["--model", str(folder), "--host", host, "--port", port, *small, *flags]
+        asyncio.run(entry.run_server(make_arg_parser(FlexibleArgumentParser()).parse_args(words)))
+
+    host, _, port = free_address().partition(":")
+    url, server = f"http://{host}:{port}", multiprocessing.get_context("fork").Process(target=serve)
+    server.start()
+    try:
+        deadline = time.monotonic() + 200
+        while True:
+            with contextlib.suppress(OSError):
+                ask(url, "is_paused")
+                break
+            assert server.is_alive() and time.monotonic() < deadline, "the server did not start"
+            time.sleep(0.1)
+        yield url
+    finally:
+        server.terminate()
+        server.join()
+
+
+def test_a_server_and_two_trainer_ranks(tmp_path):
+    folders = versions(MODELS / "deepseek_v3", tmp_path)
+    lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
+
+    def assert_state(version, serves, folder):
+        dist.barrier()
+        if dist.get_rank() == 0:
+            assert ask(url, "weight_info")["weight_version"] == version
+            assert ask(url, "is_sleeping")["is_sleeping"] != serves
+            assert ask(url, "collective_rpc", {"method": "holds", "args": [str(folder)]})["results"] == [[True]] * 2
+        dist.barrier()
+
+    def train(rank):
+        with Updater(Files(folders), url if rank == 0 else None, requests="keep", **HERE) as updater:
+            assert updater.update(1).version == 1
+            assert_state("1", True, folders[1])
+            if rank == 0:
+                ask(url, "sleep?level=2", {})
+            updater.update(2)
+            assert_state("2", True, folders[2])
+        with pytest.raises(reshard.InputError, match=r"loaded into model\.norm\.weight$"):
+            Updater(Files([lacking]), url, **HERE).update(0)
+        with pytest.raises(reshard.InputError, match="has no /get_world_size; start it with VLLM_SERVER_DEV_MODE=1"):
+            Updater(Files(folders), f"{url}/elsewhere", **HERE).update(0)
+        assert_state("2", True, folders[2])
+
+    flags = ["--tensor-parallel-size=2", f"--worker-extension-cls={__name__}.Probe", "--api-key=only-for-inference"]
+    with served(folders[0], *flags) as url:
+        run(Job(train, 2))
+
+
+def test_an_llm_without_the_extension(tmp_path):
+    def train(rank):
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        with started(MODELS / "qwen3", worker_extension_cls="") as llm:
+            with pytest.raises(reshard.SystemError, match=r"worker_extension_cls=\"reshard\.vllm\.WorkerExtension\""):
+                Updater(Files([MODELS / "qwen3"]), llm, **HERE).update(0)
+            assert not llm.llm_engine.is_sleeping()
+
+    run(Job(train, distributed=False))
+
+
+@pytest.mark.parametrize(
+    ("engines", "arguments", "message"),
+    [
+        (None, {}, "was given no engine"),
+        (object(), {}, "not a object"),
+        (["127.0.0.1:1", "127.0.0.1:1"], {}, "listed twice"),
+        ("http://user:secret@127.0.0.1:1", {}, "with no user, password or query"),
+        ("127.0.0.1:1", {"level": 1}, "not 1"),
+        ("127.0.0.1:1", {"requests": "drop"}, "abort, wait, keep"),
+    ],
+)
+def test_bad_arguments(engines, arguments, message):
+    with pytest.raises(reshard.InputError, match=message) as error:
+        Updater(Files([]), engines, **arguments)
+    assert "secret" not in str(error.value)
+
+
+def test_a_server_that_is_not_there():
+    with pytest.raises(reshard.PeerError, match="did not answer"):
+        Updater(Files([MODELS / "qwen3"]), free_address(), **HERE).update(0)
