@@ -38,6 +38,7 @@ class Plan:
     written: set[Weight] = field(default_factory=set)
     padding: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What the loader is known to leave out.
     unproved: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What it must be seen to write.
+    kept: dict[Weight, torch.Tensor] = field(default_factory=dict)  # Optional parameters, which sleep may drop.
     fallbacks: dict[str, str] = field(default_factory=dict)
 
 
@@ -102,6 +103,8 @@ class _Planner:
         for weight, contents in self._trace.contents.items():
             blocks, holes = contents.visible()
             if not blocks and (not holes or weight.is_buffer or self._engine.is_optional(weight.name)):
+                if holes and not weight.is_buffer and weight.memory is not None:
+                    self.plan.kept[weight] = (weight.memory if weight.form.is_meta else weight.form.data).clone()
                 continue
             self.plan.written.add(weight)
             doubt = contents.doubt

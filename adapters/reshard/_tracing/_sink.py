@@ -33,6 +33,8 @@ class EngineSink(Sink):
         return self._plan.fallbacks
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
+        if self._check and offer.only is not None:
+            raise InputError("the check needs an update of the whole model, not of only some tensors")
         layers = layers_of(self._engine)
         traced = trace(self._engine, layers, offer, tolerant=self._level == 2)
         self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)

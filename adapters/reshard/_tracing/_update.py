@@ -48,6 +48,8 @@ class Update:
             self._load(wholes)
 
     def commit(self) -> None:
+        if not self._started:
+            self._start()
         for layer in self._plan.layers:
             if layer in self._open or (layer.in_place and layer.repacked):
                 self._close(layer)
@@ -68,6 +70,8 @@ class Update:
     def _start(self) -> None:
         """The first group comes after all that is written in place."""
         self._started = True
+        for weight, values in self._plan.kept.items():
+            _memory_of(weight).copy_(values)
         self._awaited.update(layer for whole in self._plan.wholes.values() for layer in whole.layers)
         if self._check:
             self._digests |= {weight: _digest(_memory_of(weight)) for weight in self._plan.direct}

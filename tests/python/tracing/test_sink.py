@@ -264,18 +264,38 @@ def test_what_does_not_match_is_refused_before_any_write(level):
     assert "rejects up of shape [3, 3]" in refused(gate=(2, 3), up=(3, 3), norm=(3,))
 
 
+def test_a_subset_cannot_be_checked():
+    sink = EngineSink(Engine(Toy(by_name, a=(3,), b=(3,))), check=True)
+    with (
+        connected(sink, random_tensors(a=(3,), b=(3,)), only=["a"]) as sender,
+        pytest.raises(reshard.InputError, match="whole model"),
+    ):
+        sender.send(1)
+
+
+def test_a_missing_expert_is_not_taken_for_padding():
+    class Padding(Engine):
+        def is_padded(self, parameter):
+            return True
+
+    model = Toy(lambda model, name, tensor: model.w.weight[int(name[1]), :3].copy_(tensor), w=(3, 4, 2))
+    assert "part of w.weight[1]" in refusal(model, random_tensors(e0=(3, 2), e2=(3, 2)), Padding)
+
+
 def test_a_small_hole_that_holds_values_is_no_padding():
     model = Toy(lambda model, name, tensor: model.qkv.weight[:4].copy_(tensor), qkv=torch.ones(6))
     assert "loaded into qkv.weight[4:6]" in refusal(model, random_tensors(q=(4,)))
 
 
-def test_an_optional_parameter_is_left_alone():
+def test_an_optional_parameter_keeps_its_value_through_sleep():
     class Lenient(Engine):
         def is_optional(self, name):
             return name == "scale.weight"
 
     model, tensors = Toy(by_name, w=(3,), scale=torch.ones(1)), random_tensors(w=(3,))
     with connected(EngineSink(Lenient(model)), tensors) as sender:
+        sender.connect()
+        model.scale.weight.data.zero_()
         sender.send(1)
     assert model.scale.weight.item() == 1 and torch.equal(model.w.weight, tensors["w"])
 

@@ -74,14 +74,25 @@ def test_an_llm(tmp_path):
     lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
 
     def train(rank):
-        with started(folders[0], tensor_parallel_size=2) as llm, Updater(Files(folders), llm, check=True, **HERE) as updater:
+        with (
+            started(folders[0], tensor_parallel_size=2) as llm,
+            Updater(Files(folders), llm, check=True, **HERE) as updater,
+        ):
             spy = mock.Mock()
             with contextlib.ExitStack() as stack:
                 for name in ("sleep", "collective_rpc", "reset_prefix_cache", "update_weight_version", "wake_up"):
                     spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
                 report = updater.update(1)
             steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
-            assert steps == ["connect", "sleep", "receive", "reset_prefix_cache", "update_weight_version", "wake_up", "close"]
+            assert steps == [
+                "connect",
+                "sleep",
+                "receive",
+                "reset_prefix_cache",
+                "update_weight_version",
+                "wake_up",
+                "close",
+            ]
             assert (report.version, report.level, report.checked, report.fallbacks) == (1, 3, True, {})
             assert state_of(llm, folders[1]) == ("1", True, True)
 
@@ -117,7 +128,9 @@ def test_two_engines_of_which_one_is_in_the_trainers_process(tmp_path):
             with started(folders[0]) as inside, Updater(Files(folders), [apart, inside], level=2, **HERE) as updater:
                 for version in (1, 2):
                     assert updater.update(version).level == 2
-                    assert [state_of(llm, folders[version]) for llm in (apart, inside)] == [(str(version), True, True)] * 2
+                    assert [state_of(llm, folders[version]) for llm in (apart, inside)] == [
+                        (str(version), True, True)
+                    ] * 2
 
     run(Job(train, distributed=False))
 

@@ -4,6 +4,7 @@ import vllm_ranks  # noqa: F401
 
 # isort: split
 import pytest
+import tomllib
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -11,8 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 
 import reshard
-import reshard.vllm
-from checkpoints import FAMILIES, MODELS, Files, variant, versions
+from checkpoints import DATA, FAMILIES, MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
 from vllm_ranks import configure, drop_weights, fresh_load, tensors_of, workers
 
@@ -90,7 +90,7 @@ def test_what_cannot_be_traced_falls_back(tmp_path, address):
     assert report.fallbacks == {f"backbone.layers.{layer}.mixer.A_log": reason for layer in (0, 1)}
 
 
-@pytest.mark.parametrize("settings", [{"check": True}, {}], ids=["checked", "level 3"])
+@pytest.mark.parametrize("settings", [{}, {"level": 2}], ids=["level 3", "level 2"])
 def test_fp8_that_vllm_makes_while_loading(settings, tmp_path, address):
     folders = versions(MODELS / "qwen3", tmp_path)
     assert update_twice(folders, address, settings, prepare=assert_has_fp8, tp=2, quantization="fp8").fallbacks == {}
@@ -113,6 +113,22 @@ def test_a_checkpoint_in_block_fp8(tmp_path, address):
 
 def assert_has_fp8(worker):
     assert torch.float8_e4m3fn in {parameter.dtype for parameter in worker.model_runner.get_model().parameters()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "word"),
+    [({"enable_lora": True}, "LoRA"), ({"cpu_offload_gb": 1}, "offloading")],
+    ids=["LoRA", "offloading"],
+)
+def test_what_reshard_cannot_update_is_refused(arguments, word, address):
+    def engine(worker):
+        worker.vllm_config = config
+        with pytest.raises(reshard.InputError, match=word):
+            worker.reshard_receive(address, timeout=60)
+
+    # These need kernels to start, so only the config has them.
+    config = configure(MODELS / "qwen3", **arguments)
+    run(workers(configure(MODELS / "qwen3"), engine))
 
 
 def gpt_oss():
@@ -187,8 +203,16 @@ def test_from_fsdp_to_models_that_are_in_no_table(build, tmp_path, address):
     assert update_twice(folders, address, trainer=Job(train, 3), tp=2).fallbacks == {}
 
 
-def test_the_weight_transfer_backend(tmp_path, address):
-    reshard.vllm.register()
+def test_the_weight_transfer_backend(tmp_path, address, monkeypatch):
+    # vLLM finds it by the entry point that the wheel has.
+    project = tomllib.loads((DATA.parents[1] / "pyproject.toml").read_text())["project"]
+    info = tmp_path / "reshard-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: reshard\nVersion: 0\n")
+    entry = project["entry-points"]["vllm.general_plugins"]["reshard"]
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\nreshard = {entry}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("vllm.plugins.plugins_loaded", False)
     folders = versions(MODELS / "deepseek_v3", tmp_path)
 
     def engine(worker):

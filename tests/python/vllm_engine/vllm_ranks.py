@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 
 import no_gpu  # noqa: F401
 
@@ -19,10 +20,14 @@ from jobs import Job, free_address
 SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "kv_cache_memory_bytes": 1 << 22}
 EXTENSION = "reshard.vllm.WorkerExtension"
 
+# vLLM collects garbage around every load, which is slow with all that it has imported.
+os.register_at_fork(before=gc.freeze)
+gc.unfreeze = lambda: None
+
 
 def configure(folder, tp=1, pp=1, dp=1, ep=False, extension=EXTENSION, **arguments):
     """Call it before forking: it imports the model's class."""
-    config = EngineArgs(
+    return EngineArgs(
         str(folder),
         tensor_parallel_size=tp,
         pipeline_parallel_size=pp,
@@ -33,8 +38,6 @@ def configure(folder, tp=1, pp=1, dp=1, ep=False, extension=EXTENSION, **argumen
         use_tqdm_on_load=False,
         **SMALL | arguments,
     ).create_engine_config()
-    gc.freeze()  # vLLM collects garbage after every load, which is slow with all that it has imported.
-    return config
 
 
 def start_worker(config, rank, port):
