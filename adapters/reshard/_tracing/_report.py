@@ -1,5 +1,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from reshard._report import Report
 
@@ -15,5 +16,5 @@ class EngineReport(Report):
 
     @staticmethod
     def of(report: Report, *, level: int, checked: bool, fallbacks: Mapping[str, str] | None = None) -> "EngineReport":
-        fields = vars(report) | {"fallbacks": {**report.fallbacks, **(fallbacks or {})}}
+        fields: dict[str, Any] = vars(report) | {"fallbacks": {**report.fallbacks, **(fallbacks or {})}}
         return EngineReport(**fields, level=level, checked=checked)

@@ -62,7 +62,7 @@ class VllmModel(Engine):
 
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
         if isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod):
-            with torch.device(self._device):
+            with torch.device(self._device), self._as_at_start():
                 return {name: KVCacheScaleParameter() for name in _CACHE_SCALES}
         # vLLM records most parameters as they are built, for its own reloading.
         recorded = layerwise.LAYERWISE_INFO[module].restore_metadata[0] if module in layerwise.LAYERWISE_INFO else {}
