@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/files/safetensors_reader.h"
 #include "interface/geometry.h"
 #include "interface/json.h"
 #include "interface/layout_tables.h"
