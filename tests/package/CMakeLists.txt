@@ -9,3 +9,4 @@ set_tests_properties(package PROPERTIES
 file(GLOB examples ${PROJECT_SOURCE_DIR}/examples/*/main.cpp)
 add_library(examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(examples PRIVATE reshard::reshard $<TARGET_NAME_IF_EXISTS:reshard_mpi>)
+set_target_properties(examples PROPERTIES UNITY_BUILD OFF)

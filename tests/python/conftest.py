@@ -1,13 +1,16 @@
 import os
+import socket
 
 # Threads do not survive the forks that jobs.py makes.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
 import pytest
 
-from jobs import free_address
-
 
 @pytest.fixture
 def address():
-    return free_address()
+    """A socket that is bound but does not listen keeps the port from Gloo's listeners, yet lets a Sender have it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
