@@ -138,7 +138,7 @@ class Link:
         )
 
         def open_gloo() -> str:
-            store = dist.PrefixStore(str(roster.gloo_prefix), meeting.store)
+            store = dist.PrefixStore(str(roster.gloo_prefix), meeting.open_store())
             self._gloo = Gloo(store, meeting.process, len(roster.names), ip, self._patience())
             return ""
 

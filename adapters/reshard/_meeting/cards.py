@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,7 @@ class Meeting:
     process: int
     roster: Roster
     wires: list[Wire]  # The host has one to each guest.
-    store: dist.Store
+    open_store: Callable[[], dist.Store]
 
 
 def shared_options(cards: Sequence[Card]) -> dict[str, Any]:

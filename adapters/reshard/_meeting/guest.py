@@ -41,7 +41,7 @@ class Guest:
         except BaseException:
             connection.close()
             raise
-        return Meeting(answer["process"], Roster(**answer["roster"]), [wire], store)
+        return Meeting(answer["process"], Roster(**answer["roster"]), [wire], lambda: store)
 
     def close(self) -> None:
         pass

@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 
@@ -34,6 +35,8 @@ class Host:
             raise kind(f"trainer rank 0 cannot listen at {address}: {error.strerror}") from error
         ip, port = listener.getsockname()[:2]
         self.address = Address(address.host, port)
+        self._client = partial(dist.TCPStore, ip, port, None, False, timedelta(seconds=timeout), False)
+        # It listens until its last reference goes, so no other is made: a traceback would keep one.
         self._store = dist.TCPStore(
             ip, port, None, True, timedelta(seconds=timeout), False, master_listen_fd=listener.detach()
         )
@@ -54,7 +57,7 @@ class Host:
             for process, (wire, _) in enumerate(guests, 1):
                 lobby.see_out(wire)
                 wire.send({"process": process, "roster": fields})
-            return Meeting(0, roster, [wire for wire, _ in guests], self._store)
+            return Meeting(0, roster, [wire for wire, _ in guests], self._client)
 
     def close(self) -> None:
         for door in self._doors:

@@ -127,6 +127,23 @@ def test_ranks_with_clashing_arguments(engine, phrase, address):
     assert_all(run(trainer, failing_engine(address, **engine)), "InputError", phrase)
 
 
+def test_close_frees_the_address_even_while_an_exception_is_kept(address):
+    def trainer(rank):
+        kept = []
+        for _ in range(2):
+            source = mock.Mock(reshard.Source, describe=mock.Mock(side_effect=reshard.InputError("no")))
+            sender = reshard.Sender(source, address)
+            with (
+                sender,
+                reshard.Receiver(Columns(), address),
+                pytest.raises(reshard.InputError, match=r"^no$") as caught,
+            ):
+                sender.connect()
+            kept.append(caught.value)
+
+    run(Job(trainer))
+
+
 def test_a_stranger_at_the_door_changes_nothing(address):
     def both(rank):
         sender = reshard.Sender(Rows(), address)
