@@ -99,6 +99,7 @@ class Fleet:
                 replica.wake_the_rest()
             replica.flush()
             replica.set_version(version)
+            replica.intact = True
 
         def recover(replica: Replica) -> str:
             """Returns what the user must know of the state that the replica is left in."""

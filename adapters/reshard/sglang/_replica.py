@@ -24,7 +24,7 @@ class Replica:
     def __init__(self, engine: object, options: Options | None = None) -> None:
         self._client = client_of(engine)
         self.options = options or Options()
-        self.intact = True  # False from the first write until the cache has been flushed.
+        self.intact = True  # False from the first write until the update is complete.
         self._version: str | None = None  # As we last set it.
         self._half_awake = False
         self._survey()
@@ -110,6 +110,7 @@ class Replica:
             raise
         self.end()
         self.flush()
+        self.intact = True
 
     def begin(self) -> None:
         try:
@@ -130,7 +131,6 @@ class Replica:
 
     def flush(self) -> None:
         self._call("flush_cache")
-        self.intact = True
 
     def load(self, tensors: Group | Sequence[tuple[str, torch.Tensor]]) -> None:
         payloads = self.bucket.payloads(tensors if isinstance(tensors, Group) else self.bucket.pack(tensors))

@@ -46,7 +46,7 @@ def versions(name, out, count=3, **changes):
     def random():
         return {key: torch.randn(t.shape, generator=generator).div(4).to(t.dtype) for key, t in tensors.items()}
 
-    return [write(out / f"{name}-{version}", config | changes, random()) for version in range(count)]
+    return [write(out / f"version{version}", config | changes, random()) for version in range(count)]
 
 
 class Trainer(reshard.Source):
