@@ -110,7 +110,8 @@ class _Run:
             what = "the trainer's tensors"
             if len(names) == 1:
                 what = f"{names[0]} of shape {list(self._offer.tensors[self._names[names[0]]].shape)}"
-            raise InputError(f"the engine's loader rejects {what}: {type(error).__name__}: {error}") from error
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            raise InputError(f"the engine's loader rejects {what}: {kind}{error}") from error
         self._recorder.distrust(names, reason)
         self._unseen += names
 

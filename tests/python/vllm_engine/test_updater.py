@@ -228,3 +228,21 @@ def test_bad_arguments(engines, arguments, message):
 def test_a_server_that_is_not_there():
     with pytest.raises(reshard.PeerError, match="did not answer"):
         Updater(Files([MODELS / "qwen3"]), free_address(), **HERE).update(0)
+
+
+def test_a_data_parallel_server_of_a_dense_model(tmp_path, monkeypatch):
+    """Its workers do not know of each other."""
+    # On CPU, vLLM wants a NUMA node for each.
+    monkeypatch.setattr("vllm.v1.worker.cpu_worker.get_worker_memory_nodes", lambda assigned: [0])
+    folders = versions(MODELS / "qwen3", tmp_path)
+
+    def train(rank):
+        with Updater(Files(folders), url, **HERE) as updater:
+            return updater.update(1)
+
+    with served(folders[0], "--data-parallel-size=2", f"--worker-extension-cls={__name__}.Probe") as url:
+        ((report,),) = run(Job(train, distributed=False))
+        assert ask(url, "weight_info")["weight_version"] == "1"
+        # Only the first engine's answer comes back, but an update commits on all or on none.
+        assert ask(url, "collective_rpc", {"method": "holds", "args": [str(folders[1])]})["results"] == [[True]]
+    assert report.version == 1
