@@ -1,0 +1,97 @@
+"""The trainer's side: verl's training engine, and the one Sender that reads it."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from verl.utils.device import get_torch_device
+from verl.workers.engine_workers import TrainingWorker
+
+from reshard import Options, Sender
+from reshard._meeting.address import Address
+from reshard._trainers import config_text
+from reshard.verl._exported import ExportedSource
+
+Named = tuple[str, torch.Tensor]
+Export = Callable[[], tuple[Iterator[Named], Any]]
+
+
+def address_on_rank_zero(port: int) -> str:
+    return str(Address(os.environ["MASTER_ADDR"].strip("[]"), port))
+
+
+class Actor:
+    """One rank of the policy that is trained."""
+
+    current: ClassVar["Actor | None"] = None  # verl tells a checkpoint engine nothing of the worker that owns it.
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        model = engine.model_config
+        has_lora = bool(model.lora_rank > 0 or model.lora.get("rank", 0) > 0)
+        self.serves_adapters = has_lora and not model.lora.get("merge", False)
+        self.why_exported = "LoRA must be merged" if has_lora else _obstacle_to_shards(engine)
+        self._exported = ExportedSource(
+            dist.get_rank(), dist.get_world_size(), tied_head=getattr(model.hf_config, "tie_word_embeddings", False)
+        )
+
+    def sender(self, address: str, replicas: int, options: Options) -> Sender:
+        """Collective."""
+        model = self._exported if self.why_exported else self._engine.module
+        return Sender(model, address, replicas=replicas, config=self._engine.model_config.hf_config, options=options)
+
+    def settle(self, exported: Iterator[Named]) -> None:
+        """Collective, before each `send`."""
+        if self.why_exported:
+            self._exported.refill(exported)
+        get_torch_device().synchronize()  # verl does not wait for its copies to the host.
+
+
+def _obstacle_to_shards(engine: Any) -> str | None:
+    settings = engine.engine_config
+    if settings.strategy not in ("fsdp", "fsdp2", "megatron"):
+        return f"the strategy is {settings.strategy}"
+    if getattr(settings.qat, "enable", False):
+        return "quantization-aware training sends quantized weights"
+    if settings.strategy == "megatron":
+        from reshard._megatron import has_family
+
+        config = engine.model_config.hf_config
+        if settings.use_megatron_fsdp:
+            return "the model is sharded by Megatron-FSDP"
+        if not has_family(config_text(config) or ""):
+            return f"{config.model_type} is not in reshard's table of Megatron's names"
+    return None
+
+
+class Weights(Iterator[Named]):
+    """In the place of verl's generator of whole tensors. Unless it is iterated, nothing is loaded or gathered."""
+
+    def __init__(self, actor: Actor, export: Export) -> None:
+        self.actor = actor
+        self.why_exported = actor.why_exported
+        self._export = export
+        self._tensors: Iterator[Named] | None = None
+
+    def __next__(self) -> Named:
+        if self._tensors is None:
+            self._tensors = iter(self._export()[0])
+        return next(self._tensors)
+
+
+class ActorWorker(TrainingWorker):  # type: ignore[misc, unused-ignore]
+    """verl passes on only what `get_per_tensor_param` returns, so that is made to lead to the shards."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        actor = Actor.current = Actor(self.engine)
+        export = self.engine.get_per_tensor_param
+
+        def get_per_tensor_param(*args: Any, **kwargs: Any) -> tuple[Weights, None]:
+            return Weights(actor, partial(export, *args, **kwargs)), None
+
+        if not actor.serves_adapters:
+            self.engine.get_per_tensor_param = get_per_tensor_param

@@ -1,0 +1,78 @@
+"""verl's adapter for SGLang, with our way of writing the weights."""
+
+import asyncio
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
+
+from reshard import Receiver, Sender
+from reshard._meeting.address import Address
+from reshard.sglang import Server
+from reshard.sglang._checkpoint import Checkpoint
+from reshard.sglang._flat import FlatSink
+from reshard.sglang._groups import groups
+from reshard.sglang._replica import Replica
+from reshard.verl._actor import Named
+from reshard.verl._rollout import Rollout, send
+from reshard.verl._route import Route
+
+
+class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
+    _replica: Replica | None = None  # On a replica's first rank.
+    _flat: tuple[Route, Receiver] | None = None
+
+    async def _obstacle(self) -> tuple[int, str]:
+        await self._init_server_adapter()
+        if self._engine is not None and self._replica is None:
+            host, port = await self.server_actor.get_server_address.remote()
+            keys = {name: self._launch.get(name) for name in ("api_key", "admin_api_key")}
+            self._replica = Replica(Server(f"http://{Address(host, port)}", **keys), self._settings.options)
+        why = self._replica and self._replica.why_no_shards()
+        return (2, why) if why else (3, "")
+
+    async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
+        if self._replica is None:
+            for _ in weights:  # The first rank needs this one in its gathers.
+                pass
+            return
+        names: set[str] = set()
+        with self._replica.writing():
+            for group in groups(weights, self.config.checkpoint_engine.update_weights_bucket_megabytes << 20):
+                self._checkpoint.check(group)
+                self._replica.load(group)
+                names.update(name for name, _ in group)
+            self._checkpoint.check_complete(names)
+        await self._set_version(global_steps)
+
+    async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:
+        replica = self._replica
+        if replica is None:
+            await send(sender, global_steps)
+            return
+        with replica.writing():
+            if level == 3:
+                call = asyncio.to_thread(replica.receive_shards, route.address, index=route.replica, check=route.check)
+                await send(sender, global_steps, call)
+            else:
+                receiver = self._flat_receiver(replica, route)
+                await send(sender, global_steps)  # A sender in this thread drives the receiver's sink.
+                receiver.receive()
+        await self._set_version(global_steps)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.model_config.local_path)
+
+    def _flat_receiver(self, replica: Replica, route: Route) -> Receiver:
+        if self._flat is None or self._flat[0] != route:
+            if self._flat is not None:
+                self._flat[1].close()
+            sink = FlatSink(replica, self._checkpoint)
+            self._flat = route, Receiver(sink, route.address, replica=route.replica, options=self._settings.options)
+        return self._flat[1]
+
+    async def _set_version(self, global_steps: int | None) -> None:
+        if global_steps is not None:
+            await self.server_actor.set_global_steps.remote(global_steps)

@@ -1,0 +1,160 @@
+"""The real engines, behind stand-ins for verl's server actors, whose own code starts them on GPUs.
+
+An engine gets the launch arguments that verl's configuration holds. Each notes what is asked of it, in order.
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import verl_host  # noqa: F401
+
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("sglang_engine", "vllm_engine")]
+
+import cpu_sglang
+import vllm_ranks
+
+# isort: split
+import verl_on_sglang  # noqa: F401
+
+# isort: split
+import verl.workers.rollout.vllm_rollout.utils  # noqa: F401
+from omegaconf import OmegaConf
+
+import actors
+from jobs import free_address
+
+
+class Server:
+    """What the server actors of both engines have."""
+
+    def __init__(self, log):
+        self._log = log
+
+    def note(self, event):
+        with self._log.open("a") as file:
+            print(event, file=file)
+
+    def set_global_steps(self, global_steps):
+        self.note(f"step={global_steps}")
+
+    def abort_all_requests(self):
+        self.note("abort")
+
+    def release_kv_cache(self):
+        self.note("release_kv_cache")
+
+    def resume_kv_cache(self):
+        self.note("resume_kv_cache")
+
+    def resume_generation(self):
+        self.note("resume_generation")
+
+
+class SglangServer(Server):
+    def __init__(self, running):
+        super().__init__(running.log)
+        self._port = int(running.url.rpartition(":")[2])
+
+    def get_server_address(self):
+        return "127.0.0.1", self._port
+
+
+class VllmServer(Server):
+    def __init__(self, log, workers):
+        super().__init__(log)
+        self._workers = workers
+
+    async def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        self.note(f"{method}:{kwargs['level']}" if "level" in kwargs else method)
+        await asyncio.gather(*(worker.apply(in_thread, method, *args, **kwargs) for worker in self._workers))
+
+    def wake_up(self, tags):
+        self.note(f"wake:{','.join(tags)}")
+
+    def clear_kv_cache(self):
+        self.note("flush")
+
+
+async def in_thread(worker, method, /, *args, **kwargs):
+    """A vLLM worker has no event loop."""
+    return await asyncio.to_thread(getattr(worker, method), *args, **kwargs)
+
+
+class Replica:
+    """What verl's checkpoint manager sees of one. `workers` are its helpers, if it is standalone."""
+
+    workers = ()
+
+    def __getattr__(self, method):
+        return lambda **_: getattr(self.server, method).remote()
+
+    def events(self):
+        """Since the last call."""
+        events = self.log.read_text().split()
+        self.log.write_text("")
+        return events
+
+
+class SglangReplica(Replica):
+    def __init__(self, cluster, index, folder, rollout, **arguments):
+        arguments |= dict(
+            OmegaConf.to_container(rollout.engine_kwargs.sglang), tp_size=rollout.tensor_model_parallel_size
+        )
+        self.running = cluster.enter_context(cpu_sglang.server(folder, load_format=rollout.load_format, **arguments))
+        self.log = self.running.log
+        self.server = cluster.start(f"sglang_server_{index}_0", lambda: SglangServer(self.running))
+        self.events()
+
+    def sleep(self):
+        self.running.http("release_memory_occupation", {"tags": ["kv_cache", "weights"]})
+
+    def tensors(self):
+        return self.running.tensors()
+
+    def fresh_load(self, folder):
+        return self.running.fresh_load(folder)
+
+
+class VllmReplica(Replica):
+    def __init__(self, cluster, index, folder, rollout):
+        arguments = dict(rollout.engine_kwargs.vllm, tp=rollout.tensor_model_parallel_size)
+        verls = "verl.workers.rollout.vllm_rollout.utils.vLLMColocateWorkerExtension"
+        extension = arguments.pop("worker_extension_cls", verls)
+        config = vllm_ranks.configure(folder, extension=extension, load_format=rollout.load_format, **arguments)
+        port = int(free_address().rpartition(":")[2])
+        self._ranks = actors.WorkerGroup(
+            [
+                cluster.start(
+                    f"vllm_worker_{index}_{rank}",
+                    lambda rank=rank: vllm_ranks.start_worker(config, rank, port),
+                    VERL_REPLICA_RANK=index,
+                    VERL_RAY_JOB_ID=cluster.job_id(),
+                )
+                for rank in range(arguments["tp"])
+            ]
+        )
+        self.log = folder.parent / f"vllm-{index}.log"
+        self.log.touch()
+        self.server = cluster.start(f"vllm_server_{index}_0", lambda: VllmServer(self.log, self._ranks.workers))
+
+    def sleep(self):
+        self._ranks.apply(drop_weights)
+
+    def tensors(self):
+        return self._ranks.apply(served)
+
+    def fresh_load(self, folder):
+        return self._ranks.apply(loaded, folder)
+
+
+def drop_weights(worker):
+    vllm_ranks.drop_weights(worker.get_model())
+
+
+def served(worker):
+    return vllm_ranks.tensors_of(worker.get_model())
+
+
+def loaded(worker, folder):
+    return vllm_ranks.tensors_of(vllm_ranks.fresh_load(worker, folder))

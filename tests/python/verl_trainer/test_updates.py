@@ -1,0 +1,113 @@
+"""After each of two updates, every engine rank equals a fresh load of what verl itself gathers."""
+
+import pytest
+
+from verl_jobs import (
+    FSDP1,
+    FSDP2,
+    MEGATRON,
+    PLUG_IN,
+    SGLANG,
+    STANDALONE,
+    STOCK_SGLANG,
+    STOCK_VLLM,
+    VLLM,
+    job,
+    make_model,
+    setting,
+)
+
+TIED = dict(family="qwen2", tie_word_embeddings=True)
+EXPERTS = dict(family="qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64, head_dim=32)
+NOT_IN_OUR_TABLE = dict(family="granite", tie_word_embeddings=True)
+# In fp32, the embedding and the head have 0.73 MiB each, and the layers between them 0.27 MiB.
+TWO_GROUPS = dict(family="qwen2", vocab_size=3000, tie_word_embeddings=False)
+ONE_MIB = "rollout.checkpoint_engine.update_weights_bucket_megabytes=1"
+TP2 = "actor.megatron.tensor_model_parallel_size=2"
+PP2 = "actor.megatron.pipeline_model_parallel_size=2"
+MERGED_LORA = ["model.lora_rank=4", "model.lora.merge=true"]
+
+
+def sglang_calls(count):
+    return ["begin_weight_update", *["update_weights_from_tensor"] * count, "end_weight_update", "flush_cache"]
+
+
+def vllm_calls(method):
+    return [method, "flush"]
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "tp", "calls", "exported"),
+    [
+        pytest.param(
+            EXPERTS,
+            [*FSDP2, *VLLM, setting("check", True)],
+            2,
+            vllm_calls("reshard_receive:3"),
+            False,
+            id="fsdp2-vllm-3",
+        ),
+        pytest.param(
+            TIED, [*FSDP1, *SGLANG, setting("check", True)], 1, sglang_calls(1), False, id="fsdp1-two-sglangs-3"
+        ),
+        pytest.param(TIED, [*MEGATRON, TP2, *SGLANG], 2, sglang_calls(1), False, id="megatron-sglang-3"),
+        pytest.param(TWO_GROUPS, [*FSDP2, *STOCK_SGLANG, ONE_MIB], 2, sglang_calls(2), False, id="fsdp2-sglang-2"),
+        pytest.param(
+            NOT_IN_OUR_TABLE, [*MEGATRON, PP2, *VLLM], 2, vllm_calls("reshard_receive:2"), True, id="exporter-vllm-2"
+        ),
+        pytest.param(
+            TWO_GROUPS, [*FSDP1, *SGLANG, ONE_MIB, setting("level", 1)], 2, sglang_calls(2), True, id="fsdp1-sglang-1"
+        ),
+    ],
+)
+def test_colocated(tmp_path, model, overrides, tp, calls, exported):
+    is_vllm = "flush" in calls
+    weights, kv_cache = ("wake:weights", "wake:kv_cache") if is_vllm else ["resume_memory_occupation"] * 2
+    with job(make_model(tmp_path / "model", **model), *PLUG_IN, *overrides, tp=tp, replicas=2 // tp) as run:
+        for step in (1, 2):
+            run.update()
+            assert run.exported() == exported
+            for replica in run.manager.replicas:
+                assert replica.events() == [weights, *calls, f"step={step}", kv_cache]
+            run.assert_engines_hold_the_weights()
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "calls", "exported"),
+    [
+        pytest.param(EXPERTS, [*FSDP2, *SGLANG], sglang_calls(1), False, id="fsdp2-sglang-3"),
+        pytest.param(TIED, [*FSDP2, *MERGED_LORA, *SGLANG], sglang_calls(1), True, id="merged-lora-sglang-2"),
+        pytest.param(
+            TIED, [*MEGATRON, PP2, *STOCK_VLLM], vllm_calls("update_weights_from_ipc"), False, id="megatron-vllm-1"
+        ),
+    ],
+)
+def test_standalone(tmp_path, model, overrides, calls, exported):
+    with job(make_model(tmp_path / "model", **model), *PLUG_IN, *STANDALONE, *overrides) as run:
+        for step in (1, 2):
+            metrics = run.update()
+            assert metrics["reshard/rank0_bytes_sent"] > 0
+            assert (metrics["reshard/connect_seconds"] > 0) == (step == 1)
+            assert run.exported() == exported
+            order = ["abort", "release_kv_cache", *calls, f"step={step}", "resume_kv_cache", "resume_generation"]
+            assert run.manager.replicas[0].events() == order
+            run.assert_engines_hold_the_weights()
+
+
+def test_replicas_come_and_go(tmp_path):
+    folder = make_model(tmp_path / "model", **TIED)
+    with job(folder, *PLUG_IN, *STANDALONE, *FSDP1, *VLLM, setting("check", True), tp=1) as run:
+
+        def connects():
+            metrics = run.update()
+            run.assert_engines_hold_the_weights()
+            return metrics["reshard/connect_seconds"] > 0
+
+        assert [connects(), connects(), connects()] == [True, True, False]  # The first connection is for the check.
+        first, second = run.manager.replicas[0], run.add_replica()
+        assert connects()
+        run.manager.remove_replicas([second])
+        assert connects()
+        run.manager.remove_replicas([first])
+        run.manager.add_replicas([second])
+        assert [connects(), connects()] == [True, False]
