@@ -1,8 +1,9 @@
 import json
+import socket
 from typing import Any
 
 from reshard._errors import InputError
-from reshard.vllm._failure import as_text
+from reshard._trainer_ranks import Failure
 from reshard.vllm._rank import Rank, Settings
 
 
@@ -44,8 +45,9 @@ class WorkerExtension:
             else:
                 self.reshard_close()
         except Exception as error:
-            failure = as_text(error)
-        return {"failure": failure, "intact": self._reshard_rank is None or self._reshard_rank.sink.intact}
+            failure = list(Failure.of(error))
+        intact = self._reshard_rank is None or self._reshard_rank.sink.intact
+        return {"failure": failure, "intact": intact, "host": socket.gethostname()}
 
     def _reshard_connect(self: Any, settings: Settings) -> None:
         self.reshard_close()

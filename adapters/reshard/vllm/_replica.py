@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import socket
 from dataclasses import asdict, replace
+from typing import Any
 
 from reshard._errors import InputError, PeerError, SystemError
+from reshard._trainer_ranks import Failure
 from reshard.vllm._controls import Controls
-from reshard.vllm._failure import from_text
 from reshard.vllm._rank import Settings
 
 INCOMPLETE = "incomplete"
@@ -18,15 +20,20 @@ class Replica:
         self._paused = False  # By us, and not handed back since.
         self._fit_to_serve = True
 
-    def connect(self, settings: Settings) -> None:
-        settings = replace(settings, world_size=self._controls.world_size())
+    def is_local(self) -> bool:
+        """Whether all its workers are known to be on this host."""
+        size = self._controls.world_size()
         try:
-            self._step("connect", json.dumps(asdict(settings)))
+            replies = self._step("close")
         except (InputError, PeerError):
             raise
         except Exception as error:
             hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
             raise SystemError(f"{self._controls} cannot connect: {error}; {hint}") from error
+        return [reply["host"] for reply in replies] == [socket.gethostname()] * size
+
+    def connect(self, settings: Settings) -> None:
+        self._step("connect", json.dumps(asdict(replace(settings, world_size=self._controls.world_size()))))
 
     def pause(self, mode: str) -> None:
         # Waking resumes an engine that is merely paused. So it comes first, and not while we hold the engine.
@@ -41,7 +48,7 @@ class Replica:
         replies = self._controls.call_workers("reshard_step", "receive")
         if failure := next(filter(None, (reply["failure"] for reply in replies)), None):
             self._fit_to_serve = was_fit and all(reply["intact"] for reply in replies)
-            raise from_text(failure)
+            raise Failure(*failure).error()
         if not self._controls.flush():
             raise SystemError(f"{self._controls} could not flush its prefix cache, which is of the old weights")
         self._controls.set_version(str(version))
@@ -49,6 +56,11 @@ class Replica:
         if resume:
             self._controls.resume()
         self._paused = False
+
+    def wake_up(self) -> None:
+        if not self._fit_to_serve:
+            raise InputError("an engine whose last update failed must not serve")
+        self._controls.resume()
 
     def recover(self) -> str:
         """After a failure, resumes the engine if its old weights are whole. Returns what the user must know."""
@@ -66,7 +78,9 @@ class Replica:
         with contextlib.suppress(Exception):  # An engine that is gone holds nothing.
             self._step("close")
 
-    def _step(self, *args: str) -> None:
-        for reply in self._controls.call_workers("reshard_step", *args):
+    def _step(self, *args: str) -> list[Any]:
+        replies = self._controls.call_workers("reshard_step", *args)
+        for reply in replies:
             if reply["failure"]:
-                raise from_text(reply["failure"])
+                raise Failure(*reply["failure"]).error()
+        return replies

@@ -1,5 +1,3 @@
-import os
-import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -10,11 +8,10 @@ from reshard._options import Options
 from reshard._patience import in_background
 from reshard._sender import Sender
 from reshard._tracing import EngineReport
+from reshard._trainer_ranks import Failure, default_address, own_rank, together
 from reshard.vllm._controls import Local, Remote
-from reshard.vllm._failure import as_text, from_text
 from reshard.vllm._rank import Settings
 from reshard.vllm._replica import Replica
-from reshard.vllm._verdicts import on_first_rank
 
 Requests = Literal["abort", "wait", "keep"]
 
@@ -48,13 +45,15 @@ class Updater:
         self._level, self._unchecked, self._requests = level, check and level == 3, requests
         self._replicas: list[Replica] = []
         self._sender: Sender | None = None
-        self._count, self._address = self._on_first_rank(lambda: (self._adopt(engines), address or _free_address()))
+        self._address = address
+        self._patience = 3 * self._options.timeout  # Rank 0 may spend the timeout on a call, and again on recovering.
+        self._count = self._on_first_rank(lambda: self._adopt(engines))
 
     def update(self, version: int, *, resume: bool = True) -> EngineReport:
         """Pauses the engines and wakes their weights, writes, flushes their caches, sets `version`, and resumes.
 
-        Without `resume` they stay paused, with their KV caches asleep if they were. An error is raised on every rank,
-        and names any engine that is left paused.
+        Without `resume` they stay paused, and their KV caches asleep, until `wake_up`. An error is raised on every
+        rank, and names any engine that is left paused.
         """
         if isinstance(version, bool) or not isinstance(version, int):
             raise InputError(f"the version must be a whole number, not {version!r}")
@@ -67,6 +66,10 @@ class Updater:
             self._unchecked = False
             self.close()
         return report
+
+    def wake_up(self) -> None:
+        """Follows an update that did not resume, once the trainer has made room for the KV caches."""
+        self._agree(self._start(Replica.wake_up))
 
     def close(self) -> None:
         """Frees the connection. A later update connects anew."""
@@ -93,8 +96,10 @@ class Updater:
 
     def _update(self, version: int, resume: bool) -> EngineReport:
         if self._sender is None:
+            is_local = self._on_first_rank(lambda: all([replica.is_local() for replica in self._replicas]))
+            address = self._address or default_address(is_local, self._patience)
             self._sender = Sender(
-                self._model, self._address, replicas=self._count, config=self._config, options=self._options
+                self._model, address, replicas=self._count, config=self._config, options=self._options
             )
             self._agree(self._start(partial(self._connect, self._sender.address)))
         self._agree(self._start(lambda replica: replica.pause(self._requests)))
@@ -122,15 +127,9 @@ class Updater:
         def conclude() -> None:
             wait(work)
             if cause := error or next(filter(None, (future.exception() for future in work)), None):
-                raise from_text(as_text(cause) + "".join(replica.recover() for replica in self._replicas)) from cause
+                raise Failure.of(cause).error("".join(replica.recover() for replica in self._replicas)) from cause
 
         self._on_first_rank(conclude)
 
     def _on_first_rank(self, work: Callable[[], Any]) -> Any:
-        # Rank 0 may itself spend the timeout on a call, and again on recovering.
-        return on_first_rank(work, 3 * self._options.timeout)
-
-
-def _free_address() -> str:
-    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
-    return f"[{host}]:0" if ":" in host else f"{host}:0"
+        return together(lambda: work() if own_rank() == 0 else None, self._patience)[0]

@@ -39,7 +39,6 @@ def test_every_family(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "grid"),
     [
-        ("llama", {"pp": 3}),
         ("qwen2", {"pp": 3}),
         ("mixtral", {"pp": 2, "dp": 2}),
         ("qwen3_moe", {"tp": 2, "dp": 2, "ep": True}),

@@ -26,7 +26,7 @@ from jobs import Job, assert_same_bits, free_address, run
 from reshard.vllm import Updater, WorkerExtension
 from vllm_ranks import SMALL, drop_weights, fresh_load, tensors_of
 
-HERE = {"address": "127.0.0.1:0", "options": reshard.Options(timeout=60)}
+HERE = {"options": reshard.Options(timeout=60)}
 
 
 class Probe(WorkerExtension):
@@ -85,6 +85,7 @@ def test_an_llm(tmp_path):
                 report = updater.update(1)
             steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
             assert steps == [
+                "close",
                 "connect",
                 "sleep",
                 "receive",
@@ -101,7 +102,7 @@ def test_an_llm(tmp_path):
             unchecked = updater.update(2, resume=False)
             assert not unchecked.checked and unchecked.bytes_sent < report.bytes_sent
             assert state_of(llm, folders[2]) == ("2", False, True)
-            llm.wake_up()
+            updater.wake_up()
 
             # A refusal leaves the old weights whole, so the engine goes on.
             with pytest.raises(reshard.InputError, match=r"loaded into model\.norm\.weight$"):
@@ -113,6 +114,8 @@ def test_an_llm(tmp_path):
             with failing, pytest.raises(reshard.SystemError, match=r"could not flush .* is left paused"):
                 updater.update(1)
             assert state_of(llm, folders[1])[:2] == ("incomplete", False)
+            with pytest.raises(reshard.InputError, match="must not serve"):
+                updater.wake_up()
             updater.update(0)
             assert state_of(llm, folders[0]) == ("0", True, True)
 
@@ -237,7 +240,7 @@ def test_a_data_parallel_server_of_a_dense_model(tmp_path, monkeypatch):
     folders = versions(MODELS / "qwen3", tmp_path)
 
     def train(rank):
-        with Updater(Files(folders), url, **HERE) as updater:
+        with Updater(Files(folders), url, address="127.0.0.1:0", **HERE) as updater:
             return updater.update(1)
 
     with served(folders[0], "--data-parallel-size=2", f"--worker-extension-cls={__name__}.Probe") as url:

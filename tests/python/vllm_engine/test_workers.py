@@ -60,8 +60,8 @@ def test_every_family(family, tmp_path, address):
     [
         ("qwen3_moe", {"tp": 4, "ep": True}),
         ("deepseek_v3", {"tp": 2, "dp": 2, "ep": True}),
-        ("mixtral", {"pp": 2, "load_format": "dummy"}),
-        ("qwen2", {"tp": 2, "pp": 2}),
+        ("mixtral", {"tp": 2, "pp": 2, "load_format": "dummy"}),
+        ("qwen2", {"pp": 2}),
     ],
     ids=[
         "uneven experts, repeated KV heads",
@@ -75,7 +75,7 @@ def test_other_parallelism(family, arguments, tmp_path, address):
 
 
 @pytest.mark.parametrize("settings", [{"level": 2}, {"check": True}], ids=["level 2", "checked"])
-@pytest.mark.parametrize(("family", "arguments"), [("deepseek_v3", {"tp": 2, "ep": True}), ("qwen2", {"pp": 2})])
+@pytest.mark.parametrize(("family", "arguments"), [("deepseek_v3", {"tp": 2, "ep": True}), ("mixtral", {"pp": 2})])
 def test_through_the_loader(family, arguments, settings, tmp_path, address):
     update_twice(versions(MODELS / family, tmp_path), address, settings, **arguments)
 

@@ -1,0 +1,104 @@
+"""What the trainer's ranks settle among themselves when they drive an engine."""
+
+import itertools
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from reshard._errors import Error, InputError, PeerError, SystemError
+
+_KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
+_calls = itertools.count()
+
+
+class Failure(NamedTuple):
+    """An exception as plain data, to be raised again in another process. `Failure(*pair)` takes it back from JSON."""
+
+    kind: str
+    message: str
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        for name, kind in _KINDS.items():
+            if isinstance(error, kind):
+                return Failure(name, str(error))
+        return Failure("SystemError", f"{type(error).__name__}: {error}")
+
+    def error(self, remark: str = "") -> Error:
+        return _KINDS.get(self.kind, SystemError)(self.message + remark)
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def together(work: Callable[[], object], timeout: float) -> list[Any]:
+    """Runs `work` on every rank. Returns all their results as JSON gives them back, or raises the first failure on all.
+
+    It goes through the job's store, so it needs no device and leaves the order of collectives alone. `timeout` is how
+    long a rank that has finished waits for the others.
+    """
+    cause = None
+    try:
+        text = json.dumps([work(), None])
+    except Exception as error:
+        text, cause = json.dumps([None, Failure.of(error)]), error
+    outcomes = json.loads(_gather(text, timeout))
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure:
+            raise Failure(*failure).error() from (cause if rank == own_rank() else None)
+    return [result for result, _ in outcomes]
+
+
+def default_address(engines_are_local: bool, timeout: float) -> str:
+    """A free port of rank 0, which other hosts can reach only if they need to. Every rank calls it.
+
+    A rank says whether the engines that it drives, if any, are wholly on its own host.
+    """
+    answers = together(lambda: (socket.gethostname(), os.environ.get("MASTER_ADDR"), engines_are_local), timeout)
+    name, master, _ = answers[0]
+    if all(host == name and is_local for host, _, is_local in answers):
+        return "127.0.0.1:0"
+    host = name if master in (None, "", "localhost", "127.0.0.1", "::1") else master
+    return f"[{host}]:0" if ":" in host else f"{host}:0"
+
+
+def _gather(text: str, timeout: float) -> str:
+    """Joins every rank's JSON into a list."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return f"[{text}]"
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    key = f"reshard/together/{next(_calls)}"
+    others = range(1, dist.get_world_size())
+    try:
+        if rank != 0:
+            store.set(f"{key}/{rank}", text)
+            _wait(store, key, [0], timeout)
+            joined = store.get(f"{key}/0").decode()
+            store.set(f"{key}/read/{rank}", "")
+            return str(joined)
+        _wait(store, key, others, timeout)
+        joined = f"[{','.join([text, *(store.get(f'{key}/{other}').decode() for other in others)])}]"
+        store.set(f"{key}/0", joined)
+        # The store may end with this process, and must not grow with every update.
+        _wait(store, f"{key}/read", others, timeout)
+        for name in ("0", *map(str, others), *(f"read/{other}" for other in others)):
+            store.delete_key(f"{key}/{name}")
+        return joined
+    except dist.DistError as error:
+        raise PeerError(f"the trainer's store is gone: {error}") from error
+
+
+def _wait(store: Any, prefix: str, ranks: Sequence[int], timeout: float) -> None:
+    """The store's own wait is deaf to Ctrl-C."""
+    deadline, pause = time.monotonic() + timeout, 0.0001
+    while not store.check([f"{prefix}/{rank}" for rank in ranks]):
+        if time.monotonic() > deadline and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
+            raise PeerError(f"trainer rank {late[0]} is gone, or did not take part in the update within {timeout:g} s")
+        time.sleep(pause)
+        pause = min(2 * pause, 0.005)
