@@ -121,6 +121,7 @@ def views_of(model: torch.nn.Module, shapes: Mapping[str, Shape]) -> dict[str, d
     with torch.device("meta"):
         twin = kind(copy.deepcopy(model.config))
         live = {name: torch.empty(shape) for name, shape in shapes.items()}
+    twin._weight_conversions = conversions_from_the_hub(twin, loading)
     with KeepViews():
         saved = loading.revert_weight_conversion(twin, dict(live))
     owners = {tensor.untyped_storage()._cdata: name for name, tensor in live.items()}
@@ -129,3 +130,17 @@ def views_of(model: torch.nn.Module, shapes: Mapping[str, Shape]) -> dict[str, d
         if owner := owners.get(view.untyped_storage()._cdata):
             views[owner][name] = view
     return views
+
+
+def conversions_from_the_hub(model: Any, loading: Any) -> list[Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    # A change of prefix only lets a backbone's checkpoint load into a whole model, or the reverse.
+    optional = getattr(loading, "PrefixChange", ())
+    conversions = copy.deepcopy(get_model_conversion_mapping(model, add_legacy=False))
+    for operation in (one for conversion in conversions for one in getattr(conversion, "operations", ())):
+        # transformers reads Qwen3-VL's experts either way round, and saves them as it holds them. Engines read only
+        # the hub's way.
+        if getattr(operation, "check_dims", False):
+            operation.check_dims = False
+    return [conversion for conversion in conversions if not isinstance(conversion, optional)]

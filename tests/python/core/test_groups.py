@@ -63,7 +63,7 @@ EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 
     [
         # Renamed in memory, by the class's name, which FSDP2 changes.
         (transformers.Qwen2_5_VLForConditionalGeneration, {"text_config": TEXT, "vision_config": VISION}),
-        # Stacked on the hub too.
+        # Stacked on the hub too, but transposed, which transformers does not undo when it saves.
         (transformers.Qwen3VLMoeForConditionalGeneration, {"text_config": TEXT | EXPERTS, "vision_config": VISION}),
         (transformers.PhimoeForCausalLM, TEXT | {"intermediate_size": 6, "num_local_experts": 3}),
     ],
@@ -77,7 +77,9 @@ def test_names_of_families_outside_our_table(kind, settings, tmp_path):
         sender = reshard.Sender(fully_shard(model), "127.0.0.1:0")
         receiver = reshard.TensorReceiver(sender.address, rank=rank, world_size=2)
         sending = sender.send(1, blocking=False)
-        assert_same_bits(joined(take_all(receiver)), load_file(tmp_path / "0" / "model.safetensors"))
+        wanted = load_file(tmp_path / "0" / "model.safetensors")
+        wanted |= {name: tensor.mT for name, tensor in wanted.items() if ".experts." in name and tensor.ndim == 3}
+        assert_same_bits(joined(take_all(receiver)), wanted)
         sending.result()
 
     run(Job(both, 2))

@@ -178,10 +178,32 @@ def qwen_vl():
     return model, [*model.model.visual.blocks, *model.model.language_model.layers]
 
 
-@pytest.mark.parametrize("build", [gpt_oss, qwen_vl])
+def qwen_vl_moe():
+    dense = qwen_vl()[0].config
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "head_dim": 8}
+    experts["norm_topk_prob"] = True
+    kept = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+    kept += ["num_key_value_heads", "max_position_embeddings", "rope_parameters"]
+    vision = {"hidden_size": 32, "intermediate_size": 24, "depth": 2, "num_heads": 4, "out_hidden_size": 32}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config={key: getattr(dense.text_config, key) for key in kept} | experts,
+        vision_config=vision | {"patch_size": 4, "deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+    )
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    return model, [*model.model.visual.blocks, *model.model.language_model.layers]
+
+
+def save_as_on_the_hub(model, folder):
+    state = model.state_dict()
+    if model.config.model_type == "qwen3_vl_moe":
+        state |= {name: tensor.mT.contiguous() for name, tensor in state.items() if ".experts." in name}
+    model.save_pretrained(folder, state_dict=state, save_original_format=model.config.model_type != "qwen3_vl_moe")
+
+
+@pytest.mark.parametrize("build", [gpt_oss, qwen_vl, qwen_vl_moe])
 def test_from_fsdp_to_models_that_are_in_no_table(build, tmp_path, address):
     folders = [tmp_path / str(version) for version in range(3)]
-    build()[0].bfloat16().save_pretrained(folders[0])
+    save_as_on_the_hub(build()[0].bfloat16(), folders[0])
 
     def train(rank):
         model, layers = build()
@@ -196,7 +218,7 @@ def test_from_fsdp_to_models_that_are_in_no_table(build, tmp_path, address):
                 state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
                 whole = build()[0]
                 whole.load_state_dict(state)
-                whole.save_pretrained(folders[version])
+                save_as_on_the_hub(whole, folders[version])
                 reports.append(sender.send(version))
         return reports
 
