@@ -21,17 +21,6 @@ need_packages() {
     >/dev/null
 }
 
-# need_python FOLDER REQUIREMENT...: makes FOLDER a virtual environment with those packages.
-need_python() {
-  local folder=$1
-  shift
-  [[ -f $folder/wanted && $(<"$folder/wanted") == "$*" ]] && return
-  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
-  python3 -m venv "$folder"
-  "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
-  echo "$*" >"$folder/wanted"
-}
-
 # need_torch: makes build/python, with PyTorch and all that the Python tests need.
 # conda-forge has a PyTorch without CUDA. Without micromamba, or with RESHARD_PIP_ONLY set, pip brings the usual one.
 need_torch() {
