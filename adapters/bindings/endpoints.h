@@ -35,12 +35,7 @@ class Endpoint : public Base {
   /// The same, where a failure has nowhere to go.
   template <class Action>
   void notify(Action action) noexcept {
-    const nb::gil_scoped_acquire acquire;
-    try {
-      action(port_);
-    } catch (nb::python_error& error) {
-      error.discard_as_unraisable(port_);
-    }
+    interpreter_.notify(port_, [&] { action(port_); });
   }
 
   [[nodiscard]] const Addresses& lend(Version version) {

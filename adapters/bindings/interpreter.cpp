@@ -1,7 +1,10 @@
 #include "interpreter.h"
 
 #include <cstring>
+#include <memory>
 #include <string>
+
+#include <unistd.h>
 
 #include "interface/fail.h"
 
@@ -23,7 +26,33 @@ void set_error(nb::handle exception) { PyErr_SetObject(exception.type().ptr(), e
 
 bool ends_the_program(nb::handle exception) { return !nb::isinstance(exception, nb::handle(PyExc_Exception)); }
 
+/// Nothing unwinds `take` but the end of the thread. Inlined into a destructor, that would abort before `sleeper` ends.
+template <class Take>
+[[gnu::noinline]] void take_gil_or_sleep(Take take) {
+  const auto sleep = [](const bool* has_gil) {
+    while (!*has_gil) ::pause();
+  };
+  bool has_gil = false;
+  const std::unique_ptr<const bool, decltype(sleep)> sleeper(&has_gil, sleep);
+  take();
+  has_gil = true;  // NOLINT(clang-analyzer-deadcode.DeadStores)
+}
+
 }  // namespace
+
+GilHeld::GilHeld() {
+  take_gil_or_sleep([this] { state_ = PyGILState_Ensure(); });
+}
+
+GilHeld::~GilHeld() {
+  // Python code lets go of the GIL now and then, so the thread may have been ended in there.
+  while (PyGILState_Check() == 0) ::pause();
+  PyGILState_Release(state_);
+}
+
+GilReleased::~GilReleased() {
+  take_gil_or_sleep([this] { PyEval_RestoreThread(thread_); });
+}
 
 void translate_errors() {
   nb::register_exception_translator([](const std::exception_ptr& failure, void* /*payload*/) {
@@ -37,7 +66,7 @@ void translate_errors() {
 
 bool Interpreter::interrupted() {
   if (!interrupted_ && PyThread_get_thread_ident() == main_thread_) {
-    const nb::gil_scoped_acquire acquire;
+    const GilHeld held;
     if (PyErr_CheckSignals() != 0) {
       cause_ = nb::borrow(nb::python_error().value());
       interrupted_ = true;
@@ -54,10 +83,22 @@ void Interpreter::raise(const Error& error) {
   throw nb::python_error();
 }
 
+void Interpreter::raise_pending() {
+  if (!interrupted_ || !cause_) return;
+  set_error(std::exchange(cause_, {}));
+  throw nb::python_error();
+}
+
+bool Interpreter::keep_if_ending(const nb::python_error& error) {
+  if (!ends_the_program(error.value())) return false;
+  cause_ = nb::borrow(error.value());
+  interrupted_ = true;
+  return true;
+}
+
 void Interpreter::fail_with(const nb::python_error& error) {
   const nb::handle exception = error.value();
-  if (ends_the_program(exception)) interrupted_ = true;
-  if (!cause_ || ends_the_program(exception)) cause_ = nb::borrow(exception);
+  if (!keep_if_ending(error) && !cause_) cause_ = nb::borrow(exception);
   const auto encoded = nb::bytes(nb::str(exception).attr("encode")("utf-8", "replace"));
   const std::string_view text(encoded.c_str(), encoded.size());
   if (error.matches(error_class("InputError"))) fail("{}", text);

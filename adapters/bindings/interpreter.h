@@ -14,6 +14,30 @@ namespace nb = nanobind;
 /// Makes reshard's errors those of the same names in Python.
 void translate_errors();
 
+/// Holds the GIL, and the opposite. Python ends a daemon thread that asks for the GIL during shutdown, by unwinding its
+/// stack, which C++ answers with an abort. These put such a thread to sleep instead.
+class GilHeld {
+ public:
+  GilHeld();
+  GilHeld(const GilHeld&) = delete;
+  GilHeld& operator=(const GilHeld&) = delete;
+  ~GilHeld();
+
+ private:
+  PyGILState_STATE state_ = PyGILState_UNLOCKED;
+};
+
+class GilReleased {
+ public:
+  GilReleased() = default;
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+  ~GilReleased();
+
+ private:
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
+
 /// Carries control and exceptions across the border, for C++ that runs without the GIL and calls back into Python.
 class Interpreter {
  public:
@@ -23,7 +47,7 @@ class Interpreter {
   decltype(auto) without_gil(Action&& action) {
     cause_.reset();
     try {
-      const nb::gil_scoped_release release;
+      const GilReleased released;
       return std::forward<Action>(action)();
     } catch (const Error& error) {
       raise(error);
@@ -33,13 +57,29 @@ class Interpreter {
   /// Runs Python from within without_gil(). An exception becomes an Error, so that the other processes can be told.
   template <class Action>
   decltype(auto) with_gil(Action&& action) {
-    const nb::gil_scoped_acquire acquire;
+    const GilHeld held;
     try {
       return std::forward<Action>(action)();
     } catch (const nb::python_error& error) {
       fail_with(error);
     }
   }
+
+  /// The same, where a failure has nowhere to go. The likes of KeyboardInterrupt are kept for raise_pending().
+  template <class Action>
+  void notify(nb::handle whom, Action&& action) noexcept {
+    // Otherwise the handler of a signal that is pending would run within the action, and cut it short.
+    static_cast<void>(interrupted());
+    const GilHeld held;
+    try {
+      std::forward<Action>(action)();
+    } catch (nb::python_error& error) {
+      if (!keep_if_ending(error)) error.discard_as_unraisable(whom);
+    }
+  }
+
+  /// After a without_gil() that returned: raises an interruption that came too late to fail it.
+  void raise_pending();
 
   /// From any thread.
   void interrupt() { interrupted_ = true; }
@@ -49,6 +89,7 @@ class Interpreter {
  private:
   [[noreturn]] void raise(const Error& error);
   [[noreturn]] void fail_with(const nb::python_error& error);
+  bool keep_if_ending(const nb::python_error& error);
 
   nb::object cause_;
   std::atomic<bool> interrupted_ = false;

@@ -119,7 +119,9 @@ class Session {
   nb::object update(Version version, const nb::list& source_ports, const nb::list& sink_ports) {
     for (std::size_t index = 0; index < sources_.size(); ++index) sources_[index].attach(source_ports[index]);
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
-    return fields_of(interpreter_.without_gil([&] { return connection_.value().update(version); }));
+    const Report report = interpreter_.without_gil([&] { return connection_.value().update(version); });
+    interpreter_.raise_pending();
+    return fields_of(report);
   }
 
   void interrupt() { interpreter_.interrupt(); }

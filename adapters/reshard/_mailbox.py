@@ -13,16 +13,25 @@ class Mailbox:
         self._changed = threading.Condition()
         self._update: Future[Report] | None = None
         self._dismissals = 0
+        self._sender: threading.Thread | None = None
         # An engine with a thread of its own may be generating, so its weights are written only while it waits for them.
-        self.is_guarded = False
+        self.engine: threading.Thread | None = None
 
     def __bool__(self) -> bool:
         return self._update is not None
 
     def post(self, update: Future[Report]) -> None:
         with self._changed:
-            self._update = update
+            self._update, self._sender = update, threading.current_thread()
             self._changed.notify_all()
+
+    def hang_up(self, reason: str) -> None:
+        """Fails the next collect(), unless that has an update to return."""
+        failure: Future[Report] = Future()
+        failure.set_exception(PeerError(reason))
+        with self._changed:
+            if not self._update:
+                self.post(failure)
 
     def collect(self) -> Future[Report] | None:
         with self._changed:
@@ -42,5 +51,6 @@ class Mailbox:
 
     def await_permission(self) -> None:
         with self._changed:
-            if self.is_guarded and not self._changed.wait_for(lambda: not self._update, self._timeout):
+            is_guarded = self.engine not in (None, self._sender)
+            if is_guarded and not self._changed.wait_for(lambda: not self._update, self._timeout):
                 raise SystemError(f"the engine's thread did not call receive() within {self._timeout:g} s")

@@ -59,7 +59,7 @@ class Receiver:
 
     def receive(self) -> Report:
         """Waits for the trainer's next update, and returns when every rank of this replica has it."""
-        self._port.mailbox.is_guarded = threading.current_thread() is not self._seat.thread
+        self._port.mailbox.engine = threading.current_thread()
         return self._receive()
 
     def close(self) -> None:

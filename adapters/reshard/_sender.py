@@ -95,6 +95,8 @@ class Sender:
         try:
             self._finish_sending()
         finally:
+            for seat in _lodgers.lodgers_of(self._seat):
+                seat.port.mailbox.hang_up(f"trainer rank {self._trainer.rank} has closed the connection")
             _lodgers.leave(self._seat)
             for link in self._links:
                 link.close()
@@ -104,14 +106,15 @@ class Sender:
     def __enter__(self) -> "Sender":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is KeyboardInterrupt and self._sending:
+            self._sending._stop()
         self.close()
 
     def _finish_sending(self) -> None:
-        """The failure of an update that nobody asked about must not be lost."""
         sending, self._sending = self._sending, None
-        if sending and not sending._collected:
-            sending.result()
+        if sending:
+            sending._finish()
 
     def _get_ready(self) -> None:
         if not self._links:

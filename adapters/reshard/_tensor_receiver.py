@@ -1,6 +1,7 @@
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from queue import Empty, SimpleQueue
 
 import torch
@@ -28,20 +29,23 @@ class HatchSink(Sink):
         self._dtype = dtype
         self._together = together
         self._timeout = timeout
-        self._home = threading.current_thread()
         self._current = Hatch()
-        self.open_hatch: Hatch | None = None
+        self.taker = threading.current_thread()
+        self.open_hatch: Hatch | None = None  # Until an update claims it.
+        self.is_closed = False
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         return whole_tensors(offer, self._dtype, self._together)
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
-        if not self.open_hatch and threading.current_thread() is self._home:
+        if not self.open_hatch and threading.current_thread() is self.taker:
             raise InputError("one thread cannot both wait in send() and take the groups; use send(blocking=False)")
-        Patience(self._timeout).until(lambda: self.open_hatch)
+        Patience(self._timeout).until(lambda: self.open_hatch or self.is_closed)
+        if self.is_closed:
+            raise SystemError("the receiver is closed")
         if not (hatch := self.open_hatch):
             raise SystemError(f"nothing began to take the groups of receive() within {self._timeout:g} s")
-        self._current = hatch
+        self._current, self.open_hatch = hatch, None
         return ()
 
     def take(self, group: Group) -> None:
@@ -83,6 +87,7 @@ class TensorReceiver:
         self._receiver = Receiver(
             self._sink, address, rank=rank, world_size=world_size, replica=replica, options=options
         )
+        self._loop: tuple[Hatch, Future[Report]] | None = None
         self.report: Report | None = None
         """Of the last update, if it succeeded."""
 
@@ -99,26 +104,34 @@ class TensorReceiver:
 
         The loop ends when every rank has taken all of them. Leaving it early fails the update on every rank.
         """
+        # An earlier loop may have been left without being closed: a traceback can keep its generator alive.
+        if self._loop:
+            self._leave(*self._loop)
         self.report = None
+        self._sink.taker = threading.current_thread()
         self._sink.open_hatch = hatch = Hatch()
         update = in_background(self._receiver._receive, daemon=True)
         update.add_done_callback(lambda _: hatch.groups.put(None))
+        self._loop = hatch, update
         try:
             for group in iter(hatch.groups.get, None):
                 yield group
                 hatch.wants_more.put(True)
             self.report = update.result()
-        except KeyboardInterrupt:
+        except GeneratorExit:
+            raise
+        except BaseException:  # Such as from a signal handler.
             hatch.wants_more.put(False)
             while not wait([update], POLL_SECONDS).done:
                 self._receiver._interrupt()
             raise
         finally:
-            self._sink.open_hatch = None
-            hatch.wants_more.put(False)
-            wait([update])
+            self._leave(hatch, update)
 
     def close(self) -> None:
+        self._sink.is_closed = True
+        if self._loop:
+            self._loop[0].wants_more.put(False)
         self._receiver.close()
 
     def __enter__(self) -> "TensorReceiver":
@@ -126,3 +139,11 @@ class TensorReceiver:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _leave(self, hatch: Hatch, update: Future[Report]) -> None:
+        if self._sink.open_hatch is hatch:
+            self._sink.open_hatch = None
+        # Once the interpreter is shutting down, the update's thread never runs again.
+        if not sys.is_finalizing():
+            hatch.wants_more.put(False)
+            wait([update])

@@ -1,5 +1,7 @@
 """Runs jobs of several ranks, as torchrun would, but forked: PyTorch is imported once, and closures can be jobs."""
 
+import atexit
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -77,3 +79,9 @@ def assert_same_bits(got, wanted):
     for name, tensor in wanted.items():
         assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (got[name], tensor))), name
+
+
+def end_the_interpreter():
+    """As at the end of a script. A rank that returns skips all that."""
+    atexit._clear()  # They are the parent's, and would remove its folders.
+    ctypes.pythonapi.Py_Exit(0)

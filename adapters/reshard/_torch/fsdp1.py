@@ -47,8 +47,8 @@ class Unit:
 
     def _shard(self) -> torch.Tensor:
         flat = self._handle.flat_param
-        # From the first forward on, the parameter itself is at times the gathered one.
-        shard: torch.Tensor = getattr(flat, "_local_shard", flat)
+        # From the first forward on, the parameter itself is at times the gathered one, even while an update runs.
+        shard: torch.Tensor = getattr(flat, "_local_shard", flat.data)
         return shard
 
     def _pieces(self, index: int) -> Iterator[Piece]:

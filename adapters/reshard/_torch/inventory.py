@@ -1,5 +1,5 @@
 from collections.abc import Hashable
-from itertools import repeat
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ class Inventory:
     def __init__(self, root: torch.nn.Module) -> None:
         modules = list(walk(root))
         prefixes = {module: prefix for prefix, module in reversed(modules)}
+        self._root = root
+        self._parents = [module for module in prefixes if module._modules]
+        self._members = self._children()
         self._fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
         self._settle()
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
@@ -55,6 +58,19 @@ class Inventory:
     def describe(self) -> list[Buffer]:
         return [*(unit.describe() for unit in self.units), *(slot.describe() for slot in self.slots)]
 
+    def current(self) -> "Inventory":
+        """Another one if a module has been replaced, since this one would go on with the old module's tensors."""
+        if self._children() == self._members:
+            return self
+        fresh = Inventory(self._root)
+        for old, new in zip_longest(self.describe(), fresh.describe()):
+            if old != new:
+                names = " or ".join(dict.fromkeys(buffer.name for buffer in (new, old) if buffer))
+                raise InputError(f"the model has changed since it was connected, at {names}; close and begin anew")
+        if untied := self.aliases.items() ^ fresh.aliases.items():
+            raise InputError(f"the tie of {min(untied)[0]} has changed since connecting; close and begin anew")
+        return fresh
+
     def tensors(self) -> list[torch.Tensor]:
         """One for each of describe()'s buffers, as they are now."""
         self._settle()
@@ -75,6 +91,9 @@ class Inventory:
         for index in self._strided:
             tensors[index] = self.slots[index].tensor()
         return tensors
+
+    def _children(self) -> list[torch.nn.Module | None]:
+        return list(chain.from_iterable([parent._modules.values() for parent in self._parents]))
 
     def _settle(self) -> None:
         # After a forward with no backward, FSDP2 leaves gathered tensors in the modules. This does not communicate.

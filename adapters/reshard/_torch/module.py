@@ -40,10 +40,11 @@ class ModuleSource(Source):
         return self._aliases
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        self._inventory = self._inventory.current()
         tensors = self._inventory.tensors()
         # FSDP1's mixed precision narrows buffers for good at the first forward, and its state dict widens them again.
         for place, dtype in self._buffers if self._inventory.units else ():
-            tensors[place] = tensors[place].to(dtype)
+            tensors[place] = tensors[place].detach().to(dtype)
         return tensors
 
 
@@ -66,9 +67,14 @@ class ModuleSink(Sink):
         for alias, first in inventory.aliases.items():
             if hub.name(first) not in offer.tensors:
                 offered.setdefault(hub.name(first), offer.aliases.get(hub.name(alias), hub.name(alias)))
+        for alias, first in inventory.aliases.items():
+            one, other = (offered.get(hub.name(name), hub.name(name)) for name in (alias, first))
+            if hub.name(alias) in offer.aliases and one != other:
+                raise InputError(f"{alias} is tied to {first} in the engine, but to {one} in the trainer")
         return [rename(hub.translate(buffer), offered) for buffer in buffers]
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
+        self._inventory = self._inventory.current()
         return self._inventory.tensors()
 
     def _config(self) -> str | None:

@@ -3,8 +3,10 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
 from unittest import mock
@@ -15,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import reshard
-from jobs import Job, assert_same_bits, run
+from jobs import Job, assert_same_bits, end_the_interpreter, run
 from models import build, held, shard
 from toys import Columns, Rows, failure_of
 
@@ -301,6 +303,91 @@ def press_ctrl_c_during(action):
 )
 def test_ctrl_c_while_meeting(wait, address):
     run(Job(lambda rank: press_ctrl_c_during(lambda: wait(address)), distributed=False), seconds=30)
+
+
+@pytest.mark.parametrize("place", ["wait_released", "with"])
+def test_ctrl_c_stops_an_update_in_the_background(place, address):
+    def trainer(rank):
+        sender = reshard.Sender(Rows(), address)
+        sending = sender.send(1, blocking=False)
+
+        def train():
+            with sender:
+                time.sleep(60)
+
+        press_ctrl_c_during(train if place == "with" else sending.wait_released)
+        # Otherwise its thread would keep the program from ending.
+        assert sending.done()
+
+    run(Job(trainer, distributed=False), seconds=30)
+
+
+@pytest.mark.parametrize("method", ["release", "abort"])
+def test_ctrl_c_in_a_call_that_cannot_fail_is_not_lost(method, address):
+    def both(rank):
+        source, sink = Rows(), Columns()
+        setattr(source if method == "release" else sink, method, mock.Mock(side_effect=KeyboardInterrupt))
+        if method == "abort":
+            sink.commit = mock.Mock(side_effect=OSError)
+        sender, _receiver = reshard.Sender(source, address), reshard.Receiver(sink, address)
+        with pytest.raises(KeyboardInterrupt):
+            sender.send(1)
+
+    run(Job(both, distributed=False))
+
+
+@pytest.mark.parametrize("place", ["waiting", "committing"])
+def test_a_program_ends_while_its_daemon_thread_is_in_receive(place, address):
+    class Farewell:
+        """Wakes the thread when the interpreter is already shutting down."""
+
+        def __init__(self, sender):
+            self.sender = sender
+
+        def __del__(self, sleep=time.sleep):
+            if place == "waiting":
+                self.sender.close()
+            sleep(0.5)
+
+    def both(rank):
+        has_committed = threading.Event()
+
+        def commit(version):
+            has_committed.set()
+            while place == "committing":
+                time.sleep(0.01)
+
+        def engine():
+            sink = Columns()
+            sink.commit = commit
+            receiver = reshard.Receiver(sink, address)
+            while True:
+                receiver.receive()
+
+        threading.Thread(target=engine, daemon=True).start()
+        sys.last_value = Farewell(reshard.Sender(Rows(), address))
+        trainer = threading.Thread(target=sys.last_value.sender.send, args=(1,), daemon=True)
+        trainer.start()
+        has_committed.wait()
+        if place == "waiting":
+            trainer.join()
+            time.sleep(0.2)
+        end_the_interpreter()
+
+    run(Job(both, distributed=False), seconds=30)
+
+
+def test_close_reaches_an_engine_on_another_thread(address):
+    def both(rank):
+        sender, receiver = reshard.Sender(Rows(), address), reshard.Receiver(Columns(), address)
+        sender.send(1)
+        receiver.receive()
+        with ThreadPoolExecutor() as engine:
+            failure = engine.submit(failure_of, receiver.receive)
+            sender.close()
+            assert failure.result() == "PeerError: trainer rank 0 has closed the connection"
+
+    run(Job(both, distributed=False), seconds=30)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

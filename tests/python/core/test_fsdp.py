@@ -1,5 +1,6 @@
 """Real FSDP1 and FSDP2 train, and after each step an engine in another job must equal their own gather."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 
@@ -77,6 +78,7 @@ TRAINERS = {
         4,
         lambda model: fsdp1(model, device_mesh=hybrid_mesh(), sharding_strategy=ShardingStrategy.HYBRID_SHARD),
     ),
+    "fsdp1-over-tp": ("gemma", 4, lambda model: fsdp1(model, device_mesh=tensor_parallel(model), use_orig_params=True)),
     "fsdp1-no-shard": ("gemma", 2, partial(fsdp1, sharding_strategy=ShardingStrategy.NO_SHARD)),
     "ddp": ("gemma", 2, DistributedDataParallel),
 }
@@ -228,5 +230,25 @@ def test_engine_in_the_trainers_processes(address):
             report = sender.send(version=version)
             assert receiver.receive() == report
             assert_same_bits(held(engine), {name: tensor.bfloat16() for name, tensor in gathered(model).items()})
+
+    run(Job(both, 2))
+
+
+def test_fsdp1_runs_its_first_forward_during_the_first_update(address):
+    def both(rank):
+        precision = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
+        model = fsdp1(build("deepseek_v3"), mixed_precision=precision)
+        engine = build("deepseek_v3", 1)
+        sender = reshard.Sender(model, address)
+
+        def receive(*_):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(lambda: reshard.Receiver(engine, address, rank=rank, world_size=2).receive()).result()
+
+        model.lm_head.register_forward_hook(receive)
+        sending = sender.send(0, blocking=False)
+        forward_only(model)
+        sending.result()
+        assert_same_bits(held(engine), build("deepseek_v3").state_dict())
 
     run(Job(both, 2))

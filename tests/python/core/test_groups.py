@@ -1,5 +1,9 @@
 """Whole tensors, under the names and shapes that transformers itself saves."""
 
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -9,7 +13,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import PermuteForRope, WeightConverter
 
 import reshard
-from jobs import Job, assert_same_bits, run
+from jobs import Job, assert_same_bits, end_the_interpreter, run
 from models import build, gathered, shard, steps
 from toys import Rows, failure_of, module, weights
 
@@ -140,5 +144,67 @@ def test_one_thread_cannot_block_in_send_and_take_groups(address):
     def both(rank):
         sender, _receiver = reshard.Sender(Rows(), address), reshard.TensorReceiver(address)
         assert "use send(blocking=False)" in failure_of(lambda: sender.send(1))
+
+    run(Job(both, distributed=False), seconds=30)
+
+
+def pairs_of(receiver):
+    """As load_weights takes them. If it raises, its traceback keeps this generator, and so the loop, alive."""
+    return (pair for group in receiver.receive() for pair in group)
+
+
+@pytest.mark.parametrize("then", ["close", "receive", "exit"])
+def test_a_loop_that_is_left_but_kept_alive_holds_nobody_up(then, address):
+    def trainer(rank):
+        with reshard.Sender(Rows(), address) as sender:
+            assert "rank 0" in failure_of(lambda: sender.send(1))
+            if then == "receive":
+                sender.send(2)
+
+    def engine(rank):
+        receiver = reshard.TensorReceiver(address)
+        sys.last_value = pairs_of(receiver)
+        next(sys.last_value)
+        if then == "receive":
+            assert_same_bits(dict(pairs_of(receiver)), {"w": weights(2)})
+        elif then == "close":
+            receiver.close()
+        else:
+            end_the_interpreter()
+
+    run(Job(trainer, distributed=False), Job(engine, distributed=False), seconds=30)
+
+
+def test_a_signal_handler_can_end_the_wait_for_groups(address):
+    def engine(rank):
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(SystemExit):
+            take_all(reshard.TensorReceiver(address))
+
+    run(Job(engine, distributed=False), seconds=30)
+
+
+def test_groups_are_taken_on_a_thread_of_their_own(address):
+    def both(rank):
+        sender, receiver = reshard.Sender(Rows(), address), reshard.TensorReceiver(address)
+        sender.send(0, blocking=False)
+        with ThreadPoolExecutor(1) as engine:
+            engine.submit(take_all, receiver).result()
+            taken = engine.submit(lambda: [joined(take_all(receiver)) for _ in range(20)])
+            for version in range(1, 21):
+                sender.send(version)
+            for version, tensors in enumerate(taken.result(), 1):
+                assert_same_bits(tensors, {"w": weights(version)})
+
+    run(Job(both, distributed=False), seconds=30)
+
+
+def test_closing_before_the_loop_fails_the_update(address):
+    def both(rank):
+        sender, receiver = reshard.Sender(Rows(), address), reshard.TensorReceiver(address)
+        sending = sender.send(1, blocking=False)
+        receiver.close()
+        assert "closed" in failure_of(sending.result)
 
     run(Job(both, distributed=False), seconds=30)

@@ -208,3 +208,33 @@ def test_tensors_that_cannot_be_used(trainer, engine, phrase):
         assert phrase in failure_of(pair(module(w=trainer()), module(w=engine())))
 
     alone(test)
+
+
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_module_that_is_replaced_between_updates(side):
+    def test():
+        models = {name: torch.nn.Sequential(module(w=torch.zeros(4))) for name in ("source", "target")}
+        update = pair(*models.values())
+        update()
+        models[side][0] = module(w=torch.zeros(4))
+        models["source"][0].w += 1
+        update()
+        assert torch.equal(models["target"][0].w, torch.ones(4))
+
+        models[side].append(module(adapter=torch.zeros(4)))
+        assert "1.adapter" in failure_of(update)
+        del models[side][1]
+        models[side][0] = module(w=torch.zeros(5))
+        assert "0.w" in failure_of(update)
+
+    alone(test)
+
+
+def test_an_engine_that_ties_other_tensors_than_the_trainer_is_refused():
+    def test():
+        one, other = (torch.nn.Parameter(counting(4) + n) for n in range(2))
+        trainer = module(a=one, b=other, head=other)
+        one, other = (torch.nn.Parameter(torch.zeros(4)) for _ in range(2))
+        assert "head is tied to a in the engine" in failure_of(pair(trainer, module(a=one, b=other, head=one)))
+
+    alone(test)

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -155,28 +156,60 @@ def test_weights_are_released_after_the_slowest_replica(address):
     run(Job(both, distributed=False))
 
 
-def test_an_engine_on_a_thread_of_its_own_is_not_written_while_it_generates(address):
+@pytest.mark.parametrize("mover", ["engine", "trainer"])
+def test_an_engine_on_a_thread_of_its_own_is_not_written_while_it_generates(mover, address):
     def both(rank):
         sink = Columns()
         sender, receiver = reshard.Sender(Rows(), address), reshard.Receiver(sink, address)
+        has_received = threading.Event()
         seen = []
 
         def engine():
             for _ in range(3):
                 version = receiver.receive().version
+                has_received.set()
                 time.sleep(0.1)
                 seen.append(sink.holds(version) and version)
 
-        thread = threading.Thread(target=engine)
+        def trainer():
+            for version in 1, 2, 3:
+                sender.send(version)
+                has_received.wait()
+
+        thread = threading.Thread(target=engine if mover == "engine" else trainer)
         thread.start()
-        while not receiver._port.mailbox.is_guarded:
-            time.sleep(0.01)
-        for version in 1, 2, 3:
-            sender.send(version)
+        trainer() if mover == "engine" else engine()
         thread.join()
         assert seen == [1, 2, 3]
 
-    run(Job(both, distributed=False))
+    run(Job(both, distributed=False), seconds=30)
+
+
+def test_both_sides_are_made_on_one_thread_and_used_on_another(address):
+    def both(rank):
+        sender, receiver = reshard.Sender(Rows(), address), reshard.Receiver(Columns(), address)
+        with ThreadPoolExecutor(1) as pool:
+            for version in range(2):
+                pool.submit(sender.send, version).result()
+                assert pool.submit(receiver.receive).result().version == version
+
+    run(Job(both, distributed=False), seconds=30)
+
+
+def test_close_finishes_an_update_that_another_thread_waits_for(address):
+    def both(rank):
+        sink = Columns()
+        sender = reshard.Sender(Rows(), address)
+        with ThreadPoolExecutor() as pool:
+            report = pool.submit(sender.send(1, blocking=False).result)
+            time.sleep(0.1)
+            pool.submit(lambda: time.sleep(0.2) or reshard.Receiver(sink, address, options=brief).receive())
+            sender.close()
+            assert report.result().version == 1
+        assert sink.holds(1)
+
+    brief = reshard.Options(timeout=10)
+    run(Job(both, distributed=False), seconds=30)
 
 
 def test_failure_of_an_update_that_nobody_waited_for_is_raised_by_the_next(address):
