@@ -5,7 +5,7 @@ import base64
 import http.client
 import json
 import socket
-from collections.abc import Coroutine, Hashable
+from collections.abc import Coroutine
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -27,7 +27,7 @@ class Client(Protocol):
     def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
         """Raises unless the request succeeded."""
 
-    def _identity(self) -> Hashable | None:
+    def _identity(self) -> str | None:
         """Equal on all ranks that were given the same engine. None if no other rank can have been."""
 
     def _shares_memory(self) -> bool: ...
@@ -66,9 +66,9 @@ class Server:
     def __str__(self) -> str:
         return f"SGLang at {self._url}"
 
-    def _identity(self) -> Hashable:
+    def _identity(self) -> str:
         is_loopback = self._host in ("localhost", "::1", "0.0.0.0") or self._host.startswith("127.")
-        return (socket.gethostname(), self._port, self._prefix) if is_loopback else self._url
+        return f"{socket.gethostname()}:{self._port}{self._prefix}" if is_loopback else self._url
 
     def _shares_memory(self) -> bool:
         return shares_memory(self._host, self._port)

@@ -2,68 +2,46 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import torch.distributed as dist
-
 from reshard._errors import Error, InputError
 from reshard._options import Options
+from reshard._trainer_ranks import Failure, own_rank, together
 from reshard.sglang._clients import client_of
-from reshard.sglang._messages import Failure
 from reshard.sglang._replica import INCOMPLETE, Replica
 
 T = TypeVar("T")
-
-
-def own_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def _gather(value: T) -> list[T]:
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def together(work: Callable[[], T]) -> list[T]:
-    """Runs `work` on every trainer rank. Returns all their results, or raises the first rank's error on all."""
-    try:
-        result, error = work(), None
-    except Exception as caught:
-        result, error = None, caught
-    reports = _gather((result, error and Failure.of(error)))
-    for rank, (_, failure) in enumerate(reports):
-        if failure:
-            raise failure.error() from (error if rank == own_rank() else None)
-    return [result for result, _ in reports]  # type: ignore[misc, unused-ignore]
 
 
 class Fleet:
     """Every rank makes one, with the engines that it can reach. An engine that several name is one replica."""
 
     def __init__(self, engines: object, options: Options) -> None:
+        self._timeout = options.timeout
         listed = [] if engines is None else list(engines) if isinstance(engines, list | tuple) else [engines]
-        known: dict[Hashable, object] = {}
+        known: dict[str, object] = {}
 
-        def offer() -> list[tuple[Hashable, bool]]:
+        def offer() -> list[tuple[str, bool]]:
             offers = []
             for engine in listed:
                 client = client_of(engine)
-                key = client._identity() or (own_rank(), id(engine))
+                key = client._identity() or f"engine {id(engine)} of rank {own_rank()}"
                 known[key] = engine
                 offers.append((key, client._shares_memory()))
             return offers
 
-        drivers = _choose_drivers(together(offer))
+        drivers = _choose_drivers(self.together(offer))
         if not drivers:
             raise InputError("no trainer rank was given an engine")
         self.size = len(drivers)
         self.replicas: dict[int, Replica] = {}  # Those that this rank drives, by their numbers among all.
         own = {index: known[key] for index, (key, rank) in enumerate(drivers.items()) if rank == own_rank()}
-        together(lambda: self.replicas.update({index: Replica(engine, options) for index, engine in own.items()}))
+        self.together(lambda: self.replicas.update({index: Replica(engine, options) for index, engine in own.items()}))
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        return together(work, self._timeout)
 
     def each(self, action: Callable[[Replica], T]) -> list[T]:
         """Runs `action` on all replicas at once. Every rank gets the results, or the error."""
@@ -74,7 +52,7 @@ class Fleet:
             with ThreadPoolExecutor(len(self.replicas)) as pool:
                 return [future.result() for future in [pool.submit(action, r) for r in self.replicas.values()]]
 
-        return [result for results in together(work) for result in results]
+        return [result for results in self.together(work) for result in results]
 
     @contextlib.contextmanager
     def updating(self, version: int, asleep: bool, resume: bool = True) -> Iterator[bool]:
@@ -126,9 +104,9 @@ class Fleet:
             self.each(Replica.resume)
 
 
-def _choose_drivers(offers: Sequence[Sequence[tuple[Hashable, bool]]]) -> dict[Hashable, int]:
+def _choose_drivers(offers: Sequence[Sequence[tuple[str, bool]]]) -> dict[str, int]:
     """For each engine, a rank that shares its memory if there is one, and else the least busy."""
-    candidates: dict[Hashable, list[tuple[bool, int]]] = {}
+    candidates: dict[str, list[tuple[bool, int]]] = {}
     for rank, offered in enumerate(offers):
         for key, shares_memory in offered:
             candidates.setdefault(key, []).append((shares_memory, rank))

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from reshard._options import Options
 from reshard._patience import in_background
 from reshard._receiver import Receiver
-from reshard.sglang._messages import Failure, Outcome, Request
+from reshard._trainer_ranks import Failure
+from reshard.sglang._messages import Outcome, Request
 from reshard.sglang._model import ModelSink
 
 _log = logging.getLogger("reshard")

@@ -6,30 +6,11 @@ SGLang drops what a loader returns and dies of what it raises, so answers go to 
 import json
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch.distributed as dist
 
-from reshard._errors import Error, InputError, PeerError, SystemError
-
-_KINDS: dict[str, type[Error]] = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
-
-
-class Failure(NamedTuple):
-    """An exception, as plain data."""
-
-    kind: str
-    message: str
-
-    @staticmethod
-    def of(error: BaseException) -> "Failure":
-        for name, kind in _KINDS.items():
-            if isinstance(error, kind):
-                return Failure(name, str(error))
-        return Failure("SystemError", f"{type(error).__name__}: {error}")
-
-    def error(self, remark: str = "") -> Error:
-        return _KINDS.get(self.kind, SystemError)(self.message + remark)
+from reshard._errors import PeerError
+from reshard._trainer_ranks import Failure
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import os
-import socket
 import uuid
 from collections.abc import Iterable
 from concurrent.futures import wait
@@ -22,10 +20,11 @@ from reshard._receiver import Receiver
 from reshard._report import Report
 from reshard._sender import Sender
 from reshard._tracing import EngineReport
+from reshard._trainer_ranks import default_address, own_rank
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import Unanswered
 from reshard.sglang._flat import FlatSink
-from reshard.sglang._fleet import Fleet, own_rank, together
+from reshard.sglang._fleet import Fleet
 from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
 
@@ -82,7 +81,7 @@ def update_weights(
         return digest.hexdigest()
 
     with fleet.updating(version, asleep):
-        digests = together(write)
+        digests = fleet.together(write)
         if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
 
@@ -133,7 +132,9 @@ class Updater:
             self._options = replace(self._options, group_bytes=max(1, int(bucket_megabytes * (1 << 20))))
         self._sender: Sender | None = None
         self._receivers: list[Receiver] = []
-        self._address = address or self._default_address()
+        is_local = self._level == 2 or all(replica.is_local for replica in self._fleet.replicas.values())
+        default = default_address(is_local, self._options.timeout)  # On every rank, whichever were given an address.
+        self._address = address or default
         self._connection = ""
 
     def update(self, version: int, *, asleep: bool = False, resume: bool = True) -> EngineReport:
@@ -147,7 +148,7 @@ class Updater:
             with self._fleet.updating(version, asleep, resume) as changed:
                 if changed or self._sender is None:
                     self._connect()
-                together(lambda: reports.append(self._write(version)))
+                self._fleet.together(lambda: reports.append(self._write(version)))
         except BaseException:
             self.close()
             raise
@@ -181,7 +182,7 @@ class Updater:
         fleet, options = self._fleet, self._options
         if self._level == 3 and (obstacle := next(filter(None, fleet.each(Replica.why_no_shards)), None)):
             raise InputError(f"level 3 cannot be had any more: {obstacle}")
-        address, self._connection = together(lambda: (self._address, uuid.uuid4().hex))[0]
+        address, self._connection = fleet.together(lambda: (self._address, uuid.uuid4().hex))[0]
 
         def make() -> None:
             self._sender = Sender(self._model, address, replicas=fleet.size, config=self._config, options=options)
@@ -189,16 +190,7 @@ class Updater:
                 sink = FlatSink(replica, self._expected.get(replica))
                 self._receivers.append(Receiver(sink, self._sender.address, replica=index, options=options))
 
-        together(make)
-
-    def _default_address(self) -> str:
-        """A free port of rank 0, which other hosts can reach only if they need to."""
-        hosts = together(lambda: (socket.gethostname(), os.environ.get("MASTER_ADDR")))
-        engines_are_local = self._level == 2 or all(self._fleet.each(lambda replica: replica.is_local))
-        if engines_are_local and len({name for name, _ in hosts}) == 1:
-            return "127.0.0.1:0"
-        name, master = hosts[0]
-        return f"{name if master in (None, 'localhost', '127.0.0.1') else master}:0"
+        fleet.together(make)
 
     def _write(self, version: int) -> Report:
         sender = self._sender

@@ -73,6 +73,7 @@ with warnings.catch_warnings():
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor import model_runner
     from sglang.srt.model_loader import get_model
+    from sglang.srt.runtime_context import get_parallel
     from sglang.srt.server_args import ServerArgs
 
 from jobs import free_address  # noqa: E402
@@ -80,6 +81,7 @@ from jobs import free_address  # noqa: E402
 API_KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
 NOTED = ["pause_generation", "resume_memory_occupation", "begin_weight_update", "update_weights_from_tensor"]
 NOTED += ["end_weight_update", "flush_cache", "update_weight_version", "continue_generation"]
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 DEFAULTS = dict(
     device="cpu",
     disable_overlap_schedule=True,
@@ -139,7 +141,7 @@ def prepare(log, cpu_padding=False):
     for name in ("import_processors", "get_processor_wrapper", "get_mm_processor"):  # No test sends an image.
         setattr(tokenizer_manager, name, lambda *arguments, **keywords: None)
     # Data-parallel ranks wait for each other, and each would sleep for a second.
-    IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30)
+    IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30 if get_parallel().attn_dp_size > 1 else 1000)
     sys.modules.setdefault("megatron", None)  # A debugging aid would import it, for seconds.
     TpModelWorker.get_weights_by_name = save_tensors
     multiprocessing.set_start_method("fork", force=True)
@@ -179,7 +181,7 @@ class Running:
         request = urllib.request.Request(
             f"{self.url}/{route}", None if body is None else json.dumps(body).encode(), headers
         )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as response:
+        with OPENER.open(request, timeout=timeout) as response:
             return json.loads(response.read())
 
     def _saved(self, folder=None, load_format=None):
@@ -199,7 +201,7 @@ def wait_until(condition, what, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.01)
+        time.sleep(0.03)
 
 
 @contextlib.contextmanager

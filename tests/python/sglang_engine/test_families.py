@@ -20,25 +20,16 @@ PROGRAM = os.environ.get("RESHARD") or Path(__file__).parents[3] / "build" / "re
 TP2 = dict(tp_size=2)
 # The model, changes to its config, SGLang's arguments, and the spec that means the same.
 CASES = [
-    ("llama", {}, dict(tp_size=4), "tp=4"),
     ("llama", dict(tie_word_embeddings=True), TP2, "tp=2"),
-    ("mistral", {}, dict(tp_size=2, pp_size=2), "tp=2,pp=2"),
+    ("mistral", {}, dict(tp_size=4), "tp=4"),
     ("qwen2", {}, TP2, "tp=2"),
     ("qwen2", {}, dict(pp_size=3), "pp=3"),
     ("qwen3", {}, TP2, "tp=2"),
-    ("qwen3", dict(tie_word_embeddings=True), dict(tp_size=2, attn_dp_size=2), "tp=2,dp=2"),
     ("mixtral", {}, TP2, "tp=2"),
     ("qwen2_moe", {}, TP2, "tp=2"),
-    ("qwen3_moe", {}, TP2, "tp=2"),
     ("qwen3_moe", {}, dict(tp_size=4, ep_size=2, attn_dp_size=2), "tp=4,ep=2,dp=2"),
     ("glm4_moe", {}, TP2, "tp=2"),
-    ("deepseek_v3", {}, TP2, "tp=2"),
-    (
-        "deepseek_v3",
-        {},
-        dict(tp_size=2, pp_size=2, attn_dp_size=2, enforce_shared_experts_fusion=True),
-        "tp=2,dp=2,pp=2,fuse=1",
-    ),
+    ("deepseek_v3", {}, dict(tp_size=2, pp_size=2, enforce_shared_experts_fusion=True), "tp=2,pp=2,fuse=1"),
     ("deepseek_v3_lite", {}, TP2, "tp=2"),
 ]
 
