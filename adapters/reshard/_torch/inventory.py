@@ -56,7 +56,7 @@ class Inventory:
         self._strided = [index for index, slot in enumerate(self.slots) if slot.strides]
 
     def describe(self) -> list[Buffer]:
-        return [*(unit.describe() for unit in self.units), *(slot.describe() for slot in self.slots)]
+        return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self._fsdp2)) for slot in self.slots)]
 
     def current(self) -> "Inventory":
         """Another one if a module has been replaced, since this one would go on with the old module's tensors."""

@@ -31,7 +31,7 @@ def chunk(runs: Runs, parts: int, index: int) -> Runs:
     return section(runs, index * size, (index + 1) * size)
 
 
-def held_by(spec: Any, name: str) -> list[Runs] | None:
+def held_by(spec: Any, name: str, under_fsdp2: bool = False) -> list[Runs] | None:
     """The runs along each axis, for a DTensor's spec. None on a rank outside its mesh."""
     for placement in spec.placements:
         if type(placement) not in (Replicate, Shard, _StridedShard):
@@ -41,15 +41,20 @@ def held_by(spec: Any, name: str) -> list[Runs] | None:
     order = [axis for entry in getattr(spec, "shard_order", None) or () for axis in entry.mesh_dims]
     if not order or any(type(placement) is _StridedShard for placement in spec.placements):
         order = [axis for axis, placement in enumerate(spec.placements) if type(placement) is not Replicate]
+    # A strided shard is a chunk of each of several blocks, such as of gate and of up.
+    cuts = [(axis, int(getattr(spec.placements[axis], "split_factor", 1))) for axis in order]
+    if under_fsdp2 and len(cuts) > 1 and cuts[0][1] > 1:
+        first, *later = (spec.placements[axis] for axis in order)
+        # FSDP2 means by it that it cuts last. That comes to the same only where the cuts are nearly even.
+        if any(placement.dim == first.dim for placement in later):
+            cuts = [*cuts[1:], (order[0], 1)]
     held = [[range(size)] for size in spec.shape]
-    for axis in order:
-        placement = spec.placements[axis]
-        # A strided shard is a chunk of each of several blocks, such as of gate and of up.
-        blocks = int(getattr(placement, "split_factor", 1))
-        held[placement.dim] = [
+    for axis, blocks in cuts:
+        dim = spec.placements[axis].dim
+        held[dim] = [
             run
             for block in range(blocks)
-            for run in chunk(chunk(held[placement.dim], blocks, block), spec.mesh.size(axis), coordinate[axis])
+            for run in chunk(chunk(held[dim], blocks, block), spec.mesh.size(axis), coordinate[axis])
         ]
     return held
 

@@ -47,9 +47,9 @@ class Slot:
         self.dtype = local.dtype
         self.strides = None if local.is_contiguous() else local.stride()
 
-    def describe(self) -> Buffer:
+    def describe(self, under_fsdp2: bool) -> Buffer:
         """A tensor that is not contiguous is described as the memory from its first element to its last."""
-        held = held_by(self.spec, self.name) if self.spec else [[range(size)] for size in self.shape]
+        held = held_by(self.spec, self.name, under_fsdp2) if self.spec else [[range(size)] for size in self.shape]
         if held is not None and self.spec:
             check_local_shape(held, self.local_shape, self.spec, self.name)
         if held is None or 0 in self.local_shape:

@@ -9,7 +9,13 @@ import torch
 import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -171,6 +177,30 @@ def test_transformers_with_a_tp_plan_is_an_engine(family, address, tmp_path):
                 sender.send(version)
 
     run(Job(trainer, 3), Job(engine, 2))
+
+
+def test_fsdp2_over_tp_with_rows_that_neither_divides():
+    def both(rank):
+        mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("dp", "tp"))
+
+        def linears(seed):
+            torch.manual_seed(seed)
+            return torch.nn.Sequential(*(torch.nn.Linear(2, rows) for rows in range(1, 20)))
+
+        def cut(model):
+            return fully_shard(parallelize_module(model, mesh["tp"], {"*": ColwiseParallel()}), mesh=mesh["dp"])
+
+        # There and back, so that both the source and the sink are cut that way.
+        middle, last = cut(linears(1)), linears(2)
+        for trainer, engine in (linears(0), middle), (middle, last):
+            sender = reshard.Sender(trainer, "127.0.0.1:0")
+            with sender, reshard.Receiver(engine, sender.address, rank=rank, world_size=6):
+                sender.send(1)
+        assert_same_bits(last.state_dict(), linears(0).state_dict())
+        for got, wanted in zip(middle.parameters(), cut(linears(0)).parameters(), strict=True):
+            assert torch.equal(got.to_local(), wanted.to_local())
+
+    run(Job(both, 6))
 
 
 def forward_only(model):
