@@ -15,6 +15,7 @@ class Controls(Protocol):
     def wake_weights(self) -> None: ...
     def pause(self, mode: str) -> None: ...
     def flush(self) -> bool: ...
+    def version(self) -> str: ...
     def set_version(self, version: str) -> None: ...
     def resume(self) -> None: ...
 
@@ -50,6 +51,9 @@ class Local:
     def flush(self) -> bool:
         self._llm.llm_engine.reset_encoder_cache()
         return bool(self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True))
+
+    def version(self) -> str:
+        return str(self._llm.get_weight_version())
 
     def set_version(self, version: str) -> None:
         self._llm.update_weight_version(version)
@@ -94,6 +98,9 @@ class Remote:
         self._request("POST", "reset_encoder_cache")
         reply = self._request("POST", "reset_prefix_cache?reset_running_requests=true&reset_external=true")
         return bool(reply["success"])
+
+    def version(self) -> str:
+        return str(self._request("GET", "weight_info")["weight_version"])
 
     def set_version(self, version: str) -> None:
         self._request("POST", "update_weight_version", {"new_version": version})

@@ -36,7 +36,7 @@ class WorkerExtension:
     def reshard_step(self, step: str, settings: str = "") -> dict[str, Any]:
         """For `Updater`. It never raises: after an exception, vLLM leaves the other workers' replies unread, and would
         take them for the replies to its next call."""
-        failure = None
+        failure, rank = None, self._reshard_rank
         try:
             if step == "connect":
                 self._reshard_connect(Settings(**json.loads(settings)))
@@ -46,8 +46,7 @@ class WorkerExtension:
                 self.reshard_close()
         except Exception as error:
             failure = list(Failure.of(error))
-        intact = self._reshard_rank is None or self._reshard_rank.sink.intact
-        return {"failure": failure, "intact": intact, "host": socket.gethostname()}
+        return {"failure": failure, "intact": rank is None or rank.sink.intact, "host": socket.gethostname()}
 
     def _reshard_connect(self: Any, settings: Settings) -> None:
         self.reshard_close()
@@ -57,5 +56,9 @@ class WorkerExtension:
         if self._reshard_rank is None:
             raise InputError("this vLLM worker is not connected; was it started anew?")
         version: int = self._reshard_rank.receive().version
-        self.model_runner.on_target_weights_replaced()
+        try:
+            self.model_runner.on_target_weights_replaced()
+        except BaseException:
+            self._reshard_rank.sink.intact = False  # The old weights are gone, so there is no going back to them.
+            raise
         return version

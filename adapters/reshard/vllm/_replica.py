@@ -24,7 +24,7 @@ class Replica:
         """Whether all its workers are known to be on this host."""
         size = self._controls.world_size()
         try:
-            replies = self._step("close")
+            replies = self._disconnect()
         except (InputError, PeerError):
             raise
         except Exception as error:
@@ -36,8 +36,10 @@ class Replica:
         self._step("connect", json.dumps(asdict(replace(settings, world_size=self._controls.world_size()))))
 
     def pause(self, mode: str) -> None:
-        # Waking resumes an engine that is merely paused. So it comes first, and not while we hold the engine.
-        if not self._paused and self._controls.is_sleeping():
+        # Waking resumes an engine that is merely paused. So it comes first, and never if the engine must not serve.
+        if self._controls.version() == INCOMPLETE:
+            self._fit_to_serve = False
+        elif not self._paused and self._controls.is_sleeping():
             self._fit_to_serve = False  # It may have dropped its weights.
             self._controls.wake_weights()
         self._paused = True
@@ -58,7 +60,7 @@ class Replica:
         self._paused = False
 
     def wake_up(self) -> None:
-        if not self._fit_to_serve:
+        if not self._fit_to_serve or self._controls.version() == INCOMPLETE:
             raise InputError("an engine whose last update failed must not serve")
         self._controls.resume()
 
@@ -76,7 +78,13 @@ class Replica:
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # An engine that is gone holds nothing.
-            self._step("close")
+            self._disconnect()
+
+    def _disconnect(self) -> list[Any]:
+        replies = self._step("close")
+        if not all(reply["intact"] for reply in replies):  # A trainer that was stopped part-way has not said so.
+            self._controls.set_version(INCOMPLETE)
+        return replies
 
     def _step(self, *args: str) -> list[Any]:
         replies = self._controls.call_workers("reshard_step", *args)

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -134,6 +135,46 @@ def test_two_engines_of_which_one_is_in_the_trainers_process(tmp_path):
                     assert [state_of(llm, folders[version]) for llm in (apart, inside)] == [
                         (str(version), True, True)
                     ] * 2
+
+    run(Job(train, distributed=False))
+
+
+def test_an_incomplete_engine_never_serves_whoever_comes_next(tmp_path):
+    folders = versions(MODELS / "qwen3", tmp_path)
+    lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
+
+    def assert_stays_paused(llm):
+        core = llm.llm_engine.engine_core.engine_core
+        with mock.patch.object(core, "resume_scheduler", wraps=core.resume_scheduler) as resume:
+            with pytest.raises(reshard.InputError, match="is left paused"):
+                Updater(Files([lacking]), llm, **HERE).update(0)
+            with pytest.raises(reshard.InputError, match="must not serve"):
+                Updater(Files(folders), llm, **HERE).wake_up()
+            resume.assert_not_called()
+        assert llm.get_weight_version() == "incomplete"
+        with Updater(Files(folders), llm, **HERE) as updater:
+            updater.update(2)
+        assert state_of(llm, folders[2]) == ("2", True, True)
+
+    def train(rank):
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        with started(folders[0]) as llm:
+            (runner,) = llm.collective_rpc(lambda worker: type(worker.model_runner))
+            failing = mock.patch.object(runner, "on_target_weights_replaced", side_effect=RuntimeError("the last step"))
+            with failing, pytest.raises(reshard.SystemError, match=r"the last step.* is left paused"):
+                Updater(Files(folders), llm, **HERE).update(1)
+            assert_stays_paused(llm)
+
+            # As a trainer that is killed leaves it: paused and part-written, with the old version.
+            llm.sleep(level=0)
+            failing = mock.patch("reshard.vllm._model.VllmModel.finish", side_effect=RuntimeError("part-way"))
+            with reshard.Sender(Files(folders), "127.0.0.1:0", **HERE) as sender, failing, ThreadPoolExecutor() as pool:
+                call = pool.submit(llm.collective_rpc, "reshard_receive", kwargs={"address": sender.address})
+                with pytest.raises(reshard.Error, match="part-way"):
+                    sender.send(1)
+                assert call.exception()
+            assert llm.get_weight_version() == "2"
+            assert_stays_paused(llm)
 
     run(Job(train, distributed=False))
 
