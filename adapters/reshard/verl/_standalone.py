@@ -81,7 +81,7 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     def init_process_group(self, meeting: Meeting, replica: int = 0) -> None:
         if meeting == self._meeting:
             return
-        for end in filter(None, (self._sender, self._receiver)):
+        if end := self._sender or self._receiver:
             end.close()
         self._meeting = self._sender = self._receiver = None
         if self._is_trainer and meeting.replicas:

@@ -1,6 +1,7 @@
 """A verl job, from verl's own configuration: its workers, its checkpoint manager, and replicas of a real engine."""
 
 import contextlib
+import copy
 import gc
 import shutil
 import sys
@@ -17,13 +18,24 @@ import hydra
 import torch
 import transformers
 import verl
+import yaml
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from verl.checkpoint_engine import CheckpointEngineManager, CheckpointEngineWorker
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.model import get_hf_auto_model_class
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
 import actors
 from jobs import assert_same_bits
+
+# Every trainer would otherwise import these for itself: verl looks through all of transformers' configs.
+get_hf_auto_model_class(transformers.Qwen2Config(architectures=["Qwen2ForCausalLM"]))
+FAMILIES = transformers.GraniteForCausalLM, transformers.Qwen2ForCausalLM, transformers.Qwen3MoeForCausalLM
+
+# Composing takes a second, so it is done once.
+with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+    DEFAULTS = {engine: hydra.compose("ppo_trainer", [f"model_engine={engine}"]) for engine in ("dp", "megatron")}
 
 PLUG_IN = ["model.external_lib=reshard.verl", "+rollout.checkpoint_engine.engine_kwargs.reshard.timeout=60"]
 STANDALONE = [
@@ -41,7 +53,7 @@ SGLANG = [*STOCK_SGLANG, "+rollout.engine_kwargs.sglang.custom_weight_loader=[re
 FSDP1 = ["actor.strategy=fsdp", "actor.fsdp_config.param_offload=true"]
 FSDP2 = ["actor.strategy=fsdp2", "actor.fsdp_config.param_offload=true"]
 MEGATRON = [
-    "/model_engine=megatron",
+    "actor.strategy=megatron",
     "actor.megatron.param_offload=true",
     "actor.megatron.vanilla_mbridge=true",
     "+actor.megatron.override_transformer_config.use_cpu_initialization=true",
@@ -64,13 +76,11 @@ def setting(name, value):
 
 
 def configure(*overrides):
-    """They are relative to actor_rollout_ref, unless they start with a slash."""
-
-    def absolute(text):
-        return text[1:] if text[0] == "/" else "+" * (text[0] == "+") + f"actor_rollout_ref.{text.lstrip('+')}"
-
-    with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-        return hydra.compose("ppo_trainer", [absolute(text) for text in overrides]).actor_rollout_ref
+    """As on verl's command line, but relative to actor_rollout_ref. Only a key with a plus sign may be new."""
+    config = copy.deepcopy(DEFAULTS["megatron" if MEGATRON[0] in overrides else "dp"]).actor_rollout_ref
+    for key, _, value in (text.partition("=") for text in overrides):
+        OmegaConf.update(config, key.lstrip("+"), yaml.safe_load(value), force_add=key[0] == "+")
+    return config
 
 
 def make_model(folder, family, **fields):
