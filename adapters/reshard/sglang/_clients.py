@@ -19,10 +19,6 @@ class NoSuchRoute(InputError):
     """The release is too old to know the request, or it is not SGLang that answers."""
 
 
-class Unanswered(PeerError):
-    pass
-
-
 class Client(Protocol):
     def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
         """Raises unless the request succeeded."""
@@ -109,7 +105,7 @@ class Server:
             return response.status, response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:
             cause = str(error) if isinstance(error, OSError) else type(error).__name__
-            raise Unanswered(f"{self} did not answer /{route}: {cause}") from None
+            raise PeerError(f"{self} did not answer /{route}: {cause}") from None
         finally:
             connection.close()
 
@@ -162,7 +158,7 @@ class InProcess:
                 return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, timeout), loop).result()
             return loop.run_until_complete(asyncio.wait_for(work, timeout))
         except asyncio.TimeoutError:
-            raise Unanswered(f"{self} did not answer {route} within {timeout} s") from None
+            raise PeerError(f"{self} did not answer {route} within {timeout} s") from None
 
 
 def client_of(engine: object) -> Client:

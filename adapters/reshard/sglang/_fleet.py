@@ -58,19 +58,15 @@ class Fleet:
     def updating(self, version: int, asleep: bool, resume: bool = True) -> Iterator[bool]:
         """The body writes the weights, and must raise on all ranks or on none. It is told if any engine has changed."""
         paused: set[Replica] = set()
-        begun: set[Replica] = set()
 
         def prepare(replica: Replica) -> bool:
             changed = replica.pause()
             paused.add(replica)
             if asleep:
                 replica.wake_weights()
-            replica.begin()
-            begun.add(replica)
             return changed
 
         def finish(replica: Replica) -> None:
-            begun.remove(replica)
             replica.intact = False
             replica.end()
             if resume:
@@ -81,12 +77,13 @@ class Fleet:
 
         def recover(replica: Replica) -> str:
             """Returns what the user must know of the state that the replica is left in."""
-            with contextlib.suppress(Error):
-                if replica in begun:
-                    replica.end()
+            if replica in paused:
+                replica.abandon()
             try:
                 if replica.intact:
-                    if resume and replica in paused:
+                    if replica in paused:
+                        if not resume:
+                            return f"; {replica} has whole weights, and is left paused"
                         replica.resume()
                     return ""
                 replica.set_version(INCOMPLETE)

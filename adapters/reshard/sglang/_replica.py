@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class Replica:
         self.intact = True  # False from the first write until the update is complete.
         self._version: str | None = None  # As we last set it.
         self._half_awake = False
+        self._begun = False
         self._survey()
 
     def _survey(self) -> None:
@@ -73,7 +74,8 @@ class Replica:
 
     def pause(self) -> bool:
         """Returns whether the engine has been restarted, or updated by another, since we last set its version."""
-        version = self._call("model_info").get("weight_version")
+        self._begun = False
+        version = self._served_version()
         self.intact &= version != INCOMPLETE
         if changed := self._version not in (None, version):
             self._survey()
@@ -94,25 +96,27 @@ class Replica:
         self._version = str(version)
 
     def resume(self) -> None:
-        if not self.intact:
+        if not self.intact or self._served_version() == INCOMPLETE:
             raise InputError(f"{self} must stay paused, as its weights are incomplete")
         self.wake_the_rest()
         self._call("continue_generation")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        self.begin()
+        self._begun = False
         try:
             yield
         except BaseException:
-            with contextlib.suppress(Error):
-                self.end()
+            self.abandon()
             raise
         self.end()
         self.flush()
         self.intact = True
 
     def begin(self) -> None:
+        """It waits for the first write, since `end` must follow, which spoils a packed layer that was not loaded."""
+        if self._begun:
+            return
         try:
             self._call("begin_weight_update")
         except NoSuchRoute:
@@ -121,40 +125,70 @@ class Replica:
             if "already open" not in str(error):
                 raise
             self.intact = False  # A trainer died in the middle of an update.
-            self.end()
+            self._call("end_weight_update")
             self._call("begin_weight_update")
+        self._begun = True
 
     def end(self) -> None:
         """The engine post-processes its weights."""
-        if self._bracketed:
+        begun, self._begun = self._begun, False
+        if begun and self._bracketed:
             self._call("end_weight_update")
+
+    def abandon(self) -> None:
+        """After a failure, ends the update that is open. If that is a dead trainer's, the weights are incomplete."""
+        begun, self._begun = self._begun, False
+        if not self._bracketed or not (begun or self.intact):
+            return
+        try:
+            self._call("end_weight_update")
+            self.intact &= begun
+        except Error as error:
+            self.intact &= isinstance(error, NoSuchRoute) or "no weight-update session" in str(error)
 
     def flush(self) -> None:
         self._call("flush_cache")
 
     def load(self, tensors: Group | Sequence[tuple[str, torch.Tensor]]) -> None:
         payloads = self.bucket.payloads(tensors if isinstance(tensors, Group) else self.bucket.pack(tensors))
+        self.begin()
         self.intact = False
         self._update(payloads, "flattened_bucket")
 
-    def receive_shards(self, address: str, *, index: int = 0, check: bool = False, connection: str = "") -> None:
+    def receive_shards(
+        self,
+        address: str,
+        *,
+        index: int = 0,
+        check: bool = False,
+        connection: str = "",
+        give_up: Callable[[Exception], None] = lambda _: None,
+    ) -> None:
         """Has every rank receive an update from the Sender at `address`. Raises what any of them raised.
 
-        The ranks stay connected until an argument changes.
+        The ranks stay connected until an argument changes. `give_up` is told of a failure that the Sender may not see.
         """
         if why := self.why_no_shards():
             raise InputError(why)  # SGLang dies of a loader that it does not know.
         options = self.options
-        request = Request(
-            address, connection, index, check, options.timeout, options.threads, self._bracketed, uuid.uuid4().hex
-        )
-        was_intact, self.intact = self.intact, False
-        for wait in (False, True) if self._staggered else (True,):
-            self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
+        try:
+            self.begin()
+            request = Request(
+                address, connection, index, check, options.timeout, options.threads, self._bracketed, uuid.uuid4().hex
+            )
+            was_intact, self.intact = self.intact, False
+            for wait in (False, True) if self._staggered else (True,):
+                self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
+        except Exception as error:
+            give_up(error)
+            raise
         outcomes = Outcome.collect(request, self.ranks)
         self.intact = was_intact and all(outcome.untouched for outcome in outcomes)
         for outcome in outcomes:
             outcome.raise_error()
+
+    def _served_version(self) -> str | None:
+        return self._call("model_info").get("weight_version")
 
     def _update(self, payloads: list[bytes], load_format: str) -> None:
         # The ranks' own deadlines are to run out first, as their errors say more.

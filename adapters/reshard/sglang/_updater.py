@@ -22,7 +22,6 @@ from reshard._sender import Sender
 from reshard._tracing import EngineReport
 from reshard._trainer_ranks import default_address, own_rank
 from reshard.sglang._checkpoint import Checkpoint
-from reshard.sglang._clients import Unanswered
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._fleet import Fleet
 from reshard.sglang._groups import groups
@@ -195,15 +194,16 @@ class Updater:
     def _write(self, version: int) -> Report:
         sender = self._sender
         assert sender is not None
-        unanswered: list[Exception] = []
+        failures: list[Exception] = []
 
         def receive(index: int, replica: Replica) -> None:
-            try:
-                replica.receive_shards(sender.address, index=index, check=self._unchecked, connection=self._connection)
-            except Unanswered as error:
-                unanswered.append(error)
-                sender._links[index].interrupt()  # Or it might wait out its timeout for ranks that are dead.
-                raise
+            def give_up(error: Exception) -> None:
+                failures.append(error)
+                sender._links[index].interrupt()  # Or it might wait out its timeout for ranks that will never come.
+
+            replica.receive_shards(
+                sender.address, index=index, check=self._unchecked, connection=self._connection, give_up=give_up
+            )
 
         replicas = self._fleet.replicas if self._level == 3 else {}
         calls = [in_background(partial(receive, *replica), daemon=True) for replica in replicas.items()]
@@ -211,8 +211,8 @@ class Updater:
             report = sender.send(version)
         except Exception as error:
             wait(calls)  # They learn whether the engines were written to.
-            if unanswered:
-                raise unanswered[0] from error
+            if failures:
+                raise failures[0] from error
             raise
         for call in calls:
             call.result()

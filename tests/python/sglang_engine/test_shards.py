@@ -81,6 +81,8 @@ def test_fp8_layers_are_repacked_once_into_the_same_memory(tmp_path):
             Updater(Trainer(folders), server(running), level=2)
         with pytest.raises(reshard.InputError, match="extra"):
             Updater(Trainer([read(folders[1]) | {"extra": torch.ones(2)}]), server(running)).update(0)
+        with pytest.raises(reshard.InputError):  # This one fails before SGLang's ranks hear of it.
+            Updater(object(), server(running)).update(0)
         assert_serves(running, folders[0])
         with Updater(Trainer(folders), server(running), check=True) as updater:
             for version in (1, 2):

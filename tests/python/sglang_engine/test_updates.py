@@ -187,6 +187,43 @@ def test_a_wrong_model_is_refused_on_every_rank_and_the_server_goes_on(sharded, 
     assert_serves(sharded, folders[1])
 
 
+@pytest.mark.parametrize("level", [1, 2])
+def test_whole_tensors_that_are_refused_have_nothing_post_processed(sharded, folders, level):
+    def train(rank):
+        with pytest.raises(reshard.InputError, match=NORM):
+            update(level, read(folders[2]) | {NORM: torch.ones(21)}, server(sharded), 2)
+
+    sharded.requests()
+    run(Job(train))
+    assert "begin_weight_update" not in sharded.requests()
+
+
+def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folders):
+    def train(rank):
+        with pytest.raises(reshard.InputError, match=r"left paused.*incomplete"):
+            update(2, read(folders[2]) | {NORM: torch.ones(21)}, server(sharded), 2)
+        with pytest.raises(reshard.InputError, match="must stay paused"):
+            Updater(Trainer(folders), server(sharded)).wake_up()
+        assert "continue_generation" not in sharded.requests()
+        update(3, folders[1], server(sharded), 1)
+
+    sharded.http("begin_weight_update", {})
+    sharded.requests()
+    run(Job(train))
+
+
+def test_a_server_that_turns_the_request_down_is_not_waited_for(sharded, folders, monkeypatch):
+    monkeypatch.setattr(Replica, "begin", lambda replica: None)  # SGLang takes no tensors without that.
+
+    def train(rank):
+        with pytest.raises(reshard.SystemError, match="must run between"):
+            update(3, folders[2], server(sharded), 2, options=reshard.Options(timeout=3600))
+        monkeypatch.undo()
+        update(3, folders[1], server(sharded), 1)
+
+    run(Job(train))
+
+
 def test_an_incomplete_engine_stays_paused_until_an_update_succeeds(sharded, folders):
     bad = read(folders[1]) | {NORM: torch.ones(21)}
 
