@@ -32,7 +32,9 @@ bool SocketPlane::send(int peer, std::string_view message, Deadline deadline) {
   std::size_t sent = 0;
   return wait_until(deadline, [&] {
     if (channel(peer).send_some(Channel::Kind::message, message, sent)) return true;
-    watch();
+    // Other peers are not watched, as one that has had its last message is free to go.
+    notice_interruption();
+    fail_if_left();
     return false;
   });
 }
@@ -48,7 +50,7 @@ bool SocketPlane::try_receive(int peer, std::string& message, Deadline /*deadlin
 
 void SocketPlane::watch() {
   if (Clock::now() >= next_watch_) {
-    if (hooks_.interrupted()) leave(fmt::format("{} was interrupted", name_of(process_)));
+    notice_interruption();
     if (::poll(polled_.data(), polled_.size(), 0) > 0) {
       auto polled = polled_.begin();
       for (auto& [peer, one] : channels_) {
@@ -60,6 +62,10 @@ void SocketPlane::watch() {
     next_watch_ = after(kWatchInterval);
   }
   fail_if_left();
+}
+
+void SocketPlane::notice_interruption() {
+  if (hooks_.interrupted()) leave(fmt::format("{} was interrupted", name_of(process_)));
 }
 
 void SocketPlane::notice_ending(int peer) {

@@ -44,6 +44,7 @@ class SocketPlane final : public ControlPlane {
 
  private:
   [[nodiscard]] Channel& channel(int peer);
+  void notice_interruption();
   void notice_ending(int peer);
   void fail_if_left() const;
 
