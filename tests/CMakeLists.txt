@@ -12,6 +12,8 @@ add_library(test_harness STATIC
   support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp support/shards.cpp support/site.cpp)
 target_link_libraries(test_harness PUBLIC test_support reshard::reshard)
 target_include_directories(test_harness SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+# It calls run_each(), which only programs that run jobs have, so the linker must be able to leave it out.
+set_source_files_properties(support/job.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(test_threads OBJECT support/fake_network.cpp support/threads.cpp)
 target_link_libraries(test_threads PUBLIC test_harness)
 

@@ -2,8 +2,9 @@
 
 import torch
 import transformers
-from support import CHECKPOINTS, MODELS, ProgramTest, floats, read_config, read_tensors, widened
 from transformers import AutoModelForCausalLM
+
+from support import CHECKPOINTS, MODELS, ProgramTest, floats, read_config, read_tensors, widened
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

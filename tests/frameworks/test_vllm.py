@@ -7,13 +7,14 @@ import vllm_platform  # noqa: F401
 # isort: split
 import torch
 import torch.distributed as dist
-from support import CHECKPOINTS, MODELS, ProgramTest, read_config
 from vllm.config import CacheConfig, LoadConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model, set_default_torch_dtype
 from vllm.model_executor.models import ModelRegistry
 from world import run_ranks
+
+from support import CHECKPOINTS, MODELS, ProgramTest, read_config
 
 
 def configure(folder, tp, ep):
