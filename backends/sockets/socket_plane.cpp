@@ -9,7 +9,7 @@ constexpr Seconds kWatchInterval = std::chrono::milliseconds(20);
 
 }  // namespace
 
-SocketPlane::SocketPlane(int process, std::vector<std::string> names, std::vector<Descriptor> sockets, Hooks hooks)
+SocketPlane::SocketPlane(int process, std::vector<std::string> names, std::vector<Descriptor>&& sockets, Hooks hooks)
     : process_(process), names_(std::move(names)), hooks_(std::move(hooks)) {
   if (process < 0 || process >= processes() || std::ssize(sockets) != (process == 0 ? processes() - 1 : 1)) {
     fail("process {} of {} cannot have {} sockets", process, processes(), sockets.size());

@@ -26,7 +26,7 @@ class SocketPlane final : public ControlPlane {
   };
 
   /// `names` has one for each process. Process 0 has the sockets to processes 1, 2 and so on; the others have one.
-  SocketPlane(int process, std::vector<std::string> names, std::vector<Descriptor> sockets, Hooks hooks);
+  SocketPlane(int process, std::vector<std::string> names, std::vector<Descriptor>&& sockets, Hooks hooks);
 
   [[nodiscard]] int process() const override { return process_; }
   [[nodiscard]] int processes() const override { return static_cast<int>(names_.size()); }

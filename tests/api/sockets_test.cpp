@@ -47,7 +47,7 @@ Outcomes over_sockets(const std::function<std::string(Plane&)>& body, const std:
 }
 
 TEST_CASE("messages far longer than a socket's buffer arrive whole, even from a process that has ended since") {
-  const auto text_of = [](int process) { return std::string(1'000'003 * process, static_cast<char>('a' + process)); };
+  const auto text_of = [](int process) { return std::string(1'000'003UL * process, static_cast<char>('a' + process)); };
   CHECK(over_sockets([&](Plane& plane) {
           const auto texts = Agreement(*plane, kTimeout).gather("talking", text_of(plane->process()));
           plane.reset();
