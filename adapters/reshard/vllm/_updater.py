@@ -97,7 +97,8 @@ class Updater:
     def _update(self, version: int, resume: bool) -> EngineReport:
         if self._sender is None:
             is_local = self._on_first_rank(lambda: all([replica.is_local() for replica in self._replicas]))
-            address = self._address or default_address(is_local, self._patience)
+            default = default_address(is_local, self._patience)  # On every rank, whichever were given an address.
+            address = self._address or default
             self._sender = Sender(
                 self._model, address, replicas=self._count, config=self._config, options=self._options
             )
