@@ -1,8 +1,11 @@
 import os
 import socket
+from pathlib import Path
 
 # Threads do not survive the forks that jobs.py makes.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+# For the interpreters that tests start.
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[2] / "adapters")
 
 import pytest
 

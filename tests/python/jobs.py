@@ -16,6 +16,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+# PyTorch makes its thread pool anew after a fork, and fails if two threads are the first to need it.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
 
 @dataclass
 class Job:
@@ -33,7 +36,6 @@ def free_address():
 
 def run_rank(job, rank, store, result):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks))
-    torch.set_num_threads(1)
     try:
         if job.distributed:
             dist.init_process_group("gloo", store=dist.FileStore(str(store)), rank=rank, world_size=job.ranks)
