@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include <nanobind/ndarray.h>
 
@@ -13,6 +14,9 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
+
+// A large model's objects have all left the cache since the last update, so they are asked for this far ahead.
+constexpr std::size_t kAhead = 8;
 
 /// The start of DLPack's table of C functions, through which a library shows a tensor with no Python call and no
 /// allocation. PyTorch has it from 2.10, but the headers that systems ship are older.
@@ -48,8 +52,6 @@ std::optional<std::uint64_t> fingerprint(const ExchangeTable& table, nb::handle 
 }
 
 nb::list fingerprints(const nb::list& tensors, nb::handle tensor_type) {
-  // A large model's tensors have all left the cache since the last update.
-  constexpr std::size_t kAhead = 8;
   const ExchangeTable* table = table_of(tensor_type);
   const std::span objects(PySequence_Fast_ITEMS(tensors.ptr()), tensors.size());
   nb::list found;
@@ -63,8 +65,22 @@ nb::list fingerprints(const nb::list& tensors, nb::handle tensor_type) {
   return found;
 }
 
+std::uint64_t digest_of_values(const nb::list& dicts) {
+  const std::span objects(PySequence_Fast_ITEMS(dicts.ptr()), dicts.size());
+  std::vector<PyObject*> values;
+  for (std::size_t index = 0; index < objects.size(); ++index) {
+    if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead]);
+    PyObject* value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(objects[index], &place, nullptr, &value) != 0;) values.push_back(value);
+  }
+  return Hasher().add(values).digest();
+}
+
 }  // namespace
 
-void bind_fingerprints(nb::module_& module) { module.def("fingerprints", &fingerprints, "tensors"_a, "tensor_type"_a); }
+void bind_fingerprints(nb::module_& module) {
+  module.def("fingerprints", &fingerprints, "tensors"_a, "tensor_type"_a);
+  module.def("digest_of_values", &digest_of_values, "dicts"_a);
+}
 
 }  // namespace reshard::python

@@ -4,8 +4,9 @@
 
 namespace reshard::python {
 
-/// Binds fingerprints(): for each tensor, a digest of its address, device, type, shape and strides, or None if that
-/// cannot be had quickly. This is all that an update does for each tensor.
+/// Binds the checks that an update makes for each tensor and module.
+/// fingerprints() gives a digest of each tensor's address, device, type, shape and strides, or None if that cannot be
+/// had quickly. digest_of_values() tells which objects some dicts hold, without touching those objects as Python would.
 void bind_fingerprints(nanobind::module_& module);
 
 }  // namespace reshard::python

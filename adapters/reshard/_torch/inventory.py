@@ -1,10 +1,11 @@
 from collections.abc import Hashable
-from itertools import chain, repeat, zip_longest
+from itertools import repeat, zip_longest
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from reshard._core import digest_of_values
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._torch.fsdp1 import Unit
@@ -24,7 +25,8 @@ class Inventory:
         prefixes = {module: prefix for prefix, module in reversed(modules)}
         self._root = root
         self._parents = [module for module in prefixes if module._modules]
-        self._members = self._children()
+        self._members = list(prefixes)  # Kept, so that no other module can come to have the address of one.
+        self._family = self._children()
         self._fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
         self._settle()
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
@@ -60,7 +62,7 @@ class Inventory:
 
     def current(self) -> "Inventory":
         """Another one if a module has been replaced, since this one would go on with the old module's tensors."""
-        if self._children() == self._members:
+        if self._children() == self._family:
             return self
         fresh = Inventory(self._root)
         for old, new in zip_longest(self.describe(), fresh.describe()):
@@ -92,8 +94,8 @@ class Inventory:
             tensors[index] = self.slots[index].tensor()
         return tensors
 
-    def _children(self) -> list[torch.nn.Module | None]:
-        return list(chain.from_iterable([parent._modules.values() for parent in self._parents]))
+    def _children(self) -> int:
+        return digest_of_values([parent._modules for parent in self._parents])
 
     def _settle(self) -> None:
         # After a forward with no backward, FSDP2 leaves gathered tensors in the modules. This does not communicate.
