@@ -67,11 +67,13 @@ nb::list fingerprints(const nb::list& tensors, nb::handle tensor_type) {
 
 std::uint64_t digest_of_values(const nb::list& dicts) {
   const std::span objects(PySequence_Fast_ITEMS(dicts.ptr()), dicts.size());
-  std::vector<PyObject*> values;
+  std::vector<std::uintptr_t> values;
   for (std::size_t index = 0; index < objects.size(); ++index) {
     if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead]);
     PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(objects[index], &place, nullptr, &value) != 0;) values.push_back(value);
+    for (Py_ssize_t place = 0; PyDict_Next(objects[index], &place, nullptr, &value) != 0;) {
+      values.push_back(reinterpret_cast<std::uintptr_t>(value));
+    }
   }
   return Hasher().add(values).digest();
 }

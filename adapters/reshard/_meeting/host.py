@@ -21,6 +21,16 @@ NEWS_SECONDS = 0.1
 STRAGGLER_SECONDS = 2.0
 
 
+def serve_store(listener: socket.socket, timeout: timedelta) -> dist.Store:
+    """Left to itself, a store would listen on every interface."""
+    ip, port = listener.getsockname()[:2]
+    serve = partial(dist.TCPStore, ip, port, None, True, timeout, False, master_listen_fd=listener.detach())
+    try:
+        return serve()
+    except NotImplementedError:  # In PyTorch 2.6, only the older server takes a socket.
+        return serve(use_libuv=False)
+
+
 class Host:
     """Listens at the address, and on that interface alone, from when it is made."""
 
@@ -37,9 +47,7 @@ class Host:
         self.address = Address(address.host, port)
         self._client = partial(dist.TCPStore, ip, port, None, False, timedelta(seconds=timeout), False)
         # It listens until its last reference goes, so no other is made: a traceback would keep one.
-        self._store = dist.TCPStore(
-            ip, port, None, True, timedelta(seconds=timeout), False, master_listen_fd=listener.detach()
-        )
+        self._store = serve_store(listener, timedelta(seconds=timeout))
         self._nonce = secrets.token_hex(16)
         ports = [door.getsockname()[1] for door in self._doors]
         self._store.set(SIGN_KEY, json.dumps({"protocol": PROTOCOL, "nonce": self._nonce, "ports": ports}))
