@@ -37,6 +37,7 @@ os.environ.update(
     SGLANG_CPU_OMP_THREADS_BIND="|".join("0" * 8),
     SGLANG_DISABLED_MODEL_ARCHS=",".join({path.stem for path in ALL_MODULES.glob("*.py")} - set(MODULES)),
     SGLANG_HOST_IP="127.0.0.1",
+    SGLANG_NCCL_SO_PATH=os.devnull,  # PyPI's PyTorch brings NCCL, which SGLang would then start even on CPU.
     SGLANG_USE_CPU_ENGINE="1",
     TORCHDYNAMO_DISABLE="1",
     TQDM_DISABLE="1",
