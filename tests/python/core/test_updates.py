@@ -58,7 +58,7 @@ def test_gloo_reaches_the_rank_on_another_host(address):
         del os.environ["GLOO_SOCKET_IFNAME"]
         if rank == 1:
             # The C++ side tells hosts apart by user too, and this is the only such difference that a test can make.
-            os.setuid(65534)
+            os.setresuid(65534, 0, 0)
         result = engine_of(address, 2).function(rank)
         if rank == 1:
             os._exit(0 if result[1] else 2)
