@@ -21,8 +21,7 @@ class Lender:
         self._seen = [UNKNOWN] * len(lent)
 
     def lend(self, tensors: Sequence[torch.Tensor]) -> Addresses:
-        if len(tensors) != len(self._buffers):
-            raise InputError(f"it gave {len(tensors)} tensors for {len(self._buffers)} buffers")
+        check_count(tensors, self._buffers)
         marks = fingerprints(tensors if isinstance(tensors, list) else list(tensors), torch.Tensor)
         if marks != self._seen:
             for index, mark in enumerate(marks):
@@ -33,12 +32,25 @@ class Lender:
 
     def _export(self, index: int, tensor: torch.Tensor) -> None:
         buffer = self._buffers[index]
-        if flaw := flaw_of(tensor, buffer):
-            raise InputError(f"{buffer.name} {flaw}")
+        check_tensors([tensor], [buffer])
+        if tensor.numel() > 0 and not tensor.is_cpu:
+            raise InputError(f"{buffer.name} is on the device {tensor.device}, and reshard moves host memory only")
         # Older releases of DLPack have no 8-bit floats.
         plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         if tensor.numel() > 0:
             self._addresses.set(self._places[index], to_dlpack(plain))
+
+
+def check_count(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:
+    if len(tensors) != len(buffers):
+        raise InputError(f"it gave {len(tensors)} tensors for {len(buffers)} buffers")
+
+
+def check_tensors(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:
+    check_count(tensors, buffers)
+    for tensor, buffer in zip(tensors, buffers, strict=True):
+        if flaw := flaw_of(tensor, buffer):
+            raise InputError(f"{buffer.name} {flaw}")
 
 
 def flaw_of(tensor: object, buffer: Buffer) -> str | None:
@@ -53,7 +65,7 @@ def flaw_of(tensor: object, buffer: Buffer) -> str | None:
         )
     if tensor.numel() == 0:
         return None
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         return f"is on the device {tensor.device}, and reshard moves host memory only"
     if not tensor.is_contiguous():
         return f"has the strides {list(tensor.stride())}, but was described as contiguous when connecting"

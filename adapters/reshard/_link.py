@@ -163,7 +163,8 @@ class Link:
         return session, time.perf_counter() - start
 
     def _report(self, version: int, connecting: float, fields: dict[str, Any]) -> Report:
-        return Report(version=version, connect=connecting, fallbacks=self._fallbacks, **fields)
+        pause = fields["prepare"] + fields["stream"] + fields["commit"]
+        return Report(version=version, connect=connecting, pause=pause, fallbacks=self._fallbacks, **fields)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:

@@ -1,13 +1,13 @@
 """What C++ calls during an update, for each source and sink. adapters/bindings/endpoints.h is the other half."""
 
-import math
 import threading
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from reshard._core import Addresses
-from reshard._endpoints import Aftermath, Group, Sink, Source
+from reshard._endpoints import Aftermath, Sink, Source
+from reshard._group_views import GroupViews
 from reshard._layout import Buffer, Offer
 from reshard._lender import Lender
 from reshard._mailbox import Mailbox
@@ -98,7 +98,7 @@ class SinkPort:
         self._buffers: Sequence[Buffer] = ()
         self._lender = Lender([], [])
         self._tensors: Sequence[torch.Tensor] = ()
-        self._groups: dict[int, tuple[Group, int]] = {}
+        self._groups: dict[int, GroupViews] = {}
         self._group_memory: torch.Tensor | None = None  # Kept alive for the connection.
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
@@ -128,24 +128,14 @@ class SinkPort:
         )
 
     def knows(self, key: int) -> bool:
-        """Whether it has views of a group, which no loader has changed in place since, as with `squeeze_`."""
-        return key in self._groups and self._groups[key][0].flat._version == self._groups[key][1]
+        return key in self._groups
 
-    @torch.inference_mode(False)
     def learn(self, memory: torch.Tensor, places: Sequence[int], offsets: Sequence[int]) -> None:
-        # A tensor that was made in inference mode does not count its changes.
-        flat = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory.untyped_storage())
-        buffers = [self._buffers[place] for place in places]
-        typed = {dtype: flat.view(dtype) for dtype in {buffer.dtype for buffer in buffers}}
-        tensors = []
-        for buffer, offset in zip(buffers, offsets, strict=True):
-            start = offset // buffer.dtype.itemsize
-            view = typed[buffer.dtype][start : start + math.prod(buffer.shape)].view(buffer.shape)
-            tensors.append((buffer.name, view))
-        self._groups[places[0]] = Group(flat, tuple(tensors), tuple(offsets)), flat._version
+        contents = [(buffer.name, buffer.dtype, buffer.shape) for buffer in (self._buffers[at] for at in places)]
+        self._groups[places[0]] = GroupViews(memory, contents, offsets)
 
     def take(self, key: int) -> None:
-        self.sink.take(self._groups[key][0])
+        self.sink.take(self._groups[key].current())
 
     def commit(self, version: int) -> None:
         self._tensors = ()

@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import torch
 
@@ -12,6 +13,7 @@ from reshard._meeting.guest import Guest
 from reshard._options import Options
 from reshard._ports import SinkPort
 from reshard._report import Report
+from reshard._staged import StagedSink
 from reshard._torch.module import ModuleSink
 
 
@@ -20,6 +22,8 @@ class Receiver:
 
     `model` is a module with plain or DTensor parameters, which are written in place, or a Sink. If the same thread also
     makes a Sender for `address`, it is that sender's `send` that writes them, and `receive` only collects the report.
+
+    With `staged`, an update goes into host memory while the engine serves, and `swap` then puts it in.
     """
 
     def __init__(
@@ -30,6 +34,7 @@ class Receiver:
         rank: int = 0,
         world_size: int = 1,
         replica: int = 0,
+        staged: bool = False,
         options: Options | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module | Sink):
@@ -39,7 +44,8 @@ class Receiver:
             raise InputError(f"{address} has no port; use the address of the Sender")
         self._options = options or Options()
         sink = model if isinstance(model, Sink) else ModuleSink(model)
-        self._port = SinkPort(sink, *rank_among(rank, world_size), self._options.timeout)
+        self._staged = StagedSink(sink) if staged else None
+        self._port = SinkPort(self._staged or sink, *rank_among(rank, world_size), self._options.timeout)
         replica = whole_number("replica", replica, 0, 4095)
         self._link = Link(Guest(place), replica, self._options, None)
         self._link.host({self._port: self._options})
@@ -50,7 +56,13 @@ class Receiver:
     @property
     def version(self) -> int | None:
         """What the weights are. None before the first update, and after one that failed part-way."""
-        return self._port.version
+        return self._staged.swapped if self._staged else self._port.version
+
+    @property
+    def staged_version(self) -> int | None:
+        """What `swap` would put in. The next update discards it as soon as it begins."""
+        report = self._staged.report if self._staged else None
+        return report.version if report else None
 
     def connect(self) -> None:
         """Waits for every rank of both sides, and plans the update. Otherwise the first `receive` does."""
@@ -60,7 +72,20 @@ class Receiver:
     def receive(self) -> Report:
         """Waits for the trainer's next update, and returns when every rank of this replica has it."""
         self._port.mailbox.engine = threading.current_thread()
-        return self._receive()
+        report = self._receive()
+        if self._staged:
+            report = replace(report, pause=0.0)
+            self._staged.confirm(report)
+        return report
+
+    def swap(self, version: int | None = None) -> Report:
+        """Puts the staged update into the engine, on any thread and with no word to another process.
+
+        Raises InputError, and changes nothing, if no update is staged, or one other than `version`.
+        """
+        if not self._staged:
+            raise InputError("swap() needs a Receiver with staged=True")
+        return self._staged.swap(version)
 
     def close(self) -> None:
         """Also ends a `receive` on another thread. The trainer's next update of this replica fails."""

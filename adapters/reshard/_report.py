@@ -14,6 +14,8 @@ class Report:
     stream: float
     """Until every byte had landed everywhere."""
     commit: float
+    pause: float
+    """How long the engine's weights could not be served. If it is staged, only the report of `swap` has that."""
     bytes_sent: int
     """To other processes."""
     bytes_received: int
@@ -37,6 +39,7 @@ def combine(reports: Sequence[Report]) -> Report:
         prepare=slowest.prepare,
         stream=slowest.stream,
         commit=slowest.commit,
+        pause=max(report.pause for report in reports),
         bytes_sent=sum(report.bytes_sent for report in reports),
         bytes_received=sum(report.bytes_received for report in reports),
         buckets_sent=sum(report.buckets_sent for report in reports),
