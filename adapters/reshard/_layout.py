@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from math import prod
 from typing import Literal
 
 import torch
@@ -13,6 +15,12 @@ Delivery = Literal["shards", "tensors"]
 
 def whole(shape: Sequence[int]) -> Box:
     return tuple(range(size) for size in shape)
+
+
+@cache
+def row_major(shape: Shape) -> tuple[int, ...]:
+    """The strides of a contiguous tensor, in elements."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True, slots=True)

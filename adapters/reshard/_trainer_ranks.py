@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from reshard._errors import Error, InputError, PeerError, SystemError
+from reshard._meeting.address import Address
 
 _KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
 _calls = itertools.count()
@@ -65,7 +66,7 @@ def default_address(engines_are_local: bool, timeout: float) -> str:
     if all(host == name and is_local for host, _, is_local in answers):
         return "127.0.0.1:0"
     host = name if master in (None, "", "localhost", "127.0.0.1", "::1") else master
-    return f"[{host}]:0" if ":" in host else f"{host}:0"
+    return str(Address(host.strip("[]"), 0))
 
 
 def _gather(text: str, timeout: float) -> str:

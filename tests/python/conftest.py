@@ -1,13 +1,22 @@
 import os
+import shutil
 import socket
+import tempfile
 from pathlib import Path
 
 # Threads do not survive the forks that jobs.py makes.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 # For the interpreters that tests start.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[2] / "adapters")
+# The engines never remove their sockets and caches, so all temporary files go in one folder that is removed at the end.
+SCRATCH = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="reshard-")
+os.chmod(SCRATCH, 0o1777)
 
-import pytest
+import pytest  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 from reshard._core import flat_range
 from reshard._errors import InputError
-from reshard._layout import Buffer, Piece
+from reshard._layout import Buffer, Piece, row_major
 from reshard._torch.placements import check_local_shape, held_by, no_piece, pieces_of
 
 
@@ -66,7 +66,7 @@ class Unit:
         if not part.in_shard:
             yield no_piece(name, shape)
             return
-        strides = tuple(math.prod(local_shape[axis + 1 :]) for axis in range(len(local_shape)))
+        strides = row_major(local_shape)
         offset = part.offset_in_shard
         for box in flat_range(local_shape, part.intra_param_start_idx, part.intra_param_end_idx + 1):
             yield from pieces_of(name, shape, held, box, offset, strides)

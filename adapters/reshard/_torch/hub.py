@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from reshard._layout import Buffer, Piece, Shape
+from reshard._layout import Buffer, Piece, Shape, row_major
 from reshard._torch.tree import unwrap
 
 # Ends the name of a tensor that transformers computes from the checkpoint's, so that only the same model takes it.
@@ -33,7 +33,7 @@ class Window:
     @staticmethod
     def of(name: str, view: torch.Tensor, shape: Shape) -> "Window | None":
         """None unless each axis of `view` runs along one axis of the contiguous tensor of `shape` that it views."""
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        strides = row_major(shape)
         corner = [int(view.storage_offset()) // stride % size for stride, size in zip(strides, shape, strict=True)]
         indices = [range(index, index + 1) for index in corner]
         axes: list[int | None] = []

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
+from reshard._config import config_text, is_of_transformers
 from reshard._endpoints import Sink, Source
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
@@ -26,9 +26,9 @@ class ModuleSource(Source):
         return Inventory(self._model)
 
     @cached_property
-    def _buffers(self) -> list[tuple[int, torch.dtype]]:
+    def _fp32_buffers(self) -> list[int]:
         slots = enumerate(self._inventory.slots, len(self._inventory.units))
-        return [(place, slot.dtype) for place, slot in slots if slot.is_buffer and slot.dtype == torch.float32]
+        return [place for place, slot in slots if slot.is_buffer and slot.dtype == torch.float32]
 
     def describe(self) -> Sequence[Buffer]:
         buffers = self._inventory.describe()
@@ -43,8 +43,8 @@ class ModuleSource(Source):
         self._inventory = self._inventory.current()
         tensors = self._inventory.tensors()
         # FSDP1's mixed precision narrows buffers for good at the first forward, and its state dict widens them again.
-        for place, dtype in self._buffers if self._inventory.units else ():
-            tensors[place] = tensors[place].detach().to(dtype)
+        for place in self._fp32_buffers if self._inventory.units else ():
+            tensors[place] = tensors[place].detach().float()
         return tensors
 
 
@@ -78,8 +78,8 @@ class ModuleSink(Sink):
         return self._inventory.tensors()
 
     def _config(self) -> str | None:
-        config: Any = getattr(unwrap(self._model), "config", None)
-        return config.to_json_string(use_diff=False) if hasattr(config, "to_json_string") else None
+        config = getattr(unwrap(self._model), "config", None)
+        return config_text(config) if is_of_transformers(config) else None
 
 
 def rename(buffer: Buffer, names: Mapping[str, str]) -> Buffer:

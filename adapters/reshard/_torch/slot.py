@@ -7,7 +7,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
 from reshard._errors import InputError
-from reshard._layout import Buffer, whole
+from reshard._layout import Buffer, row_major, whole
 from reshard._lender import why_not_plain
 from reshard._torch.placements import check_local_shape, held_by, no_piece, pieces_of
 
@@ -55,8 +55,8 @@ class Slot:
         if held is None or 0 in self.local_shape:
             pieces = [no_piece(self.name, self.shape)] if self.shape else []
         else:
-            row_major = tuple(math.prod(self.local_shape[axis + 1 :]) for axis in range(len(self.shape)))
-            pieces = list(pieces_of(self.name, self.shape, held, whole(self.local_shape), 0, self.strides or row_major))
+            strides = self.strides or row_major(self.local_shape)
+            pieces = list(pieces_of(self.name, self.shape, held, whole(self.local_shape), 0, strides))
         return Buffer(self.name, self.dtype, (self.extent(),) if self.strides else self.local_shape, pieces)
 
     def extent(self) -> int:

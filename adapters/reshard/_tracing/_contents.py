@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from reshard._layout import Box, Shape, whole
-from reshard._tracing._geometry import Axis, Patch, intersect, overlay, patches, row_major
+from reshard._layout import Box, Shape, row_major, whole
+from reshard._tracing._geometry import Axis, Patch, intersect, overlay, patches
 
 
 class Block(NamedTuple):

@@ -4,12 +4,12 @@ A model repeats a few copies in every layer, so the costly functions remember th
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from reshard._layout import Box, Shape
+from reshard._layout import Box, Shape, row_major
 
 # A copy that needs more boxes than this is cheaper to deliver whole.
 MAX_BOXES = 1024
@@ -39,11 +39,6 @@ class Patch(NamedTuple):
         return Patch(
             box, self.offset + sum((new.start - old.start) * stride for new, old, stride in steps), self.strides
         )
-
-
-@cache
-def row_major(shape: Shape) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def volume(box: Box) -> int:

@@ -7,15 +7,14 @@ from functools import cache
 import torch
 
 from reshard._errors import InputError
-from reshard._layout import Box, Buffer, Offer, Piece
+from reshard._groups import CASTABLE
+from reshard._layout import Box, Buffer, Offer, Piece, row_major
 from reshard._tracing._contents import Block
 from reshard._tracing._engine import Engine
-from reshard._tracing._geometry import Axis, TooScatteredError, patches, row_major, runs, volume
+from reshard._tracing._geometry import Axis, TooScatteredError, patches, runs, volume
 from reshard._tracing._recorder import SCATTERED
 from reshard._tracing._trace import Trace
 from reshard._tracing._weights import Layer, Weight, clusters
-
-_CAST_BY_CORE = {torch.float32, torch.bfloat16, torch.float16}
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _is_one_cast(casts: tuple[torch.dtype, ...]) -> bool:
     rounded = [dtype for dtype in casts[1:-1] if dtype != torch.float32]
     while rounded and rounded[0] == casts[0]:
         del rounded[0]
-    return set(casts) <= _CAST_BY_CORE and set(rounded) <= {casts[-1]}
+    return set(casts).issubset(CASTABLE) and set(rounded) <= {casts[-1]}
 
 
 def _refuse_uneven_stack(weight: Weight, holes: Sequence[Box]) -> None:

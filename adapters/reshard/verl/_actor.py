@@ -11,8 +11,8 @@ from verl.utils.device import get_torch_device
 from verl.workers.engine_workers import TrainingWorker
 
 from reshard import Options, Sender
+from reshard._config import config_text
 from reshard._meeting.address import Address
-from reshard._trainers import config_text
 from reshard.verl._exported import ExportedSource
 
 Named = tuple[str, torch.Tensor]

@@ -31,6 +31,7 @@ CASES = [
     ("glm4_moe", {}, TP2, "tp=2"),
     ("deepseek_v3", {}, dict(tp_size=2, pp_size=2, enforce_shared_experts_fusion=True), "tp=2,pp=2,fuse=1"),
     ("deepseek_v3_lite", {}, TP2, "tp=2"),
+    ("deepseek_v3", dict(model_type="kimi_k2", n_group=1), dict(tp_size=2, ep_size=2), "tp=2,ep=2"),
 ]
 
 
@@ -40,7 +41,7 @@ def fuse_as_on_a_gpu():
     )
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}:{case[3]}")
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[1].get('model_type', case[0])}:{case[3]}")
 def case(request, tmp_path_factory):
     name, changes, arguments, spec = request.param
     folders = versions(name, tmp_path_factory.mktemp(name), 7, **changes)

@@ -30,7 +30,9 @@ def block_with_fused_norms(config, use_transformer_engine, **kwargs):
         layer.input_layernorm = layer.pre_mlp_layernorm = IdentityOp
         layer.sharded_state_dict_keys_map = {}
         layer.self_attention.submodules.linear_qkv = NormAndLinear
-        layer.mlp.keywords["submodules"].linear_fc1 = NormAndLinear
+        # Python 3.11 gets Megatron-Core 0.16, where this is still a ModuleSpec.
+        mlp = layer.mlp.keywords["submodules"] if isinstance(layer.mlp, partial) else layer.mlp.submodules
+        mlp.linear_fc1 = NormAndLinear
     return block
 
 

@@ -40,6 +40,10 @@ from vllm import _custom_ops  # noqa: E402
 from vllm.model_executor.kernels.linear.scaled_mm import cpu as cpu_fp8  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm.utils import system_utils  # noqa: E402
+
+# With PyPI's PyTorch this is true once a parent has asked for a GPU. vLLM would then spawn workers, with no stand-ins.
+system_utils.cuda_is_in_bad_fork = lambda: False
 
 # vLLM would import each model's class in a fresh process, to keep CUDA out of this one.
 registry._run_in_subprocess = lambda function: function()

@@ -55,6 +55,11 @@ def test_every_family(family, tmp_path, address):
     assert update_twice(versions(MODELS / family, tmp_path), address, tp=2).fallbacks == {}
 
 
+def test_kimi_k2(tmp_path, address):
+    folders = versions(MODELS / "deepseek_v3", tmp_path, model_type="kimi_k2", n_group=1)
+    assert update_twice(folders, address, tp=2, ep=True).fallbacks == {}
+
+
 @pytest.mark.parametrize(
     ("family", "arguments"),
     [
