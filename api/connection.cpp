@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <reshard/connection.h>
+#include <reshard/staged.h>
 
 #include "api/data_plane.h"
 #include "api/rendezvous.h"
@@ -35,6 +36,16 @@ std::string describe(const Subset& subset) {
   Hasher hasher;
   for (const std::string& name : names) hasher.add(name);
   return fmt::format("only {} tensors, digest {:016x}", names.size(), hasher.digest());
+}
+
+/// A swap would otherwise put in bytes that no update wrote, or leave some out.
+void check_staged(std::span<Sink* const> sinks, const Subset& subset) {
+  for (const Sink* sink : sinks) {
+    const auto* staged = dynamic_cast<const StagedSink*>(sink);
+    if (staged != nullptr && describe(staged->only()) != describe(subset)) {
+      fail("a StagedSink was made for {}, but the connection is for {}", describe(staged->only()), describe(subset));
+    }
+  }
 }
 
 std::string terms_of(const Options& options) {
@@ -72,7 +83,10 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     : state_(new State{group, Agreement(control_of(group), options.timeout)}) {
   Agreement& agreement = state_->agreement;
   Schedule& schedule = state_->schedule;
-  agreement.together(terms_of(options), [&] { check(options); });
+  agreement.together(terms_of(options), [&] {
+    check(options);
+    check_staged(sinks, options.only);
+  });
 
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Roster& roster = state_->roster.emplace(meet(agreement, endpoints));

@@ -13,3 +13,4 @@
 #include <reshard/sink.h>
 #include <reshard/source.h>
 #include <reshard/spec.h>
+#include <reshard/staged.h>

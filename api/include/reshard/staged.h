@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <reshard/connection.h>
+#include <reshard/sink.h>
+
+namespace reshard {
+
+/// Takes an update into host memory while the engine serves, for swap() to put in later. An update calls nothing of
+/// the sink that is wrapped, so one that fails leaves the engine's version whole. It costs one copy of the rank's
+/// bytes.
+class StagedSink final : public Sink {
+ public:
+  /// `sink` must outlive this. `options` are those of the connection, of which `only` and `threads` matter here.
+  explicit StagedSink(Sink& sink, const Options& options = {});
+  StagedSink(const StagedSink&) = delete;
+  StagedSink& operator=(const StagedSink&) = delete;
+  ~StagedSink() override;
+
+  /// What swap() would put in. The next update discards it as soon as it begins.
+  [[nodiscard]] std::optional<Version> staged() const;
+
+  /// Once Connection::update has returned: calls begin(), take() and commit() of the wrapped sink, or its abort(), and
+  /// returns the version. It involves no other process, and may be called on any thread; the next update waits for it.
+  /// Throws InputError, and changes nothing, if no version is staged, or one other than `version`.
+  Version swap(std::optional<Version> version = {});
+
+  /// The option that it was made for. A connection with another is refused.
+  [[nodiscard]] const std::optional<std::vector<std::string>>& only() const;
+
+  [[nodiscard]] const Layout& layout() const override;
+  [[nodiscard]] int rank() const override;
+  [[nodiscard]] std::span<const Memory> begin(Version version) override;
+  void take(const TensorGroup& group) override;
+  void commit(Version version) override;
+  void abort(Aftermath aftermath) noexcept override;
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,230 @@
+#include <algorithm>
+#include <mutex>
+#include <unordered_set>
+
+#include <reshard/memory.h>
+#include <reshard/staged.h>
+
+#include "interface/fail.h"
+#include "interface/geometry.h"
+#include "interface/layout_tables.h"
+#include "interface/posix.h"
+#include "resharder/grouping.h"
+#include "resharder/planner.h"
+
+namespace reshard {
+namespace {
+
+/// The part of one rank's buffers that an update writes in place, as a model of its own.
+struct WrittenShards {
+  std::vector<Buffer> buffers;
+  std::vector<std::size_t> places;  ///< Of each among the rank's buffers.
+  Subset only;
+};
+
+WrittenShards written_shards(const Layout& layout, std::span<const Holding> held, const Subset& only) {
+  std::unordered_set<std::string_view> names;
+  if (only) names.insert(only->begin(), only->end());
+  const auto is_covered = [&](int tensor) { return !only || names.contains(layout.tensors()[tensor].name); };
+
+  WrittenShards shards;
+  std::vector<std::string> written;
+  bool leaves_some_out = false;
+  for (std::size_t place = 0; place < held.size(); ++place) {
+    const auto& [label, cut, tensors] = *held[place].row;
+    const Share& share = *held[place].share;
+    if (label.delivery != Delivery::shards || held[place].bytes() == 0) continue;
+    if (!tensors.empty() && std::ranges::none_of(tensors, is_covered)) continue;
+    shards.places.push_back(place);
+    Buffer& buffer = shards.buffers.emplace_back(Buffer{label.name, label.dtype, share.shape, {}});
+    const auto add = [&](const Shape& shape, std::int64_t offset, const Strides& strides, bool is_written) {
+      const Tensor tensor{fmt::format("{}/{}", place, buffer.pieces.size()), shape};
+      buffer.pieces.push_back({tensor, whole(shape), offset, strides});
+      if (is_written) written.push_back(tensor.name);
+      leaves_some_out |= !is_written;
+    };
+    if (std::ranges::all_of(tensors, is_covered)) {
+      add(share.shape, 0, {}, true);
+      continue;
+    }
+    for (const Part& part : share.parts) {
+      add(shape_of(part.box), part.offset, part.strides, is_covered(tensors[part.member]));
+    }
+    for (const Interval& padding : share.padding) add({padding.size()}, padding.begin, {}, true);
+  }
+  if (written.empty()) return {};
+  if (leaves_some_out) shards.only = std::move(written);
+  return shards;
+}
+
+/// Copies staged shards to where the engine has them, by an update within this process.
+class ShardCopier {
+ public:
+  ShardCopier(const WrittenShards& shards, std::span<const Memory> staged, std::optional<int> threads)
+      : places_(shards.places),
+        source_(Layout({shards.buffers}), 0, std::vector<ConstMemory>(places_.size())),
+        sink_(source_.layout(), 0, std::vector<Memory>(places_.size())),
+        connection_(ProcessGroup::alone(), {&source_}, {&sink_}, {.threads = threads, .only = shards.only}) {
+    for (std::size_t index = 0; index < places_.size(); ++index) source_.rebind(index, staged[places_[index]]);
+  }
+
+  void copy_to(std::span<const Memory> live, Version version) {
+    for (std::size_t index = 0; index < places_.size(); ++index) sink_.rebind(index, live[places_[index]]);
+    connection_.update(version);
+  }
+
+ private:
+  std::vector<std::size_t> places_;
+  MemorySource source_;
+  MemorySink sink_;
+  Connection connection_;
+};
+
+/// The groups of one update, as they came.
+class KeptGroups {
+ public:
+  KeptGroups(std::size_t buffers, std::size_t bytes) : memory_(std::make_shared<Mapping>(Mapping::anonymous(bytes))) {
+    entries_.reserve(buffers);
+    groups_.reserve(buffers);
+  }
+
+  void clear() {
+    entries_.clear();
+    groups_.clear();
+    used_ = 0;
+  }
+
+  /// The entries' names and shapes are pointed at those in `held`, which outlast the connection.
+  void keep(const TensorGroup& group, std::span<const Holding> held) {
+    const Memory room = memory_->bytes().subspan(used_);
+    if (group.flat.size() > room.size() || group.entries.size() > entries_.capacity() - entries_.size()) {
+      fail("a staged sink was given more groups than its layout has");
+    }
+    std::ranges::copy(group.flat, room.begin());
+    used_ += group.flat.size();
+    for (const TensorGroup::Entry& entry : group.entries) {
+      const Holding& holding = held[entry.index];
+      entries_.push_back({holding.row->label.name, entry.dtype, holding.share->shape, entry.index,
+                          room.subspan(entry.bytes.data() - group.flat.data(), entry.bytes.size())});
+    }
+    groups_.push_back({room.first(group.flat.size()), std::span(entries_).last(group.entries.size()), memory_});
+  }
+
+  [[nodiscard]] std::span<const TensorGroup> groups() const { return groups_; }
+
+ private:
+  std::shared_ptr<const Mapping> memory_;
+  std::size_t used_ = 0;
+  std::vector<TensorGroup::Entry> entries_;  ///< Never grows beyond what was reserved, as the groups point into it.
+  std::vector<TensorGroup> groups_;
+};
+
+std::size_t room_for(std::span<const Holding> held, Delivery delivery) {
+  std::size_t bytes = 0;
+  for (const Holding& holding : held) {
+    if (holding.row->label.delivery == delivery) bytes += round_up(holding.bytes(), kAlignment);
+  }
+  return bytes;
+}
+
+/// A wrong rank is left for Connection, which refuses it on every process.
+std::vector<Holding> held_by(const Layout& layout, int rank) {
+  return rank >= 0 && rank < layout.ranks() ? holdings(layout, rank) : std::vector<Holding>();
+}
+
+}  // namespace
+
+struct StagedSink::State {
+  Sink& sink;
+  Subset only;
+  Layout layout = sink.layout();
+  int rank = sink.rank();
+  std::vector<Holding> held = held_by(layout, rank);
+  Mapping shard_memory = Mapping::anonymous(room_for(held, Delivery::shards));
+  std::vector<Memory> shards = {};  ///< For each of `held`.
+  std::optional<ShardCopier> copier = {};
+  KeptGroups groups{held.size(), room_for(held, Delivery::tensors)};
+  std::mutex mutex = {};  ///< Guards `staged`. A swap holds it throughout.
+  std::optional<Version> staged = {};
+
+  void check(std::span<const Memory> live) const {
+    if (sink.layout() != layout || sink.rank() != rank) fail("its layout or rank has changed since it was wrapped");
+    for (std::size_t index = 0; index < held.size(); ++index) {
+      if (held[index].row->label.delivery != Delivery::shards) continue;
+      if (live.size() != held.size()) {
+        fail("it gave memory for {} buffers, but its layout has {}", live.size(), held.size());
+      }
+      if (const std::size_t bytes = live[index].data() == nullptr ? 0 : live[index].size();
+          bytes != shards[index].size()) {
+        fail("the layout gives {} {} bytes, but its memory has {}", held[index].row->label.name, shards[index].size(),
+             bytes);
+      }
+    }
+  }
+
+  void set_staged(std::optional<Version> version) {
+    const std::scoped_lock lock(mutex);
+    staged = version;
+  }
+};
+
+StagedSink::StagedSink(Sink& sink, const Options& options) : state_(new State{sink, options.only}) {
+  Memory room = state_->shard_memory.bytes();
+  for (const Holding& holding : state_->held) {
+    const std::int64_t bytes = holding.row->label.delivery == Delivery::shards ? holding.bytes() : 0;
+    state_->shards.push_back(room.first(bytes));
+    room = room.subspan(round_up(bytes, kAlignment));
+  }
+  const WrittenShards written = written_shards(state_->layout, state_->held, options.only);
+  if (!written.buffers.empty()) state_->copier.emplace(written, state_->shards, options.threads);
+}
+
+StagedSink::~StagedSink() = default;
+
+std::optional<Version> StagedSink::staged() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->staged;
+}
+
+Version StagedSink::swap(std::optional<Version> version) {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  if (!state.staged) fail("no version is staged: an update must succeed before each swap");
+  const Version staged = *state.staged;
+  if (version.value_or(staged) != staged) fail("version {} is not staged; version {} is", *version, staged);
+
+  const std::span<const Memory> live = state.sink.begin(staged);
+  Aftermath aftermath = Aftermath::untouched;
+  try {
+    within("the wrapped sink", [&] { state.check(live); });
+    aftermath = Aftermath::incomplete;
+    if (state.copier) state.copier->copy_to(live, staged);
+    for (const TensorGroup& group : state.groups.groups()) state.sink.take(group);
+    state.sink.commit(staged);
+  } catch (...) {
+    state.sink.abort(aftermath);
+    throw;
+  }
+  state.staged.reset();
+  return staged;
+}
+
+const Subset& StagedSink::only() const { return state_->only; }
+
+const Layout& StagedSink::layout() const { return state_->layout; }
+
+int StagedSink::rank() const { return state_->rank; }
+
+std::span<const Memory> StagedSink::begin(Version /*version*/) {
+  state_->set_staged({});
+  state_->groups.clear();
+  return state_->shards;
+}
+
+void StagedSink::take(const TensorGroup& group) { state_->groups.keep(group, state_->held); }
+
+void StagedSink::commit(Version version) { state_->set_staged(version); }
+
+void StagedSink::abort(Aftermath /*aftermath*/) noexcept { state_->set_staged({}); }
+
+}  // namespace reshard

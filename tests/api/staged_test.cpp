@@ -1,0 +1,156 @@
+// Updates that go into host memory first, and are swapped in.
+
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include <reshard/staged.h>
+
+#include "api/allocations.h"
+#include "support/catch.h"
+#include "support/job.h"
+#include "support/layouts.h"
+#include "support/random_layouts.h"
+
+namespace reshard::test {
+namespace {
+
+/// A site whose sinks are all staged.
+struct StagedSite : Site {
+  StagedSite(const Side& source, const Side& target, const Options& options) : Site(source, target) {
+    only = options.only;
+    std::vector<Sink*> list;
+    for (TestSink& sink : sinks) list.push_back(&stages.emplace_back(sink, options));
+    connection.emplace(group, source_list(), list, options);
+  }
+
+  void swap_all() {
+    for (StagedSink& stage : stages) stage.swap();
+  }
+
+  std::deque<StagedSink> stages;
+  std::optional<Connection> connection;
+};
+
+StagedSite staged_mixtral(Delivery delivery = Delivery::shards) {
+  const std::string config = config_of("mixtral");
+  return {Side(layout_of("fsdp2:shard=3", config)),
+          Side(layout_of(delivery == Delivery::shards ? "vllm:tp=2" : "hf", config, {.delivery = delivery})),
+          {.group_bytes = 2000, .threads = 2}};
+}
+
+std::string outcome_of_swap(StagedSink& stage, std::optional<Version> version = {}) {
+  return outcome_of([&] { return std::to_string(stage.swap(version)); });
+}
+
+TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
+  for (int seed = 0; seed < 200; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const Pairing pairing = random_pairing(random, 1);
+    StagedSite site(pairing.source, pairing.target,
+                    {.group_bytes = random.pick({1, 200, 1 << 20}), .threads = 1, .only = pairing.only});
+    for (const Version version : {1, 2}) {
+      site.train(version);
+      site.connection->update(version);
+      REQUIRE(site.untouched());
+      if (version == 2) site.connection.reset();
+      site.swap_all();
+      REQUIRE(site.verdict(version) == "right");
+    }
+  }
+}
+
+TEST_CASE("a failure while staging leaves the version whole, and nothing to swap in") {
+  StagedSite site = staged_mixtral(GENERATE(Delivery::shards, Delivery::tensors));
+  StagedSink& stage = site.stages.front();
+  const auto refuses = [&] { return outcome_of_swap(stage).starts_with("InputError: no version is staged"); };
+  CHECK(refuses());
+  site.train(1);
+  site.connection->update(1);
+  CHECK(outcome_of_swap(stage, 2) == "InputError: version 2 is not staged; version 1 is");
+  site.swap_all();
+  CHECK(refuses());
+
+  for (TestSource& source : site.sources) source.shards.write_weights(2);
+  site.connection->update(2);
+  CHECK(stage.staged() == 2);
+  // An update that gets no further than its first byte.
+  static_cast<void>(stage.begin(3));
+  CHECK(refuses());
+  stage.commit(3);
+  stage.abort(Aftermath::incomplete);
+  CHECK(refuses());
+  CHECK(site.verdict(1) == "right");
+}
+
+TEST_CASE("a swap that fails aborts the wrapped sink, and can be tried again") {
+  StagedSite site = staged_mixtral();
+  TestSink& sink = site.sinks.front();
+  site.train(1);
+  site.connection->update(1);
+  site.swap_all();
+  site.train(2);
+  site.connection->update(2);
+
+  sink.rebind(0, {});
+  CHECK(outcome_of_swap(site.stages.front()).starts_with("InputError: the wrapped sink: the layout gives"));
+  CHECK(site.untouched());
+  CHECK(sink.version() == 1);
+  sink.rebind(0, sink.shards.memory(0));
+  sink.on_commit = [] { throw SystemError("no"); };
+  CHECK(outcome_of_swap(site.stages.front()) == "SystemError: no");
+  CHECK(!sink.version());
+  sink.on_commit = [] {};
+  site.swap_all();
+  CHECK(site.verdict(2) == "right");
+}
+
+TEST_CASE("a swap on another thread puts in a whole version or none") {
+  StagedSite site = staged_mixtral();
+  std::atomic<int> swaps = 0;
+  std::string faults;
+  std::thread engine([&] {
+    while (swaps < 20) {
+      std::this_thread::yield();
+      try {
+        faults += site.sinks.front().shards.fault(site.stages.front().swap());
+        ++swaps;
+      } catch (const InputError&) {
+        continue;
+      }
+    }
+  });
+  for (Version version = 1; swaps < 20; ++version) {
+    for (TestSource& source : site.sources) source.shards.write_weights(version);
+    site.connection->update(version);
+    while (version % 2 == 0 && swaps < 20 && site.stages.front().staged()) std::this_thread::yield();
+  }
+  engine.join();
+  CHECK(faults.empty());
+}
+
+TEST_CASE("staging and swapping allocate nothing") {
+  StagedSite site = staged_mixtral(GENERATE(Delivery::shards, Delivery::tensors));
+  site.train(1);
+  site.connection->update(1);
+  site.swap_all();
+  const auto before = allocations();
+  site.connection->update(1);
+  site.swap_all();
+  const auto after = allocations();
+  CHECK(after == before);
+}
+
+TEST_CASE("a staged sink is refused by a connection for other tensors") {
+  const Side side(layout_of("hf", config_of("mixtral")));
+  Site site(side, side);
+  StagedSink stage(site.sinks.front());
+  CHECK(outcome_of([&] {
+          const Connection connection(site.group, site.source_list(), {&stage}, {.only = {{"model.norm.weight"}}});
+          return "connected";
+        }).starts_with("InputError: a StagedSink was made for all tensors, but the connection is for only 1"));
+}
+
+}  // namespace
+}  // namespace reshard::test
