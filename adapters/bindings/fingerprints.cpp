@@ -65,17 +65,26 @@ nb::list fingerprints(const nb::list& tensors, nb::handle tensor_type) {
   return found;
 }
 
-std::uint64_t digest_of_values(const nb::list& dicts) {
+template <typename Visit>
+void for_each_value(const nb::list& dicts, Visit visit) {
   const std::span objects(PySequence_Fast_ITEMS(dicts.ptr()), dicts.size());
-  std::vector<std::uintptr_t> values;
   for (std::size_t index = 0; index < objects.size(); ++index) {
     if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead]);
     PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(objects[index], &place, nullptr, &value) != 0;) {
-      values.push_back(reinterpret_cast<std::uintptr_t>(value));
-    }
+    for (Py_ssize_t place = 0; PyDict_Next(objects[index], &place, nullptr, &value) != 0;) visit(value);
   }
+}
+
+std::uint64_t digest_of_values(const nb::list& dicts) {
+  std::vector<std::uintptr_t> values;
+  for_each_value(dicts, [&](PyObject* value) { values.push_back(reinterpret_cast<std::uintptr_t>(value)); });
   return Hasher().add(values).digest();
+}
+
+std::size_t count_values(const nb::list& dicts) {
+  std::size_t count = 0;
+  for_each_value(dicts, [&](PyObject* value) { count += value == Py_None ? 0 : 1; });
+  return count;
 }
 
 }  // namespace
@@ -83,6 +92,7 @@ std::uint64_t digest_of_values(const nb::list& dicts) {
 void bind_fingerprints(nb::module_& module) {
   module.def("fingerprints", &fingerprints, "tensors"_a, "tensor_type"_a);
   module.def("digest_of_values", &digest_of_values, "dicts"_a);
+  module.def("count_values", &count_values, "dicts"_a);
 }
 
 }  // namespace reshard::python

@@ -89,6 +89,10 @@ class Sink(ABC):
         """After `describe`: what the reports of both sides list as `fallbacks`."""
         return {}
 
+    def _reads(self) -> Mapping[str, bool]:
+        """After `describe`: the tensors that its loader reads, each with whether that may include the last element."""
+        return {}
+
     def _group_memory(self, size: int) -> torch.Tensor | None:
         """After `describe`: `size` bytes from a multiple of 64, if every group is to be assembled there."""
         return None

@@ -15,6 +15,7 @@ from reshard._layout import Offer
 from reshard._meeting.cards import Card, Meeting
 from reshard._meeting.venue import Venue
 from reshard._options import SHARED, Options
+from reshard._oversize import refuse_oversize
 from reshard._patience import Patience
 from reshard._ports import SinkPort, SourcePort, TrainerRank
 from reshard._report import Report
@@ -151,6 +152,7 @@ class Link:
             options,
             self._gloo,
         )
+        refuse_oversize(session, offer, [port.sink for port in self.sinks])
         return session
 
     def _connect(self) -> tuple[Session, float]:

@@ -105,6 +105,9 @@ class StagedSink(Sink):
     def _fallbacks(self) -> Mapping[str, str]:
         return self._sink._fallbacks()
 
+    def _reads(self) -> Mapping[str, bool]:
+        return self._sink._reads()
+
     def _group_memory(self, size: int) -> torch.Tensor | None:
         self._lent = self._sink._group_memory(size)
         return None

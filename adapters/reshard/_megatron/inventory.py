@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from reshard._core import count_values
 from reshard._errors import InputError
 from reshard._layout import Box, Shape
 
@@ -69,17 +70,34 @@ class Inventory:
             )
         for index, chunk in enumerate(chunks):
             self._add_chunk(chunk, f"model{index}." if len(chunks) > 1 else "")
+        self._chunks = chunks
+        self._survey()
+        self._names = self._parameter_names()
 
     def current(self) -> list[torch.Tensor]:
         known, modules = self._known_modules, self._modules.values()
         if not all(map(operator.is_, modules, known.values())):
             path = next(path for path, module in zip(known, modules, strict=True) if module is not known[path])
             raise InputError(f"the module {path} was replaced after the first update; make a new Sender")
+        if count_values(self._all_tables) != self._count:
+            if changed := self._parameter_names() ^ self._names:
+                raise InputError(f"{min(changed)} was added or removed after the first update; make a new Sender")
+            self._survey()
         tensors = self._tensors.values()
         if not _PLAIN_TYPES.issuperset(map(type, tensors)):
             for weight, tensor in zip(self.weights, tensors, strict=True):
                 _require_plain(weight.name, tensor)
         return tensors
+
+    def _survey(self) -> None:
+        """Notes where a new parameter, or a module that brings one, would show."""
+        modules = [module for chunk in self._chunks for module in chunk.modules()]
+        self._all_tables = [table for module in modules for table in (module._parameters, module._modules)]
+        self._count = count_values(self._all_tables)
+
+    def _parameter_names(self) -> set[str]:
+        prefix = "model{}." if len(self._chunks) > 1 else ""
+        return {prefix.format(i) + name for i, chunk in enumerate(self._chunks) for name, _ in chunk.named_parameters()}
 
     def _add_chunk(self, chunk: Any, prefix: str) -> None:
         from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from reshard._core import digest_of_values
+from reshard._core import count_values, digest_of_values
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._torch.fsdp1 import Unit
@@ -26,9 +26,10 @@ class Inventory:
         self._root = root
         self._parents = [module for module in prefixes if module._modules]
         self._members = list(prefixes)  # Kept, so that no other module can come to have the address of one.
-        self._family = self._children()
+        self._all_tables = [table for module in prefixes for table in (module._parameters, module._buffers)]
         self._fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
         self._settle()
+        self._outline = self._sketch()
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
         self.units = [Unit(wrapper._handle, prefixes) for wrapper in wrappers if wrapper._handle]
         self.aliases = {alias: name for unit in self.units for alias, name in unit.aliases.items()}
@@ -61,10 +62,12 @@ class Inventory:
         return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self._fsdp2)) for slot in self.slots)]
 
     def current(self) -> "Inventory":
-        """Another one if a module has been replaced, since this one would go on with the old module's tensors."""
-        if self._children() == self._family:
+        """Another one if a module has been replaced or given a tensor, which this one would not see."""
+        if self._sketch() == self._outline:
             return self
         fresh = Inventory(self._root)
+        if changed := {slot.name for slot in self.slots} ^ {slot.name for slot in fresh.slots}:
+            raise InputError(f"the model has changed since it was connected, at {min(changed)}; close and begin anew")
         for old, new in zip_longest(self.describe(), fresh.describe()):
             if old != new:
                 names = " or ".join(dict.fromkeys(buffer.name for buffer in (new, old) if buffer))
@@ -94,8 +97,8 @@ class Inventory:
             tensors[index] = self.slots[index].tensor()
         return tensors
 
-    def _children(self) -> int:
-        return digest_of_values([parent._modules for parent in self._parents])
+    def _sketch(self) -> tuple[int, int]:
+        return digest_of_values([parent._modules for parent in self._parents]), count_values(self._all_tables)
 
     def _settle(self) -> None:
         # After a forward with no backward, FSDP2 leaves gathered tensors in the modules. This does not communicate.

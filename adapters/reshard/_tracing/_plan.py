@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from math import prod
 
 import torch
 
@@ -39,6 +40,7 @@ class Plan:
     unproved: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What it must be seen to write.
     kept: dict[Weight, torch.Tensor] = field(default_factory=dict)  # Optional parameters, which sleep may drop.
     fallbacks: dict[str, str] = field(default_factory=dict)
+    reads: dict[str, bool] = field(default_factory=dict)  # For Sink._reads.
 
 
 def index_of(box: Box) -> tuple[slice, ...]:
@@ -58,6 +60,10 @@ def _is_one_cast(casts: tuple[torch.dtype, ...]) -> bool:
     while rounded and rounded[0] == casts[0]:
         del rounded[0]
     return set(casts).issubset(CASTABLE) and set(rounded) <= {casts[-1]}
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return bool((tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).any())
 
 
 def _refuse_uneven_stack(weight: Weight, holes: Sequence[Box]) -> None:
@@ -90,6 +96,7 @@ class _Planner:
             for name in writers:
                 self._targets.setdefault(name, []).append(weight)
         self._doubted = set(self._reasons)
+        self._list_reads()
         self._spread_reasons()
         self.plan.fallbacks = {name: self._reasons[name] for name in trace.names if name in self._reasons and level > 2}
         self.plan.layers = [layer for layer in layers if not self.plan.written.isdisjoint(layer.weights)]
@@ -130,13 +137,19 @@ class _Planner:
             raise InputError(f"none of the trainer's tensors is loaded into {', '.join(unwritten[:3])}{more}")
 
     def _refuse_unless_padding(self, weight: Weight, blocks: Sequence[Block], holes: Sequence[Box]) -> None:
-        """A hole is taken for a tensor that the trainer lacks, if one would fit or if it holds values now."""
+        """A hole is padding only if none of the weight's tensors would fit, and the loaded model has zeros there."""
         smallest = min(volume(block.patch.box) for block in blocks)
-        memory = weight.memory if self._level > 2 else None
+        memory = weight.memory
+        is_loaded = memory is not None and _has_values(memory)
         for hole in holes:
-            if volume(hole) >= smallest or (memory is not None and memory[index_of(hole)].float().any()):
+            if memory is not None and is_loaded:
+                is_padding = not _has_values(memory[index_of(hole)])
+            else:  # Nothing shows, as after sleep. Kernels pad stacked experts, and nothing else.
+                is_padding = weight.form.dim() == 3
+            if volume(hole) >= smallest or not is_padding:
                 where = ", ".join(f"{side.start}:{side.stop}" for side in hole)
                 raise InputError(f"none of the trainer's tensors is loaded into {weight.name}[{where}]")
+        _refuse_uneven_stack(weight, holes)
 
     def _describe(self, weight: Weight, blocks: Sequence[Block], holes: Sequence[Box]) -> str | None:
         """Makes the weight's buffer, or says why there can be none."""
@@ -159,6 +172,15 @@ class _Planner:
             pieces += [Piece(name, whole, part.box, start + part.offset, part.strides) for part in parts]
         self._shards[weight] = Buffer(weight.name, weight.form.dtype, shape, pieces, runs(shape, zeros))
         return None
+
+    def _list_reads(self) -> None:
+        reads, names = self.plan.reads, self._trace.names
+        for contents in self._trace.contents.values():
+            for (box, first, steps), source, _ in contents.blocks:
+                if source and not reads.get(names[source]):
+                    last = first + sum((len(side) - 1) * step for side, step in zip(box, steps, strict=True))
+                    reads[names[source]] = last + 1 == prod(self._offer.tensors[names[source]].shape)
+        reads.update((names[name], True) for name in self._doubted)
 
     def _spread_reasons(self) -> None:
         """A weight is written either by the core or by the loader, and so are tensors that are tied."""

@@ -36,7 +36,7 @@ class EngineSink(Sink):
         if self._check and offer.only is not None:
             raise InputError("the check needs an update of the whole model, not of only some tensors")
         layers = layers_of(self._engine)
-        traced = trace(self._engine, layers, offer, tolerant=self._level == 2)
+        traced = trace(self._engine, layers, offer)
         self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
         return self._plan.buffers
 
@@ -73,6 +73,9 @@ class EngineSink(Sink):
 
     def _fallbacks(self) -> Mapping[str, str]:
         return self.fallbacks
+
+    def _reads(self) -> Mapping[str, bool]:
+        return self._plan.reads
 
     def _config(self) -> str | None:
         return self._engine.config()

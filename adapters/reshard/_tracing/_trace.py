@@ -1,5 +1,7 @@
 """Runs an engine's loader on stand-ins, to see what it would do with the trainer's tensors."""
 
+import math
+import mmap
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from reshard._errors import InputError
-from reshard._layout import Offer
+from reshard._layout import Offer, TensorInfo
 from reshard._tracing._contents import Contents
 from reshard._tracing._engine import Engine
 from reshard._tracing._recorder import KEPT, READ, Recorder, UntraceableError
@@ -27,11 +29,11 @@ class Trace:
     unseen: Sequence[str]  # Tensors whose loading was not seen to its end: they may write to anything.
 
 
-def trace(engine: Engine, layers: Sequence[Layer], offer: Offer, *, tolerant: bool) -> Trace:
-    """Leaves the model as it was. If the loader rejects a tensor, raises InputError unless `tolerant`."""
+def trace(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Trace:
+    """Leaves the model as it was. If the loader rejects a tensor, raises InputError."""
     modules = {module: name for name, module in engine.model.named_modules()}
     snapshot = Snapshot(modules)
-    run = _Run(engine, offer, tolerant)
+    run = _Run(engine, offer)
     try:
         with torch.inference_mode(False), torch.no_grad():
             for layer in layers:
@@ -45,9 +47,16 @@ def trace(engine: Engine, layers: Sequence[Layer], offer: Offer, *, tolerant: bo
     return run.result()
 
 
+def _untouched_zeros(info: TensorInfo) -> torch.Tensor:
+    """They take no memory while they are only read."""
+    count = math.prod(info.shape)
+    pages = mmap.mmap(-1, max(count, 1) * info.dtype.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=info.dtype)[:count].view(info.shape)
+
+
 class _Run:
-    def __init__(self, engine: Engine, offer: Offer, tolerant: bool) -> None:
-        self._engine, self._offer, self._tolerant = engine, offer, tolerant
+    def __init__(self, engine: Engine, offer: Offer) -> None:
+        self._engine, self._offer = engine, offer
         self._recorder = Recorder()
         self._contents: dict[Weight, Contents] = {}
         self._names: dict[str, str] = {}
@@ -83,10 +92,10 @@ class _Run:
                     self._engine.load_weights(self._feed(remaining, taken))
             except Exception as error:
                 # After draining its input, the loader may have stopped at any tensor.
-                self._stopped(taken if recorder.drained else taken[-1:], error)
-                if taken and not recorder.drained:
+                is_known = bool(taken) and not recorder.drained
+                self._stopped(taken[-1:] if is_known else [*taken, *(name for name, _ in remaining)], error)
+                if is_known:
                     continue
-                self._stopped([name for name, _ in remaining], error)
             return
 
     def _feed(
@@ -104,7 +113,7 @@ class _Run:
             reason = str(error)
         elif not isinstance(error, InputError) and _NO_VALUES.search(str(error)):
             reason = READ
-        elif self._tolerant and not isinstance(error, InputError):
+        elif not isinstance(error, InputError) and self._takes_real(names):
             reason = f"the loader raised {type(error).__name__} on its stand-in"
         else:
             what = "the trainer's tensors"
@@ -114,6 +123,17 @@ class _Run:
             raise InputError(f"the engine's loader rejects {what}: {kind}{error}") from error
         self._recorder.distrust(names, reason)
         self._unseen += names
+
+    def _takes_real(self, names: Sequence[str]) -> bool:
+        """Whether it was only the stand-ins that the loader could not bear, and not their names or shapes."""
+        self._recorder.turn, self._recorder.drained = None, False
+        tensors = [(name, _untouched_zeros(self._offer.tensors[self._names[name]])) for name in names]
+        try:
+            with self._recorder:
+                self._engine.load_weights(self._feed(iter(tensors), []))
+        except Exception as error:
+            return isinstance(error, UntraceableError) or bool(_NO_VALUES.search(str(error)))
+        return bool(names)
 
     def find_rebound(self, modules: Mapping[torch.nn.Module, str]) -> None:
         """Assignments, as in `parameter.data = tensor`, are no operators."""

@@ -3,7 +3,7 @@
 import json
 import re
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +114,10 @@ class Checkpoint:
             raise InputError(
                 f"the engine's checkpoint at {self._path} has {_listed(missing)}, but the trainer does not"
             )
+
+    def check_all(self, tensors: Mapping[str, torch.Tensor | TensorInfo]) -> None:
+        self.check(tensors.items())
+        self.check_complete(tensors)
 
     def _is_optional(self, name: str) -> bool:
         layer = re.match(r"model\.layers\.(\d+)\.", name)

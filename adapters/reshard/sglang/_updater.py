@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
@@ -55,6 +55,13 @@ def update_weights(
     options = options or Options()
     fleet = Fleet(engines, options)
     expected = _checkpoints(fleet, checkpoint, validate)
+
+    def check_all(wanted: Checkpoint) -> None:
+        tensors = dict(named_tensors)
+        wanted.check_all(tensors) if options.only is None else wanted.check(tensors.items())
+
+    if isinstance(named_tensors, Collection):  # An iterator shows its tensors only once.
+        fleet.together(lambda: list(map(check_all, expected.values())))
 
     def write() -> str:
         names: set[str] = set()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from verl.utils.device import get_torch_device
 from verl.workers.engine_workers import TrainingWorker
 
-from reshard import Options, Sender
+from reshard import Options, Sender, TensorInfo
 from reshard._config import config_text
 from reshard._meeting.address import Address
 from reshard.verl._exported import ExportedSource
@@ -80,6 +80,10 @@ class Weights(Iterator[Named]):
         if self._tensors is None:
             self._tensors = iter(self._export()[0])
         return next(self._tensors)
+
+    def survey(self) -> dict[str, TensorInfo]:
+        """Collective. It runs verl's exporter once more, and keeps no tensor."""
+        return {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in self._export()[0]}
 
 
 class ActorWorker(TrainingWorker):  # type: ignore[misc, unused-ignore]

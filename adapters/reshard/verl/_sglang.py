@@ -9,19 +9,22 @@ from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
 from reshard import Receiver, Sender
 from reshard._meeting.address import Address
+from reshard._trainer_ranks import together
 from reshard.sglang import Server
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
-from reshard.verl._actor import Named
+from reshard.verl._actor import Named, Weights
 from reshard.verl._rollout import Rollout, send
 from reshard.verl._route import Route
+from reshard.verl._standalone import Incoming
 
 
 class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
     _replica: Replica | None = None  # On a replica's first rank.
     _flat: tuple[Route, Receiver] | None = None
+    _surveyed = False
 
     async def _obstacle(self) -> tuple[int, str]:
         await self._init_server_adapter()
@@ -33,17 +36,22 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         return (2, why) if why else (3, "")
 
     async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
+        if isinstance(weights, Incoming):  # The groups come whole from the trainer, which is what level 2 is.
+            await self._update(2, weights.route, None, global_steps)
+            return
+        assert isinstance(weights, Weights)
+        if not self._surveyed:
+            tensors = weights.survey()
+            together(lambda: self._replica and self._checkpoint.check_all(tensors), self._settings.options.timeout)
+            self._surveyed = True
         if self._replica is None:
             for _ in weights:  # The first rank needs this one in its gathers.
                 pass
             return
-        names: set[str] = set()
         with self._replica.writing():
             for group in groups(weights, self.config.checkpoint_engine.update_weights_bucket_megabytes << 20):
                 self._checkpoint.check(group)
                 self._replica.load(group)
-                names.update(name for name, _ in group)
-            self._checkpoint.check_complete(names)
         await self._set_version(global_steps)
 
     async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:

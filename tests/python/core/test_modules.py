@@ -230,6 +230,23 @@ def test_a_module_that_is_replaced_between_updates(side):
     alone(test)
 
 
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_tensor_that_is_registered_between_updates(side):
+    def test():
+        models = {name: torch.nn.Linear(2, 2, bias=False) for name in ("source", "target")}
+        update = pair(*models.values())
+        update()
+        models[side].register_buffer("cache", torch.zeros(2), persistent=False)
+        update()
+        models[side].bias = torch.nn.Parameter(torch.zeros(2))
+        assert "changed since it was connected, at bias" in failure_of(update)
+        models[side].bias = None
+        models[side].register_buffer("count", torch.zeros(2))
+        assert "at count" in failure_of(update)
+
+    alone(test)
+
+
 def test_an_engine_that_ties_other_tensors_than_the_trainer_is_refused():
     def test():
         one, other = (torch.nn.Parameter(counting(4) + n) for n in range(2))

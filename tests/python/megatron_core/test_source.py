@@ -112,6 +112,8 @@ def test_tensors_may_be_rebound_or_replaced_but_modules_may_not():
     layer.mlp.router.expert_bias = layer.mlp.router.expert_bias + 1 + 2**-12
     trainer.bare[0].sharded_state_dict = None
     assert_reads(source, trainer, trainer.gather())
+    layer.mlp.gain = torch.nn.Parameter(torch.ones(1))
+    assert_refused(source, "decoder.layers.1.mlp.gain was added")
     layer.input_layernorm = torch.nn.RMSNorm(14)
     assert_refused(source, "the module decoder.layers.1.input_layernorm was replaced")
 

@@ -171,18 +171,16 @@ def test_a_wrong_model_is_refused_on_every_rank_and_the_server_goes_on(sharded, 
         "value_head": good | {"value_head.weight": torch.ones(2, 20)},
         "gate_up_proj|up_proj": {name: tensor for name, tensor in good.items() if name != UP},
     }
-    if level == 1:  # It learns only at the end that a tensor is missing.
-        del wrong["gate_up_proj|up_proj"]
 
     def train(rank):
         update(level, folders[1], server(sharded), 1)
         for name, checkpoint in wrong.items():
             with pytest.raises(reshard.InputError, match=name) as caught:
-                update(level, checkpoint, server(sharded), 2)
+                update(level, checkpoint, server(sharded), 2, bucket_megabytes=0.01)
             assert "paused" not in str(caught.value)
 
     run(Job(train, 2))
-    assert sharded.requests()[-2:] == ["end_weight_update", "continue_generation"]
+    assert sharded.requests()[-1] == "continue_generation"
     assert generate(sharded)["weight_version"] == "1"
     assert_serves(sharded, folders[1])
 
@@ -229,7 +227,7 @@ def test_an_incomplete_engine_stays_paused_until_an_update_succeeds(sharded, fol
 
     def train(rank):
         with pytest.raises(reshard.InputError, match=rf"{NORM} is \[21\].*{sharded.url} is left paused.*incomplete"):
-            update(1, bad, server(sharded), 1, bucket_megabytes=0.01)
+            update_weights(iter(bad.items()), server(sharded), 1, bucket_megabytes=0.01)
         # This one writes nothing, and yet must not resume it.
         with pytest.raises(reshard.InputError, match="left paused"):
             update(3, bad, server(sharded), 1)

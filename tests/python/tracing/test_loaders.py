@@ -21,6 +21,12 @@ def mutated(w):
     return torch.cat([w, w.new_zeros(0)])
 
 
+def on_the_host(w):
+    if w.device.type != "cpu":
+        raise TypeError("unsupported")
+    return w
+
+
 TRACED = {
     "whole": lambda w: w,
     "transposed": lambda w: w.t().contiguous(),
@@ -49,6 +55,7 @@ FALLING_BACK = {
     "a mask": (lambda w: w[w == w].view(8, 6), "computes with it (eq)"),
     "a list": (lambda w: torch.tensor(w.tolist()), "reads its values"),
     "NumPy": (lambda w: torch.from_numpy(w.float().numpy()), "reads its values"),
+    "a check of the device": (on_the_host, "raised TypeError on its stand-in"),
     "a lossy cast": (lambda w: w.half(), "casts it from bfloat16 to float16 to float32"),
     "its bytes": (lambda w: w.view(torch.int16), "reinterprets its bytes"),
     "padded with ones": (lambda w: F.pad(w, (0, 1), value=1.0), "fills in the value 1.0"),

@@ -282,9 +282,28 @@ def test_a_missing_expert_is_not_taken_for_padding():
     assert "part of w.weight[1]" in refusal(model, random_tensors(e0=(3, 2), e2=(3, 2)), Padding)
 
 
-def test_a_small_hole_that_holds_values_is_no_padding():
-    model = Toy(lambda model, name, tensor: model.qkv.weight[:4].copy_(tensor), qkv=torch.ones(6))
-    assert "loaded into qkv.weight[4:6]" in refusal(model, random_tensors(q=(4,)))
+@pytest.mark.parametrize("level", [2, 3])
+@pytest.mark.parametrize("held", [torch.ones(6), torch.zeros(6)], ids=["loaded", "dropped"])
+def test_a_small_hole_is_not_taken_for_padding(held, level):
+    model = Toy(lambda model, name, tensor: model.qkv.weight[:4].copy_(tensor), qkv=held)
+    assert "loaded into qkv.weight[4:6]" in refusal(model, random_tensors(q=(4,)), level=level)
+
+
+@pytest.mark.parametrize("level", [2, 3])
+def test_the_loaders_own_check_of_a_shape_comes_before_any_write(level):
+    def load(model, name, tensor):
+        assert tensor.shape == (3,), "not that shape"
+        by_name(model, name, tensor)
+
+    message = refusal(Toy(load, a=(3,), b=(3,)), random_tensors(a=(3,), b=(4,)), level=level)
+    assert "rejects b of shape [4]: AssertionError: not that shape" in message
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("shape", [(5, 3), (4, 4)])
+def test_a_tensor_that_the_loader_would_cut_is_refused(shape, settings):
+    model = Toy(lambda model, name, tensor: by_name(model, name, tensor[:4, :3]), a=(4, 3), big=(4, 3), c=(4, 3))
+    assert "big" in refusal(model, random_tensors(a=(4, 3), big=shape, c=(4, 3)), **settings)
 
 
 def test_an_optional_parameter_keeps_its_value_through_sleep():

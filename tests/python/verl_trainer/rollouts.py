@@ -60,10 +60,24 @@ class SglangServer(Server):
         return "127.0.0.1", self._port
 
 
+class VllmFrontEnd:
+    """In the place of AsyncLLM."""
+
+    can_flush = True
+
+    async def reset_prefix_cache(self, reset_connector):
+        return self.can_flush
+
+
 class VllmServer(Server):
     def __init__(self, log, workers):
         super().__init__(log)
         self._workers = workers
+        self.engine = VllmFrontEnd()
+
+    def __ray_call__(self, function, *args):
+        """Ray gives every actor this."""
+        return function(self, *args)
 
     async def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         self.note(f"{method}:{kwargs['level']}" if "level" in kwargs else method)
@@ -72,8 +86,9 @@ class VllmServer(Server):
     def wake_up(self, tags):
         self.note(f"wake:{','.join(tags)}")
 
-    def clear_kv_cache(self):
+    async def clear_kv_cache(self):
         self.note("flush")
+        await self.engine.reset_prefix_cache(reset_connector=True)  # verl too drops the answer.
 
 
 async def in_thread(worker, method, /, *args, **kwargs):

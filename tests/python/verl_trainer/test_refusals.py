@@ -3,6 +3,8 @@
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from actors import ActorError
 from verl_jobs import FSDP2, PLUG_IN, STANDALONE, STOCK_SGLANG, STOCK_VLLM, VLLM, job, make_model, setting
@@ -77,6 +79,34 @@ def test_a_failed_flush_sets_no_version(model):
         with pytest.raises(ActorError, match=r"SystemError: .* failed /flush_cache"):
             run.manager.update_weights(1)
         assert replica.events()[-2:] == ["end_weight_update", "flush_cache"]
+
+
+def break_vllms_flush(server):
+    server.engine.can_flush = False
+
+
+@pytest.mark.parametrize("engine", [VLLM, STOCK_VLLM], ids=["level 3", "level 1"])
+def test_a_flush_that_vllm_turns_down_sets_no_version(model, engine):
+    with job(model, *PLUG_IN, *FSDP2, *engine, AWAKE, ranks=1, tp=1) as run:
+        (replica,) = run.manager.replicas
+        replica.server.apply(break_vllms_flush).result()
+        with pytest.raises(ActorError, match="SystemError: vLLM could not flush"):
+            run.manager.update_weights(1)
+        assert replica.events()[-1] == "flush"
+        replica.server.clear_kv_cache.remote().result()  # verl's own calls are as they were.
+
+
+def test_level_1_checks_every_tensor_before_it_sends_one(model):
+    overrides = [*STOCK_SGLANG, AWAKE, setting("level", 1)]
+    with job(model, *PLUG_IN, *FSDP2, *overrides, tp=2) as run:
+        run.trainers.apply(getattr, "rank")  # They have loaded the model.
+        file = model / "model.safetensors"
+        save_file(load_file(file) | {"model.extra.weight": torch.ones(1)}, model / "new")
+        (model / "new").rename(file)
+        for result in run.trainers.update_weights(global_steps=1):
+            with pytest.raises(ActorError, match=r"has model\.extra\.weight, but the trainer does not"):
+                result.result(60)
+        assert run.manager.replicas[0].events() == []
 
 
 def test_an_engine_that_cannot_be_called_is_not_waited_for(model):

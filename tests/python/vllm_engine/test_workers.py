@@ -261,10 +261,17 @@ def test_the_weight_transfer_backend(tmp_path, address, monkeypatch):
     run(Job(lambda rank: send(Files(folders), address), distributed=False), workers(config, engine))
 
 
-def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize("level", [2, 3])
+def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path, level):
     expert, norm = "model.layers.1.block_sparse_moe.experts.2.w3.weight", "model.norm.weight"
     original = MODELS / "mixtral"
+    out, key, value = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "okv")
+    wide = variant(original, tmp_path / "wide")
+    tensors = load_file(original / "model.safetensors")
+    save_file(tensors | {out: tensors[out].repeat(1, 2)}, wide / "model.safetensors")
     cases = [
+        (wide, out),
+        (variant(original, tmp_path / "kv", 1, [key, value]), r"loaded into model\.layers\.0\.self_attn\.qkv_proj"),
         (variant(original, tmp_path / "expert", 1, [expert]), r"loaded into model\.layers\.1\..*w13_weight\[2:3"),
         (variant(original, tmp_path / "norm", 1, [norm]), r"loaded into model\.norm\.weight"),
         (MODELS / "llama", r"the engine's loader rejects lm_head\.weight of shape \[157, 32\]"),
@@ -282,7 +289,7 @@ def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path):
     def engine(worker):
         for (_, message), address in zip(cases, addresses, strict=True):
             with pytest.raises(reshard.InputError, match=message):
-                worker.reshard_receive(address, timeout=60)
+                worker.reshard_receive(address, level=level, timeout=60)
         assert_same_bits(tensors_of(worker.model_runner.get_model()), tensors_of(fresh_load(worker, original)))
 
     run(Job(train, distributed=False), workers(configure(original, tp=2), engine))
