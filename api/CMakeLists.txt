@@ -1,6 +1,6 @@
 reshard_layer(api
   SOURCES assembly.cpp base_model.cpp checkpoint.cpp connection.cpp convert.cpp cores.cpp data_plane.cpp
-          layout_spec.cpp load.cpp memory.cpp output.cpp rendezvous.cpp staged.cpp stored_model.cpp
+          layout_spec.cpp load.cpp memory.cpp output.cpp rendezvous.cpp staged.cpp stored_digest.cpp stored_model.cpp
           inspect.cpp verify/comparison.cpp verify/tensor_index.cpp verify/tile.cpp verify/values.cpp verify/verify.cpp
   PUBLIC reshard_interface reshard_resharder reshard_engines reshard_files reshard_fsdp reshard_megatron reshard_shm
   PRIVATE $<BUILD_INTERFACE:Eigen3::Eigen>)

@@ -14,7 +14,7 @@ namespace reshard {
 namespace {
 
 // Raised with any change to what processes say to one another, or to how they derive their schedules.
-constexpr int kProtocolVersion = 2;
+constexpr int kProtocolVersion = 3;
 
 // More threads than this add nothing once the memory is saturated.
 constexpr int kMaxDefaultThreads = 8;
@@ -50,10 +50,12 @@ void check_staged(std::span<Sink* const> sinks, const Subset& subset) {
 
 std::string terms_of(const Options& options) {
   constexpr std::array kChoices{"automatic", "shared memory", "network"};
-  return fmt::format("connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}",
-                     kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default",
-                     options.group_bytes, kChoices.at(static_cast<std::size_t>(options.transport)),
-                     describe(options.only));
+  return fmt::format(
+      "connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}\ndigest {}\ncompare replicas "
+      "{}",
+      kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default", options.group_bytes,
+      kChoices.at(static_cast<std::size_t>(options.transport)), describe(options.only), options.digest,
+      options.compare_replicas);
 }
 
 /// The figures that are the same for every update.
@@ -90,17 +92,20 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
 
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Roster& roster = state_->roster.emplace(meet(agreement, endpoints));
+  std::optional<ReplicaCheck> replica_check;
   agreement.together("planning", [&] {
-    const ScheduleSizes sizes{choose_bucket_bytes(options, roster.target, roster.hosting), options.group_bytes};
-    schedule =
-        make_schedule(Planner(roster.source, roster.target, roster.hosting, options.only), group.process(), sizes);
+    const std::int64_t bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting);
+    const Planner planner(roster.source, roster.target, roster.hosting, options.only);
+    schedule = make_schedule(planner, group.process(), {bucket_bytes, options.group_bytes, options.digest});
+    if (options.compare_replicas) replica_check.emplace(planner.source(), schedule.sources, options.only);
   });
 
   const int threads = options.threads.value_or(std::min(roster.cores, kMaxDefaultThreads));
   const DataPlane& data_plane = state_->data_plane.emplace(agreement, roster, schedule, options.transport, threads);
   agreement.together("starting the emitter", [&] {
-    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(),
-                                                     state_->device.emplace(threads), agreement);
+    const Updater& updater =
+        state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(), state_->device.emplace(threads),
+                                agreement, std::move(replica_check));
     state_->report = standing_report(schedule, data_plane.bytes() + updater.staging_bytes());
     state_->report.threads = threads;
   });
@@ -111,12 +116,15 @@ Connection& Connection::operator=(Connection&& other) noexcept = default;
 Connection::~Connection() = default;
 
 Report Connection::update(Version version) {
-  const PhaseTimes times = state_->updater->update(version);
+  const Outcome outcome = state_->updater->update(version);
   Report report = state_->report;
-  report.prepare = times.prepare;
-  report.stream = times.stream;
-  report.commit = times.commit;
+  report.prepare = outcome.prepare;
+  report.stream = outcome.stream;
+  report.commit = outcome.commit;
+  report.digest = outcome.digest;
   return report;
 }
+
+Audit Connection::audit() { return state_->updater->audit(); }
 
 }  // namespace reshard

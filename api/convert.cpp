@@ -39,7 +39,9 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
         std::make_unique<files::FileSink>(slabs, rank, files::RankWriter(output.draft(), target, rank, naming), count));
   }
   const std::vector<std::unique_ptr<ShardSource>> sources = model.sources();
-  Connection(ProcessGroup::alone(), pointers_to(sources), pointers_to(sinks), {.group_bytes = slab_bytes}).update(0);
+  Connection(ProcessGroup::alone(), pointers_to(sources), pointers_to(sinks),
+             {.group_bytes = slab_bytes, .digest = false})
+      .update(0);
   output.commit();
 }
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <reshard/digest.h>
+
 #include "backends/files/checkpoint.h"
 
 namespace reshard {
@@ -24,6 +26,7 @@ struct Inspection {
   bool checked_against_config = false;  ///< Only a known family says which tensors there should be.
   std::vector<std::string> unexpected;  ///< What the config does not call for.
   std::optional<std::string> problem;   ///< Why it is not a whole model.
+  std::optional<Digest> digest;         ///< For a caller that has read the weights.
 };
 
 /// Describes the checkpoint that was opened from `folder`, without reading its weights.

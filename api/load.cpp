@@ -16,7 +16,7 @@ void load(const StoredModel& model, std::span<Sink* const> sinks) {
 
   const Options defaults;
   const Schedule schedule =
-      make_schedule(Planner(model.layout(), target, hosting), 0, {kMinBucketBytes, defaults.group_bytes});
+      make_schedule(Planner(model.layout(), target, hosting), 0, {kMinBucketBytes, defaults.group_bytes, false});
   const std::vector<std::unique_ptr<ShardSource>> sources = model.sources();
   const ProcessGroup group = ProcessGroup::alone();
   Agreement agreement(control_of(group), defaults.timeout);

@@ -41,8 +41,18 @@ void MemorySink::take(const TensorGroup& group) {
   }
 }
 
+void MemorySink::commit(Version version) {
+  version_ = version;
+  has_weights_ = true;
+}
+
 void MemorySink::abort(Aftermath aftermath) noexcept {
-  if (aftermath == Aftermath::incomplete) version_.reset();
+  if (aftermath == Aftermath::incomplete) lose_weights();
+}
+
+std::span<const ConstMemory> MemorySink::weights() {
+  shown_.assign(memory_.begin(), memory_.end());
+  return shown_;
 }
 
 }  // namespace reshard

@@ -123,4 +123,15 @@ class Device {
   [[nodiscard]] virtual std::exception_ptr take_failure() noexcept = 0;
 };
 
+class DrainOnExit {
+ public:
+  explicit DrainOnExit(Device& device) : device_(device) {}
+  DrainOnExit(const DrainOnExit&) = delete;
+  DrainOnExit& operator=(const DrainOnExit&) = delete;
+  ~DrainOnExit() { device_.drain(); }
+
+ private:
+  Device& device_;
+};
+
 }  // namespace reshard

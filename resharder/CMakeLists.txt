@@ -1,9 +1,11 @@
 reshard_layer(resharder
-  SOURCES agreement.cpp catalog.cpp copy_table.cpp emitter.cpp grouping.cpp planner.cpp proof.cpp schedule.cpp staging.cpp
-          trips.cpp updater.cpp cpu/batch.cpp cpu/cpu_device.cpp cpu/kernels.cpp
-          cpu/pack_tuner.cpp cpu/prefetcher.cpp cpu/reading.cpp
+  SOURCES accounts.cpp agreement.cpp audit.cpp catalog.cpp copy_table.cpp emitter.cpp grouping.cpp ledger.cpp
+          local_ranks.cpp planner.cpp proof.cpp replica_check.cpp schedule.cpp staging.cpp survey.cpp tasks.cpp
+          trips.cpp updater.cpp
+          cpu/batch.cpp cpu/cpu_device.cpp cpu/digest_kernels.cpp cpu/kernels.cpp cpu/meter.cpp cpu/pack_tuner.cpp
+          cpu/prefetcher.cpp cpu/reading.cpp
   PUBLIC reshard_interface
   PRIVATE hwy::hwy)
 
-# Highway includes this file again for each instruction set.
-set_source_files_properties(cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway includes these files again for each instruction set.
+set_source_files_properties(cpu/digest_kernels.cpp cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

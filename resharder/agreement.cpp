@@ -10,7 +10,8 @@
 #include "interface/fail.h"
 
 // A message is one byte for its kind, and then either an error's text or fields of the form
-// "<length>:<bytes>". A report's fields are the terms and the contribution; a verdict's, all contributions.
+// "<length>:<bytes>". A report's fields are the terms and the contribution; a verdict's, all contributions,
+// unless it holds their sum instead.
 
 namespace reshard {
 namespace {
@@ -68,11 +69,11 @@ Agreement::Agreement(ControlPlane& control, Seconds timeout)
 }
 
 void Agreement::settle(std::string_view terms, const std::exception_ptr& failure, Deadline deadline) {
-  exchange(terms, failure, {}, Audience::all, deadline);
+  exchange(terms, failure, {}, nullptr, deadline);
 }
 
 std::vector<std::string> Agreement::gather(std::string_view terms, std::string_view contribution) {
-  exchange(terms, nullptr, contribution, Audience::all, deadline());
+  exchange(terms, nullptr, contribution, append_field, deadline());
   std::string_view fields = body_of(verdict_);
   std::vector<std::string> contributions(control_.processes());
   for (std::string& one : contributions) one = take_field(fields);
@@ -80,7 +81,7 @@ std::vector<std::string> Agreement::gather(std::string_view terms, std::string_v
 }
 
 std::vector<std::string> Agreement::gather_at_first(std::string_view terms, std::string_view contribution) {
-  exchange(terms, nullptr, contribution, Audience::first, deadline());
+  exchange(terms, nullptr, contribution, nullptr, deadline());
   std::vector<std::string> contributions;
   if (control_.process() != 0) return contributions;
   for (const std::string& report : reports_) {
@@ -91,8 +92,12 @@ std::vector<std::string> Agreement::gather_at_first(std::string_view terms, std:
   return contributions;
 }
 
+void Agreement::require_size(std::size_t given, std::size_t wanted) {
+  if (given != wanted) fail<PeerError>("a control message has {} bytes of figures, and not {}", given, wanted);
+}
+
 void Agreement::exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution,
-                         Audience audience, Deadline deadline) {
+                         Fold fold, Deadline deadline) {
   if (control_.broken()) fail<PeerError>("the process group was lost to an earlier failure; make a new one");
   // A process that has been slow by itself still gets time to be heard.
   deadline = std::max(deadline, Clock::now());
@@ -103,7 +108,7 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
   if (failure) report = encode(failure);
 
   if (control_.process() == 0) {
-    collect(terms, audience, deadline + grace_);
+    collect(terms, fold, deadline + grace_);
     const Deadline handover = verdict_.front() == kPeerError ? Clock::now() + grace_ : this->deadline();
     for (int peer = 1; peer < control_.processes(); ++peer) {
       // A peer that misses its verdict fails, and is then named by the next agreement.
@@ -126,7 +131,7 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
   fail<PeerError>("{}", body_of(verdict_));
 }
 
-void Agreement::collect(std::string_view terms, Audience audience, Deadline deadline) {
+void Agreement::collect(std::string_view terms, Fold fold, Deadline deadline) {
   std::vector<int> silent;
   for (int peer = 1; peer < control_.processes(); ++peer) {
     std::string& report = reports_[peer];
@@ -142,10 +147,10 @@ void Agreement::collect(std::string_view terms, Audience audience, Deadline dead
   for (int peer = 1; peer < control_.processes(); ++peer) {
     static_cast<void>(control_.try_receive(peer, reports_[peer], deadline));
   }
-  judge(terms, audience);
+  judge(terms, fold);
 }
 
-void Agreement::judge(std::string_view terms, Audience audience) {
+void Agreement::judge(std::string_view terms, Fold fold) {
   const auto worst = std::ranges::max_element(reports_, {}, [](const std::string& report) { return report.front(); });
   if (worst->front() != kFine) {
     verdict_ = *worst;
@@ -161,7 +166,7 @@ void Agreement::judge(std::string_view terms, Audience audience) {
       verdict_ = disagreement(terms, theirs, process);
       return;
     }
-    if (audience == Audience::all) append_field(verdict_, take_field(fields));
+    if (fold != nullptr) fold(verdict_, take_field(fields));
   }
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <array>
+#include <cstring>
 #include <exception>
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "interface/transport.h"
@@ -38,6 +41,37 @@ class Agreement {
   /// The same, but only process 0 gets them.
   [[nodiscard]] std::vector<std::string> gather_at_first(std::string_view terms, std::string_view contribution);
 
+  /// Settles, and returns every process's `records`, one after another.
+  template <class Record>
+  [[nodiscard]] std::vector<Record> gather_records(std::string_view terms, std::span<const Record> records) {
+    std::vector<Record> all;
+    for (const std::string& bytes : gather(terms, bytes_of(records))) {
+      for (std::size_t at = 0; at + sizeof(Record) <= bytes.size(); at += sizeof(Record)) {
+        std::memcpy(&all.emplace_back(), bytes.data() + at, sizeof(Record));
+      }
+    }
+    return all;
+  }
+
+  /// As settle(), and replaces each of `parts` by its sum over all processes.
+  template <class Part>
+  void add_up(std::string_view terms, const std::exception_ptr& failure, std::span<Part> parts, Deadline deadline) {
+    const auto add = [](std::string& verdict, std::string_view contribution) {
+      if (verdict.size() == 1) return static_cast<void>(verdict += contribution);
+      require_size(contribution.size(), verdict.size() - 1);
+      for (std::size_t at = 0; at < contribution.size(); at += sizeof(Part)) {
+        std::array<Part, 2> terms_of_sum;
+        std::memcpy(&terms_of_sum[0], &verdict[1 + at], sizeof(Part));
+        std::memcpy(&terms_of_sum[1], &contribution[at], sizeof(Part));
+        terms_of_sum[0] += terms_of_sum[1];
+        std::memcpy(&verdict[1 + at], &terms_of_sum[0], sizeof(Part));
+      }
+    };
+    exchange(terms, failure, bytes_of<Part>(parts), add, deadline);
+    require_size(verdict_.size() - 1, parts.size_bytes());
+    if (!parts.empty()) std::memcpy(parts.data(), &verdict_[1], parts.size_bytes());
+  }
+
   template <class Action>
   [[nodiscard]] static std::exception_ptr failure_of(Action&& action) noexcept {
     try {
@@ -49,13 +83,21 @@ class Agreement {
   }
 
  private:
-  enum class Audience { all, first };
+  /// Adds a process's contribution to the verdict. If it is null, only process 0 has the contributions.
+  using Fold = void (*)(std::string& verdict, std::string_view contribution);
 
-  /// For an audience of all, leaves the joined contributions in `verdict_`, after its first byte.
-  void exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution,
-                Audience audience, Deadline deadline);
-  void collect(std::string_view terms, Audience audience, Deadline deadline);
-  void judge(std::string_view terms, Audience audience);
+  template <class Record>
+  [[nodiscard]] static std::string_view bytes_of(std::span<const Record> records) {
+    static_assert(std::has_unique_object_representations_v<Record>);
+    return {reinterpret_cast<const char*>(records.data()), records.size_bytes()};
+  }
+  static void require_size(std::size_t given, std::size_t wanted);
+
+  /// Leaves the folded contributions in `verdict_`, after its first byte.
+  void exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution, Fold fold,
+                Deadline deadline);
+  void collect(std::string_view terms, Fold fold, Deadline deadline);
+  void judge(std::string_view terms, Fold fold);
   [[nodiscard]] std::string silence(std::span<const int> who, std::string_view terms) const;
   [[nodiscard]] std::string disagreement(std::string_view ours, std::string_view theirs, int process) const;
 

@@ -1,5 +1,6 @@
 #include "resharder/catalog.h"
 
+#include <algorithm>
 #include <map>
 
 namespace reshard {
@@ -27,6 +28,17 @@ Catalog::Catalog(Layout layout) : layout_(std::move(layout)), rows_(tables().ten
     if (is_new) forms_.push_back(regions_of(key));
     form_of_.push_back(form->second);
   }
+}
+
+Catalog::Finding Catalog::find(int rank, int row, const Part& part) const {
+  const int tensor = tables().buffers[row].tensors[part.member];
+  const std::span<const Region> regions = regions_of(tensor);
+  const auto region = std::ranges::lower_bound(regions, part.box, {}, &Region::box);
+  const auto replica = std::ranges::find_if(region->replicas, [&](const Replica& one) {
+    return one.rank == rank && one.part == &part && rows_of(tensor)[one.use] == row;
+  });
+  return {tensor, static_cast<int>(region - regions.begin()),
+          static_cast<std::size_t>(replica - region->replicas.begin())};
 }
 
 std::vector<Catalog::Region> Catalog::regions_of(std::span<const Membership> memberships) const {

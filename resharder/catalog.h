@@ -39,6 +39,14 @@ class Catalog {
   [[nodiscard]] int form_of(int tensor) const { return form_of_[tensor]; }
   [[nodiscard]] std::span<const Region> regions_of(int tensor) const { return forms_[form_of_[tensor]]; }
 
+  /// Which replica of which region of which tensor it is that `rank` holds in `part` of the `row`-th buffer.
+  struct Finding {
+    int tensor = 0;
+    int region = 0;
+    std::size_t replica = 0;
+  };
+  [[nodiscard]] Finding find(int rank, int row, const Part& part) const;
+
  private:
   using Membership = std::pair<int, int>;  // A cut, and a member of it.
 

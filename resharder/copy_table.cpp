@@ -9,11 +9,12 @@
 namespace reshard {
 namespace {
 
-/// A loop of a copy, with its strides in bytes.
+/// A loop of a copy, with its strides: in bytes, and for the place in elements.
 struct Axis {
   std::int64_t count;
   std::int64_t from;
   std::int64_t to;
+  std::int64_t place;
 };
 
 constexpr std::int32_t kMaxCount = std::numeric_limits<std::int32_t>::max();
@@ -25,10 +26,14 @@ bool alike(const Copy::End& a, const Copy::End& b) {
 /// Makes the one row of `next` part of `last`, if it picks up where that ends, or is a further row of it.
 bool join(Copy& last, const Copy& next) {
   if (next.rows != 1 || !alike(last.from, next.from) || !alike(last.to, next.to)) return false;
+  if (last.place.column_stride != next.place.column_stride) return false;
+  const std::int64_t place_step = next.place.position - last.place.position;
+  const std::int32_t tally_step = next.place.tally - last.place.tally;
   const std::int64_t from_step = next.from.offset - last.from.offset;
   const std::int64_t to_step = next.to.offset - last.to.offset;
   if (last.rows == 1 && from_step == last.columns * last.from.column_stride &&
-      to_step == last.columns * last.to.column_stride && next.columns <= kMaxCount - last.columns) {
+      to_step == last.columns * last.to.column_stride && place_step == last.columns * last.place.column_stride &&
+      tally_step == 0 && next.columns <= kMaxCount - last.columns) {
     last.columns += next.columns;
     return true;
   }
@@ -38,8 +43,13 @@ bool join(Copy& last, const Copy& next) {
   if (last.rows == 1) {
     last.from.row_stride = from_step;
     last.to.row_stride = to_step;
+    last.place.row_stride = place_step;
+    last.place.tally_stride = tally_step;
   }
   if (from_step != last.rows * last.from.row_stride || to_step != last.rows * last.to.row_stride) return false;
+  if (place_step != last.rows * last.place.row_stride ||
+      tally_step != std::int64_t{last.rows} * last.place.tally_stride)
+    return false;
   ++last.rows;
   return true;
 }
@@ -55,19 +65,25 @@ void append_repeated(std::vector<Copy>& table, Copy copy, std::span<const Axis> 
     append_repeated(table, copy, outer.first(outer.size() - 1));
     copy.from.offset += outer.back().from;
     copy.to.offset += outer.back().to;
+    copy.place.position += outer.back().place;
   }
 }
 
-void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const View& from, const View& to) {
+void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const View& from, const View& to,
+                const Entry& entry) {
   const std::int64_t from_size = size_of(from.dtype);
   const std::int64_t to_size = size_of(to.dtype);
   Copy copy{{from.offset, 0, 0, from.buffer, from.dtype}, {to.offset, 0, 0, to.buffer, to.dtype}};
+  const bool is_tallied = entry.tally != Copy::Place::kNoTally;
+  copy.place.tally = entry.tally;
 
   std::array<Axis, kMaxAxes + 2> axes;
   std::size_t count = 0;
   for (std::size_t index = 0; index < box.size(); ++index) {
+    const std::int64_t place_stride = is_tallied ? entry.strides[index] : 0;
+    copy.place.position += part[index].begin * place_stride;
     if (box[index].size() == 1) continue;
-    const Axis axis{part[index].size(), from.strides[index] * from_size, to.strides[index] * to_size};
+    const Axis axis{part[index].size(), from.strides[index] * from_size, to.strides[index] * to_size, place_stride};
     copy.from.offset += (part[index].begin - box[index].begin) * axis.from;
     copy.to.offset += (part[index].begin - box[index].begin) * axis.to;
     if (axis.count > 1) axes[count++] = axis;
@@ -78,28 +94,32 @@ void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const
   std::size_t kept = 0;
   for (const Axis& axis : std::span(axes).first(count)) {
     Axis* inner = kept == 0 ? nullptr : &axes[kept - 1];
-    if (inner != nullptr && axis.from == inner->from * inner->count && axis.to == inner->to * inner->count) {
+    if (inner != nullptr && axis.from == inner->from * inner->count && axis.to == inner->to * inner->count &&
+        axis.place == inner->place * inner->count) {
       inner->count *= axis.count;
     } else {
       axes[kept++] = axis;
     }
   }
-  while (kept < 2) axes[kept++] = {1, from_size, to_size};
+  while (kept < 2) axes[kept++] = {1, from_size, to_size, is_tallied ? 1 : 0};
 
   copy.columns = static_cast<std::int32_t>(axes[0].count);
   copy.from.column_stride = axes[0].from;
   copy.to.column_stride = axes[0].to;
+  copy.place.column_stride = axes[0].place;
   copy.rows = static_cast<std::int32_t>(axes[1].count);
   copy.from.row_stride = axes[1].from;
   copy.to.row_stride = axes[1].to;
+  copy.place.row_stride = axes[1].place;
   append_repeated(table, copy, std::span(axes).subspan(2, kept - 2));
 }
 
 }  // namespace
 
-void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to) {
-  if (range.size() == element_count(box)) return append_box(table, box, box, from, to);
-  for (const Box& part : flat_range(box, range)) append_box(table, box, part, from, to);
+void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to,
+                   const Entry& entry) {
+  if (range.size() == element_count(box)) return append_box(table, box, box, from, to, entry);
+  for (const Box& part : flat_range(box, range)) append_box(table, box, part, from, to, entry);
 }
 
 }  // namespace reshard

@@ -18,9 +18,16 @@ struct View {
   std::span<const std::int64_t> strides;  ///< In elements.
 };
 
+/// Where a box lies in its tensor, for copies that are tallied.
+struct Entry {
+  std::int32_t tally = Copy::Place::kNoTally;
+  std::span<const std::int64_t> strides = {};  ///< Of the whole tensor, row-major.
+};
+
 /// Appends the copies that move the elements `range` of `box`, counted row-major, between two views of it.
 /// Runs that continue one another or the table's last, or repeat it at even steps, become one copy.
 /// The range has under 2^31 elements.
-void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to);
+void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to,
+                   const Entry& entry = {});
 
 }  // namespace reshard

@@ -16,17 +16,6 @@ constexpr std::size_t kMaxLocalTasks = Device::kEvents - kLocalEvents;
 
 int local_event(std::size_t index) { return kLocalEvents + static_cast<int>(index % kMaxLocalTasks); }
 
-class DrainOnExit {
- public:
-  explicit DrainOnExit(Device& device) : device_(device) {}
-  DrainOnExit(const DrainOnExit&) = delete;
-  DrainOnExit& operator=(const DrainOnExit&) = delete;
-  ~DrainOnExit() { device_.drain(); }
-
- private:
-  Device& device_;
-};
-
 }  // namespace
 
 std::size_t slot_bytes(std::span<const Bucket> buckets) {
@@ -36,9 +25,10 @@ std::size_t slot_bytes(std::span<const Bucket> buckets) {
 Emitter::Emitter(const Schedule& schedule, Wiring wiring, Device& device, GroupReceiver& receiver)
     : schedule_(schedule), wiring_(std::move(wiring)), device_(device), receiver_(receiver) {}
 
-void Emitter::run(Version version, std::span<const Location> buffers, Deadline deadline) {
+void Emitter::run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline) {
   version_ = version;
   buffers_ = buffers;
+  tallies_ = tallies;
   state_ = {};
   failure_ = nullptr;
   withheld_ = false;
@@ -133,8 +123,9 @@ void Emitter::advance_steps() {
 
 void Emitter::launch(const Task& task, std::byte* bucket, int event) {
   // A group is about to be read by its sink; an engine's weights are not.
-  device_.launch({healthy() ? std::span(task.copies) : std::span<const Copy>(), buffers_, bucket, task.step == 0},
-                 event);
+  device_.launch(
+      {healthy() ? std::span(task.copies) : std::span<const Copy>(), buffers_, bucket, task.step == 0, tallies_},
+      event);
 }
 
 void Emitter::check_header(const Bucket& bucket, std::span<const std::byte> arrived) {

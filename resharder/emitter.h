@@ -56,7 +56,7 @@ class Emitter {
   /// Returns once every byte for this process has landed, and every bucket that it sent has been released.
   /// If the device or the receiver fails, the peers are still seen through to the end before that is thrown.
   /// Throws PeerError at the deadline. Never returns while a batch may still touch `buffers`.
-  void run(Version version, std::span<const Location> buffers, Deadline deadline);
+  void run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline);
 
  private:
   /// How far a list has come: each count trails the one before it.
@@ -100,6 +100,7 @@ class Emitter {
 
   Version version_ = 0;
   std::span<const Location> buffers_;
+  std::span<Tally> tallies_;
   State state_;
   std::exception_ptr failure_;
   bool withheld_ = false;

@@ -6,14 +6,10 @@
 
 #include "interface/geometry.h"
 #include "interface/hasher.h"
-#include "resharder/copy_table.h"
 #include "resharder/trips.h"
 
 namespace reshard {
 namespace {
-
-// Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
-constexpr std::int64_t kLocalTaskBytes = std::int64_t{1} << 20;
 
 /// A row's tail, whole rows, and a row's head. Any may be empty.
 std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
@@ -26,22 +22,44 @@ std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
 class Scheduler {
  public:
   Scheduler(const Planner& planner, int process, std::int64_t bucket_bytes, Schedule& schedule)
-      : planner_(planner), process_(process), capacity_(bucket_bytes / kAlignment * kAlignment), schedule_(schedule) {}
+      : planner_(planner),
+        process_(process),
+        capacity_(bucket_bytes / kAlignment * kAlignment),
+        schedule_(schedule),
+        local_(schedule.local) {
+    if (schedule.books) bookkeeper_.emplace(planner.target(), *schedule.books);
+  }
 
   void add_step(int step) {
     step_ = step;
     for (const int row : schedule_.steps[step]) add_buffer(row);
-    close_local();
+    local_.close();
     for (Bucket* bucket : std::exchange(open_, {})) close(*bucket);
   }
 
  private:
   static constexpr int kNoStep = -1;
 
+  /// A target rank in this process, and the account of what a route writes there.
+  struct Stop {
+    int rank = 0;
+    int account = 0;
+  };
+
   /// A trip, with what is the same for every tensor that makes it. A large model has millions of those.
   struct Repeat : Trip {
     Bucket* bucket = nullptr;  // The one that is being filled for its path.
     Strides packed = {};       // Of its box, in a bucket.
+    std::vector<Stop> stops = {};
+    std::vector<Stop> rider_stops = {};
+    int sent_account = 0;
+  };
+
+  /// All that is the same for the tensors of one pattern. Accounts are numbered within it.
+  struct Itinerary {
+    std::vector<Repeat> trips;
+    std::vector<Account> accounts;
+    Strides in_tensor;
   };
 
   void add_buffer(int index) {
@@ -49,56 +67,78 @@ class Scheduler {
     for (int member = 0; member < std::ssize(row.tensors); ++member) {
       const int tensor = planner_.source_tensor(row.tensors[member]);
       if (tensor == kNotCovered) continue;
+      const Itinerary& itinerary = itinerary_of(row, member);
+      if (bookkeeper_)
+        first_ = {bookkeeper_->open(itinerary.accounts, index, row.tensors[member]), itinerary.in_tensor};
       const std::span<const int> source_rows = planner_.source().rows_of(tensor);
-      for (const Repeat& trip : trips_of(row, member)) add_trip(trip, source_rows[trip.route.source.use], index);
+      for (const Repeat& trip : itinerary.trips) add_trip(trip, source_rows[trip.route.source.use], index);
     }
     add_padding(index, row.label.dtype);
   }
 
-  const std::vector<Repeat>& trips_of(const BufferRow& row, int member) {
+  const Itinerary& itinerary_of(const BufferRow& row, int member) {
     // A bucket may be packed before there is room for its group, so a rider can only write in place.
     const bool in_place = step_ == 0;
-    const auto [entry, is_new] = trips_.try_emplace({planner_.pattern(row, member), in_place});
-    std::vector<Repeat>& repeats = entry->second;
-    if (!is_new) return repeats;
+    const auto [entry, is_new] = itineraries_.try_emplace({planner_.pattern(row, member), in_place});
+    Itinerary& itinerary = entry->second;
+    if (!is_new) return itinerary;
 
+    itinerary.in_tensor = row_major(planner_.target().tables().cuts[row.cut].members[member]);
     std::vector<Route> routes = planner_.routes(row, member, process_);
-    for (Route& route : routes) {
-      std::erase_if(route.target_ranks, [&](int rank) { return planner_.hosting().target_process[rank] != process_; });
-    }
     for (Trip& trip : in_place ? shared_trips(std::move(routes), process_) : separate_trips(std::move(routes))) {
-      Bucket& bucket = filling_.try_emplace(trip.route.path, Bucket{{kNoStep, {}}, trip.route.path}).first->second;
-      Strides packed = row_major(shape_of(trip.route.box));
-      repeats.push_back({std::move(trip), &bucket, std::move(packed)});
+      Repeat& repeat = itinerary.trips.emplace_back(Repeat{std::move(trip)});
+      const Route& route = repeat.route;
+      repeat.bucket = &filling_.try_emplace(route.path, Bucket{{kNoStep, {}}, route.path}).first->second;
+      repeat.packed = row_major(shape_of(route.box));
+      if (route.path.sender == process_ && !route.path.readers.empty()) {
+        std::vector<int> elsewhere = route.target_ranks;
+        std::erase_if(elsewhere, [&](int rank) { return is_here(rank); });
+        repeat.sent_account = enter(itinerary, Account::Kind::sent, route, elsewhere);
+      }
+      repeat.stops = stops_of(itinerary, route);
+      if (repeat.rider) repeat.rider_stops = stops_of(itinerary, *repeat.rider);
     }
-    return repeats;
+    return itinerary;
   }
 
+  [[nodiscard]] bool is_here(int rank) const { return planner_.hosting().target_process[rank] == process_; }
+
+  int enter(Itinerary& itinerary, Account::Kind kind, const Route& route, const std::vector<int>& ranks) {
+    return bookkeeper_ ? bookkeeper_->enter(itinerary.accounts, kind, *route.target, ranks, element_count(route.box))
+                       : 0;
+  }
+
+  std::vector<Stop> stops_of(Itinerary& itinerary, const Route& route) {
+    const Account::Kind kind = route.path.sender == process_ ? Account::Kind::kept : Account::Kind::received;
+    std::vector<Stop> stops;
+    for (const int rank : route.target_ranks) {
+      if (is_here(rank)) stops.push_back({rank, enter(itinerary, kind, route, {rank})});
+    }
+    return stops;
+  }
+
+  /// For an account of the tensor at hand.
+  [[nodiscard]] Entry entry_for(int account) const { return {first_.tally + account, first_.strides}; }
+
   void add_padding(int row, DType dtype) {
-    static constexpr std::int64_t kStill = 0;
-    static constexpr std::int64_t kOnward = 1;
     for (const auto& [rank, local] : schedule_.targets.ranks()) {
       const std::optional<std::size_t> held = LocalRanks::find(local, row);
       if (!held) continue;
       for (const Interval& range : local.holdings[*held].share->padding) {
-        add_local({range}, {Copy::kZeros, dtype, 0, {&kStill, 1}},
-                  {schedule_.targets.number(rank, row), dtype, range.begin * size_of(dtype), {&kOnward, 1}});
+        local_.add(step_, {range}, view_of(Copy::kZeros, dtype, range),
+                   view_of(schedule_.targets.number(rank, row), dtype, range));
       }
     }
   }
 
-  static View view(std::int32_t number, DType dtype, const Part& part, const Box& box) {
-    return {number, dtype, (part.offset + offset_within(part.box, part.strides, box)) * size_of(dtype), part.strides};
-  }
-
   [[nodiscard]] View source_of(const Route& route, int row) const {
-    return view(schedule_.sources.number(route.source.rank, row), planner_.source().tables().buffers[row].label.dtype,
-                *route.source.part, route.box);
+    return view_of(schedule_.sources.number(route.source.rank, row),
+                   planner_.source().tables().buffers[row].label.dtype, *route.source.part, route.box);
   }
 
   [[nodiscard]] View target_of(const Route& route, int rank, int row) const {
-    return view(schedule_.targets.number(rank, row), planner_.target().tables().buffers[row].label.dtype, *route.target,
-                route.box);
+    return view_of(schedule_.targets.number(rank, row), planner_.target().tables().buffers[row].label.dtype,
+                   *route.target, route.box);
   }
 
   void add_trip(const Repeat& trip, int source_row, int row) {
@@ -106,26 +146,31 @@ class Scheduler {
     const DType dtype = planner_.target().tables().buffers[row].label.dtype;
     if (route.path.sender != process_) {
       return add_to_buckets(trip, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-        for (const int rank : route.target_ranks)
-          append_copies(table, route.box, range, bucket, target_of(route, rank, row));
+        for (const auto [rank, account] : trip.stops) {
+          append_copies(table, route.box, range, bucket, target_of(route, rank, row), entry_for(account));
+        }
       });
     }
 
     const View source = source_of(route, source_row);
-    for (const int rank : route.target_ranks) add_local(route.box, source, target_of(route, rank, row));
+    for (const auto [rank, account] : trip.stops) {
+      local_.add(step_, route.box, source, target_of(route, rank, row), entry_for(account));
+    }
     if (route.path.readers.empty()) return;
+    const Entry sent = entry_for(trip.sent_account);
     add_to_buckets(trip, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-      if (!trip.rider) return append_copies(table, route.box, range, source, bucket);
+      if (!trip.rider) return append_copies(table, route.box, range, source, bucket, sent);
       // A device can pair two copies of the same rows if the left one comes just before the right one.
       const Route& rider = *trip.rider;
       const bool sent_is_left = route.box[1].begin < rider.box[1].begin;
       for (const Interval part : split_at_rows(range, route.box[1].size())) {
         if (part.size() == 0) continue;
-        if (sent_is_left) append_copies(table, route.box, part, source, bucket);
-        for (const int rank : rider.target_ranks) {
-          append_copies(table, rider.box, part, source_of(rider, source_row), target_of(rider, rank, row));
+        if (sent_is_left) append_copies(table, route.box, part, source, bucket, sent);
+        for (const auto [rank, account] : trip.rider_stops) {
+          append_copies(table, rider.box, part, source_of(rider, source_row), target_of(rider, rank, row),
+                        entry_for(account));
         }
-        if (!sent_is_left) append_copies(table, route.box, part, source, bucket);
+        if (!sent_is_left) append_copies(table, route.box, part, source, bucket, sent);
       }
     });
   }
@@ -158,34 +203,18 @@ class Scheduler {
     ++bucket.round;
   }
 
-  void add_local(const Box& box, const View& from, const View& to) {
-    const std::int64_t size = size_of(to.dtype);
-    for (std::int64_t done = 0, total = element_count(box); done < total;) {
-      const Interval range{done, std::min(total, done + kLocalTaskBytes / size)};
-      append_copies(local_, box, range, from, to);
-      local_bytes_ += range.size() * size;
-      if (local_bytes_ >= kLocalTaskBytes) close_local();
-      done = range.end;
-    }
-  }
-
-  void close_local() {
-    if (!local_.empty()) schedule_.local.push_back({step_, local_});
-    local_.clear();
-    local_bytes_ = 0;
-  }
-
   const Planner& planner_;
   int process_;
   std::int64_t capacity_;
   Schedule& schedule_;
 
   int step_ = 0;
-  std::map<std::pair<Planner::Pattern, bool>, std::vector<Repeat>> trips_;
+  std::map<std::pair<Planner::Pattern, bool>, Itinerary> itineraries_;
   std::map<Path, Bucket> filling_;
   std::vector<Bucket*> open_;  // Those of them that this step has used.
-  std::vector<Copy> local_;
-  std::int64_t local_bytes_ = 0;
+  TaskCutter local_;
+  std::optional<Bookkeeper> bookkeeper_;
+  Entry first_;  // Of the accounts of the tensor at hand.
 };
 
 /// In each round, every sender starts with its next neighbour, so that no reader is everyone's first.
@@ -199,36 +228,20 @@ void put_in_global_order(std::vector<Bucket>& buckets, int processes) {
 
 }  // namespace
 
-LocalRanks::LocalRanks(const Layout& layout, std::span<const int> process_of_rank, int process,
-                       std::int32_t first_number)
-    : end_number_(first_number) {
-  for (int rank = 0; rank < layout.ranks(); ++rank) {
-    if (process_of_rank[rank] != process) continue;
-    const Rank& added = ranks_[rank] = {end_number_, holdings(layout, rank)};
-    end_number_ += static_cast<std::int32_t>(added.holdings.size());
-  }
-}
-
-std::optional<std::size_t> LocalRanks::find(const Rank& rank, int row) {
-  const auto found = std::ranges::lower_bound(rank.holdings, row, {}, &Holding::index);
-  if (found == rank.holdings.end() || found->index != row) return std::nullopt;
-  return found - rank.holdings.begin();
-}
-
-std::int32_t LocalRanks::number(int rank, int row) const {
-  const Rank& local = ranks_.at(rank);
-  return local.first_number + static_cast<std::int32_t>(find(local, row).value());
-}
-
-Schedule make_schedule(const Planner& planner, int process, const ScheduleSizes& sizes) {
+Schedule make_schedule(const Planner& planner, int process, const ScheduleOptions& options) {
   const Hosting& hosting = planner.hosting();
   Schedule schedule;
   schedule.sources = LocalRanks(planner.source().layout(), hosting.source_process, process, 0);
   schedule.targets =
       LocalRanks(planner.target().layout(), hosting.target_process, process, schedule.sources.end_number());
-  schedule.steps = make_steps(planner, sizes.group_bytes);
+  schedule.steps = make_steps(planner, options.group_bytes);
+  if (options.digest) schedule.books.emplace();
+  const std::vector<Tensor>& tensors = planner.target().tables().tensors;
+  for (int tensor = 0; tensor < std::ssize(tensors); ++tensor) {
+    schedule.is_partial |= planner.source_tensor(tensor) == kNotCovered && element_count(tensors[tensor].shape) > 0;
+  }
 
-  Scheduler scheduler(planner, process, sizes.bucket_bytes, schedule);
+  Scheduler scheduler(planner, process, options.bucket_bytes, schedule);
   for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step);
   put_in_global_order(schedule.outgoing, static_cast<int>(hosting.host.size()));
   put_in_global_order(schedule.incoming, static_cast<int>(hosting.host.size()));
@@ -241,6 +254,7 @@ std::int64_t table_bytes(const Schedule& schedule) {
   for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
     for (const Bucket& bucket : *buckets) bytes += sizeof(Bucket) + bucket.task.copies.size() * sizeof(Copy);
   }
+  if (schedule.books) bytes += schedule.books->accounts.size() * (sizeof(Account) + sizeof(Tally) + sizeof(Digest));
   return static_cast<std::int64_t>(bytes + schedule.targets.end_number() * (sizeof(Holding) + sizeof(Location)));
 }
 

@@ -1,23 +1,18 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <vector>
 
-#include "interface/device.h"
+#include "resharder/accounts.h"
 #include "resharder/grouping.h"
+#include "resharder/local_ranks.h"
 #include "resharder/planner.h"
+#include "resharder/tasks.h"
 
 namespace reshard {
 
 constexpr std::int64_t kMinBucketBytes = kAlignment;
 constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
-
-/// Copies that run as one batch, in one step.
-struct Task {
-  int step = 0;
-  std::vector<Copy> copies;
-};
 
 /// A fixed set of logical boxes for a set of readers. Its task packs or unpacks them.
 struct Bucket {
@@ -26,29 +21,6 @@ struct Bucket {
   std::int64_t round = 0;  ///< Its number among the buckets of its step and path.
   std::int64_t bytes = 0;
   std::uint64_t id = 0;
-};
-
-/// The ranks of one side that a process hosts, and the numbers that copies know their buffers by.
-class LocalRanks {
- public:
-  struct Rank {
-    std::int32_t first_number = 0;
-    std::vector<Holding> holdings;
-  };
-
-  LocalRanks() = default;
-  LocalRanks(const Layout& layout, std::span<const int> process_of_rank, int process, std::int32_t first_number);
-
-  [[nodiscard]] const std::map<int, Rank>& ranks() const { return ranks_; }
-  [[nodiscard]] std::int32_t end_number() const { return end_number_; }
-
-  /// The place of the layout's `row`-th buffer among `rank`'s holdings, if it holds that.
-  [[nodiscard]] static std::optional<std::size_t> find(const Rank& rank, int row);
-  [[nodiscard]] std::int32_t number(int rank, int row) const;
-
- private:
-  std::map<int, Rank> ranks_;
-  std::int32_t end_number_ = 0;
 };
 
 /// All that one process does in an update. It follows from the global layouts alone, so the two ends
@@ -62,15 +34,18 @@ struct Schedule {
   /// bucket in that order waits for no other.
   std::vector<Bucket> outgoing;
   std::vector<Bucket> incoming;
+  std::optional<Books> books;  ///< If the copies are tallied.
+  bool is_partial = false;     ///< It leaves some of the target's tensors as they are.
 };
 
-struct ScheduleSizes {
+struct ScheduleOptions {
   std::int64_t bucket_bytes = 0;  ///< From kMinBucketBytes to kMaxBucketBytes.
   std::int64_t group_bytes = 0;
+  bool digest = true;
 };
 
 /// The schedule refers to the planner's layouts, and must not outlive them.
-[[nodiscard]] Schedule make_schedule(const Planner& planner, int process, const ScheduleSizes& sizes);
+[[nodiscard]] Schedule make_schedule(const Planner& planner, int process, const ScheduleOptions& options);
 
 /// The memory that its lists take.
 [[nodiscard]] std::int64_t table_bytes(const Schedule& schedule);

@@ -3,6 +3,8 @@
 #include <array>
 
 #include "interface/fail.h"
+#include "resharder/audit.h"
+#include "resharder/memory_checks.h"
 #include "resharder/on_behalf_of.h"
 
 namespace reshard {
@@ -21,17 +23,6 @@ class Terms {
   std::size_t size_;
 };
 
-void check_memory(ConstMemory memory, std::int64_t bytes, const Holding& holding) {
-  if (std::ssize(memory) != bytes || (bytes > 0 && memory.data() == nullptr)) {
-    fail("the layout gives {} {} bytes, but its memory has {}", holding.row->label.name, bytes,
-         memory.data() == nullptr ? 0 : memory.size());
-  }
-}
-
-void check_count(std::size_t given, std::size_t wanted) {
-  if (given != wanted) fail("it gave memory for {} buffers, but its layout has {}", given, wanted);
-}
-
 template <class Endpoint>
 void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
   if (endpoint.layout() != layout || endpoint.rank() != rank) fail("its layout or rank has changed since it connected");
@@ -39,12 +30,17 @@ void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
 
 }  // namespace
 
-Updater::Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement)
-    : endpoints_(std::move(endpoints)),
+Updater::Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement,
+                 std::optional<ReplicaCheck> replica_check)
+    : schedule_(schedule),
+      endpoints_(std::move(endpoints)),
+      device_(device),
       agreement_(agreement),
       locations_(schedule.targets.end_number()),
       staging_(schedule, endpoints_.sinks, locations_),
-      emitter_(schedule, std::move(wiring), device, staging_) {
+      emitter_(schedule, std::move(wiring), device, staging_),
+      replica_check_(std::move(replica_check)) {
+  if (schedule.books) ledger_.emplace(schedule);
   const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
                           std::vector<Promise>& promises) {
     for (const auto* endpoint : list) {
@@ -58,8 +54,8 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, D
   record("target", endpoints_.sinks, schedule.targets, sink_promises_);
 }
 
-PhaseTimes Updater::update(Version version) {
-  PhaseTimes times;
+Outcome Updater::update(Version version) {
+  Outcome outcome;
   Clock::time_point mark = Clock::now();
   const auto lap = [&] {
     const Clock::time_point start = std::exchange(mark, Clock::now());
@@ -72,27 +68,48 @@ PhaseTimes Updater::update(Version version) {
       acquire_sources(version);
       begin_sinks(version);
     });
-    times.prepare = lap();
+    if (replica_check_) replica_check_->run(device_, locations_, agreement_);
+    outcome.prepare = lap();
 
     aftermath = Aftermath::incomplete;
-    const Deadline deadline = agreement_.deadline();
-    const std::exception_ptr failure = Agreement::failure_of([&] { emitter_.run(version, locations_, deadline); });
-    release_sources();
-    agreement_.settle(Terms("streaming", version), failure, deadline);
-    times.stream = lap();
+    committed_.reset();
+    outcome.digest = stream_and_verify(version);
+    outcome.stream = lap();
 
     agreement_.together(Terms("committing", version), [&] {
       for (std::size_t index = 0; index < begun_; ++index) {
         on_behalf_of(sink_promises_[index].name, [&] { endpoints_.sinks[index]->commit(version); });
       }
     });
-    times.commit = lap();
+    outcome.commit = lap();
   } catch (...) {
     release_sources();
     abort_sinks(aftermath);
     throw;
   }
-  return times;
+  committed_ = version;
+  return outcome;
+}
+
+std::optional<Digest> Updater::stream_and_verify(Version version) {
+  if (ledger_) ledger_->clear();
+  const Deadline deadline = agreement_.deadline();
+  const std::exception_ptr failure = Agreement::failure_of(
+      [&] { emitter_.run(version, locations_, ledger_ ? ledger_->tallies() : std::span<Tally>(), deadline); });
+  release_sources();
+  Ledger::Balance balance = ledger_ ? ledger_->balance() : Ledger::Balance();
+  agreement_.add_up(Terms("streaming", version), failure, std::span(&balance, 1), deadline);
+  if (!ledger_) return std::nullopt;
+  if (!balance.is_even()) ledger_->explain(agreement_);
+  return schedule_.books->add_up_to_model ? std::optional(balance.model) : std::nullopt;
+}
+
+Audit Updater::audit() {
+  if (!ledger_) fail("an audit needs the digest, which the options have turned off");
+  if (!committed_) fail("there is nothing to audit: no update has been committed, or a later one was left incomplete");
+  Audit result = reshard::audit(schedule_, *ledger_, endpoints_.sinks, device_);
+  result.version = *committed_;
+  return result;
 }
 
 void Updater::acquire_sources(Version version) {
@@ -119,6 +136,9 @@ void Updater::begin_sinks(Version version) {
   for (const Promise& promise : sink_promises_) {
     Sink& sink = *endpoints_.sinks[begun_];
     on_behalf_of(promise.name, [&] {
+      if (schedule_.is_partial && !sink.has_weights()) {
+        fail("it has no weights, so it needs every tensor, but the option 'only' leaves some out");
+      }
       const std::span<const Memory> memory = sink.begin(version);
       ++begun_;
       check_unchanged(sink, promise.layout, promise.rank);

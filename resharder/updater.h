@@ -8,6 +8,8 @@
 
 #include "resharder/agreement.h"
 #include "resharder/emitter.h"
+#include "resharder/ledger.h"
+#include "resharder/replica_check.h"
 #include "resharder/staging.h"
 
 namespace reshard {
@@ -18,20 +20,24 @@ struct Endpoints {
   std::vector<Sink*> sinks;
 };
 
-struct PhaseTimes {
+struct Outcome {
   Seconds prepare{};
   Seconds stream{};
   Seconds commit{};
+  std::optional<Digest> digest;
 };
 
 /// Takes one process's sources and sinks through the phases of each update: prepare, stream, verify and
-/// commit. The processes agree after preparing, after streaming and after committing, and nowhere else.
+/// commit. The processes agree after preparing, after streaming, which verifies, and after committing.
 class Updater {
  public:
   /// Keeps references to the schedule, the endpoints' objects, the device and the agreement.
-  Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement);
+  Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement,
+          std::optional<ReplicaCheck> replica_check = {});
 
-  PhaseTimes update(Version version);
+  Outcome update(Version version);
+  /// Involves no other process.
+  Audit audit();
 
   [[nodiscard]] std::int64_t staging_bytes() const { return staging_.bytes(); }
 
@@ -46,10 +52,13 @@ class Updater {
 
   void acquire_sources(Version version);
   void begin_sinks(Version version);
+  [[nodiscard]] std::optional<Digest> stream_and_verify(Version version);
   void release_sources() noexcept;
   void abort_sinks(Aftermath aftermath) noexcept;
 
+  const Schedule& schedule_;
   Endpoints endpoints_;
+  Device& device_;
   Agreement& agreement_;
   std::vector<Promise> source_promises_;
   std::vector<Promise> sink_promises_;
@@ -57,6 +66,9 @@ class Updater {
   std::vector<Location> locations_;
   Staging staging_;
   Emitter emitter_;
+  std::optional<ReplicaCheck> replica_check_;
+  std::optional<Ledger> ledger_;
+  std::optional<Version> committed_;  ///< What this connection has left in the sinks.
   std::size_t acquired_ = 0;
   std::size_t begun_ = 0;
 };

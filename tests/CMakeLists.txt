@@ -9,12 +9,13 @@ target_compile_definitions(test_support PUBLIC
 
 # Weights, layouts and jobs, for tests of updates. A job's processes come from test_threads, or from mpirun.
 add_library(test_harness STATIC
-  support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp support/shards.cpp support/site.cpp)
+  support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp
+  support/reference_digest.cpp support/shards.cpp support/site.cpp)
 target_link_libraries(test_harness PUBLIC test_support reshard::reshard)
 target_include_directories(test_harness SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # It calls run_each(), which only programs that run jobs have, so the linker must be able to leave it out.
 set_source_files_properties(support/job.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-add_library(test_threads OBJECT support/fake_network.cpp support/threads.cpp)
+add_library(test_threads OBJECT support/fake_network.cpp support/tampering.cpp support/threads.cpp)
 target_link_libraries(test_threads PUBLIC test_harness)
 
 # Optimising a test takes far longer than running it.

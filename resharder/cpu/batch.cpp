@@ -35,10 +35,10 @@ class Runner {
 
   void run(const Copy& copy) {
     std::byte* to = batch_.address_of(copy.to);
-    if (is_read(copy)) return read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_);
+    if (is_read(copy)) return read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.tallies);
     const Stores elsewhere = batch_.bypass_cache ? Stores::streaming : Stores::cached;
-    run_copy(copy, batch_.address_of(copy.from), to, copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere,
-             ahead_);
+    run_copy(copy, batch_.address_of(copy.from), to, copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere, ahead_,
+             batch_.tallies);
   }
 
   void run_in_bands(std::span<const Copy> pair) {
@@ -47,12 +47,7 @@ class Runner {
     const auto band_rows =
         static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(std::max<std::int64_t>(1, kBandBytes / row_bytes)));
     for (std::int64_t row = 0; row < pair[0].rows; row += band_rows) {
-      for (Copy band : pair) {
-        band.rows = static_cast<std::int32_t>(std::min(band_rows, band.rows - row));
-        band.from.offset += row * band.from.row_stride;
-        band.to.offset += row * band.to.row_stride;
-        run(band);
-      }
+      for (const Copy& copy : pair) run(copy.some_rows(row, std::min(band_rows, copy.rows - row)));
     }
   }
 

@@ -3,18 +3,13 @@
 #include <bit>
 #include <cstdint>
 
+#include "interface/digest.h"
+
 // IEEE half precision, for CPUs that have no instructions for it.
 
 namespace reshard {
 
-[[nodiscard]] inline float half_to_float(std::uint16_t half) {
-  const std::uint32_t sign = (half & 0x8000U) << 16;
-  const std::uint32_t magnitude = half & 0x7fffU;
-  if (magnitude >= 0x7c00) return std::bit_cast<float>(sign | 0x7f800000U | magnitude << 13);
-  if (magnitude >= 0x0400) return std::bit_cast<float>(sign | ((magnitude << 13) + ((127U - 15) << 23)));
-  // A subnormal counts steps of 2^-24.
-  return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
-}
+[[nodiscard]] inline float half_to_float(std::uint16_t half) { return std::bit_cast<float>(digest::widen_half(half)); }
 
 /// Rounds to nearest even.
 [[nodiscard]] inline std::uint16_t float_to_half(float value) {

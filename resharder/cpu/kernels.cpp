@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "resharder/cpu/meter.h"
+
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
 #define HWY_BROKEN_EMU128 0
 
@@ -28,6 +30,13 @@ constexpr std::size_t kHalfLine = kLine / 2;
 // Short rows are gathered so many bytes at a time.
 constexpr std::size_t kStageBytes = 4096;
 
+/// What keeps step with a copy.
+struct Escort {
+  Prefetcher& ahead;
+  Meter& meter;
+  const std::byte* source;  // Of the copy's first element.
+};
+
 /// Rows of a source. It is passed by value, since a store of bytes may change anything behind a reference.
 struct Rows {
   const std::byte* first;
@@ -35,14 +44,16 @@ struct Rows {
   std::size_t bytes;  // Of each, once converted.
   std::int64_t stride;
 
-  /// For short rows, which read `input_bytes` each. Prefetches a block at a time, to keep the inner loop bare.
-  template <class Visit>
-  HWY_INLINE void for_each(Prefetcher& ahead, std::size_t input_bytes, Visit visit) const {
+  /// For short rows, which read `input_bytes` each. It prefetches a block at a time, and tells `finish` the block's
+  /// first row and its count, which keeps the inner loop bare.
+  template <class Visit, class Finish>
+  HWY_INLINE void for_each(Prefetcher& ahead, std::size_t input_bytes, Visit visit, Finish finish) const {
     const std::int64_t per_block = kBlock / bytes;
-    for (std::int64_t row = 0; row < count;) {
-      const std::int64_t end = std::min(count, row + per_block);
-      ahead.advance(input_bytes * (end - row));
-      for (; row < end; ++row) visit(first + row * stride);
+    for (std::int64_t begin = 0; begin < count; begin += per_block) {
+      const std::int64_t end = std::min(count, begin + per_block);
+      ahead.advance(input_bytes * (end - begin));
+      for (std::int64_t row = begin; row < end; ++row) visit(first + row * stride);
+      finish(begin, end - begin);
     }
   }
 };
@@ -50,13 +61,16 @@ struct Rows {
 std::size_t bytes_to_line(const std::byte* address) { return -reinterpret_cast<std::uintptr_t>(address) % kLine; }
 
 /// Short rows of whole half lines that lie end to end in the target. The CPU joins the halves as they are written.
-HWY_INLINE void stream_half_lines(const Rows rows, std::byte* to, Prefetcher& ahead) {
+HWY_INLINE void stream_half_lines(const Rows rows, std::byte* to, const Escort escort) {
   const hn::CappedTag<std::uint8_t, kHalfLine> tag;
-  rows.for_each(ahead, rows.bytes, [&](const std::byte* from) HWY_ATTR {
+  const auto stream = [&](const std::byte* from) HWY_ATTR {
     for (std::size_t at = 0; at < rows.bytes; at += hn::Lanes(tag), to += hn::Lanes(tag)) {
       hn::Stream(hn::LoadU(tag, reinterpret_cast<const std::uint8_t*>(from + at)), tag,
                  reinterpret_cast<std::uint8_t*>(to));
     }
+  };
+  rows.for_each(escort.ahead, rows.bytes, stream, [&](std::int64_t row, std::int64_t count) {
+    escort.meter.add_rows(rows.first + row * rows.stride, count, rows.stride);
   });
 }
 
@@ -64,6 +78,7 @@ template <class Conversion>
 struct Kernel {
   static constexpr std::size_t kFrom = Conversion::kFrom;
   static constexpr std::size_t kTo = Conversion::kTo;
+  static constexpr bool kCasts = !std::is_same_v<Conversion, Unchanged>;
 
   /// The source bytes behind so many bytes of output.
   static constexpr std::size_t input(std::size_t output) { return output / kTo * kFrom; }
@@ -76,7 +91,7 @@ struct Kernel {
     if (bytes >= vector) {
       for (std::size_t at = 0; at + vector < bytes; at += vector) put(Conversion::next(from + input(at)), to + at);
       put(Conversion::next(from + input(bytes - vector)), to + bytes - vector);
-    } else if constexpr (std::is_same_v<Conversion, Unchanged>) {
+    } else if constexpr (!kCasts) {
       std::memcpy(to, from, bytes);
     } else if (bytes > 0) {
       std::array<std::byte, input(kLine)> before{};
@@ -87,58 +102,74 @@ struct Kernel {
     }
   }
 
+  /// A cast that streams also leaves its result at `kept`, since the meter could not read it back from the target.
   template <bool kStreaming>
-  static HWY_INLINE void line(const std::byte* from, std::byte* to) {
+  static HWY_INLINE void line(const std::byte* from, std::byte* to, std::byte* kept = nullptr) {
     for (std::size_t at = 0; at < kLine; at += hn::Lanes(ByteTag())) {
       const Bytes value = Conversion::next(from + input(at));
       if constexpr (kStreaming) {
         hn::Stream(value, ByteTag(), reinterpret_cast<std::uint8_t*>(to + at));
+        if constexpr (kCasts) hn::Store(value, ByteTag(), reinterpret_cast<std::uint8_t*>(kept + at));
       } else {
         hn::StoreU(value, ByteTag(), reinterpret_cast<std::uint8_t*>(to + at));
       }
     }
   }
 
-  /// Writes `bytes` bytes, a multiple of a line, to the start of one.
-  template <bool kStreaming>
-  static HWY_INLINE void lines(const std::byte* from, std::byte* to, std::size_t bytes, Prefetcher& ahead) {
-    std::size_t done = 0;
-    for (; bytes - done >= kBlock; done += kBlock) {
-      ahead.advance(input(kBlock));
-      for (std::size_t at = done; at < done + kBlock; at += kLine) line<kStreaming>(from + input(at), to + at);
-    }
-    ahead.advance(input(bytes - done));
-    for (; done < bytes; done += kLine) line<kStreaming>(from + input(done), to + done);
+  /// Shows the meter `bytes` of `output`, which were made from `from`.
+  static HWY_INLINE void show(const Escort escort, const std::byte* from, const std::byte* output, std::size_t bytes) {
+    if (escort.meter.is_idle()) return;
+    kCasts ? escort.meter.add(output, bytes) : escort.meter.follow(escort.source, from + bytes);
   }
 
-  static void run(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores, Prefetcher& ahead) {
+  /// Writes `bytes` bytes, a multiple of a line, to the start of one.
+  template <bool kStreaming>
+  static HWY_INLINE void lines(const std::byte* from, std::byte* to, std::size_t bytes, const Escort escort) {
+    alignas(kLine) std::array<std::byte, kBlock> kept;
+    for (std::size_t done = 0; done < bytes; done += kBlock) {
+      const std::size_t block = std::min(kBlock, bytes - done);
+      escort.ahead.advance(input(block));
+      for (std::size_t at = 0; at < block; at += kLine) {
+        line<kStreaming>(from + input(done + at), to + done + at, kept.data() + at);
+      }
+      show(escort, from + input(done), kStreaming ? kept.data() : to + done, block);
+    }
+  }
+
+  static void run(const std::byte* from, std::byte* to, std::size_t bytes, Stores stores, const Escort escort) {
+    const auto through_cache = [&](std::size_t at, std::size_t count) HWY_ATTR {
+      if (count == 0) return;
+      escort.ahead.advance(input(count));
+      short_run(from + input(at), to + at, count);
+      show(escort, from + input(at), to + at, count);
+    };
     const std::size_t head = bytes_to_line(to);
-    if (head % kTo != 0) {
-      ahead.advance(input(bytes));
-      return short_run(from, to, bytes);
-    }
+    if (head % kTo != 0) return through_cache(0, bytes);
     const std::size_t body = (bytes - head) / kLine * kLine;
-    ahead.advance(input(bytes - body));
-    short_run(from, to, head);
+    through_cache(0, head);
     if (stores == Stores::streaming) {
-      lines<true>(from + input(head), to + head, body, ahead);
+      lines<true>(from + input(head), to + head, body, escort);
     } else {
-      lines<false>(from + input(head), to + head, body, ahead);
+      lines<false>(from + input(head), to + head, body, escort);
     }
-    short_run(from + input(head + body), to + head + body, bytes - head - body);
+    through_cache(head + body, bytes - head - body);
   }
 
   /// Short rows, through the cache.
-  static HWY_INLINE void short_rows(const Rows rows, std::byte* to, std::int64_t to_stride, Prefetcher& ahead) {
+  static HWY_INLINE void short_rows(const Rows rows, std::byte* to, std::int64_t to_stride, const Escort escort) {
     std::int64_t offset = 0;
-    rows.for_each(ahead, input(rows.bytes), [&](const std::byte* from) HWY_ATTR {
+    const auto write = [&](const std::byte* from) HWY_ATTR {
       short_run(from, to + offset, rows.bytes);
       offset += to_stride;
+    };
+    rows.for_each(escort.ahead, input(rows.bytes), write, [&](std::int64_t row, std::int64_t count) {
+      const std::int64_t stride = kCasts ? to_stride : rows.stride;
+      escort.meter.add_rows((kCasts ? to : rows.first) + row * stride, count, stride);
     });
   }
 
   /// Short rows that lie end to end in the target: gathers them in the cache, then streams whole lines.
-  static void gather_rows(const Rows rows, std::byte* to, Prefetcher& ahead) {
+  static void gather_rows(const Rows rows, std::byte* to, const Escort escort) {
     alignas(kLine) std::array<std::byte, kStageBytes + kLine> stage;
     const std::int64_t per_stage = kStageBytes / rows.bytes;
     // The stage is kept in step with the target's lines. Its first `skipped` bytes are not ours to write.
@@ -146,7 +177,7 @@ struct Kernel {
     std::size_t filled = skipped;
     for (std::int64_t row = 0; row < rows.count; row += per_stage) {
       const Rows some{rows.first + row * rows.stride, std::min(per_stage, rows.count - row), rows.bytes, rows.stride};
-      short_rows(some, stage.data() + filled, some.bytes, ahead);
+      short_rows(some, stage.data() + filled, some.bytes, escort);
       filled += some.count * some.bytes;
       const std::size_t whole = filled / kLine * kLine;
       if (whole == 0) continue;
@@ -166,46 +197,51 @@ struct Kernel {
     if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
   }
 
-  static void rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
-    const Rows rows{from, copy.rows, static_cast<std::size_t>(copy.columns * copy.to.column_stride),
-                    copy.from.row_stride};
+  static void rows(const Copy& copy, std::byte* to, Stores stores, const Escort escort) {
+    Rows rows{escort.source, copy.rows, static_cast<std::size_t>(copy.columns * copy.to.column_stride),
+              copy.from.row_stride};
+    const bool gapless_target = std::cmp_equal(copy.to.row_stride, rows.bytes);
+    if (!kCasts && gapless_target && rows.stride == copy.to.row_stride &&
+        rows.count * rows.bytes >= kMinStreamedBytes) {
+      // Only their places in the tensor keep these rows apart.
+      rows = {rows.first, 1, rows.count * rows.bytes, 0};
+    }
     if (rows.bytes >= kMinStreamedBytes) {
       for (std::int64_t row = 0; row < rows.count; ++row) {
-        run(from + row * rows.stride, to + row * copy.to.row_stride, rows.bytes, stores, ahead);
+        run(rows.first + row * rows.stride, to + row * copy.to.row_stride, rows.bytes, stores, escort);
       }
-    } else if (stores == Stores::cached || rows.count * rows.bytes < kMinStreamedBytes ||
-               std::cmp_not_equal(copy.to.row_stride, rows.bytes)) {
-      if (rows.bytes > 0) short_rows(rows, to, copy.to.row_stride, ahead);
-    } else if (std::is_same_v<Conversion, Unchanged> && rows.bytes % kHalfLine == 0 &&
-               bytes_to_line(to) % kHalfLine == 0) {
-      stream_half_lines(rows, to, ahead);
+    } else if (stores == Stores::cached || rows.count * rows.bytes < kMinStreamedBytes || !gapless_target) {
+      if (rows.bytes > 0) short_rows(rows, to, copy.to.row_stride, escort);
+    } else if (!kCasts && rows.bytes % kHalfLine == 0 && bytes_to_line(to) % kHalfLine == 0) {
+      stream_half_lines(rows, to, escort);
     } else {
-      gather_rows(rows, to, ahead);
+      gather_rows(rows, to, escort);
     }
   }
 };
 
 template <class From>
-void cast_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
+void cast_rows(const Copy& copy, std::byte* to, Stores stores, const Escort escort) {
   if constexpr (!std::is_same_v<From, F32>) {
-    if (copy.to.dtype == DType::f32) return Kernel<Cast<From, F32>>::rows(copy, from, to, stores, ahead);
+    if (copy.to.dtype == DType::f32) return Kernel<Cast<From, F32>>::rows(copy, to, stores, escort);
   }
   if constexpr (!std::is_same_v<From, BF16>) {
-    if (copy.to.dtype == DType::bf16) return Kernel<Cast<From, BF16>>::rows(copy, from, to, stores, ahead);
+    if (copy.to.dtype == DType::bf16) return Kernel<Cast<From, BF16>>::rows(copy, to, stores, escort);
   }
   if constexpr (!std::is_same_v<From, F16>) {
-    if (copy.to.dtype == DType::f16) return Kernel<Cast<From, F16>>::rows(copy, from, to, stores, ahead);
+    if (copy.to.dtype == DType::f16) return Kernel<Cast<From, F16>>::rows(copy, to, stores, escort);
   }
 }
 
 }  // namespace
 
 /// Runs a copy whose rows have no gaps within them, on either side.
-void copy_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
-  if (copy.from.dtype == copy.to.dtype) return Kernel<Unchanged>::rows(copy, from, to, stores, ahead);
-  if (copy.from.dtype == DType::f32) return cast_rows<F32>(copy, from, to, stores, ahead);
-  if (copy.from.dtype == DType::bf16) return cast_rows<BF16>(copy, from, to, stores, ahead);
-  return cast_rows<F16>(copy, from, to, stores, ahead);
+void copy_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead, Meter& meter) {
+  const Escort escort{ahead, meter, from};
+  if (copy.from.dtype == copy.to.dtype) return Kernel<Unchanged>::rows(copy, to, stores, escort);
+  if (copy.from.dtype == DType::f32) return cast_rows<F32>(copy, to, stores, escort);
+  if (copy.from.dtype == DType::bf16) return cast_rows<BF16>(copy, to, stores, escort);
+  return cast_rows<F16>(copy, to, stores, escort);
 }
 
 }  // namespace reshard::HWY_NAMESPACE
@@ -251,18 +287,46 @@ void copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
   }
 }
 
+/// Tallies a copy in a pass of its own, which goes along the tensor's rows however the copy does.
+void tally_apart(Copy copy, const std::byte* from, std::span<Tally> tallies, Prefetcher& ahead) {
+  constexpr std::int64_t kStretch = 512;
+  if (copy.place.column_stride != 1 && copy.place.row_stride == 1 && copy.place.tally_stride == 0) {
+    std::swap(copy.rows, copy.columns);
+    std::swap(copy.from.row_stride, copy.from.column_stride);
+    std::swap(copy.place.row_stride, copy.place.column_stride);
+  }
+  Meter meter(copy, tallies);
+  const std::int64_t size = copy.to.column_stride = size_of(copy.to.dtype);
+  const bool as_it_lies = from != nullptr && copy.from.dtype == copy.to.dtype && copy.from.column_stride == size;
+  std::array<std::byte, kStretch * sizeof(double)> converted;
+  for (std::int64_t row = 0; row < copy.rows; ++row) {
+    for (std::int64_t column = 0; column < copy.columns; column += kStretch) {
+      const Copy part = copy.some_rows(row, 1).some_columns(column, std::min(kStretch, copy.columns - column));
+      const std::byte* source = from == nullptr ? nullptr : from + (part.from.offset - copy.from.offset);
+      ahead.advance(part.columns * size_of(copy.from.dtype));
+      if (!as_it_lies) run_copy(part, source, converted.data(), Stores::cached);
+      meter.add(as_it_lies ? source : converted.data(), part.columns * size);
+    }
+  }
+}
+
 }  // namespace
 
-void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead) {
+void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead,
+              std::span<Tally> tallies) {
   const std::int64_t to_size = size_of(copy.to.dtype);
-  if (from == nullptr) {
+  if (to == nullptr) {
+    // Nothing is written.
+  } else if (from == nullptr) {
     // Padding is one run.
     std::memset(to, 0, copy.columns * to_size);
   } else if (copy.from.column_stride == size_of(copy.from.dtype) && copy.to.column_stride == to_size) {
-    HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead);
+    Meter meter(copy, tallies);
+    return HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead, meter);
   } else {
     copy_scattered(copy, from, to);
   }
+  if (!tallies.empty() && copy.place.tally != Copy::Place::kNoTally) tally_apart(copy, from, tallies, ahead);
 }
 
 void flush_streaming_stores() { hwy::FlushStream(); }

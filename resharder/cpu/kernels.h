@@ -13,13 +13,16 @@ enum class Stores {
 };
 
 /// Runs `copy` between the addresses of its first elements, with the best instructions that this CPU has.
-/// A null `from` gives zeros. No alignment is needed. Casts round to nearest even, as PyTorch's do.
-void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead);
+/// A null `from` gives zeros, and a null `to` only tallies. No alignment is needed. Casts round to nearest even, as
+/// PyTorch's do.
+void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead,
+              std::span<Tally> tallies = {});
 
 /// The same, for a source that is in the cache already.
-inline void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores) {
+inline void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
+                     std::span<Tally> tallies = {}) {
   Prefetcher idle;
-  run_copy(copy, from, to, stores, idle);
+  run_copy(copy, from, to, stores, idle, tallies);
 }
 
 /// Orders this thread's streaming stores before its later stores.

@@ -10,15 +10,20 @@ constexpr std::int64_t kMaxGapBytes = 4096;
 
 }  // namespace
 
-void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch) {
+void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
+               std::span<Tally> tallies) {
   const Copy::End& source = copy.from;
   const std::int64_t size = size_of(source.dtype);
   const std::int64_t down = (copy.rows - 1) * source.row_stride;
   const std::int64_t across = (copy.columns - 1) * source.column_stride;
   const std::int64_t extent = down + across + size;
-  if (copy.rows == 1 && source.dtype == copy.to.dtype && source.column_stride == size &&
-      copy.to.column_stride == size) {
-    return from.source->read(from.index, source.offset, std::span(to, extent));
+  const auto is_one_run = [&](const Copy::End& end) {
+    return end.dtype == source.dtype && end.column_stride == size &&
+           (copy.rows == 1 || end.row_stride == across + size);
+  };
+  if (to != nullptr && is_one_run(source) && is_one_run(copy.to)) {
+    from.source->read(from.index, source.offset, std::span(to, extent));
+    return run_copy(copy, to, nullptr, Stores::cached, tallies);
   }
 
   const bool rows_outermost = copy.rows > 1 && (copy.columns == 1 || source.row_stride >= source.column_stride);
@@ -26,18 +31,15 @@ void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<
       rows_outermost ? source.row_stride - across : (copy.columns > 1 ? source.column_stride - down : 0);
   if (extent <= std::ssize(scratch) && gap <= kMaxGapBytes) {
     from.source->read(from.index, source.offset, scratch.first(extent));
-    return run_copy(copy, scratch.data(), to, Stores::cached);
+    return run_copy(copy, scratch.data(), to, Stores::cached, tallies);
   }
 
   // Halve the axis that reaches furthest in the source.
-  const auto count = rows_outermost ? &Copy::rows : &Copy::columns;
-  const auto stride = rows_outermost ? &Copy::End::row_stride : &Copy::End::column_stride;
-  Copy half = copy;
-  const std::int32_t first = half.*count /= 2;
-  read_copy(half, from, to, scratch);
-  half.*count = copy.*count - first;
-  half.from.offset += first * source.*stride;
-  read_copy(half, from, to + first * copy.to.*stride, scratch);
+  const std::int64_t count = rows_outermost ? copy.rows : copy.columns;
+  for (const auto [begin, end] : {Interval{0, count / 2}, Interval{count / 2, count}}) {
+    const Copy half = rows_outermost ? copy.some_rows(begin, end - begin) : copy.some_columns(begin, end - begin);
+    read_copy(half, from, to == nullptr ? nullptr : to + (half.to.offset - copy.to.offset), scratch, tallies);
+  }
 }
 
 }  // namespace reshard

@@ -8,6 +8,7 @@
 #include "resharder/cpu/cpu_device.h"
 #include "support/catch.h"
 #include "support/random.h"
+#include "support/reference_digest.h"
 #include "support/scratch.h"
 #include "support/shards.h"
 
@@ -24,11 +25,12 @@ struct Variant {
   }
 
   /// The copy is from buffer 0 to buffer 1.
-  void run(const Copy& copy, Memory from, Memory to) const {
+  void run(const Copy& copy, Memory from, Memory to, std::span<Tally> tallies = {}) const {
     static CpuDevice device(1);
     const std::array<Location, 2> buffers{Location{from.data()}, Location{to.data()}};
     hwy::SetSupportedTargetsForTest(instructions);
-    device.launch({.copies = std::span(&copy, 1), .buffers = buffers, .bypass_cache = bypass_cache}, 0);
+    device.launch({.copies = std::span(&copy, 1), .buffers = buffers, .bypass_cache = bypass_cache, .tallies = tallies},
+                  0);
     device.drain();
     hwy::SetSupportedTargetsForTest(0);
   }
@@ -65,19 +67,27 @@ struct View {
   }
 };
 
-/// Checks every byte of the target, those between and around its rows too.
+/// Checks every byte of the target, those between and around its rows too, and the tally.
 void check_copy(std::int32_t rows, std::int32_t columns, const View& from, const View& to) {
   Shards source = from.memory({rows, columns});
   source.write_weights(1);
   const Shards blank = to.memory({rows, columns});
   Shards expected = blank;
   expected.write_weights(1);
+  // For the tally, the matrix is part of a wider one, and starts anywhere in a block.
+  const std::int64_t margin = (rows + columns) % 3 * 509;
+  const Piece piece{
+      {"wide", {rows + 1, columns + margin}}, {{1, rows + 1}, {margin, margin + columns}}, to.offset, to.strides};
+  const Copy::Place place{columns + 2 * margin, columns + margin, 1, 0};
+  const Digest digest = reference_digest(piece, to.dtype, expected.memory(0));
   for (const Variant& variant : variants()) {
     Shards target = blank;
-    variant.run({from.end(0), to.end(1), rows, columns}, source.memory(0), target.memory(0));
-    if (target.same_bytes(expected)) continue;
+    Tally tally{reference_key(piece.tensor)};
+    variant.run({from.end(0), to.end(1), rows, columns, place}, source.memory(0), target.memory(0), {&tally, 1});
+    if (target.same_bytes(expected) && tally.digest == digest && tally.elements == std::int64_t{rows} * columns)
+      continue;
     CAPTURE(variant.name(), rows, columns, to_string(from.dtype), from.strides, to_string(to.dtype), to.strides);
-    FAIL(target.fault(1));
+    FAIL((target.same_bytes(expected) ? "the tally is wrong" : target.fault(1)));
   }
   SUCCEED();
 }
@@ -186,6 +196,28 @@ TEST_CASE("random strided views are copied to one another") {
     const auto [from, to] = types[seed % types.size()];
     const View source = view(from);
     check_copy(rows, columns, source, view(to));
+  }
+}
+
+TEST_CASE("every value of every type is digested as the definition says") {
+  for (int type = 0; type <= static_cast<int>(DType::c64); ++type) {
+    const auto dtype = static_cast<DType>(type);
+    const std::int32_t count = size_of(dtype) == 2 ? 1 << 16 : 1 << 10;
+    Bytes values(count * size_of(dtype));
+    Random random(type);
+    for (std::int64_t index = 0; index < count; ++index) {
+      const std::uint64_t bits = random.bits() << 16 | index;
+      std::memcpy(&values[index * size_of(dtype)], &bits, size_of(dtype));
+    }
+    const Piece piece{{"values", {count}}, {{0, count}}};
+    const Digest digest = reference_digest(piece, dtype, values);
+    const View view{dtype, {0, 1}};
+    for (const Variant& variant : variants()) {
+      CAPTURE(variant.name(), to_string(dtype));
+      Tally tally{reference_key(piece.tensor)};
+      variant.run({view.end(0), view.end(Copy::kNowhere), 1, count, {0, 0, 1, 0}}, values, {}, {&tally, 1});
+      CHECK(tally.digest == digest);
+    }
   }
 }
 

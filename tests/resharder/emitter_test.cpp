@@ -90,6 +90,36 @@ TEST_CASE("early completion: on a late device, done means that the last bucket h
   }
 }
 
+/// Runs one batch of an update twice, or not at all.
+class CarelessDevice final : public Device {
+ public:
+  explicit CarelessDevice(int times) : times_(times) {}
+
+  [[nodiscard]] int lanes() const override { return 1; }
+  void launch(const Batch& batch, int event) override {
+    for (int left = std::exchange(times_, 1); left > 0; --left) {
+      cpu_.launch(batch, event);
+      cpu_.drain();
+    }
+  }
+  [[nodiscard]] bool finished(int /*event*/) override { return true; }
+  bool help() override { return false; }
+  void drain() noexcept override {}
+  [[nodiscard]] std::exception_ptr take_failure() noexcept override { return cpu_.take_failure(); }
+
+ private:
+  int times_;
+  CpuDevice cpu_{1};
+};
+
+TEST_CASE("a copy that a device leaves out or repeats is noticed, though no bucket carries it") {
+  const Side side(Ranks{{all_of({"a", {100}})}});
+  const int times = GENERATE(0, 2);
+  CarelessDevice device(times);
+  CHECK_THROWS_WITH(sync_on(device, {side, side, {}}, Job().options(), ProcessGroup::alone()),
+                    fmt::format("{} elements of a were written for target rank 0, and not 100", 100 * times));
+}
+
 TEST_CASE("early buffer reuse: no bucket is refilled until its slowest reader has finished") {
   FOR_EACH_JOB(job);
   // Far more buckets than any ring has slots, and every process but the first reads each of them.

@@ -79,6 +79,8 @@ void run_plan(const PlanArguments& arguments);
 
 struct InspectArguments {
   ModelArguments model;
+  bool digest = false;
+  bool compare_replicas = false;
   bool json = false;
 };
 

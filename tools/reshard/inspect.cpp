@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "api/stored_digest.h"
 #include "commands.h"
 #include "interface/geometry.h"
 #include "interface/json.h"
@@ -42,6 +43,7 @@ Json describe(const files::Checkpoint& checkpoint, const Inspection& inspection)
           {"parameters", parameters(checkpoint.layout)},
           {"tensors", std::move(tensors)},
           {"unexpected", inspection.unexpected},
+          {"digest", inspection.digest ? Json(to_string(*inspection.digest)) : Json()},
           {"complete", !inspection.problem},
           {"problem", or_null(inspection.problem)}};
 }
@@ -89,6 +91,7 @@ void print(const files::Checkpoint& checkpoint, const Inspection& inspection) {
                        ? "yes: it has all of every tensor that its config calls for"
                        : "yes, as far as its shards go; there is no table of its tensors"}};
   if (!inspection.unexpected.empty()) rows.push_back({"unexpected", some_of(inspection.unexpected)});
+  if (inspection.digest) rows.push_back({"digest", to_string(*inspection.digest)});
   print_table(rows);
   fmt::print("\n");
   print_tensors(inspection.tensors);
@@ -106,7 +109,9 @@ void run_inspect(const InspectArguments& arguments) {
       throw;
     }
   }();
-  const Inspection inspection = inspect(checkpoint, arguments.model.folder);
+  Inspection inspection = inspect(checkpoint, arguments.model.folder);
+  if (arguments.compare_replicas && !inspection.problem) inspection.problem = replicas_problem(checkpoint);
+  if (arguments.digest && !inspection.problem) inspection.digest = digest_of(checkpoint);
   if (arguments.json) {
     print_json(describe(checkpoint, inspection));
   } else {

@@ -79,6 +79,8 @@ void add_live(const Command& command, LiveArguments& live) {
                  parse_count);
   command.parsed("--timeout", "SECONDS", "How long to wait for other processes (default: 300)", options.timeout,
                  [](const std::string& word) { return Seconds(parse_real(word)); });
+  command.flag("--no-digest{false}", "Do not prove each update by its digest", options.digest);
+  command.flag("--compare-replicas", "Refuse an update if the source's replicas differ", options.compare_replicas);
   command.flag("--json", "Print the figures as JSON", live.json);
 }
 
@@ -152,8 +154,10 @@ Command declare(CLI::App& program, InspectArguments& arguments) {
 
 Examples:
   reshard inspect runs/global_step_200/actor
-  reshard inspect shards --json)");
+  reshard inspect shards --digest --json)");
   add_model(command, arguments.model);
+  command.flag("--digest", "Read the weights, and give a digest that is the same in any layout", arguments.digest);
+  command.flag("--compare-replicas", "Read every replica, and fail if they differ", arguments.compare_replicas);
   command.flag("--json", "Print every tensor, as JSON", arguments.json);
   return command;
 }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include <reshard/digest.h>
 #include <reshard/process_group.h>
 #include <reshard/sink.h>
 #include <reshard/source.h>
@@ -33,6 +34,10 @@ struct Options {
   std::chrono::duration<double> timeout = std::chrono::minutes(5);
   /// Update only the logical tensors with these names, and ignore all others on both sides.
   std::optional<std::vector<std::string>> only = {};
+  /// Commit only if each target rank's digest of what it wrote is the senders' digest of what they packed for it.
+  bool digest = true;
+  /// Before each update, read all replicas in the source, and refuse it if they differ.
+  bool compare_replicas = false;
 };
 
 /// One update, as one process saw it.
@@ -45,6 +50,9 @@ struct Report {
   std::int64_t buckets_sent = 0;
   int threads = 1;
   std::int64_t working_bytes = 0;  ///< The connection's own memory: buckets, groups and copy tables.
+  /// Of the tensors that were updated, in the target's types. There is none without Options::digest, or if the target's
+  /// pieces of a tensor overlap so that no choice among them has each element once.
+  std::optional<Digest> digest = {};
 };
 
 /// One trainer joined to one engine replica. The constructor and update() are collective: every process
@@ -63,6 +71,11 @@ class Connection {
   /// Moves the sources' weights into the sinks, as `version`. Allocates nothing unless it fails.
   /// After an InputError or a SystemError it can be called again; after a PeerError it cannot.
   Report update(Version version);
+
+  /// Reads this process's sinks again, padding included, through Sink::weights. Throws a SystemError that names the
+  /// tensor and the rank unless they hold what the last update wrote. It is not collective, and works after a
+  /// PeerError.
+  Audit audit();
 
  private:
   struct State;

@@ -41,14 +41,21 @@ class MemorySink : public Sink {
 
   /// What the memory holds. Nullopt before the first update, and after one that failed part-way.
   [[nodiscard]] std::optional<Version> version() const { return version_; }
+  /// Between updates: the memory has lost what it held, or never held weights.
+  void lose_weights() noexcept {
+    version_.reset();
+    has_weights_ = false;
+  }
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] std::span<const Memory> begin(Version version) override;
   /// Copies each buffer to its memory.
   void take(const TensorGroup& group) override;
-  void commit(Version version) override { version_ = version; }
+  void commit(Version version) override;
   void abort(Aftermath aftermath) noexcept override;
+  [[nodiscard]] bool has_weights() const override { return has_weights_; }
+  [[nodiscard]] std::span<const ConstMemory> weights() override;
 
  private:
   /// A buffer that comes through take().
@@ -64,7 +71,9 @@ class MemorySink : public Sink {
   int rank_;
   std::vector<Memory> memory_;
   std::vector<Taken> taken_;
+  std::vector<ConstMemory> shown_;
   std::optional<Version> version_;
+  bool has_weights_ = true;
 };
 
 }  // namespace reshard

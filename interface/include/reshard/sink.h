@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include <reshard/error.h>
 #include <reshard/layout.h>
@@ -61,6 +63,21 @@ class Sink {
 
   /// The update failed on some rank. Also follows commit(), if that threw here or on another rank.
   virtual void abort(Aftermath aftermath) noexcept = 0;
+
+  /// False if the engine has dropped its weights to sleep, started with dummy ones, or was left incomplete. It then
+  /// gets every byte, and an update of only some tensors is refused. Asked just before begin().
+  [[nodiscard]] virtual bool has_weights() const { return true; }
+
+  /// For Connection::audit: where each of `layout().buffers(rank())` is between updates. An entry is empty if the
+  /// engine does not keep that buffer as it was delivered.
+  [[nodiscard]] virtual std::span<const ConstMemory> weights() { return {}; }
+};
+
+/// What an audit has found to be as it was written.
+struct Audit {
+  Version version = 0;
+  std::int64_t bytes = 0;            ///< Of the buffers that were read.
+  std::vector<std::string> skipped;  ///< The buffers that a sink did not show, or that the updates leave out.
 };
 
 }  // namespace reshard

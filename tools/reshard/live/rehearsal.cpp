@@ -113,6 +113,7 @@ void Rehearsal::report() {
                  {"wire_bytes", wire_bytes},
                  {"buckets", buckets},
                  {"working_bytes", working_bytes}};
+    figures["digest"] = last_.digest ? Json(to_string(*last_.digest)) : Json();
     if (arguments_.floor) figures["floor_seconds"] = floor_seconds_;
     return fmt::print("{}\n", figures.dump());
   }
@@ -120,6 +121,7 @@ void Rehearsal::report() {
              format_bytes(bytes), format_bytes(wire_bytes), buckets);
   fmt::print("connect  {:.4f} s, once; {} of working memory in a process\n", plan_seconds_,
              format_bytes(working_bytes));
+  if (last_.digest) fmt::print("digest   {}\n", to_string(*last_.digest));
   fmt::print("update   {:.4f} s, the median of {}\n", seconds_, arguments_.updates);
   if (arguments_.floor)
     fmt::print("floor    {:.4f} s; an update takes {:.2f} times that\n", floor_seconds_, seconds_ / floor_seconds_);

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include <reshard/sink.h>
+
+#include "resharder/ledger.h"
+
+namespace reshard {
+
+/// Reads the sinks' memory again, and compares it with what `ledger` says was written. `sinks` are the schedule's
+/// target ranks, in order. Throws a SystemError that names the tensor and the rank, if there is a difference.
+Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* const> sinks, Device& device);
+
+}  // namespace reshard

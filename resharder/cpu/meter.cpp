@@ -1,0 +1,85 @@
+#include "resharder/cpu/meter.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "interface/digest.h"
+#include "resharder/cpu/digest_kernels.h"
+
+namespace reshard {
+namespace {
+
+// Part of a row is left for later while it is shorter than this, which spares the slow ends of short runs.
+constexpr std::int64_t kMinPartBytes = 960;
+
+template <class Number>
+void add_atomically(Number& sum, Number term) {
+  std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+Meter::Meter(const Copy& copy, std::span<Tally> tallies) : copy_(copy), tally_(copy.place.tally) {
+  if (tally_ == Copy::Place::kNoTally) return;
+  tallies_ = tallies;
+  size_ = size_of(copy.to.dtype);
+}
+
+void Meter::add(const std::byte* elements, std::size_t bytes) {
+  if (!is_idle() && bytes > 0)
+    take(elements, 1, static_cast<std::int64_t>(bytes >> std::countr_zero<std::size_t>(size_)), 0);
+}
+
+void Meter::add_rows(const std::byte* first, std::int64_t count, std::int64_t stride) {
+  if (is_idle()) return;
+  if (copy_.place.tally_stride == 0) return take(first, count, copy_.columns, stride);
+  for (std::int64_t row = 0; row < count; ++row) take(first + row * stride, 1, copy_.columns, 0);
+}
+
+void Meter::follow(const std::byte* source, const std::byte* end) {
+  const std::int64_t row_bytes = copy_.columns * size_;
+  const std::int64_t stride = copy_.from.row_stride;
+  while (!is_idle() && row_ < copy_.rows) {
+    const std::byte* next = source + row_ * stride + column_ * size_;
+    const std::int64_t ready = end - next;
+    const std::int64_t rest_of_row = row_bytes - column_ * size_;
+    if (column_ == 0 && stride == row_bytes && ready >= 2 * row_bytes) {
+      add_rows(next, ready / row_bytes, stride);
+    } else if (ready >= rest_of_row) {
+      add(next, rest_of_row);
+      // After a gap, `end` says nothing of the next row.
+      if (stride != row_bytes) return;
+    } else {
+      if (ready >= kMinPartBytes) add(next, ready / 64 * 64);
+      return;
+    }
+  }
+}
+
+void Meter::take(const std::byte* first, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
+  Copy::Place place = copy_.place;
+  place.position += row_ * place.row_stride + column_ * place.column_stride;
+  if (const std::int64_t tally = place.tally + row_ * place.tally_stride; tally != tally_) {
+    flush();
+    tally_ = tally;
+  }
+  unflushed_.digest += digest_of({copy_.to.dtype, first, rows, columns, stride}, tallies_[tally_].key, place);
+  unflushed_.elements += rows * columns;
+  column_ += columns;
+  if (column_ == copy_.columns) {
+    column_ = 0;
+    row_ += rows;
+  }
+}
+
+void Meter::flush() {
+  if (unflushed_.elements == 0) return;
+  Tally& tally = tallies_[tally_];
+  add_atomically(tally.digest.high, unflushed_.digest.high);
+  add_atomically(tally.digest.low, unflushed_.digest.low);
+  add_atomically(tally.elements, unflushed_.elements);
+  unflushed_ = {};
+}
+
+}  // namespace reshard

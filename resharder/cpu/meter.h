@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "interface/device.h"
+
+namespace reshard {
+
+/// Adds what one copy writes to its tallies. The kernels show it the elements in order, a few lines at a time, while
+/// those are in the nearest cache and the next are on their way from memory.
+class Meter {
+ public:
+  /// It counts nothing if the copy has no tally, or `tallies` is empty. It keeps a reference to `copy`.
+  Meter(const Copy& copy, std::span<Tally> tallies);
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter() { flush(); }
+
+  [[nodiscard]] bool is_idle() const { return tallies_.empty(); }
+
+  /// The next `bytes` of the current row, in whole elements of the target's type.
+  void add(const std::byte* elements, std::size_t bytes);
+  /// The next `count` rows, which are `stride` bytes apart.
+  void add_rows(const std::byte* first, std::int64_t count, std::int64_t stride);
+  /// For a copy that does not cast: `end` is how far its source has been read without a gap. That may be within
+  /// an element, or rows further on.
+  void follow(const std::byte* source, const std::byte* end);
+
+ private:
+  void take(const std::byte* first, std::int64_t rows, std::int64_t columns, std::int64_t stride);
+  void flush();
+
+  const Copy& copy_;
+  std::span<Tally> tallies_;
+  std::int64_t size_ = 1;
+  std::int64_t row_ = 0;
+  std::int64_t column_ = 0;
+  std::int64_t tally_;
+  Tally unflushed_;
+};
+
+}  // namespace reshard

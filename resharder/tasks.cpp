@@ -1,0 +1,45 @@
+#include "resharder/tasks.h"
+
+#include <algorithm>
+
+#include "interface/geometry.h"
+
+namespace reshard {
+namespace {
+
+// Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
+constexpr std::int64_t kLocalTaskBytes = std::int64_t{1} << 20;
+
+}  // namespace
+
+View view_of(std::int32_t number, DType dtype, const Part& part, const Box& box) {
+  return {number, dtype, (part.offset + offset_within(part.box, part.strides, box)) * size_of(dtype), part.strides};
+}
+
+View view_of(std::int32_t number, DType dtype, Interval range) {
+  static constexpr std::int64_t kStill = 0;
+  static constexpr std::int64_t kOnward = 1;
+  if (number == Copy::kZeros) return {number, dtype, 0, {&kStill, 1}};
+  return {number, dtype, range.begin * size_of(dtype), {&kOnward, 1}};
+}
+
+void TaskCutter::add(int step, const Box& box, const View& from, const View& to, const Entry& entry) {
+  open_.step = step;
+  const std::int64_t size = size_of(to.dtype);
+  for (std::int64_t done = 0, total = element_count(box); done < total;) {
+    const Interval range{done, std::min(total, done + kLocalTaskBytes / size)};
+    append_copies(open_.copies, box, range, from, to, entry);
+    bytes_ += range.size() * size;
+    if (bytes_ >= kLocalTaskBytes) close();
+    done = range.end;
+  }
+}
+
+void TaskCutter::close() {
+  // A copy has no spare capacity, which adds up over a large model.
+  if (!open_.copies.empty()) tasks_.push_back(open_);
+  open_.copies.clear();
+  bytes_ = 0;
+}
+
+}  // namespace reshard

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "interface/layout_tables.h"
+#include "resharder/copy_table.h"
+
+namespace reshard {
+
+/// Copies that run as one batch, in one step.
+struct Task {
+  int step = 0;
+  std::vector<Copy> copies;
+};
+
+/// Where `box` lies in the buffer with `number`, of which `part` holds it.
+[[nodiscard]] View view_of(std::int32_t number, DType dtype, const Part& part, const Box& box);
+/// Where a range of a buffer's elements lies, as the box {range}.
+[[nodiscard]] View view_of(std::int32_t number, DType dtype, Interval range);
+
+/// Deals copies that need no bucket into tasks of an even size.
+class TaskCutter {
+ public:
+  explicit TaskCutter(std::vector<Task>& tasks) : tasks_(tasks) {}
+
+  void add(int step, const Box& box, const View& from, const View& to, const Entry& entry = {});
+  /// Ends the task that is being filled. It must follow the last copy of each step.
+  void close();
+
+ private:
+  std::vector<Task>& tasks_;
+  Task open_;
+  std::int64_t bytes_ = 0;
+};
+
+}  // namespace reshard

@@ -1,0 +1,164 @@
+// Updates with one fault each, at a random step of the protocol. RESHARD_FAULTS sets how many.
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <map>
+#include <thread>
+
+#include "interface/waiting.h"
+#include "support/catch.h"
+#include "support/job.h"
+#include "support/random_layouts.h"
+#include "support/tampering.h"
+
+namespace reshard::test {
+namespace {
+
+enum class Fault { drop, delay, corruption, death };
+constexpr std::array kFaultNames{"drop", "delay", "corruption", "death"};
+
+struct Death {};
+
+/// Strikes at one of the messages and buckets that a process sends.
+class Saboteur {
+ public:
+  Saboteur(Fault fault, std::uint64_t seed, Seconds timeout) : fault_(fault), random_(seed), timeout_(timeout) {
+    tampering.on_message = [this](std::string& message) { return pass(std::as_writable_bytes(std::span(message))); };
+    tampering.on_bucket = [this](Memory bucket) { return pass(bucket); };
+  }
+
+  /// The steps between two calls of this are an update's. The next update is struck at one of as many.
+  void count_steps() { steps_ = 0; }
+  void aim() { aim_ = steps_ + random_.between(0, steps_ - 1); }
+  [[nodiscard]] bool has_struck() const { return steps_ > aim_; }
+
+  Tampering tampering;
+
+ private:
+  bool pass(Memory bytes) {
+    const int step = steps_++;
+    if (fault_ == Fault::death && step >= aim_) throw Death();
+    if (step != aim_) return true;
+    if (fault_ == Fault::delay) std::this_thread::sleep_for(timeout_ * random_.between(0, 30) / 10);
+    if (fault_ == Fault::corruption)
+      bytes[random_.between(0, std::ssize(bytes) - 1)] ^= std::byte(random_.between(1, 255));
+    return fault_ != Fault::drop;
+  }
+
+  Fault fault_;
+  Random random_;
+  Seconds timeout_;
+  int steps_ = 0;
+  int aim_ = std::numeric_limits<int>::max();
+};
+
+/// One trainer and one engine, whose memory outlives their connections.
+class Scenario {
+ public:
+  explicit Scenario(int seed)
+      : random_(seed),
+        job_{random_.between(2, 4), TransportChoice::network},
+        pairing_(random_pairing(random_, job_.processes)) {
+    options_.group_bytes = random_.pick({1, 1000});
+    options_.only = pairing_.only;
+    sites_.resize(job_.processes);
+  }
+
+  /// Updates to version 1, and then to version 2 with `fault`. Returns false if a busy machine missed the short
+  /// deadline before the fault could strike.
+  bool strike(Fault fault, Seconds timeout) {
+    const int victim = random_.between(0, job_.processes - 1);
+    Saboteur saboteur(fault, random_.bits(), timeout);
+    Options options = options_;
+    options.timeout = timeout;
+    committed_ = false;
+    std::atomic<int> ready = 0;
+    const std::vector<std::string> outcomes = run_each(job_, [&](const Process& process) -> std::string {
+      const bool is_victim = process.number == victim;
+      Site& site =
+          sites_[process.number].emplace(pairing_.source, pairing_.target,
+                                         is_victim ? tampered_with(process.group, saboteur.tampering) : process.group);
+      Connection connection = site.connect(options);
+      if (is_victim) saboteur.count_steps();
+      site.train(1);
+      connection.update(1);
+      ++ready;
+      if (is_victim) saboteur.aim();
+      for (TestSource& source : site.sources) source.shards.write_weights(2);
+      for (TestSink& sink : site.sinks) sink.on_commit = [&] { committed_ = true; };
+      try {
+        connection.update(2);
+      } catch (const Death&) {
+        return "dead";
+      }
+      return "done";
+    });
+    failed_ = std::ranges::count(outcomes, "done") < job_.processes;
+    return ready == job_.processes && saboteur.has_struck();
+  }
+
+  [[nodiscard]] bool failed() const { return failed_; }
+
+  /// A sink that names a version holds it, and none has been told to commit unless all hold the new one.
+  [[nodiscard]] std::string wrong_commit() const {
+    for (const std::optional<Site>& site : sites_) {
+      for (const TestSink& sink : site->sinks) {
+        for (const std::optional<Version> version :
+             {sink.version(), committed_ ? std::optional<Version>(2) : std::nullopt}) {
+          if (std::string fault = version ? sink.shards.fault(*version, pairing_.only) : ""; !fault.empty())
+            return fault;
+        }
+        if (!failed_ && sink.version() != 2) return "an update succeeded without a commit";
+      }
+    }
+    return {};
+  }
+
+  /// Sends version 2 again, over a new group, into the same sinks.
+  [[nodiscard]] std::string retry() {
+    return run(job_, [&](const Process& process) {
+      Site& site = *sites_[process.number];
+      site.group = process.group;
+      // What an update of only some tensors has left incomplete, the same update mends.
+      for (TestSink& sink : site.sinks) {
+        if (pairing_.only) sink.commit(0);
+      }
+      site.connect(options_).update(2);
+      return site.verdict(2);
+    });
+  }
+
+ private:
+  Random random_;
+  Job job_;
+  Pairing pairing_;
+  Options options_ = job_.options();
+  std::deque<std::optional<Site>> sites_;
+  std::atomic<bool> committed_ = false;
+  bool failed_ = false;
+};
+
+TEST_CASE("no fault leads to a wrong commit or a hang, and a retry succeeds", "[faults]") {
+  const char* wanted = std::getenv("RESHARD_FAULTS");  // NOLINT(concurrency-mt-unsafe)
+  const int updates = wanted == nullptr ? 80 : std::stoi(wanted);
+  std::map<std::string, int> outcomes;
+  for (int seed = 0; seed < updates; ++seed) {
+    CAPTURE(seed);
+    Scenario scenario(seed);
+    Seconds timeout = std::chrono::milliseconds(15);
+    while (!scenario.strike(static_cast<Fault>(seed % 4), timeout)) {
+      timeout *= 2;
+      REQUIRE(timeout < std::chrono::seconds(30));
+    }
+    REQUIRE(scenario.wrong_commit() == "");
+    REQUIRE(scenario.retry() == "right");
+    ++outcomes[fmt::format("{}, {}", kFaultNames[seed % 4], scenario.failed() ? "failed" : "committed")];
+  }
+  for (const char* fault : kFaultNames) CHECK(outcomes.contains(fmt::format("{}, failed", fault)));
+  if (wanted == nullptr) return;
+  for (const auto& [outcome, count] : outcomes) fmt::print("{}: {}\n", outcome, count);
+}
+
+}  // namespace
+}  // namespace reshard::test
