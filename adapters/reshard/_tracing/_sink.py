@@ -9,7 +9,7 @@ from reshard._tracing._engine import Engine
 from reshard._tracing._plan import Plan, make_plan
 from reshard._tracing._trace import trace
 from reshard._tracing._update import Update
-from reshard._tracing._weights import layers_of
+from reshard._tracing._weights import Snapshots, layers_of
 
 
 class EngineSink(Sink):
@@ -24,6 +24,8 @@ class EngineSink(Sink):
             raise InputError(f"the level is 2 (whole tensors) or 3 (shard to shard), not {level!r}")
         self._engine, self._level, self._check = engine, level, check and level == 3
         self._plan = Plan()
+        self._before: Snapshots | None = None
+        self._memory: list[torch.Tensor] = []
         self._update: Update | None = None
         self.intact = True  # False while the weights are of no version.
 
@@ -38,20 +40,15 @@ class EngineSink(Sink):
         layers = layers_of(self._engine)
         traced = trace(self._engine, layers, offer)
         self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
+        self._before = None
         return self._plan.buffers
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
-        for layer in self._plan.layers:
-            for weight in layer.weights:
-                if weight.live is not None and getattr(*weight.holders[0], None) is not weight.live:
-                    raise InputError(f"the engine has replaced {weight.name} since connecting; connect anew")
-        memory = []
-        for weight in self._plan.direct:
-            if (data := weight.memory) is None:
-                raise InputError(f"the engine has changed the layout of {weight.name} since connecting; connect anew")
-            memory.append(data)
-        self._update = Update(self._engine, self._plan, self._check)
-        return memory
+        if self._before is None or not self._before.model.is_current():
+            self._memory = self._find_memory()
+            self._before = Snapshots(self._engine.model, self._plan.layers)
+        self._update = Update(self._engine, self._plan, self._before, self._check)
+        return self._memory
 
     # Inference mode, as an engine may have made its tensors in it.
     @torch.inference_mode()
@@ -70,6 +67,18 @@ class EngineSink(Sink):
             self._update.abandon()
         self._update = None
         self.intact &= aftermath == "untouched"
+
+    def _find_memory(self) -> list[torch.Tensor]:
+        for layer in self._plan.layers:
+            for weight in layer.weights:
+                if weight.live is not None and getattr(*weight.holders[0], None) is not weight.live:
+                    raise InputError(f"the engine has replaced {weight.name} since connecting; connect anew")
+        memory = []
+        for weight in self._plan.direct:
+            if (data := weight.memory) is None:
+                raise InputError(f"the engine has changed the layout of {weight.name} since connecting; connect anew")
+            memory.append(data)
+        return memory
 
     def _fallbacks(self) -> Mapping[str, str]:
         return self.fallbacks

@@ -11,7 +11,7 @@ from reshard._endpoints import Group
 from reshard._errors import InputError
 from reshard._tracing._engine import Engine
 from reshard._tracing._plan import Plan, Whole, index_of
-from reshard._tracing._weights import Layer, Snapshot, Weight
+from reshard._tracing._weights import Layer, Snapshots, Weight
 
 
 class Update:
@@ -19,10 +19,10 @@ class Update:
     their form. If not they get memory of their own, and the layer is repacked and closed as soon as it is complete.
     """
 
-    def __init__(self, engine: Engine, plan: Plan, check: bool) -> None:
+    def __init__(self, engine: Engine, plan: Plan, before: Snapshots, check: bool) -> None:
         self._engine, self._plan, self._check = engine, plan, check
-        self._model = Snapshot({module: name for name, module in engine.model.named_modules()})
-        self._open: dict[Layer, tuple[Snapshot, dict[Weight, torch.Tensor]]] = {}
+        self._before = before
+        self._open: dict[Layer, dict[Weight, torch.Tensor]] = {}
         self._awaited: Counter[Layer] = Counter()
         self._digests: dict[Weight, bytes] = {}  # For the check: of what came shard to shard.
         self._loaded_digests: dict[Weight, bytes] = {}
@@ -51,10 +51,14 @@ class Update:
         if not self._started:
             self._start()
         for layer in self._plan.layers:
-            if layer in self._open or (layer.in_place and layer.repacked):
+            if layer in self._open:
+                self._close(layer)
+            elif layer.repacked and layer.is_as_loaded and not self._check:
+                self._repack(layer)
+            elif layer.repacked and layer.in_place:
                 self._close(layer)
         self._engine.finish()
-        self._model.keep_addresses()
+        self._before.model.keep_addresses()
         wrong = [weight.name for weight, digest in self._digests.items() if self._loaded_digests.get(weight) != digest]
         if wrong:
             more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
@@ -64,7 +68,7 @@ class Update:
             )
 
     def abandon(self) -> None:
-        self._model.restore_tensors()
+        self._before.model.restore_tensors()
         self._open.clear()
 
     def _start(self) -> None:
@@ -99,8 +103,8 @@ class Update:
     def _opened(self, layer: Layer) -> dict[Weight, torch.Tensor]:
         if layer not in self._open:
             in_place = layer.in_place
-            self._open[layer] = Snapshot(layer.modules), layer.install(lambda weight: self._blank(weight, in_place))
-        return self._open[layer][1]
+            self._open[layer] = layer.install(lambda weight: self._blank(weight, in_place))
+        return self._open[layer]
 
     def _blank(self, weight: Weight, in_place: bool) -> torch.Tensor:
         """The memory for the loader to write a weight to."""
@@ -127,9 +131,13 @@ class Update:
                     raise InputError(f"the trainer's tensors leave {weight.name} unwritten, or partly so")
             if self._check:
                 self._loaded_digests[weight] = _digest(loaded)
+        self._repack(layer)
+        del self._open[layer]
+
+    def _repack(self, layer: Layer) -> None:
         for module in layer.repacked:
             self._engine.repack(module)
-        self._open.pop(layer)[0].keep_addresses()
+        self._before.layers[layer].keep_addresses()
 
 
 def _memory_of(weight: Weight) -> torch.Tensor:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 
+from reshard._core import digest_of_values, fingerprints
 from reshard._errors import InputError
 from reshard._tracing._engine import Engine
 
@@ -76,6 +78,13 @@ class Layer:
         """Whether the live memory can take the weights as they are loaded."""
         return all(weight.memory is not None for weight in self.weights)
 
+    @cached_property
+    def is_as_loaded(self) -> bool:
+        """Whether the modules have the very parameters that their loader knows, so that none need be installed."""
+        held = {(module, name) for module in self.modules for name, _ in module.named_parameters(recurse=False)}
+        known = {holder for weight in self.weights for holder in weight.holders}
+        return held <= known and self.in_place and all(weight.form is weight.live for weight in self.weights)
+
     def install(self, data_of: Callable[[Weight], torch.Tensor]) -> dict[Weight, torch.Tensor]:
         """Leaves the modules with just the parameters that they had when loaded. A `Snapshot` undoes it."""
         for module in self.modules:
@@ -127,6 +136,16 @@ class Snapshot:
             for attribute, value in table.items()
             if isinstance(value, torch.Tensor)
         ]
+        self._live = [table for module in modules for table in (*_tables_of(module), module._modules)]
+        self._objects = [value for *_, value, _ in self._tensors]
+        self._marks = self._mark()
+
+    def is_current(self) -> bool:
+        """Whether all is as it was. This is quick, and may say no when it is."""
+        return self._mark() == self._marks and None not in self._marks[1]
+
+    def _mark(self) -> tuple[int, list[int | None]]:
+        return digest_of_values(self._live), fingerprints(self._objects, torch.Tensor)
 
     def restore(self) -> None:
         """Puts every attribute back."""
@@ -145,11 +164,13 @@ class Snapshot:
                 if other != kind:
                     table.pop(attribute, None)
             _tables_of(module)[kind][attribute] = tensor
-            if tensor.data_ptr() != memory.data_ptr():
+            if place_of(tensor) != place_of(memory):
                 tensor.data = memory
 
     def keep_addresses(self) -> None:
         """Moves what is under each name now into the memory that was there, since CUDA graphs hold its address."""
+        if self.is_current():
+            return
         moves = []
         for module, _, attribute, _, memory in self._tensors:
             new = getattr(module, attribute, None)
@@ -169,3 +190,11 @@ class Snapshot:
             if isinstance(new, torch.nn.Parameter):
                 new.data = memory  # A kernel may have kept the new object.
         self.restore_tensors()
+
+
+class Snapshots:
+    """Of a whole model, and of each of its layers. They are slow to take, so they serve while they are current."""
+
+    def __init__(self, model: torch.nn.Module, layers: Iterable[Layer]) -> None:
+        self.model = Snapshot({module: name for name, module in model.named_modules()})
+        self.layers = {layer: Snapshot(layer.modules) for layer in layers}

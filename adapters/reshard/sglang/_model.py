@@ -60,6 +60,8 @@ class _SGLang(Engine):
         self._bracketed = bracketed
         self._names = {module: name for name, module in model.named_modules()}
         self._derived_early: set[str] = set()
+        self._deriving = list(_outermost(model, "post_load_weights"))
+        self._pairing = list(_outermost(model, "discard_pending_weight_halves"))
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         # A loader ends by rebuilding derived state, which is to happen once, when all has arrived.
@@ -77,7 +79,7 @@ class _SGLang(Engine):
     def _forget(self) -> None:
         for module in self._names:
             vars(module).pop("_cached_params_dict", None)
-        for module in _outermost(self.model, "discard_pending_weight_halves"):
+        for module in self._pairing:
             module.discard_pending_weight_halves()
 
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
@@ -139,11 +141,11 @@ class _SGLang(Engine):
         if early:
             self._derive([name for m, name in self._names.items() if name.endswith("kv_b_proj") and _is_plain(m)])
         else:
-            for module in _outermost(self.model, "post_load_weights"):
+            for module in self._deriving:
                 module.post_load_weights()
 
     def _derive(self, layers: Sequence[str]) -> None:
-        for module in _outermost(self.model, "post_load_weights"):
+        for module in self._deriving:
             if "weight_names" not in inspect.signature(module.post_load_weights).parameters:
                 raise InputError(f"{type(module).__name__} cannot rebuild its derived state one layer at a time")
             prefix = f"{self._names[module]}.".lstrip(".")
@@ -222,7 +224,11 @@ class ModelSink(EngineSink):
             yield
         finally:
             if self._bracketed:
-                _pass_over_once([module for module in self.model.modules() if self._keeps_its_form(module)])
+                _pass_over_once(self._repacked)
+
+    @cached_property
+    def _repacked(self) -> list[torch.nn.Module]:
+        return list(filter(self._keeps_its_form, self.model.modules()))
 
     def _keeps_its_form(self, module: torch.nn.Module) -> bool:
         try:

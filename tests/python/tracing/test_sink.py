@@ -226,6 +226,25 @@ def test_a_repacking_that_does_not_fit_fails_and_the_next_update_repairs_it():
     assert state_of(model) == state_of(cold_start(built, tensors, repacking(quantise)))
 
 
+def test_what_the_engine_rebinds_between_updates_is_followed():
+    class Swapping(Engine):
+        def repacks(self, module):
+            return module is not self.model
+
+        def repack(self, module):
+            module.weight = torch.nn.Parameter(module.weight.flip(0), requires_grad=False)
+
+    model, tensors = Toy(by_name, w=(4,)), random_tensors(w=(4,))
+    with connected(EngineSink(Swapping(model)), tensors) as sender:
+        sender.send(1)
+        model.w.weight.data = moved = torch.zeros(4)
+        sender.send(2)
+        assert torch.equal(moved, tensors["w"].flip(0)) and model.w.weight.data_ptr() == moved.data_ptr()
+        model.w.weight = torch.nn.Parameter(torch.zeros(4))
+        with pytest.raises(reshard.InputError, match=r"replaced w\.weight"):
+            sender.send(3)
+
+
 def test_a_subset_leaves_other_repacked_layers_alone_and_may_not_split_one():
     tensors, built = random_tensors(gate=(2, 6), up=(2, 6), down=(4, 6)), Toy(fusing, fused=(4, 6), down=(4, 6))
     engine = repacking(swap_halves)
