@@ -1,6 +1,5 @@
 #include "interpreter.h"
 
-#include <cstring>
 #include <memory>
 #include <string>
 
@@ -18,8 +17,7 @@ nb::object exception_for(const Error& error) {
   if (dynamic_cast<const InputError*>(&error) != nullptr) name = "InputError";
   if (dynamic_cast<const SystemError*>(&error) != nullptr) name = "SystemError";
   if (dynamic_cast<const PeerError*>(&error) != nullptr) name = "PeerError";
-  // The text may quote a file or a peer, and so need not be UTF-8.
-  return error_class(name)(nb::bytes(error.what(), std::strlen(error.what())).attr("decode")("utf-8", "replace"));
+  return error_class(name)(decoded(error.what()));
 }
 
 void set_error(nb::handle exception) { PyErr_SetObject(exception.type().ptr(), exception.ptr()); }
@@ -39,6 +37,10 @@ template <class Take>
 }
 
 }  // namespace
+
+nb::object decoded(std::string_view text) {
+  return nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
+}
 
 GilHeld::GilHeld() {
   take_gil_or_sleep([this] { state_ = PyGILState_Ensure(); });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <string_view>
 #include <utility>
 
 #include <nanobind/nanobind.h>
@@ -13,6 +14,9 @@ namespace nb = nanobind;
 
 /// Makes reshard's errors those of the same names in Python.
 void translate_errors();
+
+/// A str for a text that may quote a file or a peer, and so need not be UTF-8.
+[[nodiscard]] nb::object decoded(std::string_view text);
 
 /// Holds the GIL, and the opposite. Python ends a daemon thread that asks for the GIL during shutdown, by unwinding its
 /// stack, which C++ answers with an abort. These put such a thread to sleep instead.

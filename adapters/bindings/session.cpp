@@ -58,17 +58,20 @@ class Session {
         agreement_(*plane_, timeout_) {}
 
   /// Calls `contribute` on every process, and returns the texts that it gave. A failure anywhere is raised everywhere.
-  std::vector<std::string> gather(std::string_view doing, nb::handle contribute) {
-    return interpreter_.without_gil([&] {
+  nb::list gather(std::string_view doing, nb::handle contribute) {
+    const std::vector<std::string> texts = interpreter_.without_gil([&] {
       std::string text;
       agreement_.together(doing, [&] { interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); }); });
       return agreement_.gather(doing, text);
     });
+    nb::list list;
+    for (const std::string& text : texts) list.append(decoded(text));
+    return list;
   }
 
   /// `describe` gives the buffers of each of a side's ranks that are here. Returns the JSON of the side's layout.
-  std::string assemble(std::string_view doing, nb::handle describe) {
-    return interpreter_.without_gil([&] {
+  nb::object assemble(std::string_view doing, nb::handle describe) {
+    return decoded(interpreter_.without_gil([&] {
       std::map<int, Layout> own;
       agreement_.together(doing, [&] {
         interpreter_.with_gil([&] {
@@ -77,7 +80,7 @@ class Session {
         });
       });
       return assemble_layout(agreement_, own);
-    });
+    }));
   }
 
   void connect(const Ranks& sources, const Ranks& sinks, const nb::list& sink_ports, nb::handle python_options,
@@ -102,13 +105,14 @@ class Session {
   }
 
   /// Nullopt if there was none in time.
-  std::optional<Version> await_announcement() {
+  std::optional<Version> await_announcement(double timeout) {
     return interpreter_.without_gil([&]() -> std::optional<Version> {
       std::string text;
-      const Deadline deadline = after(timeout_);
+      const Deadline deadline = after(Seconds(timeout));
       if (!wait_until(deadline, [&] { return plane_->try_receive(0, text, deadline); })) return std::nullopt;
       Version version = 0;
-      if (std::from_chars(text.data(), text.data() + text.size(), version).ptr != text.data() + text.size()) {
+      const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), version);
+      if (error != std::errc() || end != text.data() + text.size()) {
         fail<PeerError>("{} spoke out of turn: {}", plane_->name_of(0), text);
       }
       return version;
@@ -122,6 +126,13 @@ class Session {
     const Report report = interpreter_.without_gil([&] { return connection_.value().update(version); });
     interpreter_.raise_pending();
     return fields_of(report);
+  }
+
+  /// None, or why the session has ended and whether that was sudden. It does not wait.
+  nb::object ending() {
+    const std::optional<sockets::SocketPlane::Ending>& ending = plane_->ending();
+    if (!ending) return nb::none();
+    return nb::make_tuple(decoded(ending->reason), ending->is_sudden);
   }
 
   void interrupt() { interpreter_.interrupt(); }
@@ -157,8 +168,9 @@ void bind_session(nb::module_& module) {
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "carrier"_a.none())
       .def("announce", &Session::announce, "version"_a, "processes"_a)
-      .def("await_announcement", &Session::await_announcement)
+      .def("await_announcement", &Session::await_announcement, "timeout"_a)
       .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a)
+      .def("ending", &Session::ending)
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);
   module.def("host_identity", &shm::host_identity);

@@ -3,6 +3,9 @@ from typing import Any
 
 from reshard._errors import InputError
 
+MOST_RANKS = 1 << 20
+MOST_REPLICAS = 4096
+
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     try:
@@ -15,5 +18,5 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def rank_among(rank: Any, world_size: Any) -> tuple[int, int]:
-    ranks = whole_number("world_size", world_size, 1, 1 << 20)
+    ranks = whole_number("world_size", world_size, 1, MOST_RANKS)
     return whole_number("rank", rank, 0, ranks - 1), ranks

@@ -1,5 +1,11 @@
+from reshard._report import Report
+
+
 class Error(Exception):
     """The base of reshard's exceptions. The subclass says whose fault it was."""
+
+    report: Report | None = None
+    """From `send`: of the replicas that were updated although another was not."""
 
 
 class InputError(Error):

@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from reshard._arguments import whole_number
@@ -13,10 +13,11 @@ SHARED = ("bucket_bytes", "group_bytes", "transport", "only")
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`timeout` and `threads` are each process's own. The rest may be set on either side, and then hold for both."""
+    """`timeout`, `threads` and `token` are a process's own. The rest may be set on either side, and hold for both."""
 
     timeout: float = 300.0
-    """Seconds to wait for the other processes in one phase. Moving the whole model is one phase."""
+    """Seconds to wait for the other processes in one phase, such as moving the whole model. Once processes have met,
+    the shortest of their timeouts holds for the phases of an update."""
     threads: int | None = None
     """Threads that copy. The default is this process's share of its cores, up to 8."""
     bucket_bytes: int | None = None
@@ -27,6 +28,8 @@ class Options:
     """Shared memory on a host and Gloo between hosts, or only one of them."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
+    token: str | None = field(default=None, repr=False)
+    """A secret that every rank must have in order to join. The default is the environment's RESHARD_TOKEN, if any."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 365 * 24 * 3600:
@@ -36,8 +39,10 @@ class Options:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
         if self.transport not in get_args(Transport):
             raise InputError(f"transport must be one of {', '.join(get_args(Transport))}, not {self.transport!r}")
+        if self.token is not None and not (isinstance(self.token, str) and self.token):
+            raise InputError("the token must be a str that is not empty")
         if self.only is not None:
-            names = list(self.only)
+            names = list(self.only) if isinstance(self.only, Iterable) else []
             if isinstance(self.only, str) or not names or not all(isinstance(name, str) for name in names):
                 raise InputError(f"only must be a list of one or more names, not {self.only!r}")
             object.__setattr__(self, "only", tuple(sorted(set(names))))

@@ -44,10 +44,14 @@ class Patience:
             time.sleep(POLL_SECONDS)
         return True
 
-    def call(self, action: Callable[[], Result]) -> Result | None:
-        """For a call that is deaf to signals. If it takes too long, it is left behind, and the result is None."""
+    def call(self, action: Callable[[], Result], watch: Callable[[], None]) -> Result | None:
+        """For a call that is deaf to signals. If it takes too long, it is left behind, and the result is None.
+
+        `watch` is called meanwhile, and may raise.
+        """
         future = in_background(action, daemon=True)
         while not wait([future], POLL_SECONDS).done:
+            watch()
             if not self.lasts():
                 return None
         return future.result()

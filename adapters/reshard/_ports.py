@@ -37,11 +37,11 @@ class TrainerRank:
 
 
 class Loan:
-    """The trainer's tensors for one update. They are acquired at once, and released when every link is done."""
+    """The trainer's tensors for one update. They are acquired at once, and released when all who hold it are done."""
 
-    def __init__(self, trainer: TrainerRank, version: int, links: int) -> None:
+    def __init__(self, trainer: TrainerRank, version: int) -> None:
         self._trainer = trainer
-        self._links = links
+        self._holders = 0
         self._addresses: Addresses | None = None
         self._tensors: Sequence[torch.Tensor] = ()
         self._failure: Exception | None = None
@@ -59,10 +59,14 @@ class Loan:
             self._addresses = self._addresses or self._trainer.lender.lend(self._tensors)
             return self._addresses
 
+    def hold(self) -> None:
+        with self._trainer.lock:
+            self._holders += 1
+
     def give_back(self) -> None:
         with self._trainer.lock:
-            self._links -= 1
-            if self._links > 0:
+            self._holders -= 1
+            if self._holders > 0:
                 return
         self._tensors = ()
         try:
@@ -73,9 +77,10 @@ class Loan:
 
 
 class SourcePort:
-    """One link's part of a loan."""
+    """One holder's part of a loan."""
 
     def __init__(self, loan: Loan) -> None:
+        loan.hold()
         self._loan = loan
         self._released = False
 

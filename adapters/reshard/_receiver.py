@@ -4,12 +4,13 @@ from dataclasses import replace
 import torch
 
 from reshard import _lodgers
-from reshard._arguments import rank_among, whole_number
+from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._endpoints import Sink
 from reshard._errors import InputError, PeerError
 from reshard._link import Link
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
+from reshard._meeting.handshake import key_for
 from reshard._options import Options
 from reshard._ports import SinkPort
 from reshard._report import Report
@@ -46,8 +47,8 @@ class Receiver:
         sink = model if isinstance(model, Sink) else ModuleSink(model)
         self._staged = StagedSink(sink) if staged else None
         self._port = SinkPort(self._staged or sink, *rank_among(rank, world_size), self._options.timeout)
-        replica = whole_number("replica", replica, 0, 4095)
-        self._link = Link(Guest(place), replica, self._options, None)
+        replica = whole_number("replica", replica, 0, MOST_REPLICAS - 1)
+        self._link = Link(Guest(place, key_for(self._options.token)), replica, self._options, None)
         self._link.host({self._port: self._options})
         self._seat = _lodgers.EngineSeat(place, replica=replica, port=self._port, options=self._options)
         self._closed = False
@@ -88,7 +89,7 @@ class Receiver:
         return self._staged.swap(version)
 
     def close(self) -> None:
-        """Also ends a `receive` on another thread. The trainer's next update of this replica fails."""
+        """Also ends a `receive` on another thread. The replica leaves, and the trainer goes on with any others."""
         self._closed = True
         _lodgers.leave(self._seat)
         self._interrupt()

@@ -7,6 +7,8 @@ class Report:
     """One update, as one process saw it. Times are in seconds."""
 
     version: int
+    replicas: tuple[int, ...]
+    """Those that have this version now."""
     connect: float
     """Meeting and planning, if this update had to begin with those."""
     prepare: float
@@ -35,6 +37,7 @@ def combine(reports: Sequence[Report]) -> Report:
     slowest = max(reports, key=lambda report: report.seconds)
     return Report(
         version=slowest.version,
+        replicas=tuple(sorted(replica for report in reports for replica in report.replicas)),
         connect=max(report.connect for report in reports),
         prepare=slowest.prepare,
         stream=slowest.stream,

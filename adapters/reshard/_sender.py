@@ -1,6 +1,5 @@
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -8,17 +7,17 @@ import torch
 import torch.distributed as dist
 
 from reshard import _lodgers
-from reshard._arguments import rank_among, whole_number
+from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._endpoints import Source
 from reshard._errors import InputError
-from reshard._link import Link
 from reshard._meeting.address import Address
+from reshard._meeting.handshake import key_for
 from reshard._meeting.venue import open_alone, open_together
 from reshard._options import Options
-from reshard._patience import Result, fulfil
-from reshard._ports import Loan, SourcePort, TrainerRank
+from reshard._ports import Loan, TrainerRank
+from reshard._replicas import Replicas
 from reshard._report import Report
-from reshard._sending import Sending, results, start
+from reshard._sending import Sending
 from reshard._trainers import source_for
 
 
@@ -26,7 +25,8 @@ class Sender:
     """One rank of a trainer. Every rank makes one, and calls `send` with the same version.
 
     `model` is an FSDP1, FSDP2 or plain module, Megatron's chunks, or a Source. Rank 0 listens at `address`, which is
-    "host:port". `replicas` is the number of engines to feed. `rank` and `world_size` default to torch.distributed's.
+    "host:port". `replicas` is the number of engines that the first update waits for; others can join later.
+    `rank` and `world_size` default to torch.distributed's.
     Megatron's names need a Hugging Face `config`: an object, a dict or a path. The default is the engine's.
     """
 
@@ -42,19 +42,19 @@ class Sender:
         options: Options | None = None,
     ) -> None:
         options = options or Options()
-        replicas = whole_number("replicas", replicas, 1, 4096)
+        replicas = whole_number("replicas", replicas, 1, MOST_REPLICAS)
         if (rank is None) != (world_size is None):
             raise InputError("give both rank and world_size, or neither")
         is_whole_job = rank is None and dist.is_initialized()
         if rank is None:
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_whole_job else (0, 1)
         self._trainer = TrainerRank(source_for(model, config), *rank_among(rank, world_size))
+        place, key = Address.parse(address), key_for(options.token)
         self._venue = (
-            open_together(Address.parse(address), replicas, options.timeout)
-            if is_whole_job
-            else open_alone(Address.parse(address), self._trainer.rank, replicas, options.timeout)
+            open_together(place, key, options.timeout) if is_whole_job else open_alone(place, self._trainer.rank, key)
         )
-        self._links = [Link(self._venue, replica, options, self._trainer) for replica in range(replicas)]
+        self._links = Replicas(self._venue, replicas, options, self._trainer)
+        self._closed = False
         self._sending: Sending | None = None
         self._seat = _lodgers.Seat(self._venue.address)
         _lodgers.enter(self._seat)
@@ -64,33 +64,37 @@ class Sender:
         """What the receivers need. If the port was given as 0, this has the one that was chosen."""
         return str(self._venue.address)
 
-    def connect(self) -> None:
+    def connect(self, *, replicas: Iterable[int] | None = None) -> None:
         """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
+        chosen = numbers_of(replicas)
         self._get_ready()
-        futures: list[Future[Any]] = [Future() for _ in self._links]
-        self._run([link.connect for link in self._links], futures, blocking=True)
-        results(self._links, futures)
+        self._links.connect(chosen)
 
     @overload
-    def send(self, version: int, *, blocking: Literal[True] = True) -> Report: ...
+    def send(
+        self, version: int, *, blocking: Literal[True] = True, replicas: Iterable[int] | None = None
+    ) -> Report: ...
     @overload
-    def send(self, version: int, *, blocking: Literal[False]) -> Sending: ...
-    def send(self, version: int, *, blocking: bool = True) -> Report | Sending:
-        """Updates every replica, side by side. If one fails, its error is raised when the others have finished."""
+    def send(self, version: int, *, blocking: Literal[False], replicas: Iterable[int] | None = None) -> Sending: ...
+    def send(self, version: int, *, blocking: bool = True, replicas: Iterable[int] | None = None) -> Report | Sending:
+        """Updates the replicas, side by side. If one fails, its error is raised when the others have finished.
+
+        `replicas` names exactly those to update. The default is those that are there, as docs/failures.md has it.
+        """
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
+        chosen = numbers_of(replicas)
         self._get_ready()
-        loan = Loan(self._trainer, version, len(self._links))
-        futures: list[Future[Report]] = [Future() for _ in self._links]
-        for link, future in zip(self._links, futures, strict=True):
-            for sink in link.sinks:
-                sink.mailbox.post(future)
-        self._run([partial(link.send, version, SourcePort(loan)) for link in self._links], futures, blocking)
-        self._sending = Sending(self._links, futures, loan.released)
-        return self._sending.result() if blocking else self._sending
+        loan = Loan(self._trainer, version)
+        self._sending = sending = Sending(self._links, version, loan.released)
+        for replica, link in self._links.items():
+            for sink in link.sinks if chosen is None or replica in chosen else ():
+                sink.mailbox.post(sending._future_of(replica))
+        sending._start(partial(self._links.send, version, loan, chosen, sending._outcomes), blocking)
+        return sending.result() if blocking else sending
 
     def close(self) -> None:
         """Finishes an update that is under way, and frees the address. Receivers that wait get a PeerError."""
-        if not self._links:
+        if self._closed:
             return
         try:
             self._finish_sending()
@@ -98,9 +102,8 @@ class Sender:
             for seat in _lodgers.lodgers_of(self._seat):
                 seat.port.mailbox.hang_up(f"trainer rank {self._trainer.rank} has closed the connection")
             _lodgers.leave(self._seat)
-            for link in self._links:
-                link.close()
-            self._links = []
+            self._links.close()
+            self._closed = True
             self._venue.close()
 
     def __enter__(self) -> "Sender":
@@ -111,27 +114,25 @@ class Sender:
             self._sending._stop()
         self.close()
 
+    def _interrupt(self, replica: int) -> None:
+        """From any thread: fails this replica's part of the update that is under way, or else of the next."""
+        self._links[replica].interrupt()
+
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None
         if sending:
             sending._finish()
 
     def _get_ready(self) -> None:
-        if not self._links:
+        if self._closed:
             raise InputError("the sender is closed")
         self._finish_sending()
-        lodgers = _lodgers.lodgers_of(self._seat)
-        for seat in lodgers:
-            if seat.replica >= len(self._links):
-                raise InputError(f"there is no replica {seat.replica}: the sender has {len(self._links)}")
-        for replica, link in enumerate(self._links):
-            link.host({seat.port: seat.options for seat in lodgers if seat.replica == replica})
+        self._links.host(_lodgers.lodgers_of(self._seat))
 
-    def _run(self, actions: Sequence[Callable[[], Result]], futures: Sequence[Future[Result]], blocking: bool) -> None:
-        # A sink in this process is best called on the thread that made it.
-        own = max(range(len(actions)), key=lambda replica: bool(self._links[replica].sinks)) if blocking else None
-        for replica, (action, future) in enumerate(zip(actions, futures, strict=True)):
-            if replica != own:
-                start(action, future)
-        if own is not None:
-            fulfil(futures[own], actions[own])
+
+def numbers_of(replicas: Iterable[int] | None) -> list[int] | None:
+    if replicas is None:
+        return None
+    if not isinstance(replicas, Iterable) or not (listed := list(replicas)):
+        raise InputError(f"replicas must be a list of one or more replicas' numbers, not {replicas!r}")
+    return sorted({whole_number("a replica", replica, 0, MOST_REPLICAS - 1) for replica in listed})

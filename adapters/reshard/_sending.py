@@ -1,49 +1,24 @@
+import logging
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 
-from reshard._errors import Error
-from reshard._link import Link
-from reshard._patience import Result, fulfil
-from reshard._report import Report, combine
-
-
-def start(action: Callable[[], Result], future: Future[Result]) -> None:
-    # Not a daemon: a program's last update is seen through, even if nothing waits for it.
-    threading.Thread(target=fulfil, args=(future, action), name="reshard").start()
-
-
-def stop(links: Sequence[Link], futures: Sequence[Future[Result]]) -> None:
-    for link in links:
-        link.interrupt()
-    wait(futures)
-    for link in links:
-        link.close()
-
-
-def results(links: Sequence[Link], futures: Sequence[Future[Result]]) -> list[Result]:
-    """Waits for the work of each link, and raises the first failure. Ctrl-C stops them all before it is raised."""
-    try:
-        for future in futures:
-            if future.done() and not isinstance(ending := future.exception(), Exception | None):
-                raise ending
-        wait(futures)
-    except BaseException:
-        stop(links, futures)
-        raise
-    for replica, future in enumerate(futures):
-        if isinstance(error := future.exception(), Error) and len(futures) > 1:
-            raise type(error)(f"replica {replica}: {error}") from error
-    return [future.result() for future in futures]
+from reshard._errors import InputError
+from reshard._patience import fulfil, in_background
+from reshard._replicas import Replicas
+from reshard._report import Report
 
 
 class Sending:
     """An update that is under way. Until `wait_released` or `result` returns, the weights must not change."""
 
-    def __init__(self, links: Sequence[Link], futures: Sequence[Future[Report]], released: threading.Event) -> None:
+    def __init__(self, links: Replicas, version: int, released: threading.Event) -> None:
         self._links = links
-        self._futures = futures
+        self._version = version
         self._released = released
+        self._future: Future[Report] = Future()
+        self._outcomes: dict[int, Future[Report]] = {}
         self._collected = False
 
     def wait_released(self, timeout: float | None = None) -> bool:
@@ -55,20 +30,56 @@ class Sending:
             raise
 
     def done(self) -> bool:
-        return all(future.done() for future in self._futures)
+        return self._future.done()
 
     def result(self) -> Report:
         """Waits until every replica has committed, or raises what went wrong."""
         self._collected = True
-        return combine(results(self._links, self._futures))
+        try:
+            wait([self._future])
+        except BaseException:
+            self._stop()
+            raise
+        return self._future.result()
+
+    def _future_of(self, replica: int) -> Future[Report]:
+        return self._outcomes.setdefault(replica, Future())
+
+    def _outcome(self, replica: int) -> Report:
+        """From any thread: waits for one replica alone. Whoever calls this answers for the failures."""
+        self._collected = True
+        future = self._future_of(replica)
+        wait([future, self._future], return_when=FIRST_COMPLETED)
+        if not future.done():
+            self._future.result()
+            raise InputError(f"replica {replica} had no part in the update")
+        return future.result()
+
+    def _start(self, send: Callable[[], Report], blocking: bool) -> None:
+        if blocking:
+            fulfil(self._future, send)
+            return
+        # Not a daemon: a program's last update is seen through, even if nothing waits for it.
+        in_background(partial(fulfil, self._future, partial(self._send_aloud, send)), daemon=False)
+
+    def _send_aloud(self, send: Callable[[], Report]) -> Report:
+        """The program may end before it asks how the update went."""
+        try:
+            return send()
+        except Exception as error:
+            if not self._collected:
+                logging.getLogger("reshard").error("reshard failed to send version %d: %s", self._version, error)
+            raise
 
     def _finish(self) -> None:
         """Waits for the end. A failure that nobody has asked about must not be lost."""
         if not self._collected:
             self.result()
-        wait(self._futures)
+        wait([self._future])
 
     def _stop(self) -> None:
         if not self.done():
             self._collected = True
-            stop(self._links, self._futures)
+            self._links.interrupt()
+            wait([self._future])
+            self._links.close()

@@ -51,14 +51,7 @@ bool SocketPlane::try_receive(int peer, std::string& message, Deadline /*deadlin
 void SocketPlane::watch() {
   if (Clock::now() >= next_watch_) {
     notice_interruption();
-    if (::poll(polled_.data(), polled_.size(), 0) > 0) {
-      auto polled = polled_.begin();
-      for (auto& [peer, one] : channels_) {
-        if ((polled++)->revents == 0) continue;
-        one.pump();
-        notice_ending(peer);
-      }
-    }
+    notice_endings();
     next_watch_ = after(kWatchInterval);
   }
   fail_if_left();
@@ -69,24 +62,40 @@ void SocketPlane::notice_interruption() {
 }
 
 void SocketPlane::notice_ending(int peer) {
-  if (const std::optional<std::string> farewell = channel(peer).ending()) {
-    leave(farewell->empty() ? fmt::format("{} is gone: its connection broke off", name_of(peer)) : *farewell);
+  const std::optional<std::string> farewell = channel(peer).ending();
+  if (!farewell || ending_) return;
+  leave(farewell->empty() ? fmt::format("{} is gone: its connection broke off", name_of(peer)) : *farewell);
+  ending_->is_sudden = farewell->empty();
+}
+
+void SocketPlane::notice_endings() {
+  if (::poll(polled_.data(), polled_.size(), 0) <= 0) return;
+  auto polled = polled_.begin();
+  for (auto& [peer, one] : channels_) {
+    if ((polled++)->revents == 0) continue;
+    one.pump();
+    notice_ending(peer);
   }
 }
 
+const std::optional<SocketPlane::Ending>& SocketPlane::ending() {
+  notice_endings();
+  return ending_;
+}
+
 void SocketPlane::leave(std::string reason) {
-  if (reason_) return;
-  reason_ = std::move(reason);
+  if (ending_) return;
+  ending_ = {std::move(reason)};
   for (auto& [peer, one] : channels_) {
     // A peer with no room for the reason still sees the end.
     std::size_t sent = 0;
-    static_cast<void>(one.send_some(Channel::Kind::farewell, *reason_, sent));
+    static_cast<void>(one.send_some(Channel::Kind::farewell, ending_->reason, sent));
     one.end_sending();
   }
 }
 
 void SocketPlane::fail_if_left() const {
-  if (reason_) fail<PeerError>("{}", *reason_);
+  if (ending_) fail<PeerError>("{}", ending_->reason);
 }
 
 }  // namespace reshard::sockets

@@ -25,6 +25,11 @@ class SocketPlane final : public ControlPlane {
     std::function<std::unique_ptr<Transport>(const NetworkNeeds&)> open_network;
   };
 
+  struct Ending {
+    std::string reason;
+    bool is_sudden = false;  ///< A process went without a word, as in a death.
+  };
+
   /// `names` has one for each process. Process 0 has the sockets to processes 1, 2 and so on; the others have one.
   SocketPlane(int process, std::vector<std::string> names, std::vector<Descriptor>&& sockets, Hooks hooks);
 
@@ -41,11 +46,14 @@ class SocketPlane final : public ControlPlane {
 
   /// Ends the group. From now on every process throws a PeerError with the first `reason` that it learns.
   void leave(std::string reason);
+  /// Whether the group has ended, as far as can be known at once.
+  [[nodiscard]] const std::optional<Ending>& ending();
 
  private:
   [[nodiscard]] Channel& channel(int peer);
   void notice_interruption();
   void notice_ending(int peer);
+  void notice_endings();
   void fail_if_left() const;
 
   int process_;
@@ -54,7 +62,7 @@ class SocketPlane final : public ControlPlane {
   std::map<int, Channel> channels_;
   std::vector<pollfd> polled_;  ///< In the order of `channels_`.
   Deadline next_watch_;
-  std::optional<std::string> reason_;
+  std::optional<Ending> ending_;
 };
 
 }  // namespace reshard::sockets

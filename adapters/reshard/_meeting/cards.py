@@ -1,41 +1,36 @@
 """What processes say of themselves, and what follows from all of it."""
 
-import secrets
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
-
+from reshard._arguments import MOST_RANKS, MOST_REPLICAS
 from reshard._errors import InputError
-from reshard._meeting.wire import Wire
+from reshard._meeting.wire import MalformedError, Message, Wire, checked, number_of, text_of
+from reshard._options import SHARED, Options
 
-# Raised with any change to what is said here, or in reshard._link.
-PROTOCOL = 1
-SIGN_KEY = "reshard/sign"
 SIDES = ("trainer", "engine")
+CREW = -1  # The room of the trainer's ranks alone. The others have their replicas' numbers.
 
 
 @dataclass(frozen=True)
 class Card:
+    room: int
     ranks: dict[str, list[tuple[int, int]]]  # For each side, the ranks here, each with the side's size as it was told.
     host: str  # Equal for processes that can share memory.
-    options: dict[str, Any]  # The shared ones that are not at their defaults.
+    options: dict[str, Any]  # The timeout, and the shared ones that are not at their defaults.
     config: str | None  # The engine's.
 
     @staticmethod
-    def from_json(fields: dict[str, Any]) -> "Card":
-        """Raises ValueError for what is no card."""
-        try:
-            ranks = {side: [(int(rank), int(size)) for rank, size in fields["ranks"][side]] for side in SIDES}
-            card = Card(ranks, str(fields["host"]), dict(fields["options"]), fields["config"])
-        except (KeyError, TypeError, OverflowError) as error:
-            raise ValueError(error) from error
-        pairs = [pair for side in SIDES for pair in ranks[side]]
-        if not pairs or not all(0 <= rank < size <= 1 << 20 for rank, size in pairs):
-            raise ValueError(ranks)
-        return card
+    def from_json(fields: Message) -> "Card":
+        room = number_of(fields.get("room"), CREW, MOST_REPLICAS - 1)
+        sides = checked(fields.get("ranks"), dict)
+        ranks = {side: [rank_of(pair) for pair in checked(sides.get(side), list)] for side in SIDES}
+        if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (room == CREW and ranks["engine"]):
+            raise MalformedError("a card has ranks that no process can have")
+        return Card(room, ranks, text_of(fields.get("host")), options_of(fields), config_of(fields))
 
     @property
     def place(self) -> tuple[int, int]:
@@ -53,19 +48,26 @@ class Roster:
     trainer_ranks: int
     options: dict[str, Any]
     config: str | None
-    gloo_prefix: str | None  # In the store, if any bytes go over the network.
+    is_networked: bool  # Whether any bytes go over the network.
 
     @staticmethod
     def of(cards: Sequence[Card]) -> "Roster":
         options = shared_options(cards)
-        networked = options.get("transport") == "network" or len({card.host for card in cards}) > 1
+        is_networked = options.get("transport") == "network" or len({card.host for card in cards}) > 1
         return Roster(
             [card.name for card in cards],
             sum(len(card.ranks["trainer"]) for card in cards),
             options,
             next((card.config for card in cards if card.config), None),
-            f"reshard/gloo/{secrets.token_hex(8)}" if networked and len(cards) > 1 else None,
+            is_networked and len(cards) > 1,
         )
+
+    @staticmethod
+    def from_json(fields: Message) -> "Roster":
+        names = [text_of(name) for name in checked(fields.get("names"), list)]
+        trainer_ranks = number_of(fields.get("trainer_ranks"), 1, len(names))
+        is_networked = checked(fields.get("is_networked"), bool)
+        return Roster(names, trainer_ranks, options_of(fields), config_of(fields), is_networked)
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,42 @@ class Meeting:
     process: int
     roster: Roster
     wires: list[Wire]  # The host has one to each guest.
-    open_store: Callable[[], dist.Store]
+    host_ip: str  # As this process knows it.
+
+
+def rank_of(pair: object) -> tuple[int, int]:
+    if len(numbers := checked(pair, list)) != 2:
+        raise MalformedError("a card has a rank without a size")
+    size = number_of(numbers[1], 1, MOST_RANKS)
+    return number_of(numbers[0], 0, size - 1), size
+
+
+def options_of(fields: Message) -> dict[str, Any]:
+    options: dict[str, Any] = checked(fields.get("options"), dict)
+    if "timeout" not in options or not options.keys() <= {"timeout", *SHARED}:
+        raise MalformedError("a message has the wrong options")
+    try:
+        Options(**options)
+    except InputError as error:
+        raise MalformedError(f"a message has a wrong option: {error}") from error
+    return options
+
+
+def config_of(fields: Message) -> str | None:
+    return None if fields.get("config") is None else text_of(fields["config"])
 
 
 def shared_options(cards: Sequence[Card]) -> dict[str, Any]:
     setters: dict[str, Card] = {}
     for card in cards:
-        for key, value in card.options.items():
+        for key in card.options.keys() & SHARED:
             first = setters.setdefault(key, card)
-            if value != first.options[key]:
+            if (value := card.options[key]) != first.options[key]:
                 earlier = f"{first.options[key]!r:.200} on {first.name}"
                 raise InputError(f"the option {key} is {earlier}, but {value!r:.200} on {card.name}")
-    return {key: card.options[key] for key, card in setters.items()}
+    # Only process 0 can tell who is silent, so no other may give up before it does.
+    timeout = min(card.options["timeout"] for card in cards)
+    return {key: card.options[key] for key, card in setters.items()} | {"timeout": timeout}
 
 
 def check_ranks(cards: Sequence[Card]) -> None:
@@ -100,16 +126,15 @@ def check_ranks(cards: Sequence[Card]) -> None:
                 raise InputError(f"{side} rank {rank} joined {count} times; give each process its own rank{hint}")
 
 
-def absentees(cards: Iterable[Card]) -> str:
+def absentees(cards: Collection[Card], sides: Sequence[str]) -> str:
     """Such as "trainer rank 1 and engine ranks 0, 2", or "" if all have come."""
-    cards = list(cards)
     phrases = []
-    for side in SIDES:
+    for side in sides:
         sizes = dict(pair for card in cards for pair in card.ranks[side])
-        missing = [str(rank) for rank in range(max(sizes.values(), default=0)) if rank not in sizes]
         if not sizes:
             phrases.append(f"the {side}")
-        elif missing:
-            more = f" (and {len(missing) - 8} more)" if len(missing) > 8 else ""
-            phrases.append(f"{side} rank{'s' * (len(missing) > 1)} {', '.join(missing[:8])}{more}")
+        elif (count := max(sizes.values()) - len(sizes)) > 0:
+            first = itertools.islice((str(rank) for rank in itertools.count() if rank not in sizes), min(count, 8))
+            more = f" (and {count - 8} more)" if count > 8 else ""
+            phrases.append(f"{side} rank{'s' * (count > 1)} {', '.join(first)}{more}")
     return " and ".join(phrases)

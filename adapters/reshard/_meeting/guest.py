@@ -1,99 +1,105 @@
-import json
 import select
 import socket
 import time
+from collections.abc import Iterable
 from dataclasses import asdict
-from datetime import timedelta
-from typing import Any
 
-import torch.distributed as dist
-
-from reshard._errors import Error, InputError, PeerError, SystemError
+from reshard._errors import Error, InputError, PeerError
+from reshard._meeting import handshake
 from reshard._meeting.address import Address
-from reshard._meeting.cards import PROTOCOL, SIGN_KEY, Card, Meeting, Roster
-from reshard._meeting.wire import Wire
+from reshard._meeting.cards import Card, Meeting, Roster
+from reshard._meeting.handshake import GuestHandshake
+from reshard._meeting.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._patience import POLL_SECONDS, Patience
-
-ERRORS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
+from reshard._trainer_ranks import Failure
 
 
 class Guest:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, key: bytes, sender: str | None = None) -> None:
+        """A trainer rank belongs to one `sender`, which by default is the first that it meets."""
         self.address = address
+        self._key = key
+        self._sender = sender
 
-    def meet(self, replica: int, card: Card, patience: Patience) -> Meeting:
-        store, sign = self._find_host(patience)
-        if sign.get("protocol") != PROTOCOL:
-            raise InputError(
-                f"the sender at {self.address} speaks protocol {sign.get('protocol')}, and this process {PROTOCOL}; "
-                "install the same release of reshard on both sides"
-            )
-        if replica >= len(sign["ports"]):
-            raise InputError(f"there is no replica {replica}: the sender at {self.address} has {len(sign['ports'])}")
-        door = Address(self.address.host, sign["ports"][replica])
-        connection = dial(door, patience)
-        if connection is None:
-            raise PeerError(f"the sender at {self.address} cannot be reached at its second port, {door.port}")
+    def meet(self, card: Card, patience: Patience) -> Meeting:
+        wire, sender = self.find_host(patience)
         try:
-            wire = Wire(connection, patience.seconds)
-            wire.send({"nonce": sign["nonce"], **asdict(card)})
-            answer = self._await_roster(wire, card, patience)
+            # It may have been frozen, and replaced. Its weights are not those of the trainer that is there now.
+            if card.ranks["trainer"] and self._sender not in (None, sender):
+                raise InputError(f"{card.name} belongs to an earlier trainer at {self.address}; make a new Sender")
+            wire.send(asdict(card), patience.seconds)
+            meeting = self._await_roster(wire, card, patience)
         except BaseException:
-            connection.close()
+            wire.socket.close()
             raise
-        return Meeting(answer["process"], Roster(**answer["roster"]), [wire], lambda: store)
+        self._sender = sender
+        return meeting
+
+    def waiting(self) -> list[int]:
+        return []
+
+    def turn_away(self, rooms: Iterable[int] | None, error: Error) -> None:
+        pass
 
     def close(self) -> None:
         pass
 
-    def _find_host(self, patience: Patience) -> tuple[dist.Store, dict[str, Any]]:
+    def find_host(self, patience: Patience) -> tuple[Wire, str]:
+        """Also returns the name of its sender."""
+        trouble = f"nothing listens at {self.address}"
         while True:
-            trouble: Error = PeerError(
-                f"trainer rank 0 never joined: nothing listens at {self.address} (waited {patience.seconds:g} s)"
-            )
-            # PyTorch would wait for the host as well, but with a page of warnings, and deaf to Ctrl-C.
-            if probe := dial(self.address, patience):
-                with probe:
-                    ip = probe.getpeername()[0]
-                if found := self._read_sign(ip, patience):
-                    return found
-                trouble = InputError(f"the address {self.address} is taken by something other than a reshard sender")
+            if connection := dial(self.address, patience):
+                trouble = f"it does not answer at {self.address}, or something else has taken that address"
+                try:
+                    wire = Wire(connection)
+                    return wire, self._shake_hands(wire, patience)
+                except BaseException as error:
+                    connection.close()
+                    if isinstance(error, MalformedError):
+                        taken = f"the address {self.address} is taken by something other than a reshard sender"
+                        raise InputError(taken) from error
+                    if not isinstance(error, OSError):
+                        raise
             if not patience.lasts():
-                raise trouble
+                raise PeerError(f"trainer rank 0 never joined: {trouble} (waited {patience.seconds:g} s)")
             time.sleep(POLL_SECONDS)
 
-    def _read_sign(self, ip: str, patience: Patience) -> tuple[dist.Store, dict[str, Any]] | None:
-        # A call that is left behind must not return just as the interpreter shuts down, which would abort it.
-        timeout = timedelta(seconds=patience.seconds + 60)
+    def _shake_hands(self, wire: Wire, patience: Patience) -> str:
+        hands = GuestHandshake(self._key, self.address)
+        wire.send(hands.reply(next_message(wire, patience, handshake.MOST_BYTES)))
+        return hands.sender_of(next_message(wire, patience, handshake.MOST_BYTES))
 
-        def read() -> tuple[dist.Store, dict[str, Any]] | None:
-            store = dist.TCPStore(ip, self.address.port, None, False, timeout, False)
-            return (store, json.loads(store.get(SIGN_KEY))) if patience.until(lambda: store.check([SIGN_KEY])) else None
-
+    def _await_roster(self, wire: Wire, card: Card, patience: Patience) -> Meeting:
+        usual = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a {card.name}"
+        news = ""
         try:
-            return patience.call(read)
-        except (RuntimeError, ValueError):
-            return None
+            host_ip = wire.socket.getpeername()[0]
+            while "news" in (message := next_message(wire, patience, MOST_BYTES)):
+                news = text_of(message["news"])
+            if "failure" in message:
+                if len(pair := checked(message["failure"], list)) != 2:
+                    raise MalformedError("a failure has no kind or no text")
+                raise Failure(*map(text_of, pair)).error()
+            roster = Roster.from_json(checked(message.get("roster"), dict))
+            return Meeting(number_of(message.get("process"), 1, len(roster.names) - 1), roster, [wire], host_ip)
+        except SilenceError:
+            raise PeerError(f"{news or usual} (waited {patience.seconds:g} s)") from None
+        except OSError as error:
+            raise PeerError(f"trainer rank 0 left {self.address} before all ranks had joined: {error}") from error
 
-    def _await_roster(self, wire: Wire, card: Card, patience: Patience) -> dict[str, Any]:
-        news = f"the trainer at {self.address} never joined: it has not called send(), or already has a {card.name}"
-        poller = select.poll()
-        poller.register(wire.socket, select.POLLIN)
-        while True:
-            try:
-                message = wire.try_receive()
-            except OSError as error:
-                raise PeerError(f"trainer rank 0 left {self.address} before all ranks had joined: {error}") from error
-            if message is None:
-                if not patience.lasts():
-                    raise PeerError(f"{news} (waited {patience.seconds:g} s)")
-                poller.poll(POLL_SECONDS * 1000)
-            elif "error" in message:
-                raise ERRORS[message["error"]](message["text"])
-            elif "news" in message:
-                news = message["news"]
-            else:
-                return message
+
+class SilenceError(TimeoutError):
+    pass
+
+
+def next_message(wire: Wire, patience: Patience, most_bytes: int) -> Message:
+    poller = select.poll()
+    poller.register(wire.socket, select.POLLIN)
+    while (message := wire.try_receive(most_bytes)) is None:
+        if not patience.lasts():
+            raise SilenceError
+        poller.poll(POLL_SECONDS * 1000)
+    return message
 
 
 def dial(address: Address, patience: Patience) -> socket.socket | None:

@@ -1,15 +1,13 @@
 """What the trainer asks of our loader in SGLang's ranks, and how they answer.
 
-SGLang drops what a loader returns and dies of what it raises, so answers go to the store at the Sender's address.
+SGLang drops what a loader returns and dies of what it raises, so answers go to the drop box at the Sender's address.
 """
 
 import json
 from dataclasses import asdict, dataclass, field
-from datetime import timedelta
-
-import torch.distributed as dist
 
 from reshard._errors import PeerError
+from reshard._meeting import drop_box
 from reshard._trainer_ranks import Failure
 
 
@@ -33,11 +31,6 @@ class Request:
         wait, fields = json.loads(text)
         return Request(**fields), bool(wait)
 
-    def store(self) -> dist.Store:
-        host, _, port = self.address.rpartition(":")
-        store = dist.TCPStore(host.strip("[]"), int(port), timeout=timedelta(seconds=min(self.timeout, 30)))
-        return dist.PrefixStore(f"sglang/{self.update}", store)
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -47,21 +40,16 @@ class Outcome:
     failure: Failure | None
 
     def post(self, request: Request, rank: int) -> None:
-        request.store().set(str(rank), json.dumps([self.untouched, self.failure]))
+        text = json.dumps([self.untouched, self.failure])
+        drop_box.post(request.address, None, f"{request.update}/{rank}", text, request.timeout)
 
     @staticmethod
     def collect(request: Request, ranks: int) -> list["Outcome"]:
-        keys = [str(rank) for rank in range(ranks)]
+        keys = [f"{request.update}/{rank}" for rank in range(ranks)]
         try:
-            store = request.store()
-            store.wait(keys, timedelta(seconds=request.timeout))
-            answers = [json.loads(text) for text in store.multi_get(keys)]
-            for key in keys:
-                store.delete_key(key)
-        except dist.DistError as error:
-            raise PeerError(
-                f"not all of SGLang's ranks answered at {request.address}, and its log should say why: {error}"
-            ) from error
+            answers = [json.loads(text) for text in drop_box.collect(request.address, None, keys, request.timeout)]
+        except PeerError as error:
+            raise PeerError(f"not all of SGLang's ranks answered, and its log should say why: {error}") from error
         return [Outcome(untouched, failure and Failure(*failure)) for untouched, failure in answers]
 
     def raise_error(self) -> None:

@@ -113,8 +113,11 @@ def test_the_address_is_taken(occupant, address, tmp_path):
 
         return Job(function, job.ranks, job.distributed)
 
-    _, *jobs = run(Job(occupy), later(failing_trainer(address)), later(failing_engine(address, 2, options=BRIEF)))
-    assert_all(jobs, "InputError", f"the address {address} is taken")
+    jobs = Job(occupy), later(failing_trainer(address)), later(failing_engine(address, 2, options=BRIEF))
+    _, trainers, engines = run(*jobs)
+    assert_all([trainers], "InputError", f"the address {address} is taken")
+    # It cannot be told from a trainer that is frozen.
+    assert_all([engines], "PeerError", f"does not answer at {address}, or something else has taken that address")
 
 
 @pytest.mark.parametrize(
@@ -144,25 +147,6 @@ def test_close_frees_the_address_even_while_an_exception_is_kept(address):
             kept.append(caught.value)
 
     run(Job(trainer))
-
-
-def test_a_stranger_at_the_door_changes_nothing(address):
-    def both(rank):
-        sender = reshard.Sender(Rows(), address)
-        door = sender._venue._doors[0].getsockname()
-        greetings = [b"", b"GET / HTTP/1.1\r\n\r\n", b"\2\0\0\0[]", b"\2\0\0\0{}", b"\7"]
-        strangers = [socket.create_connection(door) for _ in greetings]
-        for stranger, words in zip(strangers, greetings, strict=True):
-            stranger.sendall(words)
-        sending = sender.send(1, blocking=False)
-        sink = Columns()
-        engine = threading.Thread(target=lambda: reshard.Receiver(sink, address).receive())
-        engine.start()
-        sending.result()
-        engine.join()
-        assert sink.holds(1)
-
-    run(Job(both, distributed=False))
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,7 @@ import torch
 import reshard
 from jobs import Job, assert_same_bits, run
 from models import build
-from toys import SHAPE, Columns, Rows, failure_of, module, weights
-
-
-def alone(test):
-    run(Job(lambda rank: test(), distributed=False), seconds=60)
+from toys import SHAPE, Columns, Rows, alone, failure_of, module, weights
 
 
 def test_the_engine_is_left_alone_until_the_swap(address):

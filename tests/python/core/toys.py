@@ -1,8 +1,11 @@
 """Sources, sinks and modules that are quick to make."""
 
+import json
+
 import torch
 
 import reshard
+from jobs import Job, run
 
 SHAPE = (37, 50)
 
@@ -82,3 +85,14 @@ def failure_of(action):
     except reshard.Error as error:
         return f"{type(error).__name__}: {error}"
     raise AssertionError("it did not fail")
+
+
+def alone(test):
+    """Runs it in a process of its own."""
+    run(Job(lambda rank: test(), distributed=False), seconds=60)
+
+
+def framed(message):
+    """As it is sent at the rendezvous."""
+    text = json.dumps(message).encode()
+    return len(text).to_bytes(4, "little") + text

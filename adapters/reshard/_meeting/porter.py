@@ -1,0 +1,164 @@
+"""Answers at the host's address, on a thread of its own, so that guests can come while the trainer trains."""
+
+import os
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from reshard._meeting import handshake
+from reshard._meeting.cards import Card
+from reshard._meeting.handshake import HostHandshake
+from reshard._meeting.notes import Notes
+from reshard._meeting.wire import MalformedError, Message, Wire
+from reshard._patience import POLL_SECONDS
+
+# Beyond this many who have proved nothing, the one who came first is put out. A guest then dials again.
+MOST_STRANGERS = 128
+ANSWER_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Visit:
+    wire: Wire
+    handshake: HostHandshake
+    news: str = ""  # What it was last told.
+
+
+class Porter:
+    """Whoever calls a method other than `stop` must hold `desk`."""
+
+    def __init__(self, listener: socket.socket, key: bytes, sender: str) -> None:
+        listener.setblocking(False)
+        self.desk = threading.Condition()  # Waiting on it lets the porter work.
+        self.trouble: OSError | None = None  # Why it could not take the last guest in.
+        self.departed: list[Card] = []  # Of those who left the rooms that are being called.
+        self.called: set[int] = set()
+        self._listener = listener
+        self._key = key
+        self._sender = sender
+        self._strangers: dict[Visit, None] = {}  # In the order of their coming.
+        self._trusted: set[Visit] = set()
+        self._rooms: dict[int, dict[Visit, Card]] = {}
+        self._cards: dict[Visit, Card] = {}
+        self._notes = Notes()
+        self._bell, self._clapper = socket.socketpair()
+        self._selector = selectors.DefaultSelector()
+        for own in listener, self._bell:
+            self._selector.register(own, selectors.EVENT_READ)
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="reshard-porter", daemon=True)
+        self._thread.start()
+
+    def rooms(self) -> list[int]:
+        return list(self._rooms)
+
+    def guests(self, room: int) -> dict[Visit, Card]:
+        return dict(self._rooms.get(room, {}))
+
+    def sweep(self, room: int) -> None:
+        """Puts out those who have hung up, even if the thread has yet to notice."""
+        for visit in self.guests(room):
+            self._listen_to(visit)
+
+    def tell(self, rooms: Iterable[int], news: str) -> None:
+        for visit in (visit for room in rooms for visit in self.guests(room) if visit.news != news):
+            visit.wire.send({"news": news})
+            visit.news = news
+
+    def hand_over(self, visit: Visit) -> Wire:
+        self._selector.unregister(visit.wire.socket)
+        self._strangers.pop(visit, None)
+        self._trusted.discard(visit)
+        if card := self._cards.pop(visit, None):
+            del self._rooms[card.room][visit]
+            if not self._rooms[card.room]:
+                del self._rooms[card.room]
+        return visit.wire
+
+    def turn_away(self, visit: Visit, last_words: Message) -> None:
+        visit.wire.send(last_words)
+        self.hand_over(visit).socket.close()
+
+    def stop(self) -> None:
+        # A forked process shares the sockets, but they are not its own to end.
+        if os.getpid() != self._process:
+            return
+        self._clapper.send(b"!")
+        # The garbage collector may run this on any thread.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self._attend():
+                if self.trouble:
+                    time.sleep(POLL_SECONDS)
+        finally:
+            with self.desk:
+                with suppress(OSError):
+                    self._listener.shutdown(socket.SHUT_RDWR)  # Frees the address, though a fork may hold the socket.
+                for visit in [*self._strangers, *self._trusted]:
+                    self.hand_over(visit).socket.close()
+                for own in self._selector, self._listener, self._bell, self._clapper:
+                    own.close()
+
+    def _attend(self) -> bool:
+        events = self._selector.select()
+        with self.desk:
+            for key, _ in events:
+                if key.fileobj is self._bell:
+                    return False
+                if key.fileobj is self._listener:
+                    self._open_door()
+                elif key.data in self._strangers or key.data in self._trusted:
+                    self._listen_to(key.data)
+        return True
+
+    def _open_door(self) -> None:
+        if len(self._strangers) >= MOST_STRANGERS:
+            self.hand_over(next(iter(self._strangers))).socket.close()
+        try:
+            visit = Visit(Wire(self._listener.accept()[0]), HostHandshake(self._key))
+            self._selector.register(visit.wire.socket, selectors.EVENT_READ, visit)
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            self.trouble = error
+            return
+        self.trouble = None
+        self._strangers[visit] = None
+        visit.wire.send(visit.handshake.greeting())
+
+    def _listen_to(self, visit: Visit) -> None:
+        try:
+            if visit in self._strangers:
+                self._examine(visit)
+            elif (message := visit.wire.try_receive()) is None:
+                return
+            elif "room" not in message:
+                visit.wire.send(self._notes.answer(message), ANSWER_SECONDS)
+            else:
+                self._seat(visit, Card.from_json(message))
+        except OSError:
+            if (card := self._cards.get(visit)) and card.room in self.called:
+                self.departed.append(card)
+            self.hand_over(visit).socket.close()
+
+    def _examine(self, visit: Visit) -> None:
+        if (reply := visit.wire.try_receive(handshake.MOST_BYTES)) is None:
+            return
+        if answer := visit.handshake.answer(reply, self._sender):
+            del self._strangers[visit]
+            self._trusted.add(visit)
+            visit.wire.send(answer)
+        else:
+            self.turn_away(visit, {"proof": ""})
+
+    def _seat(self, visit: Visit, card: Card) -> None:
+        if visit in self._cards:
+            raise MalformedError("a guest spoke out of turn")
+        self._cards[visit] = self._rooms.setdefault(card.room, {})[visit] = card

@@ -1,0 +1,197 @@
+"""Who may join, and what listens where."""
+
+import json
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import reshard
+from jobs import Job, run
+from reshard._meeting import drop_box, handshake, porter
+from toys import Columns, Rows, alone, failure_of, framed
+
+TOKEN = "correct horse battery staple"
+
+
+def dial(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, int(port)), 20)
+
+
+def update(sender, address, version=1, **settings):
+    sink = Columns()
+    with ThreadPoolExecutor(1) as engine:
+        received = engine.submit(lambda: reshard.Receiver(sink, address, **settings).receive())
+        sender.send(version)
+        received.result()
+    assert sink.holds(version)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "phrase"),
+    [
+        (TOKEN, TOKEN + "s", "has another token than this process, or none"),
+        (TOKEN, None, "has a token, and this process has none"),
+        (None, TOKEN, "has another token than this process, or none"),
+    ],
+)
+def test_a_rank_with_another_token_is_refused_and_disturbs_nobody(ours, theirs, phrase, address):
+    def both():
+        sender = reshard.Sender(Rows(), address, options=reshard.Options(token=ours))
+        with ThreadPoolExecutor(1) as other:
+            receiver = other.submit(
+                reshard.Receiver, Columns(), address, options=reshard.Options(token=theirs)
+            ).result()
+        assert failure_of(receiver.receive) == f"InputError: the sender at {address} {phrase}"
+        update(sender, address, options=reshard.Options(token=ours))
+
+    alone(both)
+
+
+def test_a_trainer_rank_needs_the_token_too(address):
+    def trainer(rank):
+        options = reshard.Options(token=TOKEN if rank == 0 else None, timeout=2)
+        return failure_of(reshard.Sender(Rows(rank, 2), address, options=options).connect)
+
+    ((first, second),) = run(Job(trainer, 2))
+    assert "trainer rank 1 never joined" in first
+    assert "has a token, and this process has none" in second
+
+
+def test_the_token_comes_from_the_environment(address):
+    def both():
+        os.environ["RESHARD_TOKEN"] = ""
+        assert "RESHARD_TOKEN is set, but empty" in failure_of(lambda: reshard.Sender(Rows(), address))
+        os.environ["RESHARD_TOKEN"] = TOKEN
+        sender = reshard.Sender(Rows(), address)
+        del os.environ["RESHARD_TOKEN"]
+        update(sender, address, options=reshard.Options(token=TOKEN))
+
+    alone(both)
+
+
+def test_the_token_is_not_shown():
+    assert TOKEN not in repr(reshard.Options(token=TOKEN))
+    assert TOKEN not in failure_of(lambda: reshard.Options(token=TOKEN.encode()))
+
+
+def test_the_token_is_not_sent_and_a_recorded_answer_is_of_no_use(address):
+    def both():
+        said = {"host": bytearray(), "guest": bytearray()}
+
+        def copy(source, target, record):
+            with suppress(OSError):
+                while chunk := source.recv(1 << 16):
+                    record += chunk
+                    target.sendall(chunk)
+
+        def relay(listener):
+            guest, host = listener.accept()[0], dial(address)
+            threading.Thread(target=copy, args=(host, guest, said["host"]), daemon=True).start()
+            copy(guest, host, said["guest"])
+
+        options = reshard.Options(token=TOKEN)
+        sender = reshard.Sender(Rows(), address, options=options)
+        listener = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=relay, args=(listener,), daemon=True).start()
+        update(sender, f"127.0.0.1:{listener.getsockname()[1]}", options=options)
+        assert all(b"challenge" in record and TOKEN.encode() not in record for record in said.values())
+
+        again = dial(address)
+        again.sendall(said["guest"][: 4 + int.from_bytes(said["guest"][:4], "little")])
+        assert again.makefile("rb").read().endswith(framed({"proof": ""}))
+
+    alone(both)
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (framed({"reshard": 99}), f"speaks protocol 99, and this process {handshake.PROTOCOL}"),
+        (b"SSH-2.0-OpenSSH\r\n", "is taken by something other than a reshard sender"),
+        (framed({"reshard": handshake.PROTOCOL, "challenge": "0"}) + framed({"proof": "0" * 64}), "another token"),
+    ],
+    ids=["release", "program", "token"],
+)
+def test_a_receiver_tells_nothing_to_what_is_not_its_sender(words, phrase):
+    def engine():
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        receiver = reshard.Receiver(Columns(), address, options=reshard.Options(token=TOKEN))
+        with ThreadPoolExecutor(1) as pool:
+            failure = pool.submit(failure_of, receiver.receive)
+            guest = listener.accept()[0]
+            guest.sendall(words)
+            assert failure.result().startswith("InputError")
+            assert phrase in failure.result()
+            with suppress(ConnectionResetError):
+                assert b"ranks" not in guest.makefile("rb").read()
+
+    alone(engine)
+
+
+def test_strangers_at_the_door_change_nothing(address):
+    def both():
+        sender = reshard.Sender(Rows(), address)
+        card = {"room": 0, "ranks": {"trainer": [], "engine": [[0, 1]]}, "host": "", "options": {"timeout": 1}}
+        greetings = [b"GET / HTTP/1.1\r\n\r\n", framed([]), framed({}), framed(card), (2000).to_bytes(4, "little")]
+        for words in greetings:
+            stranger = dial(address)
+            stranger.sendall(words)
+            with suppress(ConnectionResetError):
+                assert list(json.loads(stranger.makefile("rb").read()[4:])) == ["reshard", "challenge"]
+        silent = [dial(address) for _ in range(porter.MOST_STRANGERS + 1)]
+        assert silent[0].makefile("rb").read()  # It ends, as the first has been put out.
+        update(sender, address)
+
+    alone(both)
+
+
+def test_the_drop_box_takes_the_token_and_gives_each_note_once(address):
+    def both():
+        _sender = reshard.Sender(Rows(), address, options=reshard.Options(token=TOKEN))
+        assert "has a token" in failure_of(lambda: drop_box.post(address, None, "a", "forged", 5))
+        drop_box.post(address, TOKEN, "a", "first", 5)
+        assert "has a token" in failure_of(lambda: drop_box.collect(address, None, ["a"], 5))
+        threading.Timer(0.1, drop_box.post, (address, TOKEN, "b", "x" * (4 << 20), 5)).start()
+        assert drop_box.collect(address, TOKEN, ["a", "b"], 20) == ["first", "x" * (4 << 20)]
+        assert "nothing was left" in failure_of(lambda: drop_box.collect(address, TOKEN, ["a"], 1))
+
+    alone(both)
+
+
+def listening():
+    """The addresses of this process's TCP sockets that listen, as the kernel spells them."""
+    own = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            own.add(str(descriptor.readlink()))
+    tables = [table for name in ("tcp", "tcp6") if (table := Path("/proc/net", name)).exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "network"])
+def test_nothing_listens_but_at_the_address_given(transport, monkeypatch):
+    def both():
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        seen = []
+        close = reshard._gloo.Directory.close
+        monkeypatch.setattr(reshard._gloo.Directory, "close", lambda self: seen.extend(listening()) or close(self))
+        with reshard.Sender(Rows(), "127.0.0.1:0", options=reshard.Options(transport=transport)) as sender:
+            with ThreadPoolExecutor(1) as engine:
+                receiver = engine.submit(reshard.Receiver, Columns(), sender.address).result()
+                engine.submit(receiver.receive)
+                sender.send(1)
+            # The rendezvous, then Gloo on each side, and its store only while it connects.
+            assert (len(listening()), len(seen)) == ((3, 4) if transport == "network" else (1, 0))
+            assert {address.split(":")[0] for address in listening() + seen} == {"0100007F"}
+            receiver.close()
+        assert not listening()
+
+    alone(both)
