@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -23,23 +24,27 @@ namespace reshard {
 namespace {
 
 using digest::kBlock;
+constexpr int kBlockBits = std::countr_zero<std::uint64_t>(kBlock);
 
-/// The keys of a block in both sums, for words that are kept as their upper halves alone, or as both.
+/// The keys of a block in both sums, for words that are kept as their upper halves alone, or as both. Zeros on either
+/// side let a vector reach past the block's ends.
 template <std::int64_t kHalves>
 struct PlaceKeys {
-  using Keys = std::array<std::int16_t, kBlock * kHalves>;
+  static constexpr std::int64_t kMargin = 32;
+  using Table = std::array<std::int16_t, kBlock * kHalves + 2 * kMargin>;
 
-  static constexpr Keys of(digest::Sum sum) {
-    Keys keys{};
-    for (std::int64_t at = 0; at < std::ssize(keys); ++at) {
-      keys[at] =
-          digest::place_key(sum, (at + 1) % kHalves == 0 ? digest::Half::upper : digest::Half::lower, at / kHalves);
+  static constexpr Table table_of(digest::Sum sum) {
+    Table table{};
+    for (std::int64_t at = 0; at < kBlock * kHalves; ++at) {
+      const digest::Half half = (at + 1) % kHalves == 0 ? digest::Half::upper : digest::Half::lower;
+      table[kMargin + at] = digest::place_key(sum, half, at / kHalves);
     }
-    return keys;
+    return table;
   }
 
-  alignas(64) static constexpr Keys kHigh = of(digest::Sum::high);
-  alignas(64) static constexpr Keys kLow = of(digest::Sum::low);
+  alignas(64) static constexpr std::array kTables{table_of(digest::Sum::high), table_of(digest::Sum::low)};
+  static constexpr const std::int16_t* kHigh = &kTables[0][kMargin];
+  static constexpr const std::int16_t* kLow = &kTables[1][kMargin];
 };
 
 /// Of `count` elements that lie end to end in memory, but `step` apart in their tensor.
@@ -58,12 +63,21 @@ Digest one_by_one(DType dtype, const std::byte* from, std::int64_t count, std::u
       const std::int32_t lower = static_cast<std::int16_t>(word);
       const std::int32_t upper = static_cast<std::int16_t>(word >> 16 ^ digest::kFlipped);
       const std::int64_t at = 2 * (position % kBlock);
-      const auto term = [&](const Keys::Keys& keys) {
+      const auto term = [&](const std::int16_t* keys) {
         return static_cast<std::uint32_t>(lower * keys[at]) + static_cast<std::uint32_t>(upper * keys[at + 1]);
       };
       sum += {term(Keys::kHigh), term(Keys::kLow)};
     }
     total += sum * digest::multiplier(key, block);
+  }
+  return total;
+}
+
+Digest one_by_one(const ElementRows& elements, std::uint64_t key, const Copy::Place& place) {
+  Digest total;
+  for (std::int64_t row = 0; row < elements.rows; ++row) {
+    total += one_by_one(elements.dtype, elements.first + row * elements.row_bytes, elements.columns, key,
+                        place.position + row * place.row_stride, place.column_stride);
   }
   return total;
 }
@@ -132,13 +146,14 @@ HWY_INLINE Words add_multiple(Words total, Sums sums, std::uint32_t multiplier) 
 }
 
 template <class Reading>
-Digest digest_as(const ElementRows elements, std::uint64_t key, const Copy::Place place) {
+HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, const Copy::Place& place) {
   using Keys = PlaceKeys<Reading::kHalves>;
   const auto per_vector = static_cast<std::int64_t>(hn::Lanes(HalfTag())) / Reading::kHalves;
+  const std::int64_t columns = elements.columns;
+  if (columns < per_vector) return one_by_one(elements, key, place);
   constexpr std::uint32_t kFlips = digest::kFlipped << 16 | (Reading::kHalves == 1 ? digest::kFlipped : 0);
   const Halves flips = hn::BitCast(HalfTag(), hn::Set(WordTag(), kFlips));
 
-  Digest rest;
   Words total_high = hn::Zero(WordTag());
   Words total_low = total_high;
   Sums high = hn::Zero(SumTag());
@@ -150,41 +165,48 @@ Digest digest_as(const ElementRows elements, std::uint64_t key, const Copy::Plac
     total_low = add_multiple(total_low, std::exchange(low, hn::Zero(SumTag())), multiplier.low);
   };
   const auto add = [&](Halves halves, std::int64_t at) HWY_ATTR {
-    high = add_products(high, halves, Keys::kHigh.data() + at * Reading::kHalves);
-    low = add_products(low, halves, Keys::kLow.data() + at * Reading::kHalves);
+    high = add_products(high, halves, Keys::kHigh + at * Reading::kHalves);
+    low = add_products(low, halves, Keys::kLow + at * Reading::kHalves);
   };
 
+  // Most short rows are whole vectors within the block that is open.
+  const std::int64_t easy_places = columns % per_vector == 0 && columns <= 8 * per_vector ? kBlock - columns + 1 : 0;
+  const std::byte* from = nullptr;
+  const auto halves_at = [&](std::int64_t column)
+                             HWY_ATTR { return hn::Xor(Reading::next(from + column * Reading::kSize), flips); };
   for (std::int64_t row = 0; row < elements.rows; ++row) {
-    const std::byte* from = elements.first + row * elements.row_bytes;
-    std::uint64_t position = place.position + row * place.row_stride;
-    for (std::int64_t left = elements.columns; left > 0;) {
-      const auto start = static_cast<std::int64_t>(position % kBlock);
-      const std::int64_t count = std::min(left, kBlock - start);
-      if (count < per_vector) {
-        rest += one_by_one(elements.dtype, from, count, key, static_cast<std::int64_t>(position), 1);
-      } else {
-        if (const auto own = static_cast<std::int64_t>(position / kBlock); own != block) {
-          close_block();
-          block = own;
-        }
-        const std::int64_t last = count - per_vector;
-        std::int64_t at = 0;
-#pragma GCC unroll 4
-        for (; at <= last; at += per_vector) add(hn::Xor(Reading::next(from + at * Reading::kSize), flips), start + at);
-        if (at < count) {
-          // The last vector overlaps the one before it.
-          const auto counted = hn::FirstN(HalfTag(), (at - last) * Reading::kHalves);
-          add(hn::IfThenZeroElse(counted, hn::Xor(Reading::next(from + last * Reading::kSize), flips)), start + last);
-        }
+    from = elements.first + row * elements.row_bytes;
+    const std::int64_t position = place.position + row * place.row_stride;
+    if (const std::int64_t first = position - block * kBlock; first >= 0 && first < easy_places) {
+      for (std::int64_t column = 0; column < columns; column += per_vector) add(halves_at(column), first + column);
+      continue;
+    }
+    for (std::int64_t column = 0; column < columns;) {
+      if (const std::int64_t own = (position + column) >> kBlockBits; own != block) {
+        close_block();
+        block = own;
       }
-      from += count * Reading::kSize;
-      position += count;
-      left -= count;
+      const std::int64_t first = position - block * kBlock;  // The place in this block of column 0.
+      const std::int64_t end = std::min(columns, kBlock - first);
+      for (; column + 2 * per_vector <= end; column += 2 * per_vector) {
+        add(halves_at(column), first + column);
+        add(halves_at(column + per_vector), first + column + per_vector);
+      }
+      if (column + per_vector <= end) {
+        add(halves_at(column), first + column);
+        column += per_vector;
+      }
+      if (column < end) {
+        // This vector stays within the row, so it may overlap the one before it.
+        const std::int64_t start = std::min(column, columns - per_vector);
+        add(hn::IfThenZeroElse(hn::FirstN(HalfTag(), (column - start) * Reading::kHalves), halves_at(start)),
+            first + start);
+        column = end;
+      }
     }
   }
   close_block();
-  return rest +=
-         {hn::GetLane(hn::SumOfLanes(WordTag(), total_high)), hn::GetLane(hn::SumOfLanes(WordTag(), total_low))};
+  return {hn::GetLane(hn::SumOfLanes(WordTag(), total_high)), hn::GetLane(hn::SumOfLanes(WordTag(), total_low))};
 }
 
 }  // namespace
@@ -196,12 +218,7 @@ Digest digest_elements(const ElementRows& elements, std::uint64_t key, const Cop
     if (elements.dtype == DType::f16) return digest_as<AsWords<F16>>(elements, key, place);
     if (elements.dtype == DType::f8_e4m3) return digest_as<E4M3AsHalves>(elements, key, place);
   }
-  Digest total;
-  for (std::int64_t row = 0; row < elements.rows; ++row) {
-    total += one_by_one(elements.dtype, elements.first + row * elements.row_bytes, elements.columns, key,
-                        place.position + row * place.row_stride, place.column_stride);
-  }
-  return total;
+  return one_by_one(elements, key, place);
 }
 
 }  // namespace reshard::HWY_NAMESPACE
