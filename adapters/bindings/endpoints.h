@@ -28,7 +28,7 @@ class Endpoint : public Base {
  protected:
   /// Calls `action` with the port.
   template <class Action>
-  decltype(auto) call(Action action) {
+  decltype(auto) call(Action action) const {
     return interpreter_.with_gil([&] { return action(port_); });
   }
 
@@ -97,6 +97,17 @@ class PythonSink final : public Endpoint<Sink>, public GroupLender {
     notify(
         [&](nb::handle port) { port.attr("abort")(aftermath == Aftermath::untouched ? "untouched" : "incomplete"); });
   }
+
+  [[nodiscard]] bool has_weights() const override {
+    return call([](nb::handle port) { return nb::cast<bool>(port.attr("has_weights")()); });
+  }
+
+  /// An audit may run while another thread waits for an update, so it does not call back into Python.
+  void show(std::span<const ConstMemory> weights) { shown_ = weights; }
+  [[nodiscard]] std::span<const ConstMemory> weights() override { return shown_; }
+
+ private:
+  std::span<const ConstMemory> shown_;
 };
 
 }  // namespace reshard::python

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <deque>
 #include <map>
+#include <mutex>
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -35,7 +36,9 @@ Options read_options(nb::handle options) {
                .transport = transports.at(nb::cast<std::string>(options.attr("transport"))),
                .threads = nb::cast<std::optional<int>>(options.attr("threads")),
                .timeout = Seconds(nb::cast<double>(options.attr("timeout"))),
-               .only = nb::cast<std::optional<std::vector<std::string>>>(options.attr("only"))};
+               .only = nb::cast<std::optional<std::vector<std::string>>>(options.attr("only")),
+               .digest = nb::cast<bool>(options.attr("digest")),
+               .compare_replicas = nb::cast<bool>(options.attr("compare_replicas"))};
   read.group_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("group_bytes")).value_or(read.group_bytes);
   return read;
 }
@@ -44,10 +47,11 @@ nb::object fields_of(const Report& report) {
   return nb::handle(&PyDict_Type)("prepare"_a = report.prepare.count(), "stream"_a = report.stream.count(),
                                   "commit"_a = report.commit.count(), "bytes_sent"_a = report.bytes_sent,
                                   "bytes_received"_a = report.bytes_received, "buckets_sent"_a = report.buckets_sent,
-                                  "working_bytes"_a = report.working_bytes);
+                                  "working_bytes"_a = report.working_bytes,
+                                  "digest"_a = report.digest ? std::optional(to_string(*report.digest)) : std::nullopt);
 }
 
-/// Every method but interrupt() is for one thread at a time, and releases the GIL while it waits or works.
+/// Every method but interrupt() and audit() is for one thread at a time, and releases the GIL while it waits or works.
 class Session {
  public:
   /// Takes the sockets over.
@@ -123,9 +127,26 @@ class Session {
   nb::object update(Version version, const nb::list& source_ports, const nb::list& sink_ports) {
     for (std::size_t index = 0; index < sources_.size(); ++index) sources_[index].attach(source_ports[index]);
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
-    const Report report = interpreter_.without_gil([&] { return connection_.value().update(version); });
+    const Report report = interpreter_.without_gil([&] {
+      const std::scoped_lock lock(connection_mutex_);
+      const Report own = connection_.value().update(version);
+      committed_ = version;
+      return own;
+    });
     interpreter_.raise_pending();
     return fields_of(report);
+  }
+
+  /// Of the weights of `version`, which are `shown` for each sink. Returns the bytes read, and the buffers skipped.
+  std::pair<std::int64_t, std::vector<std::string>> audit(Version version, const std::vector<const Addresses*>& shown) {
+    const GilReleased released;
+    const std::unique_lock lock(connection_mutex_, std::try_to_lock);
+    if (!lock || !connection_ || committed_ != version) {
+      fail("version {} cannot be audited, as its connection has closed or has begun another update", version);
+    }
+    for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].show(shown.at(index)->readable());
+    Audit result = connection_->audit();
+    return {result.bytes, std::move(result.skipped)};
   }
 
   /// None, or why the session has ended and whether that was sudden. It does not wait.
@@ -139,6 +160,7 @@ class Session {
 
   void close(std::string reason) {
     plane_->leave(std::move(reason));
+    const std::scoped_lock lock(connection_mutex_);
     connection_.reset();
   }
 
@@ -155,7 +177,9 @@ class Session {
   Agreement agreement_;
   std::deque<PythonSource> sources_;
   std::deque<PythonSink> sinks_;
+  std::mutex connection_mutex_;
   std::optional<Connection> connection_;
+  std::optional<Version> committed_;
 };
 
 }  // namespace
@@ -170,6 +194,7 @@ void bind_session(nb::module_& module) {
       .def("announce", &Session::announce, "version"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement, "timeout"_a)
       .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a)
+      .def("audit", &Session::audit, "version"_a, "shown"_a)
       .def("ending", &Session::ending)
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);

@@ -6,12 +6,13 @@ from reshard._errors import Error, InputError, PeerError, SystemError
 from reshard._layout import Buffer, Offer, Piece, TensorInfo
 from reshard._options import Options
 from reshard._receiver import Receiver
-from reshard._report import Report
+from reshard._report import Audit, Report
 from reshard._sender import Sender
 from reshard._sending import Sending
 from reshard._tensor_receiver import TensorReceiver
 
 __all__ = [
+    "Audit",
     "Buffer",
     "Error",
     "Group",

@@ -81,6 +81,17 @@ class Sink(ABC):
     def abort(self, aftermath: Aftermath) -> None:  # noqa: B027
         """The update failed on some rank. If it is "incomplete", the weights must not be served."""
 
+    def has_weights(self) -> bool:
+        """False if the engine has dropped its weights to sleep, or started with dummy ones, until the next `commit`.
+
+        It then gets every byte, and an update of only some tensors is refused. It is asked just before `begin`.
+        """
+        return True
+
+    def weights(self) -> Sequence[torch.Tensor | None]:
+        """For an audit: each buffer's tensor as it is now, or None if the engine does not keep it as it was given."""
+        raise InputError(f"{type(self).__name__} does not override weights(), so it cannot be audited")
+
     def _config(self) -> str | None:
         """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""
         return None

@@ -2,6 +2,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from reshard import _gloo
@@ -16,7 +17,7 @@ from reshard._options import SHARED, Options
 from reshard._oversize import refuse_oversize
 from reshard._patience import Patience
 from reshard._ports import SinkPort, SourcePort, TrainerRank
-from reshard._report import Report
+from reshard._report import Audit, Report
 
 
 class Link(Line):
@@ -110,6 +111,13 @@ class Link(Line):
             self._gloo,
         )
         refuse_oversize(session, offer, [port.sink for port in self.sinks])
+        for sink in self.sinks:
+            sink.audit = partial(self._audit, session)
+
+    def _audit(self, session: Session, version: int) -> Audit:
+        shown = [sink.show() for sink in self.sinks]
+        size, skipped = session.audit(version, [addresses for addresses, _ in shown])
+        return Audit(version=version, bytes=size, skipped=tuple(skipped))
 
     def _report(self, version: int, connecting: float, fields: dict[str, Any]) -> Report:
         pause = fields["prepare"] + fields["stream"] + fields["commit"]

@@ -8,7 +8,7 @@ from reshard._errors import InputError
 Transport = Literal["automatic", "shared_memory", "network"]
 
 # A connection has one value of each of these.
-SHARED = ("bucket_bytes", "group_bytes", "transport", "only")
+SHARED = ("bucket_bytes", "group_bytes", "transport", "only", "digest", "compare_replicas")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,10 @@ class Options:
     """Shared memory on a host and Gloo between hosts, or only one of them."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
+    digest: bool = True
+    """Commit only if each engine rank's digest of what it wrote is the trainer's digest of what it packed."""
+    compare_replicas: bool = False
+    """Before each update, read all replicas in the trainer, and refuse it if they differ."""
     token: str | None = field(default=None, repr=False)
     """A secret that every rank must have in order to join. The default is the environment's RESHARD_TOKEN, if any."""
 
@@ -37,6 +41,9 @@ class Options:
         for name, least, most in ("threads", 1, 256), ("bucket_bytes", 64, 1 << 30), ("group_bytes", 1, 1 << 48):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
+        for name in "digest", "compare_replicas":
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.transport not in get_args(Transport):
             raise InputError(f"transport must be one of {', '.join(get_args(Transport))}, not {self.transport!r}")
         if self.token is not None and not (isinstance(self.token, str) and self.token):

@@ -1,16 +1,19 @@
 """What C++ calls during an update, for each source and sink. adapters/bindings/endpoints.h is the other half."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from reshard._core import Addresses
+from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Sink, Source
+from reshard._errors import InputError
 from reshard._group_views import GroupViews
 from reshard._layout import Buffer, Offer
 from reshard._lender import Lender
 from reshard._mailbox import Mailbox
+from reshard._report import Audit
 
 
 class TrainerRank:
@@ -100,6 +103,8 @@ class SinkPort:
         self.world_size = world_size
         self.version: int | None = None
         self.mailbox = Mailbox(timeout)
+        self.damage = Damage()
+        self.audit: Callable[[int], Audit] | None = None  # From the link that has updated it, while that is connected.
         self._buffers: Sequence[Buffer] = ()
         self._lender = Lender([], [])
         self._tensors: Sequence[torch.Tensor] = ()
@@ -110,10 +115,23 @@ class SinkPort:
         self._buffers = buffers = list(self.sink.describe(offer))
         self._lender = Lender(buffers, [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"])
         self._groups = {}
+        self.damage.expect(buffers, offer)
         return buffers
 
     def disconnect(self) -> None:
-        self._groups, self._group_memory = {}, None
+        self._groups, self._group_memory, self.audit = {}, None, None
+
+    def has_weights(self) -> bool:
+        return self.damage.will_be_mended and self.sink.has_weights()
+
+    def show(self) -> tuple[Addresses, Sequence[torch.Tensor]]:
+        """For an audit: where the weights are, and the tensors that keep them there."""
+        weights = self.sink.weights()
+        if len(weights) != len(self._buffers):
+            raise InputError(f"weights() gave {len(weights)} entries for {len(self._buffers)} buffers")
+        shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
+        tensors = list(shown.values())
+        return Lender(self._buffers, list(shown)).lend(tensors), tensors
 
     def lend(self, version: int) -> Addresses:
         self.mailbox.await_permission()
@@ -146,9 +164,11 @@ class SinkPort:
         self._tensors = ()
         self.sink.commit(version)
         self.version = version
+        self.damage.mend()
 
     def abort(self, aftermath: Aftermath) -> None:
         self._tensors = ()
         if aftermath == "incomplete":
             self.version = None
+            self.damage.spoil()
         self.sink.abort(aftermath)

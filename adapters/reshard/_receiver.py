@@ -6,14 +6,14 @@ import torch
 from reshard import _lodgers
 from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._endpoints import Sink
-from reshard._errors import InputError, PeerError
+from reshard._errors import InputError, PeerError, SystemError
 from reshard._link import Link
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
 from reshard._meeting.handshake import key_for
 from reshard._options import Options
 from reshard._ports import SinkPort
-from reshard._report import Report
+from reshard._report import Audit, Report
 from reshard._staged import StagedSink
 from reshard._torch.module import ModuleSink
 
@@ -57,7 +57,7 @@ class Receiver:
     @property
     def version(self) -> int | None:
         """What the weights are. None before the first update, and after one that failed part-way."""
-        return self._staged.swapped if self._staged else self._port.version
+        return (self._staged or self._port).version
 
     @property
     def staged_version(self) -> int | None:
@@ -87,6 +87,24 @@ class Receiver:
         if not self._staged:
             raise InputError("swap() needs a Receiver with staged=True")
         return self._staged.swap(version)
+
+    def audit(self) -> Audit:
+        """Reads the engine's memory again, padding included, with no word to another process.
+
+        Raises SystemError, which names the tensor, unless it is what the last update wrote. The engine then has no
+        version. Any other ranks of the replica in this process are read too.
+        """
+        if (version := self.version) is None:
+            raise InputError("there is nothing to audit: the engine has no version")
+        if not self._port.audit or self.staged_version is not None:
+            raise InputError(f"version {version} cannot be audited, as its connection has closed or staged another")
+        try:
+            return self._port.audit(version)
+        except SystemError:
+            holder = self._staged or self._port
+            holder.version = None
+            holder.damage.spoil_all()
+            raise
 
     def close(self) -> None:
         """Also ends a `receive` on another thread. The replica leaves, and the trainer goes on with any others."""

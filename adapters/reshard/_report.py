@@ -24,12 +24,25 @@ class Report:
     buckets_sent: int
     working_bytes: int
     """The connection's own memory: buckets, groups and copy tables."""
+    digest: str | None
+    """Of the tensors that were updated, in the engine's types. Replicas that differ in those have none in common."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """The tensors that an engine takes whole because it cannot take them as shards, each with the reason."""
 
     @property
     def seconds(self) -> float:
         return self.prepare + self.stream + self.commit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """What an audit has found to be as it was written."""
+
+    version: int
+    bytes: int
+    """Of the buffers that were read."""
+    skipped: tuple[str, ...]
+    """The buffers that the engine does not keep as they were delivered, or that the updates leave out."""
 
 
 def combine(reports: Sequence[Report]) -> Report:
@@ -47,5 +60,6 @@ def combine(reports: Sequence[Report]) -> Report:
         bytes_received=sum(report.bytes_received for report in reports),
         buckets_sent=sum(report.buckets_sent for report in reports),
         working_bytes=sum(report.working_bytes for report in reports),
+        digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
     )

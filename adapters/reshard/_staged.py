@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._group_views import GroupViews
@@ -29,8 +30,9 @@ class StagedSink(Sink):
         self._committed: int | None = None
         self.report: Report | None = None
         """Of the update that can be swapped in."""
-        self.swapped: int | None = None
+        self.version: int | None = None
         """The version that the inner sink holds."""
+        self.damage = Damage()
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         with self._lock:
@@ -43,6 +45,7 @@ class StagedSink(Sink):
                 self._shards = [buffer for buffer in self._buffers if buffer.delivery == "shards"]
                 self._memory = [host_memory(one.shape, one.dtype, is_covered(one, offer.only)) for one in self._shards]
                 self._offer = offer
+                self.damage.expect(self._buffers, offer)
             return self._buffers
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
@@ -71,6 +74,12 @@ class StagedSink(Sink):
         with self._lock:
             self._discard()
 
+    def has_weights(self) -> bool:
+        return self.damage.will_be_mended and self._sink.has_weights()
+
+    def weights(self) -> Sequence[torch.Tensor | None]:
+        return self._sink.weights()
+
     def confirm(self, report: Report) -> None:
         """The update has succeeded on every rank. Until then, `commit` may still be followed by `abort`."""
         with self._lock:
@@ -83,6 +92,8 @@ class StagedSink(Sink):
                 raise InputError("no version is staged: receive() must return before each swap()")
             if version not in (None, report.version):
                 raise InputError(f"version {version} is not staged; version {report.version} is")
+            if self.damage.is_partial and not self.has_weights():
+                raise InputError(f"the engine has lost its weights, and version {report.version} has only some of them")
             start = time.perf_counter()
             tensors = self._sink.begin(report.version)
             aftermath: Aftermath = "untouched"
@@ -90,13 +101,15 @@ class StagedSink(Sink):
                 check_tensors(tensors, self._shards)
                 # A loader may change the groups that it is given, so there is no second try from here on.
                 self._discard()
-                aftermath, self.swapped = "incomplete", None
+                aftermath, self.version = "incomplete", None
+                self.damage.spoil()
                 self._write(tensors)
                 self._sink.commit(report.version)
             except BaseException:
                 self._sink.abort(aftermath)
                 raise
-            self.swapped = report.version
+            self.version = report.version
+            self.damage.mend()
             return replace(report, pause=time.perf_counter() - start)
 
     def _config(self) -> str | None:

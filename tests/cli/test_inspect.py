@@ -24,6 +24,43 @@ class InspectTest(ProgramTest):
                 formats.add(report["format"])
         self.assertEqual(len(formats), len(cases))
 
+    def digest_of(self, model, *options):
+        return self.json_of("inspect", model, "--digest", *options)["digest"]
+
+    def test_every_checkpoint_of_the_same_weights_has_one_digest(self):
+        digests = set()
+        for family in "mixtral", "qwen2", "qwen3_moe":
+            digest = self.digest_of(MODELS / family)
+            digests.add(digest)
+            checkpoints = sorted(CHECKPOINTS.glob(f"{family}--*"))
+            self.assertTrue(checkpoints)
+            for checkpoint in checkpoints:
+                with self.subTest(checkpoint.name):
+                    self.assertEqual(self.digest_of(checkpoint, "--compare-replicas"), digest)
+        self.assertEqual(len(digests), 3)
+
+    def test_a_digest_is_that_of_version_1_for_good(self):
+        self.assertEqual(self.digest_of(MODELS / "llama"), "1:39c2197ac63ac706")
+
+    def test_widening_and_a_live_update_keep_the_digest(self):
+        digest = self.digest_of(MODELS / "llama")
+        self.convert(MODELS / "llama", "--dtype", "fp32", to="vllm:tp=4")
+        self.assertEqual(self.digest_of(self.out), digest)
+        live = ("sync", MODELS / "llama", "--from", "fsdp1:shard=3", "--to", "vllm:tp=2")
+        self.assertEqual(self.json_of(*live)["digest"], digest)
+        self.assertIsNone(self.json_of(*live, "--no-digest")["digest"])
+
+    def test_replicas_that_differ_are_found_on_request(self):
+        self.convert(MODELS / "llama", to="vllm:tp=2")
+        shard = self.out / "model-rank-1-part-0.safetensors"
+        norm, stored = read_tensors(MODELS / "llama")["model.norm.weight"][2], shard.read_bytes()
+        self.assertEqual(stored.count(norm), 1)
+        shard.write_bytes(stored.replace(norm, bytes([norm[0] ^ 1]) + norm[1:]))
+        self.assertTrue(self.json_of("inspect", self.out)["complete"])
+        report = self.json_of("inspect", self.out, "--digest", "--compare-replicas", status=BAD_INPUT)
+        self.assertRegex(report["problem"], "replicas of model.norm.weight differ.* rank 0 and .* rank 1")
+        self.assertIsNone(report["digest"])
+
     def test_it_shows_how_engine_shards_are_cut(self):
         self.convert(MODELS / "llama", to="vllm:tp=4")
         report = self.json_of("inspect", self.out)

@@ -74,6 +74,9 @@ class ModuleSink(Sink):
         return [rename(hub.translate(buffer), offered) for buffer in buffers]
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
+        return self.weights()
+
+    def weights(self) -> Sequence[torch.Tensor]:
         self._inventory = self._inventory.current()
         return self._inventory.tensors()
 

@@ -1,8 +1,6 @@
 """Every family and kind of parallelism, at every level, against what SGLang's own loader makes of the checkpoint."""
 
-import os
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,10 +11,9 @@ from sglang.srt.runtime_context import get_parallel
 import cpu_sglang
 from checkpoints import Trainer, assert_ranks_equal, assert_serves, read, versions
 from cpu_sglang import ADMIN_KEY, API_KEY
-from jobs import Job, assert_same_bits, run
+from jobs import PROGRAM, Job, assert_same_bits, run
 from reshard.sglang import LOADER, Server, Updater, update_weights
 
-PROGRAM = os.environ.get("RESHARD") or Path(__file__).parents[3] / "build" / "release" / "reshard"
 TP2 = dict(tp_size=2)
 # The model, changes to its config, SGLang's arguments, and the spec that means the same.
 CASES = [

@@ -3,17 +3,13 @@
 import vllm_ranks  # noqa: F401
 
 # isort: split
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from checkpoints import FAMILIES, MODELS, variant
-from jobs import assert_same_bits, run
+from jobs import PROGRAM, assert_same_bits, run
 from vllm_ranks import configure, fresh_load, tensors_of, workers
-
-PROGRAM = os.environ.get("RESHARD") or Path(__file__).parents[3] / "build" / "release" / "reshard"
 
 
 def assert_loads(original, tmp_path, tp=1, pp=1, dp=1, ep=False):
