@@ -4,19 +4,33 @@
 
 #include "interface/json.h"
 #include "interface/layout_join.h"
+#include "interface/layout_tables.h"
 
 namespace reshard {
 namespace {
+
+std::uint64_t read_digest(const Json& value) {
+  if (!value.is_number_unsigned()) fail("an outline's digest is no number of 64 bits");
+  return value.get<std::uint64_t>();
+}
+
+int read_rank(const Json& value) {
+  const std::int64_t rank = as_integer(value);
+  if (rank < 0 || rank >= kMaxRanks) fail("there can be no rank {}", rank);
+  return static_cast<int>(rank);
+}
 
 /// The ranks of this process that are the first anywhere with their outlines.
 std::set<int> first_of_their_kind(Agreement& agreement, const std::map<int, std::uint64_t>& digests) {
   std::set<std::uint64_t> seen;
   std::set<int> firsts;
   for (const std::string& text : agreement.gather("comparing layouts", Json(digests).dump())) {
-    for (const auto& [rank, digest] :
-         reading_json([&] { return parse_json(text).get<std::map<int, std::uint64_t>>(); })) {
-      if (seen.insert(digest).second && digests.contains(rank)) firsts.insert(rank);
-    }
+    reading_json([&] {
+      for (const Json& pair : parse_json(text)) {
+        const int rank = read_rank(pair.at(0));
+        if (seen.insert(read_digest(pair.at(1))).second && digests.contains(rank)) firsts.insert(rank);
+      }
+    });
   }
   return firsts;
 }
@@ -27,8 +41,9 @@ Layout join(const std::vector<std::string>& contributions) {
   for (const std::string& text : contributions) {
     for (const Json& entry : parse_json(text)) {
       const Layout layout = Layout::from_json(entry.at("layout").get_ref<const std::string&>());
-      const Layout& outline = outlines.try_emplace(entry.at("outline").get<std::uint64_t>(), layout).first->second;
-      ranks.try_emplace(entry.at("rank").get<int>(), OwnLayout{outline, layout});
+      const Layout& outline = outlines.try_emplace(read_digest(entry.at("outline")), layout).first->second;
+      const int rank = read_rank(entry.at("rank"));
+      if (!ranks.try_emplace(rank, OwnLayout{outline, layout}).second) fail("rank {} is there twice", rank);
     }
   }
   std::vector<OwnLayout> in_order;

@@ -26,39 +26,105 @@ void sort_and_check(std::string_view side, std::vector<Endpoint*>& endpoints) {
   }
 }
 
+/// What a process says of its ranks of one side.
+struct SideCard {
+  std::vector<std::int64_t> ranks;
+  std::int64_t count = 0;  ///< Of the whole side's ranks.
+  std::string layout;
+
+  bool operator==(const SideCard&) const = default;
+};
+
+struct ProcessCard {
+  SideCard source;
+  SideCard target;
+  std::string machine;
+  std::string host;
+  std::vector<int> cores;
+  std::int64_t epoch = 0;
+};
+
+std::string summary_of(const Layout& layout) {
+  const LayoutTables& tables = tables_of(layout);
+  return fmt::format("{} ranks, {} tensors, {} buffers, digest {:016x}", tables.ranks, tables.tensors.size(),
+                     tables.buffers.size(), tables.digest);
+}
+
 template <class Endpoint>
 Json describe(const std::vector<Endpoint*>& endpoints) {
   Json side{{"ranks", Json::array()}};
   for (const Endpoint* endpoint : endpoints) side["ranks"].push_back(endpoint->rank());
   if (endpoints.empty()) return side;
-  const LayoutTables& tables = tables_of(endpoints.front()->layout());
-  side["count"] = tables.ranks;
-  side["layout"] = fmt::format("{} ranks, {} tensors, {} buffers, digest {:016x}", tables.ranks, tables.tensors.size(),
-                               tables.buffers.size(), tables.digest);
+  side["count"] = endpoints.front()->layout().ranks();
+  side["layout"] = summary_of(endpoints.front()->layout());
   return side;
 }
 
-/// The process of each of a side's ranks.
-std::vector<int> locate(const char* side, const std::vector<Json>& cards) {
-  const auto first = std::ranges::find_if(cards, [&](const Json& card) { return !card.at(side).at("ranks").empty(); });
-  if (first == cards.end()) fail("no process has a {} rank", side);
-  const Json& layout = first->at(side).at("layout");
-  std::vector<int> process_of(first->at(side).at("count").get<int>(), Hosting::kAbsent);
-  for (int process = 0; process < std::ssize(cards); ++process) {
-    const Json& own = cards[process].at(side);
-    if (own.value("layout", layout) != layout) {
-      fail("processes disagree on the {} layout: process {} has {}, but process {} has {}", side, first - cards.begin(),
-           layout.dump(), process, own.at("layout").dump());
+SideCard read_side(const Json& json) {
+  std::vector<std::int64_t> ranks = as_integers(json.at("ranks"));
+  if (ranks.empty()) return {};
+  const std::int64_t count = as_integer(json.at("count"));
+  if (count > kMaxRanks) fail("a side cannot have {} ranks", count);
+  for (const std::int64_t rank : ranks) {
+    if (rank < 0 || rank >= count) fail("there is no rank {} among {}", rank, count);
+  }
+  return {std::move(ranks), count, json.at("layout").get<std::string>()};
+}
+
+ProcessCard read_card(const Json& json) {
+  std::vector<int> cores;
+  for (const std::int64_t core : as_integers(json.at("cores"))) {
+    if (!std::in_range<int>(core) || (!cores.empty() && core <= cores.back())) fail("core {} is out of order", core);
+    cores.push_back(static_cast<int>(core));
+  }
+  return {read_side(json.at("source")),
+          read_side(json.at("target")),
+          json.at("machine").get<std::string>(),
+          json.at("host").get<std::string>(),
+          std::move(cores),
+          as_integer(json.at("epoch"))};
+}
+
+std::vector<ProcessCard> swap_cards(Agreement& agreement, const std::string& own) {
+  const ControlPlane& control = agreement.control();
+  const std::vector<std::string> texts = agreement.gather("sharing the ranks", own);
+  std::vector<ProcessCard> cards;
+  for (const std::string& text : texts) {
+    try {
+      cards.push_back(reading_json([&] { return read_card(parse_json(text)); }));
+    } catch (const InputError& error) {
+      fail<PeerError>("the card of {} is malformed: {}", control.name_of(static_cast<int>(cards.size())), error.what());
     }
-    for (const int rank : own.at("ranks").get<std::vector<int>>()) {
-      if (process_of.at(rank) != Hosting::kAbsent) {
-        fail("{} rank {} is there twice, on processes {} and {}", side, rank, process_of[rank], process);
+  }
+  const ProcessCard sent = read_card(parse_json(own));
+  if (const ProcessCard& back = cards[control.process()];
+      back.source != sent.source || back.target != sent.target || back.cores != sent.cores) {
+    fail<PeerError>("{} has changed this process's card", control.name_of(0));
+  }
+  return cards;
+}
+
+/// The process of each of a side's ranks.
+std::vector<int> locate(std::string_view name, SideCard ProcessCard::*side, const std::vector<ProcessCard>& cards) {
+  const auto first = std::ranges::find_if(cards, [&](const ProcessCard& card) { return !(card.*side).ranks.empty(); });
+  if (first == cards.end()) fail("no process has a {} rank", name);
+  const SideCard& model = (*first).*side;
+  std::vector<int> process_of(model.count, Hosting::kAbsent);
+  for (int process = 0; process < std::ssize(cards); ++process) {
+    const SideCard& own = cards[process].*side;
+    if (!own.ranks.empty() && (own.layout != model.layout || own.count != model.count)) {
+      fail(R"(processes disagree on the {} layout: process {} has "{}", but process {} has "{}")", name,
+           first - cards.begin(), model.layout, process, own.layout);
+    }
+    for (const std::int64_t rank : own.ranks) {
+      if (process_of[rank] != Hosting::kAbsent) {
+        fail("{} rank {} is there twice, on processes {} and {}", name, rank, process_of[rank], process);
       }
       process_of[rank] = process;
     }
   }
   if (const auto gap = std::ranges::find(process_of, Hosting::kAbsent); gap != process_of.end()) {
-    fail("no process has {} rank {} of {}", side, gap - process_of.begin(), process_of.size());
+    fail("no process has {} rank {} of {}", name, gap - process_of.begin(), process_of.size());
   }
   return process_of;
 }
@@ -75,12 +141,18 @@ Layout share_layout(Agreement& agreement, const std::vector<Endpoint*>& endpoint
     if (agreement.control().process() == owner) text = endpoints.front()->layout().to_json();
   });
   text = std::move(agreement.gather("sharing a layout", text)[owner]);
-  return endpoints.empty() ? Layout::from_json(text) : endpoints.front()->layout();
+  if (!endpoints.empty()) return endpoints.front()->layout();
+  Layout layout = Layout::from_json(text);
+  if (layout.ranks() != std::ssize(process_of_rank)) {
+    fail<PeerError>("{} sent a layout of {} ranks, and not {}", agreement.control().name_of(owner), layout.ranks(),
+                    std::ssize(process_of_rank));
+  }
+  return layout;
 }
 
-std::uint64_t random_epoch() {
+std::int64_t random_epoch() {
   std::random_device device;
-  return std::uint64_t{device()} << 32 | device();
+  return std::uniform_int_distribution<std::int64_t>()(device);
 }
 
 }  // namespace
@@ -98,22 +170,21 @@ Roster meet(Agreement& agreement, Endpoints& endpoints) {
                {"epoch", random_epoch()}}
               .dump();
   });
-  std::vector<Json> cards;
-  for (const std::string& card : agreement.gather("sharing the ranks", own)) cards.push_back(parse_json(card));
+  const std::vector<ProcessCard> cards = swap_cards(agreement, own);
 
   // From here on every process works from the same cards, and so finds the same faults.
-  Hosting hosting{locate("source", cards), locate("target", cards), {}};
-  const Json& mine = cards[agreement.control().process()];
+  Hosting hosting{locate("source", &ProcessCard::source, cards), locate("target", &ProcessCard::target, cards), {}};
+  const ProcessCard& mine = cards[agreement.control().process()];
   std::map<std::string, int> hosts;
   std::vector<std::vector<int>> neighbours_cores;
-  for (const Json& card : cards) {
-    hosting.host.push_back(hosts.try_emplace(card.at("host").get<std::string>(), hosts.size()).first->second);
-    if (card.at("machine") == mine.at("machine")) neighbours_cores.push_back(card.at("cores").get<std::vector<int>>());
+  for (const ProcessCard& card : cards) {
+    hosting.host.push_back(hosts.try_emplace(card.host, hosts.size()).first->second);
+    if (card.machine == mine.machine) neighbours_cores.push_back(card.cores);
   }
   Layout source = share_layout(agreement, endpoints.sources, hosting.source_process);
   Layout target = share_layout(agreement, endpoints.sinks, hosting.target_process);
-  return {std::move(source), std::move(target), std::move(hosting), cards.front().at("epoch").get<std::uint64_t>(),
-          fair_share(mine.at("cores").get<std::vector<int>>(), neighbours_cores)};
+  return {std::move(source), std::move(target), std::move(hosting), static_cast<std::uint64_t>(cards.front().epoch),
+          fair_share(mine.cores, neighbours_cores)};
 }
 
 }  // namespace reshard

@@ -31,12 +31,16 @@ std::string_view take_field(std::string_view& fields) {
   std::size_t length = 0;
   const auto [colon, error] = std::from_chars(fields.data(), fields.data() + fields.size(), length);
   const std::size_t start = colon - fields.data() + 1;
-  if (error != std::errc() || start > fields.size() || length > fields.size() - start) {
+  if (error != std::errc() || start > fields.size() || *colon != ':' || length > fields.size() - start) {
     fail<PeerError>("a control message is malformed");
   }
   const std::string_view field = fields.substr(start, length);
   fields.remove_prefix(start + length);
   return field;
+}
+
+bool has_kind(std::string_view message) {
+  return !message.empty() && message.front() >= kFine && message.front() <= kPeerError;
 }
 
 std::string_view body_of(const std::string& message) { return std::string_view(message).substr(1); }
@@ -115,13 +119,7 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
       static_cast<void>(control_.send(peer, verdict_, handover));
     }
   } else {
-    deadline += 2 * grace_;
-    if (!control_.send(0, report, deadline) ||
-        !wait_until(deadline, [&] { return control_.try_receive(0, verdict_, deadline); }) || verdict_.empty()) {
-      verdict_ = silence(std::array{0}, terms);
-      // This withdraws the report. If process 0 is only late, it must not go on as though all were well.
-      static_cast<void>(control_.send(0, verdict_, Clock::now() + grace_));
-    }
+    await_verdict(terms, deadline + 2 * grace_);
   }
 
   if (verdict_.front() == kFine) return;
@@ -131,23 +129,62 @@ void Agreement::exchange(std::string_view terms, const std::exception_ptr& failu
   fail<PeerError>("{}", body_of(verdict_));
 }
 
+void Agreement::await_verdict(std::string_view terms, Deadline deadline) {
+  const auto hear = [&](Deadline until) {
+    return wait_until(until, [&] { return control_.try_receive(0, verdict_, until); });
+  };
+  if (control_.send(0, reports_.front(), deadline) && hear(deadline)) {
+    if (!has_kind(verdict_)) verdict_ = breach(0);
+    return;
+  }
+  // This withdraws the report. If process 0 is only late, it must not go on as though all were well. If it is itself
+  // waiting for another, it now says which.
+  const std::string withdrawal = silence(std::array{0}, terms);
+  const Deadline last_chance = Clock::now() + grace_;
+  if (!control_.send(0, withdrawal, last_chance) || !hear(last_chance) || !verdict_.starts_with(kPeerError)) {
+    verdict_ = withdrawal;
+  }
+}
+
+bool Agreement::hear_from(int peer, Deadline deadline) {
+  std::string& report = reports_[peer];
+  if (!control_.try_receive(peer, report, deadline)) return false;
+  if (!has_kind(report)) report = breach(peer);
+  return true;
+}
+
+bool Agreement::hear_from_all(Deadline deadline) {
+  bool is_withdrawn = false;
+  for (int peer = 1; peer < control_.processes(); ++peer) {
+    if (reports_[peer].empty() && !hear_from(peer, deadline)) continue;
+    // A peer speaks again before the verdict only to say that it has given up, and that replaces its report.
+    is_withdrawn |= hear_from(peer, deadline);
+  }
+  return is_withdrawn;
+}
+
 void Agreement::collect(std::string_view terms, Fold fold, Deadline deadline) {
+  for (std::string& report : std::span(reports_).subspan(1)) report.clear();
+  Deadline next_round = Clock::now() + grace_ / 4;
+  int awaited = 1;
+  static_cast<void>(wait_until(deadline, [&] {
+    while (awaited < control_.processes() && (!reports_[awaited].empty() || hear_from(awaited, deadline))) ++awaited;
+    if (awaited == control_.processes()) return true;
+    if (Clock::now() < next_round) return false;
+    next_round = Clock::now() + grace_ / 4;
+    return hear_from_all(deadline);
+  }));
+  static_cast<void>(hear_from_all(deadline));
+
   std::vector<int> silent;
   for (int peer = 1; peer < control_.processes(); ++peer) {
-    std::string& report = reports_[peer];
-    if (!wait_until(deadline, [&] { return control_.try_receive(peer, report, deadline); }) || report.empty()) {
-      silent.push_back(peer);
-    }
+    if (reports_[peer].empty()) silent.push_back(peer);
   }
   if (!silent.empty()) {
     verdict_ = silence(silent, terms);
-    return;
+  } else if (const std::exception_ptr failure = failure_of([&] { judge(terms, fold); })) {
+    verdict_ = encode(failure);
   }
-  // A peer speaks again before the verdict only to say that it has given up, and that replaces its report.
-  for (int peer = 1; peer < control_.processes(); ++peer) {
-    static_cast<void>(control_.try_receive(peer, reports_[peer], deadline));
-  }
-  judge(terms, fold);
 }
 
 void Agreement::judge(std::string_view terms, Fold fold) {
@@ -175,6 +212,10 @@ std::string Agreement::silence(std::span<const int> who, std::string_view terms)
   for (const int process : who) names.push_back(control_.name_of(process));
   return fmt::format("{}no answer from {} within {} s, while {}", char{kPeerError}, fmt::join(names, ", "),
                      timeout_.count(), first_line(terms));
+}
+
+std::string Agreement::breach(int process) const {
+  return fmt::format("{}{} sent a malformed control message", char{kPeerError}, control_.name_of(process));
 }
 
 std::string Agreement::disagreement(std::string_view ours, std::string_view theirs, int process) const {

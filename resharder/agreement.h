@@ -46,7 +46,8 @@ class Agreement {
   [[nodiscard]] std::vector<Record> gather_records(std::string_view terms, std::span<const Record> records) {
     std::vector<Record> all;
     for (const std::string& bytes : gather(terms, bytes_of(records))) {
-      for (std::size_t at = 0; at + sizeof(Record) <= bytes.size(); at += sizeof(Record)) {
+      require_size(bytes.size(), bytes.size() / sizeof(Record) * sizeof(Record));
+      for (std::size_t at = 0; at < bytes.size(); at += sizeof(Record)) {
         std::memcpy(&all.emplace_back(), bytes.data() + at, sizeof(Record));
       }
     }
@@ -96,9 +97,15 @@ class Agreement {
   /// Leaves the folded contributions in `verdict_`, after its first byte.
   void exchange(std::string_view terms, const std::exception_ptr& failure, std::string_view contribution, Fold fold,
                 Deadline deadline);
+  void await_verdict(std::string_view terms, Deadline deadline);
+  /// Puts the peer's next message, if it has come, in place of its report.
+  [[nodiscard]] bool hear_from(int peer, Deadline deadline);
+  /// Takes in all that has come. Returns whether a peer has given up.
+  [[nodiscard]] bool hear_from_all(Deadline deadline);
   void collect(std::string_view terms, Fold fold, Deadline deadline);
   void judge(std::string_view terms, Fold fold);
   [[nodiscard]] std::string silence(std::span<const int> who, std::string_view terms) const;
+  [[nodiscard]] std::string breach(int process) const;
   [[nodiscard]] std::string disagreement(std::string_view ours, std::string_view theirs, int process) const;
 
   ControlPlane& control_;

@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "interface/fail.h"
@@ -32,11 +33,21 @@ ShmTransport::ShmTransport(int process, int processes, std::size_t ring_bytes)
       post_(std::in_place) {
   // Memory that is only promised, or that can shrink, turns into SIGBUS when it is touched.
   const std::size_t bytes = mailboxes_bytes() + ring_bytes;
-  if (!descriptor_ || ::fallocate(descriptor_.get(), 0, 0, static_cast<off_t>(bytes)) != 0 ||
+  // Beyond this limit the system would send SIGXFSZ.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
+    fail<SystemError>("cannot allocate {} bytes of shared memory: the limit on a file's size is {}", bytes,
+                      limit.rlim_cur);
+  }
+  if (!descriptor_ || ::fchmod(descriptor_.get(), S_IRUSR | S_IWUSR) != 0 ||
+      ::fallocate(descriptor_.get(), 0, 0, static_cast<off_t>(bytes)) != 0 ||
       ::fcntl(descriptor_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
     fail_with_errno("cannot allocate {} bytes of shared memory", bytes);
   }
   segment_ = Mapping::of(descriptor_, bytes, Mapping::Access::write, "shared memory");
+  // From now on this mapping is the only way to write. Linux before 5.1 has no such seal.
+  if (::fcntl(descriptor_.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0 && errno != EINVAL) {
+    fail_with_errno("cannot seal shared memory");
+  }
 }
 
 std::size_t ShmTransport::mailboxes_bytes() const { return peers_.size() * sizeof(Mailbox); }
@@ -67,6 +78,10 @@ void ShmTransport::join(std::span<const int> peers, std::span<const std::string>
 }
 
 void ShmTransport::accept(const DescriptorPost::Letter& letter) {
+  const int seals = ::fcntl(letter.descriptor.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+    fail<PeerError>("process {} shared memory that could shrink while it is read", letter.sender);
+  }
   struct stat status {};
   if (::fstat(letter.descriptor.get(), &status) != 0 || status.st_size < static_cast<off_t>(mailboxes_bytes())) {
     fail<PeerError>("process {} shared {} bytes of memory, which is too little", letter.sender, status.st_size);

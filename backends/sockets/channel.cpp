@@ -10,6 +10,8 @@ namespace reshard::sockets {
 namespace {
 
 constexpr std::size_t kUsualInboxBytes = 4096;
+// Far above the longest message, a layout, and what MPI can carry too.
+constexpr std::size_t kMaxMessageBytes = std::size_t{1} << 31;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
@@ -40,7 +42,7 @@ void Channel::end_sending() { ::shutdown(socket_.get(), SHUT_WR); }
 
 void Channel::pump() {
   std::array<char, 1 << 16> chunk;  // Left unset, as this is polled.
-  while (!ended_) {
+  while (!ended_ && !is_garbled() && inbox_.size() < sizeof(Header) + kMaxMessageBytes) {
     const ssize_t count = ::recv(socket_.get(), chunk.data(), chunk.size(), MSG_DONTWAIT);
     if (count < 0 && would_block()) return;
     ended_ = count <= 0;
@@ -48,12 +50,22 @@ void Channel::pump() {
   }
 }
 
-std::optional<std::string_view> Channel::front(Kind kind) const {
+std::optional<Channel::Header> Channel::first_header() const {
   Header header;
   if (inbox_.size() < sizeof(header)) return std::nullopt;
   std::memcpy(&header, inbox_.data(), sizeof(header));
-  if (header.kind != kind || inbox_.size() - sizeof(header) < header.length) return std::nullopt;
-  return std::string_view(inbox_).substr(sizeof(header), header.length);
+  return header;
+}
+
+bool Channel::is_garbled() const {
+  const std::optional<Header> header = first_header();
+  return header && (header->kind > Kind::farewell || header->length > kMaxMessageBytes);
+}
+
+std::optional<std::string_view> Channel::front(Kind kind) const {
+  const std::optional<Header> header = first_header();
+  if (!header || header->kind != kind || inbox_.size() - sizeof(Header) < header->length) return std::nullopt;
+  return std::string_view(inbox_).substr(sizeof(Header), header->length);
 }
 
 bool Channel::try_take(std::string& message) {

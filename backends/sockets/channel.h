@@ -31,6 +31,8 @@ class Channel {
   [[nodiscard]] bool try_take(std::string& message);
   /// Once the stream has ended and all its messages are taken: its farewell, or "" if it broke off.
   [[nodiscard]] std::optional<std::string> ending() const;
+  /// Whether what comes next is no frame. Nothing after it can be read.
+  [[nodiscard]] bool is_garbled() const;
 
  private:
   struct Header {
@@ -38,6 +40,7 @@ class Channel {
     std::uint64_t length = 0;
   };
 
+  [[nodiscard]] std::optional<Header> first_header() const;
   /// The first text in the inbox, if it is complete and of this kind.
   [[nodiscard]] std::optional<std::string_view> front(Kind kind) const;
 

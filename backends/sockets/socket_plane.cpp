@@ -62,6 +62,7 @@ void SocketPlane::notice_interruption() {
 }
 
 void SocketPlane::notice_ending(int peer) {
+  if (channel(peer).is_garbled()) leave(fmt::format("{} sent a malformed frame", name_of(peer)));
   const std::optional<std::string> farewell = channel(peer).ending();
   if (!farewell || ending_) return;
   leave(farewell->empty() ? fmt::format("{} is gone: its connection broke off", name_of(peer)) : *farewell);

@@ -268,6 +268,29 @@ TEST_CASE("hang on failure: a frozen process is named by all others, and the gro
               "PeerError: the process group was lost to an earlier failure; make a new one", body);
 }
 
+TEST_CASE("hang on failure: a process that gives up before process 0 does is told whom that waits for") {
+  FOR_EACH_JOB(job);
+  if (job.processes < 3) return;
+  const int frozen = GENERATE(1, 2);
+  std::vector<std::string> outcomes;
+  const auto is_named = [&](const std::string& outcome) {
+    return outcome.starts_with(fmt::format("PeerError: no answer from process {} within", frozen));
+  };
+  // A busy machine may not answer within the shorter times.
+  for (const double seconds : {0.2, 2.0}) {
+    outcomes = run_each(job, [&](const Process& process) {
+      if (process.number == frozen) return process.freeze(), std::string();
+      Agreement agreement(control_of(process.group), Seconds(seconds));
+      agreement.settle("waiting", nullptr, after(Seconds(process.number == 0 ? 60 : seconds)));
+      return std::string("no failure");
+    });
+    outcomes.erase(outcomes.begin() + frozen);
+    if (std::ranges::all_of(outcomes, is_named)) break;
+  }
+  CAPTURE(outcomes);
+  CHECK(std::ranges::all_of(outcomes, is_named));
+}
+
 TEST_CASE("failure passed as success: a process that wakes after the others have given up fails too") {
   FOR_EACH_JOB(job);
   const int late = GENERATE(0, 1);
