@@ -17,6 +17,10 @@ _KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
 _calls = itertools.count()
 
 
+class RankGoneError(PeerError):
+    """The trainer's ranks can no longer agree on anything, so each must fend for itself."""
+
+
 class Failure(NamedTuple):
     """An exception as plain data, to be raised again in another process. `Failure(*pair)` takes it back from JSON."""
 
@@ -92,7 +96,7 @@ def _gather(text: str, timeout: float) -> str:
             store.delete_key(f"{key}/{name}")
         return joined
     except dist.DistError as error:
-        raise PeerError(f"the trainer's store is gone: {error}") from error
+        raise RankGoneError(f"the trainer's store is gone: {error}") from error
 
 
 def _wait(store: Any, prefix: str, ranks: Sequence[int], timeout: float) -> None:
@@ -100,6 +104,8 @@ def _wait(store: Any, prefix: str, ranks: Sequence[int], timeout: float) -> None
     deadline, pause = time.monotonic() + timeout, 0.0001
     while not store.check([f"{prefix}/{rank}" for rank in ranks]):
         if time.monotonic() > deadline and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
-            raise PeerError(f"trainer rank {late[0]} is gone, or did not take part in the update within {timeout:g} s")
+            raise RankGoneError(
+                f"trainer rank {late[0]} is gone, or did not take part in the update within {timeout:g} s"
+            )
         time.sleep(pause)
         pause = min(2 * pause, 0.005)

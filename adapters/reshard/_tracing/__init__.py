@@ -1,10 +1,12 @@
 """Updates an inference engine's model in place, having learnt its layout from its own `load_weights`.
 
 _trace runs the loader on stand-ins under a _recorder, _plan turns what it saw into buffers, and _update applies them.
+A _station joins the resulting sink to a trainer.
 """
 
 from reshard._tracing._engine import Engine
-from reshard._tracing._report import EngineReport
+from reshard._tracing._holding import Holding
 from reshard._tracing._sink import EngineSink
+from reshard._tracing._station import Settings, Station
 
-__all__ = ["Engine", "EngineReport", "EngineSink"]
+__all__ = ["Engine", "EngineSink", "Holding", "Settings", "Station"]

@@ -38,6 +38,10 @@ class Engine:
         """Whether all that the loader leaves unwritten in this parameter of `as_loaded` should be zero."""
         return False
 
+    def is_loaded(self) -> bool:
+        """Whether the engine started with real weights."""
+        return True
+
     def device(self) -> torch.device:
         """Where a layer is put together before `repack`."""
         return next(self.model.parameters()).device

@@ -6,6 +6,8 @@ from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._tracing._engine import Engine
+from reshard._tracing._fates import Fates
+from reshard._tracing._holding import Holding
 from reshard._tracing._plan import Plan, make_plan
 from reshard._tracing._trace import trace
 from reshard._tracing._update import Update
@@ -27,7 +29,8 @@ class EngineSink(Sink):
         self._before: Snapshots | None = None
         self._memory: list[torch.Tensor] = []
         self._update: Update | None = None
-        self.intact = True  # False while the weights are of no version.
+        self._holding = Holding.of(engine.model, engine.is_loaded())
+        self._fates = Fates()
 
     @property
     def fallbacks(self) -> Mapping[str, str]:
@@ -40,14 +43,14 @@ class EngineSink(Sink):
         layers = layers_of(self._engine)
         traced = trace(self._engine, layers, offer)
         self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
-        self._before = None
+        self._before, self._fates = None, Fates()
         return self._plan.buffers
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         if self._before is None or not self._before.model.is_current():
             self._memory = self._find_memory()
             self._before = Snapshots(self._engine.model, self._plan.layers)
-        self._update = Update(self._engine, self._plan, self._before, self._check)
+        self._update = Update(self._engine, self._plan, self._before, self._fates, self._check)
         return self._memory
 
     # Inference mode, as an engine may have made its tensors in it.
@@ -60,13 +63,22 @@ class EngineSink(Sink):
     def commit(self, version: int) -> None:
         assert self._update is not None
         self._update.commit()
-        self._update, self.intact = None, True
+        self._update = None
+        self._holding.note_update(self._engine.model)
 
     def abort(self, aftermath: Aftermath) -> None:
         if self._update is not None:
             self._update.abandon()
         self._update = None
-        self.intact &= aftermath == "untouched"
+        self._holding.is_torn |= aftermath == "incomplete"
+
+    def has_weights(self) -> bool:
+        return self._holding.has_weights(self._engine.model)
+
+    def weights(self) -> Sequence[torch.Tensor | None]:
+        pairs = zip(self._plan.direct, self._find_memory(), strict=True)
+        kept = {weight.name: memory for weight, memory in pairs if self._fates.is_kept(weight)}
+        return [kept.get(buffer.name) for buffer in self._plan.buffers]
 
     def _find_memory(self) -> list[torch.Tensor]:
         for layer in self._plan.layers:

@@ -10,6 +10,7 @@ import torch
 from reshard._endpoints import Group
 from reshard._errors import InputError
 from reshard._tracing._engine import Engine
+from reshard._tracing._fates import Fates
 from reshard._tracing._plan import Plan, Whole, index_of
 from reshard._tracing._weights import Layer, Snapshots, Weight
 
@@ -19,9 +20,9 @@ class Update:
     their form. If not they get memory of their own, and the layer is repacked and closed as soon as it is complete.
     """
 
-    def __init__(self, engine: Engine, plan: Plan, before: Snapshots, check: bool) -> None:
+    def __init__(self, engine: Engine, plan: Plan, before: Snapshots, fates: Fates, check: bool) -> None:
         self._engine, self._plan, self._check = engine, plan, check
-        self._before = before
+        self._before, self._fates = before, fates
         self._open: dict[Layer, dict[Weight, torch.Tensor]] = {}
         self._awaited: Counter[Layer] = Counter()
         self._digests: dict[Weight, bytes] = {}  # For the check: of what came shard to shard.
@@ -59,6 +60,7 @@ class Update:
                 self._close(layer)
         self._engine.finish()
         self._before.model.keep_addresses()
+        self._fates.note_end()
         wrong = [weight.name for weight, digest in self._digests.items() if self._loaded_digests.get(weight) != digest]
         if wrong:
             more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
@@ -74,6 +76,7 @@ class Update:
     def _start(self) -> None:
         """The first group comes after all that is written in place."""
         self._started = True
+        self._fates.note_delivery(self._plan.direct)
         for weight, values in self._plan.kept.items():
             _memory_of(weight).copy_(values)
         self._awaited.update(layer for whole in self._plan.wholes.values() for layer in whole.layers)

@@ -28,6 +28,9 @@ class Client(Protocol):
 
     def _shares_memory(self) -> bool: ...
 
+    def _check_thread(self) -> None:
+        """Raises if this thread must not wait for a call."""
+
 
 def _encode(payload: bytes) -> str:
     return base64.b64encode(payload).decode()
@@ -68,6 +71,9 @@ class Server:
 
     def _shares_memory(self) -> bool:
         return shares_memory(self._host, self._port)
+
+    def _check_thread(self) -> None:
+        pass
 
     def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
         status, text = self._exchange(
@@ -130,9 +136,14 @@ class InProcess:
     def _shares_memory(self) -> bool:
         return True
 
+    def _check_thread(self) -> None:
+        if asyncio._get_running_loop() is not None:
+            raise InputError("an update of an sglang.Engine would block this event loop: call it by asyncio.to_thread")
+
     def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
         from sglang.srt.managers import io_struct
 
+        self._check_thread()
         manager = self._engine.tokenizer_manager
         if route == "server_info":
             return dict(self._run(route, manager.get_internal_state(), timeout)[0])
@@ -150,9 +161,6 @@ class InProcess:
 
     def _run(self, route: str, work: Coroutine[Any, Any, Any], timeout: float) -> Any:
         loop = self._engine.loop
-        if asyncio._get_running_loop() is not None:
-            work.close()
-            raise InputError("an update of an sglang.Engine would block this event loop: call it by asyncio.to_thread")
         try:
             if loop.is_running():
                 return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, timeout), loop).result()

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import asdict
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from reshard._options import Options
+from reshard._errors import InputError
 from reshard._patience import in_background
-from reshard._receiver import Receiver
+from reshard._tracing import Station
 from reshard._trainer_ranks import Failure
 from reshard.sglang._messages import Outcome, Request
 from reshard.sglang._model import ModelSink
@@ -21,37 +23,49 @@ class _Rank:
     """What lasts from one update to the next. A rank is a process with one model, so there is one of these."""
 
     def __init__(self) -> None:
-        self._connection: tuple[Request, ModelSink, Receiver] | None = None
+        self._sink: ModelSink | None = None
+        self._station: Station | None = None
         self._started: dict[str, Future[None]] = {}
 
     def serve(self, model: torch.nn.Module, request: Request, wait: bool) -> None:
         if not wait:
-            self._started = {request.update: in_background(lambda: self._receive(model, request), daemon=True)}
-        elif request.update in self._started:
-            self._started.pop(request.update).result()
+            self._started = {request.key: in_background(lambda: self._answer(model, request), daemon=True)}
+        elif request.key in self._started:
+            self._started.pop(request.key).result()
         else:
-            self._receive(model, request)
+            self._answer(model, request)
 
-    def _receive(self, model: torch.nn.Module, request: Request) -> None:
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        if self._connection is None or self._connection[0] != request or self._connection[1].model is not model:
-            if self._connection is not None:
-                self._connection[2].close()
-            sink = ModelSink(model, check=request.check, bracketed=request.bracketed)
-            options = Options(timeout=request.timeout, threads=request.threads)
-            receiver = Receiver(
-                sink, request.address, rank=rank, world_size=ranks, replica=request.replica, options=options
-            )
-            self._connection = (request, sink, receiver)
-        _, sink, receiver = self._connection
-        failure = None
+    def _answer(self, model: torch.nn.Module, request: Request) -> None:
+        settings, station, sink = request.settings, self._station, self._sink
+        connects = request.step in ("receive", "listen") and (station is None or station.settings != settings)
+        if sink is None or sink.model is not model or connects:
+            if station is not None:
+                station.close()
+            self._station = None
+            self._sink = sink = ModelSink(model, check=settings.check, bracketed=request.bracketed)
+        failure = audit = None
         try:
             with sink.updating():
-                receiver.receive()
+                audit = self._take_step(sink, request)
         except Exception as error:
-            _log.error("The update failed: %s", error)
+            _log.error("The step %s failed: %s", request.step, error)
             failure = Failure.of(error)
-        Outcome(bool(failure) and sink.untouched, failure).post(request, rank)
+        Outcome(sink.untouched, failure, audit).post(request, dist.get_rank())
+
+    def _take_step(self, sink: ModelSink, request: Request) -> dict[str, Any] | None:
+        if self._station is None:
+            if request.step not in ("receive", "listen"):
+                raise InputError("this rank of SGLang is not connected; was it started anew?")
+            self._station = Station(sink, request.settings, dist.get_rank(), dist.get_world_size())
+        if request.step == "audit":
+            return asdict(self._station.audit())
+        if request.step == "swap":
+            self._station.swap(request.version)
+        elif request.step == "listen":
+            self._station.listen()
+        else:
+            self._station.receive()
+        return None
 
 
 _rank = _Rank()

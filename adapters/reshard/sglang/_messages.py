@@ -4,54 +4,52 @@ SGLang drops what a loader returns and dies of what it raises, so answers go to 
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from reshard._errors import PeerError
 from reshard._meeting import drop_box
+from reshard._tracing import Settings
 from reshard._trainer_ranks import Failure
+
+Step = Literal["receive", "listen", "swap", "audit"]
 
 
 @dataclass(frozen=True)
 class Request:
-    address: str
-    connection: str  # Tells apart Senders that have had the same address.
-    replica: int
-    check: bool
-    timeout: float
-    threads: int | None
+    step: Step
+    settings: Settings
+    version: int  # To swap in.
     bracketed: bool  # Whether SGLang will post-process the weights afterwards, in end_weight_update.
-    update: str = field(compare=False)  # Unique. Requests that are otherwise equal share a connection.
+    key: str  # Unique.
 
     def encode(self, wait: bool) -> str:
-        """Without `wait` the ranks only start to receive, and the same request must follow with it."""
+        """Without `wait` the ranks only start on it, and the same request must follow with it."""
         return json.dumps([wait, asdict(self)])
 
     @staticmethod
     def decode(text: str) -> tuple["Request", bool]:
         wait, fields = json.loads(text)
-        return Request(**fields), bool(wait)
+        return Request(**fields | {"settings": Settings(**fields["settings"])}), bool(wait)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one update on one rank."""
+    """Of one request on one rank."""
 
     untouched: bool
     failure: Failure | None
+    audit: dict[str, Any] | None
 
     def post(self, request: Request, rank: int) -> None:
-        text = json.dumps([self.untouched, self.failure])
-        drop_box.post(request.address, None, f"{request.update}/{rank}", text, request.timeout)
+        settings, text = request.settings, json.dumps([self.untouched, self.failure, self.audit])
+        drop_box.post(settings.address, settings.token, f"{request.key}/{rank}", text, settings.timeout)
 
     @staticmethod
     def collect(request: Request, ranks: int) -> list["Outcome"]:
-        keys = [f"{request.update}/{rank}" for rank in range(ranks)]
+        settings, keys = request.settings, [f"{request.key}/{rank}" for rank in range(ranks)]
         try:
-            answers = [json.loads(text) for text in drop_box.collect(request.address, None, keys, request.timeout)]
+            answers = map(json.loads, drop_box.collect(settings.address, settings.token, keys, settings.timeout))
         except PeerError as error:
             raise PeerError(f"not all of SGLang's ranks answered, and its log should say why: {error}") from error
-        return [Outcome(untouched, failure and Failure(*failure)) for untouched, failure in answers]
-
-    def raise_error(self) -> None:
-        if self.failure:
-            raise self.failure.error()
+        return [Outcome(untouched, failure and Failure(*failure), audit) for untouched, failure, audit in answers]

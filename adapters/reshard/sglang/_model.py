@@ -158,6 +158,9 @@ class _SGLang(Engine):
     def is_padded(self, parameter: torch.Tensor) -> bool:
         return False  # SGLang's loaders write the zeros themselves.
 
+    def is_loaded(self) -> bool:
+        return bool(_server_args().load_format != "dummy")
+
     def config(self) -> str | None:
         folder = find_folder(_server_args().model_path)
         return (folder / "config.json").read_text() if folder else None

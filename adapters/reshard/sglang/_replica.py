@@ -1,32 +1,36 @@
 """One SGLang engine, as the one process that drives it sees it."""
 
 import contextlib
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from reshard import _driving
 from reshard._endpoints import Group
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
+from reshard._report import Audit
+from reshard._tracing import Settings
+from reshard._trainer_ranks import Failure
 from reshard.sglang._bucket import Bucket, text_payload
 from reshard.sglang._checkpoint import Checkpoint, find_folder
 from reshard.sglang._clients import NoSuchRoute, client_of
-from reshard.sglang._messages import Outcome, Request
+from reshard.sglang._messages import Outcome, Request, Step
 
 LOADER = "reshard.sglang.load_weights"
-INCOMPLETE = "incomplete"  # The weight version of an engine that must not serve.
 
 
-class Replica:
+class Replica(_driving.Replica):
     def __init__(self, engine: object, options: Options | None = None) -> None:
+        super().__init__(options or Options())
         self._client = client_of(engine)
-        self.options = options or Options()
-        self.intact = True  # False from the first write until the update is complete.
-        self._version: str | None = None  # As we last set it.
+        self._asleep = False  # As the user says. SGLang does not.
         self._half_awake = False
+        self._held = False  # We have paused it, and not resumed it since.
         self._begun = False
         self._survey()
 
@@ -39,6 +43,7 @@ class Replica:
         self.ranks: int = info["tp_size"] * self._stages
         self.model_path: str = info["model_path"]
         self._quantization: str | None = None if info.get("load_format") == "flash_rl" else info.get("quantization")
+        self._started_empty = info.get("load_format") == "dummy"
         self._obstacle = _obstacle_to_shards(info)
         # These ranks see a request only once others have answered it, so its answer must not wait for them.
         self._staggered = self._stages > 1 or bool(info.get("enable_dp_attention_local_control_broadcast"))
@@ -72,46 +77,47 @@ class Replica:
             )
         return checkpoint
 
-    def pause(self) -> bool:
-        """Returns whether the engine has been restarted, or updated by another, since we last set its version."""
-        self._begun = False
-        version = self._served_version()
-        self.intact &= version != INCOMPLETE
-        if changed := self._version not in (None, version):
-            self._survey()
-        self._call("pause_generation", mode="abort")
-        return changed
+    def expect(self, asleep: bool = False) -> None:
+        """On the user's thread, before other threads make calls."""
+        self._client._check_thread()
+        self._asleep = asleep
 
-    def wake_weights(self) -> None:
-        self.intact, self._half_awake = False, True
-        self._call("resume_memory_occupation", tags=["weights"])
+    def receive(self, settings: Settings) -> None:
+        self._ask("receive", settings)
 
-    def wake_the_rest(self) -> None:
-        if self._half_awake:
-            self._call("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
-            self._half_awake = False
+    def listen(self, settings: Settings) -> None:
+        with self._holding_still():
+            self._ask("listen", settings)
 
-    def set_version(self, version: int | str) -> None:
-        self._call("update_weight_version", new_version=str(version), abort_all_requests=False)
-        self._version = str(version)
+    def swap(self, settings: Settings, version: int) -> None:
+        self._ask("swap", settings, version)
 
-    def resume(self) -> None:
-        if not self.intact or self._served_version() == INCOMPLETE:
-            raise InputError(f"{self} must stay paused, as its weights are incomplete")
-        self.wake_the_rest()
-        self._call("continue_generation")
+    def audit(self, settings: Settings) -> list[Audit]:
+        with self._holding_still():
+            outcomes = self._ask("audit", settings, prefix=f"{self}: ")
+        return [Audit(**outcome.audit) for outcome in outcomes if outcome.audit]
+
+    def disconnect(self) -> None:
+        self.bucket.free()  # Its ranks hear of it from the Sender.
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, version: int) -> Iterator[None]:
+        """For a framework that pauses the engine and counts versions. We set one only to say that it is incomplete."""
         self._begun = False
         try:
             yield
-        except BaseException:
-            self.abandon()
-            raise
-        self.end()
-        self.flush()
+            self.end()
+            self.flush()
+        except Exception as error:
+            self._abandon()
+            if self.intact:
+                raise
+            with contextlib.suppress(Error):
+                self._set_version(_driving.INCOMPLETE)
+            raise Failure.of(error).error(f"; the weights of {self} are incomplete until an update succeeds") from error
         self.intact = True
+        if self._version == _driving.INCOMPLETE:
+            self._set_version(str(version))
 
     def begin(self) -> None:
         """It waits for the first write, since `end` must follow, which spoils a packed layer that was not loaded."""
@@ -135,7 +141,7 @@ class Replica:
         if begun and self._bracketed:
             self._call("end_weight_update")
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """After a failure, ends the update that is open. If that is a dead trainer's, the weights are incomplete."""
         begun, self._begun = self._begun, False
         if not self._bracketed or not (begun or self.intact):
@@ -155,40 +161,76 @@ class Replica:
         self.intact = False
         self._update(payloads, "flattened_bucket")
 
-    def receive_shards(
-        self,
-        address: str,
-        *,
-        index: int = 0,
-        check: bool = False,
-        connection: str = "",
-        give_up: Callable[[Exception], None] = lambda _: None,
-    ) -> None:
-        """Has every rank receive an update from the Sender at `address`. Raises what any of them raised.
-
-        The ranks stay connected until an argument changes. `give_up` is told of a failure that the Sender may not see.
-        """
+    def _ask(self, step: Step, settings: Settings, version: int = 0, prefix: str = "") -> list[Outcome]:
+        """Has our loader take a step on every rank. Raises what any of them raised."""
         if why := self.why_no_shards():
             raise InputError(why)  # SGLang dies of a loader that it does not know.
-        options = self.options
-        try:
-            self.begin()
-            request = Request(
-                address, connection, index, check, options.timeout, options.threads, self._bracketed, uuid.uuid4().hex
-            )
-            was_intact, self.intact = self.intact, False
-            for wait in (False, True) if self._staggered else (True,):
-                self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
-        except Exception as error:
-            give_up(error)
-            raise
+        self.begin()
+        request = Request(step, settings, version, self._bracketed, uuid.uuid4().hex)
+        was_intact, self.intact = self.intact, False
+        for wait in (False, True) if self._staggered else (True,):
+            self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
         outcomes = Outcome.collect(request, self.ranks)
         self.intact = was_intact and all(outcome.untouched for outcome in outcomes)
-        for outcome in outcomes:
-            outcome.raise_error()
+        for failure in filter(None, (outcome.failure for outcome in outcomes)):
+            raise failure._replace(message=prefix + failure.message).error()
+        return outcomes
 
-    def _served_version(self) -> str | None:
-        return self._call("model_info").get("weight_version")
+    @contextlib.contextmanager
+    def _holding_still(self) -> Iterator[None]:
+        """SGLang calls a loader only within an update. Requests in flight wait for this one, and keep their caches."""
+        start = time.perf_counter()
+        if self.was_serving:
+            self._call("pause_generation", mode="in_place")
+        try:
+            yield
+            self.end()
+        except Exception:
+            self._abandon()
+            raise
+        finally:
+            if self.was_serving and self.intact:
+                self._call("continue_generation")
+                self.paused_seconds += time.perf_counter() - start
+
+    def _served_version(self) -> str:
+        return str(self._call("model_info").get("weight_version"))
+
+    def _serve_version(self, version: str) -> None:
+        self._call("update_weight_version", new_version=version, abort_all_requests=False)
+
+    def _look(self, changed: bool) -> None:
+        if changed:
+            self._survey()
+        self._begun = False
+        self.was_serving = self.intact and not (self._asleep or (self._held and not changed))
+        is_dummy = self._started_empty and self._version == "default"
+        self.has_weights = self.intact and not (self._asleep or is_dummy)
+
+    def _pause(self) -> None:
+        self._call("pause_generation", mode="abort")
+        self._held = True
+
+    def _wake_weights(self) -> None:
+        if self._asleep:
+            self.intact, self._asleep, self._half_awake = False, False, True
+            self._call("resume_memory_occupation", tags=["weights"])
+
+    def _wake_the_rest(self) -> None:
+        if self._half_awake:
+            self._call("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+            self._half_awake = False
+
+    def _settle(self, resume: bool) -> None:
+        self.end()
+        if resume:
+            self._wake_the_rest()
+        self.flush()
+
+    def _resume(self) -> None:
+        self._wake_the_rest()
+        self._call("continue_generation")
+        self._held = False
 
     def _update(self, payloads: list[bytes], load_format: str) -> None:
         # The ranks' own deadlines are to run out first, as their errors say more.

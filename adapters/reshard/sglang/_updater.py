@@ -2,9 +2,7 @@
 
 import hashlib
 import logging
-import uuid
 from collections.abc import Collection, Iterable
-from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,27 +11,40 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from reshard import _driving
+from reshard._arguments import whole_number
+from reshard._driving.fleet import Candidate, Fleet, Round, listed
+from reshard._driving.report import EngineReport
 from reshard._errors import InputError
 from reshard._options import Options
-from reshard._patience import in_background
 from reshard._receiver import Receiver
-from reshard._report import Report
-from reshard._sender import Sender
-from reshard._tracing import EngineReport
-from reshard._trainer_ranks import default_address, own_rank
+from reshard._report import Audit
+from reshard._tracing import Settings
+from reshard._trainer_ranks import own_rank
 from reshard.sglang._checkpoint import Checkpoint
+from reshard.sglang._clients import client_of
 from reshard.sglang._flat import FlatSink
-from reshard.sglang._fleet import Fleet
 from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
 
 _log = logging.getLogger("reshard")
 
 
-def _checkpoints(fleet: Fleet, path: str | Path | None, validate: bool) -> dict[Replica, Checkpoint]:
+def _fleet_of(engines: object, options: Options) -> Fleet[Replica]:
+    """An engine that several ranks name is one replica."""
+
+    def candidate(engine: object) -> Candidate:
+        client = client_of(engine)
+        key = client._identity() or f"engine {id(engine)} of rank {own_rank()}"
+        return Candidate(key, client._shares_memory(), partial(Replica, engine, options))
+
+    return Fleet(lambda: list(map(candidate, listed(engines))), options.timeout)
+
+
+def _checkpoints(fleet: Fleet[Replica], path: str | Path | None, validate: bool) -> dict[Replica, Checkpoint]:
     found: dict[Replica, Checkpoint] = {}
     if validate:
-        fleet.each(lambda replica: found.update({replica: replica.checkpoint(path)}))
+        fleet.ask(lambda replica: found.update({replica: replica.checkpoint(path)}))
     return found
 
 
@@ -53,55 +64,65 @@ def update_weights(
     Every trainer rank calls it with the same tensors in the same order. The other arguments are as for `Updater`.
     """
     options = options or Options()
-    fleet = Fleet(engines, options)
+    version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
+    fleet = _fleet_of(engines, options)
     expected = _checkpoints(fleet, checkpoint, validate)
+    fleet.ask(lambda replica: replica.expect(asleep))
+    names: set[str] = set()
+    errors: dict[Replica, Exception] = {}
 
-    def check_all(wanted: Checkpoint) -> None:
-        tensors = dict(named_tensors)
-        wanted.check_all(tensors) if options.only is None else wanted.check(tensors.items())
+    def prepare(replica: Replica) -> None:
+        replica.greet()
+        replica.check_subset()
+        if replica in expected and isinstance(named_tensors, Collection):  # An iterator shows its tensors only once.
+            expected[replica].check(named_tensors)
+            if options.only is None:
+                expected[replica].check_complete(dict(named_tensors))
+        replica.pause()
 
-    if isinstance(named_tensors, Collection):  # An iterator shows its tensors only once.
-        fleet.together(lambda: list(map(check_all, expected.values())))
-
-    def write() -> str:
-        names: set[str] = set()
+    def write(replicas: list[Replica]) -> str:
         digest = hashlib.sha256()
-        error = None
         for group in groups(named_tensors, int(bucket_megabytes * (1 << 20))):
             digest.update(repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in group]).encode())
             names.update(name for name, _ in group)
             whole = [(name, t.full_tensor() if isinstance(t, DTensor) else t) for name, t in group]
-            try:
-                for wanted in expected.values():
-                    wanted.check(whole)
-                for replica in fleet.replicas.values() if error is None else ():
+            for replica in [replica for replica in replicas if replica not in errors]:
+                try:
+                    if replica in expected:
+                        expected[replica].check(whole)
                     replica.load(whole)
-            except Exception as caught:
-                error = error or caught  # The other ranks still need this one in their gathers.
-        if error is not None:
-            raise error
+                except Exception as error:
+                    errors[replica] = error  # The other ranks still need this one in their gathers.
         if not names:
             raise InputError("there are no tensors to send; was the iterator used before?")
-        for wanted in expected.values() if options.only is None else ():
-            wanted.check_complete(names)
         return digest.hexdigest()
 
-    with fleet.updating(version, asleep):
-        digests = fleet.together(write)
-        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
+    def finish(replica: Replica) -> None:
+        if replica in errors:
+            raise errors[replica]
+        if replica in expected and options.only is None:
+            expected[replica].check_complete(names)
+        replica.finish(version, resume=True)
+
+    with Round(fleet, success=f"now have version {version}") as round_:
+        if ready := round_.each(prepare):
+            digests = fleet.together(lambda: write([one for index, one in fleet.replicas.items() if index in ready]))
+            if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+                raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
+            round_.each(finish)
 
 
-class Updater:
+class Updater(_driving.Updater[Replica]):
     """Keeps SGLang engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
     `engines` is a `Server`, a URL, an `sglang.Engine`, or a list of them; a rank that has none passes None. The
     default `level` is 3, shard to shard, if every engine can do that, and else 2, whole tensors in one flat buffer.
 
-    At level 3, `check` compares the first update with the engine's own loader, bit for bit. At level 2, tensors go in
-    groups of `bucket_megabytes`; with `validate` they are first compared with the headers of `checkpoint`, whose
-    default is the one that the engine started from. `model`, `address`, `config` and `options` are as for `Sender`,
-    but that a free port on rank 0 is the default address.
+    At level 3, `check` compares the first update with the engine's own loader, bit for bit; and with `staged`, the
+    engines receive into host memory while they serve, and pause only to swap. At level 2, tensors go in groups of
+    `bucket_megabytes`; with `validate` they are first compared with the headers of `checkpoint`, whose default is the
+    one that the engine started from. `model`, `address`, `config` and `options` are as for `Sender`, but that a free
+    port on rank 0 is the default address.
     """
 
     def __init__(
@@ -111,6 +132,7 @@ class Updater:
         *,
         level: int | None = None,
         check: bool = False,
+        staged: bool = False,
         bucket_megabytes: float = 256,
         checkpoint: str | Path | None = None,
         validate: bool = True,
@@ -122,105 +144,58 @@ class Updater:
             raise InputError(f"the level is 2 or 3, not {level!r}; level 1 is the function update_weights")
         if bucket_megabytes <= 0:
             raise InputError(f"bucket_megabytes must be greater than 0, got {bucket_megabytes}")
-        self._model, self._config = model, config
-        self._options = options or Options()
-        self._fleet = Fleet(engines, self._options)
-        obstacle = next(filter(None, self._fleet.each(Replica.why_no_shards)), None)
-        if obstacle and level == 3:
+        if staged and level == 2:
+            raise InputError("a staged update needs level 3")
+        options = options or Options()
+        fleet = _fleet_of(engines, options)
+        obstacle = next(filter(None, fleet.ask(Replica.why_no_shards)), None)
+        if obstacle and (level == 3 or staged):
             raise InputError(f"level 3 cannot be had: {obstacle}")
-        self._level = level or (2 if obstacle else 3)
-        self._fallbacks = {"*": obstacle} if obstacle and level is None else {}
-        if self._fallbacks and own_rank() == 0:
-            _log.warning("Sending whole tensors (level 2), since %s", obstacle)
-        self._unchecked = check and self._level == 3
-        self._expected = _checkpoints(self._fleet, checkpoint, validate and self._level == 2)
-        if self._level == 2:
-            self._options = replace(self._options, group_bytes=max(1, int(bucket_megabytes * (1 << 20))))
-        self._sender: Sender | None = None
-        self._receivers: list[Receiver] = []
-        is_local = self._level == 2 or all(replica.is_local for replica in self._fleet.replicas.values())
-        default = default_address(is_local, self._options.timeout)  # On every rank, whichever were given an address.
-        self._address = address or default
-        self._connection = ""
+        chosen = level or (2 if obstacle else 3)
+        if chosen == 2:
+            options = replace(options, group_bytes=max(1, int(bucket_megabytes * (1 << 20))))
+        super().__init__(
+            model, fleet, level=chosen, check=check, staged=staged, address=address, config=config, options=options
+        )
+        if obstacle and level is None:
+            self._fallbacks = {"*": obstacle}
+            if own_rank() == 0:
+                _log.warning("Sending whole tensors (level 2), since %s", obstacle)
+        self._expected = _checkpoints(fleet, checkpoint, validate and chosen == 2)
+        self._receivers: list[Receiver] = []  # At level 2 they are here, and the Sender drives them.
 
     def update(self, version: int, *, asleep: bool = False, resume: bool = True) -> EngineReport:
         """Pauses the engines, writes, flushes their caches, sets `version` and resumes. With `asleep`, it also wakes
-        engines that have released their memory. An error is raised on every rank, and names any engine left paused.
+        engines that have released their memory.
 
-        Without `resume` the engines stay paused, and their KV caches asleep, until `wake_up`.
+        Without `resume` they stay paused, and their KV caches asleep, until `wake_up`. If one fails, the others are
+        still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
-        reports: list[Report] = []
-        try:
-            with self._fleet.updating(version, asleep, resume) as changed:
-                if changed or self._sender is None:
-                    self._connect()
-                self._fleet.together(lambda: reports.append(self._write(version)))
-        except BaseException:
-            self.close()
-            raise
-        checked, self._unchecked = self._unchecked, False
-        if checked:  # That connection carries every tensor twice.
-            self.close()
-        return EngineReport.of(reports[0], level=self._level, checked=checked, fallbacks=self._fallbacks)
+        self._fleet.ask(lambda replica: replica.expect(asleep))
+        return super().update(version, resume=resume)
+
+    def audit(self) -> Audit:
+        self._fleet.ask(Replica.expect)
+        return super().audit()
 
     def wake_up(self) -> None:
-        """Follows an update that did not resume, once the trainer has made room for the KV caches."""
-        self._fleet.each(Replica.resume)
+        self._fleet.ask(Replica.expect)
+        super().wake_up()
 
-    def close(self) -> None:
-        """Frees the connection and its memory. A later update connects anew."""
-        for receiver in self._receivers:
-            receiver.close()
-        if self._sender is not None:
-            self._sender.close()
-        self._sender, self._receivers = None, []
-        for replica in self._fleet.replicas.values():
-            replica.bucket.free()
+    def _receive(self, replica: Replica, settings: Settings) -> None:
+        if self._level == 3:
+            replica.receive(settings)
 
-    def __enter__(self) -> "Updater":
-        return self
+    def _are_engines_local(self) -> bool:
+        return self._level == 2 or super()._are_engines_local()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _open(self, address: str) -> None:
+        super()._open(address)
+        for index, replica in self._fleet.replicas.items() if self._level == 2 else ():
+            sink = FlatSink(replica, self._expected.get(replica))
+            self._receivers.append(Receiver(sink, self._settings(index).address, replica=index, options=self._options))
 
-    def _connect(self) -> None:
-        self.close()
-        fleet, options = self._fleet, self._options
-        if self._level == 3 and (obstacle := next(filter(None, fleet.each(Replica.why_no_shards)), None)):
-            raise InputError(f"level 3 cannot be had any more: {obstacle}")
-        address, self._connection = fleet.together(lambda: (self._address, uuid.uuid4().hex))[0]
-
-        def make() -> None:
-            self._sender = Sender(self._model, address, replicas=fleet.size, config=self._config, options=options)
-            for index, replica in fleet.replicas.items() if self._level == 2 else ():
-                sink = FlatSink(replica, self._expected.get(replica))
-                self._receivers.append(Receiver(sink, self._sender.address, replica=index, options=options))
-
-        fleet.together(make)
-
-    def _write(self, version: int) -> Report:
-        sender = self._sender
-        assert sender is not None
-        failures: list[Exception] = []
-
-        def receive(index: int, replica: Replica) -> None:
-            def give_up(error: Exception) -> None:
-                failures.append(error)
-                sender._links[index].interrupt()  # Or it might wait out its timeout for ranks that will never come.
-
-            replica.receive_shards(
-                sender.address, index=index, check=self._unchecked, connection=self._connection, give_up=give_up
-            )
-
-        replicas = self._fleet.replicas if self._level == 3 else {}
-        calls = [in_background(partial(receive, *replica), daemon=True) for replica in replicas.items()]
-        try:
-            report = sender.send(version)
-        except Exception as error:
-            wait(calls)  # They learn whether the engines were written to.
-            if failures:
-                raise failures[0] from error
-            raise
-        for call in calls:
-            call.result()
-        return report
+    def _hang_up(self) -> bool:
+        while self._receivers:
+            self._receivers.pop().close()
+        return super()._hang_up()

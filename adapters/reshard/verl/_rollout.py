@@ -12,6 +12,8 @@ from reshard.verl._route import Route, account, log
 from reshard.verl._settings import KEY, Settings
 from reshard.verl._standalone import Incoming
 
+GRACE_SECONDS = 2.0
+
 
 class Rollout:
     """Goes before one of verl's server adapters. There is one beside each engine rank, in the trainer's process if
@@ -105,13 +107,25 @@ class Rollout:
             self._sender.close()
             self._sender, self._unchecked = None, False
 
-
-async def send(sender: Sender | None, global_steps: int | None, *receiving: Awaitable[Any]) -> None:
-    """Sends, if this process has the `sender`, while the engine receives. If that call fails, it does not wait on."""
-    if sender is None:
-        await asyncio.gather(*receiving)
-        return
-    sending = sender.send(global_steps or 0, blocking=False)
-    report, *_ = await asyncio.gather(asyncio.to_thread(sending.result), *receiving)
-    if dist.get_rank() == 0:
-        account(report)
+    async def _send(self, sender: Sender | None, global_steps: int | None, *receiving: Awaitable[Any]) -> None:
+        """Sends, if this process has the `sender`, while its replica receives. If one fails, neither is waited out."""
+        answer: asyncio.Future[Any] = asyncio.gather(*receiving)
+        if sender is None:
+            await answer
+            return
+        replicas = range(dist.get_world_size() // self._replica_size)
+        sending = sender.send(global_steps or 0, blocking=False, replicas=replicas)
+        sent: asyncio.Future[Any] = asyncio.ensure_future(asyncio.to_thread(sending.result))
+        await asyncio.wait([answer, sent], return_when=asyncio.FIRST_EXCEPTION)
+        await asyncio.wait([answer], timeout=self._settings.options.timeout)  # It says if the engine was written to.
+        if answer.done() and (error := answer.exception()):
+            outcome = asyncio.ensure_future(asyncio.to_thread(sending._outcome, self.replica_rank))
+            # If the ranks had joined, the Sender knows already, and the connection is good for another try.
+            if not (await asyncio.wait([outcome], timeout=GRACE_SECONDS))[0]:
+                sender._interrupt(self.replica_rank)
+            await asyncio.gather(sent, outcome, return_exceptions=True)
+            raise error
+        report = await sent
+        await answer
+        if dist.get_rank() == 0:
+            account(report)

@@ -3,7 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from reshard import Report
+from reshard import Options, Report
+from reshard._tracing import Settings
 
 log = logging.getLogger("reshard")
 
@@ -16,6 +17,9 @@ class Route:
     replica: int
     check: bool  # Whether to compare the shards with what the engine's own loader makes.
 
+    def settings(self, level: int, options: Options) -> Settings:
+        return Settings.of(self.address, self.replica, level, self.check and level == 3, options)
+
 
 def account(report: Report) -> dict[str, float]:
     """Logs an update, and returns its metrics."""
@@ -26,6 +30,7 @@ def account(report: Report) -> dict[str, float]:
         "reshard/prepare_seconds": report.prepare,
         "reshard/stream_seconds": report.stream,
         "reshard/commit_seconds": report.commit,
+        "reshard/pause_seconds": report.pause,
         "reshard/rank0_bytes_sent": report.bytes_sent,
         "reshard/fallback_tensors": len(report.fallbacks),
     }

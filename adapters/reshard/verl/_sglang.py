@@ -16,7 +16,7 @@ from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
 from reshard.verl._actor import Named, Weights
-from reshard.verl._rollout import Rollout, send
+from reshard.verl._rollout import Rollout
 from reshard.verl._route import Route
 from reshard.verl._standalone import Incoming
 
@@ -42,13 +42,15 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         assert isinstance(weights, Weights)
         if not self._surveyed:
             tensors = weights.survey()
-            together(lambda: self._replica and self._checkpoint.check_all(tensors), self._settings.options.timeout)
+            together(
+                lambda: self._checkpoint.check_all(tensors) if self._replica else None, self._settings.options.timeout
+            )
             self._surveyed = True
         if self._replica is None:
             for _ in weights:  # The first rank needs this one in its gathers.
                 pass
             return
-        with self._replica.writing():
+        with self._replica.writing(global_steps or 0):
             for group in groups(weights, self.config.checkpoint_engine.update_weights_bucket_megabytes << 20):
                 self._checkpoint.check(group)
                 self._replica.load(group)
@@ -57,15 +59,15 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
     async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:
         replica = self._replica
         if replica is None:
-            await send(sender, global_steps)
+            await self._send(sender, global_steps)
             return
-        with replica.writing():
+        with replica.writing(global_steps or 0):
             if level == 3:
-                call = asyncio.to_thread(replica.receive_shards, route.address, index=route.replica, check=route.check)
-                await send(sender, global_steps, call)
+                call = asyncio.to_thread(replica.receive, route.settings(level, self._settings.options))
+                await self._send(sender, global_steps, call)
             else:
                 receiver = self._flat_receiver(replica, route)
-                await send(sender, global_steps)  # A sender in this thread drives the receiver's sink.
+                await self._send(sender, global_steps)  # A sender in this thread drives the receiver's sink.
                 receiver.receive()
         await self._set_version(global_steps)
 

@@ -95,7 +95,9 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         if self._sender is None:  # Every replica has been removed.
             return {}
         weights.actor.settle(weights)
-        report = await asyncio.to_thread(self._sender.send(global_steps or 0, blocking=False).result)
+        assert self._meeting
+        sending = self._sender.send(global_steps or 0, blocking=False, replicas=range(self._meeting.replicas))
+        report = await asyncio.to_thread(sending.result)
         self._unchecked = False
         return account(report) if self._is_master else {}
 

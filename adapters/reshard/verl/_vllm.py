@@ -1,7 +1,9 @@
 """verl's adapter for vLLM, with our way of writing the weights."""
 
 import contextlib
+import json
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 from verl.utils.import_utils import load_class_from_fqn
@@ -9,25 +11,35 @@ from verl.workers.rollout.vllm_rollout import ServerAdapter
 
 from reshard import Sender, SystemError
 from reshard.verl._actor import Named
-from reshard.verl._rollout import Rollout, send
+from reshard.verl._rollout import Rollout
 from reshard.verl._route import Route
 from reshard.vllm import WorkerExtension
+from reshard.vllm._replica import failure_in
 
 EXTENSION = "reshard.verl.vllm.WorkerExtension"
 
 
-def _insist_on_flushing(server: Any, insist: bool) -> None:
-    """Runs in verl's server actor, which drops vLLM's answer."""
-    vars(server.engine).pop("reset_prefix_cache", None)
-    flush = server.engine.reset_prefix_cache
+def _heed_answers(server: Any, heed: bool) -> None:
+    """Runs in verl's server actor, which drops what vLLM answers. While we `heed`, a failure is raised there."""
+    engine = server.engine
+    for name in ("reset_prefix_cache", "collective_rpc"):
+        vars(engine).pop(name, None)
+    flush, call_workers = engine.reset_prefix_cache, engine.collective_rpc
 
     async def flush_or_raise(*args: Any, **kwargs: Any) -> bool:
         if await flush(*args, **kwargs) is False:  # Old releases give no answer.
             raise SystemError("vLLM could not flush its prefix cache, which is of the old weights")
         return True
 
-    if insist:
-        server.engine.reset_prefix_cache = flush_or_raise
+    async def call_or_raise(method: Any, *args: Any, **kwargs: Any) -> Any:
+        replies = await call_workers(method, *args, **kwargs)
+        if method == "reshard_step" and (failure := failure_in(replies)):
+            is_torn = any(reply["is_torn"] for reply in replies)
+            raise failure.error("; vLLM's weights are incomplete until an update succeeds" if is_torn else "")
+        return replies
+
+    if heed:
+        engine.reset_prefix_cache, engine.collective_rpc = flush_or_raise, call_or_raise
 
 
 class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
@@ -38,34 +50,31 @@ class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
         return 1, f"rollout.engine_kwargs.vllm.worker_extension_cls is not {EXTENSION}"
 
     async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
-        async with self._failing_with_the_flush():  # verl makes one call for each bucket, and flushes once.
+        async with self._heeding_answers():  # verl makes one call for each bucket, and flushes once.
             await self._stock_update(weights, global_steps, **kwargs)
 
     async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:
         if not self._ensure_server_handle():
-            await send(sender, global_steps)
+            await self._send(sender, global_steps)
             return
-        arguments = {
-            "address": route.address,
-            "replica": route.replica,
-            "level": level,
-            "check": route.check and level == 3,
-            "timeout": self._settings.options.timeout,
-            "world_size": self._replica_size,
-        }
-        await send(sender, global_steps, self._execute_method("reshard_receive", kwargs=arguments))
-        async with self._failing_with_the_flush():
-            await self.server_handle.clear_kv_cache.remote()
+        settings = replace(route.settings(level, self._settings.options), world_size=self._replica_size)
+
+        async def receive() -> None:
+            async with self._heeding_answers():
+                await self._execute_method("reshard_step", args=("receive", json.dumps(asdict(settings))))
+                await self.server_handle.clear_kv_cache.remote()
+
+        await self._send(sender, global_steps, receive())
         if global_steps is not None:
             await self.server_handle.set_global_steps.remote(global_steps)
 
     @contextlib.asynccontextmanager
-    async def _failing_with_the_flush(self) -> AsyncIterator[None]:
+    async def _heeding_answers(self) -> AsyncIterator[None]:
         if not self._ensure_server_handle():
             yield
             return
-        await self.server_handle.__ray_call__.remote(_insist_on_flushing, True)
+        await self.server_handle.__ray_call__.remote(_heed_answers, True)
         try:
             yield
         finally:
-            await self.server_handle.__ray_call__.remote(_insist_on_flushing, False)
+            await self.server_handle.__ray_call__.remote(_heed_answers, False)

@@ -6,7 +6,8 @@ from typing import Any
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 
 from reshard._errors import InputError
-from reshard.vllm._rank import Rank, Settings
+from reshard._tracing import Settings, Station
+from reshard.vllm._station import station_for
 
 
 @dataclass
@@ -19,12 +20,14 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
     update_info_cls = _Nothing
     supports_draft_weight_update = False
 
-    _rank: Rank | None = None
+    _station: Station | None = None
     _received = False
 
     def init_transfer_engine(self, init_info: Settings) -> None:
+        if init_info.staged:
+            raise InputError("only reshard.vllm.Updater stages an update")
         self.shutdown()
-        self._rank = Rank(self.model, self.vllm_config, self.device, init_info)
+        self._station = station_for(self.model, self.vllm_config, self.device, init_info)
 
     def start_weight_update(self) -> None:
         self._received = False
@@ -34,9 +37,9 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _Nothing) -> None:
-        if self._rank is None:
+        if self._station is None:
             raise InputError("call init_weight_transfer_engine first, with the address of the trainer's Sender")
-        self._rank.receive()
+        self._station.receive()
         self._received = True
 
     def finish_weight_update(self) -> None:
@@ -44,6 +47,6 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
             raise InputError("no weights have arrived: call update_weights while the trainer sends")
 
     def shutdown(self) -> None:
-        if self._rank is not None:
-            self._rank.close()
-        self._rank = None
+        if self._station is not None:
+            self._station.close()
+        self._station = None

@@ -9,7 +9,7 @@ from reshard._errors import InputError, PeerError, SystemError
 
 
 class Controls(Protocol):
-    def call_workers(self, method: str, *args: str) -> list[Any]: ...
+    def call_workers(self, step: str, argument: str) -> list[Any]: ...
     def world_size(self) -> int: ...
     def is_sleeping(self) -> bool: ...
     def wake_weights(self) -> None: ...
@@ -33,8 +33,8 @@ class Local:
     def __str__(self) -> str:
         return "the vllm.LLM"
 
-    def call_workers(self, method: str, *args: str) -> list[Any]:
-        return list(self._llm.collective_rpc(method, args=args))
+    def call_workers(self, step: str, argument: str) -> list[Any]:
+        return list(self._llm.collective_rpc("reshard_step", args=(step, argument)))
 
     def world_size(self) -> int:
         return int(self._llm.get_world_size())
@@ -79,8 +79,10 @@ class Remote:
     def __str__(self) -> str:
         return f"vLLM at {self._parts.geturl()}"
 
-    def call_workers(self, method: str, *args: str) -> list[Any]:
-        return list(self._request("POST", "collective_rpc", {"method": method, "args": args})["results"])
+    def call_workers(self, step: str, argument: str) -> list[Any]:
+        phases = 8 if step in ("receive", "listen") else 1  # Each may take the whole timeout.
+        body = {"method": "reshard_step", "args": [step, argument]}
+        return list(self._request("POST", "collective_rpc", body, phases)["results"])
 
     def world_size(self) -> int:
         return int(self._request("GET", "get_world_size")["world_size"])
@@ -109,11 +111,10 @@ class Remote:
         self._request("POST", "wake_up")
         self._request("POST", "resume")
 
-    def _request(self, verb: str, route: str, body: dict[str, Any] | None = None) -> Any:
+    def _request(self, verb: str, route: str, body: dict[str, Any] | None = None, phases: int = 1) -> Any:
         parts, name = self._parts, route.partition("?")[0]
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        # An update is several phases, each with the whole timeout.
-        connection = kind(parts.netloc, timeout=self._timeout * (8 if name == "collective_rpc" else 1))
+        connection = kind(parts.netloc, timeout=self._timeout * phases)
         try:
             headers = {"Content-Type": "application/json"}
             connection.request(verb, f"{parts.path}/{route}", json.dumps(body) if body else None, headers)

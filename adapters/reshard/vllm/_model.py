@@ -101,6 +101,9 @@ class VllmModel(Engine):
     def is_padded(self, parameter: torch.Tensor) -> bool:
         return getattr(parameter, "fill_on_reload", False)
 
+    def is_loaded(self) -> bool:
+        return bool(self._config.load_config.load_format != "dummy")
+
     def device(self) -> torch.device:
         return self._device
 

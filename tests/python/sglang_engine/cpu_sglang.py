@@ -15,8 +15,10 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import random
 import re
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -76,8 +78,6 @@ with warnings.catch_warnings():
     from sglang.srt.model_loader import get_model
     from sglang.srt.runtime_context import get_parallel
     from sglang.srt.server_args import ServerArgs
-
-from jobs import free_address  # noqa: E402
 
 API_KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
 NOTED = ["pause_generation", "resume_memory_occupation", "begin_weight_update", "update_weights_from_tensor"]
@@ -218,6 +218,16 @@ def clearing_up(pid):
         Path(file).unlink(missing_ok=True)
 
 
+def free_port():
+    """DP attention takes the ports from 233 above it unasked. So they lie below those that connections are given."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 30000)
+        with contextlib.suppress(OSError):
+            for needed in (port, *range(port + 233, port + 245)):
+                socket.create_server(("127.0.0.1", needed)).close()
+            return port
+
+
 def count_ranks(arguments):
     return arguments.get("tp_size", 1) * arguments.get("pp_size", 1)
 
@@ -225,8 +235,7 @@ def count_ranks(arguments):
 @contextlib.contextmanager
 def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     """An HTTP server on loopback, with both keys unless `arguments` say otherwise. `before` runs in its process."""
-    address = free_address()
-    port = int(address.rpartition(":")[2])
+    port = arguments.get("port") or free_port()
     arguments = DEFAULTS | dict(api_key=API_KEY, admin_api_key=ADMIN_KEY, host="127.0.0.1", port=port) | arguments
 
     def launch():
@@ -246,7 +255,7 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
             return running.http("model_info", key=API_KEY, timeout=5)
 
     with tempfile.NamedTemporaryFile() as log:
-        running = Running(count_ranks(arguments), Path(log.name), url=f"http://{address}")
+        running = Running(count_ranks(arguments), Path(log.name), url=f"http://127.0.0.1:{port}")
         process = multiprocessing.get_context("fork").Process(target=launch)
         process.start()
         try:

@@ -57,6 +57,10 @@ def test_each_level_gives_what_a_fresh_load_gives(case):
                     report = updater.update(version)
                     assert (report.version, report.level, dict(report.fallbacks)) == (version, level, {})
                     assert_serves(case.running, case.folders[version])
+        with Updater(Trainer(case.folders), case.server, staged=True) as updater:
+            updater.update(1)
+            assert updater.audit().version == 1
+            assert_serves(case.running, case.folders[1])
         for version in (5, 6):
             update_weights(read(case.folders[version]).items(), case.server, version, bucket_megabytes=third)
             assert_serves(case.running, case.folders[version])

@@ -88,6 +88,10 @@ def test_fp8_layers_are_repacked_once_into_the_same_memory(tmp_path):
             for version in (1, 2):
                 assert not updater.update(version).fallbacks
                 assert_serves(running, folders[version])
+        with Updater(Trainer(folders), server(running), staged=True) as updater:
+            updater.update(1)
+            assert "model.layers.0.self_attn.kv_b_proj.weight" in updater.audit().skipped
+            assert_serves(running, folders[1])
 
     def before():
         fp8._is_cpu = False  # Its last step on a CPU needs AMX. That on a GPU is plain PyTorch.

@@ -5,7 +5,7 @@ import torch
 
 import reshard
 from reshard._tracing import Engine, EngineSink
-from toys import Toy, cold_start, connected, random_tensors, state_of, update_twice
+from toys import Tensors, Toy, cold_start, connected, random_tensors, state_of, update_twice
 
 EVERY_WAY = pytest.mark.parametrize("settings", [{}, {"level": 2}, {"check": True}], ids=["3", "2", "checked"])
 
@@ -219,10 +219,10 @@ def test_a_repacking_that_does_not_fit_fails_and_the_next_update_repairs_it():
     with connected(sink, tensors) as sender:
         with pytest.raises(reshard.InputError, match=r"w\.weight cannot stay at its address"):
             sender.send(1)
-        assert not sink.intact
+        assert not sink.has_weights()
         tensors["w"].normal_()
         sender.send(2)
-    assert sink.intact
+    assert sink.has_weights()
     assert state_of(model) == state_of(cold_start(built, tensors, repacking(quantise)))
 
 
@@ -347,3 +347,46 @@ def test_a_missing_tensor_cannot_hide_behind_one_that_was_not_seen_loading():
         pytest.raises(reshard.InputError, match=r"leave b\.weight unwritten"),
     ):
         sender.send(1)
+
+
+@pytest.mark.parametrize("loss", ["dummy", "sleep"])
+def test_a_model_with_no_weights_takes_no_subset_on_any_connection(loss):
+    class Starting(Engine):
+        def is_loaded(self):
+            return loss != "dummy"
+
+    def send(**options):
+        with connected(EngineSink(Starting(model)), tensors, **options) as sender:
+            sender.send(1)
+
+    model, tensors = Toy(by_name, a=(300,), b=(3,)), random_tensors(a=(300,), b=(3,))
+    if loss == "sleep":
+        send()
+        model.a.weight.data.zero_()
+    with pytest.raises(reshard.InputError, match="only"):
+        send(only=["b"])
+    send()
+    tensors["b"].normal_()
+    send(only=["b"])
+    assert torch.equal(model.b.weight, tensors["b"])
+
+
+def test_an_audit_skips_just_the_weights_that_post_processing_changes():
+    def process(layer):
+        if layer is model.packed:
+            swap_halves(layer)
+
+    model, tensors = Toy(by_name, packed=(4, 6), plain=(4, 6)), random_tensors(packed=(4, 6), plain=(4, 6))
+    tensors["packed"].zero_()  # So the first update does not show it.
+    with (
+        reshard.Sender(Tensors(tensors), "127.0.0.1:0") as sender,
+        reshard.Receiver(EngineSink(repacking(process)(model)), sender.address) as receiver,
+    ):
+        sender.send(1)
+        assert list(receiver.audit().skipped) == []
+        tensors["packed"].normal_()
+        sender.send(2)
+        assert list(receiver.audit().skipped) == ["packed.weight"]
+        model.plain.weight.data[1, 2] += 1
+        with pytest.raises(reshard.SystemError, match="plain"):
+            receiver.audit()

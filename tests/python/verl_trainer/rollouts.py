@@ -4,6 +4,7 @@ An engine gets the launch arguments that verl's configuration holds. Each notes 
 """
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 
@@ -63,32 +64,39 @@ class SglangServer(Server):
 class VllmFrontEnd:
     """In the place of AsyncLLM."""
 
-    can_flush = True
+    def __init__(self, workers):
+        self.workers = workers
+        self.can_flush = True
 
     async def reset_prefix_cache(self, reset_connector):
         return self.can_flush
 
+    async def collective_rpc(self, method, timeout, args, kwargs):
+        calls = (worker.apply(in_thread, method, *args, **kwargs or {}) for worker in self.workers)
+        return await asyncio.gather(*calls)
+
 
 class VllmServer(Server):
+    """Like verl's, it drops the engine's answers."""
+
     def __init__(self, log, workers):
         super().__init__(log)
-        self._workers = workers
-        self.engine = VllmFrontEnd()
+        self.engine = VllmFrontEnd(workers)
 
     def __ray_call__(self, function, *args):
         """Ray gives every actor this."""
         return function(self, *args)
 
     async def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
-        self.note(f"{method}:{kwargs['level']}" if "level" in kwargs else method)
-        await asyncio.gather(*(worker.apply(in_thread, method, *args, **kwargs) for worker in self._workers))
+        self.note(f"{args[0]}:{json.loads(args[1])['level']}" if method == "reshard_step" else method)
+        await self.engine.collective_rpc(method=method, timeout=timeout, args=args, kwargs=kwargs)
 
     def wake_up(self, tags):
         self.note(f"wake:{','.join(tags)}")
 
     async def clear_kv_cache(self):
         self.note("flush")
-        await self.engine.reset_prefix_cache(reset_connector=True)  # verl too drops the answer.
+        await self.engine.reset_prefix_cache(reset_connector=True)
 
 
 async def in_thread(worker, method, /, *args, **kwargs):

@@ -1,17 +1,20 @@
 """What is refused, what is left to verl, and what a failure leaves behind."""
 
+import os
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors import ActorError
-from verl_jobs import FSDP2, PLUG_IN, STANDALONE, STOCK_SGLANG, STOCK_VLLM, VLLM, job, make_model, setting
+from actors import ActorError, get
+from verl_jobs import FSDP2, PLUG_IN, SGLANG, STANDALONE, STOCK_SGLANG, STOCK_VLLM, VLLM, job, make_model, setting
 
 # isort: split
 from sglang.srt.managers.scheduler import Scheduler
 from verl.workers.rollout.vllm_rollout import ServerAdapter
+
+from reshard._tracing import EngineSink
 
 LORA = "model.lora_rank=4"
 AWAKE = "rollout.free_cache_engine=false"
@@ -78,7 +81,40 @@ def test_a_failed_flush_sets_no_version(model):
         replica = run.add_replica(before=break_the_flush)
         with pytest.raises(ActorError, match=r"SystemError: .* failed /flush_cache"):
             run.manager.update_weights(1)
-        assert replica.events()[-2:] == ["end_weight_update", "flush_cache"]
+        assert replica.events()[-3:] == ["end_weight_update", "flush_cache", "update_weight_version"]
+        assert replica.running.version() == "incomplete"
+
+
+@pytest.mark.parametrize("placement", [[], STANDALONE], ids=["colocated", "standalone"])
+@pytest.mark.parametrize("engine", [SGLANG, VLLM], ids=["sglang", "vllm"])
+def test_a_failure_part_way_is_repaired_by_the_next_update(model, engine, placement):
+    fault = model.parent / "fault"
+
+    def commit(sink, version, original=EngineSink.commit):
+        assert not fault.exists(), "a fault"
+        original(sink, version)
+
+    EngineSink.commit = commit
+    os.environ["RESHARD_TOKEN"] = "a-secret-word"
+    with job(model, *PLUG_IN, *FSDP2, *engine, *placement, AWAKE) as run:
+        (replica,) = run.manager.replicas
+        run.update()
+        replica.events()
+        fault.touch()
+        errors = []
+
+        def get_all(references):
+            errors.extend(str(error) for one in references if (error := one.exception(60)))
+            return get(references)
+
+        with mock.patch("ray.get", get_all), pytest.raises(ActorError, match="a fault"):
+            run.update()
+        assert any("are incomplete until an update succeeds" in error for error in errors)
+        assert not {"step=2", "resume_generation"} & set(replica.events())
+        fault.unlink()
+        run.update()
+        run.assert_engines_hold_the_weights()
+        assert engine is VLLM or replica.running.version() == "3"
 
 
 def break_vllms_flush(server):
@@ -112,5 +148,5 @@ def test_level_1_checks_every_tensor_before_it_sends_one(model):
 def test_an_engine_that_cannot_be_called_is_not_waited_for(model):
     with job(model, PLUG_IN[0], setting("timeout", 3600), *FSDP2, *VLLM, AWAKE, ranks=1, tp=1, replicas=0) as run:
         run.cluster.start("vllm_server_0_0", object)
-        with pytest.raises(ActorError, match="no attribute 'collective_rpc'"):
+        with pytest.raises(ActorError, match="no attribute '__ray_call__'"):
             run.manager.update_weights(1)

@@ -43,7 +43,7 @@ def vllm_calls(method):
             EXPERTS,
             [*FSDP2, *VLLM, setting("check", True)],
             2,
-            vllm_calls("reshard_receive:3"),
+            vllm_calls("receive:3"),
             False,
             id="fsdp2-vllm-3",
         ),
@@ -52,9 +52,7 @@ def vllm_calls(method):
         ),
         pytest.param(TIED, [*MEGATRON, TP2, *SGLANG], 2, sglang_calls(1), False, id="megatron-sglang-3"),
         pytest.param(TWO_GROUPS, [*FSDP2, *STOCK_SGLANG, ONE_MIB], 2, sglang_calls(2), False, id="fsdp2-sglang-2"),
-        pytest.param(
-            NOT_IN_OUR_TABLE, [*MEGATRON, PP2, *VLLM], 2, vllm_calls("reshard_receive:2"), True, id="exporter-vllm-2"
-        ),
+        pytest.param(NOT_IN_OUR_TABLE, [*MEGATRON, PP2, *VLLM], 2, vllm_calls("receive:2"), True, id="exporter-vllm-2"),
         pytest.param(
             TWO_GROUPS, [*FSDP1, *SGLANG, ONE_MIB, setting("level", 1)], 2, sglang_calls(2), True, id="fsdp1-sglang-1"
         ),

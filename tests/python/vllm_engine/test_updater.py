@@ -11,11 +11,14 @@ import os
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from vllm import LLM
+from vllm.device_allocator import AllocationData
+from vllm.device_allocator.sleep_mode_backend import CuMemBackend
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -24,6 +27,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 import reshard
 from checkpoints import MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
+from reshard._staged import StagedSink
+from reshard._tracing import EngineSink
 from reshard.vllm import Updater, WorkerExtension
 from vllm_ranks import SMALL, drop_weights, fresh_load, tensors_of
 
@@ -38,17 +43,25 @@ class Probe(WorkerExtension):
             return [False]
         return [True]
 
+    def spoil(self, rank):
+        if self.rank == int(rank):
+            self.model_runner.get_model().model.norm.weight.data[3] += 1
+
 
 @pytest.fixture(autouse=True)
 def sleep_drops_the_weights(monkeypatch):
     """On CPU it does nothing. Waking spoils them too, as it would any that had been written too early."""
 
     def sleep(worker, level):
-        worker.asleep = True
+        allocation = AllocationData(None, "weights", is_asleep=True)
+        worker._sleep_mode_backend = CuMemBackend()
+        worker._sleep_mode_backend._get_allocator = lambda: SimpleNamespace(pointer_to_data={0: allocation})
+        worker.allocation = allocation
         drop_weights(worker.model_runner.get_model())
 
     def wake_up(worker, tags):
-        if (tags is None or "weights" in tags) and vars(worker).pop("asleep", False):
+        if (tags is None or "weights" in tags) and worker.allocation.is_asleep:
+            worker.allocation.is_asleep = False
             drop_weights(worker.model_runner.get_model())
 
     monkeypatch.setattr(CPUWorker, "sleep", sleep)
@@ -85,16 +98,8 @@ def test_an_llm(tmp_path):
                     spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
                 report = updater.update(1)
             steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
-            assert steps == [
-                "close",
-                "connect",
-                "sleep",
-                "receive",
-                "reset_prefix_cache",
-                "update_weight_version",
-                "wake_up",
-                "close",
-            ]
+            assert steps == ["look", "sleep", "receive", "reset_prefix_cache", "update_weight_version", "wake_up"]
+            assert report.pause > report.stream
             assert (report.version, report.level, report.checked, report.fallbacks) == (1, 3, True, {})
             assert state_of(llm, folders[1]) == ("1", True, True)
 
@@ -115,7 +120,7 @@ def test_an_llm(tmp_path):
             with failing, pytest.raises(reshard.SystemError, match=r"could not flush .* is left paused"):
                 updater.update(1)
             assert state_of(llm, folders[1])[:2] == ("incomplete", False)
-            with pytest.raises(reshard.InputError, match="must not serve"):
+            with pytest.raises(reshard.InputError, match="must stay paused"):
                 updater.wake_up()
             updater.update(0)
             assert state_of(llm, folders[0]) == ("0", True, True)
@@ -148,7 +153,7 @@ def test_an_incomplete_engine_never_serves_whoever_comes_next(tmp_path):
         with mock.patch.object(core, "resume_scheduler", wraps=core.resume_scheduler) as resume:
             with pytest.raises(reshard.InputError, match="is left paused"):
                 Updater(Files([lacking]), llm, **HERE).update(0)
-            with pytest.raises(reshard.InputError, match="must not serve"):
+            with pytest.raises(reshard.InputError, match="must stay paused"):
                 Updater(Files(folders), llm, **HERE).wake_up()
             resume.assert_not_called()
         assert llm.get_weight_version() == "incomplete"
@@ -177,6 +182,96 @@ def test_an_incomplete_engine_never_serves_whoever_comes_next(tmp_path):
             assert_stays_paused(llm)
 
     run(Job(train, distributed=False))
+
+
+def test_an_engine_with_no_weights_needs_them_all_and_one_that_is_paused_stays_so(tmp_path):
+    folders = versions(MODELS / "qwen3", tmp_path)
+    lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
+    subset = {"options": reshard.Options(timeout=60, only=["model.norm.weight"])}
+
+    def train(rank):
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        with started(folders[0], load_format="dummy") as llm:
+            for version in (1, 2):
+                with pytest.raises(reshard.InputError, match="has no version"):
+                    Updater(Files(folders), llm, **subset).update(version)
+                Updater(Files(folders), llm, **HERE).update(version)
+                Updater(Files(folders), llm, **subset).update(version)
+                assert state_of(llm, folders[version]) == (str(version), True, True)
+                if version == 1:
+                    llm.sleep(level=2)
+                    llm.wake_up()  # Behind the Updater's back.
+
+            llm.sleep(level=0)
+            core = llm.llm_engine.engine_core.engine_core
+            with mock.patch.object(core, "resume_scheduler") as resume:
+                with pytest.raises(reshard.InputError, match="has whole weights, and is left paused"):
+                    Updater(Files([lacking]), llm, **HERE).update(0)
+                Updater(Files(folders), llm, **HERE).update(1, resume=False)
+                resume.assert_not_called()
+
+            # A failure leaves it paused, and it may then be put to sleep.
+            with mock.patch.object(llm, "reset_prefix_cache", return_value=False), pytest.raises(reshard.SystemError):
+                Updater(Files(folders), llm, **HERE).update(2)
+            llm.sleep(level=2)
+            Updater(Files(folders), llm, staged=True, **HERE).update(2)
+            assert state_of(llm, folders[2]) == ("2", True, True)
+
+    run(Job(train, distributed=False))
+
+
+def test_staged_updates_their_failures_and_audits(tmp_path, monkeypatch, capfd):
+    folders = versions(MODELS / "deepseek_v3", tmp_path)
+    options = reshard.Options(timeout=60, token="a-secret-word")
+    for kind in (StagedSink, EngineSink):
+
+        def commit(sink, version, kind=kind, original=kind.commit):
+            assert dist.get_rank() == 0 or not (tmp_path / kind.__name__).exists(), "a fault"
+            original(sink, version)
+
+        monkeypatch.setattr(kind, "commit", commit)
+
+    def fail(updater, kind):
+        (tmp_path / kind).touch()
+        with pytest.raises(reshard.SystemError, match="a fault") as caught:
+            updater.update(0)
+        (tmp_path / kind).unlink()
+        print(caught.getrepr(style="native"), flush=True)
+        return str(caught.value)
+
+    def train(rank):
+        def pause(**arguments):
+            seen.append(state_of(llm, folders[1]))
+            LLM.sleep(llm, **arguments)
+
+        with (
+            started(folders[0], tensor_parallel_size=2) as llm,
+            Updater(Files(folders), llm, staged=True, options=options) as updater,
+        ):
+            updater.update(1)
+            seen = []
+            with mock.patch.object(llm, "sleep", pause):
+                assert updater.update(2).connect == 0
+                assert seen == [("1", True, True)]  # Everything had arrived by then.
+                assert "paused" not in fail(updater, "StagedSink")
+                assert len(seen) == 1
+            assert state_of(llm, folders[2]) == ("2", True, True)
+            assert "incomplete" in fail(updater, "EngineSink")
+            assert state_of(llm, folders[2]) == ("incomplete", False, False)
+            updater.update(1)
+            assert state_of(llm, folders[1]) == ("1", True, True)
+
+            audit = updater.audit()
+            assert audit.version == 1 and audit.bytes > 0
+            assert audit.skipped and all(".mlp." in name and "layers.0." not in name for name in audit.skipped)
+            llm.collective_rpc("spoil", args=("1",))
+            with pytest.raises(reshard.SystemError, match=r"the vllm\.LLM: .*model\.norm\.weight"):
+                updater.audit()
+            assert state_of(llm, folders[1]) == ("incomplete", False, False)
+
+    run(Job(train, distributed=False))
+    logged = "".join(capfd.readouterr())
+    assert "a fault" in logged and options.token not in logged
 
 
 def ask(url, route, body=None):
@@ -232,10 +327,16 @@ def test_a_server_and_two_trainer_ranks(tmp_path):
             assert_state("2", True, folders[2])
         with pytest.raises(reshard.InputError, match=r"loaded into model\.norm\.weight$"):
             Updater(Files([lacking]), url, **HERE).update(0)
-        with pytest.raises(reshard.InputError, match="has no /get_world_size; start it with VLLM_SERVER_DEV_MODE=1"):
+        with pytest.raises(reshard.InputError, match="has no /weight_info; start it with VLLM_SERVER_DEV_MODE=1"):
             Updater(Files(folders), f"{url}/elsewhere", **HERE).update(0)
         assert_state("2", True, folders[2])
+        with Updater(Files(folders), [nowhere, url], staged=True, **HERE) as updater:
+            for version in (0, 1):
+                with pytest.raises(reshard.PeerError, match=f"{nowhere} did not answer.*1 of the 2 engines now have"):
+                    updater.update(version)
+                assert_state(str(version), True, folders[version])
 
+    nowhere = free_address()
     flags = ["--tensor-parallel-size=2", f"--worker-extension-cls={__name__}.Probe", "--api-key=only-for-inference"]
     with served(folders[0], *flags) as url:
         run(Job(train, 2))
@@ -281,6 +382,8 @@ def test_a_data_parallel_server_of_a_dense_model(tmp_path, monkeypatch):
     folders = versions(MODELS / "qwen3", tmp_path)
 
     def train(rank):
+        with pytest.raises(reshard.InputError, match="is data-parallel"):
+            Updater(Files(folders), url, address="127.0.0.1:0", staged=True, **HERE).update(1)
         with Updater(Files(folders), url, address="127.0.0.1:0", **HERE) as updater:
             return updater.update(1)
 

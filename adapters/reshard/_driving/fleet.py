@@ -1,0 +1,143 @@
+"""Several replicas, each driven by one trainer rank. Every rank calls the same methods, and gets the same answers."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from types import TracebackType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from reshard._driving.replica import Replica
+from reshard._errors import Error, InputError
+from reshard._patience import in_background
+from reshard._trainer_ranks import Failure, RankGoneError, own_rank, together
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Replica)
+
+
+class Candidate(NamedTuple):
+    """An engine that this rank could drive."""
+
+    key: str  # Equal on all ranks that were given the same engine.
+    is_near: bool
+    make: Callable[[], Replica]
+
+
+def listed(engines: object) -> list[Any]:
+    return [] if engines is None else list(engines) if isinstance(engines, list | tuple) else [engines]
+
+
+class Fleet(Generic[R]):
+    def __init__(self, find: Callable[[], Sequence[Candidate]], timeout: float) -> None:
+        self.timeout = timeout
+        makers: dict[str, Callable[[], Any]] = {}
+
+        def offer() -> list[tuple[str, bool]]:
+            candidates = find()
+            makers.update((one.key, one.make) for one in candidates)
+            return [(one.key, one.is_near) for one in candidates]
+
+        drivers = _choose_drivers(self.together(offer))
+        if not drivers:
+            raise InputError("no trainer rank was given an engine")
+        self.size = len(drivers)
+        self.replicas: dict[int, R] = {}  # Those that this rank drives, by their numbers among all.
+        own = {index: makers[key] for index, (key, rank) in enumerate(drivers.items()) if rank == own_rank()}
+        self.together(lambda: self.replicas.update({index: make() for index, make in own.items()}))
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        return together(work, self.timeout)
+
+    def ask(self, question: Callable[[R], T]) -> list[T]:
+        """For what takes no time. Raises the first failure."""
+        answers = self.together(lambda: [question(replica) for replica in self.replicas.values()])
+        return [answer for some in answers for answer in some]
+
+
+class Round(Generic[R]):
+    """A replica that fails is left safe, and takes no further part. On leaving the round, every rank raises for it."""
+
+    def __init__(self, fleet: Fleet[R], *, resume: bool = True, success: str = "") -> None:
+        """`success` says what has become of the replicas that did not fail."""
+        self._fleet, self._resume, self._success = fleet, resume, success
+        self._cause: Exception | None = None
+        self.failures: dict[int, tuple[Failure, str]] = {}  # Each with a remark on the state of the engine.
+
+    @property
+    def alive(self) -> list[int]:
+        return [index for index in range(self._fleet.size) if index not in self.failures]
+
+    def each(self, action: Callable[[R], T]) -> dict[int, T]:
+        """Runs `action` on the replicas side by side, and returns the results of those that are still in."""
+        return self.collect(self.start(lambda _, replica: action(replica)))
+
+    def start(self, action: Callable[[int, R], object]) -> dict[int, Future[Any]]:
+        return {
+            index: in_background(partial(self._attempt, partial(action, index), replica), daemon=True)
+            for index, replica in self._fleet.replicas.items()
+            if index not in self.failures
+        }
+
+    def collect(self, started: Mapping[int, Future[Any]]) -> dict[int, Any]:
+        def outcomes() -> list[Any] | None:
+            # A rank whose engine is slow says so in time, and is not taken for dead.
+            is_done = not wait(started.values(), self._fleet.timeout / 4).not_done
+            return [(index, *future.result()) for index, future in started.items()] if is_done else None
+
+        try:
+            while None in (answers := self._fleet.together(outcomes)):
+                pass
+        except RankGoneError:
+            wait(started.values())
+            raise
+        results = {}
+        for index, result, failure, remark in (outcome for answer in answers for outcome in answer or ()):
+            if failure:
+                self.failures[index] = Failure(*failure), remark
+            else:
+                results[index] = result
+        return results
+
+    def __enter__(self) -> "Round[R]":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, RankGoneError):
+            own = self._fleet.replicas.values()
+            raise Failure.of(error).error("".join(replica.recover(self._resume) for replica in own)) from error
+        if isinstance(error, Error):  # All ranks have it, and it is every replica's.
+            self.each(partial(_fail, error))
+        elif error is not None or not self.failures:
+            return
+        failures = [self.failures[index] for index in sorted(self.failures)]
+        message = "; ".join(dict.fromkeys(failure.message for failure, _ in failures))
+        remarks = "".join(remark for _, remark in failures)
+        if self.alive and self._success:
+            remarks += f"; {len(self.alive)} of the {self._fleet.size} engines {self._success}"
+        raise failures[0][0]._replace(message=message).error(remarks) from (self._cause or error)
+
+    def _attempt(self, action: Callable[[R], object], replica: R) -> tuple[object, Failure | None, str]:
+        try:
+            return action(replica), None, ""
+        except Exception as error:
+            self._cause = self._cause or error
+            return None, Failure.of(error), replica.recover(self._resume)
+
+
+def _fail(error: Error, replica: Replica) -> None:
+    raise error
+
+
+def _choose_drivers(offers: Sequence[Sequence[tuple[str, bool]]]) -> dict[str, int]:
+    """For each engine, a rank that is near it if there is one, and else the least busy."""
+    candidates: dict[str, list[tuple[bool, int]]] = {}
+    for rank, offered in enumerate(offers):
+        for key, is_near in offered:
+            candidates.setdefault(key, []).append((is_near, rank))
+    load: Counter[int] = Counter()
+    drivers = {}
+    for key, choices in candidates.items():
+        drivers[key] = min((not is_near, load[rank], rank) for is_near, rank in choices)[2]
+        load[drivers[key]] += 1
+    return drivers

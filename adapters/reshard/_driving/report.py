@@ -1,0 +1,13 @@
+from dataclasses import dataclass
+
+from reshard._report import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineReport(Report):
+    """An update of inference engines. Its `pause` is the longest from a request to pause to the answer to resume."""
+
+    level: int
+    """3 for shard to shard, 2 for whole tensors."""
+    checked: bool
+    """Whether this update was compared with the engine's own loader."""

@@ -1,0 +1,264 @@
+"""Staged updates, audits, engines with no weights, and engines that die."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from sglang.srt.managers.tp_worker import TpModelWorker
+
+import cpu_sglang
+import reshard
+from checkpoints import Trainer, assert_serves, read, versions
+from jobs import Job, run
+from reshard._staged import StagedSink
+from reshard._tracing import EngineSink
+from reshard.sglang import LOADER, Updater
+from reshard.sglang._replica import Replica
+from test_updates import AFTER, BEFORE, NORM, generate, server, update
+
+CALL = [*BEFORE, "update_weights_from_tensor"]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return versions("qwen3", tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    """While this folder has a file with the name of a sink's class, rank 1 fails to commit in that."""
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="module")
+def running(folders, faults):
+    def before():
+        for kind in (StagedSink, EngineSink):
+
+            def commit(sink, version, kind=kind, original=kind.commit):
+                assert dist.get_rank() == 0 or not (faults / kind.__name__).exists(), "a fault"
+                original(sink, version)
+
+            kind.commit = commit
+
+    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as started:
+        yield started
+
+
+def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
+    def still_serves(replica, pause=Replica.pause):
+        assert running.requests() == []
+        assert generate(running)["output_token_logprobs"] == old
+        pause(replica)
+
+    def train(rank):
+        nonlocal old
+        with Updater(Trainer(folders), server(running), staged=True, check=True) as updater:
+            assert updater.update(0).checked
+            assert_serves(running, folders[0])
+            if rank == 0:
+                running.requests()
+            updater.update(1)
+            if rank == 0:
+                # Connecting holds it still for a moment, and flushes nothing.
+                assert running.requests() == [*CALL, "end_weight_update", "continue_generation", *CALL, *AFTER]
+                generate(running)
+                old = generate(running)["output_token_logprobs"]
+            with mock.patch.object(Replica, "pause", still_serves):
+                assert updater.update(2).pause > 0
+            if rank == 0:
+                assert running.requests() == [*CALL, *AFTER]
+                assert generate(running)["output_token_logprobs"] != old
+
+    old = None
+    run(Job(train, 2))
+    assert running.version() == "2"
+    assert_serves(running, folders[2])
+
+
+def test_a_staged_engine_waits_longer_than_the_timeout_and_wakes_from_sleep(running, folders):
+    def train(rank):
+        options = reshard.Options(timeout=3)
+        with Updater(Trainer(folders), server(running), staged=True, options=options) as updater:
+            updater.update(1, asleep=True)
+            time.sleep(3.5)
+            assert updater.update(2).connect == 0
+
+    running.http("release_memory_occupation", {})
+    run(Job(train))
+    assert generate(running)["weight_version"] == "2"
+    assert_serves(running, folders[2])
+
+
+@pytest.mark.parametrize(("staged", "fault"), [(True, "StagedSink"), (True, "EngineSink"), (False, "EngineSink")])
+def test_a_failure_is_repaired_by_the_next_update(running, folders, faults, staged, fault):
+    def train(rank):
+        with Updater(Trainer(folders), server(running), staged=staged) as updater:
+            updater.update(1)
+            running.requests()
+            (faults / fault).touch()
+            with pytest.raises(reshard.SystemError, match="a fault") as caught:
+                updater.update(2)
+            (faults / fault).unlink()
+            if fault == "StagedSink":
+                assert running.requests() == [] and "paused" not in str(caught.value)
+                assert generate(running)["weight_version"] == "1"
+                assert_serves(running, folders[1])
+            else:
+                assert "is left paused, and its weights are incomplete" in str(caught.value)
+                assert running.version() == "incomplete" and "continue_generation" not in running.requests()
+                with pytest.raises(reshard.InputError, match="has no version"):
+                    update(3, folders[2], server(running), 2, options=reshard.Options(only=[NORM]))
+            updater.update(2)
+
+    run(Job(train))
+    assert generate(running)["weight_version"] == "2"
+    assert_serves(running, folders[2])
+
+
+@pytest.mark.parametrize("settings", [{}, {"staged": True}, {"check": True}], ids=["plain", "staged", "checked"])
+def test_an_audit_reads_the_live_weights(running, folders, settings):
+    def train(rank):
+        with Updater(Trainer(folders), server(running), **settings) as updater:
+            updater.update(1)
+            audit = updater.audit()
+            assert audit.version == 1
+            assert all("check" in settings and name.endswith("(whole)") for name in audit.skipped)
+            assert audit.bytes >= sum(tensor.nbytes for tensor in read(folders[1]).values())
+            assert_serves(running, folders[1])
+            wrong = read(folders[1])
+            wrong[NORM][3] += 1
+            update(2, wrong, server(running), 1)
+            with pytest.raises(reshard.SystemError, match=f"{running.url}: .*{NORM}.*left paused.*incomplete"):
+                updater.audit()
+            updater.update(1)
+            assert updater.audit().version == 1
+
+    run(Job(train, 2))
+    assert generate(running)["weight_version"] == "1"
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_an_engine_with_no_weights_needs_them_all(folders, level):
+    options = reshard.Options(only=[NORM])
+    norm = {NORM: read(folders[2])[NORM]}
+
+    def update_the_norm(**keywords):
+        update(level, norm if level == 1 else folders[2], server(empty), 2, options=options, **keywords)
+
+    def train(rank):
+        with pytest.raises(reshard.InputError, match="has no version"):
+            update_the_norm()
+        assert empty.requests() == []
+        update(level, folders[1], server(empty), 1)
+        with pytest.raises(reshard.InputError, match="has no version"):
+            update_the_norm(asleep=True)
+        update_the_norm()
+
+    with cpu_sglang.server(folders[0], load_format="dummy", custom_weight_loader=[LOADER]) as empty:
+        run(Job(train))
+        assert torch.equal(empty.tensors()[0][NORM], norm[NORM])
+
+
+@pytest.mark.parametrize(("level", "staged"), [(1, False), (2, False), (3, False), (3, True)])
+def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folders, tmp_path, level, staged):
+    port = cpu_sglang.free_port()
+
+    def die_when_called():
+        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGKILL)  # The server's own group.
+
+    def train(rank):
+        # One dies in the midst of an update, and is then not there for the next.
+        engines = [server(running)] + [server(doomed)] * (rank == 1)
+        updater = level > 1 and Updater(Trainer(folders), engines, level=level, staged=staged)
+        for version in (1, 2) if updater else (1,):
+            with pytest.raises(reshard.Error, match=f"{doomed.url} did not .*1 of the 2 engines now have version"):
+                updater.update(version) if updater else update(1, folders[1], engines, 1)
+            assert generate(running)["weight_version"] == str(version)
+            assert_serves(running, folders[version])
+        if (level, staged) == (3, False):
+            (tmp_path / "dead").touch()
+            cpu_sglang.wait_until((tmp_path / "back").exists, "the restart")
+            assert updater.update(1).replicas == (0, 1)
+            assert_serves(doomed, folders[1])
+            (tmp_path / "done").touch()
+
+    def restart(rank):
+        cpu_sglang.wait_until((tmp_path / "dead").exists, "the death")
+        with cpu_sglang.server(folders[0], port=port, custom_weight_loader=[LOADER]):
+            (tmp_path / "back").touch()
+            cpu_sglang.wait_until((tmp_path / "done").exists, "the update")
+
+    with cpu_sglang.server(folders[0], port=port, custom_weight_loader=[LOADER], before=die_when_called) as doomed:
+        run(Job(train, 2), *[Job(restart, distributed=False)] * ((level, staged) == (3, False)))
+
+
+def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders):
+    def freeze_when_called():
+        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGSTOP)  # The server's own group.
+
+    def resume(replica, original=Replica._resume):
+        original(replica)
+        # The other's update is still under way, and could have been for as long as the timeout.
+        assert not updater._sender._sending.done()
+
+    def train(rank):
+        nonlocal updater
+        updater = Updater(Trainer(folders), [server(frozen), server(running)], options=reshard.Options(timeout=2))
+        with mock.patch.object(Replica, "_resume", resume), pytest.raises(reshard.PeerError, match="1 of the 2"):
+            updater.update(1)
+
+    updater = None
+    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
+        run(Job(train, 2))
+    assert generate(running)["weight_version"] == "1"
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, folders, staged):
+    class Dying(Trainer):
+        def acquire(self, version):
+            if (version, dist.get_rank()) == (2, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().acquire(version)
+
+    def train(rank):
+        with Updater(Dying(folders), server(running), staged=staged, options=reshard.Options(timeout=3)) as updater:
+            updater.update(1)
+            with pytest.raises(reshard.PeerError, match="trainer rank 1"):
+                updater.update(2)
+
+    run(Job(train, 2))
+    assert generate(running)["weight_version"] == "1"
+    assert_serves(running, folders[1])
+    run(Job(lambda rank: update(3, folders[2], server(running), 2, staged=staged), 3))
+    assert_serves(running, folders[2])
+
+
+def test_the_token_reaches_the_ranks_and_no_log(folders, capfd):
+    options = reshard.Options(token="a-secret-word", timeout=30)
+
+    def train(rank):
+        with Updater(Trainer(folders), server(talkative), options=options) as updater:
+            updater.update(1)
+            tokenless = partial(reshard.Receiver, torch.nn.Linear(1, 1), updater._sender.address, replica=1)
+            with ThreadPoolExecutor() as pool, pytest.raises(reshard.Error, match="token"):
+                pool.submit(lambda: tokenless().connect()).result()
+            dist.barrier()
+        with pytest.raises(reshard.InputError, match=NORM) as caught:
+            update(3, read(folders[2]) | {NORM: torch.ones(21)}, server(talkative), 2, options=options)
+        print(caught.getrepr(funcargs=False, style="native"), flush=True)
+
+    with cpu_sglang.server(
+        folders[0], custom_weight_loader=[LOADER], log_level="debug", log_requests=True
+    ) as talkative:
+        run(Job(train, 2))
+    logged = "".join(capfd.readouterr())
+    assert "update_weights_from_tensor" in logged and NORM in logged
+    assert options.token not in logged
