@@ -4,6 +4,7 @@ project(reshard VERSION 0.1.0 LANGUAGES CXX)
 option(RESHARD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RESHARD_WERROR "Treat warnings as errors" OFF)
 option(RESHARD_MPI "Build the MPI transport, if MPI is found" ON)
+option(RESHARD_CUDA "Build the CUDA kernel, if nvcc is found" ON)
 option(RESHARD_PYTHON "Build the Python module, for Python_EXECUTABLE, which must have nanobind" OFF)
 set(RESHARD_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
@@ -22,6 +23,7 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Layers.cmake)
 
 add_subdirectory(interface)

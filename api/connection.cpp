@@ -5,6 +5,7 @@
 
 #include "api/data_plane.h"
 #include "api/rendezvous.h"
+#include "backends/cuda/cuda_device.h"
 #include "interface/fail.h"
 #include "interface/hasher.h"
 #include "resharder/cpu/cpu_device.h"
@@ -14,7 +15,7 @@ namespace reshard {
 namespace {
 
 // Raised with any change to what processes say to one another, or to how they derive their schedules.
-constexpr int kProtocolVersion = 3;
+constexpr int kProtocolVersion = 4;
 
 // More threads than this add nothing once the memory is saturated.
 constexpr int kMaxDefaultThreads = 8;
@@ -27,6 +28,10 @@ void check(const Options& options) {
   if (const int threads = options.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
     fail("the number of threads must be from 1 to {}, not {}", kMaxThreads, threads);
   }
+  if (options.device_bytes < static_cast<std::int64_t>(cuda::Ring::kGranule)) {
+    fail("the GPU memory for buckets must be at least {} bytes, not {}", cuda::Ring::kGranule, options.device_bytes);
+  }
+  if (options.transport == TransportChoice::nccl && !options.device) fail("NCCL was asked for, but no GPU");
 }
 
 std::string describe(const Subset& subset) {
@@ -49,18 +54,33 @@ void check_staged(std::span<Sink* const> sinks, const Subset& subset) {
 }
 
 std::string terms_of(const Options& options) {
-  constexpr std::array kChoices{"automatic", "shared memory", "network"};
+  constexpr std::array kChoices{"automatic", "shared memory", "network", "nccl"};
   return fmt::format(
       "connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}\ndigest {}\ncompare replicas "
-      "{}",
+      "{}\ndevice memory {}\nkeep device memory {}",
       kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default", options.group_bytes,
       kChoices.at(static_cast<std::size_t>(options.transport)), describe(options.only), options.digest,
-      options.compare_replicas);
+      options.compare_replicas, options.device_bytes, options.keep_device_memory);
+}
+
+std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
+  auto cpu = std::make_unique<CpuDevice>(threads);
+  if (!options.device) return cpu;
+  cuda::CudaDevice::Workload workload{{},
+                                      static_cast<std::size_t>(schedule.targets.end_number()),
+                                      schedule.books ? schedule.books->accounts.size() : 0};
+  for (const Task& task : schedule.local) workload.tables.emplace_back(task.copies);
+  for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
+    for (const Bucket& bucket : *buckets) workload.tables.emplace_back(bucket.task.copies);
+  }
+  return std::make_unique<cuda::CudaDevice>(cuda::open_gpu(*options.device), workload, std::move(cpu));
 }
 
 /// The figures that are the same for every update.
-Report standing_report(const Schedule& schedule, std::int64_t buffer_bytes) {
-  Report report{.buckets_sent = std::ssize(schedule.outgoing), .working_bytes = buffer_bytes + table_bytes(schedule)};
+Report standing_report(const Schedule& schedule, Footprint footprint) {
+  Report report{.buckets_sent = std::ssize(schedule.outgoing),
+                .working_bytes = footprint.host + table_bytes(schedule),
+                .device_bytes = footprint.gpu};
   for (const Bucket& bucket : schedule.outgoing) report.bytes_sent += bucket.bytes * std::ssize(bucket.path.readers);
   for (const Bucket& bucket : schedule.incoming) report.bytes_received += bucket.bytes;
   return report;
@@ -75,7 +95,7 @@ struct Connection::State {
   std::optional<Roster> roster = {};
   Schedule schedule = {};
   std::optional<DataPlane> data_plane = {};
-  std::optional<CpuDevice> device = {};
+  std::unique_ptr<Device> device = {};
   std::optional<Updater> updater = {};
   Report report = {};
 };
@@ -85,28 +105,34 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     : state_(new State{group, Agreement(control_of(group), options.timeout)}) {
   Agreement& agreement = state_->agreement;
   Schedule& schedule = state_->schedule;
+  std::string gpu;
   agreement.together(terms_of(options), [&] {
     check(options);
     check_staged(sinks, options.only);
+    if (options.device) gpu = cuda::open_gpu(*options.device).facts().uuid;
   });
 
   Endpoints endpoints{std::move(sources), std::move(sinks)};
-  const Roster& roster = state_->roster.emplace(meet(agreement, endpoints));
+  const Roster& roster = state_->roster.emplace(meet(agreement, endpoints, gpu));
   std::optional<ReplicaCheck> replica_check;
+  std::optional<Planner> planner;
+  ScheduleOptions sizes{0, options.group_bytes, options.digest, options.device ? kGpuTaskBytes : kCpuTaskBytes};
+  const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {
-    const std::int64_t bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting);
-    const Planner planner(roster.source, roster.target, roster.hosting, options.only);
-    schedule = make_schedule(planner, group.process(), {bucket_bytes, options.group_bytes, options.digest});
-    if (options.compare_replicas) replica_check.emplace(planner.source(), schedule.sources, options.only);
+    sizes.bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting, roster.gpus);
+    planner.emplace(roster.source, roster.target, roster.hosting, options.only);
+    schedule = schedule_of(group.process());
+    if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, options.only);
   });
 
   const int threads = options.threads.value_or(std::min(roster.cores, kMaxDefaultThreads));
-  const DataPlane& data_plane = state_->data_plane.emplace(agreement, roster, schedule, options.transport, threads);
+  const DataPlane& data_plane = state_->data_plane.emplace(agreement, roster, schedule, options, threads, schedule_of);
+  planner.reset();
   agreement.together("starting the emitter", [&] {
-    const Updater& updater =
-        state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(), state_->device.emplace(threads),
-                                agreement, std::move(replica_check));
-    state_->report = standing_report(schedule, data_plane.bytes() + updater.staging_bytes());
+    Device& device = *(state_->device = make_device(options, schedule, threads));
+    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(), device,
+                                                     agreement, std::move(replica_check));
+    state_->report = standing_report(schedule, data_plane.footprint() + device.footprint() + updater.footprint());
     state_->report.threads = threads;
   });
 }
@@ -115,8 +141,17 @@ Connection::Connection(Connection&& other) noexcept = default;
 Connection& Connection::operator=(Connection&& other) noexcept = default;
 Connection::~Connection() = default;
 
-Report Connection::update(Version version) {
-  const Outcome outcome = state_->updater->update(version);
+Report Connection::update(Version version, Stream stream) {
+  const Clock::time_point start = Clock::now();
+  Outcome outcome;
+  const std::exception_ptr failure = Agreement::failure_of([&] {
+    state_->data_plane->before_update();
+    const Seconds making_the_ring = Clock::now() - start;
+    outcome = state_->updater->update(version, stream);
+    outcome.prepare += making_the_ring;
+  });
+  state_->data_plane->after_update();
+  if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
@@ -125,6 +160,8 @@ Report Connection::update(Version version) {
   return report;
 }
 
-Audit Connection::audit() { return state_->updater->audit(); }
+Audit Connection::audit(Stream stream) { return state_->updater->audit(stream); }
+
+std::vector<std::string> Connection::warnings() const { return state_->data_plane->warnings(); }
 
 }  // namespace reshard

@@ -1,9 +1,8 @@
 #include "api/data_plane.h"
 
 #include <algorithm>
-#include <set>
 
-#include "backends/shm/shm_transport.h"
+#include "api/neighbours.h"
 #include "interface/fail.h"
 
 namespace reshard {
@@ -17,6 +16,15 @@ constexpr std::int64_t kNetworkBucketBytes = std::int64_t{1} << 20;
 constexpr std::int64_t kBucketsPerRank = 1 << 15;
 constexpr std::int64_t kMaxGrownBucketBytes = std::int64_t{4} << 20;
 
+// A GPU needs tens of megabytes to hide a launch. Where some buckets pass through host memory they are shorter, so that
+// the stages overlap and little is pinned.
+constexpr std::int64_t kIpcBucketBytes = std::int64_t{64} << 20;
+constexpr std::int64_t kNcclBucketBytes = std::int64_t{32} << 20;
+constexpr std::int64_t kStagedBucketBytes = std::int64_t{4} << 20;
+
+// Peers close a ring as soon as an update is over, so this is reached only after a failure.
+constexpr Seconds kReleasePatience{2};
+
 constexpr std::size_t kRingBudgetBytes = std::size_t{16} << 20;
 constexpr int kMinSlots = 2;
 constexpr int kSlotsPerThread = 8;
@@ -25,16 +33,22 @@ bool is_one_host(const Hosting& hosting) {
   return std::ranges::count(hosting.host, hosting.host.front()) == std::ssize(hosting.host);
 }
 
-std::set<int> peers_of(const Schedule& schedule) {
-  std::set<int> peers;
-  for (const Bucket& bucket : schedule.incoming) peers.insert(bucket.path.sender);
-  for (const Bucket& bucket : schedule.outgoing) peers.insert(bucket.path.readers.begin(), bucket.path.readers.end());
-  return peers;
+bool has_any_gpu(std::span<const std::string> gpus) { return !std::ranges::all_of(gpus, &std::string::empty); }
+
+std::int64_t usual_gpu_bucket_bytes(const Options& options, const Hosting& hosting, std::span<const std::string> gpus) {
+  const bool is_staged =
+      options.transport == TransportChoice::network || std::ranges::any_of(gpus, &std::string::empty);
+  const bool is_ipc = is_one_host(hosting) && options.transport != TransportChoice::nccl;
+  const std::int64_t best = is_staged ? kStagedBucketBytes : is_ipc ? kIpcBucketBytes : kNcclBucketBytes;
+  // Eight slots of one bucket each, or with NCCL at least five of three.
+  const std::int64_t affordable = options.device_bytes / (is_ipc ? 8 : 16) - static_cast<std::int64_t>(kHeaderBytes);
+  return std::clamp(affordable, kMinBucketBytes, best);
 }
 
 }  // namespace
 
-std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const Hosting& hosting) {
+std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const Hosting& hosting,
+                                 std::span<const std::string> gpus) {
   if (options.transport == TransportChoice::shared_memory && !is_one_host(hosting)) {
     const auto stranger = std::ranges::find_if(hosting.host, [&](int host) { return host != hosting.host.front(); });
     fail("shared memory was asked for, but processes 0 and {} differ in host, network namespace or user",
@@ -44,6 +58,7 @@ std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, c
   std::int64_t usual = networked ? kNetworkBucketBytes : kSharedMemoryBucketBytes;
   const std::int64_t most = std::ranges::max(bytes_by_rank(target));
   while (usual < kMaxGrownBucketBytes && most / usual > kBucketsPerRank) usual *= 2;
+  if (has_any_gpu(gpus)) usual = usual_gpu_bucket_bytes(options, hosting, gpus);
   const std::int64_t bytes = options.bucket_bytes.value_or(usual);
   if (bytes < kMinBucketBytes || bytes > kMaxBucketBytes) {
     fail("the bucket size must be from {} to {} bytes, not {}", kMinBucketBytes, kMaxBucketBytes, bytes);
@@ -51,45 +66,73 @@ std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, c
   return bytes;
 }
 
-DataPlane::DataPlane(Agreement& agreement, const Roster& roster, const Schedule& schedule, TransportChoice choice,
-                     int threads) {
+DataPlane::DataPlane(Agreement& agreement, const Roster& roster, const Schedule& schedule, const Options& options,
+                     int threads, const ScheduleOf& schedule_of)
+    : keeps_gpu_ring_(options.keep_device_memory) {
+  const std::size_t largest = std::max({slot_bytes(schedule.outgoing), slot_bytes(schedule.incoming), kHeaderBytes});
+  const auto affordable = static_cast<int>(kRingBudgetBytes / largest);
+  wiring_ = {roster.epoch,
+             std::max(kMinSlots, std::min({affordable, kSlotsPerThread * threads, kMaxSlots})),
+             {},
+             std::vector<Transport*>(agreement.control().processes()),
+             &agreement.control()};
+  if (!has_any_gpu(roster.gpus)) {
+    open_host_transports(agreement, roster.hosting, schedule, options.transport);
+    return;
+  }
+
+  gpu_plane_.emplace(agreement, roster, schedule, schedule_of, options,
+                     options.device ? &cuda::open_gpu(*options.device) : nullptr);
+  if (options.device) wiring_.slots = gpu_plane_->slots();
+  open_host_transports(agreement, roster.hosting, schedule, options.transport);
+  agreement.together("pinning the ring", [&] { gpu_plane_->rewire(wiring_); });
+  after_update();
+}
+
+void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hosting, const Schedule& schedule,
+                                     TransportChoice choice) {
   ControlPlane& control = agreement.control();
-  const std::vector<int>& host = roster.hosting.host;
   std::vector<int> near;
   std::vector<int> far;
   for (const int peer : peers_of(schedule)) {
-    (choice != TransportChoice::network && host[peer] == host[control.process()] ? near : far).push_back(peer);
+    if (gpu_plane_ && gpu_plane_->transport_to(peer) != nullptr) continue;
+    (choice != TransportChoice::network && hosting.host[peer] == hosting.host[control.process()] ? near : far)
+        .push_back(peer);
   }
-
-  const std::size_t outgoing = slot_bytes(schedule.outgoing);
+  const std::size_t ring_bytes = near.empty() && far.empty() ? 0 : wiring_.slots * slot_bytes(schedule.outgoing);
   const std::size_t incoming = slot_bytes(schedule.incoming);
-  const auto affordable = static_cast<int>(kRingBudgetBytes / std::max({outgoing, incoming, sizeof(BucketHeader)}));
-  const int slots = std::max(kMinSlots, std::min({affordable, kSlotsPerThread * threads, kMaxSlots}));
-  wiring_ = {roster.epoch, slots, {}, std::vector<Transport*>(control.processes()), &control};
-  bytes_ = static_cast<std::int64_t>(slots * (outgoing + (far.empty() ? 0 : incoming)));
+  host_bytes_ = static_cast<std::int64_t>(ring_bytes + (far.empty() ? 0 : wiring_.slots * incoming));
 
-  std::shared_ptr<shm::ShmTransport> shared;
-  agreement.together("making the ring", [&] {
-    if (near.empty()) {
-      const auto memory = std::make_shared<Mapping>(Mapping::anonymous(slots * outgoing));
-      wiring_.ring = memory->bytes();
-      ring_ = memory;
-    } else {
-      shared = std::make_shared<shm::ShmTransport>(control.process(), control.processes(), slots * outgoing);
+  const std::shared_ptr<shm::ShmTransport> shared = share_memory(agreement, near, ring_bytes);
+  agreement.together("opening the network", [&] {
+    if (shared) {
       wiring_.ring = shared->ring();
       ring_ = shared_memory_ = shared;
+    } else {
+      const auto memory = std::make_shared<Mapping>(Mapping::anonymous(ring_bytes));
+      wiring_.ring = memory->bytes();
+      ring_ = memory;
     }
-    if (!far.empty()) network_ = control.open_network({slots, incoming, ring_});
+    if (!far.empty()) network_ = control.open_network({wiring_.slots, incoming, ring_});
   });
-
-  const std::vector<std::string> addresses = agreement.gather("sharing the rings", shared ? shared->address() : "");
-  const Deadline deadline = agreement.deadline();
-  const auto join = [&] {
-    if (shared) shared->join(near, addresses, deadline);
-  };
-  agreement.settle("opening the rings", Agreement::failure_of(join), deadline);
   for (const int peer : near) wiring_.transports[peer] = shared_memory_.get();
   for (const int peer : far) wiring_.transports[peer] = network_.get();
+}
+
+Footprint DataPlane::footprint() const {
+  return Footprint{host_bytes_, 0} + (gpu_plane_ ? gpu_plane_->footprint() : Footprint());
+}
+
+std::vector<std::string> DataPlane::warnings() const {
+  return gpu_plane_ ? gpu_plane_->warnings() : std::vector<std::string>();
+}
+
+void DataPlane::before_update() {
+  if (gpu_plane_ && !keeps_gpu_ring_) gpu_plane_->renew(wiring_);
+}
+
+void DataPlane::after_update() noexcept {
+  if (gpu_plane_ && !keeps_gpu_ring_) gpu_plane_->release(after(kReleasePatience));
 }
 
 }  // namespace reshard

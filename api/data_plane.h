@@ -5,31 +5,45 @@
 
 #include <reshard/connection.h>
 
+#include "api/gpu_plane.h"
 #include "api/rendezvous.h"
 #include "resharder/emitter.h"
 
 namespace reshard {
 
-/// The bucket size to plan with. It is the same on every process.
+/// The bucket size to plan with. It is the same on every process. `gpus` are as in a Roster.
 /// Throws InputError if the options are out of range, or ask for a transport that cannot be had.
-[[nodiscard]] std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const Hosting& hosting);
+[[nodiscard]] std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const Hosting& hosting,
+                                               std::span<const std::string> gpus = {});
 
 /// One process's ring, and a transport to each of its peers.
 class DataPlane {
  public:
-  /// Collective.
-  DataPlane(Agreement& agreement, const Roster& roster, const Schedule& schedule, TransportChoice choice, int threads);
+  /// Collective. `schedule_of` is needed only if some process has a GPU.
+  DataPlane(Agreement& agreement, const Roster& roster, const Schedule& schedule, const Options& options, int threads,
+            const ScheduleOf& schedule_of = {});
 
   [[nodiscard]] const Wiring& wiring() const { return wiring_; }
-  /// The memory that this process set aside for buckets.
-  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+  /// The memory that this process sets aside for buckets.
+  [[nodiscard]] Footprint footprint() const;
+  [[nodiscard]] std::vector<std::string> warnings() const;
+
+  /// Around each update. Unless the options keep the ring on the GPU, the first makes it, collectively, and the second
+  /// frees it.
+  void before_update();
+  void after_update() noexcept;
 
  private:
+  void open_host_transports(Agreement& agreement, const Hosting& hosting, const Schedule& schedule,
+                            TransportChoice choice);
+
   std::shared_ptr<const void> ring_;
   std::shared_ptr<Transport> shared_memory_;
   std::unique_ptr<Transport> network_;
+  std::optional<GpuPlane> gpu_plane_;
+  bool keeps_gpu_ring_;
   Wiring wiring_;
-  std::int64_t bytes_ = 0;
+  std::int64_t host_bytes_ = 0;
 };
 
 }  // namespace reshard

@@ -23,8 +23,7 @@ void load(const StoredModel& model, std::span<Sink* const> sinks) {
   CpuDevice device(1);
   Wiring wiring;
   wiring.control = &control_of(group);
-  Updater(schedule, {pointers_to(sources), {sinks.begin(), sinks.end()}}, std::move(wiring), device, agreement)
-      .update(0);
+  Updater(schedule, {pointers_to(sources), {sinks.begin(), sinks.end()}}, wiring, device, agreement).update(0);
 }
 
 }  // namespace reshard

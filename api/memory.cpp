@@ -2,6 +2,7 @@
 
 #include <reshard/memory.h>
 
+#include "backends/cuda/gpu.h"
 #include "interface/fail.h"
 #include "interface/layout_tables.h"
 
@@ -35,9 +36,14 @@ std::span<const Memory> MemorySink::begin(Version /*version*/) {
 }
 
 void MemorySink::take(const TensorGroup& group) {
+  const cuda::Gpu* gpu = group.device ? &cuda::open_gpu(*group.device) : nullptr;
   for (const TensorGroup::Entry& entry : group.entries) {
     const Memory memory = memory_for({entry.index, entry.name, entry.bytes.size()});
-    std::copy(entry.bytes.begin(), entry.bytes.end(), memory.begin());
+    if (gpu != nullptr) {
+      gpu->copy(memory.data(), entry.bytes, group.stream);
+    } else {
+      std::copy(entry.bytes.begin(), entry.bytes.end(), memory.begin());
+    }
   }
 }
 

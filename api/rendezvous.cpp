@@ -40,6 +40,7 @@ struct ProcessCard {
   SideCard target;
   std::string machine;
   std::string host;
+  std::string gpu;
   std::vector<int> cores;
   std::int64_t epoch = 0;
 };
@@ -77,11 +78,8 @@ ProcessCard read_card(const Json& json) {
     if (!std::in_range<int>(core) || (!cores.empty() && core <= cores.back())) fail("core {} is out of order", core);
     cores.push_back(static_cast<int>(core));
   }
-  return {read_side(json.at("source")),
-          read_side(json.at("target")),
-          json.at("machine").get<std::string>(),
-          json.at("host").get<std::string>(),
-          std::move(cores),
+  return {read_side(json.at("source")),       read_side(json.at("target")),      json.at("machine").get<std::string>(),
+          json.at("host").get<std::string>(), json.at("gpu").get<std::string>(), std::move(cores),
           as_integer(json.at("epoch"))};
 }
 
@@ -157,7 +155,7 @@ std::int64_t random_epoch() {
 
 }  // namespace
 
-Roster meet(Agreement& agreement, Endpoints& endpoints) {
+Roster meet(Agreement& agreement, Endpoints& endpoints, const std::string& gpu) {
   std::string own;
   agreement.together("listing the ranks", [&] {
     sort_and_check("source", endpoints.sources);
@@ -166,6 +164,7 @@ Roster meet(Agreement& agreement, Endpoints& endpoints) {
                {"target", describe(endpoints.sinks)},
                {"machine", shm::machine_identity()},
                {"host", shm::host_identity()},
+               {"gpu", gpu},
                {"cores", allowed_cores()},
                {"epoch", random_epoch()}}
               .dump();
@@ -177,14 +176,20 @@ Roster meet(Agreement& agreement, Endpoints& endpoints) {
   const ProcessCard& mine = cards[agreement.control().process()];
   std::map<std::string, int> hosts;
   std::vector<std::vector<int>> neighbours_cores;
+  std::vector<std::string> gpus;
   for (const ProcessCard& card : cards) {
+    gpus.push_back(card.gpu);
     hosting.host.push_back(hosts.try_emplace(card.host, hosts.size()).first->second);
     if (card.machine == mine.machine) neighbours_cores.push_back(card.cores);
   }
   Layout source = share_layout(agreement, endpoints.sources, hosting.source_process);
   Layout target = share_layout(agreement, endpoints.sinks, hosting.target_process);
-  return {std::move(source), std::move(target), std::move(hosting), static_cast<std::uint64_t>(cards.front().epoch),
-          fair_share(mine.cores, neighbours_cores)};
+  return {std::move(source),
+          std::move(target),
+          std::move(hosting),
+          static_cast<std::uint64_t>(cards.front().epoch),
+          fair_share(mine.cores, neighbours_cores),
+          std::move(gpus)};
 }
 
 }  // namespace reshard

@@ -12,13 +12,14 @@ namespace reshard {
 struct Roster {
   Layout source;
   Layout target;
-  Hosting hosting;      ///< Processes that can share memory have the same host.
-  std::uint64_t epoch;  ///< Names this connection.
-  int cores;            ///< This process's share of those that it may run on.
+  Hosting hosting;                ///< Processes that can share memory have the same host.
+  std::uint64_t epoch;            ///< Names this connection.
+  int cores;                      ///< This process's share of those that it may run on.
+  std::vector<std::string> gpus;  ///< The UUID of each process's, or nothing.
 };
 
 /// Sorts `endpoints` by rank, learns who hosts the other ranks, and fetches the layout of a side that this
 /// process has no rank of. Throws on all processes unless each rank has one host and the layouts agree.
-[[nodiscard]] Roster meet(Agreement& agreement, Endpoints& endpoints);
+[[nodiscard]] Roster meet(Agreement& agreement, Endpoints& endpoints, const std::string& gpu = {});
 
 }  // namespace reshard

@@ -5,6 +5,7 @@
 #include <reshard/memory.h>
 #include <reshard/staged.h>
 
+#include "backends/cuda/gpu.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
 #include "interface/layout_tables.h"
@@ -60,17 +61,18 @@ WrittenShards written_shards(const Layout& layout, std::span<const Holding> held
 /// Copies staged shards to where the engine has them, by an update within this process.
 class ShardCopier {
  public:
-  ShardCopier(const WrittenShards& shards, std::span<const Memory> staged, std::optional<int> threads)
+  ShardCopier(const WrittenShards& shards, std::span<const Memory> staged, const Options& options)
       : places_(shards.places),
         source_(Layout({shards.buffers}), 0, std::vector<ConstMemory>(places_.size())),
         sink_(source_.layout(), 0, std::vector<Memory>(places_.size())),
-        connection_(ProcessGroup::alone(), {&source_}, {&sink_}, {.threads = threads, .only = shards.only}) {
+        connection_(ProcessGroup::alone(), {&source_}, {&sink_},
+                    {.threads = options.threads, .only = shards.only, .device = options.device}) {
     for (std::size_t index = 0; index < places_.size(); ++index) source_.rebind(index, staged[places_[index]]);
   }
 
-  void copy_to(std::span<const Memory> live, Version version) {
+  void copy_to(std::span<const Memory> live, Version version, Stream stream) {
     for (std::size_t index = 0; index < places_.size(); ++index) sink_.rebind(index, live[places_[index]]);
-    connection_.update(version);
+    connection_.update(version, stream);
   }
 
  private:
@@ -137,10 +139,12 @@ std::vector<Holding> held_by(const Layout& layout, int rank) {
 struct StagedSink::State {
   Sink& sink;
   Subset only;
+  std::optional<int> device;
   Layout layout = sink.layout();
   int rank = sink.rank();
   std::vector<Holding> held = held_by(layout, rank);
   Mapping shard_memory = Mapping::anonymous(room_for(held, Delivery::shards));
+  std::shared_ptr<void> pin = {};   ///< A GPU then swaps the shards in with no help from the CPU.
   std::vector<Memory> shards = {};  ///< For each of `held`.
   std::optional<ShardCopier> copier = {};
   KeptGroups groups{held.size(), room_for(held, Delivery::tensors)};
@@ -168,7 +172,7 @@ struct StagedSink::State {
   }
 };
 
-StagedSink::StagedSink(Sink& sink, const Options& options) : state_(new State{sink, options.only}) {
+StagedSink::StagedSink(Sink& sink, const Options& options) : state_(new State{sink, options.only, options.device}) {
   Memory room = state_->shard_memory.bytes();
   for (const Holding& holding : state_->held) {
     const std::int64_t bytes = holding.row->label.delivery == Delivery::shards ? holding.bytes() : 0;
@@ -176,7 +180,8 @@ StagedSink::StagedSink(Sink& sink, const Options& options) : state_(new State{si
     room = room.subspan(round_up(bytes, kAlignment));
   }
   const WrittenShards written = written_shards(state_->layout, state_->held, options.only);
-  if (!written.buffers.empty()) state_->copier.emplace(written, state_->shards, options.threads);
+  if (!written.buffers.empty()) state_->copier.emplace(written, state_->shards, options);
+  if (options.device) state_->pin = cuda::open_gpu(*options.device).pin(state_->shard_memory.bytes());
 }
 
 StagedSink::~StagedSink() = default;
@@ -186,7 +191,7 @@ std::optional<Version> StagedSink::staged() const {
   return state_->staged;
 }
 
-Version StagedSink::swap(std::optional<Version> version) {
+Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   State& state = *state_;
   const std::scoped_lock lock(state.mutex);
   if (!state.staged) fail("no version is staged: an update must succeed before each swap");
@@ -198,8 +203,13 @@ Version StagedSink::swap(std::optional<Version> version) {
   try {
     within("the wrapped sink", [&] { state.check(live); });
     aftermath = Aftermath::incomplete;
-    if (state.copier) state.copier->copy_to(live, staged);
-    for (const TensorGroup& group : state.groups.groups()) state.sink.take(group);
+    if (state.copier) state.copier->copy_to(live, staged, stream);
+    for (TensorGroup group : state.groups.groups()) {
+      group.device = state.device;
+      group.stream = stream;
+      state.sink.take(group);
+    }
+    if (state.device) cuda::open_gpu(*state.device).finish(stream);
     state.sink.commit(staged);
   } catch (...) {
     state.sink.abort(aftermath);

@@ -1,76 +1,21 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
-#include <reshard/digest.h>
-#include <reshard/dtype.h>
+#include <reshard/stream.h>
 
+#include "interface/copy.h"
 #include "interface/readable_source.h"
 
 namespace reshard {
-
-/// What has been written of one tensor, or of some part of it.
-struct Tally {
-  std::uint64_t key = 0;  ///< The tensor's; see interface/digest.h.
-  Digest digest = {};
-  std::int64_t elements = 0;
-};
-
-/// One strided copy-and-cast of `rows` x `columns` elements. It names buffers by number, so a table of
-/// these outlives any change of address.
-struct Copy {
-  static constexpr std::int32_t kBucket = -1;   ///< The batch's bucket.
-  static constexpr std::int32_t kZeros = -2;    ///< As a source: zeros.
-  static constexpr std::int32_t kNowhere = -3;  ///< As a target: nothing is written, but all is tallied, as `to.dtype`.
-
-  /// All in bytes.
-  struct End {
-    std::int64_t offset = 0;
-    std::int64_t row_stride = 0;
-    std::int64_t column_stride = 0;
-    std::int32_t buffer = 0;
-    DType dtype = DType::u8;
-  };
-
-  /// Where the elements lie in their tensor, numbered row-major, and which tally each row adds to.
-  struct Place {
-    static constexpr std::int32_t kNoTally = -1;
-
-    std::int64_t position = 0;
-    std::int64_t row_stride = 0;  ///< It may be negative, where rows are of different tensors.
-    std::int64_t column_stride = 0;
-    std::int32_t tally = kNoTally;
-    std::int32_t tally_stride = 0;
-  };
-
-  End from;
-  End to;
-  std::int32_t rows = 1;
-  std::int32_t columns = 0;
-  Place place = {};
-
-  /// Its `count` rows from `first` on, and likewise columns.
-  [[nodiscard]] constexpr Copy some_rows(std::int64_t first, std::int64_t count) const {
-    Copy part = *this;
-    part.from.offset += first * from.row_stride;
-    part.to.offset += first * to.row_stride;
-    part.place.position += first * place.row_stride;
-    part.place.tally += static_cast<std::int32_t>(first * place.tally_stride);
-    part.rows = static_cast<std::int32_t>(count);
-    return part;
-  }
-  [[nodiscard]] constexpr Copy some_columns(std::int64_t first, std::int64_t count) const {
-    Copy part = *this;
-    part.from.offset += first * from.column_stride;
-    part.to.offset += first * to.column_stride;
-    part.place.position += first * place.column_stride;
-    part.columns = static_cast<std::int32_t>(count);
-    return part;
-  }
-};
 
 /// Where a numbered buffer is during one update.
 struct Location {
@@ -98,7 +43,30 @@ struct Batch {
   }
 };
 
-/// Runs batches, in any order and perhaps at once. No call allocates.
+/// The buffers that the next batches will name.
+struct Binding {
+  std::span<const Location> buffers;
+  std::span<const std::int64_t> sizes;
+  std::function<std::string(std::size_t number)> name_of;
+  Stream stream = nullptr;                         ///< The caller's work on them is on this,
+  std::chrono::steady_clock::time_point deadline;  ///< and must be over by then.
+};
+
+/// Memory that lasts as long as some copy of `owner`.
+struct Allocation {
+  std::span<std::byte> bytes;
+  std::shared_ptr<void> owner;
+};
+
+/// Bytes that something holds.
+struct Footprint {
+  std::int64_t host = 0;
+  std::int64_t gpu = 0;
+
+  Footprint operator+(Footprint other) const { return {host + other.host, gpu + other.gpu}; }
+};
+
+/// Runs batches, in any order and perhaps at once. Only allocate() allocates.
 class Device {
  public:
   /// Events are numbered by the caller, below this.
@@ -108,6 +76,9 @@ class Device {
 
   /// How many batches can make progress at once.
   [[nodiscard]] virtual int lanes() const = 0;
+
+  /// Comes before the batches of each update or audit, while none is running.
+  virtual void bind(const Binding& /*binding*/) {}
 
   /// Starts `batch`. The last batch launched with `event` must have finished.
   virtual void launch(const Batch& batch, int event) = 0;
@@ -121,6 +92,16 @@ class Device {
 
   /// The first failure since the last call, such as a source that could not be read. That batch counts as finished.
   [[nodiscard]] virtual std::exception_ptr take_failure() noexcept = 0;
+
+  // The rest is for a device with memory and streams of its own.
+
+  [[nodiscard]] virtual std::optional<int> gpu() const { return std::nullopt; }
+  [[nodiscard]] virtual bool is_on_gpu(const std::byte* /*address*/) const { return false; }
+  /// Of the GPU's memory; nothing if there is none.
+  [[nodiscard]] virtual Allocation allocate(std::size_t /*bytes*/) { return {}; }
+  /// Later batches, and drain(), wait for the work that is on `stream` now.
+  virtual void follow(Stream /*stream*/) {}
+  [[nodiscard]] virtual Footprint footprint() const { return {}; }
 };
 
 class DrainOnExit {

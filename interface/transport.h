@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -14,6 +15,8 @@ namespace reshard {
 
 /// No ring has more slots than this.
 constexpr int kMaxSlots = 64;
+/// Every bucket begins with a header of this size.
+constexpr std::size_t kHeaderBytes = 64;
 
 /// The data plane: carries buckets between this process and its peers, in order for each pair.
 /// No call blocks or allocates. Each side numbers its slots itself, and has one bucket in each at a time.
@@ -32,6 +35,40 @@ class Transport {
   [[nodiscard]] virtual std::span<const std::byte> arrived(int peer, int slot) = 0;
   /// Gives it back. Buckets are released in the order in which they were expected.
   virtual void release(int peer, int slot) = 0;
+
+  // The host writes and reads headers, so a transport whose buckets are on a GPU keeps them somewhere else.
+
+  /// Comes before any send() of the bucket, by any transport.
+  virtual void write_header(int /*slot*/, std::span<std::byte> bucket, const std::byte* header) {
+    std::memcpy(bucket.data(), header, kHeaderBytes);
+  }
+  /// Of the `bucket` that has arrived in `slot`.
+  [[nodiscard]] virtual const std::byte* header_of(int /*slot*/, std::span<const std::byte> bucket) {
+    return bucket.data();
+  }
+};
+
+/// How many of a process's buckets have come how far, in one update.
+struct Headway {
+  std::size_t sent = 0;
+  std::size_t expected = 0;
+  std::size_t unpacked = 0;
+};
+
+/// A transport that needs the emitter's thread to move its transfers on.
+class Pump {
+ public:
+  virtual ~Pump() = default;
+
+  virtual void begin() {}
+  /// Returns whether anything happened.
+  virtual bool advance(const Headway& headway) = 0;
+  /// Whether it has finished what it does in an update for other processes.
+  [[nodiscard]] virtual bool is_done() const { return true; }
+  /// At the deadline: throws a PeerError, if it is a peer that holds things up.
+  virtual void fail_if_waiting_for_peer() const {}
+  /// The update has been given up. Takes its transfers off the device, and is of no more use.
+  virtual void abandon() noexcept = 0;
 };
 
 struct NetworkNeeds {

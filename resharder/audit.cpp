@@ -32,7 +32,8 @@ std::map<Spot, Digest> expectations(const Schedule& schedule, const Ledger& ledg
 
 }  // namespace
 
-Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* const> sinks, Device& device) {
+Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* const> sinks, Device& device,
+            const std::function<void(std::span<const Location>)>& bind) {
   const std::map<Spot, Digest> expected = expectations(schedule, ledger);
   Audit result;
   std::vector<Location> locations(schedule.targets.end_number());
@@ -61,6 +62,7 @@ Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* cons
     return locations[schedule.targets.number(item.rank, item.row)].address != nullptr &&
            expected.contains({item.rank, item.row, item.part});
   });
+  bind(locations);
   survey.run(device, locations);
   const LayoutTables& tables = schedule.targets.tables();
   for (std::size_t index = 0; index < survey.items().size(); ++index) {

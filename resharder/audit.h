@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include <reshard/sink.h>
@@ -9,7 +10,9 @@
 namespace reshard {
 
 /// Reads the sinks' memory again, and compares it with what `ledger` says was written. `sinks` are the schedule's
-/// target ranks, in order. Throws a SystemError that names the tensor and the rank, if there is a difference.
-Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* const> sinks, Device& device);
+/// target ranks, in order, and `bind` binds the device to their buffers. Throws a SystemError that names the tensor and
+/// the rank, if there is a difference.
+Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* const> sinks, Device& device,
+            const std::function<void(std::span<const Location>)>& bind);
 
 }  // namespace reshard

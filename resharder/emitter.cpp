@@ -22,8 +22,8 @@ std::size_t slot_bytes(std::span<const Bucket> buckets) {
   return buckets.empty() ? 0 : sizeof(BucketHeader) + std::ranges::max_element(buckets, {}, &Bucket::bytes)->bytes;
 }
 
-Emitter::Emitter(const Schedule& schedule, Wiring wiring, Device& device, GroupReceiver& receiver)
-    : schedule_(schedule), wiring_(std::move(wiring)), device_(device), receiver_(receiver) {}
+Emitter::Emitter(const Schedule& schedule, const Wiring& wiring, Device& device, GroupReceiver& receiver)
+    : schedule_(schedule), wiring_(wiring), device_(device), receiver_(receiver) {}
 
 void Emitter::run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline) {
   version_ = version;
@@ -33,23 +33,43 @@ void Emitter::run(Version version, std::span<const Location> buffers, std::span<
   failure_ = nullptr;
   withheld_ = false;
 
-  const DrainOnExit drain(device_);
-  Backoff backoff;
-  while (state_.step < std::ssize(schedule_.steps) || state_.outgoing.freed < schedule_.outgoing.size()) {
-    wiring_.control->watch();
-    const State before = state_;
-    advance_outgoing();
-    advance_incoming();
-    advance_local();
-    advance_steps();
-    if (device_.help() || state_ != before) {
-      backoff.reset();
-    } else {
-      if (Clock::now() >= deadline) fail_if_waiting_for_peer();
-      backoff.pause();
+  try {
+    for (Pump* pump : wiring_.pumps) pump->begin();
+    for (Backoff backoff; !is_done();) {
+      wiring_.control->watch();
+      if (advance()) {
+        backoff.reset();
+      } else {
+        if (Clock::now() >= deadline) fail_if_waiting_for_peer();
+        backoff.pause();
+      }
     }
+  } catch (...) {
+    // Batches may be queued behind a transfer that will never end.
+    for (Pump* pump : wiring_.pumps) pump->abandon();
+    device_.drain();
+    throw;
   }
+  device_.drain();
   if (!healthy() && failure_) std::rethrow_exception(failure_);
+}
+
+bool Emitter::is_done() const {
+  return state_.step == std::ssize(schedule_.steps) && state_.outgoing.freed == schedule_.outgoing.size() &&
+         std::ranges::all_of(wiring_.pumps, &Pump::is_done);
+}
+
+bool Emitter::advance() {
+  const State before = state_;
+  advance_outgoing();
+  advance_incoming();
+  bool pumped = false;
+  for (Pump* pump : wiring_.pumps) {
+    pumped |= pump->advance({state_.outgoing.finished, state_.incoming.claimed, state_.incoming.finished});
+  }
+  advance_local();
+  advance_steps();
+  return device_.help() || pumped || state_ != before;
 }
 
 void Emitter::advance_outgoing() {
@@ -59,7 +79,10 @@ void Emitter::advance_outgoing() {
     const std::span<std::byte> bytes = outgoing_slot(at.finished).first(sizeof(BucketHeader) + bucket.bytes);
     const BucketHeader header{wiring_.epoch, version_, bucket.id, bucket.bytes,
                               healthy() ? BucketHeader::Encoding::plain : BucketHeader::Encoding::withheld};
-    std::memcpy(bytes.data(), &header, sizeof(header));
+    for (const int reader : bucket.path.readers) {
+      wiring_.transports[reader]->write_header(slot_of(at.finished), bytes,
+                                               reinterpret_cast<const std::byte*>(&header));
+    }
     for (const int reader : bucket.path.readers) wiring_.transports[reader]->send(reader, slot_of(at.finished), bytes);
   }
   while (at.freed < at.finished && !holder_of(at.freed)) ++at.freed;
@@ -85,7 +108,7 @@ void Emitter::advance_incoming() {
     const int sender = bucket.path.sender;
     const std::span<const std::byte> bytes = wiring_.transports[sender]->arrived(sender, slot_of(at.launched));
     if (bytes.empty() || !may_write(bucket.task)) break;
-    check_header(bucket, bytes);
+    check_header(bucket, slot_of(at.launched), bytes);
     // An unpack only reads its bucket.
     launch(bucket.task, const_cast<std::byte*>(bytes.data()) + sizeof(BucketHeader),
            kUnpackEvents + slot_of(at.launched));
@@ -128,9 +151,11 @@ void Emitter::launch(const Task& task, std::byte* bucket, int event) {
       event);
 }
 
-void Emitter::check_header(const Bucket& bucket, std::span<const std::byte> arrived) {
+void Emitter::check_header(const Bucket& bucket, int slot, std::span<const std::byte> arrived) {
   BucketHeader header;
-  if (arrived.size() == sizeof(header) + bucket.bytes) std::memcpy(&header, arrived.data(), sizeof(header));
+  if (arrived.size() == sizeof(header) + bucket.bytes) {
+    std::memcpy(&header, wiring_.transports[bucket.path.sender]->header_of(slot, arrived), sizeof(header));
+  }
   if (header.epoch != wiring_.epoch || header.version != version_ || header.id != bucket.id ||
       header.bytes != bucket.bytes) {
     fail<PeerError>(
@@ -166,6 +191,7 @@ std::optional<int> Emitter::holder_of(std::size_t index) const {
 
 /// Work on its own device is bound to end, so a lone process may take as long as it needs.
 void Emitter::fail_if_waiting_for_peer() const {
+  for (const Pump* pump : wiring_.pumps) pump->fail_if_waiting_for_peer();
   const Progress& in = state_.incoming;
   if (in.launched < in.claimed && may_write(schedule_.incoming[in.launched].task)) {
     fail<PeerError>("timed out waiting for {} to send bucket {} of {}",

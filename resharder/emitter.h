@@ -25,13 +25,16 @@ struct alignas(kAlignment) BucketHeader {
   Encoding encoding = Encoding::plain;
 };
 
-/// What the emitter sends buckets through.
+static_assert(sizeof(BucketHeader) == kHeaderBytes);
+
+/// What the emitter sends buckets through. Only the ring's address may change between updates.
 struct Wiring {
   std::uint64_t epoch = 0;
   int slots = 1;                       ///< Buckets in flight each way, up to kMaxSlots.
   std::span<std::byte> ring;           ///< Aligned, and `slots` times slot_bytes(schedule.outgoing) long.
   std::vector<Transport*> transports;  ///< The one that reaches each process.
   ControlPlane* control = nullptr;
+  std::vector<Pump*> pumps = {};
 };
 
 /// The room that one of `buckets` may need, with its header.
@@ -50,8 +53,8 @@ class GroupReceiver {
 /// barrier. It is the only code that orders the movement of bytes, whatever the device and transports.
 class Emitter {
  public:
-  /// Keeps references to all but `wiring`.
-  Emitter(const Schedule& schedule, Wiring wiring, Device& device, GroupReceiver& receiver);
+  /// Keeps references to all.
+  Emitter(const Schedule& schedule, const Wiring& wiring, Device& device, GroupReceiver& receiver);
 
   /// Returns once every byte for this process has landed, and every bucket that it sent has been released.
   /// If the device or the receiver fails, the peers are still seen through to the end before that is thrown.
@@ -78,13 +81,16 @@ class Emitter {
     bool operator==(const State&) const = default;
   };
 
+  [[nodiscard]] bool is_done() const;
+  /// Returns whether anything happened.
+  bool advance();
   void advance_outgoing();
   void advance_incoming();
   void advance_local();
   void advance_steps();
 
   void launch(const Task& task, std::byte* bucket, int event);
-  void check_header(const Bucket& bucket, std::span<const std::byte> arrived);
+  void check_header(const Bucket& bucket, int slot, std::span<const std::byte> arrived);
   [[nodiscard]] bool healthy();
   [[nodiscard]] bool may_write(const Task& task) const;
   [[nodiscard]] int slot_of(std::size_t index) const { return static_cast<int>(index % wiring_.slots); }
@@ -94,7 +100,7 @@ class Emitter {
   void fail_if_waiting_for_peer() const;
 
   const Schedule& schedule_;
-  Wiring wiring_;
+  const Wiring& wiring_;
   Device& device_;
   GroupReceiver& receiver_;
 

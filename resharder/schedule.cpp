@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
 #include "interface/geometry.h"
@@ -21,12 +22,12 @@ std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
 /// Deals the routes that touch one process into tasks and buckets, a step at a time.
 class Scheduler {
  public:
-  Scheduler(const Planner& planner, int process, std::int64_t bucket_bytes, Schedule& schedule)
+  Scheduler(const Planner& planner, int process, const ScheduleOptions& options, Schedule& schedule)
       : planner_(planner),
         process_(process),
-        capacity_(bucket_bytes / kAlignment * kAlignment),
+        capacity_(options.bucket_bytes / kAlignment * kAlignment),
         schedule_(schedule),
-        local_(schedule.local) {
+        local_(schedule.local, options.local_task_bytes) {
     if (schedule.books) bookkeeper_.emplace(planner.target(), *schedule.books);
   }
 
@@ -217,16 +218,32 @@ class Scheduler {
   Entry first_;  // Of the accounts of the tensor at hand.
 };
 
-/// In each round, every sender starts with its next neighbour, so that no reader is everyone's first.
 void put_in_global_order(std::vector<Bucket>& buckets, int processes) {
-  const auto key = [&](const Bucket& bucket) {
-    const int distance = (bucket.path.readers.front() - bucket.path.sender + processes) % processes;
-    return std::tuple<int, std::int64_t, int, const Path&>(bucket.task.step, bucket.round, distance, bucket.path);
-  };
-  std::ranges::sort(buckets, {}, key);
+  std::ranges::sort(buckets, std::less(), [&](const Bucket& bucket) { return wave_of(bucket, processes); });
 }
 
 }  // namespace
+
+Wave wave_of(const Bucket& bucket, int processes) {
+  const Path& path = bucket.path;
+  return {bucket.task.step, bucket.round, (path.readers.front() - path.sender + processes) % processes,
+          path.readers.size() > 1 ? &path : nullptr};
+}
+
+std::strong_ordering Wave::operator<=>(const Wave& other) const {
+  const auto key = [](const Wave& wave) {
+    return std::tuple(wave.step, wave.round, wave.distance, wave.path != nullptr);
+  };
+  const std::strong_ordering order = key(*this) <=> key(other);
+  return std::is_neq(order) || path == nullptr ? order : *path <=> *other.path;
+}
+
+std::vector<int> peers_of(const Schedule& schedule) {
+  std::set<int> peers;
+  for (const Bucket& bucket : schedule.incoming) peers.insert(bucket.path.sender);
+  for (const Bucket& bucket : schedule.outgoing) peers.insert(bucket.path.readers.begin(), bucket.path.readers.end());
+  return {peers.begin(), peers.end()};
+}
 
 Schedule make_schedule(const Planner& planner, int process, const ScheduleOptions& options) {
   const Hosting& hosting = planner.hosting();
@@ -241,7 +258,7 @@ Schedule make_schedule(const Planner& planner, int process, const ScheduleOption
     schedule.is_partial |= planner.source_tensor(tensor) == kNotCovered && element_count(tensors[tensor].shape) > 0;
   }
 
-  Scheduler scheduler(planner, process, options.bucket_bytes, schedule);
+  Scheduler scheduler(planner, process, options, schedule);
   for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step);
   put_in_global_order(schedule.outgoing, static_cast<int>(hosting.host.size()));
   put_in_global_order(schedule.incoming, static_cast<int>(hosting.host.size()));

@@ -23,6 +23,19 @@ struct Bucket {
   std::uint64_t id = 0;
 };
 
+/// Buckets that can travel at once, with no process sending more than one of them, or receiving more than one.
+/// In each round, every sender starts with its next neighbour, so that no reader is everyone's first.
+struct Wave {
+  int step = 0;
+  std::int64_t round = 0;
+  int distance = 0;
+  const Path* path = nullptr;  ///< A bucket with several readers is a wave by itself. This is then that bucket's.
+
+  [[nodiscard]] std::strong_ordering operator<=>(const Wave& other) const;
+};
+
+[[nodiscard]] Wave wave_of(const Bucket& bucket, int processes);
+
 /// All that one process does in an update. It follows from the global layouts alone, so the two ends
 /// of a path cannot disagree on the number of buckets or on what is in them.
 struct Schedule {
@@ -30,7 +43,7 @@ struct Schedule {
   LocalRanks targets;
   Steps steps;
   std::vector<Task> local;
-  /// Every process sorts its buckets by one global order, which rules out deadlock: the first unfinished
+  /// Every process sorts its buckets by wave, in one global order, which rules out deadlock: the first unfinished
   /// bucket in that order waits for no other.
   std::vector<Bucket> outgoing;
   std::vector<Bucket> incoming;
@@ -42,10 +55,14 @@ struct ScheduleOptions {
   std::int64_t bucket_bytes = 0;  ///< From kMinBucketBytes to kMaxBucketBytes.
   std::int64_t group_bytes = 0;
   bool digest = true;
+  std::int64_t local_task_bytes = kCpuTaskBytes;
 };
 
 /// The schedule refers to the planner's layouts, and must not outlive them.
 [[nodiscard]] Schedule make_schedule(const Planner& planner, int process, const ScheduleOptions& options);
+
+/// The processes that it sends to or receives from, in order.
+[[nodiscard]] std::vector<int> peers_of(const Schedule& schedule);
 
 /// The memory that its lists take.
 [[nodiscard]] std::int64_t table_bytes(const Schedule& schedule);

@@ -4,6 +4,8 @@
 
 #include "interface/geometry.h"
 #include "interface/group_lender.h"
+#include "interface/posix.h"
+#include "resharder/agreement.h"
 #include "resharder/on_behalf_of.h"
 
 namespace reshard {
@@ -25,20 +27,13 @@ std::int64_t bytes_of_step(const Schedule& schedule, std::span<const int> rows) 
 
 }  // namespace
 
-Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::span<Location> locations)
-    : parcels_(schedule.steps.size()) {
+Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::span<Location> locations, Device& device)
+    : device_(device), parcels_(schedule.steps.size()) {
   std::int64_t area_bytes = 0;
   for (const std::vector<int>& rows : std::span(schedule.steps).subspan(1)) {
     area_bytes = std::max(area_bytes, bytes_of_step(schedule, rows));
   }
-  if (auto* lender = sinks.size() == 1 && area_bytes > 0 ? dynamic_cast<GroupLender*>(sinks.front()) : nullptr) {
-    memory_ = lender->lend_for_groups(area_bytes);
-  }
-  if (memory_.empty()) {
-    areas_ = area_bytes <= kMaxDoubledBytes ? 2 : 1;
-    own_ = std::make_shared<const Mapping>(Mapping::anonymous(areas_ * area_bytes));
-    memory_ = own_->bytes();
-  }
+  if (area_bytes > 0) find_memory(sinks, area_bytes);
 
   for (int step = 1; step < std::ssize(schedule.steps); ++step) {
     std::byte* next = memory_.data() + step % areas_ * area_bytes;
@@ -62,10 +57,39 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
   }
 }
 
-void Staging::deliver(int step) {
-  for (const Parcel& parcel : parcels_[step]) {
-    on_behalf_of(parcel.name, [&] { parcel.sink->take({parcel.flat, parcel.entries, own_}); });
+void Staging::find_memory(std::span<Sink* const> sinks, std::int64_t area_bytes) {
+  if (auto* lender = sinks.size() == 1 ? dynamic_cast<GroupLender*>(sinks.front()) : nullptr) {
+    memory_ = lender->lend_for_groups(area_bytes);
   }
+  areas_ = memory_.empty() && area_bytes <= kMaxDoubledBytes ? 2 : 1;
+  if (memory_.empty() && std::ranges::all_of(sinks, &Sink::takes_on_device)) {
+    const Allocation allocation = device_.allocate(areas_ * area_bytes);
+    memory_ = allocation.bytes;
+    own_ = allocation.owner;
+  }
+  if (memory_.empty()) {
+    const auto mapping = std::make_shared<const Mapping>(Mapping::anonymous(areas_ * area_bytes));
+    memory_ = mapping->bytes();
+    own_ = mapping;
+  }
+  is_on_gpu_ = device_.is_on_gpu(memory_.data());
+}
+
+Footprint Staging::footprint() const {
+  return is_on_gpu_ ? Footprint{0, std::ssize(memory_)} : Footprint{std::ssize(memory_), 0};
+}
+
+void Staging::deliver(int step) {
+  const std::exception_ptr failure = Agreement::failure_of([&] {
+    for (const Parcel& parcel : parcels_[step]) {
+      on_behalf_of(parcel.name, [&] {
+        parcel.sink->take({parcel.flat, parcel.entries, own_, is_on_gpu_, device_.gpu(), stream_});
+      });
+    }
+  });
+  // The sinks' reads may only be queued, even where one has thrown.
+  if (!parcels_[step].empty()) device_.follow(stream_);
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace reshard

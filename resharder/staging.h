@@ -7,7 +7,6 @@
 
 #include <reshard/sink.h>
 
-#include "interface/posix.h"
 #include "resharder/emitter.h"
 
 namespace reshard {
@@ -16,12 +15,14 @@ namespace reshard {
 class Staging final : public GroupReceiver {
  public:
   /// `sinks` are the schedule's target ranks, in order. Points the grouped buffers' `locations` at this memory.
-  Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::span<Location> locations);
+  Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::span<Location> locations, Device& device);
 
   [[nodiscard]] int groups_at_once() const override { return areas_; }
   void deliver(int step) override;
+  /// The stream on which the sinks will read this update's groups.
+  void use_stream(Stream stream) { stream_ = stream; }
 
-  [[nodiscard]] std::int64_t bytes() const { return std::ssize(memory_); }
+  [[nodiscard]] Footprint footprint() const;
 
  private:
   struct Parcel {
@@ -31,9 +32,14 @@ class Staging final : public GroupReceiver {
     std::vector<TensorGroup::Entry> entries;
   };
 
-  int areas_ = 1;
+  void find_memory(std::span<Sink* const> sinks, std::int64_t area_bytes);
+
+  Device& device_;
+  Stream stream_ = nullptr;
+  bool is_on_gpu_ = false;
+  int areas_ = 2;
   Memory memory_;
-  std::shared_ptr<const Mapping> own_;        ///< Null if the sink has lent the memory.
+  std::shared_ptr<const void> own_;           ///< Null if the sink has lent the memory.
   std::vector<std::vector<Parcel>> parcels_;  ///< By step.
 };
 

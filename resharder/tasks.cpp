@@ -5,12 +5,6 @@
 #include "interface/geometry.h"
 
 namespace reshard {
-namespace {
-
-// Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
-constexpr std::int64_t kLocalTaskBytes = std::int64_t{1} << 20;
-
-}  // namespace
 
 View view_of(std::int32_t number, DType dtype, const Part& part, const Box& box) {
   return {number, dtype, (part.offset + offset_within(part.box, part.strides, box)) * size_of(dtype), part.strides};
@@ -27,10 +21,10 @@ void TaskCutter::add(int step, const Box& box, const View& from, const View& to,
   open_.step = step;
   const std::int64_t size = size_of(to.dtype);
   for (std::int64_t done = 0, total = element_count(box); done < total;) {
-    const Interval range{done, std::min(total, done + kLocalTaskBytes / size)};
+    const Interval range{done, std::min(total, done + task_bytes_ / size)};
     append_copies(open_.copies, box, range, from, to, entry);
     bytes_ += range.size() * size;
-    if (bytes_ >= kLocalTaskBytes) close();
+    if (bytes_ >= task_bytes_) close();
     done = range.end;
   }
 }

@@ -19,10 +19,15 @@ struct Task {
 /// Where a range of a buffer's elements lies, as the box {range}.
 [[nodiscard]] View view_of(std::int32_t number, DType dtype, Interval range);
 
+// Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
+constexpr std::int64_t kCpuTaskBytes = std::int64_t{1} << 20;
+constexpr std::int64_t kGpuTaskBytes = std::int64_t{256} << 20;
+
 /// Deals copies that need no bucket into tasks of an even size.
 class TaskCutter {
  public:
-  explicit TaskCutter(std::vector<Task>& tasks) : tasks_(tasks) {}
+  explicit TaskCutter(std::vector<Task>& tasks, std::int64_t task_bytes = kCpuTaskBytes)
+      : tasks_(tasks), task_bytes_(task_bytes) {}
 
   void add(int step, const Box& box, const View& from, const View& to, const Entry& entry = {});
   /// Ends the task that is being filled. It must follow the last copy of each step.
@@ -30,6 +35,7 @@ class TaskCutter {
 
  private:
   std::vector<Task>& tasks_;
+  std::int64_t task_bytes_;
   Task open_;
   std::int64_t bytes_ = 0;
 };

@@ -30,15 +30,15 @@ void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
 
 }  // namespace
 
-Updater::Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement,
-                 std::optional<ReplicaCheck> replica_check)
+Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wiring, Device& device,
+                 Agreement& agreement, std::optional<ReplicaCheck> replica_check)
     : schedule_(schedule),
       endpoints_(std::move(endpoints)),
       device_(device),
       agreement_(agreement),
       locations_(schedule.targets.end_number()),
-      staging_(schedule, endpoints_.sinks, locations_),
-      emitter_(schedule, std::move(wiring), device, staging_),
+      staging_(schedule, endpoints_.sinks, locations_, device),
+      emitter_(schedule, wiring, device, staging_),
       replica_check_(std::move(replica_check)) {
   if (schedule.books) ledger_.emplace(schedule);
   const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
@@ -54,7 +54,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, D
   record("target", endpoints_.sinks, schedule.targets, sink_promises_);
 }
 
-Outcome Updater::update(Version version) {
+Outcome Updater::update(Version version, Stream stream) {
   Outcome outcome;
   Clock::time_point mark = Clock::now();
   const auto lap = [&] {
@@ -67,6 +67,8 @@ Outcome Updater::update(Version version) {
     agreement_.together(Terms("preparing", version), [&] {
       acquire_sources(version);
       begin_sinks(version);
+      bind(locations_, stream);
+      staging_.use_stream(stream);
     });
     if (replica_check_) replica_check_->run(device_, locations_, agreement_);
     outcome.prepare = lap();
@@ -104,10 +106,11 @@ std::optional<Digest> Updater::stream_and_verify(Version version) {
   return schedule_.books->add_up_to_model ? std::optional(balance.model) : std::nullopt;
 }
 
-Audit Updater::audit() {
+Audit Updater::audit(Stream stream) {
   if (!ledger_) fail("an audit needs the digest, which the options have turned off");
   if (!committed_) fail("there is nothing to audit: no update has been committed, or a later one was left incomplete");
-  Audit result = reshard::audit(schedule_, *ledger_, endpoints_.sinks, device_);
+  Audit result = reshard::audit(schedule_, *ledger_, endpoints_.sinks, device_,
+                                [&](std::span<const Location> locations) { bind(locations, stream); });
   result.version = *committed_;
   return result;
 }
@@ -151,6 +154,22 @@ void Updater::begin_sinks(Version version) {
       }
     });
   }
+}
+
+void Updater::bind(std::span<const Location> locations, Stream stream) {
+  device_.bind(
+      {locations, sizes_, [this](std::size_t number) { return name_of(number); }, stream, agreement_.deadline()});
+}
+
+std::string Updater::name_of(std::size_t number) const {
+  for (const std::vector<Promise>* promises : {&source_promises_, &sink_promises_}) {
+    for (const Promise& promise : *promises) {
+      const std::size_t index = number - promise.buffers->first_number;
+      if (index >= promise.buffers->holdings.size()) continue;
+      return fmt::format("{}: {}", promise.name, promise.buffers->holdings[index].row->label.name);
+    }
+  }
+  return fmt::format("buffer {}", number);
 }
 
 void Updater::release_sources() noexcept {

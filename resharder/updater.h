@@ -31,15 +31,15 @@ struct Outcome {
 /// commit. The processes agree after preparing, after streaming, which verifies, and after committing.
 class Updater {
  public:
-  /// Keeps references to the schedule, the endpoints' objects, the device and the agreement.
-  Updater(const Schedule& schedule, Endpoints endpoints, Wiring wiring, Device& device, Agreement& agreement,
+  /// Keeps references to the schedule, the endpoints' objects, the wiring, the device and the agreement.
+  Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wiring, Device& device, Agreement& agreement,
           std::optional<ReplicaCheck> replica_check = {});
 
-  Outcome update(Version version);
+  Outcome update(Version version, Stream stream = nullptr);
   /// Involves no other process.
-  Audit audit();
+  Audit audit(Stream stream = nullptr);
 
-  [[nodiscard]] std::int64_t staging_bytes() const { return staging_.bytes(); }
+  [[nodiscard]] Footprint footprint() const { return staging_.footprint(); }
 
  private:
   /// What a source or sink said at connect time.
@@ -52,6 +52,8 @@ class Updater {
 
   void acquire_sources(Version version);
   void begin_sinks(Version version);
+  void bind(std::span<const Location> locations, Stream stream);
+  [[nodiscard]] std::string name_of(std::size_t number) const;
   [[nodiscard]] std::optional<Digest> stream_and_verify(Version version);
   void release_sources() noexcept;
   void abort_sinks(Aftermath aftermath) noexcept;

@@ -2,6 +2,8 @@ find_package(Catch2 REQUIRED)
 
 # Catch2 2 is a header, and its runner is compiled here; Catch2 3 is a library.
 add_library(test_support STATIC support/main.cpp support/runner.cpp support/scratch.cpp)
+# A program may have a main() of its own.
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC Catch2::Catch2 reshard_interface)
 target_compile_definitions(test_support PUBLIC
@@ -43,6 +45,7 @@ add_subdirectory(interface)
 add_subdirectory(resharder)
 add_subdirectory(backends)
 add_subdirectory(api)
+add_subdirectory(cuda)
 add_subdirectory(files)
 add_subdirectory(fuzz)
 add_subdirectory(cli)

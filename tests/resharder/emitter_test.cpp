@@ -64,7 +64,7 @@ std::string sync_on(Device& device, const Pairing& pairing, const Options& optio
   const Roster roster = meet(agreement, endpoints);
   const Schedule schedule = make_schedule(Planner(roster.source, roster.target, roster.hosting, pairing.only),
                                           group.process(), {options.bucket_bytes.value(), options.group_bytes});
-  const DataPlane data_plane(agreement, roster, schedule, options.transport, 1);
+  const DataPlane data_plane(agreement, roster, schedule, options, 1);
   Updater updater(schedule, std::move(endpoints), data_plane.wiring(), device, agreement);
   std::string verdicts;
   for (const Version version : {1, 2}) {

@@ -29,7 +29,7 @@ std::string outcome_of(const std::function<std::string()>& action) {
 }
 
 std::string to_string(const Job& job) {
-  constexpr std::array kTransports{"either transport", "shared memory", "the network"};
+  constexpr std::array kTransports{"either transport", "shared memory", "the network", "NCCL"};
   return fmt::format("{} processes on {} hosts, over {}", job.processes, job.two_hosts ? 2 : 1,
                      kTransports.at(static_cast<std::size_t>(job.transport)));
 }

@@ -35,6 +35,12 @@ void run_convert(const ConvertArguments& arguments);
 
 enum class Placement { colocated, separate };
 
+/// "cpu", "cuda" or "cuda:N"
+struct DeviceChoice {
+  bool is_gpu = false;
+  std::optional<int> ordinal = {};  ///< Without one, a machine's processes take its GPUs in turn.
+};
+
 /// What sync and bench share.
 struct LiveArguments {
   std::string from;
@@ -42,6 +48,7 @@ struct LiveArguments {
   std::optional<DType> dtype;
   Delivery delivery = Delivery::shards;
   Placement placement = Placement::colocated;
+  DeviceChoice device;
   Options options;
   int updates = 1;
   bool floor = false;
@@ -94,5 +101,11 @@ struct VerifyArguments {
 };
 
 [[nodiscard]] ExitStatus run_verify(const VerifyArguments& arguments);
+
+struct DoctorArguments {
+  bool json = false;
+};
+
+void run_doctor(const DoctorArguments& arguments);
 
 }  // namespace reshard::cli

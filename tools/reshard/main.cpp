@@ -60,15 +60,29 @@ CLI::Option* add_destination(const Command& command, Destination& destination) {
   return output;
 }
 
+DeviceChoice parse_device(const std::string& word) {
+  constexpr std::string_view kNumbered = "cuda:";
+  if (word.starts_with(kNumbered)) return {true, parse_index(word.substr(kNumbered.size()))};
+  if (word != "cpu" && word != "cuda") fail("'{}' is not one of cpu|cuda|cuda:N", word);
+  return {word == "cuda"};
+}
+
 void add_live(const Command& command, LiveArguments& live) {
   Options& options = live.options;
   add_target(command, live.to, live.dtype);
   command.choice<TransportChoice>("--transport",
-                                  "How buckets travel (default: auto, which is shm on a host and mpi between hosts)",
+                                  "How buckets travel (default: auto; shm or CUDA IPC on a host, and else mpi or nccl)",
                                   options.transport,
                                   {{"auto", TransportChoice::automatic},
                                    {"shm", TransportChoice::shared_memory},
-                                   {"mpi", TransportChoice::network}});
+                                   {"mpi", TransportChoice::network},
+                                   {"nccl", TransportChoice::nccl}});
+  command.parsed("--device", "cpu|cuda|cuda:N",
+                 "Where the ranks' weights are (default: cpu); cuda deals the GPUs out in turn", live.device,
+                 parse_device);
+  command.parsed("--device-memory", "SIZE", "The most GPU memory for a process's buckets (default: 512MiB)",
+                 options.device_bytes, parse_size);
+  command.flag("--free-device-memory{false}", "Free that memory between updates", options.keep_device_memory);
   command.parsed("--bucket-size", "SIZE", "The size of a bucket and of a group of tensors, such as 4KiB or 512MiB",
                  options.bucket_bytes, [&](const std::string& word) { return options.group_bytes = parse_size(word); });
   command.choice<Delivery>("--deliver", "In place (the default), or for hf as groups of whole tensors", live.delivery,
@@ -180,6 +194,16 @@ Examples:
   return command;
 }
 
+Command declare(CLI::App& program, DoctorArguments& arguments) {
+  const Command command(program, "doctor",
+                        "Try each device and transport on this machine, and say why any does not work",
+                        R"(Examples:
+  reshard doctor
+  CUDA_VISIBLE_DEVICES=2,3 reshard doctor --json)");
+  command.flag("--json", "Print the findings as JSON", arguments.json);
+  return command;
+}
+
 int run(int argc, char** argv, std::optional<Job>& job) {
   CLI::App program("Moves model weights from any training layout to an inference engine's.", "reshard");
   program.set_version_flag("--version", "reshard " RESHARD_VERSION);
@@ -198,12 +222,14 @@ Exit status: 0 done; 1 verify found a difference; 2 bad input or usage; 3 a fail
   PlanArguments plan;
   InspectArguments inspect;
   VerifyArguments verify;
+  DoctorArguments doctor;
   const Command convert_command = declare(program, convert);
   const Command sync_command = declare(program, sync);
   const Command bench_command = declare(program, bench);
   const Command plan_command = declare(program, plan);
   const Command inspect_command = declare(program, inspect);
   const Command verify_command = declare(program, verify);
+  const Command doctor_command = declare(program, doctor);
   try {
     program.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -222,6 +248,8 @@ Exit status: 0 done; 1 verify found a difference; 2 bad input or usage; 3 a fail
     run_inspect(inspect);
   } else if (verify_command.chosen()) {
     return run_verify(verify);
+  } else if (doctor_command.chosen()) {
+    run_doctor(doctor);
   } else {
     fmt::print(stderr, "{}", program.help());
     return kBadInput;

@@ -11,16 +11,18 @@
 #include <reshard/process_group.h>
 #include <reshard/sink.h>
 #include <reshard/source.h>
+#include <reshard/stream.h>
 
 namespace reshard {
 
 enum class TransportChoice : std::uint8_t {
-  automatic,      ///< Shared memory with the peers that can share it, and the network with the rest.
+  automatic,      ///< Shared memory or CUDA IPC on a host, and the network or NCCL between hosts.
   shared_memory,  ///< Fails unless all processes are on one host.
-  network,        ///< The process group's own transport, such as MPI, even on one host.
+  network,        ///< The process group's own transport, such as MPI, even on one host and between GPUs.
+  nccl,           ///< Between any two GPUs, even on one host. Fails where that cannot be had.
 };
 
-/// Every process must give the same options, but for `threads` and `timeout`.
+/// Every process must give the same options, but for `threads`, `timeout` and `device`.
 struct Options {
   /// How much travels at a time, from 64 bytes to 1 GiB. The default suits the transport and the model.
   std::optional<std::int64_t> bucket_bytes = {};
@@ -38,6 +40,13 @@ struct Options {
   bool digest = true;
   /// Before each update, read all replicas in the source, and refuse it if they differ.
   bool compare_replicas = false;
+  /// The CUDA ordinal of the GPU that does this process's copying. In each update, each of its buffers may then be on
+  /// that GPU or on the host. Without one, all must be on the host.
+  std::optional<int> device = {};
+  /// The most GPU memory that a process's buckets take, from 2 MiB.
+  std::int64_t device_bytes = std::int64_t{512} << 20;
+  /// If not, that memory is freed after each update, and the next allocates and shares it again.
+  bool keep_device_memory = true;
 };
 
 /// One update, as one process saw it.
@@ -49,7 +58,8 @@ struct Report {
   std::int64_t bytes_received = 0;
   std::int64_t buckets_sent = 0;
   int threads = 1;
-  std::int64_t working_bytes = 0;  ///< The connection's own memory: buckets, groups and copy tables.
+  std::int64_t working_bytes = 0;  ///< The connection's own host memory: buckets, groups and copy tables.
+  std::int64_t device_bytes = 0;   ///< Likewise on the GPU, without what NCCL allocates.
   /// Of the tensors that were updated, in the target's types. There is none without Options::digest, or if the target's
   /// pieces of a tensor overlap so that no choice among them has each element once.
   std::optional<Digest> digest = {};
@@ -68,14 +78,20 @@ class Connection {
   Connection& operator=(Connection&& other) noexcept;
   ~Connection();
 
-  /// Moves the sources' weights into the sinks, as `version`. Allocates nothing unless it fails.
+  /// Moves the sources' weights into the sinks, as `version`. Allocates nothing unless it fails, or
+  /// has a ring to make anew.
   /// After an InputError or a SystemError it can be called again; after a PeerError it cannot.
-  Report update(Version version);
+  /// With a GPU, it waits for the work that is on `stream` once the sources and sinks have lent their memory, and all
+  /// its own work is over when it returns.
+  Report update(Version version, Stream stream = nullptr);
 
   /// Reads this process's sinks again, padding included, through Sink::weights. Throws a SystemError that names the
   /// tensor and the rank unless they hold what the last update wrote. It is not collective, and works after a
   /// PeerError.
-  Audit audit();
+  Audit audit(Stream stream = nullptr);
+
+  /// What this process should tell its user: each slower way that it had to take, and why.
+  [[nodiscard]] std::vector<std::string> warnings() const;
 
  private:
   struct State;

@@ -52,6 +52,7 @@ class MemorySink : public Sink {
   [[nodiscard]] std::span<const Memory> begin(Version version) override;
   /// Copies each buffer to its memory.
   void take(const TensorGroup& group) override;
+  [[nodiscard]] bool takes_on_device() const override { return true; }
   void commit(Version version) override;
   void abort(Aftermath aftermath) noexcept override;
   [[nodiscard]] bool has_weights() const override { return has_weights_; }

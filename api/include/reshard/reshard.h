@@ -14,3 +14,4 @@
 #include <reshard/source.h>
 #include <reshard/spec.h>
 #include <reshard/staged.h>
+#include <reshard/stream.h>

@@ -15,7 +15,8 @@ namespace reshard {
 /// bytes.
 class StagedSink final : public Sink {
  public:
-  /// `sink` must outlive this. `options` are those of the connection, of which `only` and `threads` matter here.
+  /// `sink` must outlive this. `options` are those of the connection, of which `only`, `threads` and `device` matter
+  /// here.
   explicit StagedSink(Sink& sink, const Options& options = {});
   StagedSink(const StagedSink&) = delete;
   StagedSink& operator=(const StagedSink&) = delete;
@@ -27,7 +28,7 @@ class StagedSink final : public Sink {
   /// Once Connection::update has returned: calls begin(), take() and commit() of the wrapped sink, or its abort(), and
   /// returns the version. It involves no other process, and may be called on any thread; the next update waits for it.
   /// Throws InputError, and changes nothing, if no version is staged, or one other than `version`.
-  Version swap(std::optional<Version> version = {});
+  Version swap(std::optional<Version> version = {}, Stream stream = nullptr);
 
   /// The option that it was made for. A connection with another is refused.
   [[nodiscard]] const std::optional<std::vector<std::string>>& only() const;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 #include <reshard/error.h>
 #include <reshard/layout.h>
 #include <reshard/source.h>
+#include <reshard/stream.h>
 
 namespace reshard {
 
@@ -31,6 +33,9 @@ struct TensorGroup {
   std::span<const Entry> entries;
   /// A copy of this keeps `flat` mapped, even beyond the connection's life. It does not keep its bytes from changing.
   std::shared_ptr<const void> owner = {};
+  bool is_on_device = false;       ///< Whether `flat` is in the memory of `device`, which the host cannot read.
+  std::optional<int> device = {};  ///< Options::device.
+  Stream stream = nullptr;         ///< The update's. Work that take() queues on it may go on reading `flat`.
 };
 
 /// What a failed update leaves in a sink.
@@ -57,6 +62,9 @@ class Sink {
   virtual void take(const TensorGroup& /*group*/) {
     throw InputError("the layout asks for Delivery::tensors, but the sink does not override take()");
   }
+
+  /// Whether take() can read GPU memory. Groups are assembled on the connection's GPU if all the process's sinks can.
+  [[nodiscard]] virtual bool takes_on_device() const { return false; }
 
   /// Every byte has landed on every rank. This is the place to rebuild derived state.
   virtual void commit(Version version) = 0;

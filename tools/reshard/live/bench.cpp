@@ -27,6 +27,7 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
   rehearsal.together("generating weights", [&] {
     for (const int rank : source_ranks) {
       generate(trainer.emplace_back(*source, rank));
+      trainer.back().mirror_on(rehearsal.gpu());
       sources.push_back(trainer.back().as_source());
     }
   });

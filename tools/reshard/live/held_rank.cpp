@@ -36,13 +36,42 @@ HeldRank::HeldRank(const Layout& layout, int rank) : layout_(layout), rank_(rank
   }
 }
 
-std::unique_ptr<ShardSource> HeldRank::as_source() const {
-  return std::make_unique<MemorySource>(layout_, rank_, std::vector<ConstMemory>(memory_.begin(), memory_.end()));
+void HeldRank::mirror_on(const cuda::Gpu* gpu) {
+  gpu_ = gpu;
+  if (gpu != nullptr) mirror_ = gpu->allocate(arena_.bytes().size());
+  upload();
 }
 
-std::unique_ptr<Sink> HeldRank::as_sink() const { return std::make_unique<MemorySink>(layout_, rank_, memory_); }
+void HeldRank::upload() const {
+  if (gpu_ == nullptr) return;
+  gpu_->copy(mirror_.bytes.data(), arena_.bytes(), nullptr);
+  gpu_->finish(nullptr);
+}
 
-void HeldRank::fill_with_noise(std::uint64_t seed) const { fill(arena_.bytes(), seed); }
+void HeldRank::fetch() const {
+  if (gpu_ == nullptr) return;
+  gpu_->copy(arena_.bytes().data(), mirror_.bytes, nullptr);
+  gpu_->finish(nullptr);
+}
+
+std::vector<Memory> HeldRank::live_memory() const {
+  std::vector<Memory> live = memory_;
+  if (gpu_ == nullptr) return live;
+  for (Memory& memory : live) memory = mirror_.bytes.subspan(memory.data() - arena_.bytes().data(), memory.size());
+  return live;
+}
+
+std::unique_ptr<ShardSource> HeldRank::as_source() const {
+  const std::vector<Memory> live = live_memory();
+  return std::make_unique<MemorySource>(layout_, rank_, std::vector<ConstMemory>(live.begin(), live.end()));
+}
+
+std::unique_ptr<Sink> HeldRank::as_sink() const { return std::make_unique<MemorySink>(layout_, rank_, live_memory()); }
+
+void HeldRank::fill_with_noise(std::uint64_t seed) const {
+  fill(arena_.bytes(), seed);
+  upload();
+}
 
 void HeldRank::fill_padding_with_noise() const {
   auto memory = memory_.begin();

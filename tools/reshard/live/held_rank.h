@@ -7,6 +7,7 @@
 
 #include <reshard/memory.h>
 
+#include "backends/cuda/gpu.h"
 #include "interface/posix.h"
 
 namespace reshard::cli {
@@ -19,7 +20,13 @@ class HeldRank {
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] int rank() const { return rank_; }
+  /// On the host.
   [[nodiscard]] std::span<const Memory> memory() const { return memory_; }
+
+  /// Copies all to `gpu`, unless that is null. Sources and sinks that are made afterwards have the copy.
+  void mirror_on(const cuda::Gpu* gpu);
+  /// Copies it back, if there is one.
+  void fetch() const;
 
   [[nodiscard]] std::unique_ptr<ShardSource> as_source() const;
   [[nodiscard]] std::unique_ptr<Sink> as_sink() const;
@@ -30,10 +37,15 @@ class HeldRank {
   void fill_padding_with_noise() const;
 
  private:
+  void upload() const;
+  [[nodiscard]] std::vector<Memory> live_memory() const;
+
   Layout layout_;
   int rank_;
   Mapping arena_;
   std::vector<Memory> memory_;
+  const cuda::Gpu* gpu_ = nullptr;
+  Allocation mirror_;
 };
 
 }  // namespace reshard::cli

@@ -14,6 +14,8 @@ namespace reshard::cli {
          std::getenv("PMI_SIZE") != nullptr;
 }
 
+[[nodiscard]] bool was_built_with_mpi();
+
 /// The processes that were launched together, or this one alone. MPI is started only for the former.
 class Job {
  public:

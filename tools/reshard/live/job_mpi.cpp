@@ -34,6 +34,8 @@ void with_watchdog(const char* name, Seconds timeout, Call call) {
 
 }  // namespace
 
+bool was_built_with_mpi() { return true; }
+
 Job::Job(Seconds timeout) : timeout_(std::clamp(timeout, kShortestStart, kLongestStart)) {
   if (!was_launched()) return;
   with_watchdog("MPI_Init", timeout_, [] {

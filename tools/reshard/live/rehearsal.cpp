@@ -1,11 +1,12 @@
 #include "live/rehearsal.h"
 
 #include <algorithm>
-#include <map>
 
+#include "backends/shm/host.h"
 #include "interface/casts.h"
 #include "interface/json.h"
 #include "live/floor.h"
+#include "live/gpu_floor.h"
 #include "resharder/planner.h"
 #include "terminal.h"
 
@@ -35,10 +36,23 @@ Hosting deal(const Layout& source, const Layout& target, Placement placement, in
 
 Rehearsal::Rehearsal(const LiveArguments& arguments, const ProcessGroup& group)
     : arguments_(arguments), group_(group), agreement_(control_of(group), arguments.options.timeout) {
-  together(fmt::format("starting\n--updates {}\n--placement {}\n{} --floor", arguments.updates,
+  together(fmt::format("starting\n--updates {}\n--placement {}\n{} --floor\n--device {}", arguments.updates,
                        arguments.placement == Placement::separate ? "separate" : "colocated",
-                       arguments.floor ? "with" : "no"),
+                       arguments.floor ? "with" : "no", arguments.device.is_gpu ? "cuda" : "cpu"),
            [] {});
+  choose_gpu();
+}
+
+void Rehearsal::choose_gpu() {
+  const DeviceChoice& choice = arguments_.device;
+  const std::vector<std::string> machines =
+      agreement_.gather("dealing out the GPUs", choice.is_gpu ? shm::machine_identity() : "");
+  together("opening the GPUs", [&] {
+    if (!choice.is_gpu) return;
+    const auto turn = std::count(machines.begin(), machines.begin() + group_.process(), machines[group_.process()]);
+    const auto count = std::max<std::ptrdiff_t>(std::ssize(cuda::list_gpus()), 1);
+    gpu_ = &cuda::open_gpu(choice.ordinal.value_or(turn % count));
+  });
 }
 
 std::string Rehearsal::broadcast(std::string_view text) { return agreement_.gather("sharing a path", text).front(); }
@@ -46,7 +60,8 @@ std::string Rehearsal::broadcast(std::string_view text) { return agreement_.gath
 std::vector<int> Rehearsal::place(const Layout& source, const Layout& target) {
   const Hosting hosting =
       deal(source_.emplace(source), target_.emplace(target), arguments_.placement, group_.processes());
-  for (const int rank : ranks_on(group_.process(), hosting.target_process)) targets_.emplace_back(target, rank);
+  for (const int rank : ranks_on(group_.process(), hosting.target_process))
+    targets_.emplace_back(target, rank).mirror_on(gpu_);
   return ranks_on(group_.process(), hosting.source_process);
 }
 
@@ -62,42 +77,60 @@ double Rehearsal::time(Action action) {
 void Rehearsal::run(const std::vector<std::unique_ptr<ShardSource>>& sources) {
   std::vector<std::unique_ptr<Sink>> sinks;
   for (const HeldRank& target : targets_) sinks.push_back(target.as_sink());
+  Options options = arguments_.options;
+  if (gpu_ != nullptr) options.device = gpu_->facts().ordinal;
   std::optional<Connection> connection;
-  plan_seconds_ =
-      time([&] { connection.emplace(group_, pointers_to(sources), pointers_to(sinks), arguments_.options); });
+  plan_seconds_ = time([&] { connection.emplace(group_, pointers_to(sources), pointers_to(sinks), options); });
+  for (const std::string& warning : connection->warnings())
+    say(fmt::format("warning: process {}: {}", group_.process(), warning));
 
   // Updates and copies take turns, so that both see the same machine.
-  std::optional<Floor> floor;
   std::vector<double> updates;
-  std::map<Floor::Method, std::vector<double>> copies;
+  std::vector<std::function<void()>> copies;
+  std::vector<std::vector<double>> copy_times;
   for (Version version = 1; version <= arguments_.updates; ++version) {
-    for (const HeldRank& target : targets_) target.fill_with_noise(version);
+    together("filling the targets", [&] {
+      for (const HeldRank& target : targets_) target.fill_with_noise(version);
+    });
     updates.push_back(time([&] { last_ = connection->update(version); }));
     if (!arguments_.floor) continue;
     together("preparing the plain copy", [&] {
-      if (floor) return;
-      const DType to = prevailing_type(*target_).value_or(DType::u8);
-      floor.emplace(total_bytes(*target_) / group_.processes(), prevailing_type(*source_).value_or(to), to,
-                    last_.threads);
+      if (copies.empty()) copy_times.resize((copies = plain_copies()).size());
     });
-    for (const Floor::Method method : floor->methods()) copies[method].push_back(time([&] { floor->run(method); }));
+    for (std::size_t way = 0; way < copies.size(); ++way) copy_times[way].push_back(time(copies[way]));
   }
+  together("fetching the targets", [&] {
+    for (const HeldRank& target : targets_) target.fetch();
+  });
 
   seconds_ = median(updates);
   floor_seconds_ = std::numeric_limits<double>::infinity();
-  for (const auto& [method, seconds] : copies) floor_seconds_ = std::min(floor_seconds_, median(seconds));
+  for (const std::vector<double>& seconds : copy_times) floor_seconds_ = std::min(floor_seconds_, median(seconds));
+}
+
+std::vector<std::function<void()>> Rehearsal::plain_copies() const {
+  const std::int64_t bytes = total_bytes(*target_) / group_.processes();
+  const DType to = prevailing_type(*target_).value_or(DType::u8);
+  const DType from = prevailing_type(*source_).value_or(to);
+  if (gpu_ != nullptr) return {[floor = GpuFloor(*gpu_, bytes, from, to)] { floor.run(); }};
+  const auto floor = std::make_shared<const Floor>(bytes, from, to, last_.threads);
+  std::vector<std::function<void()>> ways;
+  for (const Floor::Method method : floor->methods()) ways.emplace_back([floor, method] { floor->run(method); });
+  return ways;
 }
 
 void Rehearsal::report() {
   std::int64_t wire_bytes = 0;
   std::int64_t buckets = 0;
   std::int64_t working_bytes = 0;
-  for (const std::string& text :
-       agreement_.gather("reporting", Json{last_.bytes_sent, last_.buckets_sent, last_.working_bytes}.dump())) {
+  std::int64_t device_bytes = 0;
+  for (const std::string& text : agreement_.gather(
+           "reporting", Json{last_.bytes_sent, last_.buckets_sent, last_.working_bytes, last_.device_bytes}.dump())) {
     const std::vector<std::int64_t> counts = as_integers(parse_json(text));
     wire_bytes += counts.at(0);
     buckets += counts.at(1);
     working_bytes = std::max(working_bytes, counts.at(2));
+    device_bytes = std::max(device_bytes, counts.at(3));
   }
   if (group_.process() != 0) return;
 
@@ -114,6 +147,7 @@ void Rehearsal::report() {
                  {"buckets", buckets},
                  {"working_bytes", working_bytes}};
     figures["digest"] = last_.digest ? Json(to_string(*last_.digest)) : Json();
+    if (gpu_ != nullptr) figures.update({{"device", gpu_->facts().name}, {"device_bytes", device_bytes}});
     if (arguments_.floor) figures["floor_seconds"] = floor_seconds_;
     return fmt::print("{}\n", figures.dump());
   }
@@ -121,6 +155,8 @@ void Rehearsal::report() {
              format_bytes(bytes), format_bytes(wire_bytes), buckets);
   fmt::print("connect  {:.4f} s, once; {} of working memory in a process\n", plan_seconds_,
              format_bytes(working_bytes));
+  if (gpu_ != nullptr)
+    fmt::print("device   {}; {} of its memory in a process\n", gpu_->facts().name, format_bytes(device_bytes));
   if (last_.digest) fmt::print("digest   {}\n", to_string(*last_.digest));
   fmt::print("update   {:.4f} s, the median of {}\n", seconds_, arguments_.updates);
   if (arguments_.floor)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -20,6 +21,9 @@ class Rehearsal {
     agreement_.together(doing, action);
   }
 
+  /// This process's, or null.
+  [[nodiscard]] const cuda::Gpu* gpu() const { return gpu_; }
+
   /// Process 0's `text`, on every process.
   [[nodiscard]] std::string broadcast(std::string_view text);
 
@@ -36,6 +40,9 @@ class Rehearsal {
   void report();
 
  private:
+  void choose_gpu();
+  /// The ways to copy as many bytes as an update writes here.
+  [[nodiscard]] std::vector<std::function<void()>> plain_copies() const;
   /// From barrier to barrier.
   template <class Action>
   double time(Action action);
@@ -43,6 +50,7 @@ class Rehearsal {
   const LiveArguments& arguments_;
   ProcessGroup group_;
   Agreement agreement_;
+  const cuda::Gpu* gpu_ = nullptr;
   std::optional<Layout> source_;
   std::optional<Layout> target_;
   std::vector<HeldRank> targets_;

@@ -77,7 +77,10 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
     } else {
       trainer = within(fmt::format("laying the model out as '{}'", live.from),
                        [&] { return lay_out(*model, source, ranks); });
-      for (const HeldRank& rank : trainer) sources.push_back(rank.as_source());
+      for (HeldRank& rank : trainer) {
+        rank.mirror_on(rehearsal.gpu());
+        sources.push_back(rank.as_source());
+      }
     }
   });
 

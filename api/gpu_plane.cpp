@@ -1,0 +1,268 @@
+#include "api/gpu_plane.h"
+
+#include <algorithm>
+#include <set>
+
+#include "api/neighbours.h"
+#include "interface/geometry.h"
+#include "interface/json.h"
+
+namespace reshard {
+namespace {
+
+using Distance = GpuMap::Distance;
+
+// Two processes on one GPU take turns at it, and each turn should find several buckets to work on.
+constexpr std::size_t kMaxGpuSlots = 8;
+// If one rank cannot join a communicator, the others are not told.
+constexpr Clock::duration kLongestJoin = std::chrono::minutes(2);
+
+/// What `action` throws as a SystemError, or nothing.
+template <class Action>
+std::string complaint_of(Action action) {
+  try {
+    action();
+  } catch (const SystemError& error) {
+    return error.what();
+  }
+  return {};
+}
+
+/// Has each process say what `speak` returns, and gives all that was said to `listen`.
+template <class Speak, class Listen>
+void confer(Agreement& agreement, std::string_view doing, Speak speak, Listen listen) {
+  std::string own;
+  agreement.together(doing, [&] { own = Json(speak()).dump(-1, ' ', false, Json::error_handler_t::replace); });
+  const std::vector<std::string> texts = agreement.gather(doing, own);
+  agreement.together(doing, [&] {
+    std::vector<Json> said;
+    said.reserve(texts.size());
+    for (const std::string& text : texts) said.push_back(parse_json(text));
+    reading_json([&] { listen(said); });
+  });
+}
+
+}  // namespace
+
+GpuPlane::GpuPlane(Agreement& agreement, const Roster& roster, const Schedule& schedule, const ScheduleOf& schedule_of,
+                   const Options& options, const cuda::Gpu* gpu)
+    : agreement_(agreement),
+      schedule_(schedule),
+      gpu_(gpu),
+      self_(agreement.control().process()),
+      peers_(peers_of(schedule)),
+      map_(roster.hosting.host, roster.gpus, options.transport) {
+  elect();
+  agreement.together("sizing the GPU's ring", [&] {
+    if (gpu != nullptr) make_ring(schedule_of, options.device_bytes);
+  });
+  open_transports(try_links());
+  agreement.together("choosing the transports", [&] { explain_detours(options.transport); });
+}
+
+void GpuPlane::elect() {
+  const auto is_far = [&](int peer) { return map_.distance(self_, peer) == Distance::far; };
+  const auto speak = [&] {
+    const bool sends = std::ranges::any_of(
+        schedule_.outgoing, [&](const Bucket& bucket) { return std::ranges::any_of(bucket.path.readers, is_far); });
+    const bool receives =
+        std::ranges::any_of(schedule_.incoming, [&](const Bucket& bucket) { return is_far(bucket.path.sender); });
+    std::string version;
+    const std::string failure = sends || receives ? complaint_of([&] { version = cuda::nccl_version(); }) : "";
+    return Json{sends, receives, version, failure};
+  };
+  confer(agreement_, "looking for NCCL", speak, [&](const std::vector<Json>& said) {
+    std::vector<GpuMap::Candidate> candidates;
+    candidates.reserve(said.size());
+    for (const Json& card : said) candidates.push_back({card.at(0), card.at(1), card.at(2), card.at(3)});
+    map_.elect(candidates);
+  });
+}
+
+void GpuPlane::make_ring(const ScheduleOf& schedule_of, std::int64_t most_bytes) {
+  const bool is_member = map_.delegate(self_) == self_;
+  if (const std::optional<int> lodger = map_.lodger_of(self_)) lodged_ = schedule_of(*lodger).incoming;
+  const std::size_t outgoing = slot_bytes(schedule_.outgoing);
+  const std::size_t incoming = is_member ? slot_bytes(schedule_.incoming) : 0;
+  const std::size_t relayed = slot_bytes(lodged_);
+  const std::size_t each = outgoing + incoming + relayed;
+  const std::size_t affordable =
+      most_bytes / cuda::Ring::kGranule * cuda::Ring::kGranule / std::max<std::size_t>(each, 1);
+  if (affordable == 0) {
+    fail("buckets may take {} bytes of GPU memory, but need at least {}; allow more, or make them smaller", most_bytes,
+         round_up(each, cuda::Ring::kGranule));
+  }
+  const std::size_t useful =
+      std::max({schedule_.outgoing.size(), schedule_.incoming.size(), lodged_.size(), std::size_t{1}});
+  const std::size_t slots = std::min({affordable, useful, kMaxGpuSlots});
+  plan_.slots = static_cast<int>(slots);
+  plan_.outgoing = {0, outgoing};
+  plan_.incoming = {slots * outgoing, incoming};
+  plan_.relayed = {slots * (outgoing + incoming), relayed};
+
+  std::vector<int> readers;
+  for (int process = 0; process < agreement_.control().processes(); ++process) {
+    if (process != self_ && map_.distance(self_, process) == Distance::near) readers.push_back(process);
+  }
+  ring_.emplace(*gpu_, self_, slots * each, std::move(readers));
+}
+
+std::unique_ptr<cuda::Communicator> GpuPlane::try_links() {
+  const auto offer = [&] {
+    Json card{{"ticket", ring_ ? ring_->allocate() : ""}};
+    if (!map_.members().empty() && map_.members().front() == self_) {
+      const std::string failure = complaint_of([&] { card["id"] = cuda::make_nccl_id(*gpu_).bytes; });
+      card["failure"] = failure;
+    }
+    return card;
+  };
+  std::unique_ptr<cuda::Communicator> communicator;
+  Json outcome{{"denied", Json::array()}, {"nccl", ""}};
+  confer(agreement_, "opening the GPUs' rings", offer, [&](const std::vector<Json>& cards) {
+    for (const int lender : lenders()) {
+      const std::string failure = complaint_of([&] { ring_->open(lender, cards[lender].at("ticket")); });
+      if (!failure.empty()) outcome["denied"].push_back({lender, failure});
+    }
+    if (map_.delegate(self_) != self_) return;
+    const Json& first = cards[map_.members().front()];
+    outcome["nccl"] = first.contains("id") ? complaint_of([&] { communicator = join({first.at("id")}); })
+                                           : first.at("failure").get<std::string>();
+  });
+
+  confer(
+      agreement_, "comparing the GPUs' links", [&] { return outcome; },
+      [&](const std::vector<Json>& outcomes) {
+        for (int process = 0; process < std::ssize(outcomes); ++process) {
+          for (const Json& denial : outcomes[process].at("denied")) {
+            const int lender = denial.at(0);
+            if (process == self_ || lender == self_) denied_[process + lender - self_] = denial.at(1);
+            if (map_.delegate(process) == lender) map_.exclude(process, denial.at(1));
+          }
+          if (const std::string failure = outcomes[process].at("nccl"); !failure.empty()) {
+            map_.exclude_all(fmt::format("{}: {}", agreement_.control().name_of(process), failure));
+          }
+        }
+        const std::vector<int> kept = lenders();
+        for (int process = 0; ring_ && process < std::ssize(outcomes); ++process) {
+          if (!std::ranges::binary_search(kept, process)) ring_->close(process);
+        }
+        if (map_.members().empty()) communicator.reset();
+      });
+  return communicator;
+}
+
+std::unique_ptr<cuda::Communicator> GpuPlane::join(const cuda::nccl::Id& id) const {
+  auto communicator =
+      std::make_unique<cuda::Communicator>(*gpu_, id, static_cast<int>(map_.members().size()), map_.rank_of(self_));
+  // Half the time is left for the agreement, in which the processes that have given up are waiting already.
+  const Clock::time_point now = Clock::now();
+  const bool joined = wait_until(now + std::min((agreement_.deadline() - now) / 2, kLongestJoin), [&] {
+    agreement_.control().watch();
+    return communicator->is_ready();
+  });
+  if (!joined) fail<SystemError>("timed out joining an NCCL communicator");
+  return communicator;
+}
+
+void GpuPlane::open_transports(std::unique_ptr<cuda::Communicator> communicator) {
+  const auto over_notes = [&](std::span<const int> peers,
+                              std::optional<int> relay) -> std::unique_ptr<cuda::IpcTransport> {
+    const auto notes = share_memory(agreement_, peers, plan_.slots * cuda::IpcTransport::kNoteBytes);
+    return notes ? std::make_unique<cuda::IpcTransport>(*ring_, notes, notes->ring(), relay) : nullptr;
+  };
+  std::vector<int> near;
+  std::ranges::copy_if(peers_, std::back_inserter(near), [&](int peer) { return use_ipc(peer); });
+  ipc_ = over_notes(near, {});
+  if (map_.members().empty()) return;
+
+  const std::optional<int> lodger = map_.lodger_of(self_);
+  const std::optional<int> housemate = lodger ? lodger : landlord();
+  relay_ = over_notes(housemate ? std::vector{*housemate} : std::vector<int>(), landlord());
+  agreement_.together("ordering the NCCL transfers", [&] {
+    if (!communicator) return;
+    const ControlPlane& control = agreement_.control();
+    cuda::NcclTransport::Plan plan = plan_;
+    plan.groups = map_.groups(self_, schedule_, lodged_);
+    for (const int member : map_.members()) plan.names.push_back(control.name_of(member));
+    if (lodger)
+      std::tie(plan.lodger, plan.lodger_name, plan.to_lodger) =
+          std::tuple(*lodger, control.name_of(*lodger), relay_.get());
+    nccl_ = std::make_unique<cuda::NcclTransport>(*gpu_, std::move(communicator), *ring_, std::move(plan));
+  });
+  lodged_ = {};
+}
+
+void GpuPlane::explain_detours(TransportChoice choice) {
+  std::set<Distance> told;
+  for (const int peer : peers_) {
+    const Distance distance = map_.distance(self_, peer);
+    if (distance == Distance::apart || transport_to(peer) != nullptr || !told.insert(distance).second) continue;
+    const std::string name = agreement_.control().name_of(peer);
+    if (distance == Distance::far && choice == TransportChoice::nccl) {
+      fail<SystemError>("NCCL was asked for, but does not reach {}: {}", name, map_.why_no_nccl(self_, peer));
+    }
+    warnings_.push_back(fmt::format("{} does not reach {}, so buckets go through host memory, which is slower: {}",
+                                    distance == Distance::far ? "NCCL" : "CUDA IPC", name,
+                                    distance == Distance::far ? map_.why_no_nccl(self_, peer) : denied_.at(peer)));
+  }
+}
+
+bool GpuPlane::use_ipc(int peer) const {
+  return map_.distance(self_, peer) == Distance::near && !denied_.contains(peer);
+}
+
+std::optional<int> GpuPlane::landlord() const {
+  return map_.delegate(self_) == self_ ? std::nullopt : map_.delegate(self_);
+}
+
+std::vector<int> GpuPlane::lenders() const {
+  std::set<int> found;
+  for (const Bucket& bucket : schedule_.incoming) {
+    if (use_ipc(bucket.path.sender)) found.insert(bucket.path.sender);
+  }
+  if (landlord()) found.insert(*landlord());
+  return {found.begin(), found.end()};
+}
+
+Transport* GpuPlane::transport_to(int peer) const {
+  if (use_ipc(peer)) return ipc_.get();
+  if (!map_.use_nccl(self_, peer)) return nullptr;
+  return landlord() ? static_cast<Transport*>(relay_.get()) : nccl_.get();
+}
+
+Memory GpuPlane::outgoing_slots() const { return ring_->own().bytes.first(plan_.slots * plan_.outgoing.slot_bytes); }
+
+void GpuPlane::rewire(Wiring& wiring) {
+  if (gpu_ == nullptr) return;
+  if (std::ranges::any_of(peers_, [&](int peer) { return transport_to(peer) == nullptr; })) {
+    staged_ = std::make_unique<cuda::StagedTransport>(*gpu_, wiring.transports, wiring.ring, plan_.slots,
+                                                      slot_bytes(schedule_.incoming));
+    wiring.pumps.push_back(staged_.get());
+    if (nccl_) nccl_->give_way_to(*staged_);
+  }
+  // First, since it must be abandoned before anything waits for the GPU.
+  if (nccl_) wiring.pumps.insert(wiring.pumps.begin(), nccl_.get());
+  for (const int peer : peers_)
+    wiring.transports[peer] = transport_to(peer) != nullptr ? transport_to(peer) : staged_.get();
+  wiring.ring = outgoing_slots();
+}
+
+void GpuPlane::release(Deadline deadline) noexcept {
+  if (ring_) ring_->release(deadline);
+}
+
+void GpuPlane::renew(Wiring& wiring) {
+  confer(
+      agreement_, "renewing the GPUs' rings", [&] { return ring_ ? ring_->allocate() : ""; },
+      [&](const std::vector<Json>& tickets) {
+        for (const int lender : lenders()) ring_->open(lender, tickets[lender]);
+      });
+  if (ring_) wiring.ring = outgoing_slots();
+}
+
+Footprint GpuPlane::footprint() const {
+  return {static_cast<std::int64_t>(staged_ ? staged_->pinned_bytes() : 0),
+          static_cast<std::int64_t>(ring_ ? ring_->bytes() : 0)};
+}
+
+}  // namespace reshard

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/gpu_map.h"
+#include "api/rendezvous.h"
+#include "backends/cuda/ipc_transport.h"
+#include "backends/cuda/staged_transport.h"
+
+namespace reshard {
+
+/// The schedule of any process.
+using ScheduleOf = std::function<Schedule(int process)>;
+
+/// The part of a data plane that is on a GPU: the ring there, and the transports between GPUs. Each way is tried when
+/// connecting, and host memory is the way of last resort. A process with no GPU only takes part in the agreements.
+class GpuPlane {
+ public:
+  /// Collective. `gpu` may be null.
+  GpuPlane(Agreement& agreement, const Roster& roster, const Schedule& schedule, const ScheduleOf& schedule_of,
+           const Options& options, const cuda::Gpu* gpu);
+
+  /// Null if buckets go through host memory.
+  [[nodiscard]] Transport* transport_to(int peer) const;
+  [[nodiscard]] int slots() const { return plan_.slots; }
+  /// Given the wiring of the host transports, makes it that of the GPU.
+  void rewire(Wiring& wiring);
+
+  /// Frees the ring, and collectively makes it anew.
+  void release(Deadline deadline) noexcept;
+  void renew(Wiring& wiring);
+
+  [[nodiscard]] Footprint footprint() const;
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+
+ private:
+  void elect();
+  void make_ring(const ScheduleOf& schedule_of, std::int64_t most_bytes);
+  /// Returns the communicator, if this process is in one that works.
+  [[nodiscard]] std::unique_ptr<cuda::Communicator> try_links();
+  [[nodiscard]] std::unique_ptr<cuda::Communicator> join(const cuda::nccl::Id& id) const;
+  void open_transports(std::unique_ptr<cuda::Communicator> communicator);
+  void explain_detours(TransportChoice choice);
+
+  [[nodiscard]] bool use_ipc(int peer) const;
+  [[nodiscard]] std::optional<int> landlord() const;
+  /// The processes whose rings this one reads.
+  [[nodiscard]] std::vector<int> lenders() const;
+  [[nodiscard]] Memory outgoing_slots() const;
+
+  Agreement& agreement_;
+  const Schedule& schedule_;
+  const cuda::Gpu* gpu_;
+  int self_;
+  std::vector<int> peers_;
+  GpuMap map_;
+  std::vector<Bucket> lodged_;
+  std::map<int, std::string> denied_;  ///< Why there is no CUDA IPC with a near peer.
+  std::vector<std::string> warnings_;
+
+  cuda::NcclTransport::Plan plan_;
+  std::optional<cuda::Ring> ring_;
+  std::unique_ptr<cuda::IpcTransport> ipc_;
+  std::unique_ptr<cuda::IpcTransport> relay_;  ///< To a lodger, or from its landlord.
+  std::unique_ptr<cuda::NcclTransport> nccl_;
+  std::unique_ptr<cuda::StagedTransport> staged_;
+};
+
+}  // namespace reshard

@@ -1,0 +1,153 @@
+#include "backends/cuda/cuda_device.h"
+
+#include <cstring>
+#include <utility>
+
+#include "interface/fail.h"
+#include "interface/waiting.h"
+
+namespace reshard::cuda {
+
+template <class Action>
+void CudaDevice::noting_failure(Action action) noexcept {
+  try {
+    action();
+  } catch (...) {
+    if (!failure_) failure_ = std::current_exception();
+  }
+}
+
+CudaDevice::CudaDevice(const Gpu& gpu, const Workload& workload, std::unique_ptr<Device> cpu)
+    : gpu_(gpu),
+      fence_(gpu.make_event()),
+      reach_(gpu, workload.buffers),
+      tallies_(gpu, workload.tallies * sizeof(Tally)),
+      ferry_(gpu, reach_, std::move(cpu)) {
+  // Other processes wait for buckets, and nobody waits for the rest.
+  for (int index = 0; index < kStreams; ++index) {
+    streams_[index] = gpu.make_stream(index < kStreams / 2 ? Gpu::Priority::high : Gpu::Priority::normal);
+  }
+  for (Event& event : events_) event = gpu.make_event();
+
+  Tables tables;
+  std::vector<Tables::Table> places;
+  places.reserve(workload.tables.size());
+  for (const std::span<const Copy> copies : workload.tables) places.push_back(tables.add(copies));
+  const PlaceKeys keys = make_place_keys();
+  std::vector<std::byte> image(sizeof(keys) + tables.bytes());
+  std::memcpy(image.data(), &keys, sizeof(keys));
+  tables.write(image.data() + sizeof(keys));
+  image_ = gpu.allocate(image.size());
+  gpu.copy(image_.bytes.data(), image, streams_.front().get());
+  gpu.finish(streams_.front().get());
+  for (std::size_t index = 0; index < places.size(); ++index) {
+    launches_[workload.tables[index].data()] = tables.launch_of(places[index], image_.bytes.data() + sizeof(keys), {});
+  }
+}
+
+/// An update that failed before its first batch has left the addresses on their way.
+CudaDevice::~CudaDevice() {
+  noting_failure([&] { gpu_.finish(streams_.front().get()); });
+}
+
+void CudaDevice::bind(const Binding& binding) {
+  // The host waits, and not just our streams. The caller's work may be writing host memory, which the CPU is about to
+  // read; and its collectives must be over, on every process, before our NCCL starts.
+  gpu_.record(fence_, binding.stream);
+  if (!wait_until(binding.deadline, [&] { return gpu_.reached(fence_); })) {
+    fail<SystemError>("timed out waiting for the earlier work on the caller's CUDA stream");
+  }
+  reach_.bind(binding, streams_.front().get());
+  follow(streams_.front().get());
+}
+
+void CudaDevice::launch(const Batch& batch, int event) {
+  if (batch.copies.empty()) return;
+  noting_failure([&] {
+    if (!batch.tallies.empty() && batch.tallies.data() != open_tallies_.data()) upload_tallies(batch.tallies);
+    const auto uploaded = launches_.find(batch.copies.data());
+    Launch launch = uploaded == launches_.end() ? Launch() : uploaded->second;
+    launch.buffers = address_of(reach_.addresses().data());
+    launch.bucket = address_of(batch.bucket);
+    launch.tallies = batch.tallies.empty() ? 0 : address_of(tallies_.device().data());
+    launch.place_keys = address_of(image_.bytes.data());
+    if (uploaded == launches_.end() || !reach_.covers(batch.copies)) return ferry_.start(batch, event, launch);
+
+    Stream stream = streams_[(batch.bucket == nullptr ? kStreams / 2 : 0) + event % (kStreams / 2)].get();
+    gpu_.launch(launch, stream);
+    gpu_.record(events_[event], stream);
+    is_launched_[event] = true;
+  });
+}
+
+bool CudaDevice::finished(int event) {
+  // A GPU that reports an error has stopped, so the batch is over then too.
+  if (std::exchange(is_launched_[event], false))
+    noting_failure([&] { is_launched_[event] = !gpu_.reached(events_[event]); });
+  return !is_launched_[event] && !ferry_.is_running(event);
+}
+
+void CudaDevice::drain() noexcept {
+  for (int event = 0; event < kEvents; ++event) {
+    for (Backoff backoff; !finished(event);) {
+      if (help()) {
+        backoff.reset();
+      } else {
+        backoff.pause();
+      }
+    }
+  }
+  noting_failure([&] {
+    // A sink may still be reading its last group.
+    wait_for_fence();
+    download_tallies();
+  });
+  open_tallies_ = {};
+}
+
+std::exception_ptr CudaDevice::take_failure() noexcept {
+  const std::exception_ptr ferried = ferry_.take_failure();
+  const std::exception_ptr direct = std::exchange(failure_, nullptr);
+  return direct ? direct : ferried;
+}
+
+bool CudaDevice::is_on_gpu(const std::byte* address) const {
+  const Region::Kind kind = gpu_.region_of(address).kind;
+  return kind == Region::Kind::device || kind == Region::Kind::managed;
+}
+
+Footprint CudaDevice::footprint() const {
+  const std::size_t mirrored = reach_.addresses().size() + tallies_.device().size();
+  return {static_cast<std::int64_t>(mirrored + ferry_.pinned_bytes()),
+          static_cast<std::int64_t>(mirrored + ferry_.device_bytes() + image_.bytes.size())};
+}
+
+void CudaDevice::follow(Stream stream) {
+  gpu_.record(fence_, stream);
+  for (const OwnedStream& own : streams_) gpu_.hold_until(own.get(), fence_);
+  gpu_.hold_until(ferry_.stream(), fence_);
+}
+
+void CudaDevice::wait_for_fence() {
+  for (Backoff backoff; !gpu_.reached(fence_);) backoff.pause();
+}
+
+void CudaDevice::upload_tallies(std::span<Tally> tallies) {
+  if (!open_tallies_.empty())
+    fail<SystemError>("batches with other tallies were launched before the device was drained");
+  if (tallies.size_bytes() > tallies_.host().size()) tallies_ = Mirror(gpu_, tallies.size_bytes());
+  std::memcpy(tallies_.host().data(), tallies.data(), tallies.size_bytes());
+  gpu_.copy(tallies_.device().data(), tallies_.host().first(tallies.size_bytes()), streams_.front().get());
+  follow(streams_.front().get());
+  open_tallies_ = tallies;
+}
+
+void CudaDevice::download_tallies() {
+  if (open_tallies_.empty()) return;
+  gpu_.copy(tallies_.host().data(), tallies_.device().first(open_tallies_.size_bytes()), streams_.front().get());
+  gpu_.record(fence_, streams_.front().get());
+  wait_for_fence();
+  std::memcpy(open_tallies_.data(), tallies_.host().data(), open_tallies_.size_bytes());
+}
+
+}  // namespace reshard::cuda

@@ -1,0 +1,335 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "backends/cuda/kernel/table.h"
+
+// The whole kernel, for nvcc and for the host's compiler alike, so that the tests run this very code.
+// A `Machine` is one block of the grid, and gives what only hardware can:
+//
+//   T& at<T>(Address)         memory, which must be aligned for T
+//   void add(Address, T)      an atomic addition
+//   uint32_t to_half(bits)    fp32 to fp16, rounded to nearest even; never given a NaN
+//   void each_thread(f)       f(thread) on every thread of the block, and then a barrier
+
+#ifdef __CUDACC__
+#define RESHARD_EVERYWHERE __host__ __device__ __forceinline__
+#define RESHARD_UNROLLED _Pragma("unroll")
+#define RESHARD_NOT_UNROLLED _Pragma("unroll 1")
+#else
+#define RESHARD_EVERYWHERE inline
+#define RESHARD_UNROLLED
+#define RESHARD_NOT_UNROLLED
+#endif
+
+namespace reshard::cuda {
+
+struct alignas(kVectorBytes) Vector {
+  std::uint32_t words[4];
+};
+
+/// What a thread has yet to add to a tally.
+struct alignas(kVectorBytes) Pending {
+  std::int32_t tally;
+  std::uint32_t high;
+  std::uint32_t low;
+  std::uint32_t elements;
+};
+
+/// The `index`-th element of `kBytes` bytes.
+template <int kBytes>
+RESHARD_EVERYWHERE std::uint64_t element_of(const Vector* vectors, int index) {
+  const auto word = [&](int number) { return vectors[number / 4].words[number % 4]; };
+  if constexpr (kBytes == 8) return word(2 * index) | std::uint64_t{word(2 * index + 1)} << 32;
+  constexpr auto kMask = static_cast<std::uint32_t>(~std::uint64_t{0} >> (64 - 8 * kBytes));
+  return word(index * kBytes / 4) >> (index * kBytes % 4 * 8) & kMask;
+}
+
+/// Moves a narrow float's magnitude into fp32's fields, and lets an exact multiplication change the bias.
+RESHARD_EVERYWHERE std::uint32_t rescaled(std::uint32_t bits, float scale) {
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof(value));
+  value *= scale;
+  std::memcpy(&bits, &value, sizeof(bits));
+  return bits;
+}
+
+/// digest::word_of, without its loop over subnormals.
+RESHARD_EVERYWHERE std::uint32_t widen(DType dtype, std::uint64_t bits) {
+  const auto word = static_cast<std::uint32_t>(dtype == DType::f8_e5m2 ? bits << 8 : bits);
+  if (dtype == DType::f16 || dtype == DType::f8_e5m2) {
+    const std::uint32_t magnitude = word & 0x7fff;
+    const std::uint32_t not_finite = (magnitude == 0x7c00 ? 0x7f800000 : 0x7fc00000) | magnitude << 13;
+    return (word & 0x8000) << 16 | (magnitude >= 0x7c00 ? not_finite : rescaled(magnitude << 13, 0x1p112F));
+  }
+  if (dtype != DType::f8_e4m3) return digest::word_of(dtype, bits);
+  return (word & 0x80) << 24 | ((word & 0x7f) == 0x7f ? 0x7fc00000 : rescaled((word & 0x7f) << 20, 0x1p120F));
+}
+
+/// One thread's part of a tile: every kThreads-th unit, so that a warp's accesses are consecutive.
+template <class Machine>
+class Worker {
+ public:
+  RESHARD_EVERYWHERE Worker(Machine& machine, const Launch& launch, Pending pending)
+      : machine_(machine), launch_(launch), pending_(pending) {}
+
+  [[nodiscard]] RESHARD_EVERYWHERE Pending pending() const { return pending_; }
+
+  RESHARD_EVERYWHERE void run(std::uint32_t tile, std::uint32_t thread) {
+    const std::uint32_t end = lesser((tile + 1) * kTileUnits, launch_.units);
+    std::uint32_t first = at<std::uint32_t>(launch_.tiles, tile);
+    const std::uint32_t last = at<std::uint32_t>(launch_.tiles, tile + 1);
+    for (std::uint32_t unit = tile * kTileUnits + thread; unit < end;) {
+      for (std::uint32_t above = last; first < above;) {
+        const std::uint32_t middle = (first + above + 1) / 2;
+        if (at<Entry>(launch_.entries, middle).first_unit <= unit) {
+          first = middle;
+        } else {
+          above = middle - 1;
+        }
+      }
+      const Entry& entry = at<Entry>(launch_.entries, first);
+      const std::uint32_t start = entry.first_unit;
+      const std::uint32_t stop = lesser(end, start + entry.row_units * entry.copy.rows);
+      run_units(entry, unit - start, stop - start);
+      unit += (stop - unit + kThreads - 1) / kThreads * kThreads;
+    }
+  }
+
+  RESHARD_EVERYWHERE void gather(Pending more) {
+    if (more.elements == 0) return;
+    if (more.tally != pending_.tally) flush();
+    pending_ = {more.tally, pending_.high + more.high, pending_.low + more.low, pending_.elements + more.elements};
+  }
+
+  RESHARD_EVERYWHERE void flush() {
+    if (pending_.elements == 0) return;
+    const Address tally = launch_.tallies + sizeof(Tally) * pending_.tally;
+    machine_.add(tally + offsetof(Tally, digest) + offsetof(Digest, high), pending_.high);
+    machine_.add(tally + offsetof(Tally, digest) + offsetof(Digest, low), pending_.low);
+    machine_.add(tally + offsetof(Tally, elements), std::uint64_t{pending_.elements});
+    pending_ = {};
+  }
+
+ private:
+  /// The addresses of a copy's first elements. Zeros and nowhere have the address 0.
+  struct Ends {
+    Address from;
+    Address to;
+  };
+
+  RESHARD_EVERYWHERE static std::uint32_t lesser(std::uint32_t a, std::uint32_t b) { return a < b ? a : b; }
+
+  template <class T>
+  RESHARD_EVERYWHERE T& at(Address array, std::uint64_t index = 0) const {
+    return machine_.template at<T>(array + index * sizeof(T));
+  }
+
+  [[nodiscard]] RESHARD_EVERYWHERE Address address_of(const Copy::End& end) const {
+    if (end.buffer >= 0) return at<Address>(launch_.buffers, end.buffer) + end.offset;
+    if (end.buffer == Copy::kBucket) return launch_.bucket + end.offset;
+    return end.buffer == kCargo ? launch_.cargo + end.offset : 0;
+  }
+
+  RESHARD_EVERYWHERE void run_units(const Entry& entry, std::uint32_t unit, std::uint32_t stop) {
+    using enum DType;
+    const Ends ends{address_of(entry.copy.from), address_of(entry.copy.to)};
+    if (!entry.in_vectors || (ends.from | ends.to) % kVectorBytes != 0) return run_elements(entry, ends, unit, stop);
+    const DType from = entry.copy.from.dtype;
+    const DType to = entry.copy.to.dtype;
+    if (from == bf16 && to == bf16) return run_vectors<bf16, 2, bf16, 2>(entry, ends, unit, stop);
+    if (from == f32 && to == bf16) return run_vectors<f32, 4, bf16, 2>(entry, ends, unit, stop);
+    if (from == f16 && to == bf16) return run_vectors<f16, 2, bf16, 2>(entry, ends, unit, stop);
+    if (from == f16 && to == f16) return run_vectors<f16, 2, f16, 2>(entry, ends, unit, stop);
+    if (from == f32 && to == f16) return run_vectors<f32, 4, f16, 2>(entry, ends, unit, stop);
+    if (from == bf16 && to == f16) return run_vectors<bf16, 2, f16, 2>(entry, ends, unit, stop);
+    if (from == bf16) return run_vectors<bf16, 2, f32, 4>(entry, ends, unit, stop);
+    if (from == f16) return run_vectors<f16, 2, f32, 4>(entry, ends, unit, stop);
+    if (from == f8_e4m3) return run_vectors<f8_e4m3, 1, f8_e4m3, 1>(entry, ends, unit, stop);
+    if (from == f8_e5m2) return run_vectors<f8_e5m2, 1, f8_e5m2, 1>(entry, ends, unit, stop);
+    if (from == f8_e8m0) return run_vectors<f8_e8m0, 1, f8_e8m0, 1>(entry, ends, unit, stop);
+    // The rest are copied and tallied as bits.
+    if (entry.to_bytes == 1) return run_vectors<u8, 1, u8, 1>(entry, ends, unit, stop);
+    if (entry.to_bytes == 2) return run_vectors<u16, 2, u16, 2>(entry, ends, unit, stop);
+    if (entry.to_bytes == 4) return run_vectors<u32, 4, u32, 4>(entry, ends, unit, stop);
+    run_vectors<u64, 8, u64, 8>(entry, ends, unit, stop);
+  }
+
+  /// Rounds to nearest even, and gives the NaNs that an x86 CPU does.
+  [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t cast(DType from, DType to, std::uint64_t bits) const {
+    if (from == to) return bits;
+    const std::uint32_t word = widen(from, bits);
+    const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
+    if (to == DType::bf16) return is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+    if (to == DType::f16) return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine_.to_half(word);
+    return word;
+  }
+
+  template <DType kFrom, int kFromBytes, DType kTo, int kToBytes>
+  RESHARD_EVERYWHERE void run_vectors(const Entry& entry, Ends ends, std::uint32_t unit, std::uint32_t stop) {
+    constexpr int kElements = unit_elements(kToBytes);
+    constexpr int kIn = kElements * kFromBytes / kVectorBytes;
+    constexpr int kOut = kElements * kToBytes / kVectorBytes;
+    // Four loads are in flight before the first is used; but types that hold few of a model's bytes get short code.
+    constexpr bool kIsRare = kTo == DType::f8_e5m2 || kTo == DType::f8_e8m0 || kTo == DType::u8 || kTo == DType::u16;
+    constexpr int kAtOnce = kIsRare ? 1 : (kTo == DType::f8_e4m3 ? 2 : 4) / kIn;
+    const std::uint32_t row_units = entry.row_units;
+    const bool one_row = entry.copy.rows == 1;
+    const std::int64_t from_stride = entry.copy.from.row_stride;
+    const std::int64_t to_stride = entry.copy.to.row_stride;
+    const Copy::Place& place = entry.copy.place;
+    const bool is_tallied = place.tally != Copy::Place::kNoTally;
+
+    RESHARD_NOT_UNROLLED
+    for (; unit < stop; unit += kAtOnce * kThreads) {
+      std::uint32_t rows[kAtOnce];
+      Vector in[kAtOnce][kIn] = {};
+      RESHARD_UNROLLED
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        const std::uint32_t mine = unit + turn * kThreads;
+        rows[turn] = one_row ? 0 : mine / row_units;
+        if (mine >= stop || ends.from == 0) continue;
+        const std::uint64_t column = mine - rows[turn] * row_units;
+        RESHARD_UNROLLED
+        for (int part = 0; part < kIn; ++part) {
+          in[turn][part] = at<Vector>(ends.from + rows[turn] * from_stride, column * kIn + part);
+        }
+      }
+      RESHARD_UNROLLED
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        const std::uint32_t mine = unit + turn * kThreads;
+        if (mine >= stop) break;
+        const std::int64_t row = rows[turn];
+        const std::int64_t column = mine - rows[turn] * row_units;
+        Vector out[kOut] = {};
+        RESHARD_UNROLLED
+        for (int index = 0; index < (kFrom == kTo ? kOut : kElements); ++index) {
+          if constexpr (kFrom == kTo) {
+            out[index] = in[turn][index];
+          } else {
+            const auto bits = static_cast<std::uint32_t>(cast(kFrom, kTo, element_of<kFromBytes>(in[turn], index)));
+            const int byte = index * kToBytes;
+            out[byte / 16].words[byte / 4 % 4] |= bits << (byte % 4 * 8);
+          }
+        }
+        RESHARD_UNROLLED
+        for (int part = 0; part < kOut; ++part) {
+          if (ends.to != 0) at<Vector>(ends.to + row * to_stride, column * kOut + part) = out[part];
+        }
+        if (!is_tallied) continue;
+        tally_unit<kTo, kToBytes>(static_cast<std::int32_t>(place.tally + row * place.tally_stride),
+                                  place.position + row * place.row_stride + column * kElements, out);
+      }
+    }
+  }
+
+  /// A unit lies within one block of the digest, and starts at a multiple of 8.
+  template <DType kType, int kBytes>
+  RESHARD_EVERYWHERE void tally_unit(std::int32_t tally, std::uint64_t position, const Vector* unit) {
+    constexpr int kElements = unit_elements(kBytes);
+    // The lower half of such a type's word is 0, and adds nothing.
+    constexpr int kFirstHalf = kType == DType::bf16 || (kBytes == 1 && kType != DType::u8) ? 1 : 0;
+    std::uint32_t sums[2] = {};
+    RESHARD_UNROLLED
+    for (int eight = 0; eight < kElements; eight += 8) {
+      RESHARD_UNROLLED
+      for (int row = 0; row < 4; ++row) {
+        const int half = row % 2;
+        if (half < kFirstHalf) continue;
+        const Vector keys = at<Vector>(launch_.place_keys, (row * digest::kBlock + position % digest::kBlock + eight) / 8);
+        RESHARD_UNROLLED
+        for (int index = 0; index < 8; ++index) {
+          const std::uint32_t word = widen(kType, element_of<kBytes>(unit, eight + index));
+          const std::int32_t value = static_cast<std::int16_t>(half == 0 ? word : word >> 16 ^ digest::kFlipped);
+          sums[row / 2] += static_cast<std::uint32_t>(value * static_cast<std::int16_t>(element_of<2>(&keys, index)));
+        }
+      }
+    }
+    const Digest term = digest::multiplier(key_of(tally), static_cast<std::int64_t>(position / digest::kBlock)) *
+                        Digest{sums[0], sums[1]};
+    gather({tally, term.high, term.low, kElements});
+  }
+
+  [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t key_of(std::int32_t tally) const {
+    return at<std::uint64_t>(launch_.tallies + sizeof(Tally) * tally + offsetof(Tally, key));
+  }
+
+  /// For any strides and addresses. Each 32 units of a row share out their elements in turn, so that a warp's accesses
+  /// are still consecutive.
+  RESHARD_EVERYWHERE void run_elements(const Entry& entry, Ends ends, std::uint32_t unit, std::uint32_t stop) {
+    constexpr std::uint32_t kWarp = 32;
+    const Copy& copy = entry.copy;
+    const std::uint32_t elements = unit_elements(entry.to_bytes);
+    RESHARD_NOT_UNROLLED
+    for (; unit < stop; unit += kThreads) {
+      const std::int64_t row = unit / entry.row_units;
+      const std::uint32_t in_row = unit % entry.row_units;
+      const std::uint32_t first = in_row / kWarp * kWarp;
+      const std::uint32_t width = lesser(kWarp, entry.row_units - first);
+      const std::int64_t end = lesser(copy.columns, (first + width) * elements);
+      RESHARD_NOT_UNROLLED
+      for (std::int64_t column = first * elements + in_row % kWarp; column < end; column += width) {
+        const auto in = [&](Address base, const auto& side) { return base + row * side.row_stride + column * side.column_stride; };
+        const std::uint64_t read = ends.from == 0 ? 0 : load(in(ends.from, copy.from), entry.from_bytes);
+        const std::uint64_t bits = cast(copy.from.dtype, copy.to.dtype, read);
+        if (ends.to != 0) store(in(ends.to, copy.to), entry.to_bytes, bits);
+        if (copy.place.tally == Copy::Place::kNoTally) continue;
+        const auto tally = static_cast<std::int32_t>(copy.place.tally + row * copy.place.tally_stride);
+        const Digest term = digest::term(key_of(tally), static_cast<std::int64_t>(in(copy.place.position, copy.place)),
+                                         widen(copy.to.dtype, bits));
+        gather({tally, term.high, term.low, 1});
+      }
+    }
+  }
+
+  [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t load(Address address, std::uint32_t bytes) const {
+    if (bytes == 2 && address % 2 == 0) return at<std::uint16_t>(address);
+    if (bytes == 4 && address % 4 == 0) return at<std::uint32_t>(address);
+    std::uint64_t bits = 0;
+    RESHARD_NOT_UNROLLED
+    for (std::uint32_t byte = 0; byte < bytes; ++byte) bits |= std::uint64_t{at<std::uint8_t>(address, byte)} << 8 * byte;
+    return bits;
+  }
+
+  RESHARD_EVERYWHERE void store(Address address, std::uint32_t bytes, std::uint64_t bits) const {
+    if (bytes == 2 && address % 2 == 0) {
+      at<std::uint16_t>(address) = static_cast<std::uint16_t>(bits);
+    } else if (bytes == 4 && address % 4 == 0) {
+      at<std::uint32_t>(address) = static_cast<std::uint32_t>(bits);
+    } else {
+      RESHARD_NOT_UNROLLED
+      for (std::uint32_t byte = 0; byte < bytes; ++byte) at<std::uint8_t>(address, byte) = static_cast<std::uint8_t>(bits >> 8 * byte);
+    }
+  }
+
+  Machine& machine_;
+  const Launch& launch_;
+  Pending pending_;
+};
+
+/// Runs one tile. `shared` has room for kThreads, and is the block's own.
+template <class Machine>
+RESHARD_EVERYWHERE void run_tile(Machine& machine, const Launch& launch, std::uint32_t tile, Pending* shared) {
+  machine.each_thread([&](std::uint32_t thread) {
+    Worker<Machine> worker(machine, launch, {});
+    worker.run(tile, thread);
+    shared[thread] = worker.pending();
+  });
+  if (launch.tallies == 0) return;
+
+  // Most tiles lie within one tensor, and so cost its tally one addition.
+  RESHARD_NOT_UNROLLED
+  for (std::uint32_t width = kThreads / 2; width > 0; width /= 2) {
+    machine.each_thread([&](std::uint32_t thread) {
+      if (thread >= width) return;
+      Worker<Machine> worker(machine, launch, shared[thread]);
+      worker.gather(shared[thread + width]);
+      if (width == 1) worker.flush();
+      shared[thread] = worker.pending();
+    });
+  }
+}
+
+}  // namespace reshard::cuda

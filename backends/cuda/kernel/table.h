@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+
+#include "interface/copy.h"
+#include "interface/digest.h"
+
+// What the host and the kernel agree on.
+//
+// A launch's copies are cut into units of 8 elements, or 16 of one byte, and the units are numbered on from copy to
+// copy. Each block takes one tile of consecutive units, so its work is the same whatever the sizes of the copies.
+
+namespace reshard::cuda {
+
+/// As the GPU sees it.
+using Address = std::uint64_t;
+
+constexpr const char* kKernelName = "reshard_copy";
+constexpr std::uint32_t kThreads = 256;
+constexpr std::uint32_t kTileUnits = 8 * kThreads;
+constexpr std::uint32_t kVectorBytes = 16;
+
+/// As a buffer's number: the pinned memory through which the batch reaches host memory.
+constexpr std::int32_t kCargo = -100;
+
+[[nodiscard]] constexpr std::uint32_t unit_elements(std::int64_t element_bytes) { return element_bytes == 1 ? 16 : 8; }
+
+struct alignas(kVectorBytes) Entry {
+  Copy copy;
+  std::uint32_t first_unit = 0;
+  std::uint32_t row_units = 0;
+  std::uint8_t from_bytes = 0;  ///< Of an element.
+  std::uint8_t to_bytes = 0;
+  bool in_vectors = false;  ///< Whether every unit is whole, unbroken and aligned, provided that the first is aligned.
+};
+
+/// digest::place_key, by sum, half and place.
+struct alignas(kVectorBytes) PlaceKeys {
+  std::int16_t keys[2][2][digest::kBlock];
+};
+
+/// The kernel's argument.
+struct Launch {
+  Address entries = 0;
+  Address tiles = 0;  ///< For each tile, the number of the entry that it starts in; and then that of the last entry.
+  std::uint32_t units = 0;
+  Address buffers = 0;  ///< An Address for each numbered buffer.
+  Address bucket = 0;
+  Address cargo = 0;
+  Address tallies = 0;
+  Address place_keys = 0;
+
+  [[nodiscard]] constexpr std::uint32_t blocks() const { return (units + kTileUnits - 1) / kTileUnits; }
+};
+
+}  // namespace reshard::cuda

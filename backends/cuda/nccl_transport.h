@@ -1,0 +1,109 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "backends/cuda/communicator.h"
+#include "backends/cuda/ring.h"
+#include "backends/cuda/staged_transport.h"
+#include "interface/transport.h"
+
+namespace reshard::cuda {
+
+/// The transfers of one NCCL group. Every process derives its groups from one global order of buckets, and cuts them
+/// at the same places. So the first group that has not ended has begun on all its ranks, and waits for no other.
+struct NcclGroup {
+  struct Leg {
+    enum class Kind {
+      send,
+      receive,
+      relay,  ///< Received for the lodger: a process on the same GPU, which cannot join too.
+    };
+
+    Kind kind = Kind::send;
+    int rank = 0;
+    std::size_t index = 0;  ///< Of the bucket among the outgoing, the incoming, or those that are relayed.
+    std::size_t bytes = 0;
+  };
+
+  std::vector<Leg> legs;
+  /// How far the emitter must have come. This takes in the earlier buckets of other transports, since a group blocks
+  /// the GPU, and with it all that is queued later if streams share a hardware queue, as under Megatron's settings.
+  Headway needs;
+};
+
+/// Buckets between hosts, straight from one GPU's ring to another's.
+class NcclTransport final : public Transport, public Pump {
+ public:
+  struct Plan {
+    std::vector<NcclGroup> groups;
+    std::vector<std::string> names;  ///< What errors call each rank.
+    int slots = 1;
+    Ring::Stretch outgoing;
+    Ring::Stretch incoming;
+    Ring::Stretch relayed;
+    int lodger = 0;
+    std::string lodger_name;
+    Transport* to_lodger = nullptr;
+  };
+
+  /// `communicator` is ready. Keeps a reference to `ring`.
+  NcclTransport(const Gpu& gpu, std::unique_ptr<Communicator> communicator, const Ring& ring, Plan plan);
+
+  /// No group starts while `staged` has buckets to hand on. A sink may wait for the whole GPU, and so for the group, whose
+  /// other end may be waiting for those buckets.
+  void give_way_to(const StagedTransport& staged) { staged_ = &staged; }
+
+  // These only take note. The transfers start in advance().
+
+  void write_header(int slot, Memory bucket, const std::byte* header) override;
+  void send(int /*peer*/, int slot, ConstMemory /*bucket*/) override { is_sent_[slot] = false; }
+  [[nodiscard]] bool released(int /*peer*/, int slot) override { return is_sent_[slot]; }
+  void expect(int /*peer*/, int slot, std::size_t /*bytes*/) override { landed_[slot] = {}; }
+  [[nodiscard]] ConstMemory arrived(int /*peer*/, int slot) override { return landed_[slot]; }
+  [[nodiscard]] const std::byte* header_of(int slot, ConstMemory bucket) override;
+  void release(int /*peer*/, int /*slot*/) override {}
+
+  void begin() override { at_ = {}; }
+  bool advance(const Headway& headway) override;
+  [[nodiscard]] bool is_done() const override;
+  void fail_if_waiting_for_peer() const override;
+  void abandon() noexcept override;
+
+ private:
+  using Leg = NcclGroup::Leg;
+
+  struct Progress {
+    std::size_t started = 0;  // Groups: handed to NCCL,
+    std::size_t queued = 0;   // on the stream,
+    std::size_t ended = 0;    // and done.
+    std::size_t relayed = 0;  // Buckets: handed to the lodger,
+    std::size_t returned = 0;  // and released by it.
+
+    bool operator==(const Progress&) const = default;
+  };
+
+  [[nodiscard]] bool may_start(const NcclGroup& group, const Headway& headway) const;
+  void start(const NcclGroup& group);
+  void queue_ending(const NcclGroup& group, const Event& event);
+  void end(const NcclGroup& group);
+
+  [[nodiscard]] int slot_of(std::size_t index) const { return static_cast<int>(index % plan_.slots); }
+  [[nodiscard]] Memory bucket_of(const Leg& leg) const;
+  [[nodiscard]] Memory pinned_header(Leg::Kind kind, int slot) const;
+
+  const Gpu& gpu_;
+  const Ring& ring_;
+  Plan plan_;
+  const StagedTransport* staged_ = nullptr;
+  Allocation headers_;
+  std::vector<Event> events_;
+  std::vector<Communicator::Transfer> transfers_;
+  std::unique_ptr<Communicator> communicator_;
+  Progress at_;
+  std::array<bool, kMaxSlots> is_sent_{};
+  std::array<ConstMemory, kMaxSlots> landed_{};
+};
+
+}  // namespace reshard::cuda

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cuda/gpu.h"
+#include "backends/cuda/kernel/table.h"
+
+namespace reshard::cuda {
+
+/// An array on the GPU, and its twin in pinned memory.
+class Mirror {
+ public:
+  Mirror() = default;
+  Mirror(const Gpu& gpu, std::size_t bytes) : host_(gpu.allocate_pinned(bytes)), device_(gpu.allocate(bytes)) {}
+
+  [[nodiscard]] Memory host() const { return host_.bytes; }
+  [[nodiscard]] Memory device() const { return device_.bytes; }
+
+ private:
+  Allocation host_;
+  Allocation device_;
+};
+
+/// Which of the numbered buffers the kernel can reach, and where.
+class Reach {
+ public:
+  Reach(const Gpu& gpu, std::size_t buffers);
+
+  /// Asks CUDA where each buffer is, and starts uploading their addresses on `stream`. Throws InputError for a buffer
+  /// that is on another GPU, or is not mapped at all.
+  void bind(const Binding& binding, Stream stream);
+
+  /// Whether `end` is in pageable memory, or is read on demand.
+  [[nodiscard]] bool misses(const Copy::End& end) const { return end.buffer >= 0 && missed_[end.buffer]; }
+  [[nodiscard]] bool covers(std::span<const Copy> copies) const;
+
+  [[nodiscard]] Memory addresses() const { return addresses_.device(); }
+
+ private:
+  const Gpu& gpu_;
+  Mirror addresses_;
+  std::vector<bool> missed_;
+  bool misses_any_ = false;
+};
+
+}  // namespace reshard::cuda

@@ -1,0 +1,28 @@
+# Looks for nvcc and its cuda.h. Sets RESHARD_HAS_CUDA, and the GPUs that the kernel is built for.
+set(RESHARD_HAS_CUDA OFF)
+if(NOT RESHARD_CUDA)
+  return()
+endif()
+
+find_program(RESHARD_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(RESHARD_NVCC)
+  file(REAL_PATH ${RESHARD_NVCC} nvcc)
+  cmake_path(GET nvcc PARENT_PATH RESHARD_CUDA_BIN_DIR)
+  find_path(RESHARD_CUDA_INCLUDE_DIR cuda.h HINTS ${RESHARD_CUDA_BIN_DIR}/..
+    PATH_SUFFIXES include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include targets/sbsa-linux/include)
+  execute_process(COMMAND ${RESHARD_NVCC} --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" banner "${banner}")
+  set(nvcc_version ${CMAKE_MATCH_1})
+endif()
+if(NOT RESHARD_CUDA_INCLUDE_DIR OR NOT nvcc_version VERSION_GREATER_EQUAL 12.0)
+  message(STATUS "Building without CUDA: there is no nvcc 12 or later, with its cuda.h")
+  return()
+endif()
+set(RESHARD_HAS_CUDA ON)
+
+set(architectures 80 90)
+if(nvcc_version VERSION_GREATER_EQUAL 12.8)
+  list(APPEND architectures 100 120)
+endif()
+set(RESHARD_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The compute capabilities that get machine code")
+set(RESHARD_NVCC_HOST g++ CACHE STRING "The C++ compiler that nvcc preprocesses with")

@@ -1,0 +1,86 @@
+#include "cuda/gpu_site.h"
+
+#include "support/job.h"
+#include "support/layouts.h"
+
+namespace reshard::test {
+
+GpuSite::GpuSite(const Side& source, const Side& target, const Node& node, Places chosen)
+    : site(source, target, node.group),
+      places(chosen),
+      gpu(node.options.device ? &cuda::open_gpu(*node.options.device) : nullptr) {}
+
+GpuSite::~GpuSite() {
+  static_cast<void>(outcome_of([&] {
+    if (gpu != nullptr) gpu->finish(stream);
+    return "";
+  }));
+}
+
+void GpuSite::train(Version version) {
+  if (gpu != nullptr) gpu->finish(stream);
+  site.train(version);
+  allocations_.clear();
+  to_fetch_.clear();
+  if (gpu == nullptr) return;
+  std::size_t draw = version;
+  const auto move = [&](auto& endpoints, bool are_targets) {
+    for (auto& endpoint : endpoints) {
+      for (std::size_t index = 0; index < endpoint.shards.buffers().size(); ++index) {
+        // Every other version is aligned throughout, as real weights are.
+        const Memory host = endpoint.shards.memory(index);
+        endpoint.rebind(index, place(host, are_targets, version % 2 == 1 ? 3 * ++draw : 3 * ++draw + 1));
+      }
+    }
+  };
+  if (site.readers.empty()) move(site.sources, false);
+  move(site.sinks, true);
+}
+
+Memory GpuSite::place(Memory host, bool is_target, std::size_t draw) {
+  const std::size_t where = places == Places::anywhere ? draw / 3 % 3 : 0;
+  if (host.empty() || places == Places::pageable || where == 2) return host;
+  const std::size_t skew = draw % 3 == 0 ? 0 : draw / 9 % 4;
+  Memory placed = allocations_.emplace_back(gpu->allocate(skew + host.size())).bytes.subspan(skew);
+  gpu->copy(placed.data(), host, stream);
+  if (where == 1) {
+    const Memory offloaded = allocations_.emplace_back(gpu->allocate_pinned(skew + host.size())).bytes.subspan(skew);
+    gpu->copy(offloaded.data(), placed, stream);
+    placed = offloaded;
+  }
+  if (is_target) to_fetch_.emplace_back(host, placed);
+  return placed;
+}
+
+std::string GpuSite::verdict(Version version) {
+  for (const auto& [host, placed] : to_fetch_) gpu->copy(host.data(), placed, stream);
+  if (gpu != nullptr) gpu->finish(stream);
+  return site.verdict(version);
+}
+
+std::string GpuSite::update(Connection& connection, Version version) {
+  train(version);
+  connection.update(version, stream);
+  return verdict(version);
+}
+
+std::string gpu_sync(const Side& source, const Side& target, const Node& node, const Options& options,
+                     GpuSite::Places places) {
+  GpuSite site(source, target, node, places);
+  Connection connection = site.site.connect(options);
+  const std::string first = site.update(connection, 1);
+  const std::string second = site.update(connection, 2);
+  std::string outcome = first == "right" ? second : first;
+  for (const std::string& warning : connection.warnings()) outcome += "; " + warning;
+  return outcome;
+}
+
+Side small_trainer(const std::string& spec) {
+  return Side(layout_of(spec, config_of("mixtral"), {.dtype = DType::f32}));
+}
+
+Side small_engine(const std::string& spec) { return Side(layout_of(spec, config_of("mixtral"))); }
+
+Side small_loader() { return Side(layout_of("hf", config_of("mixtral"), {.delivery = Delivery::tensors})); }
+
+}  // namespace reshard::test

@@ -1,0 +1,237 @@
+// The kernel against the CPU's kernels: the same tables must give the same bytes, and the same tallies.
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cuda/cuda_device.h"
+#include "cuda/cluster.h"
+#include "interface/waiting.h"
+#include "resharder/cpu/cpu_device.h"
+#include "support/catch.h"
+#include "support/random.h"
+#include "support/shards.h"
+
+namespace reshard::test {
+namespace {
+
+/// Copies from buffer 0 to buffer 1.
+struct Trial {
+  std::vector<Copy> copies;
+  Bytes source;
+  std::int64_t target_bytes = 0;
+  std::int32_t tallies = 0;
+};
+
+struct Aftereffect {
+  Bytes target;
+  std::vector<Tally> tallies;
+
+  explicit Aftereffect(const Trial& trial) : target(trial.target_bytes + 1, std::byte{0xcc}) {
+    for (std::int32_t number = 0; number < trial.tallies; ++number)
+      tallies.push_back({0x9000000000000007U * (number + 1), {5, 6}, 7});
+  }
+};
+
+void run_batch_on(Device& device, std::span<const Copy> copies, Memory from, Memory to, std::span<Tally> tallies) {
+  const std::array buffers{Location{from.data()}, Location{to.data()}};
+  const std::array sizes{std::ssize(from), std::ssize(to)};
+  device.bind({buffers, sizes, [](std::size_t) { return "a buffer"; }, nullptr, Deadline::max()});
+  device.launch({.copies = copies, .buffers = buffers, .tallies = tallies}, 0);
+  device.drain();
+  if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
+}
+
+/// Runs `trial` with each end on the GPU and in pageable memory. Returns the first difference from the CPU, or "same".
+std::string compare_with_cpu(const cuda::Gpu& gpu, Trial trial, int ways = 4) {
+  CpuDevice cpu(1);
+  Aftereffect wanted(trial);
+  run_batch_on(cpu, trial.copies, trial.source, wanted.target, wanted.tallies);
+
+  cuda::CudaDevice device(gpu, {{trial.copies}, 2, wanted.tallies.size()}, std::make_unique<CpuDevice>(2));
+  for (int way = 0; way < ways; ++way) {
+    Aftereffect got(trial);
+    const Allocation from = gpu.allocate(trial.source.size());
+    const Allocation to = gpu.allocate(got.target.size());
+    gpu.copy(from.bytes.data(), trial.source, nullptr);
+    gpu.copy(to.bytes.data(), got.target, nullptr);
+    run_batch_on(device, trial.copies, (way & 1) != 0 ? Memory(trial.source) : from.bytes,
+                 (way & 2) != 0 ? Memory(got.target) : to.bytes, got.tallies);
+    if ((way & 2) == 0) gpu.copy(got.target.data(), to.bytes, nullptr);
+    gpu.finish(nullptr);
+    if (got.target != wanted.target) {
+      return fmt::format("way {}: byte {} differs", way,
+                         std::ranges::mismatch(got.target, wanted.target).in1 - got.target.begin());
+    }
+    for (std::int32_t number = 0; number < trial.tallies; ++number) {
+      const Tally& tally = got.tallies[number];
+      if (tally.digest == wanted.tallies[number].digest && tally.elements == wanted.tallies[number].elements) continue;
+      return fmt::format("way {}: tally {} differs", way, number);
+    }
+  }
+  return "same";
+}
+
+std::string on_a_gpu(const std::function<std::string(const cuda::Gpu&)>& body) {
+  return run_on({{}}, [&](const Node& node) { return body(cuda::open_gpu(*node.options.device)); });
+}
+
+std::vector<std::pair<DType, DType>> type_pairs() {
+  std::vector<std::pair<DType, DType>> pairs;
+  for (int number = 0; number <= static_cast<int>(DType::c64); ++number)
+    pairs.emplace_back(DType(number), DType(number));
+  for (const DType from : {DType::f32, DType::bf16, DType::f16}) {
+    for (const DType to : {DType::f32, DType::bf16, DType::f16}) {
+      if (from != to) pairs.emplace_back(from, to);
+    }
+  }
+  return pairs;
+}
+
+/// Noise with no NaN in any float of 16 or 32 bits, at any offset, since CPUs differ in what they cast one to.
+Bytes finite_noise(Random& random, std::int64_t bytes) {
+  Bytes noise(bytes);
+  for (std::byte& byte : noise) {
+    byte = static_cast<std::byte>(random.bits());
+    if ((byte & std::byte{0x7c}) == std::byte{0x7c}) byte ^= std::byte{0x10};
+  }
+  return noise;
+}
+
+/// Lays one end of `copy` out from `used` on, and moves that past it.
+void lay_out_end(Random& random, const Copy& copy, Copy::End& end, bool is_tidy, std::int64_t& used) {
+  const std::int64_t size = size_of(end.dtype);
+  end.offset = (used + 15) / 16 * 16 + (is_tidy ? 0 : random.pick<std::int64_t>({0, 1, size, 8}));
+  end.column_stride = size * (is_tidy ? 1 : random.pick({1, 1, 2}));
+  end.row_stride =
+      is_tidy ? (copy.columns * size + 15) / 16 * 16 : (copy.columns + random.between(0, 2)) * end.column_stride;
+  if (!is_tidy && end.buffer == 0 && random.one_in(4))
+    std::tie(end.row_stride, end.column_stride) = std::pair(size, copy.rows * size);
+  used = end.offset + (copy.rows - 1) * end.row_stride + (copy.columns - 1) * end.column_stride + size;
+}
+
+Trial random_trial(Random& random, int copies, int most_rows, int most_columns) {
+  const std::vector<std::pair<DType, DType>> pairs = type_pairs();
+  Trial trial;
+  std::int64_t source_bytes = 1;
+  for (int index = 0; index < copies; ++index) {
+    const auto [from, to] = pairs[(index + random.between(0, 1)) % pairs.size()];
+    Copy copy{{.buffer = 0, .dtype = from},
+              {.buffer = 1, .dtype = to},
+              random.between(1, most_rows),
+              random.between(1, most_columns)};
+    const bool is_tidy = !random.one_in(3);
+    lay_out_end(random, copy, copy.from, is_tidy, source_bytes);
+    lay_out_end(random, copy, copy.to, is_tidy, trial.target_bytes);
+    // Padding is one run.
+    if (copy.rows == 1 && copy.to.column_stride == size_of(to) && random.one_in(6))
+      copy.from = {.buffer = Copy::kZeros, .dtype = to};
+    if (!random.one_in(4)) {
+      const std::int64_t step = is_tidy ? 16 : 1;
+      copy.place = {(std::int64_t{1} << random.pick({20, 40})) + step * random.between(0, 200),
+                    step * random.between(-50, 5000), is_tidy ? 1 : random.pick({1, 1, 77}), trial.tallies,
+                    random.pick({0, 0, 1})};
+      // Neighbours may share a tally.
+      if (trial.tallies > 0 && random.one_in(3)) --copy.place.tally;
+      trial.tallies = std::max(trial.tallies, copy.place.tally + (copy.rows - 1) * copy.place.tally_stride + 1);
+      if (random.one_in(8)) copy.to.buffer = Copy::kNowhere;
+    }
+    trial.copies.push_back(copy);
+  }
+  trial.source = finite_noise(random, source_bytes);
+  return trial;
+}
+
+TEST_CASE("the kernel copies, casts and tallies random tables as the CPU does") {
+  // Many pieces to a tile, about one, and many tiles to a piece.
+  const auto [copies, rows, columns] = GENERATE(table<int, int, int>({{1500, 2, 40}, {100, 20, 900}, {24, 2, 70000}}));
+  CAPTURE(copies);
+  CHECK(on_a_gpu([&, copies = copies, rows = rows, columns = columns](const cuda::Gpu& gpu) {
+          Random random(copies);
+          return compare_with_cpu(gpu, random_trial(random, copies, rows, columns));
+        }) == "same");
+}
+
+/// Every value of a type of up to 16 bits; of fp32, every upper half with the lower halves on which rounding turns.
+Bytes telling_values(DType dtype) {
+  Bytes bytes;
+  const auto append = [&](std::uint32_t half) { bytes.insert(bytes.end(), {std::byte(half), std::byte(half >> 8)}); };
+  for (std::uint32_t high = 0; high < (size_of(dtype) == 1 ? 256 : 1 << 16); ++high) {
+    if (dtype != DType::f32) append(high);
+    for (const std::uint32_t low : {0x0000, 0x0fff, 0x1000, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff}) {
+      if (dtype != DType::f32) break;
+      append(low);
+      append(high);
+    }
+  }
+  return bytes;
+}
+
+/// When it narrows to fp16, as the kernel does.
+bool cpu_keeps_nan_payloads() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2");
+#else
+  return false;
+#endif
+}
+
+TEST_CASE("the kernel rounds and widens every value as the CPU does, in vectors and one by one") {
+  CHECK(on_a_gpu([](const cuda::Gpu& gpu) -> std::string {
+          for (const auto& [from, to] : type_pairs()) {
+            if (from == to && size_of(from) > 2) continue;
+            Trial trial{{}, telling_values(from), 0, 2};
+            const auto count = static_cast<std::int32_t>(std::ssize(trial.source) / size_of(from));
+            if (from != to && to == DType::f16 && !cpu_keeps_nan_payloads()) continue;
+            for (const std::int32_t skew : {0, 1}) {
+              trial.copies.push_back({{0, 0, size_of(from), 0, from},
+                                      {trial.target_bytes + skew * size_of(to), 0, size_of(to), 1, to},
+                                      1,
+                                      count,
+                                      {0, 0, 1, skew}});
+              trial.target_bytes += (count + skew) * size_of(to);
+            }
+            const std::string outcome = compare_with_cpu(gpu, trial, 1);
+            if (outcome != "same") return fmt::format("{} to {}: {}", to_string(from), to_string(to), outcome);
+          }
+          return "same";
+        }) == "same");
+}
+
+TEST_CASE("a piece that is larger than a crate is ferried in parts, by rows or within one") {
+  CHECK(on_a_gpu([](const cuda::Gpu& gpu) {
+          constexpr std::int32_t kLong = 600001;
+          Random random(1);
+          const Trial trial{
+              {{{0, 4 * kLong, 4, 0, DType::i32}, {0, 4 * kLong, 4, 1, DType::i32}, 1, kLong, {0, kLong, 1, 0}},
+               {{0, 4000, 2, 0, DType::bf16}, {4 * kLong + 12, 4096, 4, 1, DType::f32}, 600, 1000, {0, 1000, 1, 1}}},
+              finite_noise(random, std::int64_t{4} * kLong),
+              4 * kLong + 12 + 600 * 4096,
+              2};
+          return compare_with_cpu(gpu, trial);
+        }) == "same");
+}
+
+TEST_CASE("the kernel reaches offsets and strides beyond 4 GiB") {
+  CHECK(on_a_gpu([](const cuda::Gpu& gpu) -> std::string {
+          constexpr std::int64_t kFar = (std::int64_t{1} << 32) + 64;
+          constexpr std::int32_t kBytes = 1000;
+          Random random(1);
+          const Bytes noise = finite_noise(random, std::int64_t{2} * kBytes);
+          const Allocation near = gpu.allocate(4 * kBytes);
+          const Allocation far = gpu.allocate(kFar + 4096);
+          gpu.copy(near.bytes.data(), noise, nullptr);
+          // Out with a long stride, in vectors; and back from a long offset, one by one.
+          const std::vector<Copy> out{{{0, 1008, 1, 0}, {0, kFar, 1, 1}, 2, 992}};
+          const std::vector<Copy> back{{{kFar + 1, 0, 1, 1}, {2 * kBytes, 0, 1, 0}, 1, 991}};
+          cuda::CudaDevice device(gpu, {{out, back}, 2, 0}, std::make_unique<CpuDevice>(1));
+          for (const std::vector<Copy>* copies : {&out, &back})
+            run_batch_on(device, *copies, near.bytes, far.bytes, {});
+          Bytes got(991);
+          gpu.copy(got.data(), near.bytes.subspan(2 * kBytes, got.size()), nullptr);
+          gpu.finish(nullptr);
+          return std::equal(got.begin(), got.end(), noise.begin() + 1009) ? "same" : "different";
+        }) == "same");
+}
+
+}  // namespace
+}  // namespace reshard::test

@@ -1,0 +1,25 @@
+// On a real GPU, this leaves out the tests that need the simulator's controls. With neither, it reports a skip.
+
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "backends/cuda/gpu.h"
+#include "cuda/cluster.h"
+#include "support/runner.h"
+
+int main(int argc, char** argv) {
+  using namespace reshard::test;
+  constexpr int kSkipped = 77;
+  const std::string found = run_on({{}}, [](const Node&) { return "on " + reshard::cuda::list_gpus().at(0).name; });
+  if (!found.starts_with("on ")) {
+    fmt::print("{}: there is no GPU: {}\n", is_simulated() ? "FAILED" : "SKIPPED", found);
+    return is_simulated() ? 1 : kSkipped;
+  }
+  fmt::print("Running {}\n", found);
+  std::fflush(stdout);
+  std::vector<char*> arguments(argv, argv + argc);
+  std::string real_only = "~[simulated]";
+  if (!is_simulated()) arguments.push_back(real_only.data());
+  return run_catch(static_cast<int>(arguments.size()), arguments.data());
+}

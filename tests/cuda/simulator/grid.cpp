@@ -1,0 +1,65 @@
+#include "cuda/simulator/grid.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <numeric>
+
+#include "backends/cuda/kernel/body.h"
+#include "resharder/cpu/half.h"
+
+namespace reshard::simulator {
+namespace {
+
+class SimulatedBlock {
+ public:
+  SimulatedBlock(Runtime& runtime, int gpu) : runtime_(runtime), gpu_(gpu) {}
+
+  template <class T>
+  T& at(cuda::Address address) {
+    return *reinterpret_cast<T*>(translate(address, sizeof(T), alignof(T)));
+  }
+
+  template <class T>
+  void add(cuda::Address address, T term) {
+    demand(!runtime_.find(address) || !runtime_.find(address)->is_on_host(), "a kernel adds atomically to host memory");
+    at<T>(address) += term;
+  }
+
+  [[nodiscard]] static std::uint32_t to_half(std::uint32_t bits) {
+    demand((bits & 0x7fffffff) <= 0x7f800000, "a kernel leaves a NaN to the hardware, which loses its sign and payload");
+    return float_to_half(std::bit_cast<float>(bits));
+  }
+
+  template <class Action>
+  void each_thread(Action action) {
+    const auto first = static_cast<std::uint32_t>(runtime_.between(0, cuda::kThreads - 1));
+    const auto odd_step = static_cast<std::uint32_t>(runtime_.between(0, cuda::kThreads - 1) | 1);
+    for (std::uint32_t turn = 0; turn < cuda::kThreads; ++turn) action((first + turn * odd_step) % cuda::kThreads);
+  }
+
+ private:
+  [[gnu::noinline]] std::byte* translate(cuda::Address address, std::size_t bytes, std::size_t alignment) {
+    if (address % alignment != 0) end_with(fmt::format("a kernel's access of {} bytes at {:#x} is misaligned", bytes, address));
+    return runtime_.reach(gpu_, address, bytes, "a kernel");
+  }
+
+  Runtime& runtime_;
+  int gpu_;
+};
+
+}  // namespace
+
+void run_grid(Runtime& runtime, int gpu, const cuda::Launch& launch, std::uint32_t blocks) {
+  std::vector<std::uint32_t> order(blocks);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, std::minstd_rand(runtime.between(1, 1 << 30)));
+  SimulatedBlock block(runtime, gpu);
+  for (const std::uint32_t number : order) {
+    std::array<cuda::Pending, cuda::kThreads> shared{};
+    shared.fill({0x5a5a5a5a, 1, 2, 3});
+    cuda::run_tile(block, launch, number, shared.data());
+  }
+}
+
+}  // namespace reshard::simulator

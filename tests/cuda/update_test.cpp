@@ -1,0 +1,260 @@
+// Updates that succeed, by every way that buckets can take.
+
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include <reshard/staged.h>
+
+#include "cuda/gpu_site.h"
+#include "interface/group_lender.h"
+#include "interface/waiting.h"
+#include "support/catch.h"
+#include "support/fake_network.h"
+#include "support/job.h"
+#include "support/layouts.h"
+#include "support/random_layouts.h"
+
+namespace reshard::test {
+namespace {
+
+struct Arrangement {
+  std::string name;
+  Seats seats;
+  TransportChoice transport = TransportChoice::automatic;
+};
+
+std::vector<Arrangement> arrangements() {
+  return {{"one process", {{}}},
+          {"IPC on one GPU and between two", {{0, 0}, {0, 0}, {0, 1}}},
+          {"a process with no GPU, on each host", {{0, 0}, {0, {}}, {1, {}}}},
+          {"the group's own transport", {{0, 0}, {0, 1}}, TransportChoice::network},
+          {"NCCL on one host", {{0, 0}, {0, 1}, {0, 2}}, TransportChoice::nccl},
+          {"every way at once", {{0, 0}, {0, 1}, {1, 2}, {1, 2}, {1, {}}}}};
+}
+
+TEST_CASE("random layouts arrive by every way, from and to buffers that are anywhere") {
+  const Arrangement arrangement = GENERATE(from_range(arrangements()));
+  INFO(arrangement.name);
+  // The second time, work on one stream can block all later work, so a wrong order is a deadlock.
+  for (const bool one_queue : {false, true}) {
+    Seats seats = arrangement.seats;
+    for (Seat& seat : seats) seat.faults = one_queue ? "one queue" : "";
+    CHECK(run_on(seats, [&](const Node& node) -> std::string {
+            for (int round = 0; round < (is_simulated() ? 8 : 2); ++round) {
+              const int seed = (round * 10 + static_cast<int>(seats.size())) * 2 + (one_queue ? 1 : 0);
+              Random random(seed);
+              const Pairing pairing = random_pairing(random, node.group.processes());
+              Options options = node.options;
+              options.transport = arrangement.transport;
+              options.bucket_bytes = random.pick<std::optional<std::int64_t>>({100, 256, 4096, std::nullopt});
+              options.group_bytes = random.pick({1, 3000, 1 << 20});
+              options.only = pairing.only;
+              options.keep_device_memory = !random.one_in(4);
+              options.compare_replicas = random.one_in(4);
+              options.threads = 1 + node.number % 2;
+              const std::string outcome = gpu_sync(pairing.source, pairing.target, node, options,
+                                                   random.pick({GpuSite::Places::device, GpuSite::Places::anywhere}));
+              if (!outcome.starts_with("right")) return fmt::format("seed {}: {}", seed, outcome);
+            }
+            return "right";
+          }) == "right");
+  }
+}
+
+/// Trainers and engines that share their GPUs, on two hosts and then on three.
+Seats colocated_seats(int hosts, const std::string& faults) {
+  Seats seats;
+  for (int host = 0; host < hosts; ++host) seats.insert(seats.end(), 2, {host, host, faults});
+  return seats;
+}
+
+TEST_CASE("an engine that shares its GPU with a trainer gets its buckets through that trainer's NCCL") {
+  const int hosts = GENERATE(2, 3);
+  const std::string faults = GENERATE("", "one queue");
+  const Side trainer = small_trainer(fmt::format("fsdp2:shard={}", hosts)).on({0, 2, 4});
+  const Side engine = (hosts == 2 ? small_engine() : small_engine("fsdp2:shard=1,replicate=3")).on({1, 3, 5});
+  // With no warning, nothing went through host memory.
+  CHECK(run_on(colocated_seats(hosts, faults),
+               [&](const Node& node) { return gpu_sync(trainer, engine, node, node.options); }) == "right");
+}
+
+TEST_CASE("an update on a GPU has the CPU's digest, and its audit finds a changed byte") {
+  const Side trainer = small_trainer();
+  const Side engine = small_engine();
+  Site reference(trainer, engine);
+  reference.train(1);
+  const Digest wanted = reference.connect({.threads = 1}).update(1).digest.value();
+  CHECK_THAT(run_on({{}},
+                    [&](const Node& node) -> std::string {
+                      GpuSite site(trainer, engine, node);
+                      Connection connection = site.site.connect(node.options);
+                      site.train(1);
+                      if (connection.update(1).digest != wanted) return "another digest";
+                      if (connection.audit().bytes == 0) return "nothing was audited";
+                      const Memory weights = site.site.sinks.back().begin(1).front();
+                      const std::array<std::byte, 2> nan{std::byte{0xff}, std::byte{0xff}};
+                      site.gpu->copy(weights.data(), nan, nullptr);
+                      return fmt::format("{} bytes are as they were", connection.audit().bytes);
+                    }),
+             mentions("has changed in") && mentions("target rank 1"));
+}
+
+TEST_CASE("an update is ordered after a stream of the caller's own") {
+  CHECK(run_on({{}, {}}, [&](const Node& node) {
+          const cuda::OwnedStream stream = cuda::open_gpu(*node.options.device).make_stream();
+          GpuSite site(small_trainer(), small_loader(), node);
+          site.stream = stream.get();
+          Options options = node.options;
+          options.group_bytes = 2000;
+          Connection connection = site.site.connect(options);
+          return site.update(connection, 1);
+        }) == "right");
+}
+
+/// Passes all on to a TestSink, and notes where its groups were.
+class PickySink final : public Sink, public GroupLender {
+ public:
+  PickySink(TestSink& sink, bool on_device, std::function<Allocation(std::size_t)> allocate)
+      : sink_(sink), on_device_(on_device), allocate_(std::move(allocate)) {}
+
+  [[nodiscard]] const Layout& layout() const override { return sink_.layout(); }
+  [[nodiscard]] int rank() const override { return sink_.rank(); }
+  [[nodiscard]] std::span<const Memory> begin(Version version) override { return sink_.begin(version); }
+  [[nodiscard]] bool takes_on_device() const override { return on_device_; }
+  [[nodiscard]] Memory lend_for_groups(std::int64_t bytes) override { return (lent_ = allocate_(bytes)).bytes; }
+  void commit(Version version) override { sink_.commit(version); }
+  void abort(Aftermath aftermath) noexcept override { sink_.abort(aftermath); }
+
+  void take(const TensorGroup& group) override {
+    where = fmt::format("{}, {}", group.is_on_device ? "on the GPU" : "on the host",
+                        group.flat.data() == lent_.bytes.data() ? "lent" : "its own");
+    sink_.take(group);
+  }
+
+  std::string where;
+
+ private:
+  TestSink& sink_;
+  bool on_device_;
+  std::function<Allocation(std::size_t)> allocate_;
+  Allocation lent_;
+};
+
+TEST_CASE("groups are assembled on the GPU for a sink that can take them there, or wherever it lends memory") {
+  const auto where = [](bool on_device, Allocation (cuda::Gpu::*allocate)(std::size_t) const) {
+    return run_on({{}}, [&](const Node& node) {
+      GpuSite site(small_trainer(), small_loader(), node);
+      PickySink sink(site.site.sinks.front(), on_device, [&](std::size_t bytes) {
+        return allocate == nullptr ? Allocation() : (site.gpu->*allocate)(bytes);
+      });
+      Options options = node.options;
+      options.group_bytes = 2000;
+      Connection connection(node.group, site.site.source_list(), {&sink}, options);
+      const std::string verdict = site.update(connection, 1);
+      return verdict + ": " + sink.where;
+    });
+  };
+  CHECK(where(true, nullptr) == "right: on the GPU, its own");
+  CHECK(where(false, nullptr) == "right: on the host, its own");
+  CHECK(where(true, &cuda::Gpu::allocate) == "right: on the GPU, lent");
+  CHECK(where(true, &cuda::Gpu::allocate_pinned) == "right: on the host, lent");
+}
+
+TEST_CASE("a staged update is swapped in from the host") {
+  const Side engine = GENERATE(small_engine("vllm"), small_loader());
+  CHECK(run_on({{}}, [&](const Node& node) {
+          GpuSite site(small_trainer(), engine, node);
+          StagedSink staged(site.site.sinks.front(), node.options);
+          Connection connection(node.group, site.site.source_list(), {&staged}, node.options);
+          site.train(1);
+          connection.update(1);
+          staged.swap();
+          return site.verdict(1);
+        }) == "right");
+}
+
+TEST_CASE("two ends in one process pass pointers, which CUDA IPC would refuse") {
+  CHECK(run_on({{}}, [&](const Node& node) {
+          const std::vector<ProcessGroup> groups = fake_groups(2, false);
+          std::array<std::string, 2> outcomes;
+          const auto end = [&](int number) {
+            Node own = node;
+            own.group = groups[number];
+            outcomes[number] = outcome_of([&] { return gpu_sync(small_trainer(), small_engine(), own, own.options); });
+          };
+          std::thread other(end, 1);
+          end(0);
+          other.join();
+          return outcomes[0] + outcomes[1];
+        }) == "rightright");
+}
+
+TEST_CASE("100 updates open each peer's ring once, never wait for the whole device, and allocate nothing",
+          "[simulated]") {
+  const Tensor tensor{"w", {64, 64}};
+  const Side trainer(Ranks{{rows_of(tensor, {0, 20})}, {rows_of(tensor, {20, 40})}, {rows_of(tensor, {40, 64})}});
+  const Side engine(Ranks(3, {all_of(tensor, DType::bf16)}));
+  const std::vector<std::string> outcomes = run_each_on({{0, 0}, {0, 1}, {1, 2}}, [&](const Node& node) -> std::string {
+    GpuSite site(trainer, engine, node, node.number == 0 ? GpuSite::Places::pageable : GpuSite::Places::device);
+    Connection connection = site.site.connect(node.options);
+    site.train(1);
+    connection.update(1);
+    const auto counts = [] {
+      return std::array{simulator_count("device waits"), simulator_count("device bytes"),
+                        simulator_count("pinned bytes"), own_allocations()};
+    };
+    const auto before = counts();
+    for (int update = 0; update < 100; ++update) connection.update(1);
+    if (const auto after = counts(); after != before)
+      return fmt::format("{} became {}", fmt::join(before, " "), fmt::join(after, " "));
+    return fmt::format("{}, {} opens, {} NCCL", site.verdict(1), simulator_count("ipc opens"),
+                       simulator_count("nccl groups") > 0 ? "with" : "no");
+  });
+  CHECK(outcomes == std::vector<std::string>{"right, 1 opens, with NCCL", "right, 1 opens, with NCCL",
+                                             "right, 0 opens, with NCCL"});
+}
+
+TEST_CASE("a bucket is one launch, whatever the number of its tensors", "[simulated]") {
+  CHECK(run_on({{}, {}}, [&](const Node& node) {
+          GpuSite site(small_trainer().on({0}), small_engine("hf").on({1}), node);
+          Options options = node.options;
+          options.bucket_bytes.reset();
+          Connection connection = site.site.connect(options);
+          const std::string verdict = site.update(connection, 1);
+          return fmt::format("{}, in {} launch", verdict, simulator_count("launches"));
+        }) == "right, in 1 launch");
+}
+
+TEST_CASE("the GPU's memory is as reported and within its cap, and the ring can be freed between updates",
+          "[simulated]") {
+  constexpr std::int64_t kCap = 2 << 20;
+  const bool keep = GENERATE(true, false);
+  const Tensor tensor{"w", {1024, 1024}};
+  const Side trainer = Side(Ranks{{all_of(tensor)}}).on({0});
+  const Side engine = Side(Ranks{{all_of(tensor)}}).on({1});
+  const std::vector<std::string> outcomes = run_each_on({{}, {}}, [&](const Node& node) {
+    const cuda::Gpu& gpu = cuda::open_gpu(*node.options.device);
+    const Allocation weights = gpu.allocate(4 << 20);
+    MemorySource source(trainer.layout, 0, {weights.bytes});
+    MemorySink sink(engine.layout, 0, {weights.bytes});
+    const auto held = [&] { return simulator_count("device bytes") - std::ssize(weights.bytes); };
+    std::optional<Connection> connection(
+        std::in_place, node.group, std::vector<ShardSource*>(1 - node.number, &source),
+        std::vector<Sink*>(node.number, &sink),
+        Options{.digest = false, .device = node.options.device, .device_bytes = kCap, .keep_device_memory = keep});
+    connection->update(1);
+    const std::int64_t reported = connection->update(2).device_bytes;
+    std::string outcome =
+        fmt::format("{} MiB, {} freed, {} opens", reported >> 20, reported - held(), simulator_count("ipc opens"));
+    connection.reset();
+    return wait_until(after(Seconds(20)), [&] { return held() == 0 && simulator_count("pinned bytes") == 0; })
+               ? outcome
+               : "a leak";
+  });
+  CHECK(outcomes[0] == (keep ? "2 MiB, 0 freed, 0 opens" : "2 MiB, 2097152 freed, 0 opens"));
+  CHECK(outcomes[1] == (keep ? "0 MiB, 0 freed, 1 opens" : "0 MiB, 0 freed, 3 opens"));
+}
+
+}  // namespace
+}  // namespace reshard::test
