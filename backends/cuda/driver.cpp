@@ -194,21 +194,23 @@ class DrivenGpu final : public Gpu {
     const Visit visit(*this);
     unsigned type = 0;
     unsigned managed = 0;
+    unsigned mapped = 0;
     int ordinal = 0;
     CUdeviceptr for_kernels = 0;
     CUdeviceptr begin = 0;
     std::size_t bytes = 0;
-    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                          CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,   CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-                          CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-    std::array<void*, attributes.size()> values{&type, &managed, &ordinal, &for_kernels, &begin, &bytes};
+    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                          CU_POINTER_ATTRIBUTE_MAPPED,         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                          CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    std::array<void*, attributes.size()> values{&type, &managed, &mapped, &ordinal, &for_kernels, &begin, &bytes};
     // For an address that CUDA does not know, this succeeds and gives zeros.
     RESHARD_CALL(cuPointerGetAttributes, static_cast<unsigned>(attributes.size()), attributes.data(), values.data(),
                  on_device(address));
     Region region{Region::Kind::unknown, ordinal, begin, begin + bytes};
     if (managed != 0) {
       region.kind = Region::Kind::managed;
-    } else if (type == CU_MEMORYTYPE_DEVICE) {
+    } else if (type == CU_MEMORYTYPE_DEVICE && (mapped != 0 || for_kernels != 0)) {
       region.kind = Region::Kind::device;
     } else if (type == CU_MEMORYTYPE_HOST && for_kernels == on_device(address)) {
       region.kind = Region::Kind::pinned;

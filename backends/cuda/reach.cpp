@@ -1,7 +1,7 @@
 #include "backends/cuda/reach.h"
 
 #include <algorithm>
-#include <cstring>
+#include <utility>
 
 #include <sys/uio.h>
 #include <unistd.h>
@@ -24,39 +24,51 @@ bool is_unmapped(std::byte* address) {
 }  // namespace
 
 Reach::Reach(const Gpu& gpu, std::size_t buffers)
-    : gpu_(gpu), addresses_(gpu, buffers * sizeof(Address)), missed_(buffers) {}
+    : gpu_(gpu), addresses_(gpu, buffers * sizeof(Address)), missed_(buffers) {
+  std::ranges::fill(addresses_.host(), std::byte{0});
+}
 
-void Reach::bind(const Binding& binding, Stream stream) {
-  // Neighbours mostly share an allocation, and then cost no call. Nothing is kept for the next update, by when the same
-  // address may mean something else.
-  Region region;
-  misses_any_ = false;
-  for (std::size_t number = 0; number < missed_.size(); ++number) {
+bool Reach::bind(const Binding& binding, Stream stream) {
+  // Neighbours mostly share an allocation, and then cost no call. No region is kept for the next update, by when the
+  // same address may mean something else.
+  Region within_reach;
+  if (std::exchange(misses_any_, false)) missed_.assign(missed_.size(), false);
+  const std::span addresses(reinterpret_cast<Address*>(addresses_.host().data()), missed_.size());
+  for (std::size_t number = 0; number < addresses.size(); ++number) {
     const Location& location = binding.buffers[number];
     const auto bytes = static_cast<std::size_t>(binding.sizes[number]);
-    bool missed = location.source != nullptr;
-    if (location.address != nullptr && bytes > 0) {
-      if (!region.holds(location.address, bytes)) region = gpu_.region_of(location.address);
-      missed = region.kind == Region::Kind::unknown ||
-               (region.kind == Region::Kind::pinned && !region.holds(location.address, bytes));
-      if (region.kind == Region::Kind::device && region.ordinal != gpu_.facts().ordinal) {
-        fail("{} is on GPU {}, but the connection is on GPU {}", binding.name_of(number), region.ordinal,
-             gpu_.facts().ordinal);
-      }
-      if (missed && is_unmapped(location.address)) {
-        fail("{} has no memory behind its address: it has been freed, or its engine is asleep", binding.name_of(number));
-      }
+    if (addresses[number] != address_of(location.address)) {
+      addresses[number] = address_of(location.address);
+      is_uploaded_ = false;
     }
-    missed_[number] = missed;
-    misses_any_ |= missed;
-    const Address address = address_of(location.address);
-    std::memcpy(&addresses_.host()[number * sizeof(address)], &address, sizeof(address));
+    if (within_reach.holds(location.address, bytes) || bytes == 0) continue;
+    if (const std::optional<Region> region = location.address == nullptr ? std::nullopt : look_up(binding, number)) {
+      within_reach = *region;
+    } else if (location.address != nullptr || location.source != nullptr) {
+      missed_[number] = misses_any_ = true;
+    }
   }
-  gpu_.copy(addresses_.device().data(), addresses_.host(), stream);
+  if (!is_uploaded_) gpu_.copy(addresses_.device().data(), addresses_.host(), stream);
+  return !std::exchange(is_uploaded_, true);
+}
+
+std::optional<Region> Reach::look_up(const Binding& binding, std::size_t number) const {
+  std::byte* const address = binding.buffers[number].address;
+  const Region region = gpu_.region_of(address);
+  if (region.kind == Region::Kind::device && region.ordinal != gpu_.facts().ordinal) {
+    fail("{} is on GPU {}, but the connection is on GPU {}", binding.name_of(number), region.ordinal,
+         gpu_.facts().ordinal);
+  }
+  if (region.kind == Region::Kind::unknown && is_unmapped(address)) {
+    fail("{} has no memory behind its address: it has been freed, or its engine is asleep", binding.name_of(number));
+  }
+  const bool is_partly_pinned = region.kind == Region::Kind::pinned && !region.holds(address, binding.sizes[number]);
+  return region.kind == Region::Kind::unknown || is_partly_pinned ? std::nullopt : std::optional(region);
 }
 
 bool Reach::covers(std::span<const Copy> copies) const {
-  return !misses_any_ || std::ranges::none_of(copies, [&](const Copy& copy) { return misses(copy.from) || misses(copy.to); });
+  return !misses_any_ ||
+         std::ranges::none_of(copies, [&](const Copy& copy) { return misses(copy.from) || misses(copy.to); });
 }
 
 }  // namespace reshard::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,9 +28,9 @@ class Reach {
  public:
   Reach(const Gpu& gpu, std::size_t buffers);
 
-  /// Asks CUDA where each buffer is, and starts uploading their addresses on `stream`. Throws InputError for a buffer
-  /// that is on another GPU, or is not mapped at all.
-  void bind(const Binding& binding, Stream stream);
+  /// Asks CUDA where each buffer is. If any has moved, it starts uploading their addresses on `stream`, and returns
+  /// true. Throws InputError for a buffer that is on another GPU, or is not mapped at all.
+  [[nodiscard]] bool bind(const Binding& binding, Stream stream);
 
   /// Whether `end` is in pageable memory, or is read on demand.
   [[nodiscard]] bool misses(const Copy::End& end) const { return end.buffer >= 0 && missed_[end.buffer]; }
@@ -38,10 +39,14 @@ class Reach {
   [[nodiscard]] Memory addresses() const { return addresses_.device(); }
 
  private:
+  /// Its region, if the kernel reaches all of it.
+  [[nodiscard]] std::optional<Region> look_up(const Binding& binding, std::size_t number) const;
+
   const Gpu& gpu_;
   Mirror addresses_;
   std::vector<bool> missed_;
   bool misses_any_ = false;
+  bool is_uploaded_ = false;
 };
 
 }  // namespace reshard::cuda

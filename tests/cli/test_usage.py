@@ -1,5 +1,6 @@
 """Help, and mistakes on the command line."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -31,6 +32,19 @@ class UsageTest(ProgramTest):
                     done = self.reshard(*shlex.split(example), status=BAD_INPUT, cwd=self.scratch)
                     self.assertIn("No such file or directory", done.stderr)
 
+    def test_with_no_gpu_the_doctor_says_why_and_an_update_fails_with_that_reason(self):
+        blind = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        findings = self.json_of("doctor", env=blind)
+        self.assertEqual(
+            [name for name in ("cpu", "shm", "cuda", "ipc", "nccl") if findings[name]["works"]], ["cpu", "shm"]
+        )
+        reason = findings["cuda"]["detail"]
+        self.assertRegex(reason, "built without CUDA|cannot load libcuda|cuInit failed")
+        status = BAD_INPUT if "built without" in reason else FAILED
+        done = self.reshard("sync", LLAMA, "--to", "hf", "--device", "cuda", "-o", self.out, status=status, env=blind)
+        self.assertIn(reason, done.stderr)
+        self.assert_no_output()
+
     def test_version(self):
         self.assertRegex(self.reshard("--version").stdout, r"^reshard \d+\.\d+\.\d+\n$")
 
@@ -52,6 +66,8 @@ class UsageTest(ProgramTest):
             (("verify", LLAMA), "SECOND"),
             (("verify", LLAMA, LLAMA, "--rtol", "nan"), "--rtol"),
             (("sync", LLAMA, "--to", "hf", "--bucket-size", "4kb"), "4kb"),
+            (("sync", LLAMA, "--to", "hf", "--device", "gpu"), "cpu|cuda|cuda:N"),
+            (("sync", LLAMA, "--to", "hf", "--transport", "nccl"), "no GPU"),
             (("sync", LLAMA, "--to", "hf", "--updates", "0"), "--updates"),
         ):
             with self.subTest(words):

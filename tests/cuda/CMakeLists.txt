@@ -18,6 +18,23 @@ reshard_test(cuda
   LINK test_threads ${CMAKE_DL_LIBS})
 set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
 
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+
+# python_test(NAME FILE ENVIRONMENT...)
+function(python_test name file)
+  add_test(NAME ${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${file} --verbose)
+  set(environment PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/cli RESHARD=$<TARGET_FILE:reshard>
+    RESHARD_MPIEXEC=$<$<TARGET_EXISTS:reshard_mpi>:${MPIEXEC_EXECUTABLE}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
+endfunction()
+
+python_test(cuda_program test_program.py)
+if(RESHARD_CUDA_ARCHITECTURES)
+  list(JOIN RESHARD_CUDA_ARCHITECTURES "," architectures)
+  python_test(cuda_machine_code test_machine_code.py PTXAS=${RESHARD_CUDA_BIN_DIR}/ptxas ARCHITECTURES=${architectures}
+    KERNEL=${PROJECT_BINARY_DIR}/backends/cuda/kernel)
+endif()
+
 if(NOT RESHARD_NCCL_INCLUDE_DIR)
   skipped(cuda_simulated "the simulator needs nccl.h")
   return()
@@ -37,3 +54,4 @@ add_custom_target(simulator DEPENDS simulated_cuda simulated_nccl)
 
 add_test(NAME cuda_simulated COMMAND cuda_test)
 set_tests_properties(cuda_simulated PROPERTIES TIMEOUT 600 ENVIRONMENT "LD_LIBRARY_PATH=${simulator};RESHARD_SIMULATED=1")
+python_test(cuda_program_simulated test_program.py LD_LIBRARY_PATH=${simulator} RESHARD_SIMULATED=1)

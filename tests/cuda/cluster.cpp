@@ -75,6 +75,7 @@ struct Switchboard {
   Mesh data;
   std::array<Pipe, kMaxNodes> outcomes;
   std::array<std::atomic<int>, kMaxNodes> barriers_reached;
+  std::atomic<bool> has_violation;  // The others need not wait for their deadlines then.
 };
 
 /// It reads a bucket the moment that it is sent, and so shows one that is not yet whole.
@@ -129,7 +130,12 @@ class PipedControlPlane final : public ControlPlane {
   }
 
   bool try_receive(int peer, std::string& message, Deadline /*deadline*/) override {
+    watch();
     return board_.control[peer][self_].take(message);
+  }
+
+  void watch() override {
+    if (board_.has_violation) fail<PeerError>("the simulator has ended another process");
   }
 
   std::unique_ptr<Transport> open_network(const NetworkNeeds& /*needs*/) override {
@@ -210,6 +216,7 @@ std::vector<std::string> run_each_on(const Seats& seats, const std::function<std
       running[number] = 0;
       reached[number] = std::numeric_limits<int>::max();
       --left;
+      if (WIFEXITED(status) && WEXITSTATUS(status) == kViolationStatus) board.has_violation = true;
       if (status == 0 && board.outcomes[number].take(outcomes[number])) continue;
       outcomes[number] = WIFSIGNALED(status) ? fmt::format("signal {}", WTERMSIG(status))
                                              : fmt::format("status {}", WEXITSTATUS(status));

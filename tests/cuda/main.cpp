@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "backends/cuda/gpu.h"
+#include "backends/cuda/communicator.h"
 #include "cuda/cluster.h"
 #include "support/runner.h"
 
@@ -17,9 +17,14 @@ int main(int argc, char** argv) {
     return is_simulated() ? 1 : kSkipped;
   }
   fmt::print("Running {}\n", found);
+  std::string filter = "~[simulated]";
+  const std::string nccl = run_on({{}}, [](const Node&) { return "with " + reshard::cuda::nccl_version(); });
+  if (!is_simulated() && !nccl.starts_with("with ")) {
+    fmt::print("SKIPPED: the tests that need NCCL: {}\n", nccl);
+    filter += "~[nccl]";
+  }
   std::fflush(stdout);
   std::vector<char*> arguments(argv, argv + argc);
-  std::string real_only = "~[simulated]";
-  if (!is_simulated()) arguments.push_back(real_only.data());
+  if (!is_simulated()) arguments.push_back(filter.data());
   return run_catch(static_cast<int>(arguments.size()), arguments.data());
 }

@@ -24,8 +24,6 @@ std::string update_with(const Wait& wait, const std::string& lie, int seed) {
     Options options = node.options;
     options.group_bytes = 2000;
     options.digest = wait.digest;
-    // Once one process has gone wrong, the others need not wait long.
-    if (!lie.empty()) options.timeout = std::chrono::seconds(2);
     std::optional<Connection> connection = site.site.connect(options);
     site.train(1);
     simulator_lie(lie);
@@ -64,7 +62,8 @@ TEST_CASE("an update goes wrong without any one of its waits", "[simulated]") {
     // A race can be won, but not every time.
     std::string outcome = "right";
     for (int seed = 1; seed <= 30 && outcome == "right"; ++seed) outcome = update_with(wait, wait.lie, seed);
-    CHECK(outcome != "right");
+    CHECK_THAT(outcome,
+               mentions("is wrong") || mentions("were written") || mentions("out of turn") || mentions("status 70"));
   }
 }
 

@@ -18,27 +18,10 @@
 namespace reshard::test {
 namespace {
 
-struct Arrangement {
-  std::string name;
-  Seats seats;
-  TransportChoice transport = TransportChoice::automatic;
-};
-
-std::vector<Arrangement> arrangements() {
-  return {{"one process", {{}}},
-          {"IPC on one GPU and between two", {{0, 0}, {0, 0}, {0, 1}}},
-          {"a process with no GPU, on each host", {{0, 0}, {0, {}}, {1, {}}}},
-          {"the group's own transport", {{0, 0}, {0, 1}}, TransportChoice::network},
-          {"NCCL on one host", {{0, 0}, {0, 1}, {0, 2}}, TransportChoice::nccl},
-          {"every way at once", {{0, 0}, {0, 1}, {1, 2}, {1, 2}, {1, {}}}}};
-}
-
-TEST_CASE("random layouts arrive by every way, from and to buffers that are anywhere") {
-  const Arrangement arrangement = GENERATE(from_range(arrangements()));
-  INFO(arrangement.name);
+void check_random_layouts(const Seats& arranged, TransportChoice transport = TransportChoice::automatic) {
   // The second time, work on one stream can block all later work, so a wrong order is a deadlock.
   for (const bool one_queue : {false, true}) {
-    Seats seats = arrangement.seats;
+    Seats seats = arranged;
     for (Seat& seat : seats) seat.faults = one_queue ? "one queue" : "";
     CHECK(run_on(seats, [&](const Node& node) -> std::string {
             for (int round = 0; round < (is_simulated() ? 8 : 2); ++round) {
@@ -46,7 +29,7 @@ TEST_CASE("random layouts arrive by every way, from and to buffers that are anyw
               Random random(seed);
               const Pairing pairing = random_pairing(random, node.group.processes());
               Options options = node.options;
-              options.transport = arrangement.transport;
+              options.transport = transport;
               options.bucket_bytes = random.pick<std::optional<std::int64_t>>({100, 256, 4096, std::nullopt});
               options.group_bytes = random.pick({1, 3000, 1 << 20});
               options.only = pairing.only;
@@ -62,6 +45,18 @@ TEST_CASE("random layouts arrive by every way, from and to buffers that are anyw
   }
 }
 
+TEST_CASE("random layouts arrive, from and to buffers that are anywhere") {
+  SECTION("in one process") { check_random_layouts({{}}); }
+  SECTION("by IPC, on one GPU and between two") { check_random_layouts({{0, 0}, {0, 0}, {0, 1}}); }
+  SECTION("with a process that has no GPU, on each host") { check_random_layouts({{0, 0}, {0, {}}, {1, {}}}); }
+  SECTION("by the group's own transport") { check_random_layouts({{0, 0}, {0, 1}}, TransportChoice::network); }
+}
+
+TEST_CASE("random layouts arrive by NCCL", "[nccl]") {
+  SECTION("on one host") { check_random_layouts({{0, 0}, {0, 1}, {0, 2}}, TransportChoice::nccl); }
+  SECTION("and by every other way at once") { check_random_layouts({{0, 0}, {0, 1}, {1, 2}, {1, 2}, {1, {}}}); }
+}
+
 /// Trainers and engines that share their GPUs, on two hosts and then on three.
 Seats colocated_seats(int hosts, const std::string& faults) {
   Seats seats;
@@ -69,7 +64,7 @@ Seats colocated_seats(int hosts, const std::string& faults) {
   return seats;
 }
 
-TEST_CASE("an engine that shares its GPU with a trainer gets its buckets through that trainer's NCCL") {
+TEST_CASE("an engine that shares its GPU with a trainer gets its buckets through that trainer's NCCL", "[nccl]") {
   const int hosts = GENERATE(2, 3);
   const std::string faults = GENERATE("", "one queue");
   const Side trainer = small_trainer(fmt::format("fsdp2:shard={}", hosts)).on({0, 2, 4});

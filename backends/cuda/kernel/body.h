@@ -163,7 +163,8 @@ class Worker {
     const std::uint32_t word = widen(from, bits);
     const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
     if (to == DType::bf16) return is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
-    if (to == DType::f16) return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine_.to_half(word);
+    if (to == DType::f16)
+      return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine_.to_half(word);
     return word;
   }
 
@@ -178,7 +179,6 @@ class Worker {
     const std::uint32_t row_units = entry.row_units;
     const bool one_row = entry.copy.rows == 1;
     const std::int64_t from_stride = entry.copy.from.row_stride;
-    const std::int64_t to_stride = entry.copy.to.row_stride;
     const Copy::Place& place = entry.copy.place;
     const bool is_tallied = place.tally != Copy::Place::kNoTally;
 
@@ -216,7 +216,7 @@ class Worker {
         }
         RESHARD_UNROLLED
         for (int part = 0; part < kOut; ++part) {
-          if (ends.to != 0) at<Vector>(ends.to + row * to_stride, column * kOut + part) = out[part];
+          if (ends.to != 0) at<Vector>(ends.to + row * entry.copy.to.row_stride, column * kOut + part) = out[part];
         }
         if (!is_tallied) continue;
         tally_unit<kTo, kToBytes>(static_cast<std::int32_t>(place.tally + row * place.tally_stride),
@@ -238,7 +238,8 @@ class Worker {
       for (int row = 0; row < 4; ++row) {
         const int half = row % 2;
         if (half < kFirstHalf) continue;
-        const Vector keys = at<Vector>(launch_.place_keys, (row * digest::kBlock + position % digest::kBlock + eight) / 8);
+        const Vector keys =
+            at<Vector>(launch_.place_keys, (row * digest::kBlock + position % digest::kBlock + eight) / 8);
         RESHARD_UNROLLED
         for (int index = 0; index < 8; ++index) {
           const std::uint32_t word = widen(kType, element_of<kBytes>(unit, eight + index));
@@ -271,7 +272,9 @@ class Worker {
       const std::int64_t end = lesser(copy.columns, (first + width) * elements);
       RESHARD_NOT_UNROLLED
       for (std::int64_t column = first * elements + in_row % kWarp; column < end; column += width) {
-        const auto in = [&](Address base, const auto& side) { return base + row * side.row_stride + column * side.column_stride; };
+        const auto in = [&](Address base, const auto& side) {
+          return base + row * side.row_stride + column * side.column_stride;
+        };
         const std::uint64_t read = ends.from == 0 ? 0 : load(in(ends.from, copy.from), entry.from_bytes);
         const std::uint64_t bits = cast(copy.from.dtype, copy.to.dtype, read);
         if (ends.to != 0) store(in(ends.to, copy.to), entry.to_bytes, bits);
@@ -289,7 +292,8 @@ class Worker {
     if (bytes == 4 && address % 4 == 0) return at<std::uint32_t>(address);
     std::uint64_t bits = 0;
     RESHARD_NOT_UNROLLED
-    for (std::uint32_t byte = 0; byte < bytes; ++byte) bits |= std::uint64_t{at<std::uint8_t>(address, byte)} << 8 * byte;
+    for (std::uint32_t byte = 0; byte < bytes; ++byte)
+      bits |= std::uint64_t{at<std::uint8_t>(address, byte)} << 8 * byte;
     return bits;
   }
 
@@ -300,7 +304,8 @@ class Worker {
       at<std::uint32_t>(address) = static_cast<std::uint32_t>(bits);
     } else {
       RESHARD_NOT_UNROLLED
-      for (std::uint32_t byte = 0; byte < bytes; ++byte) at<std::uint8_t>(address, byte) = static_cast<std::uint8_t>(bits >> 8 * byte);
+      for (std::uint32_t byte = 0; byte < bytes; ++byte)
+        at<std::uint8_t>(address, byte) = static_cast<std::uint8_t>(bits >> 8 * byte);
     }
   }
 

@@ -4,16 +4,19 @@
 
 // What the simulated libcuda exports beyond CUDA's own functions.
 
+/// With which it ends a process that breaks a rule.
+constexpr int kViolationStatus = 70;
+
 extern "C" {
 
-/// One of "device bytes" and "pinned bytes" (held now), "ipc opens", "launches", "nccl groups", "pointer queries", "device waits" (calls
-/// that may wait for the whole device, or block) and "own allocations".
+/// One of "device bytes" and "pinned bytes" (held now), "ipc opens", "launches", "nccl groups", "pointer queries",
+/// "device waits" (calls that may wait for the whole device, or block) and "own allocations".
 std::int64_t simulated_count(const char* what);
 
 /// From now on one kind of wait passes at once, as though its caller had left it out; none, for "". An event that
-/// follows WORK is queried by "query WORK", and waited for by a stream in "hold WORK". WORK is "caller" (anything on the
-/// default stream), "taken" (the same, where streams wait for it too), "pack", "unpack", "local", "crate", "upload",
-/// "download", "tallies" or "nccl". And "progress" has NCCL's calls seem to take effect at once.
+/// follows WORK is queried by "query WORK", and waited for by a stream in "hold WORK". WORK is "caller" (anything on
+/// the default stream), "taken" (the same, where streams wait for it too), "pack", "unpack", "local", "crate",
+/// "upload", "download", "tallies" or "nccl". And "progress" has NCCL's calls seem to take effect at once.
 void simulated_lie(const char* wait);
 
 /// Lets the simulator tell its own allocations from its caller's.

@@ -334,6 +334,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
       case CU_POINTER_ATTRIBUTE_IS_MANAGED:
         give(0U);
         break;
+      case CU_POINTER_ATTRIBUTE_MAPPED:
+        give(true);
+        break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
         give(static_cast<int>(std::ranges::find(call->visible, known.gpu) - call->visible.begin()));
         break;

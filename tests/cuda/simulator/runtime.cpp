@@ -12,7 +12,7 @@
 namespace reshard::simulator {
 namespace {
 
-constexpr int kViolationStatus = 70;
+constexpr int kPatientTicks = 4;
 
 std::vector<std::string> listed_in(const char* variable, const char* otherwise) {
   const char* value = std::getenv(variable);
@@ -64,6 +64,7 @@ void Runtime::enqueue(Queue& queue, std::string doing, std::function<bool()> att
   if (!doing.empty() && queue.doing != "caller" && queue.doing != "nccl") queue.doing = std::move(doing);
   queue.waiting.push_back({std::move(attempt), between(0, 9) == 0 ? between(20, 150) : between(0, 3), queued_++});
   ++queue.queued;
+  quiet_ticks_ = 0;
 }
 
 void Runtime::tick() {
@@ -75,10 +76,17 @@ void Runtime::tick() {
              other->waiting.front().number < queue.waiting.front().number;
     });
   };
+  // A host that only waits gains nothing by waiting longer, and on a busy machine each of its polls is slow.
+  const int passed = ++quiet_ticks_ > kPatientTicks ? 40 : 1;
   for (const std::shared_ptr<Queue>& queue : queues) {
     while (!queue->waiting.empty() && !(in_order && is_overtaking(*queue))) {
       Work& work = queue->waiting.front();
-      if (work.delay-- > 0 || !work.attempt()) break;
+      if (work.delay > 0) {
+        work.delay -= passed;
+        break;
+      }
+      if (!work.attempt()) break;
+      quiet_ticks_ = 0;
       queue->waiting.pop_front();
       ++queue->ended;
     }

@@ -97,6 +97,7 @@ class Runtime {
   std::mt19937 random_;
   std::map<int, std::shared_ptr<Queue>> default_queues_;
   std::uint64_t queued_ = 0;
+  std::int64_t quiet_ticks_ = 0;
 };
 
 /// The runtime, locked for one call into it.

@@ -1,0 +1,51 @@
+"""Times the live update on one GPU, against the driver's copy from device to device."""
+
+import json
+import shutil
+import subprocess
+
+from measure import CONFIGS, RESHARD, print_head, print_row
+
+# A config, whether trainer and engine are two processes, further options, and the share of the copy's speed aimed at.
+CASES: list[tuple[str, bool, list[str], str]] = [
+    ("dense", False, [], "85%"),
+    ("dense", False, ["--no-digest"], ""),
+    ("dense", False, ["--master-dtype", "fp32"], ""),
+    ("moe", False, [], "70%"),
+    ("moe", False, ["--no-digest"], ""),
+    ("dense", True, [], "40%"),
+    ("dense", True, ["--free-device-memory"], ""),
+    ("moe", True, [], ""),
+]
+
+
+def main() -> None:
+    print_head("Config", "Processes", "Options", "Update", "Copy", "Share of its speed", "Target", "GPU memory")
+    copies: dict[str, float] = {}
+    for name, is_separate, options, target in CASES:
+        if is_separate and not shutil.which("mpirun"):
+            print_row(f"`{name}`", "2", " ".join(options), "SKIPPED: there is no mpirun", "", "", target, "")
+            continue
+        command = [str(RESHARD), "bench", str(CONFIGS / f"{name}.json"), "--from", "fsdp2:shard=2", "--to", "vllm:tp=2"]
+        command += ["--device", "cuda:0", "--updates", "9", "--json", *options]
+        if is_separate:
+            command = ["mpirun", "--oversubscribe", "-n", "2", *command, "--placement", "separate"]
+        figures = json.loads(subprocess.check_output(command))
+        # Two processes take turns at the GPU, which would flatter them; so they are held to the copy of one.
+        copy = copies[name] if is_separate else figures["floor_seconds"]
+        copies.setdefault(name, copy)
+        print_row(
+            f"`{name}`",
+            str(figures["processes"]),
+            " ".join(options),
+            f"{figures['seconds'] * 1e3:.2f} ms",
+            f"{copy * 1e3:.2f} ms",
+            f"{copy / figures['seconds']:.0%}",
+            target,
+            f"{figures['device_bytes'] / 2**20:.0f} MiB",
+        )
+    print(f"\nOn {figures['device']}")
+
+
+if __name__ == "__main__":
+    main()

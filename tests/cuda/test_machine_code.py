@@ -1,0 +1,79 @@
+"""What nvcc and ptxas make of the kernel. It needs no GPU."""
+
+import os
+import re
+import subprocess
+import unittest
+from pathlib import Path
+
+KERNEL = Path(os.environ["KERNEL"])
+ARCHITECTURES = os.environ["ARCHITECTURES"].split(",")
+PTX = KERNEL.with_suffix(".ptx").read_text()
+# Nine pairs of fp32, bf16 and fp16, of which fp32 to fp32 is copied as bits; three 8-bit floats; and bits of 4 widths.
+VECTOR_LOOPS = 15
+
+
+def accesses(text):
+    """The loads and stores of global memory, in order, each as "ld" or "st" and its width in bytes."""
+    found = re.findall(r"\b(ld|st)\.global(?:\.nc)?(?:\.v(\d))?\.[busf](\d+)\b", text)
+    return [(way, int(lanes or 1) * int(bits) // 8) for way, lanes, bits in found]
+
+
+def innermost_storing_loops():
+    """The accesses from each label to the last branch back to it, where that holds a store and no other such loop."""
+    labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", PTX, re.MULTILINE)}
+    ends = {labels[m[1]]: m.end() for m in re.finditer(r"\bbra(?:\.uni)?\s+(\$\w+);", PTX) if labels[m[1]] < m.start()}
+    storing = [(start, end) for start, end in ends.items() if "st.global" in PTX[start:end]]
+    return [
+        accesses(PTX[start:end])
+        for start, end in storing
+        if not any(start < inner < end and inner_end <= end for inner, inner_end in storing)
+    ]
+
+
+class MachineCodeTest(unittest.TestCase):
+    def test_the_hot_loops_move_16_bytes_at_a_time(self):
+        loops = [loop for loop in innermost_storing_loops() if ("st", 16) in loop]
+        self.assertEqual(len(loops), VECTOR_LOOPS)
+        for loop in loops:
+            self.assertEqual({width for way, width in loop if way == "st"}, {16})
+        # The other loads before the first store are of the table. Only the rarer types have fewer than four in flight.
+        in_flight = sorted(loop[: loop.index(("st", 16))].count(("ld", 16)) for loop in loops)
+        self.assertEqual(in_flight, [1, 1, 1, 1, 2] + [4] * 10)
+
+    def test_no_access_is_generic_or_local(self):
+        self.assertEqual(
+            set(re.findall(r"^\s*(?:@\S+\s+)?(?:ld|st|atom|red)\.(\w+)", PTX, re.MULTILINE)),
+            {"global", "param", "shared"},
+        )
+
+    def test_subnormals_are_not_flushed(self):
+        self.assertIn("mul.f32", PTX)
+        self.assertNotIn(".ftz", PTX)
+
+    def test_nothing_spills_on_any_architecture(self):
+        for architecture in ARCHITECTURES:
+            with self.subTest(architecture):
+                command = [
+                    os.environ["PTXAS"],
+                    "-v",
+                    f"-arch=sm_{architecture}",
+                    "-o",
+                    os.devnull,
+                    KERNEL.with_suffix(".ptx"),
+                ]
+                said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+                self.assertRegex(said, r"\s0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
+                self.assertLessEqual(int(re.search(r"Used (\d+) registers", said)[1]), 80)
+
+    def test_the_program_carries_each_architecture_and_links_to_no_cuda(self):
+        image = KERNEL.with_suffix(".fatbin").read_bytes()
+        program = Path(os.environ["RESHARD"])
+        self.assertTrue(image in program.read_bytes())
+        self.assertEqual(sorted(set(re.findall(rb"-arch sm_(\d+)", image))), sorted(map(str.encode, ARCHITECTURES)))
+        needed = subprocess.run(["readelf", "--dynamic", program], capture_output=True, text=True, check=True).stdout
+        self.assertNotRegex(needed, r"NEEDED.*(cuda|nccl)")
+
+
+if __name__ == "__main__":
+    unittest.main()
