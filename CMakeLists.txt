@@ -28,6 +28,7 @@ include(cmake/Layers.cmake)
 
 add_subdirectory(interface)
 add_subdirectory(resharder)
+add_subdirectory(transforms)
 add_subdirectory(backends)
 add_subdirectory(api)
 add_subdirectory(tools/reshard)

@@ -3,7 +3,7 @@ reshard_layer(api
           gpu_map.cpp gpu_plane.cpp neighbours.cpp
           layout_spec.cpp load.cpp memory.cpp output.cpp rendezvous.cpp staged.cpp stored_digest.cpp stored_model.cpp
           inspect.cpp verify/comparison.cpp verify/tensor_index.cpp verify/tile.cpp verify/values.cpp verify/verify.cpp
-  PUBLIC reshard_interface reshard_resharder reshard_cuda
+  PUBLIC reshard_interface reshard_resharder reshard_transforms reshard_cuda
          reshard_engines reshard_files reshard_fsdp reshard_megatron reshard_shm
   PRIVATE $<BUILD_INTERFACE:Eigen3::Eigen>)
 set_target_properties(reshard_api PROPERTIES EXPORT_NAME reshard)

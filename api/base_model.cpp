@@ -13,10 +13,11 @@
 namespace reshard {
 namespace {
 
-std::vector<std::string> find_dropped(const Layout& trained, const Layout& base) {
+std::vector<std::string> find_dropped(const files::Checkpoint& trained, const Layout& base) {
   std::map<std::string_view, const Shape*> unseen;
   for (const Tensor& tensor : base.tensors()) unseen.emplace(tensor.name, &tensor.shape);
-  for (const Tensor& tensor : trained.tensors()) {
+  for (const Tensor& tensor : trained.layout.tensors()) {
+    if (trained.adapter.contains(tensor.name)) continue;
     const auto twin = unseen.extract(tensor.name);
     if (!twin) fail("the base model has no {}; drop it with --exclude, or map it with --rename", tensor.name);
     if (*twin.mapped() != tensor.shape) {
@@ -51,8 +52,7 @@ Merged open_like(const std::filesystem::path& folder, files::OpenOptions options
   if (!options.config) options.config = base.checkpoint().config.origin();
   files::Checkpoint checkpoint = files::Checkpoint::open(folder, options);
   checkpoint.assets = base.checkpoint().assets;
-  std::vector<std::string> names =
-      within(folder.string(), [&] { return find_dropped(checkpoint.layout, base.layout()); });
+  std::vector<std::string> names = within(folder.string(), [&] { return find_dropped(checkpoint, base.layout()); });
   if (dropped != Dropped::omit && !names.empty() && base.is_quantised() &&
       !files::may_be_quantised(checkpoint.layout)) {
     fail("{} is quantised and {} is not, so the two cannot be mixed; choose --dtype and --dropped omit",

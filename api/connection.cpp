@@ -10,6 +10,7 @@
 #include "interface/hasher.h"
 #include "resharder/cpu/cpu_device.h"
 #include "resharder/updater.h"
+#include "transforms/transform.h"
 
 namespace reshard {
 namespace {
@@ -57,10 +58,11 @@ std::string terms_of(const Options& options) {
   constexpr std::array kChoices{"automatic", "shared memory", "network", "nccl"};
   return fmt::format(
       "connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}\ndigest {}\ncompare replicas "
-      "{}\ndevice memory {}\nkeep device memory {}",
+      "{}\ndevice memory {}\nkeep device memory {}\nscales {}",
       kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default", options.group_bytes,
       kChoices.at(static_cast<std::size_t>(options.transport)), describe(options.only), options.digest,
-      options.compare_replicas, options.device_bytes, options.keep_device_memory);
+      options.compare_replicas, options.device_bytes, options.keep_device_memory,
+      options.power_of_two_scales ? "powers of two" : "exact");
 }
 
 std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
@@ -86,6 +88,25 @@ Report standing_report(const Schedule& schedule, Footprint footprint) {
   return report;
 }
 
+/// Each exchange of a pipeline is a connection of its own, in host memory.
+void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group, const Options& options) {
+  const TransportChoice transport =
+      options.transport == TransportChoice::nccl ? TransportChoice::automatic : options.transport;
+  pipeline.connect([&](const Endpoints& endpoints, const Subset& only) {
+    const auto exchange = std::make_shared<Connection>(group, endpoints.sources, endpoints.sinks,
+                                                       Options{.bucket_bytes = options.bucket_bytes,
+                                                               .transport = transport,
+                                                               .threads = 1,
+                                                               .timeout = options.timeout,
+                                                               .only = only,
+                                                               .digest = options.digest});
+    return [exchange](Version version) {
+      const Report report = exchange->update(version);
+      return transforms::Traffic{report.bytes_sent, report.bytes_received, report.working_bytes};
+    };
+  });
+}
+
 }  // namespace
 
 /// Each member refers only to those before it.
@@ -93,6 +114,7 @@ struct Connection::State {
   ProcessGroup group;
   Agreement agreement;
   std::optional<Roster> roster = {};
+  std::unique_ptr<transforms::Pipeline> pipeline = {};  ///< Null if the sources are sent as they are.
   Schedule schedule = {};
   std::optional<DataPlane> data_plane = {};
   std::unique_ptr<Device> device = {};
@@ -114,18 +136,24 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
 
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Roster& roster = state_->roster.emplace(meet(agreement, endpoints, gpu));
+  const int threads = options.threads.value_or(std::min(roster.cores, kMaxDefaultThreads));
+  std::unique_ptr<transforms::Pipeline>& pipeline = state_->pipeline;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;
   ScheduleOptions sizes{0, options.group_bytes, options.digest, options.device ? kGpuTaskBytes : kCpuTaskBytes};
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {
+    pipeline = transforms::transform(roster.source, roster.target, roster.hosting, group.process(), endpoints.sources,
+                                     {options.only, options.power_of_two_scales, threads});
+    if (pipeline) endpoints.sources = pipeline->sources();
+    const Subset& only = pipeline ? pipeline->only() : options.only;
     sizes.bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting, roster.gpus);
-    planner.emplace(roster.source, roster.target, roster.hosting, options.only);
+    planner.emplace(pipeline ? pipeline->layout() : roster.source, roster.target, roster.hosting, only);
     schedule = schedule_of(group.process());
-    if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, options.only);
+    if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);
   });
 
-  const int threads = options.threads.value_or(std::min(roster.cores, kMaxDefaultThreads));
+  if (pipeline) connect_exchanges(*pipeline, group, options);
   const DataPlane& data_plane = state_->data_plane.emplace(agreement, roster, schedule, options, threads, schedule_of);
   planner.reset();
   agreement.together("starting the emitter", [&] {
@@ -146,13 +174,21 @@ Report Connection::update(Version version, Stream stream) {
   Outcome outcome;
   const std::exception_ptr failure = Agreement::failure_of([&] {
     state_->data_plane->before_update();
-    const Seconds making_the_ring = Clock::now() - start;
+    const transforms::Pipeline::Hold hold =
+        state_->pipeline ? state_->pipeline->prepare(version, state_->agreement, *state_->device, stream) : nullptr;
+    const Seconds beforehand = Clock::now() - start;
     outcome = state_->updater->update(version, stream);
-    outcome.prepare += making_the_ring;
+    outcome.prepare += beforehand;
   });
   state_->data_plane->after_update();
   if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
+  if (state_->pipeline) {
+    const transforms::Traffic traffic = state_->pipeline->traffic();
+    report.bytes_sent += traffic.bytes_sent;
+    report.bytes_received += traffic.bytes_received;
+    report.working_bytes += traffic.working_bytes;
+  }
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
   report.commit = outcome.commit;

@@ -7,6 +7,7 @@
 #include "backends/files/file_sink.h"
 #include "interface/fail.h"
 #include "resharder/proof.h"
+#include "transforms/transform.h"
 
 namespace reshard {
 namespace {
@@ -18,10 +19,10 @@ constexpr std::int64_t kMinSlabBytes = std::int64_t{256} << 10;
 }  // namespace
 
 void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination,
-             const Progress& progress) {
-  const files::Naming naming = naming_for(model, spec);
+             bool power_of_two_scales, const Progress& progress) {
+  const files::Naming naming = naming_for(model, spec, target);
   // The connection proves the slabs. This proves the files that they go into, and fails before any exists.
-  static_cast<void>(prove(Catalog(model.layout()), Catalog(target), {}));
+  static_cast<void>(prove(Catalog(transforms::transformed_layout(model.layout(), target)), Catalog(target), {}));
 
   const std::int64_t slab_bytes = std::max(kMinSlabBytes, kGroupBytes / target.ranks());
   const files::Slabs slabs = files::cut_into_slabs(target, slab_bytes);
@@ -31,7 +32,7 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
     if (progress) progress(done += bytes, total);
   };
 
-  Output output(destination, model, spec, target);
+  Output output(destination, model, spec, target, power_of_two_scales);
   std::vector<std::unique_ptr<Sink>> sinks;
   sinks.reserve(target.ranks());
   for (int rank = 0; rank < target.ranks(); ++rank) {
@@ -40,7 +41,7 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
   }
   const std::vector<std::unique_ptr<ShardSource>> sources = model.sources();
   Connection(ProcessGroup::alone(), pointers_to(sources), pointers_to(sinks),
-             {.group_bytes = slab_bytes, .digest = false})
+             {.group_bytes = slab_bytes, .digest = false, .power_of_two_scales = power_of_two_scales})
       .update(0);
   output.commit();
 }

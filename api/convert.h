@@ -14,6 +14,6 @@ using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
 /// Writes `model` as `target`, which `spec` made for it, in a few MiB of memory whatever its size.
 /// On any failure the destination is left as it was.
 void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination,
-             const Progress& progress = {});
+             bool power_of_two_scales = false, const Progress& progress = {});
 
 }  // namespace reshard

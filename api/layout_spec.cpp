@@ -1,5 +1,6 @@
 #include "api/layout_spec.h"
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 
@@ -11,6 +12,7 @@
 #include "backends/fsdp/fsdp1.h"
 #include "backends/fsdp/fsdp2.h"
 #include "backends/megatron/layout.h"
+#include "interface/block_fp8.h"
 #include "interface/fail.h"
 #include "interface/layout_tables.h"
 
@@ -105,6 +107,9 @@ Layout whole_tensors(const Model& model, Delivery delivery) {
   for (const Weight& weight : model.weights()) {
     tensors.push_back(weight.tensor);
     types.push_back(weight.dtype);
+    if (weight.dtype != DType::f8_e4m3) continue;
+    tensors.push_back(fp8::scales_of(weight.tensor));
+    types.push_back(DType::f32);
   }
   return hf::layout(tensors, types, delivery);
 }
@@ -143,6 +148,10 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
       fail("it has a place for {} MTP layers, and the model has {}", mtp_layers(), model.dimensions().mtp_layers);
     }
     if (delivery == Delivery::tensors) fail("only hf can be delivered as whole tensors");
+    const auto quantised = std::ranges::find(model.weights(), DType::f8_e4m3, &Weight::dtype);
+    if (!is_engine() && quantised != model.weights().end()) {
+      fail("only hf and engines have a place for the scales of block FP8, which {} is in", quantised->tensor.name);
+    }
     if (const auto* mesh = std::get_if<Fsdp1>(&kind_)) return fsdp::fsdp1_layout(model, *mesh);
     if (const auto* mesh = std::get_if<Fsdp2>(&kind_)) return fsdp::fsdp2_layout(model, *mesh);
     if (const auto* grid = std::get_if<megatron::Parallelism>(&kind_)) return megatron::layout(model, *grid);

@@ -23,26 +23,37 @@ std::vector<std::filesystem::path> inputs_of(const StoredModel& model) {
   return inputs;
 }
 
+files::Scales scales_for(const StoredModel& model, const Layout& layout, bool power_of_two) {
+  if (files::block_scales(model.layout()).empty() && !files::block_scales(layout).empty()) {
+    return power_of_two ? files::Scales::powers_of_two : files::Scales::exact;
+  }
+  if (power_of_two) fail("--power-of-two-scales needs --dtype fp8-block, and a model that is not quantised yet");
+  return files::Scales::as_stored;
+}
+
 }  // namespace
 
-files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec) {
+files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout) {
   if (spec.is_hf()) return {};
   if (const vllm::Parallelism* grid = spec.as_vllm()) {
-    return {true, grid->dp, grid->pp, vllm::cache_scales(model.model(spec), *grid)};
+    return {true, grid->dp, grid->pp,
+            vllm::cache_scales(model.model(spec), *grid, !files::block_scales(layout).empty())};
   }
   if (spec.is_engine()) return {.is_engine = true};
   fail("'{}' is a trainer's layout; only hf and an engine's are written to files", spec.text());
 }
 
 void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,
-                       const Layout& layout) {
-  const Output trial(destination, model, spec, layout);
+                       const Layout& layout, bool power_of_two_scales) {
+  const Output trial(destination, model, spec, layout, power_of_two_scales);
 }
 
-Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout)
+Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
+               bool power_of_two_scales)
     : folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model)}) {
-  const files::Naming naming = naming_for(model, spec);
-  write_file(draft() / "config.json", files::output_config(model.checkpoint().config, layout, naming));
+  const files::Naming naming = naming_for(model, spec, layout);
+  write_file(draft() / "config.json", files::output_config(model.checkpoint().config, layout, naming,
+                                                           scales_for(model, layout, power_of_two_scales)));
   files::copy_companions(model.checkpoint().assets, draft());
   if (naming.is_engine) files::write_shard_manifest(draft(), layout, naming, spec.text());
 }

@@ -15,16 +15,17 @@ struct Destination {
 };
 
 /// Throws InputError for a trainer's layout, which has no files of ours.
-[[nodiscard]] files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec);
+[[nodiscard]] files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout);
 
 /// Throws now what making an Output would throw after long work.
 void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,
-                       const Layout& layout);
+                       const Layout& layout, bool power_of_two_scales);
 
 /// A checkpoint in the making: all but the weights are there, and RankWriters add those.
 class Output {
  public:
-  Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout);
+  Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
+         bool power_of_two_scales);
 
   [[nodiscard]] const std::filesystem::path& draft() const { return folder_.draft(); }
   void commit() { folder_.commit(); }

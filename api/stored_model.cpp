@@ -7,6 +7,7 @@
 #include "backends/engines/hf.h"
 #include "backends/files/output_config.h"
 #include "backends/models/outline.h"
+#include "interface/block_fp8.h"
 #include "interface/casts.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
@@ -38,6 +39,12 @@ std::int64_t count_mtp_layers(const Model& model, const Shapes& stored) {
   return count;
 }
 
+Shapes shapes_in(const Layout& layout) {
+  Shapes shapes;
+  for (const Tensor& tensor : layout.tensors()) shapes.emplace(tensor.name, &tensor.shape);
+  return shapes;
+}
+
 }  // namespace
 
 StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options)
@@ -56,8 +63,7 @@ StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesyst
 }
 
 void StoredModel::check_against_config() const {
-  Shapes shapes;
-  for (const Tensor& tensor : layout().tensors()) shapes.emplace(tensor.name, &tensor.shape);
+  Shapes shapes = shapes_in(layout());
   // An MTP layer is all there or not at all, whatever the config says.
   const std::int64_t mtp_layers = count_mtp_layers(*model_, shapes);
   const std::optional<Model> with_mtp =
@@ -100,6 +106,8 @@ std::vector<std::string> StoredModel::unexpected() const {
   if (!model_) return {};
   std::unordered_set<std::string_view> expected;
   for (const Weight& weight : model_->weights()) expected.insert(weight.tensor.name);
+  const std::set<std::string> scales = files::block_scales(layout());
+  expected.insert(scales.begin(), scales.end());
   std::vector<std::string> names;
   for (const Tensor& tensor : layout().tensors()) {
     if (!expected.contains(tensor.name)) names.push_back(tensor.name);
@@ -118,18 +126,37 @@ Layout StoredModel::source_layout(const LayoutSpec& spec) const {
   return spec.is_hf() ? target_layout(spec, std::nullopt) : spec.layout(model(spec));
 }
 
-Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
-  if (dtype && is_quantised()) {
-    // A cast would round the scales, and leave the weights as they are.
-    fail("{} is quantised, so it cannot be cast to {}", inputs_.front().string(), to_string(*dtype));
+std::unordered_set<std::string> StoredModel::quantisable() const {
+  if (!model_) {
+    fail("{} is of no known family, so there is no telling which of its tensors block FP8 is for",
+         inputs_.front().string());
   }
-  if (!spec.is_hf()) {
-    Model cut = model(spec);
-    if (!dtype) dtype = checkpoint_.config.dtype();
-    if (dtype) cut.set_dtype(*dtype);
-    return spec.layout(cut, delivery);
+  std::unordered_set<std::string> names;
+  const Model with_mtp(checkpoint_.config, count_mtp_layers(*model_, shapes_in(layout())));
+  for (const Weight& weight : with_mtp.weights()) {
+    if (is_quantisable(weight.slot)) names.insert(weight.tensor.name);
   }
+  return names;
+}
 
+Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
+  const bool in_blocks = !files::block_scales(layout()).empty();
+  if (dtype && is_quantised() && !in_blocks) {
+    // A cast would round the scales, and leave the weights as they are.
+    fail("{} is quantised, and not in block FP8, so it cannot be cast to {}", inputs_.front().string(),
+         to_string(*dtype));
+  }
+  if (in_blocks && dtype == DType::f8_e4m3) dtype.reset();
+  if (spec.is_hf()) return hub_layout(dtype, delivery);
+
+  Model cut = model(spec);
+  if (const std::optional<DType> usual = checkpoint_.config.dtype()) cut.set_dtype(*usual);
+  if (dtype) cut.set_dtype(*dtype);
+  if (!dtype && in_blocks) cut.adopt_types(layout(), DType::f8_e4m3);
+  return spec.layout(cut, delivery);
+}
+
+Layout StoredModel::hub_layout(std::optional<DType> dtype, Delivery delivery) const {
   // The family's tensors come first, in the model's order, so the result does not depend on the trainer.
   const std::span<const Weight> weights = model_ ? model_->weights() : std::span<const Weight>();
   std::unordered_map<std::string_view, std::size_t> places;
@@ -142,14 +169,27 @@ Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> d
   }
   std::ranges::sort(order);
 
+  const bool quantises = dtype == DType::f8_e4m3;
+  const std::unordered_set<std::string> narrowed = quantises ? quantisable() : std::unordered_set<std::string>();
+  if (quantises) dtype = checkpoint_.config.dtype() == DType::f16 ? DType::f16 : DType::bf16;
+  const std::set<std::string> scales = dtype ? files::block_scales(layout()) : std::set<std::string>();
+
   const std::vector<DType> held = stored_types(layout());
   std::vector<Tensor> tensors;
   std::vector<DType> types;
   for (const auto& [place, index] : order) {
+    const Tensor& tensor = stored[index];
+    if (scales.contains(tensor.name) || checkpoint_.adapter.contains(tensor.name)) continue;
     const bool stays_wide =
         place < weights.size() && weights[place].slot.role == Role::router_bias && held[index] == DType::f32;
-    tensors.push_back(stored[index]);
-    types.push_back(dtype && is_castable(held[index]) && !stays_wide ? *dtype : held[index]);
+    const bool is_cast = is_castable(held[index]) || scales.contains(fp8::scales_of(tensor).name);
+    tensors.push_back(tensor);
+    if (narrowed.contains(tensor.name)) {
+      tensors.push_back(fp8::scales_of(tensor));
+      types.insert(types.end(), {DType::f8_e4m3, DType::f32});
+    } else {
+      types.push_back(dtype && is_cast && !stays_wide ? *dtype : held[index]);
+    }
   }
   return hf::layout(tensors, types, delivery);
 }

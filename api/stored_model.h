@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <unordered_set>
 #include <vector>
 
 #include "api/layout_spec.h"
@@ -35,6 +36,7 @@ class StoredModel {
 
   /// Without `dtype`, hf keeps the stored types and an engine gets the config's. With it, all floating-point
   /// tensors are cast, but for a router's bias that is in fp32. Only hf works for an unknown family.
+  /// f8_e4m3 means block FP8. What is stored in that stays so, unless `dtype` is another.
   [[nodiscard]] Layout target_layout(const LayoutSpec& spec, std::optional<DType> dtype,
                                      Delivery delivery = Delivery::shards) const;
 
@@ -43,6 +45,9 @@ class StoredModel {
 
  private:
   void check_against_config() const;
+  [[nodiscard]] Layout hub_layout(std::optional<DType> dtype, Delivery delivery) const;
+  /// Of a known family, with its MTP layers: the names of the tensors that block FP8 is for.
+  [[nodiscard]] std::unordered_set<std::string> quantisable() const;
 
   files::Checkpoint checkpoint_;
   std::vector<std::filesystem::path> inputs_;

@@ -15,6 +15,8 @@ CASES: list[tuple[str, str, list[str], list[str] | None]] = [
     ("`moe`", "moe", [], []),
     ("`dense`, separate", "dense", ["--placement", "separate"], None),
     ("`dense`, over MPI", "dense", ["--transport", "mpi"], None),
+    ("`qwen3`, three shards to FP8", "qwen3", ["--from", "fsdp2:shard=3", "--dtype", "fp8-block"], None),
+    ("`qwen3`, two shards to FP8", "qwen3", ["--dtype", "fp8-block"], None),
 ]
 
 
@@ -26,7 +28,8 @@ def main() -> None:
     print_head("Case", "Update", "Floor", "Over floor (range)", "`direct`", "`bucketed`", "Connect", "Working memory")
     for title, name, options, peer_options in CASES:
         config = CONFIGS / f"{name}.json"
-        command = ["mpirun", "-n", 2, RESHARD, "bench", config, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2"]
+        trainer = [] if "--from" in options else ["--from", "fsdp2:shard=2"]
+        command = ["mpirun", "-n", 2, RESHARD, "bench", config, *trainer, "--to", "vllm:tp=2"]
         runs = [json.loads(run(*command, *options, "--json").output) for _ in range(REPEATS)]
         runs.sort(key=lambda figures: figures["seconds"] / figures["floor_seconds"])
         ratios = [figures["seconds"] / figures["floor_seconds"] for figures in runs]

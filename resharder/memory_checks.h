@@ -1,9 +1,8 @@
 #pragma once
 
-#include <reshard/source.h>
-
 #include "interface/fail.h"
 #include "interface/layout_tables.h"
+#include "interface/readable_source.h"
 
 // Whether the memory that a source or sink lends is what its layout says.
 
@@ -18,6 +17,19 @@ inline void check_memory(ConstMemory memory, std::int64_t bytes, const Holding& 
 
 inline void check_count(std::size_t given, std::size_t wanted) {
   if (given != wanted) fail("it gave memory for {} buffers, but its layout has {}", given, wanted);
+}
+
+template <class Endpoint>
+void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
+  if (endpoint.layout() != layout || endpoint.rank() != rank) fail("its layout or rank has changed since it connected");
+}
+
+/// The `index`-th of the `memory` that a source lent, checked. It has no address if it must be read from `readable`.
+[[nodiscard]] inline ConstMemory lent_by(const ReadableSource* readable, std::span<const ConstMemory> memory,
+                                         std::span<const Holding> holdings, std::size_t index, std::int64_t bytes) {
+  if (readable != nullptr && (memory.empty() || memory[index].data() == nullptr)) return {};
+  check_memory(memory[index], bytes, holdings[index]);
+  return memory[index];
 }
 
 }  // namespace reshard

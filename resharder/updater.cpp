@@ -23,11 +23,6 @@ class Terms {
   std::size_t size_;
 };
 
-template <class Endpoint>
-void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
-  if (endpoint.layout() != layout || endpoint.rank() != rank) fail("its layout or rank has changed since it connected");
-}
-
 }  // namespace
 
 Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wiring, Device& device,
@@ -124,12 +119,11 @@ void Updater::acquire_sources(Version version) {
       check_unchanged(source, promise.layout, promise.rank);
       const auto* readable = dynamic_cast<const ReadableSource*>(&source);
       const std::vector<Holding>& holdings = promise.buffers->holdings;
-      if (readable == nullptr) check_count(memory.size(), holdings.size());
+      if (readable == nullptr || !memory.empty()) check_count(memory.size(), holdings.size());
       for (std::size_t index = 0, number = promise.buffers->first_number; index < holdings.size(); ++index, ++number) {
-        if (readable == nullptr) check_memory(memory[index], sizes_[number], holdings[index]);
+        const std::byte* address = lent_by(readable, memory, holdings, index, sizes_[number]).data();
         // No copy has a source's buffer as its target.
-        locations_[number] = {readable == nullptr ? const_cast<std::byte*>(memory[index].data()) : nullptr, readable,
-                              index};
+        locations_[number] = {const_cast<std::byte*>(address), address == nullptr ? readable : nullptr, index};
       }
     });
   }

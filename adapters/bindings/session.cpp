@@ -40,6 +40,7 @@ Options read_options(nb::handle options) {
                .digest = nb::cast<bool>(options.attr("digest")),
                .compare_replicas = nb::cast<bool>(options.attr("compare_replicas"))};
   read.group_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("group_bytes")).value_or(read.group_bytes);
+  read.power_of_two_scales = nb::cast<bool>(options.attr("power_of_two_scales"));
   return read;
 }
 

@@ -92,6 +92,10 @@ class Sink(ABC):
         """For an audit: each buffer's tensor as it is now, or None if the engine does not keep it as it was given."""
         raise InputError(f"{type(self).__name__} does not override weights(), so it cannot be audited")
 
+    def _wants_power_of_two_scales(self) -> bool:
+        """Whether it sets the option `power_of_two_scales` by itself."""
+        return False
+
     def _config(self) -> str | None:
         """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""
         return None

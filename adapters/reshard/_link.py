@@ -10,6 +10,7 @@ from reshard._core import Layout, Session, host_identity
 from reshard._errors import InputError, PeerError
 from reshard._layout import Offer
 from reshard._line import Line
+from reshard._lora import once_merged
 from reshard._meeting.cards import Card, Meeting
 from reshard._meeting.venue import Venue
 from reshard._meeting.wire import checked, parse, text_of
@@ -76,6 +77,8 @@ class Link(Line):
                 raise InputError(f"the option {key} has several values in one process: {values!r:.400}")
             if values:
                 options[key] = json.loads(json.dumps(values.pop()))  # As the other cards will have it.
+        if any(sink.sink._wants_power_of_two_scales() for sink in self.sinks):
+            options["power_of_two_scales"] = True
         ranks = {
             "trainer": [(self._trainer.rank, self._trainer.world_size)] if self._trainer else [],
             "engine": [(sink.rank, sink.world_size) for sink in self.sinks],
@@ -93,7 +96,9 @@ class Link(Line):
         source = Layout.from_json(text)
         aliases = merged(session.gather("listing ties", lambda: json.dumps([dict(one.aliases) for one in trainers])))
         options = replace(self._options, **roster.options)
-        offer = Offer(source.tensors() if self.sinks else {}, aliases, frozenset(options.only or ()) or None)
+        offer = Offer(
+            once_merged(source.tensors()) if self.sinks else {}, aliases, frozenset(options.only or ()) or None
+        )
         text = session.assemble(
             "describing the engine", lambda: {sink.rank: sink.describe(offer) for sink in self.sinks}
         )

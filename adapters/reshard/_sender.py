@@ -28,6 +28,7 @@ class Sender:
     "host:port". `replicas` is the number of engines that the first update waits for; others can join later.
     `rank` and `world_size` default to torch.distributed's.
     Megatron's names need a Hugging Face `config`: an object, a dict or a path. The default is the engine's.
+    A model with PEFT's LoRA is sent `merged`, or else just its `adapters` are.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Sender:
         *,
         replicas: int = 1,
         config: str | os.PathLike[str] | Any | None = None,
+        lora: Literal["merged", "adapters"] = "merged",
         rank: int | None = None,
         world_size: int | None = None,
         options: Options | None = None,
@@ -48,7 +50,7 @@ class Sender:
         is_whole_job = rank is None and dist.is_initialized()
         if rank is None:
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_whole_job else (0, 1)
-        self._trainer = TrainerRank(source_for(model, config), *rank_among(rank, world_size))
+        self._trainer = TrainerRank(source_for(model, config, lora), *rank_among(rank, world_size))
         place, key = Address.parse(address), key_for(options.token)
         self._venue = (
             open_together(place, key, options.timeout) if is_whole_job else open_alone(place, self._trainer.rank, key)

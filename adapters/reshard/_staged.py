@@ -112,6 +112,9 @@ class StagedSink(Sink):
             self.damage.mend()
             return replace(report, pause=time.perf_counter() - start)
 
+    def _wants_power_of_two_scales(self) -> bool:
+        return self._sink._wants_power_of_two_scales()
+
     def _config(self) -> str | None:
         return self._sink._config()
 

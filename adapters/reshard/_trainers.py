@@ -8,10 +8,17 @@ from reshard._config import config_text
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._megatron import MegatronSource, is_megatron
+from reshard._torch.lora import AdapterSource, MergingSource, has_adapters
 from reshard._torch.module import ModuleSource
 
 
-def source_for(model: Any, config: Any) -> Source:
+def source_for(model: Any, config: Any, lora: str) -> Source:
+    if lora not in ("merged", "adapters"):
+        raise InputError(f'lora must be "merged" or "adapters", not {lora!r}')
+    if isinstance(model, torch.nn.Module) and has_adapters(model) and not is_megatron(model):
+        return MergingSource(model) if lora == "merged" else AdapterSource(model)
+    if lora == "adapters":
+        raise InputError("the adapters alone were asked for, but the model has none from PEFT")
     if isinstance(model, Source):
         return model
     if is_megatron(model):

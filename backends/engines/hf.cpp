@@ -3,6 +3,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "interface/block_fp8.h"
 #include "interface/layout_builder.h"
 
 namespace reshard::hf {
@@ -11,9 +12,8 @@ namespace {
 /// Equal for tensors that belong together. SGLang fuses MLA's two down projections only if they come
 /// in one call, and silently drops them otherwise; and a quantised weight is of no use without its scales.
 std::string bundle_of(std::string name) {
-  constexpr std::string_view kScale = "_scale_inv";
   constexpr std::string_view kKvDown = ".kv_a_proj_with_mqa.";
-  if (name.ends_with(kScale)) name.resize(name.size() - kScale.size());
+  if (name.ends_with(fp8::kScaleSuffix)) name.resize(name.size() - fp8::kScaleSuffix.size());
   if (const std::size_t at = name.find(kKvDown); at != std::string::npos)
     name.replace(at, kKvDown.size(), ".q_a_proj.");
   return name;

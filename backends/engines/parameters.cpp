@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/models/cutting.h"
+#include "interface/block_fp8.h"
 
 namespace reshard::engines {
 namespace {
@@ -22,6 +23,20 @@ Parameter fused(const Model& model, const Weight& first, const Fusion& fusion) {
   const std::string suffix = routed || slot.role == Role::router_bias ? "" : name.substr(name.rfind('.'));
   return {fmt::format("{}{}{}", name.substr(0, name.find(fusion.replaces)), fusion.name, suffix), weights,
           common_dtype(weights)};
+}
+
+/// An engine counts blocks from the corner of its own parameter, so they must be the tensor's blocks too.
+void require_whole_blocks(const Tensor& tensor, const Box& box, const Portion& portion, const Weight* fused_with) {
+  if (box.size() != 2) fail("{} is in FP8, but is no matrix", tensor.name);
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    if (box[axis].size() == tensor.shape[axis] || box[axis].size() % fp8::kBlock == 0) continue;
+    fail("{}={} would split a block of FP8: it cuts {} into parts of {} {}, which is no multiple of {}", portion.key,
+         portion.ways, tensor.name, box[axis].size(), axis == 0 ? "rows" : "columns", fp8::kBlock);
+  }
+  if (fused_with != nullptr && box[0].size() % fp8::kBlock != 0) {
+    fail("{} would share a block of FP8 with {}: its {} rows are no multiple of {}", tensor.name,
+         fused_with->tensor.name, box[0].size(), fp8::kBlock);
+  }
 }
 
 }  // namespace
@@ -45,19 +60,25 @@ std::vector<Parameter> fuse(const Model& model, std::span<const Fusion> fusions)
 }
 
 void Cutter::add(const Parameter& parameter, const Holders& holders) {
-  const std::vector<Tensor> members = tensors_of(parameter.weights);
-  const Slot& slot = parameter.weights.front()->slot;
-  const auto [cut, is_new] = cuts_.try_emplace({slot.role, slot.bias, members.size(), holders});
-  if (is_new) {
-    Cut made = cut_of(members);
-    for (const auto& [portion, ranks] : holders)
-      made.shares.emplace_back(share(parameter.weights, portion)).ranks = ranks;
-    cut->second = builder_.add_cut(std::move(made));
-  }
-  builder_.add_buffer({parameter.name, parameter.dtype}, cut->second, members);
+  add({parameter.name, parameter.dtype}, parameter.weights, holders, Unit::elements);
+  if (parameter.dtype != DType::f8_e4m3) return;
+  add({parameter.name + std::string(fp8::kScaleSuffix), DType::f32}, parameter.weights, holders, Unit::blocks);
 }
 
-Share Cutter::share(std::span<const Weight* const> weights, const Portion& portion) const {
+void Cutter::add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders, Unit unit) {
+  std::vector<Tensor> members = tensors_of(weights);
+  if (unit == Unit::blocks) std::ranges::transform(members, members.begin(), fp8::scales_of);
+  const Slot& slot = weights.front()->slot;
+  const auto [cut, is_new] = cuts_.try_emplace({slot.role, slot.bias, members.size(), holders, unit});
+  if (is_new) {
+    Cut made = cut_of(members);
+    for (const auto& [portion, ranks] : holders) made.shares.emplace_back(share(weights, portion, unit)).ranks = ranks;
+    cut->second = builder_.add_cut(std::move(made));
+  }
+  builder_.add_buffer(label, cut->second, members);
+}
+
+Share Cutter::share(std::span<const Weight* const> weights, const Portion& portion, Unit unit) const {
   const Role role = weights.front()->slot.role;
   const bool stacked = is_routed_expert(role);
   const std::int64_t in_a_slot =
@@ -65,15 +86,22 @@ Share Cutter::share(std::span<const Weight* const> weights, const Portion& porti
               : std::ssize(weights);
   const Interval slots = stacked ? portion.slots : Interval{0, 1};
 
-  Share share{{}, shape_of(slice(*weights.front(), portion)), {}};
-  for (std::int64_t member = 1; member < in_a_slot; ++member)
-    share.shape[0] += slice(*weights[member], portion)[0].size();
+  const auto box_of = [&](std::int64_t member) {
+    Box box = slice(*weights[member], portion);
+    if (unit == Unit::elements) return box;
+    require_whole_blocks(weights[member]->tensor, box, portion,
+                         (member + 1) % in_a_slot == 0 ? nullptr : weights[member + 1]);
+    return fp8::blocks_of(std::move(box));
+  };
+
+  Share share{{}, shape_of(box_of(0)), {}};
+  for (std::int64_t member = 1; member < in_a_slot; ++member) share.shape[0] += box_of(member)[0].size();
   if (is_of_vocabulary(role)) share.shape[0] = portion.vocabulary / portion.ways;
   if (stacked) share.shape.insert(share.shape.begin(), slots.size());
 
   Packer packer(share);
   for (std::int64_t member = slots.begin * in_a_slot; member < slots.end * in_a_slot; ++member) {
-    packer.append(member, slice(*weights[member], portion));
+    packer.append(member, box_of(member));
   }
   packer.pad();
   return share;

@@ -54,18 +54,22 @@ class Cutter {
  public:
   Cutter(const Model& model, std::int64_t ranks) : sizes_(model.dimensions()), builder_(ranks) {}
 
-  /// Throws InputError if a tensor does not split evenly.
+  /// A parameter in e4m3 is followed by its blocks' scales. Throws InputError if a tensor does not split evenly, or
+  /// if a block would be split or shared.
   void add(const Parameter& parameter, const Holders& holders);
   [[nodiscard]] Layout build() && { return std::move(builder_).build(); }
 
  private:
-  [[nodiscard]] Share share(std::span<const Weight* const> weights, const Portion& portion) const;
+  enum class Unit : std::uint8_t { elements, blocks };
+
+  void add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders, Unit unit);
+  [[nodiscard]] Share share(std::span<const Weight* const> weights, const Portion& portion, Unit unit) const;
   [[nodiscard]] Box slice(const Weight& weight, const Portion& portion) const;
 
   Dimensions sizes_;
   LayoutBuilder builder_;
-  /// By the first tensor's role, whether it is a bias, the number of tensors, and the holders.
-  std::map<std::tuple<Role, bool, std::size_t, Holders>, int> cuts_;
+  /// By the first tensor's role, whether it is a bias, the number of tensors, the holders, and the unit.
+  std::map<std::tuple<Role, bool, std::size_t, Holders, Unit>, int> cuts_;
 };
 
 }  // namespace reshard::engines

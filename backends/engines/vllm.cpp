@@ -174,14 +174,19 @@ Release parse_release(std::string_view text) {
 
 Layout layout(const Model& model, const Parallelism& parallelism) { return Writer(model, parallelism).write(); }
 
-std::vector<std::vector<std::string>> cache_scales(const Model& model, const Parallelism& parallelism) {
-  if (parallelism.release == Release::v0_10) return {};
+std::vector<std::vector<std::string>> cache_scales(const Model& model, const Parallelism& parallelism, bool in_fp8) {
+  const bool is_old = parallelism.release == Release::v0_10;
+  const bool is_latent = model.dimensions().kv_heads == 0;
+  std::vector<std::string_view> scales;
+  if (!is_old) scales = {"_q", "_k", "_v", "_prob"};
+  if (in_fp8 && (is_old || !is_latent)) scales.insert(scales.end(), {"q", "k", "v", "prob"});
+  if (scales.empty()) return {};
   std::vector<std::vector<std::string>> names(parallelism.pp);
   const std::vector<int> stages = stages_of_layers(model.dimensions().layers, parallelism.pp);
-  const std::string_view attention = model.dimensions().kv_heads == 0 ? "mla_attn.mla_attn" : "attn";
+  const std::string_view attention = is_latent ? "mla_attn.mla_attn" : "attn";
   for (std::size_t layer = 0; layer < stages.size(); ++layer) {
-    for (const std::string_view of : {"q", "k", "v", "prob"}) {
-      names[stages[layer]].push_back(fmt::format("model.layers.{}.self_attn.{}._{}_scale", layer, attention, of));
+    for (const std::string_view of : scales) {
+      names[stages[layer]].push_back(fmt::format("model.layers.{}.self_attn.{}.{}_scale", layer, attention, of));
     }
   }
   return names;

@@ -29,6 +29,8 @@ struct Parallelism {
 [[nodiscard]] Layout layout(const Model& model, const Parallelism& parallelism);
 
 /// For each pipeline stage, the scales of the KV cache. They are no weights, but `sharded_state` wants them, as ones.
-[[nodiscard]] std::vector<std::vector<std::string>> cache_scales(const Model& model, const Parallelism& parallelism);
+/// A model `in_fp8` may have a second set.
+[[nodiscard]] std::vector<std::vector<std::string>> cache_scales(const Model& model, const Parallelism& parallelism,
+                                                                 bool in_fp8);
 
 }  // namespace reshard::vllm

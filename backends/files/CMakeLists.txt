@@ -1,7 +1,7 @@
 reshard_layer(files
   SOURCES
-    catalogue.cpp checkpoint.cpp contents.cpp formats.cpp hub_names.cpp hub_reader.cpp run_folder.cpp
-    safetensors_reader.cpp selection.cpp tied_head.cpp
+    catalogue.cpp checkpoint.cpp contents.cpp formats.cpp hub_names.cpp hub_reader.cpp lora_adapter.cpp lora_settings.cpp
+    run_folder.cpp safetensors_reader.cpp selection.cpp tied_head.cpp
     megatron/dist_reader.cpp megatron/parameters.cpp megatron/rank_reader.cpp megatron/settings.cpp
     torch/archive.cpp torch/dcp.cpp torch/dcp_reader.cpp torch/dcp_safetensors.cpp torch/fsdp_reader.cpp
     torch/pickle.cpp torch/pickle_parser.cpp torch/state_dict.cpp torch/zip.cpp

@@ -1,10 +1,12 @@
 #include "backends/files/checkpoint.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "backends/files/catalogue.h"
 #include "backends/files/formats.h"
 #include "backends/files/hub_names.h"
+#include "backends/files/lora_adapter.h"
 #include "backends/files/run_folder.h"
 #include "backends/files/selection.h"
 #include "backends/files/tied_head.h"
@@ -25,6 +27,10 @@ class FileSource final : public ReadableSource {
 
   void read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const override {
     const Place& place = places_.at(buffer);
+    if (place.value) {
+      std::memcpy(into.data(), &*place.value, into.size());
+      return;
+    }
     place.file->read(place.offset + offset, into);
   }
 
@@ -36,7 +42,7 @@ class FileSource final : public ReadableSource {
 
 [[noreturn]] void fail_for_no_weights(const RunFolder& run) {
   if (const std::optional<fs::path> adapter = run.find_adapter()) {
-    fail("{} is a PEFT adapter with no model; merge it into its base with PEFT first", adapter->string());
+    fail("{} is a PEFT adapter with no model; convert its base, and give this to --lora", adapter->string());
   }
   fail(
       "{} holds no weights: no model.safetensors or pytorch_model.bin (or an index of them), "
@@ -67,7 +73,7 @@ void require_no_adapter(const RunFolder& run, const std::set<std::string>& exclu
   const std::optional<fs::path> adapter = run.find_adapter();
   if (!adapter || std::ranges::any_of(excluded, is_adapter_tensor)) return;
   fail(
-      "{} is a PEFT adapter, so the weights beside it may be the bare base model; merge the two with PEFT first, "
+      "{} is a PEFT adapter, so the weights beside it may be the bare base model; give it to convert's --lora, "
       "or move the adapter away",
       adapter->string());
 }
@@ -83,23 +89,36 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   const HubNames names(config);
   Selection selection(options);
   TiedHead head(config);
-  Catalogue catalogue(contents.ranks);
+  std::optional<LoraAdapter> adapter;
+  if (options.lora) adapter.emplace(*options.lora, config);
+  Catalogue catalogue(contents.ranks + (adapter ? 1 : 0));
+  const auto add = [&](int rank, StoredBuffer stored) {
+    if (adapter) adapter->meet(stored.buffer);
+    catalogue.add(rank, std::move(stored));
+  };
   for (int rank = 0; rank < contents.ranks; ++rank) {
     for (StoredBuffer& stored : contents.read(rank)) {
-      if (names.apply(stored) && selection.apply(stored) && !head.hold(rank, stored))
-        catalogue.add(rank, std::move(stored));
+      if (names.apply(stored) && selection.apply(stored) && !head.hold(rank, stored)) add(rank, std::move(stored));
     }
   }
   contents.read = nullptr;  // Frees the reader's tables.
   const std::set<std::string>& excluded = selection.excluded();
   selection.require_all_used();
-  require_no_adapter(run, excluded);
-  for (auto& [rank, stored] : std::move(head).release(excluded)) catalogue.add(rank, std::move(stored));
+  if (!adapter) require_no_adapter(run, excluded);
+  for (auto& [rank, stored] : std::move(head).release(excluded)) add(rank, std::move(stored));
+  if (adapter) {
+    for (StoredBuffer& stored : adapter->buffers(excluded)) catalogue.add(contents.ranks, std::move(stored));
+  }
 
   auto [layout, places] = within(folder.string(), [&] { return std::move(catalogue).finish(); });
   if (layout.tensors().empty()) fail("{} holds no tensors", folder.string());
-  return {std::move(contents.format), std::move(config), run.find_assets().value_or(run.save()),
-          std::move(layout),          std::move(places), {excluded.begin(), excluded.end()}};
+  return {std::move(contents.format),
+          std::move(config),
+          run.find_assets().value_or(run.save()),
+          std::move(layout),
+          std::move(places),
+          {excluded.begin(), excluded.end()},
+          adapter ? adapter->factors() : std::set<std::string>()};
 }
 
 std::unique_ptr<ReadableSource> Checkpoint::source(int rank) const {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,7 +20,8 @@ struct OpenOptions {
   std::vector<std::string> exclude = {};
   /// Old and new prefixes of hub names, for what `exclude` leaves. The first that fits applies; each must apply.
   std::vector<std::pair<std::string, std::string>> rename = {};
-  bool exclude_must_match = true;  ///< Off where the same patterns serve for two checkpoints.
+  bool exclude_must_match = true;                  ///< Off where the same patterns serve for two checkpoints.
+  std::optional<std::filesystem::path> lora = {};  ///< The folder of a PEFT adapter, which becomes one more rank.
 };
 
 /// A checkpoint of any format that reshard reads, under hub names. Its tensors stay on disk until they are read.
@@ -30,6 +32,7 @@ struct Checkpoint {
   Layout layout;
   std::vector<std::vector<Place>> places;  ///< Of each rank's buffers.
   std::vector<std::string> excluded = {};  ///< The names that OpenOptions::exclude dropped, sorted.
+  std::set<std::string> adapter = {};      ///< The tensors of OpenOptions::lora that are to be merged into others.
 
   /// Recognises the format from what the folder holds. Throws InputError, naming the file at fault.
   [[nodiscard]] static Checkpoint open(const std::filesystem::path& folder, const OpenOptions& options = {});

@@ -19,6 +19,7 @@ namespace reshard::files {
 struct Place {
   std::shared_ptr<const InputFile> file;
   std::int64_t offset = 0;
+  std::optional<float> value = {};  ///< Of an F32 scalar that follows from the file, and is not stored in it.
 };
 
 struct StoredBuffer {

@@ -103,7 +103,7 @@ void HubNames::translate(Piece piece, std::vector<Piece>& pieces) const {
   // Some architectures have adapters of their own, which are part of their hub checkpoints.
   if (unwrap(name) || known_family_) {
     if (is_adapter_tensor(name))
-      fail("it belongs to a PEFT adapter, which reshard does not merge; merge it with PEFT first");
+      fail("it belongs to a PEFT adapter, and only one that PEFT has saved by itself can be merged, with --lora");
     remove_step(name, "base_layer.");
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "interface/block_fp8.h"
 #include "interface/json.h"
 #include "interface/layout_tables.h"
 
@@ -27,7 +28,43 @@ Json older_keys(const Json& config) {
   return keys;
 }
 
+Json describe_block_fp8(const Layout& layout, Scales scales) {
+  constexpr std::string_view kWeight = ".weight";
+  // A tied head is not among the tensors.
+  std::set<std::string> left_alone{"lm_head"};
+  const std::vector<DType> types = stored_types(layout);
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    const auto& [name, shape] = layout.tensors()[index];
+    if (types[index] != DType::f8_e4m3 && shape.size() == 2 && name.ends_with(kWeight)) {
+      left_alone.insert(name.substr(0, name.size() - kWeight.size()));
+    }
+  }
+  // transformers reads the first list, and some releases of the engines only the second.
+  Json config{{"quant_method", "fp8"},
+              {"fmt", "e4m3"},
+              {"activation_scheme", "dynamic"},
+              {"weight_block_size", {fp8::kBlock, fp8::kBlock}},
+              {"modules_to_not_convert", left_alone},
+              {"ignored_layers", left_alone}};
+  if (scales == Scales::powers_of_two) config["scale_fmt"] = "ue8m0";
+  return config;
+}
+
 }  // namespace
+
+std::set<std::string> block_scales(const Layout& layout) {
+  std::set<std::string> names;
+  const std::vector<DType> types = stored_types(layout);
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    if (types[index] != DType::f8_e4m3) continue;
+    if (layout.tensors()[index].shape.size() != 2) return {};
+    names.insert(fp8::scales_of(layout.tensors()[index]).name);
+  }
+  const auto found =
+      std::ranges::count_if(layout.tensors(), [&](const Tensor& tensor) { return names.contains(tensor.name); });
+  if (found < std::ssize(names)) return {};
+  return names;
+}
 
 bool may_be_quantised(const Layout& layout) {
   // Four-bit formats pack their weights into bytes or 32-bit words.
@@ -38,11 +75,12 @@ bool may_be_quantised(const Layout& layout) {
   return std::ranges::any_of(stored_types(layout), is_packed) || std::ranges::any_of(layout.tensors(), is_scale);
 }
 
-std::string output_config(const Config& config, const Layout& layout, const Naming& naming) {
+std::string output_config(const Config& config, const Layout& layout, const Naming& naming, Scales scales) {
   std::string text = config.text_for(prevailing_type(layout));
   const Json given = parse_json(text);
   Json wanted = given;
   if (!may_be_quantised(layout)) wanted.erase("quantization_config");
+  if (scales != Scales::as_stored) wanted["quantization_config"] = describe_block_fp8(layout, scales);
   if (naming.is_engine) {
     const Json keys = older_keys(given);
     for (const auto& [key, value] : keys.items()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 #include <reshard/layout.h>
@@ -12,8 +13,16 @@ namespace reshard::files {
 /// Whether some tensors look like quantised weights or their scales. So does an attention mask of bytes.
 [[nodiscard]] bool may_be_quantised(const Layout& layout);
 
-/// The text of `config`, made true of the weights of `layout`: it names the type that most of them have, and claims
-/// no quantisation that they lack. An engine's also gets the keys that transformers 5 no longer writes.
-[[nodiscard]] std::string output_config(const Config& config, const Layout& layout, const Naming& naming);
+/// The names of the scales of a layout in block FP8. None, unless each tensor in e4m3 is a matrix that has them.
+[[nodiscard]] std::set<std::string> block_scales(const Layout& layout);
+
+/// Where the scales of a written checkpoint come from.
+enum class Scales : std::uint8_t { as_stored, exact, powers_of_two };
+
+/// The text of `config`, made true of the weights of `layout`: it names the type that most of them have, claims no
+/// quantisation that they lack, and describes one that is new. An engine's also gets the keys that transformers 5 no
+/// longer writes.
+[[nodiscard]] std::string output_config(const Config& config, const Layout& layout, const Naming& naming,
+                                        Scales scales);
 
 }  // namespace reshard::files

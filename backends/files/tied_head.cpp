@@ -100,7 +100,13 @@ std::string difference(const std::vector<const StoredBuffer*>& head,
   return "";
 }
 
+bool is_embedding(const std::string& name) {
+  return std::ranges::any_of(kEmbeddings, [&](const char* end) { return ends_with_steps(name, end); });
+}
+
 }  // namespace
+
+bool may_be_tied(const std::string& name) { return name == kHeadName || is_embedding(name); }
 
 TiedHead::TiedHead(const Config& config)
     : config_name_(config.origin()),
@@ -111,7 +117,7 @@ TiedHead::TiedHead(const Config& config)
 bool TiedHead::hold(int rank, const StoredBuffer& stored) {
   if (!perhaps_tied_ || stored.buffer.pieces.size() != 1 || piece_of(stored).box.size() != 2) return false;
   const std::string& name = piece_of(stored).tensor.name;
-  if (std::ranges::any_of(kEmbeddings, [&](const char* end) { return ends_with_steps(name, end); })) {
+  if (is_embedding(name)) {
     embeddings_[name].push_back(stored);
   }
   if (!ends_with_steps(name, kHeadName) || (!head_.empty() && name != piece_of(head_.front().second).tensor.name)) {

@@ -14,6 +14,9 @@ namespace reshard::files {
 
 constexpr std::string_view kHeadName = "lm_head.weight";
 
+/// Whether `name` is that of a head or an embedding, which may be tied to each other.
+[[nodiscard]] bool may_be_tied(const std::string& name);
+
 /// Makes a head that is tied to the embedding come out once, as the embedding. Trainers store it twice, or once
 /// under either name, and need not cut the two alike.
 class TiedHead {

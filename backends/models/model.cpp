@@ -237,16 +237,25 @@ Model::Model(const Config& config, std::int64_t mtp_layers) : family_(find_famil
 }
 
 void Model::set_dtype(DType dtype) {
-  for (Weight& weight : weights_) weight.dtype = weight.slot.role == Role::router_bias ? DType::f32 : dtype;
+  for (Weight& weight : weights_) {
+    if (weight.slot.role == Role::router_bias) {
+      weight.dtype = DType::f32;
+    } else if (dtype != DType::f8_e4m3 || is_quantisable(weight.slot)) {
+      weight.dtype = dtype;
+    } else if (weight.dtype != DType::f16) {
+      weight.dtype = DType::bf16;
+    }
+  }
 }
 
-void Model::adopt_types(const Layout& layout) {
+void Model::adopt_types(const Layout& layout, std::optional<DType> only) {
   const std::vector<DType> types = stored_types(layout);
   std::unordered_map<std::string_view, DType> by_name;
   for (std::size_t tensor = 0; tensor < types.size(); ++tensor) by_name[layout.tensors()[tensor].name] = types[tensor];
   for (Weight& weight : weights_) {
     const auto found = by_name.find(weight.tensor.name);
-    if (found != by_name.end() && weight.slot.role != Role::router_bias) weight.dtype = found->second;
+    if (found == by_name.end() || weight.slot.role == Role::router_bias) continue;
+    if (!only || found->second == only) weight.dtype = found->second;
   }
 }
 

@@ -47,9 +47,10 @@ class Model {
   explicit Model(const Config& config, std::int64_t mtp_layers = 0);
 
   /// Sets every weight's type, but for a router's bias: trainers and engines all keep that in fp32.
+  /// f8_e4m3 means block FP8, for the weights that it is for; the others get bf16, unless they have fp16.
   void set_dtype(DType dtype);
-  /// Gives each weight the type that `layout` holds it in, with the same exception.
-  void adopt_types(const Layout& layout);
+  /// Gives each weight the type that `layout` holds it in, with the same exception; or `only` that type.
+  void adopt_types(const Layout& layout, std::optional<DType> only = {});
 
   [[nodiscard]] const Family& family() const { return *family_; }
   [[nodiscard]] const Dimensions& dimensions() const { return dimensions_; }

@@ -71,6 +71,33 @@ struct Slot {
          role == Role::mtp_final_norm;
 }
 
+/// Whether block FP8 is for this tensor: a projection within a layer's attention or MLP. Routers are too sensitive.
+[[nodiscard]] constexpr bool is_quantisable(const Slot& slot) {
+  switch (slot.role) {
+    using enum Role;
+    case q:
+    case k:
+    case v:
+    case o:
+    case q_down:
+    case q_up:
+    case kv_down:
+    case kv_up:
+    case gate:
+    case up:
+    case down:
+    case expert_gate:
+    case expert_up:
+    case expert_down:
+    case shared_gate:
+    case shared_up:
+    case shared_down:
+      return !slot.bias;
+    default:
+      return false;
+  }
+}
+
 /// The axis that tensor parallelism cuts, or nullopt if every rank holds the whole tensor.
 [[nodiscard]] constexpr std::optional<std::size_t> parallel_axis(const Slot& slot) {
   switch (slot.role) {

@@ -212,8 +212,8 @@ TEST_CASE("FP8 blocks: a cut that would leave a block without its scale is refus
   Ranks ranks = Side(layout_of("hf", config)).ranks;
   std::ranges::find(ranks[0], name, &Buffer::name)->dtype = DType::f8_e4m3;
   CHECK_THAT(sync_to("vllm:tp=2", config, Side(ranks)), mentions(name + " is F8_E4M3 in the source"));
-  ranks[0].push_back(all_of({name + "_scale_inv", {1, 1}}));
-  CHECK_THAT(sync_to("vllm:tp=2", config, Side(ranks)), mentions("no place for it: " + name + "_scale_inv"));
+  CHECK_THAT(message_of([&] { return layout_of("vllm:tp=2", config, {.dtype = DType::f8_e4m3}); }),
+             mentions("tp=2 would split a block of FP8: it cuts model.layers.0.self_attn.q_proj.weight"));
 }
 
 TEST_CASE("MTP layers: an engine without a draft model refuses them by name") {

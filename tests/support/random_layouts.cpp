@@ -9,6 +9,7 @@ namespace {
 struct Weight {
   Tensor tensor;
   std::optional<DType> fixed_type;  // Without one, each buffer picks among those that are cast.
+  std::int64_t grain = 1;           // It is cut only at multiples of this.
 };
 
 struct Holding {
@@ -32,14 +33,15 @@ std::vector<Weight> random_weights(Random& random) {
   return weights;
 }
 
-void tile(Random& random, const Box& box, int depth, std::vector<Box>& tiles) {
+void tile(Random& random, const Box& box, std::int64_t grain, int depth, std::vector<Box>& tiles) {
   const std::size_t axis = box.empty() ? 0 : random.between(0, std::ssize(box) - 1);
-  if (box.empty() || depth == 0 || box[axis].size() < 2) return tiles.push_back(box);
+  if (box.empty() || depth == 0 || box[axis].size() <= grain) return tiles.push_back(box);
   Box first = box;
   Box second = box;
-  first[axis].end = second[axis].begin = random.between(box[axis].begin + 1, box[axis].end - 1);
-  tile(random, first, random.between(0, depth - 1), tiles);
-  tile(random, second, depth - 1, tiles);
+  first[axis].end = second[axis].begin =
+      grain * random.between(box[axis].begin / grain + 1, (box[axis].end - 1) / grain);
+  tile(random, first, grain, random.between(0, depth - 1), tiles);
+  tile(random, second, grain, depth - 1, tiles);
 }
 
 /// Lays `held` after what the flat `buffer` has so far.
@@ -106,7 +108,7 @@ Side random_side(Random& random, const std::vector<Weight>& weights, Use use, in
     std::vector<Box> tiles;
     // Only a target's boxes may overlap.
     for (int tilings = use != Use::source && random.one_in(4) ? 2 : 1; tilings > 0; --tilings) {
-      tile(random, whole(weight.tensor.shape), random.between(0, 3), tiles);
+      tile(random, whole(weight.tensor.shape), weight.grain, random.between(0, 3), tiles);
     }
     for (const Box& box : tiles) {
       for (int copies = random.pick({1, 1, 1, 2, 3}); copies > 0; --copies) {
@@ -138,6 +140,33 @@ Pairing random_pairing(Random& random, int processes) {
   Side source = random_side(random, weights, Use::source, processes);
   source.on_demand = random.one_in(4);
   return {std::move(source), random_side(random, weights, only ? Use::target_of_subset : Use::target, processes), only};
+}
+
+Pairing random_transformed_pairing(Random& random, int processes) {
+  constexpr std::int64_t kBlock = 128;
+  std::vector<Weight> offered{{{"norm", {5}}, {}}};
+  std::vector<Weight> wanted = offered;
+  const auto add = [&](std::vector<Weight>& weights, const Tensor& matrix, bool in_fp8, std::int64_t grain) {
+    if (!in_fp8) return weights.push_back({matrix, {}});
+    const Shape blocks{(matrix.shape[0] + kBlock - 1) / kBlock, (matrix.shape[1] + kBlock - 1) / kBlock};
+    weights.push_back({matrix, DType::f8_e4m3, grain});
+    weights.push_back({{matrix.name + "_scale_inv", blocks}, DType::f32});
+  };
+  for (int index = random.between(1, 3); index > 0; --index) {
+    Tensor matrix{"m" + std::to_string(index), {random.between(1, 300), random.between(1, 40)}};
+    if (random.one_in(5)) matrix.shape = {random.between(128, 140), random.between(128, 170)};
+    if (random.one_in(2)) std::swap(matrix.shape[0], matrix.shape[1]);
+    add(offered, matrix, random.one_in(3), 1);
+    add(wanted, matrix, !random.one_in(3), kBlock);
+    if (random.one_in(2)) continue;
+    const std::int64_t rank = random.between(1, 4);
+    offered.push_back({{matrix.name + ".lora_A", {rank, matrix.shape[1]}}, {}});
+    offered.push_back({{matrix.name + ".lora_B", {matrix.shape[0], rank}}, {}});
+    offered.push_back({{matrix.name + ".lora_scale", {}}, {}});
+  }
+  Side source = random_side(random, offered, Use::source, processes);
+  source.on_demand = random.one_in(4);
+  return {std::move(source), random_side(random, wanted, Use::target, processes), {}};
 }
 
 }  // namespace reshard::test

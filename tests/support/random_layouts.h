@@ -17,4 +17,8 @@ struct Pairing {
 /// demand.
 [[nodiscard]] Pairing random_pairing(Random& random, int processes);
 
+/// The same ways to hold matrices that either side may have in block FP8, and that may have LoRA adapters.
+/// support/transformed.h has their values.
+[[nodiscard]] Pairing random_transformed_pairing(Random& random, int processes);
+
 }  // namespace reshard::test

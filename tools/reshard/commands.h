@@ -27,6 +27,7 @@ struct ConvertArguments {
   std::string to;
   Destination destination;
   std::optional<DType> dtype;
+  bool power_of_two_scales = false;
   std::optional<std::filesystem::path> like;
   Dropped dropped = Dropped::refuse;
 };

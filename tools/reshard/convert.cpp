@@ -9,13 +9,14 @@
 namespace reshard::cli {
 namespace {
 
-void write(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination) {
+void write(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const ConvertArguments& arguments) {
   defer_interruptions();
   ProgressLine line("flushing to disk");
-  convert(model, spec, target, destination, [&](std::int64_t done, std::int64_t total) {
-    stop_if_interrupted();
-    line.show(done, total);
-  });
+  convert(model, spec, target, arguments.destination, arguments.power_of_two_scales,
+          [&](std::int64_t done, std::int64_t total) {
+            stop_if_interrupted();
+            line.show(done, total);
+          });
 }
 
 }  // namespace
@@ -29,7 +30,7 @@ void run_convert(const ConvertArguments& arguments) {
   Layout target = model.target_layout(spec, arguments.dtype);
   if (base && spec.is_hf() && !arguments.dtype) target = with_types_of(*base, target);
 
-  write(model, spec, target, arguments.destination);
+  write(model, spec, target, arguments);
   for (const std::string& name : model.checkpoint().excluded) print_line("excluded {}", name);
   for (const std::string& name : dropped) {
     print_line("{} {}", arguments.dropped == Dropped::copy ? "copied from the base model" : "omitted", name);

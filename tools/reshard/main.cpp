@@ -29,13 +29,19 @@ Examples:{})",
                      examples);
 }
 
-void add_dtype(const Command& command, const char* name, const char* help, std::optional<DType>& dtype) {
-  command.choice<DType>(name, help, dtype, {{"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp32", DType::f32}});
+std::vector<std::pair<std::string, DType>> plain_types() {
+  return {{"bf16", DType::bf16}, {"fp16", DType::f16}, {"fp32", DType::f32}};
 }
 
 void add_target(const Command& command, std::string& to, std::optional<DType>& dtype) {
   command.word("--to", "SPEC", "The target's layout", to)->required();
-  add_dtype(command, "--dtype", "The target's type (default: as stored for hf, the config's for an engine)", dtype);
+  auto types = plain_types();
+  types.emplace_back("fp8-block", DType::f8_e4m3);
+  command.choice("--dtype", "The target's type (default: as stored for hf, the config's for an engine)", dtype, types);
+}
+
+void add_scales(const Command& command, bool& power_of_two) {
+  command.flag("--power-of-two-scales", "With fp8-block, round each scale up to a power of two", power_of_two);
 }
 
 void add_placement(const Command& command, Placement& placement) {
@@ -70,6 +76,7 @@ DeviceChoice parse_device(const std::string& word) {
 void add_live(const Command& command, LiveArguments& live) {
   Options& options = live.options;
   add_target(command, live.to, live.dtype);
+  add_scales(command, options.power_of_two_scales);
   command.choice<TransportChoice>("--transport",
                                   "How buckets travel (default: auto; shm or CUDA IPC on a host, and else mpi or nccl)",
                                   options.transport,
@@ -103,9 +110,12 @@ Command declare(CLI::App& program, ConvertArguments& arguments) {
                         layouts_and(R"(
   reshard convert runs/global_step_200/actor --to hf --like Qwen3-8B -o merged
   reshard convert Qwen3-8B --to vllm:tp=4 -o shards
+  reshard convert Qwen3-8B --lora runs/adapter --to hf --dtype fp8-block -o merged-fp8
   reshard convert critic --to hf --exclude 'v_head.*' --dtype bf16 -o merged)"));
   add_model(command, arguments.model);
   add_target(command, arguments.to, arguments.dtype);
+  add_scales(command, arguments.power_of_two_scales);
+  command.word("--lora", "DIR", "Merge this PEFT adapter into the model", arguments.model.open.lora);
   add_destination(command, arguments.destination)->required();
   CLI::Option* like =
       command.word("--like", "BASE", "Take types, config and tokenizer from this model", arguments.like);
@@ -140,7 +150,7 @@ Command declare(CLI::App& program, BenchArguments& arguments) {
   arguments.live.floor = true;
   command.word("CONFIG", "", "A config.json, or the folder with it", arguments.config)->required();
   command.word("--from", "SPEC", "The trainer's layout", arguments.live.from)->required();
-  add_dtype(command, "--master-dtype", "The trainer's type (default: the config's)", arguments.master_dtype);
+  command.choice("--master-dtype", "The trainer's type (default: the config's)", arguments.master_dtype, plain_types());
   add_live(command, arguments.live);
   return command;
 }

@@ -7,6 +7,7 @@
 #include "page/page.h"
 #include "resharder/schedule.h"
 #include "terminal.h"
+#include "transforms/transform.h"
 
 namespace reshard::cli {
 namespace {
@@ -103,7 +104,8 @@ void run_plan(const PlanArguments& arguments) {
     fail("there is no rank {} among the {} of {}", *arguments.rank, target.ranks(), to.text());
   }
 
-  const Planner planner(source, target, one_rank_each(source, target, arguments.placement));
+  const Planner planner(transforms::transformed_layout(source, target), target,
+                        one_rank_each(source, target, arguments.placement));
   Json plan = describe_flows(planner, arguments.rank);
   plan["tensors"] = target.tensors().size();
   plan["source"] = describe(from.text(), source);

@@ -87,6 +87,9 @@ class HubNames:
     def name(self, live: str) -> str:
         return self._names.get(live, live)
 
+    def is_rearranged(self, live: str) -> bool:
+        return live in self._windows
+
     def translate(self, buffer: Buffer) -> Buffer:
         if all(piece.name not in self._windows and self.name(piece.name) == piece.name for piece in buffer.pieces):
             return buffer

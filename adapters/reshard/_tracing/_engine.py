@@ -1,3 +1,4 @@
+import json
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -41,6 +42,11 @@ class Engine:
     def is_loaded(self) -> bool:
         """Whether the engine started with real weights."""
         return True
+
+    def wants_power_of_two_scales(self) -> bool:
+        """Whether scales of block FP8 should be powers of two, as when its kernels would round any others anew."""
+        quantisation = json.loads((self.config() or "{}").removeprefix("\ufeff")).get("quantization_config")
+        return isinstance(quantisation, dict) and quantisation.get("scale_fmt") == "ue8m0"
 
     def device(self) -> torch.device:
         """Where a layer is put together before `repack`."""

@@ -7,6 +7,7 @@ from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._tracing._engine import Engine
 from reshard._tracing._fates import Fates
+from reshard._tracing._fp8 import as_quantised
 from reshard._tracing._holding import Holding
 from reshard._tracing._plan import Plan, make_plan
 from reshard._tracing._trace import trace
@@ -41,6 +42,7 @@ class EngineSink(Sink):
         if self._check and offer.only is not None:
             raise InputError("the check needs an update of the whole model, not of only some tensors")
         layers = layers_of(self._engine)
+        offer = as_quantised(self._engine, layers, offer)
         traced = trace(self._engine, layers, offer)
         self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
         self._before, self._fates = None, Fates()
@@ -97,6 +99,9 @@ class EngineSink(Sink):
 
     def _reads(self) -> Mapping[str, bool]:
         return self._plan.reads
+
+    def _wants_power_of_two_scales(self) -> bool:
+        return self._engine.wants_power_of_two_scales()
 
     def _config(self) -> str | None:
         return self._engine.config()

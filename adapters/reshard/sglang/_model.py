@@ -161,6 +161,11 @@ class _SGLang(Engine):
     def is_loaded(self) -> bool:
         return bool(_server_args().load_format != "dummy")
 
+    def wants_power_of_two_scales(self) -> bool:
+        from sglang.srt.layers import deep_gemm_wrapper
+
+        return super().wants_power_of_two_scales() or bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
+
     def config(self) -> str | None:
         folder = find_folder(_server_args().model_path)
         return (folder / "config.json").read_text() if folder else None

@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.utils import is_weights_pre_processed
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
+from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from reshard._errors import InputError
@@ -103,6 +104,10 @@ class VllmModel(Engine):
 
     def is_loaded(self) -> bool:
         return bool(self._config.load_config.load_format != "dummy")
+
+    def wants_power_of_two_scales(self) -> bool:
+        is_fp8 = self._config.model_config.quantization == "fp8"
+        return super().wants_power_of_two_scales() or (is_fp8 and bool(is_deep_gemm_e8m0_used()))
 
     def device(self) -> torch.device:
         return self._device

@@ -40,6 +40,8 @@ struct Options {
   bool digest = true;
   /// Before each update, read all replicas in the source, and refuse it if they differ.
   bool compare_replicas = false;
+  /// When quantising to block FP8, round each scale up to a power of two.
+  bool power_of_two_scales = false;
   /// The CUDA ordinal of the GPU that does this process's copying. In each update, each of its buffers may then be on
   /// that GPU or on the host. Without one, all must be on the host.
   std::optional<int> device = {};
@@ -72,6 +74,8 @@ class Connection {
  public:
   /// `sources` and `sinks` are the ranks that this process hosts: any number of each, or none. They must
   /// outlive the connection. Plans the update, and proves that it writes every target element exactly once.
+  /// It quantises or dequantises where the two layouts differ in block FP8, and merges LoRA adapters that the target
+  /// has no place for; see docs/fp8.md and docs/lora.md.
   Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
              const Options& options = {});
   Connection(Connection&& other) noexcept;

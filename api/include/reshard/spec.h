@@ -10,7 +10,7 @@ namespace reshard {
 
 struct SpecOptions {
   /// The default is the config's. A tensor that trainers and engines keep in fp32, as they do a router's bias, stays
-  /// so.
+  /// so. DType::f8_e4m3 means block FP8: the projections get that type, with scales, as docs/fp8.md describes.
   std::optional<DType> dtype = {};
   /// Delivery::tensors is for "hf" only.
   Delivery delivery = Delivery::shards;

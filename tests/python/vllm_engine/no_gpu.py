@@ -56,4 +56,5 @@ cpu_moe.CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda cls, c
 torch.ops._C.convert_weight_packed = lambda weight: weight.data.view(torch.uint8).roll(1).view(weight.dtype)
 for kernel in (cpu_fp8.CPUFp8BlockScaledMMKernel, cpu_fp8.CPUFp8PerTensorScaledMMLinearKernel):
     kernel.is_supported = classmethod(lambda cls, compute_capability=None: (True, None))
+cpu_moe.CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
 _custom_ops.scaled_fp8_quant = lambda weight, scale: ((weight.float() / scale).to(torch.float8_e4m3fn), scale)

@@ -34,7 +34,8 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
 
   rehearsal.run(sources);
   rehearsal.together("checking the result", [&] {
-    for (const HeldRank& target : rehearsal.targets()) check_generated(target, *source);
+    for (const HeldRank& target : rehearsal.targets())
+      check_generated(target, *source, live.options.power_of_two_scales);
   });
   rehearsal.report();
 }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <unordered_map>
 
+#include "interface/block_fp8.h"
 #include "interface/casts.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
@@ -73,6 +75,47 @@ void for_each_value(const Piece& piece, DType master, DType dtype, Memory memory
   run(reinterpret_cast<std::uint16_t*>(memory.data()));
 }
 
+/// A generated matrix in block FP8.
+class Quantised {
+ public:
+  Quantised(const Tensor& matrix, DType master, bool power_of_two)
+      : key_(Hasher().add(matrix.name).digest()),
+        dropped_(dropped_bits(master)),
+        columns_(matrix.shape[1]),
+        multipliers_(element_count(fp8::scales_of(matrix).shape)) {
+    for (std::int64_t row = 0; row < matrix.shape[0]; ++row) {
+      float* largest = &multipliers_[block_of(row * columns_)];
+      for (std::int64_t column = 0; column < columns_; ++column) {
+        float& of_block = largest[column / fp8::kBlock];
+        of_block = std::max(of_block, std::abs(value(row * columns_ + column)));
+      }
+    }
+    for (float& one : multipliers_) one = power_of_two ? std::ldexp(1.0F, std::ilogb(448 / one)) : 448 / one;
+  }
+
+  /// No product is so small as to be subnormal.
+  [[nodiscard]] std::uint8_t code(std::int64_t position) const {
+    const auto bits = rounded(std::bit_cast<std::uint32_t>(value(position) * multipliers_[block_of(position)]), 20);
+    return static_cast<std::uint8_t>((bits >> 24 & 0x80) | ((bits & 0x7fffffff) - ((127U - 7) << 23)) >> 20);
+  }
+  [[nodiscard]] std::uint32_t scale(std::int64_t block) const {
+    return std::bit_cast<std::uint32_t>(1 / multipliers_[block]);
+  }
+
+ private:
+  [[nodiscard]] float value(std::int64_t position) const {
+    return std::bit_cast<float>(rounded(rounded(value_at(key_, position), dropped_), dropped_bits(DType::bf16)));
+  }
+  [[nodiscard]] std::int64_t block_of(std::int64_t position) const {
+    return position / columns_ / fp8::kBlock * ceil_div(columns_, fp8::kBlock) + position % columns_ / fp8::kBlock;
+  }
+
+  std::uint64_t key_;
+  int dropped_;
+  std::int64_t columns_;
+  std::vector<float> multipliers_;
+};
+
 }  // namespace
 
 void generate(const HeldRank& rank) {
@@ -87,20 +130,36 @@ void generate(const HeldRank& rank) {
   rank.fill_padding_with_noise();
 }
 
-void check_generated(const HeldRank& rank, const Layout& source) {
+void check_generated(const HeldRank& rank, const Layout& source, bool power_of_two_scales) {
   const std::vector<DType> types = stored_types(source);
   std::unordered_map<std::string_view, DType> masters;
   for (const Tensor& tensor : source.tensors()) masters.emplace(tensor.name, types[masters.size()]);
 
+  // By the name of the scales, which come after their matrix.
+  std::unordered_map<std::string, Quantised> quantised;
   auto memory = rank.memory().begin();
   for (const Buffer& buffer : rank.layout().buffers(rank.rank())) {
     for (const Piece& piece : buffer.pieces) {
-      for_each_value(piece, masters.at(piece.tensor.name), buffer.dtype, *memory,
-                     [&](auto element, auto bits, std::int64_t position) {
-                       if (element == bits) return;
-                       fail<SystemError>("element {} of {} is {:#x} on target rank {}, and should be {:#x}", position,
-                                         piece.tensor.name, element, rank.rank(), bits);
-                     });
+      const Tensor& tensor = piece.tensor;
+      const auto check = [&](auto element, auto bits, std::int64_t position) {
+        if (element == bits) return;
+        fail<SystemError>("element {} of {} is {:#x} on target rank {}, and should be {:#x}", position, tensor.name,
+                          element, rank.rank(), bits);
+      };
+      if (buffer.dtype == DType::f8_e4m3) {
+        const Quantised& matrix =
+            quantised.try_emplace(fp8::scales_of(tensor).name, tensor, masters.at(tensor.name), power_of_two_scales)
+                .first->second;
+        for_each_element(piece, [&](std::int64_t position, std::int64_t place) {
+          check(static_cast<std::uint8_t>((*memory)[place]), matrix.code(position), position);
+        });
+      } else if (const auto matrix = quantised.find(tensor.name); matrix != quantised.end()) {
+        for_each_element(piece, [&](std::int64_t block, std::int64_t place) {
+          check(reinterpret_cast<const std::uint32_t*>(memory->data())[place], matrix->second.scale(block), block);
+        });
+      } else {
+        for_each_value(piece, masters.at(tensor.name), buffer.dtype, *memory, check);
+      }
     }
     for (const Interval& range : buffer.padding) {
       const Memory padding = memory->subspan(range.begin * size_of(buffer.dtype), range.size() * size_of(buffer.dtype));

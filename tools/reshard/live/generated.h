@@ -10,7 +10,7 @@ namespace reshard::cli {
 void generate(const HeldRank& rank);
 
 /// Throws SystemError unless `rank` holds the generated weights of a trainer whose layout is `source`,
-/// rounded to its own types, and zeros as padding.
-void check_generated(const HeldRank& rank, const Layout& source);
+/// rounded or quantised to its own types, and zeros as padding.
+void check_generated(const HeldRank& rank, const Layout& source, bool power_of_two_scales);
 
 }  // namespace reshard::cli

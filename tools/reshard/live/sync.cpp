@@ -36,16 +36,17 @@ void write(const HeldRank& rank, const std::filesystem::path& folder, const file
 }
 
 /// Process 0 makes the folder, and each process adds its target ranks.
-void write_output(Rehearsal& rehearsal, const ProcessGroup& group, const Destination& destination,
+void write_output(Rehearsal& rehearsal, const ProcessGroup& group, const SyncArguments& arguments,
                   const StoredModel& model, const LayoutSpec& spec, const Layout& target) {
   defer_interruptions();
   std::optional<Output> output;
   rehearsal.together("starting the output", [&] {
-    if (group.process() == 0) output.emplace(destination, model, spec, target);
+    if (group.process() == 0)
+      output.emplace(arguments.destination, model, spec, target, arguments.live.options.power_of_two_scales);
   });
   const std::filesystem::path draft = rehearsal.broadcast(output ? output->draft().string() : "");
   rehearsal.together("writing the output", [&] {
-    const files::Naming naming = naming_for(model, spec);
+    const files::Naming naming = naming_for(model, spec, target);
     for (const HeldRank& rank : rehearsal.targets()) write(rank, draft, naming);
   });
   rehearsal.together("committing the output", [&] {
@@ -69,7 +70,8 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
     model.emplace(arguments.model.folder, arguments.model.open);
     const Layout source = live.from.empty() ? model->layout() : model->source_layout(LayoutSpec(live.from));
     target = model->target_layout(to, live.dtype, live.delivery);
-    if (writes && group.process() == 0) check_destination(arguments.destination, *model, to, *target);
+    if (writes && group.process() == 0)
+      check_destination(arguments.destination, *model, to, *target, live.options.power_of_two_scales);
     const std::vector<int> ranks = rehearsal.place(source, *target);
 
     if (live.from.empty()) {
@@ -85,7 +87,7 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
   });
 
   rehearsal.run(sources);
-  if (writes) write_output(rehearsal, group, arguments.destination, *model, LayoutSpec(live.to), *target);
+  if (writes) write_output(rehearsal, group, arguments, *model, LayoutSpec(live.to), *target);
   rehearsal.report();
 }
 

@@ -1,0 +1,217 @@
+"""Sources for a model that PEFT has given LoRA adapters."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from reshard._errors import InputError
+from reshard._layout import Buffer, Piece
+from reshard._lora import SCALE, A, B
+from reshard._torch.hub import HubNames
+from reshard._torch.module import ModuleSource
+from reshard._torch.tree import walk
+
+SAVED_PREFIX = "base_model.model."
+
+
+def has_adapters(model: torch.nn.Module) -> bool:
+    peft: Any = sys.modules.get("peft")
+    kinds = (peft.PeftModel, peft.tuners.tuners_utils.BaseTunerLayer) if peft else ()
+    return bool(kinds) and any(isinstance(module, kinds) for module in model.modules())
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A layer with one active adapter, which adds `up @ down` to its matrix, or the transpose of that."""
+
+    layer: Any
+    adapter: str
+    module: str  # Its name in the plain model, with a final dot.
+    down: str  # These two are live names.
+    up: str
+    is_embedding: bool
+
+    def scale(self) -> float:
+        """Nothing is left to add once PEFT has merged it itself."""
+        return 0.0 if self.layer.merged else float(self.layer.scaling[self.adapter])
+
+
+class Adapters:
+    """What PEFT has made of a model, and the names that its tensors had before."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        from peft import PeftModel
+        from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+        from peft.utils.other import AuxiliaryTrainingWrapper
+
+        self.base = root
+        self.adapted: list[Adapted] = []
+        self.replaced: list[str] = []  # The live prefixes of modules that are trained whole.
+        self._prefixes: dict[str, str | None] = {"": ""}  # None for what the plain model lacks.
+        self._active: list[tuple[str, Any, list[str]]] = []
+        for prefix, module in walk(root):
+            plain = self.plain(prefix)
+            if plain is None:
+                continue
+            if isinstance(module, PeftModel):
+                for config in module.peft_config.values():
+                    if config.peft_type != "LORA":
+                        raise InputError(f"the model has PEFT's {type(config).__name__}, and only LoRA can be sent")
+                self._prefixes[prefix + "base_model."] = plain
+            elif isinstance(module, BaseTuner):
+                self._prefixes[prefix + "model."] = plain
+                self.base = self.base if plain else module.model
+            elif isinstance(module, BaseTunerLayer):
+                self._add_layer(module, prefix, plain)
+            elif isinstance(module, AuxiliaryTrainingWrapper):
+                self._add_replacement(module, prefix, plain)
+
+    def plain(self, live: str) -> str | None:
+        end = len(live)
+        while (prefix := live[: live.rfind(".", 0, end) + 1]) not in self._prefixes:
+            end = len(prefix) - 1
+        plain = self._prefixes[prefix]
+        return None if plain is None else plain + live[len(prefix) :]
+
+    def check(self) -> None:
+        """Before each update."""
+        for name, module, active in self._active:
+            if module.disable_adapters:
+                raise InputError(f"the adapter of {name} is disabled")
+            if module.active_adapters != active:
+                raise InputError(f"{name} has changed its adapter from {active}; close and begin anew")
+
+    def _choose(self, module: Any, name: str, available: Any) -> str | None:
+        self._active.append((name, module, list(module.active_adapters)))
+        active = [adapter for adapter in module.active_adapters if adapter in available]
+        if len(active) > 1:
+            raise InputError(f"{name} has the active adapters {', '.join(active)}, and only one can be sent")
+        return active[0] if active else None
+
+    def _add_layer(self, layer: Any, prefix: str, plain: str) -> None:
+        from peft.tuners.lora import Embedding, Linear
+
+        name = plain.removesuffix(".")
+        if not isinstance(layer, Linear | Embedding):
+            kind = next(kind for kind in type(layer).__mro__ if not kind.__module__.startswith("torch."))
+            raise InputError(f"{name} is a {kind.__module__}.{kind.__name__}, and not plain LoRA on a matrix")
+        self._prefixes |= {prefix: None, prefix + "base_layer.": plain}
+        if (adapter := self._choose(layer, name, layer.r)) is None:
+            return
+        if variant := getattr(layer, "lora_variant", {}).get(adapter):
+            raise InputError(f"{name} has a {type(variant).__name__}, and only plain LoRA can be sent")
+        for setting in "use_dora", "lora_bias":
+            if getattr(layer, setting, {}).get(adapter):
+                raise InputError(f"{name} has {setting}, and only plain LoRA can be sent")
+        is_embedding = isinstance(layer, Embedding)
+        pattern = "{}lora_embedding_{}.{}" if is_embedding else "{}lora_{}.{}.weight"
+        down, up = (pattern.format(prefix, letter, adapter) for letter in "AB")
+        self.adapted.append(Adapted(layer, adapter, plain, down, up, is_embedding))
+
+    def _add_replacement(self, wrapper: Any, prefix: str, plain: str) -> None:
+        from peft.utils.other import ModulesToSaveWrapper
+
+        name = plain.removesuffix(".")
+        if not isinstance(wrapper, ModulesToSaveWrapper):
+            raise InputError(f"{name} is a {type(wrapper).__name__}, and only plain LoRA can be sent")
+        adapter = self._choose(wrapper, name, wrapper.modules_to_save)
+        used = prefix + (f"modules_to_save.{adapter}." if adapter else "original_module.")
+        self._prefixes |= {prefix: None, used: plain}
+        self.replaced += [used] if adapter else []
+
+
+class PeftSource(ModuleSource):
+    @cached_property
+    def _adapters(self) -> Adapters:
+        return Adapters(self._model)
+
+    def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        self._adapters.check()
+        return super().acquire(version)
+
+    def _name_tensors(self, names: Mapping[str, str | None]) -> dict[str, str]:
+        """Gives each tied tensor the first of its new names. Sets the aliases, and drops what has no name."""
+        groups = {name: [name] for name in names if name not in self._inventory.aliases}
+        for alias, first in self._inventory.aliases.items():
+            groups[first].append(alias)
+        kept = {first: [new for name in group if (new := names[name])] for first, group in groups.items()}
+        self._aliases = {alias: new[0] for new in kept.values() for alias in new[1:]}
+        return {first: new[0] for first, new in kept.items() if new}
+
+    def _live_names(self, buffers: Sequence[Buffer]) -> list[str]:
+        return [*(piece.name for buffer in buffers for piece in buffer.pieces), *self._inventory.aliases]
+
+
+class MergingSource(PeftSource):
+    """Offers the plain model's tensors, and beside them the factors that the core merges into them as it sends."""
+
+    def describe(self) -> Sequence[Buffer]:
+        live, adapted = self._inventory.describe(), self._adapters.adapted
+        names = self._name_tensors({name: self._adapters.plain(name) for name in self._live_names(live)})
+        plain = [replace(buffer, pieces=list(renamed(buffer, names))) for buffer in live]
+        hub = HubNames(self._adapters.base, plain, self._aliases)
+        tied = {*self._aliases, *self._aliases.values()}
+        self._aliases = {hub.name(alias): hub.name(name) for alias, name in self._aliases.items()}
+
+        straight: dict[str, str] = {}
+        turned: dict[str, str] = {}
+        scales: list[Piece] = []
+        for one in adapted:
+            weight = one.module + "weight"
+            if weight in tied:
+                raise InputError(f"{weight} has an adapter and is tied to another tensor, so it cannot be merged")
+            if hub.is_rearranged(weight):
+                raise InputError(f"{weight} has an adapter and another form on the hub, so it cannot be merged")
+            name = hub.name(weight)
+            if one.is_embedding or one.layer.fan_in_fan_out:
+                turned |= {one.down: name + B, one.up: name + A}
+            else:
+                straight |= {one.down: name + A, one.up: name + B}
+            scales.append(Piece(name + SCALE, (), (), len(scales)))
+
+        buffers = []
+        for buffer, base in zip(live, map(hub.translate, plain), strict=True):
+            factors = [*renamed(buffer, straight), *map(transposed, renamed(buffer, turned))]
+            buffers.append(replace(base, pieces=[*base.pieces, *factors]))
+        return [*buffers, Buffer("the adapters' scales", torch.float32, (len(scales),), scales)]
+
+    def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        tensors = super().acquire(version)
+        scales = [one.scale() for one in self._adapters.adapted]
+        return [*tensors, torch.tensor(scales, dtype=torch.float32, device="cpu")]
+
+
+class AdapterSource(PeftSource):
+    """Offers only what PEFT would save, under the names of its file."""
+
+    def describe(self) -> Sequence[Buffer]:
+        live, adapters = self._inventory.describe(), self._adapters
+        names: dict[str, str | None] = dict.fromkeys(self._live_names(live))
+        for one in adapters.adapted:
+            pattern = "lora_embedding_{}" if one.is_embedding else "lora_{}.weight"
+            for letter, name in ("A", one.down), ("B", one.up):
+                names[name] = SAVED_PREFIX + one.module + pattern.format(letter)
+        for name in names:
+            if name.startswith(tuple(adapters.replaced)):
+                names[name] = f"{SAVED_PREFIX}{adapters.plain(name)}"
+        for _, module in walk(self._model):
+            for config in vars(module).get("peft_config", {}).values():
+                if config.bias != "none":
+                    raise InputError(f"with bias={config.bias!r} the base model is trained too, so send it merged")
+        kept = self._name_tensors(names)
+        return [replace(buffer, pieces=list(renamed(buffer, kept))) for buffer in live]
+
+
+def renamed(buffer: Buffer, names: Mapping[str, str]) -> Iterator[Piece]:
+    """Those of its pieces that get a name."""
+    return (replace(piece, name=names[piece.name]) for piece in buffer.pieces if piece.name in names)
+
+
+def transposed(piece: Piece) -> Piece:
+    strides = piece.strides or tuple(math.prod(map(len, piece.box[axis + 1 :])) for axis in range(len(piece.box)))
+    return replace(piece, shape=piece.shape[::-1], box=piece.box[::-1], strides=strides[::-1])

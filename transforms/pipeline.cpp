@@ -1,0 +1,107 @@
+#include "transforms/pipeline.h"
+
+namespace reshard::transforms {
+
+/// A rank as it was before some stages. It is already held when it is acquired.
+class Pipeline::View final : public ReadableSource {
+ public:
+  explicit View(LocalRank& rank)
+      : rank_(rank), layout_(rank.layout()), buffers_(holdings(layout_, rank.rank()).size()) {}
+
+  [[nodiscard]] const Layout& layout() const override { return layout_; }
+  [[nodiscard]] int rank() const override { return rank_.rank(); }
+  [[nodiscard]] std::span<const ConstMemory> acquire(Version version) override {
+    return rank_.acquire(version).first(buffers_);
+  }
+  void read(std::size_t buffer, std::int64_t offset, Memory into) const override { rank_.read(buffer, offset, into); }
+
+ private:
+  LocalRank& rank_;
+  Layout layout_;
+  std::size_t buffers_;
+};
+
+/// Where an exchange ends, in one process.
+class Pipeline::Landing final : public Sink {
+ public:
+  Landing(Layout layout, int process, std::vector<Memory> memory)
+      : layout_(std::move(layout)), process_(process), memory_(std::move(memory)) {}
+
+  [[nodiscard]] const Layout& layout() const override { return layout_; }
+  [[nodiscard]] int rank() const override { return process_; }
+  [[nodiscard]] std::span<const Memory> begin(Version /*version*/) override { return memory_; }
+  void commit(Version /*version*/) override {}
+  void abort(Aftermath /*aftermath*/) noexcept override {}
+
+ private:
+  Layout layout_;
+  int process_;
+  std::vector<Memory> memory_;
+};
+
+Pipeline::Pipeline(Layout layout, Subset only, const Hosting& hosting, int process,
+                   std::span<ShardSource* const> origins, int threads)
+    : layout_(std::move(layout)),
+      only_(std::move(only)),
+      process_of_rank_(hosting.source_process),
+      processes_(static_cast<int>(hosting.host.size())),
+      process_(process),
+      threads_(threads) {
+  for (ShardSource* origin : origins) ranks_.emplace_back(*origin, layout_);
+}
+
+std::vector<ShardSource*> Pipeline::sources() {
+  std::vector<ShardSource*> sources;
+  for (LocalRank& rank : ranks_) sources.push_back(&rank);
+  return sources;
+}
+
+void Pipeline::add_exchange(const Layout& wanted, std::vector<Memory> memory) {
+  Step& step = steps_.emplace_back();
+  for (LocalRank& rank : ranks_) step.senders.push_back(std::make_unique<View>(rank));
+  step.receiver = std::make_unique<Landing>(wanted, process_, std::move(memory));
+  step.only.emplace();
+  for (const Tensor& tensor : wanted.tensors()) step.only->push_back(tensor.name);
+}
+
+Memory Pipeline::allocate(std::int64_t bytes) {
+  allocated_ += bytes;
+  return memory_.emplace_back(bytes);
+}
+
+void Pipeline::connect(const Connect& connect) {
+  for (Step& step : steps_) {
+    if (step.task) continue;
+    Endpoints endpoints{{}, {step.receiver.get()}};
+    for (const auto& sender : step.senders) endpoints.sources.push_back(sender.get());
+    step.exchange = connect(endpoints, std::exchange(step.only, {}));
+  }
+}
+
+Pipeline::Hold Pipeline::prepare(Version version, Agreement& agreement, Device& device, Stream stream) {
+  Hold hold(this);
+  agreement.together("acquiring the weights", [&] {
+    for (LocalRank& rank : ranks_) rank.hold(version, device);
+    device.follow(stream);
+    device.drain();
+    if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
+  });
+  traffic_ = {.working_bytes = allocated_};
+  for (const Step& step : steps_) {
+    if (step.task) {
+      agreement.together("transforming the weights", step.task);
+      continue;
+    }
+    const Traffic traffic = step.exchange(version);
+    traffic_.bytes_sent += traffic.bytes_sent;
+    traffic_.bytes_received += traffic.bytes_received;
+    traffic_.working_bytes += traffic.working_bytes;
+  }
+  return hold;
+}
+
+void Pipeline::Release::operator()(Pipeline* pipeline) const noexcept {
+  for (LocalRank& rank : pipeline->ranks_) rank.release();
+}
+
+}  // namespace reshard::transforms

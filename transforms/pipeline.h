@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "resharder/agreement.h"
+#include "resharder/planner.h"
+#include "resharder/updater.h"
+#include "transforms/local_rank.h"
+
+namespace reshard::transforms {
+
+/// What one process's part in preparing an update takes.
+struct Traffic {
+  std::int64_t bytes_sent = 0;
+  std::int64_t bytes_received = 0;
+  std::int64_t working_bytes = 0;
+};
+
+/// A trainer as it looks once its tensors have been transformed. Its ranks work those out while they are read.
+///
+/// What a rank needs of the others for that, it gets when an update is prepared, in an *exchange*: a small update of
+/// its own, from the trainer's ranks to their processes.
+class Pipeline {
+ public:
+  using Exchange = std::function<Traffic(Version)>;
+  /// Collective. Connects the two ends of an exchange that covers `only`.
+  using Connect = std::function<Exchange(const Endpoints& endpoints, const Subset& only)>;
+
+  struct Release {
+    void operator()(Pipeline* pipeline) const noexcept;
+  };
+  /// At its end, releases the origins that an update has not.
+  using Hold = std::unique_ptr<Pipeline, Release>;
+
+  /// Transforms nothing yet. `origins` are the ranks of `layout` in this `process`, and must outlive it.
+  Pipeline(Layout layout, Subset only, const Hosting& hosting, int process, std::span<ShardSource* const> origins,
+           int threads);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  /// The tensors of layout() that an update covers.
+  [[nodiscard]] const Subset& only() const { return only_; }
+  /// They stand in for the origins, and release them.
+  [[nodiscard]] std::vector<ShardSource*> sources();
+  /// Of the last prepare().
+  [[nodiscard]] Traffic traffic() const { return traffic_; }
+
+  /// Collective, once all stages are there.
+  void connect(const Connect& connect);
+  /// Collective. Acquires the origins, and does all that must be done before the sources can be read.
+  /// Their memory must not be on `device`'s GPU, but work on `stream` may still be writing it.
+  [[nodiscard]] Hold prepare(Version version, Agreement& agreement, Device& device, Stream stream);
+
+ private:
+  friend class Stage;
+  class View;
+  class Landing;
+
+  /// A task that each process does alone, or an exchange.
+  struct Step {
+    std::function<void()> task = {};
+    std::vector<std::unique_ptr<ShardSource>> senders = {};
+    std::unique_ptr<Sink> receiver = {};
+    Subset only = {};
+    Exchange exchange = {};
+  };
+
+  /// Brings what `wanted`, whose ranks are the processes, holds of the present layout to this one's `memory`.
+  void add_exchange(const Layout& wanted, std::vector<Memory> memory);
+  /// Zeros, aligned for any type, for as long as the pipeline lasts.
+  [[nodiscard]] Memory allocate(std::int64_t bytes);
+
+  Layout layout_;
+  Subset only_;
+  std::vector<int> process_of_rank_;
+  int processes_;
+  int process_;
+  int threads_;
+  std::deque<LocalRank> ranks_;
+  std::vector<std::vector<std::byte>> memory_;
+  std::int64_t allocated_ = 0;
+  Traffic traffic_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace reshard::transforms

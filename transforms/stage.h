@@ -1,0 +1,139 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "interface/layout_builder.h"
+#include "resharder/catalog.h"
+#include "transforms/pipeline.h"
+
+namespace reshard::transforms {
+
+/// A layout's tensors by name.
+class Directory {
+ public:
+  struct Entry {
+    int number = 0;
+    const Tensor* tensor = nullptr;
+    DType dtype = DType::f32;  ///< The widest that it is held in.
+  };
+
+  explicit Directory(Layout layout);
+
+  /// Null if there is none.
+  [[nodiscard]] const Entry* find(const std::string& name) const;
+  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+ private:
+  Layout layout_;
+  std::vector<Entry> entries_;
+  std::unordered_map<std::string_view, int> numbers_;
+};
+
+/// Says which box of another tensor goes with each box of a matrix.
+struct BoxMap {
+  /// Maps of one name must agree wherever the matrices are held alike, and the other tensors have one shape.
+  std::string_view name;
+  std::function<Box(const Box&)> apply;
+};
+
+/// A matrix that is made from another, by the ranks that hold that.
+struct Recipe {
+  Tensor tensor;
+  DType dtype = DType::f32;
+  BoxMap boxes;
+  std::function<Maker(const Patch&)> maker;
+  /// Make it once, when an update is prepared, and keep it in memory.
+  bool ahead = false;
+};
+
+/// One change to a pipeline's tensors. Every process makes the same calls, whatever ranks it has.
+class Stage {
+ public:
+  using Entry = Directory::Entry;
+  /// For a patch of this process: the box that goes with it, row-major, once an update is prepared.
+  using Fetched = std::function<const std::byte*(const Patch&)>;
+
+  explicit Stage(Pipeline& pipeline);
+
+  /// The tensors as they were before this stage.
+  [[nodiscard]] const Directory& tensors() const { return tensors_; }
+  [[nodiscard]] const Catalog& catalog() const { return catalog_; }
+  [[nodiscard]] bool covers(const std::string& name) const { return !only_ || only_->contains(name); }
+
+  /// Takes a tensor out of the layout. This stage can still use it.
+  void drop(const Entry& tensor) { dropped_[tensor.number] = true; }
+  /// Drops `other`, and brings each process the boxes of it that go with its own of `matrix`. They must cover it.
+  [[nodiscard]] Fetched fetch(const Entry& matrix, const Entry& other, DType dtype, const BoxMap& boxes);
+  void make(const Entry& matrix, const Recipe& recipe);
+  /// Memory for `task`s to work in.
+  [[nodiscard]] Memory allocate(std::int64_t bytes) { return pipeline_.allocate(bytes); }
+  /// Runs `task` in each update, once all has been fetched.
+  void after_fetching(std::function<void()> task) { tasks_.push_back(std::move(task)); }
+
+  /// Changes the pipeline.
+  void finish() &&;
+
+ private:
+  struct Use {
+    int row = 0;
+    int member = 0;
+  };
+
+  /// A tensor's cut for fetching, and where this process's boxes lie in its share, in elements.
+  struct FetchCut {
+    int number = 0;
+    std::int64_t elements = 0;
+    std::map<Box, std::int64_t> offsets;
+  };
+
+  struct MadeRow {
+    Tensor tensor;
+    DType dtype;
+    int cut;
+  };
+
+  struct Local {
+    LocalRank* rank = nullptr;
+    std::unordered_map<int, std::size_t> buffer_of_row;
+  };
+
+  /// By the matrix's form, a use of it, the map's name, and the other tensor's shape.
+  using Key = std::tuple<int, std::size_t, std::string_view, Shape>;
+
+  [[nodiscard]] FetchCut cut_for_fetching(const Entry& matrix, const Shape& shape, const BoxMap& boxes);
+  [[nodiscard]] Cut cut_for_making(const Use& use, const Recipe& recipe) const;
+  void make_here(const Use& use, const Recipe& recipe);
+  void make_ahead(LocalRank& rank, MadeBuffer buffer);
+  void keep_rows();
+  void add_steps();
+
+  Pipeline& pipeline_;
+  Catalog catalog_;
+  Directory tensors_;
+  std::optional<std::unordered_set<std::string>> only_;
+  std::vector<std::vector<Use>> uses_;
+  std::vector<Local> locals_;  ///< By rank.
+  std::vector<bool> dropped_;
+
+  LayoutBuilder next_;
+  std::map<Key, int> made_cuts_;
+  std::vector<MadeRow> made_rows_;
+
+  LayoutBuilder wanted_;
+  std::map<Key, FetchCut> fetch_cuts_;
+  std::vector<Memory> fetched_;
+
+  std::vector<Location> ahead_buffers_;
+  std::vector<Copy> ahead_copies_;
+  std::vector<std::function<void()>> tasks_;
+};
+
+}  // namespace reshard::transforms

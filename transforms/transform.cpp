@@ -1,0 +1,38 @@
+#include "transforms/transform.h"
+
+#include "interface/block_fp8.h"
+#include "interface/lora.h"
+#include "transforms/stages.h"
+
+namespace reshard::transforms {
+namespace {
+
+bool has_suffix(const Layout& layout, std::string_view suffix) {
+  return std::ranges::any_of(layout.tensors(), [&](const Tensor& tensor) { return tensor.name.ends_with(suffix); });
+}
+
+}  // namespace
+
+std::unique_ptr<Pipeline> transform(const Layout& source, const Layout& target, const Hosting& hosting, int process,
+                                    std::span<ShardSource* const> origins, const Request& request) {
+  const bool from_fp8 = has_suffix(source, fp8::kScaleSuffix);
+  const bool to_fp8 = has_suffix(target, fp8::kScaleSuffix);
+  const bool adapted = has_suffix(source, lora::kA) || has_suffix(source, lora::kB) || has_suffix(source, lora::kScale);
+  if (!from_fp8 && !to_fp8 && !adapted) return nullptr;
+
+  auto pipeline = std::make_unique<Pipeline>(source, request.only, hosting, process, origins, request.threads);
+  const Directory wanted(target);
+  if (from_fp8) dequantise(*pipeline, wanted);
+  if (adapted) merge_adapters(*pipeline, wanted);
+  if (to_fp8) quantise(*pipeline, wanted, request.power_of_two_scales);
+  return pipeline->layout() == source ? nullptr : std::move(pipeline);
+}
+
+Layout transformed_layout(const Layout& source, const Layout& target) {
+  // As a process sees it that has no rank.
+  const Hosting hosting = Hosting::separate(source.ranks(), target.ranks(), 1, 1);
+  const std::unique_ptr<Pipeline> pipeline = transform(source, target, hosting, 1, {}, {});
+  return pipeline ? pipeline->layout() : source;
+}
+
+}  // namespace reshard::transforms
