@@ -1,0 +1,22 @@
+"""The quick forms of kills.py and endurance.py."""
+
+import pytest
+
+import endurance
+import kills
+
+
+@pytest.mark.parametrize("transport", kills.TRANSPORTS)
+def test_a_killed_or_frozen_rank_is_named_and_the_retry_is_right(transport):
+    trials = list(kills.run(transport, trials=4, seed=1, timeout=4))
+    assert len({(side, fate) for side, fate, *_ in trials}) == 4
+
+
+@pytest.mark.parametrize("restart_every", [None, 10])
+@pytest.mark.parametrize("transport", kills.TRANSPORTS)
+def test_memory_descriptors_and_threads_stay_level(transport, restart_every):
+    _, gains = endurance.run(transport, 100, restart_every)
+    assert gains["descriptors"] <= 0
+    assert gains["threads"] <= 0
+    # Less than one of the 90 updates' bytes, or of 9 connections' rings, if those were kept.
+    assert gains["resident bytes"] < (4 if restart_every else 1) << 20
