@@ -1,10 +1,12 @@
-add_library(test_specimen STATIC specimen.cpp)
-target_link_libraries(test_specimen PUBLIC reshard::reshard test_forge)
+add_library(test_specimen STATIC conversation.cpp specimen.cpp)
+target_link_libraries(test_specimen PUBLIC reshard::reshard reshard_sockets test_forge)
 
 reshard_test(fuzz_replay SOURCES replay_test.cpp LINK test_specimen)
 
 option(RESHARD_FUZZ "Build the libFuzzer program, which needs clang" OFF)
 if(RESHARD_FUZZ)
+  # libFuzzer has a main() of its own, so the linker must be able to leave out that of the tests.
+  set_source_files_properties(../support/main.cpp DIRECTORY .. PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   add_executable(reshard_fuzz fuzzer.cpp)
   target_link_libraries(reshard_fuzz PRIVATE test_specimen)
   target_link_options(reshard_fuzz PRIVATE -fsanitize=fuzzer)

@@ -2,15 +2,16 @@
 // --target=NAME chooses the target, and --write-seed=FILE saves its seed. With no target, it lists them.
 
 #include <cstdlib>
-#include <optional>
+#include <span>
 
 #include <fmt/core.h>
 
 #include "fuzz/specimen.h"
+#include "support/scratch.h"
 
 namespace {
 
-std::optional<reshard::test::Specimen> specimen;
+std::unique_ptr<reshard::test::Specimen> specimen;
 
 std::string option(std::span<char*> arguments, std::string_view prefix) {
   for (const std::string_view argument : arguments) {
@@ -26,10 +27,10 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
   const std::span<char*> arguments(*argv, *argc);
   const std::string target = option(arguments, "--target=");
   if (target.empty()) {
-    for (const auto& known : reshard::test::fuzz_targets()) fmt::print("{}\n", known.name);
+    for (const auto& known : reshard::test::fuzz_targets()) fmt::print("{}\n", known);
     std::exit(0);
   }
-  specimen.emplace(target);
+  specimen = reshard::test::specimen_for(target);
   if (const std::string path = option(arguments, "--write-seed="); !path.empty()) {
     reshard::test::write_bytes(path, specimen->seed());
   }

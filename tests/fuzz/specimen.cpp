@@ -7,9 +7,22 @@
 
 #include "api/stored_model.h"
 #include "backends/files/torch/zip.h"
+#include "files/forge.h"
+#include "fuzz/conversation.h"
+#include "support/scratch.h"
 
 namespace reshard::test {
 namespace {
+
+/// One file of one of the test checkpoints. A fuzzer's input takes its place, so it reaches a parser and
+/// everything that trusts the parser's results.
+struct FuzzTarget {
+  std::string_view name;
+  std::string_view checkpoint;
+  std::string_view file;
+  bool pickle_only = false;    ///< The input is just the pickle in that archive, so that its length is free to change.
+  std::string_view seed = {};  ///< For a file that the checkpoint lacks.
+};
 
 constexpr std::array kTargets{
     FuzzTarget{"safetensors", "odd--safetensors", "model.safetensors"},
@@ -57,33 +70,33 @@ void use(const StoredModel& model) {
   static_cast<void>(Config(model.checkpoint().config.text_for(DType::f16), "the config written"));
 }
 
-}  // namespace
+/// A copy of a target's checkpoint.
+class CheckpointCopy final : public Specimen {
+ public:
+  explicit CheckpointCopy(const FuzzTarget& target);
 
-std::span<const FuzzTarget> fuzz_targets() { return kTargets; }
+  [[nodiscard]] const std::string& seed() const override { return seed_; }
 
-std::string with_extreme_number(std::string input, std::uint32_t seed) {
-  constexpr std::string_view kDigits = "0123456789";
-  constexpr std::array kPowers{0, 1, 2, 12, 16, 20, 24, 28, 31, 32, 47, 48, 62, 63};
-  std::minstd_rand random(seed);
-  const bool pickle = input.starts_with('\x80');
-  // In a pickle, K and one byte are a small integer.
-  const std::size_t at = input.find_first_of(pickle ? "K" : kDigits, random() % (input.size() + 1));
-  if (at == std::string::npos) return input;
-  std::uint64_t bits = std::uint64_t{1} << kPowers[random() % kPowers.size()];
-  bits -= random() % 2;
-  const auto value = static_cast<std::int64_t>(random() % 4 == 0 ? ~bits : bits);
-  if (pickle) return input.replace(at, 2, py::integer(value));
-  return input.replace(at, input.find_first_not_of(kDigits, at) - at, std::to_string(value));
-}
+  /// Opens the checkpoint with `input` in place, and reads the end of each buffer. False if it is refused with
+  /// an InputError. Any other error is a fault, and so is one that comes after it was accepted.
+  [[nodiscard]] bool accepts(std::string_view input) override;
 
-Specimen::Specimen(std::string_view target)
-    : target_(find_target(target)), folder_(scratch_.copy(fmt::format("checkpoints/{}", target_.checkpoint))) {
+ private:
+  FuzzTarget target_;
+  Scratch scratch_;
+  std::filesystem::path folder_;
+  std::string seed_;
+  std::vector<Record> records_;  ///< With `pickle_only`: the pickle, then the storages.
+};
+
+CheckpointCopy::CheckpointCopy(const FuzzTarget& target)
+    : target_(target), folder_(scratch_.copy(fmt::format("checkpoints/{}", target_.checkpoint))) {
   if (!target_.seed.empty()) write_bytes(folder_ / target_.file, target_.seed);
   if (target_.pickle_only) records_ = read_records(folder_ / target_.file);
   seed_ = target_.pickle_only ? records_.front().bytes : read_bytes(folder_ / target_.file);
 }
 
-bool Specimen::accepts(std::string_view input) {
+bool CheckpointCopy::accepts(std::string_view input) {
   const std::filesystem::path path = folder_ / target_.file;
   std::filesystem::remove(path);
   if (target_.pickle_only) {
@@ -101,6 +114,34 @@ bool Specimen::accepts(std::string_view input) {
   }
   use(*model);
   return true;
+}
+
+}  // namespace
+
+std::vector<std::string_view> fuzz_targets() {
+  std::vector<std::string_view> names = conversation_targets();
+  for (const FuzzTarget& target : kTargets) names.push_back(target.name);
+  return names;
+}
+
+std::unique_ptr<Specimen> specimen_for(std::string_view target) {
+  if (std::unique_ptr<Specimen> conversation = conversation_for(target)) return conversation;
+  return std::make_unique<CheckpointCopy>(find_target(target));
+}
+
+std::string with_extreme_number(std::string input, std::uint32_t seed) {
+  constexpr std::string_view kDigits = "0123456789";
+  constexpr std::array kPowers{0, 1, 2, 12, 16, 20, 24, 28, 31, 32, 47, 48, 62, 63};
+  std::minstd_rand random(seed);
+  const bool pickle = input.starts_with('\x80');
+  // In a pickle, K and one byte are a small integer.
+  const std::size_t at = input.find_first_of(pickle ? "K" : kDigits, random() % (input.size() + 1));
+  if (at == std::string::npos) return input;
+  std::uint64_t bits = std::uint64_t{1} << kPowers[random() % kPowers.size()];
+  bits -= random() % 2;
+  const auto value = static_cast<std::int64_t>(random() % 4 == 0 ? ~bits : bits);
+  if (pickle) return input.replace(at, 2, py::integer(value));
+  return input.replace(at, input.find_first_not_of(kDigits, at) - at, std::to_string(value));
 }
 
 }  // namespace reshard::test

@@ -1,9 +1,11 @@
-"""The quick forms of kills.py and endurance.py."""
+"""The quick forms of kills.py, endurance.py and fuzz_meeting.py."""
 
 import pytest
 
 import endurance
+import fuzz_meeting
 import kills
+from toys import alone
 
 
 @pytest.mark.parametrize("transport", kills.TRANSPORTS)
@@ -20,3 +22,11 @@ def test_memory_descriptors_and_threads_stay_level(transport, restart_every):
     assert gains["threads"] <= 0
     # Less than one of the 90 updates' bytes, or of 9 connections' rings, if those were kept.
     assert gains["resident bytes"] < (4 if restart_every else 1) << 20
+
+
+def test_damaged_messages_are_accepted_or_refused():
+    def fuzz():
+        counts = fuzz_meeting.run(rounds=400, seed=1)
+        assert len(counts) == 6, counts
+
+    alone(fuzz)
