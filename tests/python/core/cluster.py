@@ -1,8 +1,11 @@
 """A trainer and an engine whose ranks are processes that do as they are told. kills.py and endurance.py drive them."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import socket
+import sys
 import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,11 +48,15 @@ class Rank:
         self.trap = call, number
 
     def usage(self):
-        """Resident bytes, descriptors, threads and mappings."""
+        """Resident bytes, Python's objects, descriptors, threads and mappings."""
+        # What the allocators keep for later comes and goes by megabytes.
+        gc.collect()
+        sys._clear_type_cache()
+        ctypes.CDLL(None).malloc_trim(0)
         own = Path("/proc/self")
         resident = int((own / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         counts = (len(list((own / folder).iterdir())) for folder in ("fd", "task"))
-        return resident, *counts, len((own / "maps").read_text().splitlines())
+        return resident, sys.getallocatedblocks(), *counts, len((own / "maps").read_text().splitlines())
 
 
 class Trainer(Rank, reshard.Source):
@@ -123,6 +130,7 @@ class Engine(Rank, reshard.Sink):
 def obey(pipe, make):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()
     rank = make()
     pipe.send(None)
     while True:

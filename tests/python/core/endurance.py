@@ -8,7 +8,7 @@ from statistics import median
 
 from cluster import cluster_over
 
-MEASURES = ["resident bytes", "descriptors", "threads", "mappings"]
+MEASURES = ["resident bytes", "Python blocks", "descriptors", "threads", "mappings"]
 
 
 def run(transport, updates, restart_every=None):
@@ -46,7 +46,8 @@ def main():
         seconds, gains = run(transport, arguments.updates, arguments.restart_every)
         tenth = len(seconds) // 10
         early, late = median(seconds[tenth : 2 * tenth]), median(seconds[-tenth:])
-        print(f"{transport}: {1000 * early:.2f} ms in the second tenth, {1000 * late:.2f} ms in the last; gained {gains}")
+        print(f"{transport}: {1000 * early:.2f} ms in the second tenth, and {1000 * late:.2f} ms in the last")
+        print(f"{transport}: gained {gains}")
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ def test_memory_descriptors_and_threads_stay_level(transport, restart_every):
     _, gains = endurance.run(transport, 100, restart_every)
     assert gains["descriptors"] <= 0
     assert gains["threads"] <= 0
-    # Less than one of the 90 updates' bytes, or of 9 connections' rings, if those were kept.
-    assert gains["resident bytes"] < (4 if restart_every else 1) << 20
+    assert gains["Python blocks"] < 90  # One for each update.
+    assert gains["resident bytes"] < 1 << 20
 
 
 def test_damaged_messages_are_accepted_or_refused():
