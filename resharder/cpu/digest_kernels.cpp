@@ -119,7 +119,17 @@ struct E4M3AsHalves {
     return static_cast<std::int16_t>(digest::word_of(DType::f8_e4m3, bits) >> 16);
   }
 
+  /// Few weights are zeros, subnormals or NaNs, and the others only need their bits moved.
   static HWY_INLINE Halves next(const std::byte* from) {
+    const HalfTag tag;
+    const Halves shifted = hn::ShiftLeft<4>(hn::PromoteTo(tag, load(hn::Rebind<std::int8_t, HalfTag>(), from)));
+    const Halves next_magnitude = hn::And(hn::Add(shifted, hn::Set(tag, 1 << 4)), hn::Set(tag, 0x7f << 4));
+    if (HWY_UNLIKELY(!hn::AllFalse(tag, hn::Lt(next_magnitude, hn::Set(tag, 9 << 4))))) return of_any_kind(from);
+    return hn::Add(hn::And(shifted, hn::Set(tag, static_cast<std::int16_t>(0x87f0))),
+                   hn::Set(tag, upper_half(8) - (8 << 4)));
+  }
+
+  static HWY_INLINE Halves of_any_kind(const std::byte* from) {
     alignas(16) static constexpr std::array kSubnormals{upper_half(0), upper_half(1), upper_half(2), upper_half(3),
                                                         upper_half(4), upper_half(5), upper_half(6), upper_half(7)};
     const HalfTag tag;
