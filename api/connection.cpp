@@ -32,6 +32,10 @@ void check(const Options& options) {
   if (options.device_bytes < static_cast<std::int64_t>(cuda::Ring::kGranule)) {
     fail("the GPU memory for buckets must be at least {} bytes, not {}", cuda::Ring::kGranule, options.device_bytes);
   }
+  if (options.delta && !options.digest)
+    fail("deltas need the digest, which is what shows that they had the right base");
+  if (options.delta && options.transport == TransportChoice::nccl)
+    fail("deltas go through host memory, and not by NCCL");
   if (options.transport == TransportChoice::nccl && !options.device) fail("NCCL was asked for, but no GPU");
 }
 
@@ -58,11 +62,11 @@ std::string terms_of(const Options& options) {
   constexpr std::array kChoices{"automatic", "shared memory", "network", "nccl"};
   return fmt::format(
       "connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}\ndigest {}\ncompare replicas "
-      "{}\ndevice memory {}\nkeep device memory {}\nscales {}",
+      "{}\ndevice memory {}\nkeep device memory {}\nscales {}\ndelta {}",
       kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default", options.group_bytes,
       kChoices.at(static_cast<std::size_t>(options.transport)), describe(options.only), options.digest,
       options.compare_replicas, options.device_bytes, options.keep_device_memory,
-      options.power_of_two_scales ? "powers of two" : "exact");
+      options.power_of_two_scales ? "powers of two" : "exact", options.delta);
 }
 
 std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
@@ -180,9 +184,10 @@ Report Connection::update(Version version, Stream stream) {
     outcome = state_->updater->update(version, stream);
     outcome.prepare += beforehand;
   });
-  state_->data_plane->after_update();
+  state_->data_plane->after_update(!failure);
   if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
+  state_->data_plane->discount(report);
   if (state_->pipeline) {
     const transforms::Traffic traffic = state_->pipeline->traffic();
     report.bytes_sent += traffic.bytes_sent;

@@ -37,7 +37,7 @@ bool has_any_gpu(std::span<const std::string> gpus) { return !std::ranges::all_o
 
 std::int64_t usual_gpu_bucket_bytes(const Options& options, const Hosting& hosting, std::span<const std::string> gpus) {
   const bool is_staged =
-      options.transport == TransportChoice::network || std::ranges::any_of(gpus, &std::string::empty);
+      choice_between_gpus(options) == TransportChoice::network || std::ranges::any_of(gpus, &std::string::empty);
   const bool is_ipc = is_one_host(hosting) && options.transport != TransportChoice::nccl;
   const std::int64_t best = is_staged ? kStagedBucketBytes : is_ipc ? kIpcBucketBytes : kNcclBucketBytes;
   // Eight slots of one bucket each, or with NCCL at least five of three.
@@ -77,26 +77,27 @@ DataPlane::DataPlane(Agreement& agreement, const Roster& roster, const Schedule&
              std::vector<Transport*>(agreement.control().processes()),
              &agreement.control()};
   if (!has_any_gpu(roster.gpus)) {
-    open_host_transports(agreement, roster.hosting, schedule, options.transport);
+    open_host_transports(agreement, roster.hosting, schedule, options);
     return;
   }
 
   gpu_plane_.emplace(agreement, roster, schedule, schedule_of, options,
                      options.device ? &cuda::open_gpu(*options.device) : nullptr);
   if (options.device) wiring_.slots = gpu_plane_->slots();
-  open_host_transports(agreement, roster.hosting, schedule, options.transport);
+  open_host_transports(agreement, roster.hosting, schedule, options);
   agreement.together("pinning the ring", [&] { gpu_plane_->rewire(wiring_); });
-  after_update();
+  after_update(false);
 }
 
 void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hosting, const Schedule& schedule,
-                                     TransportChoice choice) {
+                                     const Options& options) {
   ControlPlane& control = agreement.control();
   std::vector<int> near;
   std::vector<int> far;
   for (const int peer : peers_of(schedule)) {
     if (gpu_plane_ && gpu_plane_->transport_to(peer) != nullptr) continue;
-    (choice != TransportChoice::network && hosting.host[peer] == hosting.host[control.process()] ? near : far)
+    (options.transport != TransportChoice::network && hosting.host[peer] == hosting.host[control.process()] ? near
+                                                                                                            : far)
         .push_back(peer);
   }
   const std::size_t ring_bytes = near.empty() && far.empty() ? 0 : wiring_.slots * slot_bytes(schedule.outgoing);
@@ -114,9 +115,12 @@ void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hostin
       ring_ = memory;
     }
     if (!far.empty()) network_ = control.open_network({wiring_.slots, incoming, ring_});
+    for (const int peer : near) wiring_.transports[peer] = shared_memory_.get();
+    for (const int peer : far) wiring_.transports[peer] = network_.get();
+    if (!options.delta) return;
+    host_bytes_ += deltas_.emplace(schedule, wiring_.transports, control).host_bytes();
+    for (Transport*& transport : wiring_.transports) transport = &*deltas_;
   });
-  for (const int peer : near) wiring_.transports[peer] = shared_memory_.get();
-  for (const int peer : far) wiring_.transports[peer] = network_.get();
 }
 
 Footprint DataPlane::footprint() const {
@@ -128,11 +132,19 @@ std::vector<std::string> DataPlane::warnings() const {
 }
 
 void DataPlane::before_update() {
+  if (deltas_) deltas_->begin(committed_);
   if (gpu_plane_ && !keeps_gpu_ring_) gpu_plane_->renew(wiring_);
 }
 
-void DataPlane::after_update() noexcept {
+void DataPlane::after_update(bool committed) noexcept {
+  committed_ = committed;
   if (gpu_plane_ && !keeps_gpu_ring_) gpu_plane_->release(after(kReleasePatience));
+}
+
+void DataPlane::discount(Report& report) const {
+  if (!deltas_) return;
+  report.bytes_sent -= deltas_->spared_sending();
+  report.bytes_received -= deltas_->spared_receiving();
 }
 
 }  // namespace reshard

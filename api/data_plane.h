@@ -7,6 +7,7 @@
 
 #include "api/gpu_plane.h"
 #include "api/rendezvous.h"
+#include "resharder/delta_transport.h"
 #include "resharder/emitter.h"
 
 namespace reshard {
@@ -31,15 +32,20 @@ class DataPlane {
   /// Around each update. Unless the options keep the ring on the GPU, the first makes it, collectively, and the second
   /// frees it.
   void before_update();
-  void after_update() noexcept;
+  void after_update(bool committed) noexcept;
+
+  /// Takes what deltas have spared in the last update off a report's bytes.
+  void discount(Report& report) const;
 
  private:
   void open_host_transports(Agreement& agreement, const Hosting& hosting, const Schedule& schedule,
-                            TransportChoice choice);
+                            const Options& options);
 
   std::shared_ptr<const void> ring_;
   std::shared_ptr<Transport> shared_memory_;
   std::unique_ptr<Transport> network_;
+  std::optional<DeltaTransport> deltas_;
+  bool committed_ = false;  ///< The last update.
   std::optional<GpuPlane> gpu_plane_;
   bool keeps_gpu_ring_;
   Wiring wiring_;

@@ -51,7 +51,7 @@ GpuPlane::GpuPlane(Agreement& agreement, const Roster& roster, const Schedule& s
       gpu_(gpu),
       self_(agreement.control().process()),
       peers_(peers_of(schedule)),
-      map_(roster.hosting.host, roster.gpus, options.transport) {
+      map_(roster.hosting.host, roster.gpus, choice_between_gpus(options)) {
   elect();
   agreement.together("sizing the GPU's ring", [&] {
     if (gpu != nullptr) make_ring(schedule_of, options.device_bytes);

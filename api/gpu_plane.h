@@ -17,6 +17,11 @@ namespace reshard {
 /// The schedule of any process.
 using ScheduleOf = std::function<Schedule(int process)>;
 
+/// Deltas are made in host memory, so then GPUs have no way of their own.
+[[nodiscard]] inline TransportChoice choice_between_gpus(const Options& options) {
+  return options.delta ? TransportChoice::network : options.transport;
+}
+
 /// The part of a data plane that is on a GPU: the ring there, and the transports between GPUs. Each way is tried when
 /// connecting, and host memory is the way of last resort. A process with no GPU only takes part in the agreements.
 class GpuPlane {

@@ -87,6 +87,7 @@ void Emitter::advance_outgoing() {
   }
   while (at.freed < at.finished && !holder_of(at.freed)) ++at.freed;
   for (; at.launched < std::min(schedule_.outgoing.size(), at.freed + wiring_.slots); ++at.launched) {
+    if (schedule_.outgoing[at.launched].unpacked_first > state_.incoming.finished) break;
     launch(schedule_.outgoing[at.launched].task, outgoing_slot(at.launched).data() + sizeof(BucketHeader),
            kPackEvents + slot_of(at.launched));
   }
@@ -136,6 +137,9 @@ void Emitter::advance_steps() {
   if (step == std::ssize(schedule_.steps)) return;
   if (local < schedule_.local.size() && schedule_.local[local].step == step) return;
   if (incoming < schedule_.incoming.size() && schedule_.incoming[incoming].task.step == step) return;
+  // A group that is passed on is packed from memory that a later group will use.
+  const std::size_t packed = state_.outgoing.finished;
+  if (schedule_.relays && packed < schedule_.outgoing.size() && schedule_.outgoing[packed].task.step <= step) return;
   try {
     if (step > 0 && healthy()) receiver_.deliver(step);
   } catch (...) {

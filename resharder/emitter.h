@@ -7,25 +7,10 @@
 
 #include "interface/device.h"
 #include "interface/transport.h"
+#include "resharder/bucket_header.h"
 #include "resharder/schedule.h"
 
 namespace reshard {
-
-/// Precedes each bucket's bytes.
-struct alignas(kAlignment) BucketHeader {
-  enum class Encoding : std::uint64_t {
-    plain,
-    withheld,  ///< The sender has failed. It goes through the motions so that nobody waits for it.
-  };
-
-  std::uint64_t epoch = 0;  ///< Names the connection.
-  Version version = 0;
-  std::uint64_t id = 0;
-  std::int64_t bytes = 0;
-  Encoding encoding = Encoding::plain;
-};
-
-static_assert(sizeof(BucketHeader) == kHeaderBytes);
 
 /// What the emitter sends buckets through. Only the ring's address may change between updates.
 struct Wiring {

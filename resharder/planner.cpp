@@ -7,6 +7,9 @@
 namespace reshard {
 namespace {
 
+// Smaller shares of a box would cost more in the tables than they gain.
+constexpr std::int64_t kMinSharedElements = 1 << 16;
+
 std::vector<int> deal(int ranks, int first_process, int processes) {
   std::vector<int> process_of(ranks);
   for (int rank = 0; rank < ranks; ++rank) process_of[rank] = first_process + rank % processes;
@@ -43,9 +46,10 @@ Planner::Pattern Planner::pattern(const BufferRow& row, int member) const {
   return {source_.form_of(source_tensor(row.tensors[member])), row.cut, member};
 }
 
-/// Prefers a replica in the reader's process, then one on its host. The search starts at `turn`, which
-/// spreads the work over equally near replicas.
-std::size_t Planner::choose(std::span<const Catalog::Replica> replicas, int target_rank, std::size_t turn) const {
+/// A replica in the reader's process, or else one on its host. The search starts at `turn`, which spreads the work over
+/// equally near replicas.
+std::optional<std::size_t> Planner::nearby(std::span<const Catalog::Replica> replicas, int target_rank,
+                                           std::size_t turn) const {
   const int reader = hosting_.target_process[target_rank];
   std::optional<std::size_t> on_host;
   for (std::size_t step = 0; step < replicas.size(); ++step) {
@@ -54,24 +58,37 @@ std::size_t Planner::choose(std::span<const Catalog::Replica> replicas, int targ
     if (sender == reader) return index;
     if (!on_host && hosting_.host[sender] == hosting_.host[reader]) on_host = index;
   }
-  return on_host.value_or(turn % replicas.size());
+  return on_host;
 }
 
 void Planner::append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,
                             const Catalog::PartOfShare& target, std::vector<Route>& routes) const {
-  std::map<std::size_t, std::vector<int>> ranks_by_replica;
-  for (const int rank : target.share->ranks) {
-    if (hosting_.target_process[rank] == Hosting::kAbsent) continue;
-    ranks_by_replica[choose(region.replicas, rank, turn)].push_back(rank);
-  }
-  for (auto& [replica, ranks] : ranks_by_replica) {
-    Path path{hosting_.source_process[region.replicas[replica].rank], {}};
+  const auto append = [&](const Box& part, const Catalog::Replica& replica, std::vector<int> ranks) {
+    Path path{hosting_.source_process[replica.rank], {}};
     for (const int rank : ranks) {
       if (hosting_.target_process[rank] != path.sender) path.readers.push_back(hosting_.target_process[rank]);
     }
     std::ranges::sort(path.readers);
     path.readers.erase(std::unique(path.readers.begin(), path.readers.end()), path.readers.end());
-    routes.push_back({box, region.replicas[replica], target.part, std::move(ranks), std::move(path)});
+    routes.push_back({part, replica, target.part, std::move(ranks), std::move(path)});
+  };
+
+  const std::span<const Catalog::Replica> replicas = region.replicas;
+  // Links between hosts are slow, so there all replicas share a large box, by rows.
+  const std::int64_t shares =
+      box.empty() ? 1 : std::min({std::ssize(replicas), box[0].size(), element_count(box) / kMinSharedElements});
+  std::map<std::size_t, std::vector<int>> ranks_by_replica;
+  std::vector<int> far;
+  for (const int rank : target.share->ranks) {
+    if (hosting_.target_process[rank] == Hosting::kAbsent) continue;
+    const std::optional<std::size_t> near = nearby(replicas, rank, turn);
+    (near || shares < 2 ? ranks_by_replica[near.value_or(turn % replicas.size())] : far).push_back(rank);
+  }
+  for (auto& [replica, ranks] : ranks_by_replica) append(box, replicas[replica], std::move(ranks));
+  for (std::int64_t share = 0; !far.empty() && share < shares; ++share) {
+    Box part = box;
+    part[0] = {box[0].begin + box[0].size() * share / shares, box[0].begin + box[0].size() * (share + 1) / shares};
+    append(part, replicas[(turn + share * replicas.size() / shares) % replicas.size()], far);
   }
 }
 

@@ -77,7 +77,8 @@ class Planner {
   [[nodiscard]] std::vector<Flow> flows(std::optional<int> process = {}) const;
 
  private:
-  [[nodiscard]] std::size_t choose(std::span<const Catalog::Replica> replicas, int target_rank, std::size_t turn) const;
+  [[nodiscard]] std::optional<std::size_t> nearby(std::span<const Catalog::Replica> replicas, int target_rank,
+                                                  std::size_t turn) const;
   void append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,
                      const Catalog::PartOfShare& target, std::vector<Route>& routes) const;
 

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "interface/geometry.h"
 #include "interface/hasher.h"
+#include "resharder/relay.h"
 #include "resharder/trips.h"
 
 namespace reshard {
@@ -17,6 +19,14 @@ std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
   const std::int64_t first = std::min(round_up(range.begin, width), range.end);
   const std::int64_t last = std::max(range.end / width * width, first);
   return {{{range.begin, first}, {first, last}, {last, range.end}}};
+}
+
+/// Makes an unpack into a pack of what it wrote. That has no tally, so the last reader answers to the first sender.
+void turn_round(Task& task) {
+  for (Copy& copy : task.copies) {
+    std::swap(copy.from, copy.to);
+    copy.place = {};
+  }
 }
 
 /// Deals the routes that touch one process into tasks and buckets, a step at a time.
@@ -197,8 +207,16 @@ class Scheduler {
   void close(Bucket& bucket) {
     if (bucket.bytes == 0) return;
     bucket.id = Hasher().add(step_, bucket.round, bucket.path.sender, bucket.path.readers).digest();
-    // A copy has no spare capacity, which adds up over a large model.
-    (bucket.path.sender == process_ ? schedule_.outgoing : schedule_.incoming).push_back(bucket);
+    const std::vector<Path> hops = hops_of(bucket.path, planner_.hosting().host);
+    for (int hop = 0; hop < std::ssize(hops); ++hop) {
+      const bool sends = hops[hop].sender == process_;
+      if (!sends && !std::ranges::binary_search(hops[hop].readers, process_)) continue;
+      // A copy has no spare capacity, which adds up over a large model.
+      Bucket& leg = (sends ? schedule_.outgoing : schedule_.incoming).emplace_back(bucket);
+      if (hops.size() > 1) leg.course = std::exchange(leg.path, hops[hop]);
+      leg.round += hop;
+      if (sends && hop > 0) turn_round(leg.task);
+    }
     bucket.task.copies.clear();
     bucket.bytes = 0;
     ++bucket.round;
@@ -222,10 +240,22 @@ void put_in_global_order(std::vector<Bucket>& buckets, int processes) {
   std::ranges::sort(buckets, std::less(), [&](const Bucket& bucket) { return wave_of(bucket, processes); });
 }
 
+void link_relays(Schedule& schedule, int process) {
+  std::unordered_map<std::uint64_t, std::size_t> unpacked_with;
+  for (std::size_t index = 0; index < schedule.incoming.size(); ++index) {
+    if (schedule.incoming[index].course) unpacked_with[schedule.incoming[index].id] = index + 1;
+  }
+  for (Bucket& bucket : schedule.outgoing) {
+    if (!bucket.course || bucket.course->sender == process) continue;
+    bucket.unpacked_first = unpacked_with.at(bucket.id);
+    schedule.relays = true;
+  }
+}
+
 }  // namespace
 
 Wave wave_of(const Bucket& bucket, int processes) {
-  const Path& path = bucket.path;
+  const Path& path = bucket.course ? *bucket.course : bucket.path;
   return {bucket.task.step, bucket.round, (path.readers.front() - path.sender + processes) % processes,
           path.readers.size() > 1 ? &path : nullptr};
 }
@@ -262,6 +292,7 @@ Schedule make_schedule(const Planner& planner, int process, const ScheduleOption
   for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step);
   put_in_global_order(schedule.outgoing, static_cast<int>(hosting.host.size()));
   put_in_global_order(schedule.incoming, static_cast<int>(hosting.host.size()));
+  link_relays(schedule, process);
   return schedule;
 }
 

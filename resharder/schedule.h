@@ -21,6 +21,10 @@ struct Bucket {
   std::int64_t round = 0;  ///< Its number among the buckets of its step and path.
   std::int64_t bytes = 0;
   std::uint64_t id = 0;
+  /// If readers pass it on, `path` is one hop of this. Each hop comes a round after the one before.
+  std::optional<Path> course = {};
+  /// Of one that is passed on: how many incoming buckets must be unpacked first. It is packed anew from there.
+  std::size_t unpacked_first = 0;
 };
 
 /// Buckets that can travel at once, with no process sending more than one of them, or receiving more than one.
@@ -29,7 +33,7 @@ struct Wave {
   int step = 0;
   std::int64_t round = 0;
   int distance = 0;
-  const Path* path = nullptr;  ///< A bucket with several readers is a wave by itself. This is then that bucket's.
+  const Path* path = nullptr;  ///< A bucket with several readers is a wave by itself. This is then its whole course.
 
   [[nodiscard]] std::strong_ordering operator<=>(const Wave& other) const;
 };
@@ -47,6 +51,7 @@ struct Schedule {
   /// bucket in that order waits for no other.
   std::vector<Bucket> outgoing;
   std::vector<Bucket> incoming;
+  bool relays = false;         ///< It passes some incoming buckets on.
   std::optional<Books> books;  ///< If the copies are tallied.
   bool is_partial = false;     ///< It leaves some of the target's tensors as they are.
 };

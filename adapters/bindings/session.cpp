@@ -38,7 +38,8 @@ Options read_options(nb::handle options) {
                .timeout = Seconds(nb::cast<double>(options.attr("timeout"))),
                .only = nb::cast<std::optional<std::vector<std::string>>>(options.attr("only")),
                .digest = nb::cast<bool>(options.attr("digest")),
-               .compare_replicas = nb::cast<bool>(options.attr("compare_replicas"))};
+               .compare_replicas = nb::cast<bool>(options.attr("compare_replicas")),
+               .delta = nb::cast<bool>(options.attr("delta"))};
   read.group_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("group_bytes")).value_or(read.group_bytes);
   read.power_of_two_scales = nb::cast<bool>(options.attr("power_of_two_scales"));
   return read;

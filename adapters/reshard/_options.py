@@ -8,7 +8,16 @@ from reshard._errors import InputError
 Transport = Literal["automatic", "shared_memory", "network"]
 
 # A connection has one value of each of these.
-SHARED = ("bucket_bytes", "group_bytes", "transport", "only", "digest", "compare_replicas", "power_of_two_scales")
+SHARED = (
+    "bucket_bytes",
+    "group_bytes",
+    "transport",
+    "only",
+    "digest",
+    "compare_replicas",
+    "delta",
+    "power_of_two_scales",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +41,8 @@ class Options:
     """Commit only if each engine rank's digest of what it wrote is the trainer's digest of what it packed."""
     compare_replicas: bool = False
     """Before each update, read all replicas in the trainer, and refuse it if they differ."""
+    delta: bool = False
+    """Send only what has changed since the last update. Both ends keep what passes between them in host memory."""
     power_of_two_scales: bool = False
     """When quantising to block FP8, round each scale up to a power of two. vLLM and SGLang set it if they need it."""
     token: str | None = field(default=None, repr=False)
@@ -43,7 +54,7 @@ class Options:
         for name, least, most in ("threads", 1, 256), ("bucket_bytes", 64, 1 << 30), ("group_bytes", 1, 1 << 48):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
-        for name in "digest", "compare_replicas", "power_of_two_scales":
+        for name in "digest", "compare_replicas", "delta", "power_of_two_scales":
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.transport not in get_args(Transport):

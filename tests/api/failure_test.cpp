@@ -155,7 +155,7 @@ TEST_CASE("shared memory is refused between hosts") {
   Exchange exchange(job);
   exchange.options.transport = TransportChoice::shared_memory;
   CHECK_THAT(exchange.connect([](Options&) {}),
-             mentions(job.two_hosts ? "InputError: shared memory was asked for" : "right"));
+             mentions(!job.hosts.empty() ? "InputError: shared memory was asked for" : "right"));
 }
 
 TEST_CASE("a failure before streaming leaves the last version whole") {

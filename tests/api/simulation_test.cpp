@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <map>
+#include <numeric>
 #include <thread>
 
 #include "interface/waiting.h"
@@ -62,6 +63,11 @@ class Scenario {
         pairing_(random_pairing(random_, job_.processes)) {
     options_.group_bytes = random_.pick({1, 1000});
     options_.only = pairing_.only;
+    options_.delta = random_.one_in(3);
+    if (random_.one_in(2)) {
+      job_.hosts.resize(job_.processes);
+      std::iota(job_.hosts.begin(), job_.hosts.end(), 0);
+    }
     sites_.resize(job_.processes);
   }
 

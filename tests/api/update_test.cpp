@@ -51,6 +51,7 @@ TEST_CASE("random layouts arrive as random layouts") {
     options.bucket_bytes = random.pick<std::optional<std::int64_t>>({64, 100, 256, 1000, 4096, std::nullopt});
     options.group_bytes = random.pick({1, 200, 3000, 1 << 20});
     options.only = pairing.only;
+    options.delta = random.one_in(3);
     const std::uint64_t threads = random.bits();
     CHECK(run(job, [&](const Process& process) {
             Options own = options;

@@ -1,5 +1,6 @@
 """`sync` and `bench`, alone and under mpirun."""
 
+import json
 import os
 import shutil
 import unittest
@@ -86,3 +87,12 @@ class MpirunTest(LiveTest):
         for key in ("seconds", "floor_seconds", "plan_seconds"):
             self.assertGreater(figures[key], 0, key)
         self.assertEqual(figures["target_bytes"], sum(self.json_of("plan", LLAMA, *pair)["target"]["bytes_by_rank"]))
+
+    def test_a_delta_of_one_percent_takes_a_fiftieth_of_the_bytes(self):
+        config = self.scratch / "config.json"
+        config.write_text(json.dumps(json.loads((LLAMA / "config.json").read_text()) | {"vocab_size": 50_000}))
+        bench = ("bench", config, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2", "--placement", "separate")
+        bench += ("--dtype", "bf16", "--updates", 3)
+        dense, delta = (self.json_of(*bench, *flag, launcher=mpirun(2)) for flag in ((), ("--delta", 0.01)))
+        self.assertEqual(delta["digest"], dense["digest"])
+        self.assertTrue(50 <= dense["wire_bytes"] / delta["wire_bytes"] <= 70, (dense, delta))

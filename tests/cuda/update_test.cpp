@@ -35,6 +35,7 @@ void check_random_layouts(const Seats& arranged, TransportChoice transport = Tra
               options.only = pairing.only;
               options.keep_device_memory = !random.one_in(4);
               options.compare_replicas = random.one_in(4);
+              options.delta = transport != TransportChoice::nccl && random.one_in(5);
               options.threads = 1 + node.number % 2;
               const std::string outcome = gpu_sync(pairing.source, pairing.target, node, options,
                                                    random.pick({GpuSite::Places::device, GpuSite::Places::anywhere}));
@@ -54,6 +55,7 @@ TEST_CASE("random layouts arrive, from and to buffers that are anywhere") {
 
 TEST_CASE("random layouts arrive by NCCL", "[nccl]") {
   SECTION("on one host") { check_random_layouts({{0, 0}, {0, 1}, {0, 2}}, TransportChoice::nccl); }
+  SECTION("through hosts that pass buckets on") { check_random_layouts({{0, 0}, {1, 1}, {2, 2}, {2, {}}}); }
   SECTION("and by every other way at once") { check_random_layouts({{0, 0}, {0, 1}, {1, 2}, {1, 2}, {1, {}}}); }
 }
 
@@ -171,7 +173,7 @@ TEST_CASE("a staged update is swapped in from the host") {
 
 TEST_CASE("two ends in one process pass pointers, which CUDA IPC would refuse") {
   CHECK(run_on({{}}, [&](const Node& node) {
-          const std::vector<ProcessGroup> groups = fake_groups(2, false);
+          const std::vector<ProcessGroup> groups = fake_groups(2, {});
           std::array<std::string, 2> outcomes;
           const auto end = [&](int number) {
             Node own = node;

@@ -52,7 +52,11 @@ int run_tests(int argc, char** argv) {
 }  // namespace
 
 std::vector<Job> jobs() {
-  if (two_hosts) return {{processes, TransportChoice::automatic, true}};
+  if (two_hosts) {
+    std::vector<int> hosts(processes);
+    hosts.back() = 1;
+    return {{processes, TransportChoice::automatic, hosts}};
+  }
   return {{processes, TransportChoice::shared_memory}, {processes, TransportChoice::network}};
 }
 

@@ -85,8 +85,8 @@ class FakeTransport final : public Transport {
 
 class FakeControlPlane final : public ControlPlane {
  public:
-  FakeControlPlane(std::shared_ptr<World> world, int process, bool elsewhere)
-      : world_(std::move(world)), process_(process), elsewhere_(elsewhere) {}
+  FakeControlPlane(std::shared_ptr<World> world, int process, int host)
+      : world_(std::move(world)), process_(process), host_(host) {}
 
   [[nodiscard]] int process() const override { return process_; }
   [[nodiscard]] int processes() const override { return world_->processes; }
@@ -96,7 +96,9 @@ class FakeControlPlane final : public ControlPlane {
     if (!wait_until(deadline, [&] { return queue.put - queue.taken < queue.items.size(); })) return false;
     std::string& sent = queue.at(queue.put).assign(message);
     constexpr std::string_view kHost = R"("host":")";
-    if (const std::size_t at = sent.find(kHost); elsewhere_ && at != std::string::npos) sent[at + kHost.size()] = '~';
+    if (const std::size_t at = sent.find(kHost); host_ > 0 && at != std::string::npos) {
+      sent[at + kHost.size()] = static_cast<char>('P' + host_);
+    }
     ++queue.put;
     return true;
   }
@@ -116,18 +118,18 @@ class FakeControlPlane final : public ControlPlane {
  private:
   std::shared_ptr<World> world_;
   int process_;
-  bool elsewhere_;
+  int host_;
 };
 
 }  // namespace
 
-std::vector<ProcessGroup> fake_groups(int processes, bool two_hosts) {
+std::vector<ProcessGroup> fake_groups(int processes, const std::vector<int>& hosts) {
   const auto world = std::make_shared<World>(processes);
   std::vector<ProcessGroup> groups;
   groups.reserve(processes);
   for (int process = 0; process < processes; ++process) {
     groups.push_back(
-        group_over(std::make_shared<FakeControlPlane>(world, process, two_hosts && process == processes - 1)));
+        group_over(std::make_shared<FakeControlPlane>(world, process, hosts.empty() ? 0 : hosts[process])));
   }
   return groups;
 }

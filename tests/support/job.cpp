@@ -30,7 +30,7 @@ std::string outcome_of(const std::function<std::string()>& action) {
 
 std::string to_string(const Job& job) {
   constexpr std::array kTransports{"either transport", "shared memory", "the network", "NCCL"};
-  return fmt::format("{} processes on {} hosts, over {}", job.processes, job.two_hosts ? 2 : 1,
+  return fmt::format("{} processes on {} hosts, over {}", job.processes, job.hosts.empty() ? 1 : job.hosts.back() + 1,
                      kTransports.at(static_cast<std::size_t>(job.transport)));
 }
 

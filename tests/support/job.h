@@ -14,7 +14,7 @@ namespace reshard::test {
 struct Job {
   int processes = 1;
   TransportChoice transport = TransportChoice::automatic;
-  bool two_hosts = false;  ///< The last process cannot share memory with the others.
+  std::vector<int> hosts = {};  ///< Of each process, if they are not all on one. Under MPI only the last can be apart.
 
   /// With buckets that a small model fills many of, and a deadline that a hang does not take long to reach.
   [[nodiscard]] Options options() const {

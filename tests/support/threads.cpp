@@ -11,11 +11,11 @@ namespace reshard::test {
 
 std::vector<Job> jobs() {
   using enum TransportChoice;
-  return {{2, shared_memory}, {3, shared_memory}, {2, network}, {3, network}, {4, automatic, true}};
+  return {{2, shared_memory}, {3, shared_memory}, {2, network}, {3, network}, {5, automatic, {0, 0, 1, 1, 2}}};
 }
 
 std::vector<std::string> run_each(const Job& job, const Body& body) {
-  const std::vector<ProcessGroup> groups = fake_groups(job.processes, job.two_hosts);
+  const std::vector<ProcessGroup> groups = fake_groups(job.processes, job.hosts);
   std::vector<std::string> outcomes(job.processes);
   std::atomic<int> running = job.processes;
   const auto freeze = [&] {

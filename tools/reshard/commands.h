@@ -68,6 +68,7 @@ struct BenchArguments {
   std::filesystem::path config;
   LiveArguments live;
   std::optional<DType> master_dtype;
+  double changed = 0;  ///< The share of the weights that differ from one update to the next.
 };
 
 void run_bench(const BenchArguments& arguments, const ProcessGroup& group);

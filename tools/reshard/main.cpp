@@ -136,6 +136,7 @@ Command declare(CLI::App& program, SyncArguments& arguments) {
   add_model(command, arguments.model);
   command.word("--from", "SPEC", "First lay MODEL out in memory as this trainer would", arguments.live.from);
   add_live(command, arguments.live);
+  command.flag("--delta", "After the first update, send only what has changed", arguments.live.options.delta);
   command.flag("--floor", "Also time a plain copy of as many bytes", arguments.live.floor);
   add_destination(command, arguments.destination);
   return command;
@@ -152,6 +153,13 @@ Command declare(CLI::App& program, BenchArguments& arguments) {
   command.word("--from", "SPEC", "The trainer's layout", arguments.live.from)->required();
   command.choice("--master-dtype", "The trainer's type (default: the config's)", arguments.master_dtype, plain_types());
   add_live(command, arguments.live);
+  command.parsed("--delta", "SHARE", "Change this share of the weights before each update, and send only the changes",
+                 arguments.changed, [&](const std::string& word) {
+                   const double share = parse_real(word);
+                   if (share > 1) fail("a share is from 0 to 1, not {}", word);
+                   arguments.live.options.delta = true;
+                   return share;
+                 });
   return command;
 }
 

@@ -40,6 +40,8 @@ struct Options {
   bool digest = true;
   /// Before each update, read all replicas in the source, and refuse it if they differ.
   bool compare_replicas = false;
+  /// Send only what has changed since the last update. Both ends keep all that passes between them in host memory.
+  bool delta = false;
   /// When quantising to block FP8, round each scale up to a power of two.
   bool power_of_two_scales = false;
   /// The CUDA ordinal of the GPU that does this process's copying. In each update, each of its buffers may then be on

@@ -293,3 +293,30 @@ def test_nothing_is_kept_alive_or_left_open(address):
         assert counts[-1][1] <= counts[0][1] + 1, counts
 
     run(Job(both, distributed=False))
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "network"])
+def test_deltas_send_only_what_has_changed(address, transport):
+    def step(version):
+        tensor = torch.randn(200, 1000, generator=torch.Generator().manual_seed(0))
+        tensor.view(-1)[: 2000 * version : 10] += version
+        return tensor
+
+    def trainer(rank):
+        model = module(w=step(0))
+        with reshard.Sender(model, address, options=reshard.Options(delta=True, transport=transport)) as sender:
+            sent = []
+            for version in range(3):
+                model.w.copy_(step(version))
+                sent.append(sender.send(version).bytes_sent)
+        assert sent == [400_000, 200 * 3, 400 * 3]
+
+    def engine(rank):
+        model = module(w=torch.zeros(200, 1000, dtype=torch.bfloat16))
+        receiver = reshard.Receiver(model, address)
+        for version in range(3):
+            model.w.zero_()
+            receiver.receive()
+            assert torch.equal(model.w, step(version).bfloat16())
+
+    run(Job(trainer, distributed=False), Job(engine, distributed=False))

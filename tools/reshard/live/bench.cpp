@@ -32,7 +32,16 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
     }
   });
 
-  rehearsal.run(sources);
+  const auto train = [&] {
+    if (arguments.changed == 0) return;
+    for (const HeldRank& rank : trainer) {
+      toggle_some(rank, arguments.changed);
+      rank.upload();
+    }
+  };
+  // So that the last update has the weights as they were generated.
+  if (live.updates % 2 == 1) rehearsal.together("changing weights", train);
+  rehearsal.run(sources, train);
   rehearsal.together("checking the result", [&] {
     for (const HeldRank& target : rehearsal.targets())
       check_generated(target, *source, live.options.power_of_two_scales);

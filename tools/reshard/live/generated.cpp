@@ -16,13 +16,16 @@
 namespace reshard::cli {
 namespace {
 
+std::uint32_t bits_at(std::uint64_t key, std::int64_t position) {
+  std::uint64_t mixed = (key + position) * 0x9e3779b97f4a7c15;
+  mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+  return static_cast<std::uint32_t>(mixed >> 32);
+}
+
 /// The bits of an fp32 of either sign, with a random fraction and a magnitude in [2^-8, 1).
 /// Such numbers are normal in every type, so rounding them is plain integer work.
 std::uint32_t value_at(std::uint64_t key, std::int64_t position) {
-  std::uint64_t mixed = (key + position) * 0x9e3779b97f4a7c15;
-  mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
-  const auto bits = static_cast<std::uint32_t>(mixed >> 32);
-  return (bits & 0x83ffffffU) + ((127U - 8) << 23);
+  return (bits_at(key, position) & 0x83ffffffU) + ((127U - 8) << 23);
 }
 
 /// The low bits of an fp32's fraction that `dtype` has no room for.
@@ -128,6 +131,22 @@ void generate(const HeldRank& rank) {
     ++memory;
   }
   rank.fill_padding_with_noise();
+}
+
+void toggle_some(const HeldRank& rank, double share) {
+  const auto threshold = static_cast<std::uint64_t>(share * 0x1p32);
+  auto memory = rank.memory().begin();
+  for (const Buffer& buffer : rank.layout().buffers(rank.rank())) {
+    const std::int64_t size = size_of(buffer.dtype);
+    for (const Piece& piece : buffer.pieces) {
+      const std::uint64_t key = ~Hasher().add(piece.tensor.name).digest();
+      // The sign, since a change there outlasts any cast.
+      for_each_element(piece, [&](std::int64_t in_tensor, std::int64_t in_buffer) {
+        if (bits_at(key, in_tensor) < threshold) (*memory)[(in_buffer + 1) * size - 1] ^= std::byte{0x80};
+      });
+    }
+    ++memory;
+  }
 }
 
 void check_generated(const HeldRank& rank, const Layout& source, bool power_of_two_scales) {

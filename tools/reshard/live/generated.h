@@ -9,6 +9,9 @@ namespace reshard::cli {
 
 void generate(const HeldRank& rank);
 
+/// Changes about `share` of the weights, as an optimizer's step would. Doing so again changes them back.
+void toggle_some(const HeldRank& rank, double share);
+
 /// Throws SystemError unless `rank` holds the generated weights of a trainer whose layout is `source`,
 /// rounded or quantised to its own types, and zeros as padding.
 void check_generated(const HeldRank& rank, const Layout& source, bool power_of_two_scales);

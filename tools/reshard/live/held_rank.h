@@ -25,7 +25,8 @@ class HeldRank {
 
   /// Copies all to `gpu`, unless that is null. Sources and sinks that are made afterwards have the copy.
   void mirror_on(const cuda::Gpu* gpu);
-  /// Copies it back, if there is one.
+  /// Copies it there again, and back, if there is one.
+  void upload() const;
   void fetch() const;
 
   [[nodiscard]] std::unique_ptr<ShardSource> as_source() const;
@@ -37,7 +38,6 @@ class HeldRank {
   void fill_padding_with_noise() const;
 
  private:
-  void upload() const;
   [[nodiscard]] std::vector<Memory> live_memory() const;
 
   Layout layout_;

@@ -74,7 +74,7 @@ double Rehearsal::time(Action action) {
   return Seconds(Clock::now() - start).count();
 }
 
-void Rehearsal::run(const std::vector<std::unique_ptr<ShardSource>>& sources) {
+void Rehearsal::run(const std::vector<std::unique_ptr<ShardSource>>& sources, const std::function<void()>& train) {
   std::vector<std::unique_ptr<Sink>> sinks;
   for (const HeldRank& target : targets_) sinks.push_back(target.as_sink());
   Options options = arguments_.options;
@@ -91,6 +91,7 @@ void Rehearsal::run(const std::vector<std::unique_ptr<ShardSource>>& sources) {
   for (Version version = 1; version <= arguments_.updates; ++version) {
     together("filling the targets", [&] {
       for (const HeldRank& target : targets_) target.fill_with_noise(version);
+      if (train) train();
     });
     updates.push_back(time([&] { last_ = connection->update(version); }));
     if (!arguments_.floor) continue;

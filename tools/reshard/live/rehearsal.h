@@ -31,8 +31,8 @@ class Rehearsal {
   /// Returns the source ranks that it is to host. Not collective.
   [[nodiscard]] std::vector<int> place(const Layout& source, const Layout& target);
 
-  /// Connects, and runs the updates. The targets are filled with noise before each.
-  void run(const std::vector<std::unique_ptr<ShardSource>>& sources);
+  /// Connects, and runs the updates. Before each, the targets are filled with noise, and `train` is called.
+  void run(const std::vector<std::unique_ptr<ShardSource>>& sources, const std::function<void()>& train = {});
 
   [[nodiscard]] const std::vector<HeldRank>& targets() const { return targets_; }
 

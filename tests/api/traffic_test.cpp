@@ -1,0 +1,114 @@
+// How many bytes travel, and by which way: deltas, relays, and a source's replicas.
+
+#include <stdexcept>
+
+#include <fmt/format.h>
+
+#include "interface/transport.h"
+#include "support/catch.h"
+#include "support/job.h"
+#include "support/layouts.h"
+#include "support/tampering.h"
+
+namespace reshard::test {
+namespace {
+
+/// The bytes that each process sends in one update.
+std::vector<std::string> bytes_sent(const Job& job, const Side& trainer, const Side& engine) {
+  return run_each(job, [&](const Process& process) {
+    Site site(trainer, engine, process.group);
+    Options options = job.options();
+    options.bucket_bytes = 1 << 14;
+    Connection connection = site.connect(options);
+    site.train(1);
+    const Report report = connection.update(1);
+    return site.verdict(1) == "right" ? std::to_string(report.bytes_sent) : site.verdict(1);
+  });
+}
+
+TEST_CASE("a bucket enters each host once, and hosts pass it on") {
+  const Delivery delivery = GENERATE(Delivery::shards, Delivery::tensors);
+  const Tensor tensor{"a", {50, 1000}};
+  const Job job{6, TransportChoice::automatic, {0, 1, 1, 2, 3, 3}};
+  const Side engine(Ranks(5, {all_of(tensor, DType::f32, delivery)}));
+  CHECK(bytes_sent(job, Side(Ranks{{all_of(tensor)}}).on({0}), engine.on({1, 2, 3, 4, 5})) ==
+        Names{"200000", "400000", "0", "200000", "200000", "0"});
+}
+
+TEST_CASE("a source's replicas share what goes to another host evenly") {
+  const std::vector held{all_of({"a", {192, 1024}}, DType::bf16)};
+  const Job job{4, TransportChoice::automatic, {0, 0, 0, 1}};
+  CHECK(bytes_sent(job, Side(Ranks(3, held)).on({0, 1, 2}), Side(Ranks{held}).on({3})) ==
+        Names{"131072", "131072", "131072", "0"});
+}
+
+/// Process 0 sends one tensor, of whose elements a step changes every hundredth, to all others.
+struct SmallSteps {
+  explicit SmallSteps(const Job& given) : job(given) {
+    options.delta = true;
+    options.bucket_bytes = 1 << 14;
+  }
+
+  [[nodiscard]] Site site(const ProcessGroup& group) const {
+    return {Side(Ranks{held}).on({0}), Side(Ranks(job.processes, held)), group};
+  }
+
+  /// Takes `steps` from the weights of version 1, spoils the engine's, and updates them. Returns the bytes received.
+  [[nodiscard]] std::int64_t update(Site& site, Connection& connection, int steps) const {
+    const auto step = [&](Shards& shards) {
+      for (std::size_t at = 0; at < shards.memory(0).size(); at += 200) shards.memory(0)[at] ^= std::byte(steps);
+    };
+    site.train(1);
+    for (TestSource& source : site.sources) step(source.shards);
+    const Report report = connection.update(1);
+    for (TestSink& sink : site.sinks) step(sink.shards);
+    if (site.verdict(1) != "right") throw std::runtime_error(site.verdict(1));
+    return report.bytes_received;
+  }
+
+  Job job;
+  Options options = job.options();
+  std::vector<Buffer> held{all_of({"a", {32, 1000}}, DType::bf16)};
+};
+
+TEST_CASE("deltas send only the changes, and everything after a failure") {
+  FOR_EACH_JOB(job);
+  const SmallSteps steps(job);
+  const std::vector<std::string> seen = run_each(job, [&](const Process& process) {
+    Site site = steps.site(process.group);
+    Connection connection = site.connect(steps.options);
+    std::vector<std::int64_t> bytes;
+    for (const int count : {0, 1, 1}) bytes.push_back(steps.update(site, connection, count));
+    if (process.number == 1) site.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
+    const std::string failure = outcome_of([&] { return std::to_string(steps.update(site, connection, 2)); });
+    site.sinks[0].on_commit = [] {};
+    for (const int count : {2, 3}) bytes.push_back(steps.update(site, connection, count));
+    return fmt::format("{}; {}", failure.substr(0, failure.find(':')), fmt::join(bytes, " "));
+  });
+  // 320 changes, at three bytes each.
+  for (int process = 1; process < job.processes; ++process)
+    CHECK(seen[process] == "SystemError; 64000 960 0 64000 960");
+}
+
+TEST_CASE("a delta on the wrong base is an error that names the tensor, and the retry goes whole") {
+  const SmallSteps steps({2, TransportChoice::network});
+  // An update has four buckets. A wrong gap puts the changes of the fifth in the wrong places, as a wrong base would.
+  Tampering tampering;
+  tampering.on_bucket = [&](Memory bucket) {
+    if (tampering.buckets.size() == 5) bucket[kHeaderBytes] ^= std::byte{1};
+    return true;
+  };
+  const std::vector<std::string> seen = run_each(steps.job, [&](const Process& process) {
+    Site site = steps.site(process.number == 0 ? tampered_with(process.group, tampering) : process.group);
+    Connection connection = site.connect(steps.options);
+    static_cast<void>(steps.update(site, connection, 0));
+    std::string text = outcome_of([&] { return std::to_string(steps.update(site, connection, 1)); });
+    text += site.sinks[0].version() ? "; committed; " : "; incomplete; ";
+    return text + std::to_string(steps.update(site, connection, 1));
+  });
+  CHECK_THAT(seen[1], mentions("SystemError: a did not reach target rank 1"));
+  CHECK(seen[1].ends_with("; incomplete; 64000"));
+}
+
+}  // namespace
+}  // namespace reshard::test
