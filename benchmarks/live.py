@@ -3,10 +3,11 @@
 import argparse
 import json
 from pathlib import Path
+from statistics import median
 
 from measure import CONFIGS, HERE, RESHARD, print_head, print_row, run, torchrun
 
-REPEATS = 5
+REPEATS = 3
 
 # A title, a config, options of `reshard bench`, and options of the peers or None if they have no such case.
 CASES: list[tuple[str, str, list[str], list[str] | None]] = [
@@ -25,12 +26,27 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=HERE / "peers.py", help="another script with that interface")
     peers = parser.parse_args().peers
 
-    print_head("Case", "Update", "Floor", "Over floor (range)", "`direct`", "`bucketed`", "Connect", "Working memory")
+    print_head(
+        "Case",
+        "Update",
+        "Floor",
+        "Over floor (range)",
+        "`--no-digest`",
+        "Digest adds",
+        "`direct`",
+        "`bucketed`",
+        "Connect",
+        "Working memory",
+    )
     for title, name, options, peer_options in CASES:
         config = CONFIGS / f"{name}.json"
         trainer = [] if "--from" in options else ["--from", "fsdp2:shard=2"]
         command = ["mpirun", "-n", 2, RESHARD, "bench", config, *trainer, "--to", "vllm:tp=2"]
-        runs = [json.loads(run(*command, *options, "--json").output) for _ in range(REPEATS)]
+        runs, bare = [], []
+        for _ in range(REPEATS):
+            runs.append(json.loads(run(*command, *options, "--json").output))
+            bare.append(json.loads(run(*command, *options, "--json", "--no-digest").output))
+        added = median(one["seconds"] / other["seconds"] for one, other in zip(runs, bare, strict=True)) - 1
         runs.sort(key=lambda figures: figures["seconds"] / figures["floor_seconds"])
         ratios = [figures["seconds"] / figures["floor_seconds"] for figures in runs]
         ours = runs[REPEATS // 2]
@@ -44,6 +60,8 @@ def main() -> None:
             f"{ours['seconds']:.4f} s",
             f"{ours['floor_seconds']:.4f} s",
             f"{ratios[REPEATS // 2]:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+            f"{median(figures['seconds'] / figures['floor_seconds'] for figures in bare):.2f}",
+            f"{added:.0%}",
             *against,
             f"{ours['plan_seconds']:.3f} s",
             f"{ours['working_bytes'] / 2**20:.1f} MiB",
