@@ -59,7 +59,7 @@ class CarriedTransport final : public Transport {
   std::shared_ptr<Ticket> start(const char* method, int peer, ConstMemory bytes, std::shared_ptr<const void> owner) {
     auto ticket = std::make_shared<Ticket>();
     try {
-      interpreter_.with_gil([&] { carrier_.attr(method)(peer, tensor_over(bytes, std::move(owner)), ticket); });
+      interpreter_.with_gil([&] { carrier_.attr(method)(peer, tensor_over(bytes, {}, std::move(owner)), ticket); });
     } catch (const Error& error) {
       fail_to_reach(peer, error.what());
     }

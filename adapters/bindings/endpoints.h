@@ -81,13 +81,18 @@ class PythonSink final : public Endpoint<Sink>, public GroupLender {
         indices.push_back(entry.index);
         offsets.push_back(entry.bytes.data() - group.flat.data());
       }
-      return nb::make_tuple(tensor_over(group.flat, group.owner), indices, offsets);
+      return nb::make_tuple(tensor_over(group.flat, group.is_on_device ? group.device : std::nullopt, group.owner),
+                            indices, offsets);
     };
     call([&](nb::handle port) {
       const std::size_t key = group.entries.front().index;
       if (!nb::cast<bool>(port.attr("knows")(key))) port.attr("learn")(*contents());
       port.attr("take")(key);
     });
+  }
+
+  [[nodiscard]] bool takes_on_device() const override {
+    return call([](nb::handle port) { return !port.attr("gpu").is_none(); });
   }
 
   void commit(Version version) override {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <nanobind/nanobind.h>
@@ -29,8 +30,8 @@ class Addresses {
   std::vector<ConstMemory> readable_;
 };
 
-/// A torch.uint8 tensor over `bytes`, which keeps `owner` alive.
-[[nodiscard]] nb::object tensor_over(ConstMemory bytes, std::shared_ptr<const void> owner);
+/// A torch.uint8 tensor over `bytes`, which are on `gpu` or else on the host. It keeps `owner` alive.
+[[nodiscard]] nb::object tensor_over(ConstMemory bytes, std::optional<int> gpu, std::shared_ptr<const void> owner);
 
 void bind_memory(nb::module_& module);
 

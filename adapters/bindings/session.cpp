@@ -28,10 +28,15 @@ using namespace nb::literals;
 /// Ranks of one side, with the whole side's layout.
 using Ranks = std::vector<std::pair<Layout, int>>;
 
-Options read_options(nb::handle options) {
+Stream stream_at(std::uintptr_t handle) {
+  return reinterpret_cast<Stream>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
+Options read_options(nb::handle options, std::optional<int> gpu) {
   const std::map<std::string, TransportChoice> transports{{"automatic", TransportChoice::automatic},
                                                           {"shared_memory", TransportChoice::shared_memory},
-                                                          {"network", TransportChoice::network}};
+                                                          {"network", TransportChoice::network},
+                                                          {"nccl", TransportChoice::nccl}};
   Options read{.bucket_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("bucket_bytes")),
                .transport = transports.at(nb::cast<std::string>(options.attr("transport"))),
                .threads = nb::cast<std::optional<int>>(options.attr("threads")),
@@ -42,6 +47,9 @@ Options read_options(nb::handle options) {
                .delta = nb::cast<bool>(options.attr("delta"))};
   read.group_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("group_bytes")).value_or(read.group_bytes);
   read.power_of_two_scales = nb::cast<bool>(options.attr("power_of_two_scales"));
+  read.device = gpu;
+  read.device_bytes = nb::cast<std::optional<std::int64_t>>(options.attr("device_bytes")).value_or(read.device_bytes);
+  read.keep_device_memory = nb::cast<bool>(options.attr("keep_device_memory"));
   return read;
 }
 
@@ -49,7 +57,7 @@ nb::object fields_of(const Report& report) {
   return nb::handle(&PyDict_Type)("prepare"_a = report.prepare.count(), "stream"_a = report.stream.count(),
                                   "commit"_a = report.commit.count(), "bytes_sent"_a = report.bytes_sent,
                                   "bytes_received"_a = report.bytes_received, "buckets_sent"_a = report.buckets_sent,
-                                  "working_bytes"_a = report.working_bytes,
+                                  "working_bytes"_a = report.working_bytes, "device_bytes"_a = report.device_bytes,
                                   "digest"_a = report.digest ? std::optional(to_string(*report.digest)) : std::nullopt);
 }
 
@@ -89,9 +97,10 @@ class Session {
     }));
   }
 
-  void connect(const Ranks& sources, const Ranks& sinks, const nb::list& sink_ports, nb::handle python_options,
-               nb::object carrier) {
-    const Options options = read_options(python_options);
+  /// Returns the connection's warnings.
+  nb::list connect(const Ranks& sources, const Ranks& sinks, const nb::list& sink_ports, nb::handle python_options,
+                   std::optional<int> gpu, nb::object carrier) {
+    const Options options = read_options(python_options, gpu);
     carrier_ = std::move(carrier);
     std::vector<ShardSource*> source_list;
     std::vector<Sink*> sink_list;
@@ -100,6 +109,9 @@ class Session {
     for (const auto& [layout, rank] : sinks) sink_list.push_back(&sinks_.emplace_back(interpreter_, layout, rank));
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
     interpreter_.without_gil([&] { connection_.emplace(group_over(plane_), source_list, sink_list, options); });
+    nb::list warnings;
+    for (const std::string& warning : connection_.value().warnings()) warnings.append(decoded(warning));
+    return warnings;
   }
 
   /// From process 0, to those that have no other way to know that an update begins.
@@ -126,12 +138,12 @@ class Session {
   }
 
   /// The ports are in the order of connect()'s ranks.
-  nb::object update(Version version, const nb::list& source_ports, const nb::list& sink_ports) {
+  nb::object update(Version version, const nb::list& source_ports, const nb::list& sink_ports, std::uintptr_t stream) {
     for (std::size_t index = 0; index < sources_.size(); ++index) sources_[index].attach(source_ports[index]);
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
     const Report report = interpreter_.without_gil([&] {
       const std::scoped_lock lock(connection_mutex_);
-      const Report own = connection_.value().update(version);
+      const Report own = connection_.value().update(version, stream_at(stream));
       committed_ = version;
       return own;
     });
@@ -140,14 +152,15 @@ class Session {
   }
 
   /// Of the weights of `version`, which are `shown` for each sink. Returns the bytes read, and the buffers skipped.
-  std::pair<std::int64_t, std::vector<std::string>> audit(Version version, const std::vector<const Addresses*>& shown) {
+  std::pair<std::int64_t, std::vector<std::string>> audit(Version version, const std::vector<const Addresses*>& shown,
+                                                          std::uintptr_t stream) {
     const GilReleased released;
     const std::unique_lock lock(connection_mutex_, std::try_to_lock);
     if (!lock || !connection_ || committed_ != version) {
       fail("version {} cannot be audited, as its connection has closed or has begun another update", version);
     }
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].show(shown.at(index)->readable());
-    Audit result = connection_->audit();
+    Audit result = connection_->audit(stream_at(stream));
     return {result.bytes, std::move(result.skipped)};
   }
 
@@ -192,11 +205,12 @@ void bind_session(nb::module_& module) {
            "descriptors"_a, "timeout"_a)
       .def("gather", &Session::gather, "doing"_a, "contribute"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
-      .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "carrier"_a.none())
+      .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
+           "carrier"_a.none())
       .def("announce", &Session::announce, "version"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement, "timeout"_a)
-      .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a)
-      .def("audit", &Session::audit, "version"_a, "shown"_a)
+      .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a, "stream"_a)
+      .def("audit", &Session::audit, "version"_a, "shown"_a, "stream"_a)
       .def("ending", &Session::ending)
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);

@@ -50,11 +50,16 @@ class Source(ABC):
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
         """Waits until the weights have settled, and returns a contiguous tensor for each buffer, of its type and shape.
 
-        It is called on the thread that called `send`. The tensors may be elsewhere in each update.
+        It is called on the thread that called `send`. The tensors may be elsewhere in each update. Work that
+        writes them may still be queued on the current CUDA stream, but on no other.
         """
 
     def release(self) -> None:  # noqa: B027
         """The weights may change again. Follows every `acquire` that returned."""
+
+    def _gpu(self) -> int | None:
+        """The GPU that it trains on, even while it is offloaded. It never raises."""
+        return None
 
     def _meet_engine(self, config: str | None) -> None:  # noqa: B027
         """Before `describe`: the text of the engine's config.json, if it has one."""
@@ -72,7 +77,10 @@ class Sink(ABC):
         return ()
 
     def take(self, group: Group) -> None:
-        """Uses buffers whose delivery is "tensors". They come in the order of `describe`."""
+        """Uses buffers whose delivery is "tensors". They come in the order of `describe`.
+
+        They are on the GPU if the Receiver has one, and it is then enough to queue the reads on the current stream.
+        """
         raise InputError(f'{type(self).__name__} asks for the delivery "tensors", but does not override take()')
 
     def commit(self, version: int) -> None:  # noqa: B027
@@ -95,6 +103,10 @@ class Sink(ABC):
     def _wants_power_of_two_scales(self) -> bool:
         """Whether it sets the option `power_of_two_scales` by itself."""
         return False
+
+    def _gpu(self) -> int | None:
+        """The GPU that it serves on."""
+        return None
 
     def _config(self) -> str | None:
         """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""

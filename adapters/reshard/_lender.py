@@ -13,8 +13,9 @@ UNKNOWN = -1
 class Lender:
     """Tells C++ where a rank's tensors lie. Each is checked in every update, but exported only when it has moved."""
 
-    def __init__(self, buffers: Sequence[Buffer], lent: Sequence[int]) -> None:
-        """`lent` are the places among `buffers` of those that have a tensor."""
+    def __init__(self, buffers: Sequence[Buffer], lent: Sequence[int], gpu: int | None = None) -> None:
+        """`lent` are the places among `buffers` of those that have a tensor, on `gpu` or on the host."""
+        self._gpu = gpu
         self._addresses = Addresses(len(buffers))
         self._places = lent
         self._buffers = [buffers[place] for place in lent]
@@ -33,8 +34,12 @@ class Lender:
     def _export(self, index: int, tensor: torch.Tensor) -> None:
         buffer = self._buffers[index]
         check_tensors([tensor], [buffer])
-        if tensor.numel() > 0 and not tensor.is_cpu:
-            raise InputError(f"{buffer.name} is on the device {tensor.device}, and reshard moves host memory only")
+        if tensor.numel() > 0 and tensor.is_cuda and tensor.device.index != self._gpu:
+            connected = "without a GPU" if self._gpu is None else f"on cuda:{self._gpu}"
+            raise InputError(
+                f"{buffer.name} is on {tensor.device}, but it was connected {connected}. A rank has at most one GPU, "
+                f'which Options(device="{tensor.device}") names'
+            )
         # Older releases of DLPack have no 8-bit floats.
         plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         if tensor.numel() > 0:
@@ -66,7 +71,7 @@ def flaw_of(tensor: object, buffer: Buffer) -> str | None:
     if tensor.numel() == 0:
         return None
     if not (tensor.is_cpu or tensor.is_cuda):
-        return f"is on the device {tensor.device}, and reshard moves host memory only"
+        return f"is on the device {tensor.device}, and reshard moves only host memory and CUDA's"
     if not tensor.is_contiguous():
         return f"has the strides {list(tensor.stride())}, but was described as contiguous when connecting"
     needed = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()

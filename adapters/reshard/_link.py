@@ -1,12 +1,16 @@
 import json
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+
 from reshard import _gloo
 from reshard._core import Layout, Session, host_identity
+from reshard._cuda import stream_handle
 from reshard._errors import InputError, PeerError
 from reshard._layout import Offer
 from reshard._line import Line
@@ -19,6 +23,11 @@ from reshard._oversize import refuse_oversize
 from reshard._patience import Patience
 from reshard._ports import SinkPort, SourcePort, TrainerRank
 from reshard._report import Audit, Report
+
+OVERLAP = (
+    "a send that does not block cannot use NCCL, which may deadlock with the trainer's own collectives; let it block, "
+    'or use Options(transport="network")'
+)
 
 
 class Link(Line):
@@ -33,6 +42,9 @@ class Link(Line):
         self._gloo: _gloo.Gloo | None = None
         self._listeners: Sequence[int] = ()
         self._fallbacks: dict[str, str] = {}
+        self._gpu: int | None = None
+        self._uses_nccl = False
+        self.await_turn: Callable[[], None] = lambda: None  # Comes before any use of NCCL.
 
     def host(self, sinks: dict[SinkPort, Options]) -> None:
         """Sets the engine ranks that are in this process. A change takes a new connection."""
@@ -49,8 +61,11 @@ class Link(Line):
         try:
             with self._in_use() as session:
                 connecting = since(start)
+                if self._uses_nccl:
+                    self.await_turn()
+                port.objection = self._objection()
                 session.announce(version, self._listeners)
-                return self._report(version, connecting, session.update(version, [port], list(self.sinks)))
+                return self._update(session, version, connecting, [port])
         finally:
             port.release()
 
@@ -59,7 +74,7 @@ class Link(Line):
         with self._in_use() as session:
             connecting = since(start)
             if (version := session.await_announcement(self._options.timeout)) is not None:
-                return self._report(version, connecting, session.update(version, [], list(self.sinks)))
+                return self._update(session, version, connecting, [])
         raise PeerError(f"trainer rank 0 began no update within {self._options.timeout:g} s; receive() can wait again")
 
     def _on_drop(self) -> None:
@@ -108,23 +123,58 @@ class Link(Line):
         )
         if roster.is_networked:
             self._gloo = _gloo.connect(session, meeting, ip, Patience(options.timeout, self._interrupted))
-        session.connect(
+        self._settle_gpus(session, options)
+        detours = session.connect(
             [(source, trainer.rank) for trainer in trainers],
             [(target, sink.rank) for target, sink in zip(targets, self.sinks, strict=True)],
             list(self.sinks),
             options,
+            self._gpu,
             self._gloo,
         )
+        for detour in detours:
+            warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)
         refuse_oversize(session, offer, [port.sink for port in self.sinks])
         for sink in self.sinks:
             sink.audit = partial(self._audit, session)
 
+    def _settle_gpus(self, session: Session, options: Options) -> None:
+        """Finds this process's GPU and whether any process may use NCCL, and waits until that is safe."""
+
+        def tell_host() -> str:
+            gpus = {end.gpu for end in (self._trainer, *self.sinks) if end and end.gpu is not None}
+            if len(gpus) > 1:
+                raise InputError(
+                    f"the ranks in one process must share a GPU, but have cuda:{min(gpus)} and {max(gpus)}"
+                )
+            self._gpu = min(gpus, default=None)
+            return host_identity() if gpus else ""
+
+        def refuse_overlap() -> str:
+            if objection := self._objection():
+                raise InputError(objection)
+            return ""
+
+        hosts = list(filter(None, session.gather("listing GPUs", tell_host)))
+        places = {"nccl": len(hosts), "automatic": len(set(hosts))}
+        self._uses_nccl = places.get(options.transport, 0) > 1
+        if self._uses_nccl:
+            session.gather("checking for collectives", refuse_overlap)
+            self.await_turn()
+
+    def _objection(self) -> str | None:
+        trains_on = self._trainer is not None and self._trainer.trains_on
+        return (
+            OVERLAP if self._uses_nccl and trains_on and dist.is_initialized() and dist.get_world_size() > 1 else None
+        )
+
     def _audit(self, session: Session, version: int) -> Audit:
         shown = [sink.show() for sink in self.sinks]
-        size, skipped = session.audit(version, [addresses for addresses, _ in shown])
+        size, skipped = session.audit(version, [addresses for addresses, _ in shown], stream_handle(self._gpu))
         return Audit(version=version, bytes=size, skipped=tuple(skipped))
 
-    def _report(self, version: int, connecting: float, fields: dict[str, Any]) -> Report:
+    def _update(self, session: Session, version: int, connecting: float, sources: list[SourcePort]) -> Report:
+        fields = session.update(version, sources, list(self.sinks), stream_handle(self._gpu))
         pause = fields["prepare"] + fields["stream"] + fields["commit"]
         return Report(
             version=version,

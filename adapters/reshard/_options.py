@@ -2,10 +2,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+import torch
+
 from reshard._arguments import whole_number
 from reshard._errors import InputError
 
-Transport = Literal["automatic", "shared_memory", "network"]
+Transport = Literal["automatic", "shared_memory", "network", "nccl"]
 
 # A connection has one value of each of these.
 SHARED = (
@@ -17,12 +19,20 @@ SHARED = (
     "compare_replicas",
     "delta",
     "power_of_two_scales",
+    "device_bytes",
+    "keep_device_memory",
+)
+LIMITS = (
+    ("threads", 1, 256),
+    ("bucket_bytes", 64, 1 << 30),
+    ("group_bytes", 1, 1 << 48),
+    ("device_bytes", 2 << 20, 1 << 48),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`timeout`, `threads` and `token` are a process's own. The rest may be set on either side, and hold for both."""
+    """`timeout`, `threads`, `device` and `token` are a process's own. Either side may set the rest, for both."""
 
     timeout: float = 300.0
     """Seconds to wait for the other processes in one phase, such as moving the whole model. Once processes have met,
@@ -34,7 +44,14 @@ class Options:
     group_bytes: int | None = None
     """How much goes into a group of whole tensors, unless one needs more. The default is 16 MiB."""
     transport: Transport = "automatic"
-    """Shared memory on a host and Gloo between hosts, or only one of them."""
+    """Shared memory or CUDA IPC on a host, and Gloo or NCCL between hosts. Or only the first two; Gloo for everything;
+    or NCCL between any two GPUs."""
+    device: torch.device | str | int | None = None
+    """The GPU that copies, and that tensors may be on as well as on the host; or "cpu". The default is the model's."""
+    device_bytes: int | None = None
+    """The most GPU memory that a process's buckets take, for each replica. The default is 512 MiB."""
+    keep_device_memory: bool = True
+    """If not, that memory is freed after each update."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
     digest: bool = True
@@ -51,14 +68,16 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 365 * 24 * 3600:
             raise InputError(f"timeout must be above 0 s and at most a year, not {self.timeout!r}")
-        for name, least, most in ("threads", 1, 256), ("bucket_bytes", 64, 1 << 30), ("group_bytes", 1, 1 << 48):
+        for name, least, most in LIMITS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
-        for name in "digest", "compare_replicas", "delta", "power_of_two_scales":
+        for name in "digest", "compare_replicas", "delta", "power_of_two_scales", "keep_device_memory":
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.transport not in get_args(Transport):
             raise InputError(f"transport must be one of {', '.join(get_args(Transport))}, not {self.transport!r}")
+        if self.device is not None:
+            object.__setattr__(self, "device", device_of(self.device))
         if self.token is not None and not (isinstance(self.token, str) and self.token):
             raise InputError("the token must be a str that is not empty")
         if self.only is not None:
@@ -66,3 +85,13 @@ class Options:
             if isinstance(self.only, str) or not names or not all(isinstance(name, str) for name in names):
                 raise InputError(f"only must be a list of one or more names, not {self.only!r}")
             object.__setattr__(self, "only", tuple(sorted(set(names))))
+
+
+def device_of(given: torch.device | str | int) -> torch.device:
+    try:
+        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f'device must be "cpu", or a GPU such as "cuda", "cuda:1" or 1, not {given!r}')
+    return device

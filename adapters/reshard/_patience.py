@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from reshard._cuda import for_new_thread
 from reshard._errors import PeerError
 
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ def fulfil(future: Future[Result], action: Callable[[], Result]) -> None:
 
 def in_background(action: Callable[[], Result], *, daemon: bool) -> Future[Result]:
     future: Future[Result] = Future()
-    threading.Thread(target=fulfil, args=(future, action), name="reshard", daemon=daemon).start()
+    threading.Thread(target=fulfil, args=(future, for_new_thread(action)), name="reshard", daemon=daemon).start()
     return future
 
 

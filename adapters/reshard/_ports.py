@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from reshard._core import Addresses
+from reshard._cuda import GpuChoice, finish, gpu_among
 from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError
 from reshard._group_views import GroupViews
 from reshard._layout import Buffer, Offer
-from reshard._lender import Lender
+from reshard._lender import Lender, check_tensors
 from reshard._mailbox import Mailbox
 from reshard._report import Audit
 
@@ -19,8 +20,11 @@ from reshard._report import Audit
 class TrainerRank:
     """A source, as the links to all replicas share it."""
 
-    def __init__(self, source: Source, rank: int, world_size: int) -> None:
+    def __init__(self, source: Source, rank: int, world_size: int, choice: GpuChoice) -> None:
         self.source = source
+        self.gpu: int | None = None
+        self.trains_on = False  # During this update, and so may run collectives.
+        self._choice = choice
         self.rank = rank
         self.world_size = world_size
         self.aliases: Mapping[str, str] = {}
@@ -28,13 +32,19 @@ class TrainerRank:
         self._buffers: Sequence[Buffer] | None = None
         self.lender = Lender([], [])
 
+    def find_gpu(self, acquired: Sequence[torch.Tensor] = ()) -> None:
+        """On the trainer's thread. It stays as it is once the rank has been described."""
+        if self._buffers is None:
+            own = self.source._gpu
+            self.gpu = self._choice.or_else(lambda: gpu_among(acquired) if (gpu := own()) is None else gpu)
+
     def describe(self, engine_config: str | None) -> Sequence[Buffer]:
         with self.lock:
             if self._buffers is None:
                 self.source._meet_engine(engine_config)
                 buffers = list(self.source.describe())
                 self.aliases = dict(self.source.aliases())
-                self.lender = Lender(buffers, range(len(buffers)))
+                self.lender = Lender(buffers, range(len(buffers)), self.gpu)
                 self._buffers = buffers
             return self._buffers
 
@@ -54,6 +64,7 @@ class Loan:
         except Exception as error:
             # It is raised from within the update, where the other ranks hear of it.
             self._failure = error
+        trainer.find_gpu(self._tensors if isinstance(self._tensors, Sequence) else ())
 
     def addresses(self) -> Addresses:
         if self._failure:
@@ -86,8 +97,11 @@ class SourcePort:
         loan.hold()
         self._loan = loan
         self._released = False
+        self.objection: str | None = None  # To be raised from within the update.
 
     def lend(self, version: int) -> Addresses:
+        if self.objection:
+            raise InputError(self.objection)
         return self._loan.addresses()
 
     def release(self) -> None:
@@ -97,8 +111,10 @@ class SourcePort:
 
 
 class SinkPort:
-    def __init__(self, sink: Sink, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(self, sink: Sink, rank: int, world_size: int, timeout: float, choice: GpuChoice) -> None:
         self.sink = sink
+        self.gpu: int | None = None  # Once it is described.
+        self._choice = choice
         self.rank = rank
         self.world_size = world_size
         self.version: int | None = None
@@ -113,13 +129,18 @@ class SinkPort:
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         self._buffers = buffers = list(self.sink.describe(offer))
-        self._lender = Lender(buffers, [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"])
+        self.gpu = self._choice.or_else(self.sink._gpu)
+        shards = [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"]
+        self._lender = Lender(buffers, shards, self.gpu)
         self._groups = {}
         self.damage.expect(buffers, offer)
         return buffers
 
     def disconnect(self) -> None:
         self._groups, self._group_memory, self.audit = {}, None, None
+
+    def finish_work(self) -> None:
+        finish(self.gpu if self._buffers else self._choice.or_else(self.sink._gpu))
 
     def has_weights(self) -> bool:
         return self.damage.will_be_mended and self.sink.has_weights()
@@ -131,7 +152,10 @@ class SinkPort:
             raise InputError(f"weights() gave {len(weights)} entries for {len(self._buffers)} buffers")
         shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
         tensors = list(shown.values())
-        return Lender(self._buffers, list(shown)).lend(tensors), tensors
+        if self.gpu is None and gpu_among(tensors) is not None:  # As under a staged receiver.
+            check_tensors(tensors, [self._buffers[place] for place in shown])
+            tensors = [tensor.detach().cpu() for tensor in tensors]
+        return Lender(self._buffers, list(shown), self.gpu).lend(tensors), tensors
 
     def lend(self, version: int) -> Addresses:
         self.mailbox.await_permission()
@@ -147,7 +171,7 @@ class SinkPort:
         return (
             None
             if memory is None
-            else Lender([Buffer("its memory for groups", torch.uint8, (size,), ())], [0]).lend([memory])
+            else Lender([Buffer("its memory for groups", torch.uint8, (size,), ())], [0], self.gpu).lend([memory])
         )
 
     def knows(self, key: int) -> bool:
@@ -163,6 +187,7 @@ class SinkPort:
     def commit(self, version: int) -> None:
         self._tensors = ()
         self.sink.commit(version)
+        self.finish_work()  # What it has queued must be done, and must not have failed, before any rank serves.
         self.version = version
         self.damage.mend()
 

@@ -5,6 +5,7 @@ import torch
 
 from reshard import _lodgers
 from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
+from reshard._cuda import GpuChoice
 from reshard._endpoints import Sink
 from reshard._errors import InputError, PeerError, SystemError
 from reshard._link import Link
@@ -45,8 +46,11 @@ class Receiver:
             raise InputError(f"{address} has no port; use the address of the Sender")
         self._options = options or Options()
         sink = model if isinstance(model, Sink) else ModuleSink(model)
-        self._staged = StagedSink(sink) if staged else None
-        self._port = SinkPort(self._staged or sink, *rank_among(rank, world_size), self._options.timeout)
+        choice = GpuChoice(self._options.device)
+        self._staged = StagedSink(sink, choice) if staged else None
+        # A staged update stays off the GPU, where the engine's own kernels and collectives are running.
+        connected = GpuChoice("cpu") if staged else choice
+        self._port = SinkPort(self._staged or sink, *rank_among(rank, world_size), self._options.timeout, connected)
         replica = whole_number("replica", replica, 0, MOST_REPLICAS - 1)
         self._link = Link(Guest(place, key_for(self._options.token)), replica, self._options, None)
         self._link.host({self._port: self._options})
@@ -121,6 +125,7 @@ class Receiver:
     def _receive(self) -> Report:
         if not self._is_lodger():
             return self._link.receive()
+        self._port.finish_work()  # The sender's thread knows nothing of what this one has queued.
         if update := self._port.mailbox.collect():
             return update.result()
         raise PeerError(f"the trainer began no update within {self._options.timeout:g} s; in one thread, send first")

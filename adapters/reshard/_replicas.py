@@ -14,6 +14,7 @@ from reshard._options import Options
 from reshard._patience import Result, fulfil, in_background
 from reshard._ports import Loan, SourcePort, TrainerRank
 from reshard._report import Report, combine
+from reshard._turns import Turns
 
 
 class Replicas:
@@ -136,19 +137,28 @@ class Replicas:
         outcomes: dict[int, Future[Result]],
         summarise: Callable[[list[Result]], Report | None],
     ) -> list[Result]:
-        """Side by side. Ctrl-C stops them all before it is raised."""
+        """Side by side, but for those that use NCCL. Ctrl-C stops them all before it is raised."""
         if self._is_stopping:
             self.interrupt()  # For the links that are new.
         futures = {replica: outcomes.setdefault(replica, Future()) for replica in [*actions, *gone]}
         for replica, reason in gone.items():
             futures[replica].set_exception(PeerError(reason))
+        turns = Turns(actions)
+
+        def act(replica: int) -> Result:
+            self[replica].await_turn = partial(turns.wait, replica)
+            try:
+                return actions[replica]()
+            finally:
+                turns.end(replica)
+
         # A sink in this process is best called on the thread that made it.
         own = max(actions, key=lambda replica: bool(self[replica].sinks), default=None)
         try:
             for replica in actions.keys() - {own}:
-                in_background(partial(fulfil, futures[replica], actions[replica]), daemon=False)
+                in_background(partial(fulfil, futures[replica], partial(act, replica)), daemon=False)
             if own is not None:
-                fulfil(futures[own], actions[own])
+                fulfil(futures[own], partial(act, own))
                 if not isinstance(ending := futures[own].exception(), Exception | None):
                     raise ending
             wait(futures.values())

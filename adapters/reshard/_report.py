@@ -23,7 +23,9 @@ class Report:
     bytes_received: int
     buckets_sent: int
     working_bytes: int
-    """The connection's own memory: buckets, groups and copy tables."""
+    """The connection's own host memory: buckets, groups and copy tables."""
+    device_bytes: int
+    """Likewise on the GPU, during an update, and without what NCCL allocates."""
     digest: str | None
     """Of the tensors that were updated, in the engine's types. Replicas that differ in those have none in common."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
@@ -60,6 +62,7 @@ def combine(reports: Sequence[Report]) -> Report:
         bytes_received=sum(report.bytes_received for report in reports),
         buckets_sent=sum(report.buckets_sent for report in reports),
         working_bytes=sum(report.working_bytes for report in reports),
+        device_bytes=sum(report.device_bytes for report in reports),
         digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
     )

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from reshard import _lodgers
 from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
+from reshard._cuda import GpuChoice, forked_stream
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._meeting.address import Address
@@ -50,7 +51,9 @@ class Sender:
         is_whole_job = rank is None and dist.is_initialized()
         if rank is None:
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_whole_job else (0, 1)
-        self._trainer = TrainerRank(source_for(model, config, lora), *rank_among(rank, world_size))
+        self._trainer = TrainerRank(
+            source_for(model, config, lora), *rank_among(rank, world_size), GpuChoice(options.device)
+        )
         place, key = Address.parse(address), key_for(options.token)
         self._venue = (
             open_together(place, key, options.timeout) if is_whole_job else open_alone(place, self._trainer.rank, key)
@@ -70,6 +73,8 @@ class Sender:
         """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
         chosen = numbers_of(replicas)
         self._get_ready()
+        self._trainer.trains_on = False
+        self._trainer.find_gpu()
         self._links.connect(chosen)
 
     @overload
@@ -82,16 +87,9 @@ class Sender:
         """Updates the replicas, side by side. If one fails, its error is raised when the others have finished.
 
         `replicas` names exactly those to update. The default is those that are there, as docs/failures.md has it.
+        On a GPU, the weights are read after the work that is now on the current stream.
         """
-        version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
-        chosen = numbers_of(replicas)
-        self._get_ready()
-        loan = Loan(self._trainer, version)
-        self._sending = sending = Sending(self._links, version, loan.released)
-        for replica, link in self._links.items():
-            for sink in link.sinks if chosen is None or replica in chosen else ():
-                sink.mailbox.post(sending._future_of(replica))
-        sending._start(partial(self._links.send, version, loan, chosen, sending._outcomes), blocking)
+        sending = self._send(version, replicas, blocking=blocking, trains_on=not blocking)
         return sending.result() if blocking else sending
 
     def close(self) -> None:
@@ -115,6 +113,25 @@ class Sender:
         if kind is KeyboardInterrupt and self._sending:
             self._sending._stop()
         self.close()
+
+    def _start(self, version: int, replicas: Iterable[int]) -> Sending:
+        """A send in the background, for a caller that leaves the GPU alone until it has ended."""
+        return self._send(version, replicas, blocking=False, trains_on=False)
+
+    def _send(self, version: int, replicas: Iterable[int] | None, *, blocking: bool, trains_on: bool) -> Sending:
+        version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
+        chosen = numbers_of(replicas)
+        self._get_ready()
+        self._trainer.trains_on = trains_on
+        loan = Loan(self._trainer, version)
+        self._sending = sending = Sending(self._links, version, loan.released)
+        for replica, link in self._links.items():
+            for sink in link.sinks if chosen is None or replica in chosen else ():
+                sink.mailbox.post(sending._future_of(replica))
+        # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
+        with forked_stream(self._trainer.gpu if trains_on else None):
+            sending._start(partial(self._links.send, version, loan, chosen, sending._outcomes), blocking)
+        return sending
 
     def _interrupt(self, replica: int) -> None:
         """From any thread: fails this replica's part of the update that is under way, or else of the next."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from reshard._cuda import GpuChoice, finish
 from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
@@ -17,8 +18,9 @@ from reshard._report import Report
 
 
 class StagedSink(Sink):
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, choice: GpuChoice) -> None:
         self._sink = sink
+        self._choice = choice
         self._lock = threading.Lock()  # A swap holds it throughout, so the next update waits for its end.
         self._offer: Offer | None = None
         self._buffers: Sequence[Buffer] = ()
@@ -105,6 +107,7 @@ class StagedSink(Sink):
                 self.damage.spoil()
                 self._write(tensors)
                 self._sink.commit(report.version)
+                finish(self._choice.or_else(self._sink._gpu))
             except BaseException:
                 self._sink.abort(aftermath)
                 raise
@@ -179,7 +182,7 @@ def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     if not pairs:
         return
     targets, sources = zip(*pairs, strict=True)
-    devices = {target.device for target in targets if target.is_cuda}
-    torch._foreach_copy_(targets, sources, non_blocking=bool(devices))
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
+    gpus = {target.device.index for target in targets if target.is_cuda}
+    torch._foreach_copy_(targets, sources, non_blocking=bool(gpus))
+    for gpu in gpus:
+        finish(gpu)

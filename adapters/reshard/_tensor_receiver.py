@@ -6,6 +6,7 @@ from queue import Empty, SimpleQueue
 
 import torch
 
+from reshard._cuda import finish, gpu_among
 from reshard._endpoints import Group, Sink
 from reshard._errors import InputError, SystemError
 from reshard._groups import CASTABLE, LATENT_ATTENTION, whole_tensors
@@ -65,7 +66,8 @@ class TensorReceiver:
             model.load_weights(group)
 
     With a `dtype`, fp32, bf16 and fp16 matrices are cast to it before they travel. Modules that are named in one entry
-    of `together`, and have one parent, arrive in one group. The rest is as for Receiver.
+    of `together`, and have one parent, arrive in one group. Groups are on the host, unless the options name a `device`.
+    The rest is as for Receiver.
     """
 
     def __init__(
@@ -116,6 +118,7 @@ class TensorReceiver:
         try:
             for group in iter(hatch.groups.get, None):
                 yield group
+                finish(gpu_among([group.flat]))  # The update may be on another stream than the loop's reads.
                 hatch.wants_more.put(True)
             self.report = update.result()
         except GeneratorExit:

@@ -121,7 +121,7 @@ class Updater(Generic[R]):
 
         sent: Future[Sending] = Future()
         started = round_.start(partial(self._deliver, sent, version, resume))
-        fulfil(sent, lambda: sender.send(version, blocking=False, replicas=chosen))
+        fulfil(sent, lambda: sender._start(version, chosen))
         try:
             pauses = round_.collect(started)
             for index in set(chosen) - set(pauses):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from reshard import _core
+from reshard._cuda import gpu_among, join_streams
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
@@ -68,10 +69,14 @@ class MegatronSource(Source):
         # This comes before any refusal that only some ranks would make, since the others would wait in it.
         for wrapper in self._data_parallel:
             wrapper.finish_gather()
+        join_streams(group for wrapper in self._data_parallel for group in wrapper.bucket_groups())
         tensors = self._inventory.current()
         flats = [flat for wrapper in self._data_parallel for flat in wrapper.flat_buffers()]
         offloaded = [flat for flat in flats if is_freed(flat.param_data)]
         return self._host_views.replace(self._inventory.weights, tensors, offloaded) if offloaded else tensors
+
+    def _gpu(self) -> int | None:
+        return gpu_among(parameter for chunk in self._chunks for parameter in chunk.parameters())
 
     @cached_property
     def _inventory(self) -> Inventory:

@@ -21,6 +21,9 @@ class DataParallel:
         buffers = (*self._wrapper.buffers, *self._wrapper.expert_parallel_buffers)
         return [buffer for buffer in buffers if buffer.param_data is not None]
 
+    def bucket_groups(self) -> list[Any]:
+        return [*self._wrapper.bucket_groups, *self._wrapper.expert_parallel_bucket_groups]
+
     def finish_gather(self) -> None:
         """With overlap_param_gather, a step updates only this rank's part of a buffer until the next forward pass."""
         wrapper = self._wrapper
@@ -31,7 +34,7 @@ class DataParallel:
             )
         if not wrapper.ddp_config.overlap_param_gather:
             return
-        groups = (*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups)
+        groups = self.bucket_groups()
         undispatched = [group for group in groups if not group.param_gather_dispatched]
         if not any(is_freed(flat.param_data) for flat in self.flat_buffers()):
             with torch.no_grad():

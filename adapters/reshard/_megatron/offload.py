@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from reshard._cuda import finish, gpu_among
 from reshard._errors import InputError
 from reshard._megatron.inventory import Weight
 
@@ -51,7 +52,6 @@ def _host_copy(flat: Any) -> torch.Tensor | None:
             "an offloaded buffer has two host copies, param_data_cpu and param_data.cpu_data, and nothing says which "
             "is the newer; offload in one way only"
         )
-    if data.is_cuda:  # Megatron does not wait for its copy.
-        torch.cuda.synchronize(data.device)
+    finish(gpu_among([data]))  # Megatron does not wait for its copy.
     copy = verls if megatrons is None else megatrons
     return copy if copy is not None and (copy.shape, copy.dtype) == (data.shape, data.dtype) else None

@@ -6,9 +6,11 @@ import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from reshard._core import count_values, digest_of_values
+from reshard._cuda import join_streams
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._torch.fsdp1 import Unit
+from reshard._torch.gpu import stream_holders
 from reshard._torch.slot import Slot, identity
 from reshard._torch.tree import walk
 
@@ -31,6 +33,7 @@ class Inventory:
         self._settle()
         self._outline = self._sketch()
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
+        self._fsdp = [*wrappers, *self._fsdp2]
         self.units = [Unit(wrapper._handle, prefixes) for wrapper in wrappers if wrapper._handle]
         self.aliases = {alias: name for unit in self.units for alias, name in unit.aliases.items()}
         self.slots: list[Slot] = []
@@ -79,6 +82,7 @@ class Inventory:
     def tensors(self) -> list[torch.Tensor]:
         """One for each of describe()'s buffers, as they are now."""
         self._settle()
+        join_streams(stream_holders(self._fsdp))
         for alias, first in self._ties:
             if identity(alias.tensor()) != identity(first.tensor()):
                 raise InputError(f"{alias.name} was tied to {first.name} at first, but is no longer")

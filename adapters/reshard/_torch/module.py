@@ -11,6 +11,7 @@ from reshard._config import config_text, is_of_transformers
 from reshard._endpoints import Sink, Source
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
+from reshard._torch.gpu import gpu_of
 from reshard._torch.hub import HubNames
 from reshard._torch.inventory import Inventory
 from reshard._torch.tree import unwrap
@@ -47,6 +48,9 @@ class ModuleSource(Source):
             tensors[place] = tensors[place].detach().float()
         return tensors
 
+    def _gpu(self) -> int | None:
+        return gpu_of(self._model)
+
 
 class ModuleSink(Sink):
     def __init__(self, model: torch.nn.Module) -> None:
@@ -79,6 +83,9 @@ class ModuleSink(Sink):
     def weights(self) -> Sequence[torch.Tensor]:
         self._inventory = self._inventory.current()
         return self._inventory.tensors()
+
+    def _gpu(self) -> int | None:
+        return gpu_of(self._model)
 
     def _config(self) -> str | None:
         config = getattr(unwrap(self._model), "config", None)

@@ -3,6 +3,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from reshard._cuda import is_asleep
+
 _SAMPLED_PARAMETERS = 8
 _SAMPLED_ELEMENTS = 127
 
@@ -13,6 +15,11 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes of a few elements from all over a contiguous tensor."""
     flat = tensor.data.view(-1)
     return flat[:: len(flat) // _SAMPLED_ELEMENTS | 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def sleeps(model: torch.nn.Module) -> bool:
+    """An engine unmaps all its weights at once."""
+    return any(map(is_asleep, islice(model.parameters(), _SAMPLED_PARAMETERS)))
 
 
 class Holding:
@@ -29,11 +36,13 @@ class Holding:
     def of(model: torch.nn.Module, is_loaded: bool) -> "Holding":
         """`is_loaded` counts only the first time."""
         if model not in _holdings:
-            _holdings[model] = Holding(_sample(model) if is_loaded else None)
+            _holdings[model] = Holding(_sample(model) if is_loaded and not sleeps(model) else None)
         return _holdings[model]
 
     def has_weights(self, model: torch.nn.Module) -> bool:
-        return not self.is_torn and self._sample is not None and torch.equal(self._sample, _sample(model))
+        if self.is_torn or self._sample is None or sleeps(model):
+            return False
+        return torch.equal(self._sample, _sample(model))
 
     def note_update(self, model: torch.nn.Module) -> None:
         self._sample, self.is_torn = _sample(model), False

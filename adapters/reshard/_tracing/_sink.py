@@ -2,13 +2,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from reshard._cuda import gpu_at
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._tracing._engine import Engine
 from reshard._tracing._fates import Fates
 from reshard._tracing._fp8 import as_quantised
-from reshard._tracing._holding import Holding
+from reshard._tracing._holding import Holding, sleeps
 from reshard._tracing._plan import Plan, make_plan
 from reshard._tracing._trace import trace
 from reshard._tracing._update import Update
@@ -41,6 +42,7 @@ class EngineSink(Sink):
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         if self._check and offer.only is not None:
             raise InputError("the check needs an update of the whole model, not of only some tensors")
+        self._require_awake()
         layers = layers_of(self._engine)
         offer = as_quantised(self._engine, layers, offer)
         traced = trace(self._engine, layers, offer)
@@ -49,6 +51,7 @@ class EngineSink(Sink):
         return self._plan.buffers
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
+        self._require_awake()
         if self._before is None or not self._before.model.is_current():
             self._memory = self._find_memory()
             self._before = Snapshots(self._engine.model, self._plan.layers)
@@ -78,9 +81,14 @@ class EngineSink(Sink):
         return self._holding.has_weights(self._engine.model)
 
     def weights(self) -> Sequence[torch.Tensor | None]:
+        self._require_awake()
         pairs = zip(self._plan.direct, self._find_memory(), strict=True)
         kept = {weight.name: memory for weight, memory in pairs if self._fates.is_kept(weight)}
         return [kept.get(buffer.name) for buffer in self._plan.buffers]
+
+    def _require_awake(self) -> None:
+        if sleeps(self._engine.model):
+            raise InputError("the engine is asleep, and its weights have no GPU memory; wake them first")
 
     def _find_memory(self) -> list[torch.Tensor]:
         for layer in self._plan.layers:
@@ -102,6 +110,9 @@ class EngineSink(Sink):
 
     def _wants_power_of_two_scales(self) -> bool:
         return self._engine.wants_power_of_two_scales()
+
+    def _gpu(self) -> int | None:
+        return gpu_at(self._engine.device())
 
     def _config(self) -> str | None:
         return self._engine.config()

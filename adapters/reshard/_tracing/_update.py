@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from reshard._cuda import finish, gpu_at
 from reshard._endpoints import Group
 from reshard._errors import InputError
 from reshard._tracing._engine import Engine
@@ -92,6 +93,8 @@ class Update:
                 raise InputError(f"the loader needs {', '.join(whole.bundle)} together, and they came apart")
             for layer in whole.layers:
                 self._opened(layer)
+        if wholes[0][1].is_cpu:  # SGLang loads those on other threads, whose streams would overtake ours.
+            finish(gpu_at(self._device))
         # A loader that does more than copy might change a tensor or keep it.
         self._engine.load_weights(iter([(w.name, tensor if w.is_proved else tensor.clone()) for w, tensor in wholes]))
         for whole, _ in wholes:

@@ -16,6 +16,7 @@ from reshard._errors import SystemError
 from reshard._layout import TensorInfo
 
 _ALIGNMENT = 64
+_DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
 
 
 class _Call:
@@ -41,6 +42,10 @@ def _allocate_shared(size: int) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
+def _allocate_on(gpu: int, size: int) -> torch.Tensor:
+    return torch.empty(max(size, _ALIGNMENT), dtype=torch.uint8, device=torch.device("cuda", gpu))
+
+
 def _aligned(size: int) -> int:
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
@@ -58,12 +63,15 @@ class Bucket:
     """The flat buffer that an engine's ranks read, from shared memory or as part of the request.
 
     In shared memory they all read one copy of the group. After it come further copies of what a loader may change.
+    With a `gpu` it is there, and never reused: SGLang answers while its reads are only queued, and PyTorch's allocator
+    keeps the memory until every rank has finished them and let go.
     """
 
-    def __init__(self, ranks: int, *, shared: bool, reused: bool) -> None:
+    def __init__(self, ranks: int, *, shared: bool, reused: bool, gpu: int | None = None) -> None:
+        self.gpu = gpu
         self._ranks = ranks
         self._shared = shared
-        self._reused = reused
+        self._reused = reused and gpu is None
         self._memory: torch.Tensor | None = None
 
     def lend(self, size: int, private: int) -> torch.Tensor | None:
@@ -112,7 +120,7 @@ class Bucket:
             self._memory = torch.zeros(room, dtype=torch.uint8, device="cpu")  # A pickle takes the whole storage.
         elif self._memory is None or len(self._memory) < room or not self._reused:
             self._memory = None
-            self._memory = _allocate_shared(room)
+            self._memory = _allocate_shared(room) if self.gpu is None else _allocate_on(self.gpu, room)
         return self._memory
 
 
@@ -141,6 +149,12 @@ def text_payload(text: str) -> bytes:
 
 
 def _handle(memory: torch.Tensor) -> _Call:
+    """For one reader. On a GPU, it also has that reader wait for what is now on the current stream."""
+    if memory.is_cuda:
+        rebuild, (*arguments,) = reductions.reduce_tensor(memory)
+        # SGLang's ranks may number the GPUs otherwise, and so take a UUID.
+        arguments[_DEVICE_ARGUMENT] = str(torch.cuda.get_device_properties(memory.device).uuid)
+        return _Call(rebuild, *arguments)
     storage: Any = memory.untyped_storage()
     opened = _Call(reductions.rebuild_storage_filename, torch.UntypedStorage, *storage._share_filename_cpu_())
     storage._shared_incref()  # The reader takes this count over.

@@ -8,6 +8,8 @@ import torch
 from reshard._endpoints import Group, Sink
 from reshard._groups import whole_tensors
 from reshard._layout import Buffer, Offer
+from reshard._options import Options
+from reshard._receiver import Receiver
 from reshard.sglang._bucket import private_bytes
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._groups import pair_of
@@ -22,6 +24,10 @@ class FlatSink(Sink):
         self._replica = replica
         self._checkpoint = checkpoint
         self._private_bytes = 0
+
+    def receiver(self, address: str, replica: int, options: Options) -> Receiver:
+        """Its groups are assembled where the engine will read them, whichever GPU the trainer has."""
+        return Receiver(self, address, replica=replica, options=replace(options, device=None))
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         buffers = {buffer.name: buffer for buffer in whole_tensors(offer, together=())}
@@ -43,6 +49,9 @@ class FlatSink(Sink):
 
     def _group_memory(self, size: int) -> torch.Tensor | None:
         return self._replica.bucket.lend(size, min(self._private_bytes, size))
+
+    def _gpu(self) -> int | None:
+        return self._replica.bucket.gpu
 
     def _config(self) -> str | None:
         return self._replica.config() if self._checkpoint is None else self._checkpoint.config

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from reshard import _driving
+from reshard._cuda import gpu_at
 from reshard._endpoints import Group
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
@@ -25,8 +26,10 @@ LOADER = "reshard.sglang.load_weights"
 
 
 class Replica(_driving.Replica):
-    def __init__(self, engine: object, options: Options | None = None) -> None:
+    def __init__(self, engine: object, options: Options | None = None, *, cuda_ipc: bool = False) -> None:
         super().__init__(options or Options())
+        self._cuda_ipc = cuda_ipc
+        self._gpu = gpu_at(torch.device(self.options.device or "cuda")) if cuda_ipc else None
         self._client = client_of(engine)
         self._asleep = False  # As the user says. SGLang does not.
         self._half_awake = False
@@ -53,8 +56,12 @@ class Replica(_driving.Replica):
         on_one_host = info.get("nnodes", 1) == 1 and not info.get("use_ray")
         self.is_local = on_one_host and self._client._shares_memory()
         shared = self.is_local and self.options.transport != "network"
+        if self._cuda_ipc and not (shared and info.get("device") == "cuda" and self._gpu is not None):
+            raise InputError(
+                f"cuda_ipc needs {self} on this host's GPUs, a GPU in this process, and a transport other than network"
+            )
         # A pipeline answers when its first stage has read a group, and the others may yet have to.
-        self.bucket = Bucket(self.ranks, shared=shared, reused=self._stages == 1)
+        self.bucket = Bucket(self.ranks, shared=shared, reused=self._stages == 1, gpu=self._gpu)
         self._bracketed = True
 
     def __str__(self) -> str:
@@ -160,6 +167,8 @@ class Replica(_driving.Replica):
         self.begin()
         self.intact = False
         self._update(payloads, "flattened_bucket")
+        if self.bucket.gpu is not None:
+            self.bucket.free()
 
     def _ask(self, step: Step, settings: Settings, version: int = 0, prefix: str = "") -> list[Outcome]:
         """Has our loader take a step on every rank. Raises what any of them raised."""
@@ -249,8 +258,8 @@ class Replica(_driving.Replica):
 def _obstacle_to_shards(info: dict[str, Any]) -> str | None:
     if LOADER not in (info.get("custom_weight_loader") or ()):
         return f"was not started with --custom-weight-loader {LOADER}"
-    if info.get("device") != "cpu":
-        return f"runs on {info.get('device')}, and shards can be written only to host memory"
+    if info.get("device") not in ("cpu", "cuda"):
+        return f"runs on {info.get('device')}, and shards can be written only to host memory and CUDA's"
     if info.get("speculative_algorithm"):
         return "has a draft model, which only its own loader updates"
     if info.get("enable_eplb") or info.get("elastic_ep_backend"):

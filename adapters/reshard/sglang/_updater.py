@@ -30,13 +30,13 @@ from reshard.sglang._replica import Replica
 _log = logging.getLogger("reshard")
 
 
-def _fleet_of(engines: object, options: Options) -> Fleet[Replica]:
+def _fleet_of(engines: object, options: Options, cuda_ipc: bool) -> Fleet[Replica]:
     """An engine that several ranks name is one replica."""
 
     def candidate(engine: object) -> Candidate:
         client = client_of(engine)
         key = client._identity() or f"engine {id(engine)} of rank {own_rank()}"
-        return Candidate(key, client._shares_memory(), partial(Replica, engine, options))
+        return Candidate(key, client._shares_memory(), partial(Replica, engine, options, cuda_ipc=cuda_ipc))
 
     return Fleet(lambda: list(map(candidate, listed(engines))), options.timeout)
 
@@ -57,6 +57,7 @@ def update_weights(
     asleep: bool = False,
     checkpoint: str | Path | None = None,
     validate: bool = True,
+    cuda_ipc: bool = False,
     options: Options | None = None,
 ) -> None:
     """Level 1: sends whole tensors or DTensors under their hub names, with one call to each engine for each group.
@@ -65,7 +66,7 @@ def update_weights(
     """
     options = options or Options()
     version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
-    fleet = _fleet_of(engines, options)
+    fleet = _fleet_of(engines, options, cuda_ipc)
     expected = _checkpoints(fleet, checkpoint, validate)
     fleet.ask(lambda replica: replica.expect(asleep))
     names: set[str] = set()
@@ -121,8 +122,9 @@ class Updater(_driving.Updater[Replica]):
     At level 3, `check` compares the first update with the engine's own loader, bit for bit; and with `staged`, the
     engines receive into host memory while they serve, and pause only to swap. At level 2, tensors go in groups of
     `bucket_megabytes`; with `validate` they are first compared with the headers of `checkpoint`, whose default is the
-    one that the engine started from. `model`, `address`, `config` and `options` are as for `Sender`, but that a free
-    port on rank 0 is the default address.
+    one that the engine started from. They go through host memory, or with `cuda_ipc` stay on this process's GPU, which
+    every rank of the engine must then see. `model`, `address`, `config` and `options` are as for `Sender`, but that a
+    free port on rank 0 is the default address.
     """
 
     def __init__(
@@ -136,6 +138,7 @@ class Updater(_driving.Updater[Replica]):
         bucket_megabytes: float = 256,
         checkpoint: str | Path | None = None,
         validate: bool = True,
+        cuda_ipc: bool = False,
         address: str | None = None,
         config: Any = None,
         options: Options | None = None,
@@ -147,7 +150,7 @@ class Updater(_driving.Updater[Replica]):
         if staged and level == 2:
             raise InputError("a staged update needs level 3")
         options = options or Options()
-        fleet = _fleet_of(engines, options)
+        fleet = _fleet_of(engines, options, cuda_ipc)
         obstacle = next(filter(None, fleet.ask(Replica.why_no_shards)), None)
         if obstacle and (level == 3 or staged):
             raise InputError(f"level 3 cannot be had: {obstacle}")
@@ -193,7 +196,7 @@ class Updater(_driving.Updater[Replica]):
         super()._open(address)
         for index, replica in self._fleet.replicas.items() if self._level == 2 else ():
             sink = FlatSink(replica, self._expected.get(replica))
-            self._receivers.append(Receiver(sink, self._settings(index).address, replica=index, options=self._options))
+            self._receivers.append(sink.receiver(self._settings(index).address, index, self._options))
 
     def _hang_up(self) -> bool:
         while self._receivers:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from verl.utils.device import get_torch_device
+from verl.utils.device import get_device_name, get_torch_device
 from verl.workers.engine_workers import TrainingWorker
 
 from reshard import Options, Sender, TensorInfo
@@ -47,7 +47,8 @@ class Actor:
         """Collective, before each `send`."""
         if self.why_exported:
             self._exported.refill(exported)
-        get_torch_device().synchronize()  # verl does not wait for its copies to the host.
+        if get_device_name() != "cuda":  # verl does not wait for its copies to the host. On a GPU, the update does.
+            get_torch_device().synchronize()
 
 
 def _obstacle_to_shards(engine: Any) -> str | None:

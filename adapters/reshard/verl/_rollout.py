@@ -114,7 +114,7 @@ class Rollout:
             await answer
             return
         replicas = range(dist.get_world_size() // self._replica_size)
-        sending = sender.send(global_steps or 0, blocking=False, replicas=replicas)
+        sending = sender._start(global_steps or 0, replicas)
         sent: asyncio.Future[Any] = asyncio.ensure_future(asyncio.to_thread(sending.result))
         await asyncio.wait([answer, sent], return_when=asyncio.FIRST_EXCEPTION)
         await asyncio.wait([answer], timeout=self._settings.options.timeout)  # It says if the engine was written to.

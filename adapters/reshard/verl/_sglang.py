@@ -31,7 +31,8 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         if self._engine is not None and self._replica is None:
             host, port = await self.server_actor.get_server_address.remote()
             keys = {name: self._launch.get(name) for name in ("api_key", "admin_api_key")}
-            self._replica = Replica(Server(f"http://{Address(host, port)}", **keys), self._settings.options)
+            server = Server(f"http://{Address(host, port)}", **keys)
+            self._replica = Replica(server, self._settings.options, cuda_ipc=self._settings.cuda_ipc)
         why = self._replica and self._replica.why_no_shards()
         return (2, why) if why else (3, "")
 
@@ -80,7 +81,7 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
             if self._flat is not None:
                 self._flat[1].close()
             sink = FlatSink(replica, self._checkpoint)
-            self._flat = route, Receiver(sink, route.address, replica=route.replica, options=self._settings.options)
+            self._flat = route, sink.receiver(route.address, route.replica, self._settings.options)
         return self._flat[1]
 
     async def _set_version(self, global_steps: int | None) -> None:

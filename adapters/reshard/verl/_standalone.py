@@ -96,7 +96,7 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
             return {}
         weights.actor.settle(weights)
         assert self._meeting
-        sending = self._sender.send(global_steps or 0, blocking=False, replicas=range(self._meeting.replicas))
+        sending = self._sender._start(global_steps or 0, range(self._meeting.replicas))
         report = await asyncio.to_thread(sending.result)
         self._unchecked = False
         return account(report) if self._is_master else {}

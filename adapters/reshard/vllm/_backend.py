@@ -33,7 +33,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
         self._received = False
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        # The base class would go on to synchronise an accelerator, whether or not there is one.
+        # The base class would go on to synchronise the whole accelerator, whether or not there is one.
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _Nothing) -> None:
