@@ -1,4 +1,4 @@
-"""Times verl's update of SGLang by its own path and at our three levels, between two runs of `reshard bench`.
+"""Times verl's update of SGLang by its own path and at our three levels, the third between two runs of `reshard bench`.
 
 It needs the environment of the Python tests, whose stand-ins let verl and SGLang run without a GPU.
 """
@@ -6,10 +6,9 @@ It needs the environment of the Python tests, whose stand-ins let verl and SGLan
 import argparse
 import json
 import os
-import statistics
 import sys
 
-from measure import CONFIGS, HERE, RESHARD, print_head, print_row, run
+from measure import CONFIGS, HERE, native, print_head, print_row, run
 
 TESTS = HERE.parent / "tests/python"
 FOLDERS = [HERE.parent / "adapters", TESTS, TESTS / "verl_trainer"]
@@ -24,29 +23,22 @@ METHODS = {"3": "Level 3", "2": "Level 2", "1": "Level 1", "verl": "verl"}
 TYPES = ["bf16", "fp32"]
 
 
-def native(name: str, master: str, processes: int, placement: str) -> dict[str, float]:
-    layouts = ["--from", "fsdp2:shard=2", "--to", "vllm:tp=2", "--placement", placement, "--master-dtype", master]
-    launch = ["mpirun", "--oversubscribe", "-n", processes]
-    return dict(json.loads(run(*launch, RESHARD, "bench", CONFIGS / f"{name}.json", *layouts, "--json").output))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--configs", nargs="+", default=["dense", "moe"])
     parser.add_argument("--master-dtype", choices=TYPES, default="bf16")
     parser.add_argument("--bucket-megabytes", type=int, default=512)
-    parser.add_argument("--seconds", type=float, default=10, help="for each method's updates, of which 1 to 15 run")
+    parser.add_argument("--seconds", type=float, default=4, help="for each method's updates, of which 1 to 15 run")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     arguments = parser.parse_args()
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, FOLDERS))
 
     for name in arguments.configs:
         master = arguments.master_dtype
-        floor = native(name, master, 2, "colocated")["floor_seconds"]
-        before = native(name, master, 4, "separate")["seconds"]
-        job = [HERE / "levels_job.py", CONFIGS / f"{name}.json", master, arguments.bucket_megabytes, arguments.seconds]
+        config = CONFIGS / f"{name}.json"
+        floor = native(config, 2, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2")["floor_seconds"]
+        job = [HERE / "levels_job.py", config, master, arguments.bucket_megabytes, arguments.seconds]
         results = json.loads(run(sys.executable, *job, *arguments.methods).output.splitlines()[-1])
-        apart = statistics.mean((before, native(name, master, 4, "separate")["seconds"]))
 
         methods = results["methods"]
         print_head(f"`{name}`", "Update (runs)", *PHASES.values(), "Against verl", "Over floor", "First update")
@@ -62,6 +54,7 @@ def main() -> None:
         if "3" not in methods:
             continue
         print_head("Floor", "C++", "1.1 x C++ + 2 µs a tensor", "Level 3's `Report`", *REPORTED, "Tracing")
+        apart = methods["3"]["native"]
         phases = [methods["3"][phase] for phase in REPORTED]
         figures = floor, apart, 1.1 * apart + 2e-6 * results["tensors"], sum(phases), *phases, results["tracing"]
         print_row(*(f"{seconds:.3f} s" for seconds in figures))

@@ -27,6 +27,7 @@ from verl.workers.rollout.sglang_rollout.sglang_rollout import AsyncHttpServerAd
 import actors  # type: ignore[import-not-found]
 import jobs  # type: ignore[import-not-found]
 import rollouts  # type: ignore[import-not-found]
+from measure import native
 from package_job import values
 from reshard import Sending
 from reshard._tracing import EngineSink
@@ -126,7 +127,7 @@ def has_time_for_more(runs: list[dict[str, float]], deadline: float) -> bool:
     return len(runs) <= MOST_UPDATES and time.monotonic() + runs[-1]["total"] < deadline
 
 
-async def train(config: Any, engine: Any, methods: list[str], seconds: float) -> dict[str, dict[str, float]]:
+async def train(config: Any, engine: Any, arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", RAY_LOCAL_WORLD_SIZE=str(RANKS))
     let_verls_path_run()
     watch()
@@ -135,7 +136,13 @@ async def train(config: Any, engine: Any, methods: list[str], seconds: float) ->
     keys = {name: config.rollout.engine_kwargs.sglang[name] for name in ("api_key", "admin_api_key")}
     wanted = engine.fresh_load(config.model.path) if is_first else None
 
-    results = {}
+    def time_native() -> float:
+        """Right beside our updates, as the speed of a shared machine drifts. All else sleeps meanwhile."""
+        layouts = ["--from", "fsdp2:shard=2", "--to", "vllm:tp=2", "--master-dtype", arguments.master_dtype]
+        run = native(arguments.config, 2 * RANKS, *layouts, "--placement", "separate") if is_first else None
+        return float(agreed(run)["seconds"])
+
+    results, methods = {}, arguments.methods
     for title in methods:
         level = config.rollout.checkpoint_engine.engine_kwargs.reshard.level = LEVELS[title]
         adapter = SglangRollout if level else ServerAdapter
@@ -144,9 +151,11 @@ async def train(config: Any, engine: Any, methods: list[str], seconds: float) ->
         replica = Replica(Server(engine.running.url, **keys)) if is_first and not level else None
 
         runs = [await update(worker, replica)]
-        deadline = time.monotonic() + seconds
+        natives = [time_native()] if level == 3 else []
+        deadline = time.monotonic() + arguments.seconds
         while agreed(len(runs) == 1 or has_time_for_more(runs, deadline)):
             runs.append(await update(worker, replica))
+        natives += [time_native()] if natives else []
         for got, fresh in zip(engine.tensors(), wanted, strict=True) if wanted else ():
             jobs.assert_same_bits(got, fresh)
         if title != methods[-1]:  # Spoil every weight, so that the next check cannot pass by accident.
@@ -155,6 +164,7 @@ async def train(config: Any, engine: Any, methods: list[str], seconds: float) ->
             negate(worker)
         counted = sorted(runs[1:], key=lambda times: times["total"])
         results[title] = counted[len(counted) // 2] | {"first": runs[0]["total"], "runs": len(counted)}
+        results[title]["native"] = sum(natives) / 2
     return results
 
 
@@ -205,7 +215,7 @@ def main() -> None:
         )
         cluster = stack.enter_context(actors.Cluster())
         engine = rollouts.SglangReplica(cluster, 0, folder, config.rollout, before=lambda: note_tracing(tracing))
-        job = jobs.Job(lambda _: asyncio.run(train(config, engine, arguments.methods, arguments.seconds)), RANKS)
+        job = jobs.Job(lambda _: asyncio.run(train(config, engine, arguments)), RANKS)
         methods = jobs.run(job, seconds=3600)[0][0]
         slowest = max(map(float, tracing.read_text().split())) if tracing.exists() else None
     print(json.dumps({"methods": methods, "tensors": tensors, "tracing": slowest}))

@@ -1,5 +1,6 @@
 """Runs a command, and says what it took."""
 
+import json
 import os
 import subprocess
 import sys
@@ -36,6 +37,12 @@ def run(*command: object) -> Run:
         if done.returncode != 0:
             sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr}")
         return Run(seconds, int(peak.read_text()) / 1024, done.stdout)
+
+
+def native(config: Path, processes: int, *options: object) -> dict[str, float]:
+    """`reshard bench`. It takes far longer to fill and check the weights than to move them, so the updates are few."""
+    command = [RESHARD, "bench", config, *options, "--updates", 7, "--json"]
+    return dict(json.loads(run("mpirun", "--oversubscribe", "-n", processes, *command).output))
 
 
 def torchrun(script: Path, *arguments: object) -> Run:

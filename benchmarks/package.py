@@ -4,7 +4,7 @@ import argparse
 import json
 import statistics
 
-from measure import CONFIGS, HERE, RESHARD, print_head, print_row, run, torchrun
+from measure import CONFIGS, HERE, native, print_head, print_row, torchrun
 
 # A title, and the options that make `reshard bench` do the same.
 TRAINERS = {
@@ -24,16 +24,18 @@ def main() -> None:
     print_head(
         "Model", "Trainer", "Python", "Of which streaming", "C++", "Floor", "1.1 x C++ + 2 µs a tensor", "Connect"
     )
+    last: tuple[object, dict[str, float]] = None, {}
     for name in arguments.configs:
         config = CONFIGS / f"{name}.json"
         for trainer in arguments.trainers:
             title, options = TRAINERS[trainer]
-            command = ["mpirun", "-n", 2, RESHARD, "bench", config, *options, "--json"]
-            before = json.loads(run(*command).output)
+            # Runs of the same command next to each other are shared.
+            before = last[1] if last[0] == (name, options) else native(config, 2, *options)
             python = json.loads(torchrun(HERE / "package_job.py", config, trainer).output.splitlines()[-1])
-            after = json.loads(run(*command).output)
-            native, floor = (statistics.mean((before[key], after[key])) for key in ("seconds", "floor_seconds"))
-            times = python["seconds"], python["stream"], native, floor, 1.1 * native + 2e-6 * python["tensors"]
+            after = native(config, 2, *options)
+            last = (name, options), after
+            alone, floor = (statistics.mean((before[key], after[key])) for key in ("seconds", "floor_seconds"))
+            times = python["seconds"], python["stream"], alone, floor, 1.1 * alone + 2e-6 * python["tensors"]
             print_row(f"`{name}`", title, *(f"{seconds:.4f} s" for seconds in times), f"{python['connect']:.2f} s")
 
 

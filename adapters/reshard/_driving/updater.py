@@ -115,7 +115,7 @@ class Updater(Generic[R]):
             self._connect()
         sender = self._sender
         assert sender is not None
-        round_.each(lambda replica: None if self._staged and replica.was_serving else replica.pause())
+        round_.each(self._prepare)
         if not (chosen := round_.alive):
             return None
 
@@ -152,6 +152,11 @@ class Updater(Generic[R]):
             replica.swap(settings, version)
         replica.finish(version, resume)
         return replica.paused_seconds
+
+    def _prepare(self, replica: R) -> None:
+        """Before the trainer's weights are lent."""
+        if not (self._staged and replica.was_serving):
+            replica.pause()
 
     def _receive(self, replica: R, settings: Settings) -> None:
         replica.receive(settings)

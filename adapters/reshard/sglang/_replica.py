@@ -35,6 +35,7 @@ class Replica(_driving.Replica):
         self._half_awake = False
         self._held = False  # We have paused it, and not resumed it since.
         self._begun = False
+        self._called = False  # A loader has been, since `begin`.
         self._survey()
 
     def _survey(self) -> None:
@@ -127,7 +128,7 @@ class Replica(_driving.Replica):
             self._set_version(str(version))
 
     def begin(self) -> None:
-        """It waits for the first write, since `end` must follow, which spoils a packed layer that was not loaded."""
+        """Only when a write is sure to come: `end` must follow, which spoils a packed layer that was not loaded."""
         if self._begun:
             return
         try:
@@ -140,7 +141,7 @@ class Replica(_driving.Replica):
             self.intact = False  # A trainer died in the middle of an update.
             self._call("end_weight_update")
             self._call("begin_weight_update")
-        self._begun = True
+        self._begun, self._called = True, False
 
     def end(self) -> None:
         """The engine post-processes its weights."""
@@ -155,7 +156,7 @@ class Replica(_driving.Replica):
             return
         try:
             self._call("end_weight_update")
-            self.intact &= begun
+            self.intact &= begun and self._called
         except Error as error:
             self.intact &= isinstance(error, NoSuchRoute) or "no weight-update session" in str(error)
 
@@ -242,6 +243,7 @@ class Replica(_driving.Replica):
         self._held = False
 
     def _update(self, payloads: list[bytes], load_format: str) -> None:
+        self._called = True
         # The ranks' own deadlines are to run out first, as their errors say more.
         self._client._call(
             "update_weights_from_tensor",

@@ -185,6 +185,11 @@ class Updater(_driving.Updater[Replica]):
         self._fleet.ask(Replica.expect)
         super().wake_up()
 
+    def _prepare(self, replica: Replica) -> None:
+        super()._prepare(replica)
+        if self._level == 3 and not self._staged and not replica.why_no_shards():
+            replica.begin()
+
     def _receive(self, replica: Replica, settings: Settings) -> None:
         if self._level == 3:
             replica.receive(settings)

@@ -1,13 +1,14 @@
 """verl's adapter for SGLang, with our way of writing the weights."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
-from reshard import Receiver, Sender
+from reshard import Error, Receiver, Sender
 from reshard._meeting.address import Address
 from reshard._trainer_ranks import together
 from reshard.sglang import Server
@@ -64,6 +65,8 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
             return
         with replica.writing(global_steps or 0):
             if level == 3:
+                with contextlib.suppress(Error):  # `receive` tries again, and then the other ranks hear of it.
+                    replica.begin()  # Before the trainer's weights are lent.
                 call = asyncio.to_thread(replica.receive, route.settings(level, self._settings.options))
                 await self._send(sender, global_steps, call)
             else:

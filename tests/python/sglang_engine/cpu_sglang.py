@@ -239,7 +239,8 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     arguments = DEFAULTS | dict(api_key=API_KEY, admin_api_key=ADMIN_KEY, host="127.0.0.1", port=port) | arguments
 
     def launch():
-        os.setsid()
+        # Not a session of its own: Linux would then not let a waiting trainer yield its core to the server.
+        os.setpgid(0, 0)
         multiprocessing.current_process().authkey = os.urandom(32)  # As in a program that we did not start.
         prepare(running.log, cpu_padding)
         before()
