@@ -75,8 +75,13 @@ class Planner {
 
   /// Every pair of ranks with bytes between them, by source and then target; or those that touch `process`.
   [[nodiscard]] std::vector<Flow> flows(std::optional<int> process = {}) const;
+  /// The bytes that travel along each path, counted once however many read them.
+  [[nodiscard]] std::map<Path, std::int64_t> traffic() const;
 
  private:
+  /// Calls `visit(route, bytes)` for the routes of each pattern, with the bytes of all that pattern's repeats.
+  template <class Visit>
+  void weigh_routes(std::optional<int> process, Visit visit) const;
   [[nodiscard]] std::optional<std::size_t> nearby(std::span<const Catalog::Replica> replicas, int target_rank,
                                                   std::size_t turn) const;
   void append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,

@@ -50,6 +50,76 @@ class FiguresTest(ProgramTest):
         self.assertIn("no rank 2", self.reshard("plan", LLAMA, *PAIR, "--rank", 2, status=BAD_INPUT).stderr)
 
 
+class LinksTest(ProgramTest):
+    SIZE = sum(len(tensor.data) for tensor in read_tensors(LLAMA).values())
+
+    def plan(self, source, target, gpus, *words, rate="8Mbit"):
+        hosts = ("--gpus-per-host", gpus, "--link-rate", rate)
+        return self.json_of("plan", LLAMA, "--from", source, "--to", target, *hosts, *words)
+
+    def loads(self, plan, direction):
+        return [link["bytes"] for link in plan["links"] if link["direction"] == direction]
+
+    def test_a_host_that_takes_from_several_is_limited_by_its_downlink(self):
+        plan = self.plan("fsdp2:shard=3", "hf", 2, "--placement", "separate")
+        first, second, third = plan["source"]["bytes_by_rank"]
+        self.assertEqual(self.loads(plan, "uplink"), [first + second, third, 0])
+        self.assertEqual(self.loads(plan, "downlink"), [0, 0, self.SIZE])
+        seconds = self.SIZE / 1e6
+        busiest = {"host": 2, "direction": "downlink", "bytes": self.SIZE, "seconds": seconds}
+        self.assertEqual((plan["busiest_link"], plan["least_seconds"]), (busiest, seconds))
+        self.assertEqual((plan["hosts"], plan["bytes_between_hosts"]), (3, self.SIZE))
+
+    def test_the_busiest_link_is_the_one_that_takes_longest(self):
+        plan = self.plan("fsdp2:shard=3", "hf", 2, "--placement", "separate", "--target-link-rate", "1Gbit")
+        self.assertEqual((plan["busiest_link"]["host"], plan["busiest_link"]["direction"]), (0, "uplink"))
+        self.assertEqual(plan["least_seconds"], sum(plan["source"]["bytes_by_rank"][:2]) / 1e6)
+
+    def test_replicas_pass_bytes_on_and_a_host_gets_them_once(self):
+        plan = self.plan("hf", "vllm:dp=6", 1, "--placement", "separate", "--target-gpus-per-host", 2)
+        one = self.plan("hf", "vllm", 1, "--placement", "separate")["bytes_moved"]
+        self.assertEqual(self.loads(plan, "uplink"), [one, one, one, 0])
+        self.assertEqual(self.loads(plan, "downlink"), [0, one, one, one])
+
+    def test_colocated_ranks_send_only_what_their_host_lacks(self):
+        plan = self.plan("fsdp2:shard=4", "hf", 2)
+        far = sum(plan["source"]["bytes_by_rank"][2:])
+        self.assertEqual((self.loads(plan, "uplink"), self.loads(plan, "downlink")), ([0, far], [far, 0]))
+
+    def test_a_replica_on_the_readers_host_is_preferred(self):
+        plan = self.plan("fsdp2:shard=2,replicate=2", "vllm:tp=4", 2)
+        self.assertGreater(plan["bytes_between_processes"], 0)
+        self.assertEqual((plan["hosts"], plan["busiest_link"], plan["least_seconds"]), (2, None, 0))
+
+    def test_units_are_decimal_and_a_byte_has_eight_bits(self):
+        for rate in ("2000Mbit", "2Gbit/s", "0.002Tbit", "250MB", ".25GB/s"):
+            with self.subTest(rate):
+                plan = self.plan("hf", "hf", 1, "--placement", "separate", rate=rate)
+                self.assertAlmostEqual(self.SIZE / plan["least_seconds"], 250e6, delta=1)
+
+    def test_the_text_names_the_link_and_the_time(self):
+        words = ("plan", LLAMA, "--from", "fsdp2:shard=2", "--to", "hf", "--link-rate", "1MB", "--gpus-per-host")
+        wanted = f"at least {self.SIZE / 1e6:.4g} s: the busiest link is host 2's downlink"
+        self.assertIn(wanted, self.reshard(*words, 1, "--placement", "separate").stdout)
+        self.assertIn("no link carries anything", self.reshard(*words, 2).stdout)
+
+    def test_bad_rates_and_counts_are_refused(self):
+        rates = ("400", "Gbit", "10Gb", "0Gbit", "-1Gbit", "1.2.3Gbit", "infGbit", "9" * 305 + "Tbit")
+        hosts = ("--gpus-per-host", 2, "--link-rate", "1Gbit")
+        for words, message in (
+            *((("--gpus-per-host=2", f"--link-rate={rate}"), f"--link-rate: '{rate}'") for rate in rates),
+            *((("--link-rate=1Gbit", f"--gpus-per-host={n}"), f"--gpus-per-host: '{n}'") for n in (0, -8, 1.5, 2**32)),
+            (hosts[:2], "requires --link-rate"),
+            (hosts[2:], "requires --gpus-per-host"),
+            (("--placement", "separate", "--target-link-rate", "1Gbit"), "requires --link-rate"),
+            ((*hosts, "--target-link-rate", "1Gbit"), "--target-link-rate needs --placement separate"),
+            ((*hosts, "--target-gpus-per-host", 4), "--target-gpus-per-host needs --placement separate"),
+            ((*hosts, "--rank", 0), "excludes"),
+        ):
+            with self.subTest(words):
+                self.assertIn(message, self.reshard("plan", LLAMA, *PAIR, *words, status=BAD_INPUT).stderr)
+
+
 class PageTest(ProgramTest):
     def setUp(self):
         super().setUp()

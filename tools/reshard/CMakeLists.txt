@@ -8,7 +8,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.css pag
 
 add_executable(reshard
   page/page.cpp ${CMAKE_CURRENT_BINARY_DIR}/page_template.cpp
-  convert.cpp doctor.cpp inspect.cpp interruption.cpp main.cpp names.cpp plan.cpp terminal.cpp verify.cpp words.cpp
+  convert.cpp doctor.cpp inspect.cpp interruption.cpp links.cpp main.cpp names.cpp plan.cpp terminal.cpp
+  verify.cpp words.cpp
   live/bench.cpp live/floor.cpp live/generated.cpp live/held_rank.cpp live/rehearsal.cpp live/sync.cpp)
 target_include_directories(reshard PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")

@@ -79,6 +79,10 @@ struct PlanArguments {
   std::string to;
   std::optional<DType> dtype;
   Placement placement = Placement::colocated;
+  std::optional<int> gpus_per_host;
+  std::optional<double> link_rate;          ///< In bytes a second.
+  std::optional<int> target_gpus_per_host;  ///< These two are for a separate target whose hosts differ.
+  std::optional<double> target_link_rate;
   std::optional<int> rank;
   std::optional<std::filesystem::path> html;
   bool json = false;

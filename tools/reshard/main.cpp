@@ -167,6 +167,7 @@ Command declare(CLI::App& program, PlanArguments& arguments) {
   const Command command(program, "plan", "Check a pair of layouts and show who sends what to whom; needs no weights",
                         layouts_and(R"(
   reshard plan config.json --from fsdp2:shard=8 --to vllm:tp=4 --html plan.html
+  reshard plan config.json --from fsdp2:shard=64 --to vllm:tp=8,dp=8 --gpus-per-host 8 --link-rate 400Gbit
   reshard plan config.json --from megatron:pp=4,dp=8,ep=8 --to vllm:tp=8,ep=8 --rank 0 --json)"));
   command.word("CONFIG", "", "A config.json, or the folder with it", arguments.config)->required();
   command.word("--from", "SPEC", "The trainer's layout", arguments.from)->required();
@@ -174,6 +175,17 @@ Command declare(CLI::App& program, PlanArguments& arguments) {
   add_placement(command, arguments.placement);
   CLI::Option* rank = command.parsed("--rank", "R", "Only the work that this target rank does at connect time",
                                      arguments.rank, parse_index);
+  CLI::Option* gpus = command.parsed("--gpus-per-host", "N", "How many consecutive ranks share a host",
+                                     arguments.gpus_per_host, parse_count);
+  CLI::Option* rate =
+      command.parsed("--link-rate", "RATE", "Of a host's whole link, each way, such as 400Gbit; names the busiest",
+                     arguments.link_rate, parse_rate);
+  gpus->needs(rate->needs(gpus)->excludes(rank));
+  command
+      .parsed("--target-gpus-per-host", "N", "For a separate target, if its hosts differ",
+              arguments.target_gpus_per_host, parse_count)
+      ->needs(gpus);
+  command.parsed("--target-link-rate", "RATE", "Likewise", arguments.target_link_rate, parse_rate)->needs(rate);
   command.word("--html", "FILE", "Also draw the whole plan as one web page", arguments.html)->excludes(rank);
   command.flag("--json", "Print the plan as JSON", arguments.json);
   return command;

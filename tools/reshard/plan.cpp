@@ -4,6 +4,7 @@
 #include "api/data_plane.h"
 #include "commands.h"
 #include "interface/json.h"
+#include "links.h"
 #include "page/page.h"
 #include "resharder/schedule.h"
 #include "terminal.h"
@@ -19,6 +20,23 @@ Hosting one_rank_each(const Layout& source, const Layout& target, Placement plac
   if (placement == Placement::separate)
     return Hosting::separate(source.ranks(), target.ranks(), source.ranks(), target.ranks());
   return Hosting::colocated(source.ranks(), target.ranks(), std::max(source.ranks(), target.ranks()));
+}
+
+std::optional<Cluster> cluster_for(const Layout& source, const Layout& target, const PlanArguments& arguments) {
+  if (!arguments.link_rate || !arguments.gpus_per_host) return std::nullopt;
+  const HostKind usual{*arguments.gpus_per_host, *arguments.link_rate};
+  Cluster cluster;
+  if (arguments.placement == Placement::separate) {
+    cluster.add(source.ranks(), usual);
+    cluster.add(target.ranks(), {arguments.target_gpus_per_host.value_or(usual.gpus),
+                                 arguments.target_link_rate.value_or(usual.bytes_per_second)});
+  } else if (arguments.target_gpus_per_host || arguments.target_link_rate) {
+    fail("{} needs --placement separate, since colocated sides have the same hosts",
+         arguments.target_link_rate ? "--target-link-rate" : "--target-gpus-per-host");
+  } else {
+    cluster.add(std::max(source.ranks(), target.ranks()), usual);
+  }
+  return cluster;
 }
 
 Json describe(const std::string& spec, const Layout& layout) {
@@ -58,6 +76,35 @@ Json describe_rank(const Planner& planner, int rank) {
   return {{"rank", rank}, {"buckets_received", schedule.incoming.size()}, {"table_bytes", table_bytes(schedule)}};
 }
 
+Json describe_links(const std::vector<Link>& links) {
+  const auto describe_link = [](const Link& link) {
+    return Json{{"host", link.host}, {"direction", link.direction}, {"bytes", link.bytes}, {"seconds", link.seconds()}};
+  };
+  Json all = Json::array();
+  std::int64_t both_ends = 0;
+  for (const Link& link : links) {
+    all.push_back(describe_link(link));
+    both_ends += link.bytes;
+  }
+  const Link& busiest = *std::ranges::max_element(links, {}, &Link::seconds);
+  return {{"hosts", links.back().host + 1},
+          {"links", std::move(all)},
+          {"bytes_between_hosts", both_ends / 2},
+          {"busiest_link", busiest.bytes > 0 ? describe_link(busiest) : Json()},
+          {"least_seconds", busiest.seconds()}};
+}
+
+void print_links(const Json& plan) {
+  const int hosts = plan.at("hosts").get<int>();
+  const Json& busiest = plan.at("busiest_link");
+  if (busiest.is_null()) return fmt::print("hosts   {}; no link carries anything\n", hosts);
+  fmt::print("hosts   {}, with {} between them\n", hosts,
+             format_bytes(plan.at("bytes_between_hosts").get<std::int64_t>()));
+  fmt::print("bound   at least {:.4g} s: the busiest link is host {}'s {}, with {}\n",
+             plan.at("least_seconds").get<double>(), busiest.at("host").get<int>(),
+             busiest.at("direction").get<std::string>(), format_bytes(busiest.at("bytes").get<std::int64_t>()));
+}
+
 void print(const Json& plan) {
   const auto bytes = [&](const char* key) { return format_bytes(plan.at(key).get<std::int64_t>()); };
   fmt::print("{} tensors; every target element is written exactly once\n", plan.at("tensors").get<std::int64_t>());
@@ -68,6 +115,7 @@ void print(const Json& plan) {
   }
   fmt::print("moved   {}, of which {} between processes; gathering would deliver {}\n", bytes("bytes_moved"),
              bytes("bytes_between_processes"), bytes("bytes_if_gathered"));
+  if (plan.contains("hosts")) print_links(plan);
   if (plan.contains("rank")) {
     fmt::print("rank {}  receives {} buckets, with {} of copy tables\n", plan.at("rank").get<int>(),
                plan.at("buckets_received").get<std::int64_t>(), bytes("table_bytes"));
@@ -104,14 +152,17 @@ void run_plan(const PlanArguments& arguments) {
     fail("there is no rank {} among the {} of {}", *arguments.rank, target.ranks(), to.text());
   }
 
-  const Planner planner(transforms::transformed_layout(source, target), target,
-                        one_rank_each(source, target, arguments.placement));
+  const std::optional<Cluster> cluster = cluster_for(source, target, arguments);
+  Hosting hosting = one_rank_each(source, target, arguments.placement);
+  if (cluster) hosting.host = cluster->host_of_process;
+  const Planner planner(transforms::transformed_layout(source, target), target, std::move(hosting));
   Json plan = describe_flows(planner, arguments.rank);
   plan["tensors"] = target.tensors().size();
   plan["source"] = describe(from.text(), source);
   plan["target"] = describe(to.text(), target);
   plan["bytes_if_gathered"] = gathered_bytes(target) / (arguments.rank ? target.ranks() : 1);
   if (arguments.rank) plan.update(describe_rank(planner, *arguments.rank));
+  if (cluster) plan.update(describe_links(load_links(planner, *cluster)));
 
   if (arguments.html) write_page(*arguments.html, planner, plan, arguments);
   if (arguments.json) return print_json(plan);

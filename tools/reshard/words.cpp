@@ -47,6 +47,20 @@ std::int64_t parse_size(const std::string& word) {
   return *count << unit->second;
 }
 
+double parse_rate(const std::string& word) {
+  static const std::map<std::string_view, double> bytes_in{
+      {"Mbit", 1e6 / 8}, {"Gbit", 1e9 / 8}, {"Tbit", 1e12 / 8}, {"MB", 1e6}, {"GB", 1e9}};
+  std::string_view text = word;
+  if (text.ends_with("/s")) text.remove_suffix(2);
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const std::optional<double> count = number<double>(text.substr(0, digits));
+  const auto unit = bytes_in.find(text.substr(digits));
+  if (!count || unit == bytes_in.end()) fail("'{}' is not a rate; write it as 500Mbit, 400Gbit or 50GB/s", word);
+  const double rate = *count * unit->second;
+  if (rate < 1 || !std::isfinite(rate)) fail("'{}' is not a finite rate of a byte a second or more", word);
+  return rate;
+}
+
 std::pair<std::string, std::string> parse_pair(const std::string& word) {
   const std::size_t equals = word.find('=');
   if (equals == std::string::npos) fail("'{}' is not of the form OLD=NEW", word);

@@ -16,6 +16,8 @@ namespace reshard::cli {
 [[nodiscard]] double parse_real(const std::string& word);
 /// Bytes, such as "4096", "4KiB" or "512MiB".
 [[nodiscard]] std::int64_t parse_size(const std::string& word);
+/// Bytes a second, from such as "400Gbit", "2.5Gbit/s" or "50GB/s".
+[[nodiscard]] double parse_rate(const std::string& word);
 /// "OLD=NEW"
 [[nodiscard]] std::pair<std::string, std::string> parse_pair(const std::string& word);
 
