@@ -81,31 +81,35 @@ def _gather(text: str, timeout: float) -> str:
     key = f"reshard/together/{next(_calls)}"
     others = range(1, dist.get_world_size())
     try:
-        if rank != 0:
+        if rank == 0:
+            late = _wait(store, key, others, timeout)
+            texts = [] if late else [text, *(store.get(f"{key}/{other}").decode() for other in others)]
+        else:
             store.set(f"{key}/{rank}", text)
-            _wait(store, key, [0], timeout)
-            joined = store.get(f"{key}/0").decode()
+            late, texts = _wait(store, key, [0], 1.75 * timeout), []  # Rank 0 knows better who is late.
+        # The first verdict holds for all, even for a rank that wakes up later. So their calls stay in step.
+        verdict = str(store.compare_set(f"{key}/0", "", str(late[0]) if late else f"[{','.join(texts)}]").decode())
+        if verdict.isdigit():
+            raise RankGoneError(
+                f"trainer rank {verdict} is gone, or did not take part in the update within {timeout:g} s"
+            )
+        if rank != 0:
             store.set(f"{key}/read/{rank}", "")
-            return str(joined)
-        _wait(store, key, others, timeout)
-        joined = f"[{','.join([text, *(store.get(f'{key}/{other}').decode() for other in others)])}]"
-        store.set(f"{key}/0", joined)
         # The store may end with this process, and must not grow with every update.
-        _wait(store, f"{key}/read", others, timeout)
-        for name in ("0", *map(str, others), *(f"read/{other}" for other in others)):
-            store.delete_key(f"{key}/{name}")
-        return joined
+        elif not _wait(store, f"{key}/read", others, timeout / 2):
+            for name in ("0", *map(str, others), *(f"read/{other}" for other in others)):
+                store.delete_key(f"{key}/{name}")
+        return verdict
     except dist.DistError as error:
         raise RankGoneError(f"the trainer's store is gone: {error}") from error
 
 
-def _wait(store: Any, prefix: str, ranks: Sequence[int], timeout: float) -> None:
-    """The store's own wait is deaf to Ctrl-C."""
+def _wait(store: Any, prefix: str, ranks: Sequence[int], timeout: float) -> list[int]:
+    """Returns the ranks that are late. The store's own wait is deaf to Ctrl-C."""
     deadline, pause = time.monotonic() + timeout, 0.0001
     while not store.check([f"{prefix}/{rank}" for rank in ranks]):
         if time.monotonic() > deadline and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
-            raise RankGoneError(
-                f"trainer rank {late[0]} is gone, or did not take part in the update within {timeout:g} s"
-            )
+            return late
         time.sleep(pause)
         pause = min(2 * pause, 0.005)
+    return []

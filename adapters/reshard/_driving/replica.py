@@ -21,6 +21,7 @@ class Replica(ABC):
         self.was_serving = True  # When this update began.
         self.paused_seconds = 0.0  # In this update.
         self._version: str | None = None  # As we last saw or set it.
+        self._old_version: str | None = None  # Before the pause.
         self._paused_since: float | None = None
 
     def greet(self) -> None:
@@ -40,11 +41,12 @@ class Replica(ABC):
             )
 
     def pause(self) -> None:
-        """Also wakes the weights."""
+        """Also wakes the weights. The engine is labelled incomplete from here on, in case this process is killed."""
         if self._paused_since is None:
             start = time.perf_counter()
             self._pause()
-            self._paused_since = start
+            self._paused_since, self._old_version = start, self._version
+            self._set_version(INCOMPLETE)
             self._wake_weights()
 
     def finish(self, version: int, resume: bool) -> None:
@@ -69,6 +71,8 @@ class Replica(ABC):
         try:
             if is_paused:
                 self._abandon()
+                if self.intact:
+                    self._set_version(str(self._old_version))
             if not self.intact:
                 self._set_version(INCOMPLETE)
             elif not is_paused:

@@ -24,6 +24,8 @@ from reshard.sglang._messages import Outcome, Request, Step
 
 LOADER = "reshard.sglang.load_weights"
 
+_versions_set: dict[str, str] = {}  # By engine.
+
 
 class Replica(_driving.Replica):
     def __init__(self, engine: object, options: Options | None = None, *, cuda_ipc: bool = False) -> None:
@@ -88,7 +90,7 @@ class Replica(_driving.Replica):
     def expect(self, asleep: bool = False) -> None:
         """On the user's thread, before other threads make calls."""
         self._client._check_thread()
-        self._asleep = asleep
+        self._asleep = asleep and not (self._half_awake and not self.intact)  # Or a failed update has woken it.
 
     def receive(self, settings: Settings) -> None:
         self._ask("receive", settings)
@@ -102,7 +104,11 @@ class Replica(_driving.Replica):
 
     def audit(self, settings: Settings) -> list[Audit]:
         with self._holding_still():
-            outcomes = self._ask("audit", settings, prefix=f"{self}: ")
+            try:
+                outcomes = self._ask("audit", settings, prefix=f"{self}: ")
+            except SystemError:
+                self.intact = False
+                raise
         return [Audit(**outcome.audit) for outcome in outcomes if outcome.audit]
 
     def disconnect(self) -> None:
@@ -138,10 +144,11 @@ class Replica(_driving.Replica):
         except SystemError as error:
             if "already open" not in str(error):
                 raise
-            self.intact = False  # A trainer died in the middle of an update.
+            self.intact = self.has_weights = False  # A trainer died in the middle of an update.
             self._call("end_weight_update")
             self._call("begin_weight_update")
         self._begun, self._called = True, False
+        self.check_subset()
 
     def end(self) -> None:
         """The engine post-processes its weights."""
@@ -209,12 +216,17 @@ class Replica(_driving.Replica):
     def _serve_version(self, version: str) -> None:
         self._call("update_weight_version", new_version=version, abort_all_requests=False)
 
+    def finish(self, version: int, resume: bool) -> None:
+        super().finish(version, resume)
+        _versions_set[str(self)] = str(version)
+
     def _look(self, changed: bool) -> None:
         if changed:
             self._survey()
         self._begun = False
         self.was_serving = self.intact and not (self._asleep or (self._held and not changed))
-        is_dummy = self._started_empty and self._version == "default"
+        # A server can be started with any version, so only one that this process has set shows that dummies are gone.
+        is_dummy = self._started_empty and _versions_set.get(str(self)) != self._version
         self.has_weights = self.intact and not (self._asleep or is_dummy)
 
     def _pause(self) -> None:

@@ -67,7 +67,8 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
             updater.update(1)
             if rank == 0:
                 # Connecting holds it still for a moment, and flushes nothing.
-                assert running.requests() == [*CALL, "end_weight_update", "continue_generation", *CALL, *AFTER]
+                connecting = [CALL[0], *CALL[2:], "end_weight_update", "continue_generation"]
+                assert running.requests() == [*connecting, *CALL, *AFTER]
                 generate(running)
                 old = generate(running)["output_token_logprobs"]
             with mock.patch.object(Replica, "pause", still_serves):
@@ -161,7 +162,7 @@ def test_an_engine_with_no_weights_needs_them_all(folders, level):
             update_the_norm(asleep=True)
         update_the_norm()
 
-    with cpu_sglang.server(folders[0], load_format="dummy", custom_weight_loader=[LOADER]) as empty:
+    with cpu_sglang.server(folders[0], load_format="dummy", weight_version="0", custom_weight_loader=[LOADER]) as empty:
         run(Job(train))
         assert torch.equal(empty.tensors()[0][NORM], norm[NORM])
 
@@ -239,6 +240,25 @@ def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, fo
     assert_serves(running, folders[1])
     run(Job(lambda rank: update(3, folders[2], server(running), 2, staged=staged), 3))
     assert_serves(running, folders[2])
+
+
+def test_an_engine_whose_driver_is_killed_says_that_it_is_incomplete(running, folders):
+    def die(rank):
+        update(2, folders[1], server(running), 1)
+        with mock.patch.object(Replica, "flush", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+            update(2, folders[2], server(running), 2)
+
+    def go_on(rank):
+        with pytest.raises(reshard.InputError, match="must stay paused"):
+            Updater(Trainer(folders), server(running)).wake_up()
+        with pytest.raises(reshard.InputError, match="has no version"):
+            update(2, folders[2], server(running), 2, options=reshard.Options(only=[NORM]))
+        update(2, folders[2], server(running), 2)
+
+    run(Job(die))
+    assert running.version() == "incomplete"
+    run(Job(go_on))
+    assert generate(running)["weight_version"] == "2"
 
 
 def test_the_token_reaches_the_ranks_and_no_log(folders, capfd):

@@ -26,7 +26,7 @@ from reshard.sglang._flat import FlatSink
 from reshard.sglang._replica import Replica
 
 NORM, UP = "model.norm.weight", "model.layers.3.mlp.up_proj.weight"
-BEFORE = ["pause_generation", "begin_weight_update"]
+BEFORE = ["pause_generation", "update_weight_version", "begin_weight_update"]
 AFTER = ["end_weight_update", "flush_cache", "update_weight_version", "continue_generation"]
 
 
@@ -89,7 +89,15 @@ def test_the_order_of_an_update(sharded, folders, level):
     sharded.http("release_memory_occupation", {})
     run(Job(lambda rank: update(level, folders[2], server(sharded), 2, asleep=True), 2))
     wake = "resume_memory_occupation"
-    assert sharded.requests() == [BEFORE[0], wake, BEFORE[1], "update_weights_from_tensor", AFTER[0], wake, *AFTER[1:]]
+    assert sharded.requests() == [
+        *BEFORE[:2],
+        wake,
+        BEFORE[2],
+        "update_weights_from_tensor",
+        AFTER[0],
+        wake,
+        *AFTER[1:],
+    ]
     assert sharded.version() == "2"
     assert_serves(sharded, folders[2])
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 
 import pytest
 import torch.distributed as dist
@@ -40,3 +41,14 @@ def test_the_default_address_leaves_loopback_only_for_an_engine_elsewhere():
 
     wanted = ["127.0.0.1:0", f"{socket.gethostname()}:0", "trainer-0:0", "[fd00::1]:0"]
     assert run(Job(rank_of, 2)) == [[wanted, wanted]]
+
+
+@pytest.mark.parametrize("slow", [0, 2])
+def test_all_name_a_rank_that_freezes_and_are_in_step_once_it_wakes(slow):
+    def main(rank):
+        dist.barrier()
+        with pytest.raises(reshard.PeerError, match=f"trainer rank {slow} is gone"):
+            together(lambda: time.sleep(2.5 * (rank == slow)), 1)
+        return together(lambda: rank, 30)
+
+    assert run(Job(main, 3)) == [[[0, 1, 2]] * 3]

@@ -98,7 +98,8 @@ def test_an_llm(tmp_path):
                     spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
                 report = updater.update(1)
             steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
-            assert steps == ["look", "sleep", "receive", "reset_prefix_cache", "update_weight_version", "wake_up"]
+            label = "update_weight_version"
+            assert steps == ["look", "sleep", label, "receive", "reset_prefix_cache", label, "wake_up"]
             assert report.pause > report.stream
             assert (report.version, report.level, report.checked, report.fallbacks) == (1, 3, True, {})
             assert state_of(llm, folders[1]) == ("1", True, True)
