@@ -35,6 +35,14 @@ void bind_memory(nb::module_& module) {
         return cuda::open_gpu(gpu).region_of(first).kind != cuda::Region::Kind::unknown;
       },
       "gpu"_a, "address"_a);
+  module.def(
+      "new_stream",
+      [](int gpu) {
+        // Never destroyed, since PyTorch's allocator remembers every stream that it has served.
+        static auto& kept = *new std::vector<cuda::OwnedStream>;
+        return reinterpret_cast<std::uintptr_t>(kept.emplace_back(cuda::open_gpu(gpu).make_stream()).get());
+      },
+      "gpu"_a);
 }
 
 }  // namespace reshard::python

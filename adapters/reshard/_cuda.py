@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -58,13 +59,21 @@ def join_streams(holders: Iterable[object]) -> None:
         torch.cuda.current_stream(stream.device).wait_stream(stream)
 
 
+@cache
+def _own_stream(gpu: int) -> "torch.cuda.Stream | None":
+    """torch.cuda.Stream() deals from a small pool, and so would at times give the stream of the trainer's NCCL."""
+    try:
+        return torch.cuda.ExternalStream(_core.new_stream(gpu), gpu)
+    except Error:  # Connecting will say why, on every rank.
+        return None
+
+
 @contextmanager
 def forked_stream(gpu: int | None) -> Iterator[None]:
     """Makes another stream current, which comes after the work that is queued so far, and after none that follows."""
-    if gpu is None:
+    if gpu is None or (fork := _own_stream(gpu)) is None:
         yield
         return
-    fork = torch.cuda.Stream(gpu)
     fork.wait_stream(torch.cuda.current_stream(gpu))
     with torch.cuda.device(gpu), torch.cuda.stream(fork):
         yield

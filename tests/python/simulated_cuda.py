@@ -98,6 +98,12 @@ class Stream:
             call(self.device.index, "cuMemcpyAsync", c_uint64(to), c_uint64(source), c_size_t(size), self.handle)
 
 
+def external_stream(handle, device):
+    stream = Stream(device, is_default=True)
+    stream.handle, stream.cuda_stream = c_void_p(handle), handle
+    return stream
+
+
 def current_stream(device=None):
     return current.streams.get(ordinal(device)) or Stream(device, is_default=True)
 
@@ -282,6 +288,7 @@ def install(visible="0,1,2,3", faults="", shareable=False):
 
     gpus = visible.split(",")
     vars(torch.cuda).update(
+        ExternalStream=external_stream,
         Stream=Stream,
         _lazy_init=lambda: None,
         _sleep=sleep,

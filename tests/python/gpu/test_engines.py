@@ -1,5 +1,6 @@
 """The tracer, on a model whose weights are on a GPU."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import reshard
 import simulated_cuda
 from holders import A_WHILE, assert_holds, module, options, refused, step, weights
 from jobs import assert_same_bits, run
+from reshard import _core
 from reshard._tracing import Engine, EngineSink
 
 
@@ -135,3 +137,16 @@ def test_an_engine_that_sleeps_is_not_touched(simulated, level, when):
             refused(lambda: sender.send(2), "the engine is asleep")
 
     simulated.alone(test)
+
+
+def test_the_driver_tells_sleeping_memory_from_mapped(real):
+    """Sleep leaves addresses that are reserved, with nothing behind them."""
+
+    def test():
+        tensor, address, zero = torch.ones(1, device="cuda"), ctypes.c_uint64(), ctypes.c_uint64()
+        reserve = ctypes.CDLL("libcuda.so.1").cuMemAddressReserve
+        assert reserve(ctypes.byref(address), ctypes.c_size_t(2 << 20), zero, zero, zero) == 0
+        assert _core.is_mapped(0, tensor.data_ptr())
+        assert not _core.is_mapped(0, address.value)
+
+    real.alone(test)
