@@ -168,7 +168,6 @@ def test_what_a_commit_queues_is_done_before_the_engine_serves(gpus, address, st
                         receiver.swap()
                     assert torch.cuda.current_stream().query()
                 assert_holds(sink.served, version)
-                receiver.connect()
 
     def trainer(rank):
         with reshard.Sender(Tensors(), address, options=options()) as sender:
