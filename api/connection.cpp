@@ -16,7 +16,7 @@ namespace reshard {
 namespace {
 
 // Raised with any change to what processes say to one another, or to how they derive their schedules.
-constexpr int kProtocolVersion = 4;
+constexpr int kProtocolVersion = 5;
 
 // More threads than this add nothing once the memory is saturated.
 constexpr int kMaxDefaultThreads = 8;
@@ -113,6 +113,20 @@ void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group
 
 }  // namespace
 
+std::map<std::string, double> Report::metrics() const {
+  return {{"prepare_seconds", prepare.count()},
+          {"stream_seconds", stream.count()},
+          {"commit_seconds", commit.count()},
+          {"pause_seconds", pause.count()},
+          {"lag_seconds", lag.count()},
+          {"slowest_process", slowest_process},
+          {"bytes_sent", bytes_sent},
+          {"bytes_received", bytes_received},
+          {"buckets_sent", buckets_sent},
+          {"working_bytes", working_bytes},
+          {"device_bytes", device_bytes}};
+}
+
 /// Each member refers only to those before it.
 struct Connection::State {
   ProcessGroup group;
@@ -124,6 +138,7 @@ struct Connection::State {
   std::unique_ptr<Device> device = {};
   std::optional<Updater> updater = {};
   Report report = {};
+  bool pauses = false;
 };
 
 Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
@@ -138,6 +153,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     if (options.device) gpu = cuda::open_gpu(*options.device).facts().uuid;
   });
 
+  state_->pauses = std::ranges::any_of(sinks, [](Sink* sink) { return dynamic_cast<StagedSink*>(sink) == nullptr; });
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Roster& roster = state_->roster.emplace(meet(agreement, endpoints, gpu));
   const int threads = options.threads.value_or(std::min(roster.cores, kMaxDefaultThreads));
@@ -181,7 +197,7 @@ Report Connection::update(Version version, Stream stream) {
     const transforms::Pipeline::Hold hold =
         state_->pipeline ? state_->pipeline->prepare(version, state_->agreement, *state_->device, stream) : nullptr;
     const Seconds beforehand = Clock::now() - start;
-    outcome = state_->updater->update(version, stream);
+    outcome = state_->updater->update(version, stream, state_->pauses);
     outcome.prepare += beforehand;
   });
   state_->data_plane->after_update(!failure);
@@ -197,6 +213,9 @@ Report Connection::update(Version version, Stream stream) {
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
   report.commit = outcome.commit;
+  report.pause = Pace::seconds(outcome.pace.pause);
+  report.slowest_process = static_cast<int>(outcome.pace.slowest);
+  report.lag = outcome.pace.lag();
   report.digest = outcome.digest;
   return report;
 }

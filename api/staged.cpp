@@ -66,12 +66,14 @@ class ShardCopier {
         source_(Layout({shards.buffers}), 0, std::vector<ConstMemory>(places_.size())),
         sink_(source_.layout(), 0, std::vector<Memory>(places_.size())),
         connection_(ProcessGroup::alone(), {&source_}, {&sink_},
-                    {.threads = options.threads, .only = shards.only, .device = options.device}) {
+                    {.threads = options.threads, .only = shards.only, .digest = false, .device = options.device}) {
     for (std::size_t index = 0; index < places_.size(); ++index) source_.rebind(index, staged[places_[index]]);
   }
 
   void copy_to(std::span<const Memory> live, Version version, Stream stream) {
     for (std::size_t index = 0; index < places_.size(); ++index) sink_.rebind(index, live[places_[index]]);
+    // Whether the engine can take a part of a version has been settled, even if the last copy failed.
+    sink_.commit(version);
     connection_.update(version, stream);
   }
 
@@ -129,6 +131,14 @@ std::size_t room_for(std::span<const Holding> held, Delivery delivery) {
   return bytes;
 }
 
+bool leaves_any_out(const Layout& layout, const Subset& only) {
+  if (!only) return false;
+  const std::unordered_set<std::string_view> names(only->begin(), only->end());
+  return std::ranges::any_of(layout.tensors(), [&](const Tensor& tensor) {
+    return !names.contains(tensor.name) && element_count(tensor.shape) > 0;
+  });
+}
+
 /// A wrong rank is left for Connection, which refuses it on every process.
 std::vector<Holding> held_by(const Layout& layout, int rank) {
   return rank >= 0 && rank < layout.ranks() ? holdings(layout, rank) : std::vector<Holding>();
@@ -143,6 +153,7 @@ struct StagedSink::State {
   Layout layout = sink.layout();
   int rank = sink.rank();
   std::vector<Holding> held = held_by(layout, rank);
+  bool is_partial = leaves_any_out(layout, only);
   Mapping shard_memory = Mapping::anonymous(room_for(held, Delivery::shards));
   std::shared_ptr<void> pin = {};   ///< A GPU then swaps the shards in with no help from the CPU.
   std::vector<Memory> shards = {};  ///< For each of `held`.
@@ -197,6 +208,9 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   if (!state.staged) fail("no version is staged: an update must succeed before each swap");
   const Version staged = *state.staged;
   if (version.value_or(staged) != staged) fail("version {} is not staged; version {} is", *version, staged);
+  if (state.is_partial && !state.sink.has_weights()) {
+    fail("the engine has lost its weights, and version {} has only some of them", staged);
+  }
 
   const std::span<const Memory> live = state.sink.begin(staged);
   Aftermath aftermath = Aftermath::untouched;
@@ -229,6 +243,17 @@ std::span<const Memory> StagedSink::begin(Version /*version*/) {
   state_->set_staged({});
   state_->groups.clear();
   return state_->shards;
+}
+
+bool StagedSink::has_weights() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->sink.has_weights();
+}
+
+std::span<const ConstMemory> StagedSink::weights() {
+  const std::scoped_lock lock(state_->mutex);
+  if (state_->staged) fail("version {} is staged, and must be swapped in before an audit", *state_->staged);
+  return state_->sink.weights();
 }
 
 void StagedSink::take(const TensorGroup& group) { state_->groups.keep(group, state_->held); }

@@ -32,6 +32,7 @@ void Emitter::run(Version version, std::span<const Location> buffers, std::span<
   state_ = {};
   failure_ = nullptr;
   withheld_ = false;
+  waited_ = {};
 
   try {
     for (Pump* pump : wiring_.pumps) pump->begin();
@@ -40,8 +41,10 @@ void Emitter::run(Version version, std::span<const Location> buffers, std::span<
       if (advance()) {
         backoff.reset();
       } else {
-        if (Clock::now() >= deadline) fail_if_waiting_for_peer();
+        const Clock::time_point now = Clock::now();
+        if (now >= deadline) fail_if_waiting_for_peer();
         backoff.pause();
+        if (is_device_idle()) waited_ += Clock::now() - now;
       }
     }
   } catch (...) {
@@ -57,6 +60,11 @@ void Emitter::run(Version version, std::span<const Location> buffers, std::span<
 bool Emitter::is_done() const {
   return state_.step == std::ssize(schedule_.steps) && state_.outgoing.freed == schedule_.outgoing.size() &&
          std::ranges::all_of(wiring_.pumps, &Pump::is_done);
+}
+
+bool Emitter::is_device_idle() const {
+  const auto is_idle = [](const Progress& list) { return list.launched == list.finished; };
+  return is_idle(state_.outgoing) && is_idle(state_.incoming) && is_idle(state_.local);
 }
 
 bool Emitter::advance() {

@@ -45,6 +45,8 @@ class Emitter {
   /// If the device or the receiver fails, the peers are still seen through to the end before that is thrown.
   /// Throws PeerError at the deadline. Never returns while a batch may still touch `buffers`.
   void run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline);
+  /// How long the last run had nothing to do but wait for other processes.
+  [[nodiscard]] Clock::duration waited() const { return waited_; }
 
  private:
   /// How far a list has come: each count trails the one before it.
@@ -67,6 +69,7 @@ class Emitter {
   };
 
   [[nodiscard]] bool is_done() const;
+  [[nodiscard]] bool is_device_idle() const;
   /// Returns whether anything happened.
   bool advance();
   void advance_outgoing();
@@ -95,6 +98,7 @@ class Emitter {
   State state_;
   std::exception_ptr failure_;
   bool withheld_ = false;
+  Clock::duration waited_{};
 };
 
 }  // namespace reshard

@@ -49,7 +49,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wi
   record("target", endpoints_.sinks, schedule.targets, sink_promises_);
 }
 
-Outcome Updater::update(Version version, Stream stream) {
+Outcome Updater::update(Version version, Stream stream, bool pauses) {
   Outcome outcome;
   Clock::time_point mark = Clock::now();
   const auto lap = [&] {
@@ -59,12 +59,17 @@ Outcome Updater::update(Version version, Stream stream) {
   Aftermath aftermath = Aftermath::untouched;
   acquired_ = begun_ = 0;
   try {
+    std::optional<Clock::time_point> paused_since;
+    Clock::time_point ready;
     agreement_.together(Terms("preparing", version), [&] {
       acquire_sources(version);
+      if (pauses) paused_since = Clock::now();
       begin_sinks(version);
       bind(locations_, stream);
       staging_.use_stream(stream);
+      ready = Clock::now();
     });
+    waited_ = Clock::now() - ready;
     if (replica_check_) replica_check_->run(device_, locations_, agreement_);
     outcome.prepare = lap();
 
@@ -73,11 +78,7 @@ Outcome Updater::update(Version version, Stream stream) {
     outcome.digest = stream_and_verify(version);
     outcome.stream = lap();
 
-    agreement_.together(Terms("committing", version), [&] {
-      for (std::size_t index = 0; index < begun_; ++index) {
-        on_behalf_of(sink_promises_[index].name, [&] { endpoints_.sinks[index]->commit(version); });
-      }
-    });
+    outcome.pace = commit_sinks(version, paused_since);
     outcome.commit = lap();
   } catch (...) {
     release_sources();
@@ -95,10 +96,29 @@ std::optional<Digest> Updater::stream_and_verify(Version version) {
       [&] { emitter_.run(version, locations_, ledger_ ? ledger_->tallies() : std::span<Tally>(), deadline); });
   release_sources();
   Ledger::Balance balance = ledger_ ? ledger_->balance() : Ledger::Balance();
+  const Clock::time_point streamed = Clock::now();
   agreement_.add_up(Terms("streaming", version), failure, std::span(&balance, 1), deadline);
+  waited_ += emitter_.waited() + (Clock::now() - streamed);
   if (!ledger_) return std::nullopt;
   if (!balance.is_even()) ledger_->explain(agreement_);
   return schedule_.books->add_up_to_model ? std::optional(balance.model) : std::nullopt;
+}
+
+Pace Updater::commit_sinks(Version version, std::optional<Clock::time_point> paused_since) {
+  const Clock::time_point start = Clock::now();
+  const std::exception_ptr failure = Agreement::failure_of([&] {
+    for (std::size_t index = 0; index < begun_; ++index) {
+      on_behalf_of(sink_promises_[index].name, [&] { endpoints_.sinks[index]->commit(version); });
+    }
+  });
+  const Clock::time_point end = Clock::now();
+  // The last wait is still to come, and is shorter by as much as this process took to commit.
+  Pace pace = Pace::of(agreement_.control().process(), waited_ - (end - start), end - paused_since.value_or(end));
+  agreement_.add_up(Terms("committing", version), failure, std::span(&pace, 1), agreement_.deadline());
+  if (pace.slowest < 0 || pace.slowest >= agreement_.control().processes()) {
+    fail<PeerError>("a control message names process {}, and there is none such", pace.slowest);
+  }
+  return pace;
 }
 
 Audit Updater::audit(Stream stream) {

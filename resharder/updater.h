@@ -9,6 +9,7 @@
 #include "resharder/agreement.h"
 #include "resharder/emitter.h"
 #include "resharder/ledger.h"
+#include "resharder/pace.h"
 #include "resharder/replica_check.h"
 #include "resharder/staging.h"
 
@@ -25,6 +26,7 @@ struct Outcome {
   Seconds stream{};
   Seconds commit{};
   std::optional<Digest> digest;
+  Pace pace;
 };
 
 /// Takes one process's sources and sinks through the phases of each update: prepare, stream, verify and
@@ -35,7 +37,8 @@ class Updater {
   Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wiring, Device& device, Agreement& agreement,
           std::optional<ReplicaCheck> replica_check = {});
 
-  Outcome update(Version version, Stream stream = nullptr);
+  /// `pauses` is whether an engine in this process has to stop serving for it.
+  Outcome update(Version version, Stream stream = nullptr, bool pauses = false);
   /// Involves no other process.
   Audit audit(Stream stream = nullptr);
 
@@ -55,6 +58,7 @@ class Updater {
   void bind(std::span<const Location> locations, Stream stream);
   [[nodiscard]] std::string name_of(std::size_t number) const;
   [[nodiscard]] std::optional<Digest> stream_and_verify(Version version);
+  [[nodiscard]] Pace commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
   void release_sources() noexcept;
   void abort_sinks(Aftermath aftermath) noexcept;
 
@@ -71,6 +75,7 @@ class Updater {
   std::optional<ReplicaCheck> replica_check_;
   std::optional<Ledger> ledger_;
   std::optional<Version> committed_;  ///< What this connection has left in the sinks.
+  Clock::duration waited_{};  ///< For other processes, in this update.
   std::size_t acquired_ = 0;
   std::size_t begun_ = 0;
 };

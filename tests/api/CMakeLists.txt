@@ -4,4 +4,4 @@ target_link_libraries(job_tests PUBLIC test_harness)
 target_compile_options(job_tests PRIVATE ${quick_to_compile})
 
 reshard_test(api THREADS SOURCES connection_test.cpp digest_test.cpp simulation_test.cpp traffic_test.cpp
-  shm_test.cpp sockets_test.cpp staged_test.cpp LINK job_tests test_threads reshard_sockets)
+  report_test.cpp shm_test.cpp sockets_test.cpp staged_test.cpp LINK job_tests test_threads reshard_sockets)

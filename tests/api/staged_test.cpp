@@ -7,6 +7,7 @@
 #include <reshard/staged.h>
 
 #include "api/allocations.h"
+#include "interface/waiting.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -52,7 +53,7 @@ TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
                     {.group_bytes = random.pick({1, 200, 1 << 20}), .threads = 1, .only = pairing.only});
     for (const Version version : {1, 2}) {
       site.train(version);
-      site.connection->update(version);
+      REQUIRE(site.connection->update(version).pause == Seconds::zero());
       REQUIRE(site.untouched());
       if (version == 2) site.connection.reset();
       site.swap_all();
@@ -140,6 +141,29 @@ TEST_CASE("staging and swapping allocate nothing") {
   site.swap_all();
   const auto after = allocations();
   CHECK(after == before);
+}
+
+TEST_CASE("an audit reads the wrapped sink, once the version is swapped in") {
+  StagedSite site = staged_mixtral();
+  const auto audit = [&] { return outcome_of([&] { return std::to_string(site.connection->audit().version); }); };
+  site.train(1);
+  site.connection->update(1);
+  CHECK_THAT(audit(), mentions("version 1 is staged, and must be swapped in before an audit"));
+  site.swap_all();
+  CHECK(audit() == "1");
+  site.sinks.back().shards.memory(0).front() ^= std::byte{1};
+  CHECK_THAT(audit(), mentions("SystemError: "));
+}
+
+TEST_CASE("a part of a version is neither staged for an engine with no weights, nor swapped into it") {
+  const Side side(layout_of("hf", config_of("mixtral")));
+  StagedSite site(side, side, {.only = {{"model.norm.weight"}}});
+  site.train(1);
+  site.connection->update(1);
+  site.sinks.front().lose_weights();
+  CHECK_THAT(outcome_of_swap(site.stages.front()), mentions("InputError: the engine has lost its weights"));
+  CHECK_THAT(outcome_of([&] { return site.connection->update(2), ""; }), mentions("it has no weights"));
+  CHECK(site.untouched());
 }
 
 TEST_CASE("a staged sink is refused by a connection for other tensors") {

@@ -86,6 +86,9 @@ class MpirunTest(LiveTest):
         figures = self.json_of("bench", LLAMA, *pair, "--master-dtype", "fp32", "--updates", 3, launcher=mpirun(2))
         for key in ("seconds", "floor_seconds", "plan_seconds"):
             self.assertGreater(figures[key], 0, key)
+        for key in ("prepare_seconds", "stream_seconds", "commit_seconds", "pause_seconds", "bytes_sent"):
+            self.assertGreater(figures["last_update"][key], 0, key)
+        self.assertIn(figures["last_update"]["slowest_process"], (0, 1))
         self.assertEqual(figures["target_bytes"], sum(self.json_of("plan", LLAMA, *pair)["target"]["bytes_by_rank"]))
 
     def test_a_delta_of_one_percent_takes_a_fiftieth_of_the_bytes(self):

@@ -10,7 +10,7 @@
 
 namespace reshard {
 
-/// Takes an update into host memory while the engine serves, for swap() to put in later. An update calls nothing of
+/// Takes an update into host memory while the engine serves, for swap() to put in later. An update writes nothing to
 /// the sink that is wrapped, so one that fails leaves the engine's version whole. It costs one copy of the rank's
 /// bytes.
 class StagedSink final : public Sink {
@@ -39,6 +39,9 @@ class StagedSink final : public Sink {
   void take(const TensorGroup& group) override;
   void commit(Version version) override;
   void abort(Aftermath aftermath) noexcept override;
+  /// These two are the wrapped sink's. An update asks has_weights() on its own thread.
+  [[nodiscard]] bool has_weights() const override;
+  [[nodiscard]] std::span<const ConstMemory> weights() override;
 
  private:
   struct State;

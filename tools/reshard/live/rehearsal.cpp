@@ -149,6 +149,7 @@ void Rehearsal::report() {
                  {"working_bytes", working_bytes}};
     figures["digest"] = last_.digest ? Json(to_string(*last_.digest)) : Json();
     if (gpu_ != nullptr) figures.update({{"device", gpu_->facts().name}, {"device_bytes", device_bytes}});
+    figures["last_update"] = last_.metrics();
     if (arguments_.floor) figures["floor_seconds"] = floor_seconds_;
     return fmt::print("{}\n", figures.dump());
   }
