@@ -14,7 +14,7 @@
 #include "resharder/planner.h"
 
 namespace reshard {
-namespace {
+namespace swapping {
 
 /// The part of one rank's buffers that an update writes in place, as a model of its own.
 struct WrittenShards {
@@ -144,7 +144,9 @@ std::vector<Holding> held_by(const Layout& layout, int rank) {
   return rank >= 0 && rank < layout.ranks() ? holdings(layout, rank) : std::vector<Holding>();
 }
 
-}  // namespace
+}  // namespace swapping
+
+using namespace swapping;
 
 struct StagedSink::State {
   Sink& sink;
@@ -202,6 +204,7 @@ std::optional<Version> StagedSink::staged() const {
   return state_->staged;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it is not the swap that the check has in mind.
 Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   State& state = *state_;
   const std::scoped_lock lock(state.mutex);

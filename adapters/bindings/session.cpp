@@ -55,9 +55,11 @@ Options read_options(nb::handle options, std::optional<int> gpu) {
 
 nb::object fields_of(const Report& report) {
   return nb::handle(&PyDict_Type)("prepare"_a = report.prepare.count(), "stream"_a = report.stream.count(),
-                                  "commit"_a = report.commit.count(), "bytes_sent"_a = report.bytes_sent,
-                                  "bytes_received"_a = report.bytes_received, "buckets_sent"_a = report.buckets_sent,
-                                  "working_bytes"_a = report.working_bytes, "device_bytes"_a = report.device_bytes,
+                                  "commit"_a = report.commit.count(), "pause"_a = report.pause.count(),
+                                  "slowest"_a = report.slowest_process, "lag"_a = report.lag.count(),
+                                  "bytes_sent"_a = report.bytes_sent, "bytes_received"_a = report.bytes_received,
+                                  "buckets_sent"_a = report.buckets_sent, "working_bytes"_a = report.working_bytes,
+                                  "device_bytes"_a = report.device_bytes,
                                   "digest"_a = report.digest ? std::optional(to_string(*report.digest)) : std::nullopt);
 }
 
@@ -73,14 +75,20 @@ class Session {
 
   /// Calls `contribute` on every process, and returns the texts that it gave. A failure anywhere is raised everywhere.
   nb::list gather(std::string_view doing, nb::handle contribute) {
-    const std::vector<std::string> texts = interpreter_.without_gil([&] {
-      std::string text;
+    std::string text;
+    interpreter_.without_gil([&] {
       agreement_.together(doing, [&] { interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); }); });
-      return agreement_.gather(doing, text);
     });
-    nb::list list;
-    for (const std::string& text : texts) list.append(decoded(text));
-    return list;
+    return share(doing, text);
+  }
+
+  /// The same in half the messages, for a text that is at hand.
+  nb::list share(std::string_view doing, std::string_view text) {
+    nb::list texts;
+    for (const std::string& one : interpreter_.without_gil([&] { return agreement_.gather(doing, text); })) {
+      texts.append(decoded(one));
+    }
+    return texts;
   }
 
   /// `describe` gives the buffers of each of a side's ranks that are here. Returns the JSON of the side's layout.
@@ -204,6 +212,7 @@ void bind_session(nb::module_& module) {
       .def(nb::init<int, std::vector<std::string>, const std::vector<int>&, double>(), "process"_a, "names"_a,
            "descriptors"_a, "timeout"_a)
       .def("gather", &Session::gather, "doing"_a, "contribute"_a)
+      .def("share", &Session::share, "doing"_a, "text"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
            "carrier"_a.none())

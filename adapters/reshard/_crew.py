@@ -1,7 +1,9 @@
 """The roll call before each update, in which the trainer's ranks come to know the same about the replicas."""
 
 import json
+import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reshard._arguments import MOST_REPLICAS
 from reshard._line import Line
@@ -36,6 +38,11 @@ class View:
         return View(chosen, expected, connected, waiting, dead, left)
 
 
+class Latecomer(NamedTuple):
+    name: str
+    lag: float  # The longest that another waited for it, in seconds.
+
+
 def replica_of(value: object) -> int:
     return number_of(value, 0, MOST_REPLICAS - 1)
 
@@ -48,12 +55,16 @@ class Crew(Line):
         self._ranks = {"trainer": [(trainer.rank, trainer.world_size)], "engine": []}
         self._name = f"trainer rank {trainer.rank}"
 
-    def call_roll(self, own: View) -> list[View]:
-        """Every rank's view."""
+    def call_roll(self, own: View) -> tuple[list[View], Latecomer]:
+        """Every rank's view, and who came last."""
         with self._in_use() as session:
-            texts = session.gather("beginning an update", lambda: json.dumps(vars(own)))
+            start = time.perf_counter_ns()
+            texts = session.share("beginning an update", json.dumps(vars(own)))
+            waited = time.perf_counter_ns() - start
+            waits = [number_of(parse(text, int), 0, 1 << 63) for text in session.share("calling the roll", str(waited))]
             views = {text: View.from_json(text) for text in set(texts)}
-            return [views[text] for text in texts]
+        last = waits.index(min(waits))
+        return [views[text] for text in texts], Latecomer(f"trainer rank {last}", (max(waits) - waits[last]) / 1e9)
 
     def _card(self) -> Card:
         return Card(CREW, self._ranks, "", {"timeout": self._timeout}, None)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from reshard import _gloo
 from reshard._core import Layout, Session, host_identity
 from reshard._cuda import stream_handle
-from reshard._errors import InputError, PeerError
+from reshard._errors import InputError, PeerError, SystemError
 from reshard._layout import Offer
 from reshard._line import Line
 from reshard._lora import once_merged
@@ -41,6 +41,8 @@ class Link(Line):
         self.sinks: dict[SinkPort, Options] = {}
         self._gloo: _gloo.Gloo | None = None
         self._listeners: Sequence[int] = ()
+        self._names: Sequence[str] = ()
+        self._is_staged = False  # On every rank of the engine.
         self._fallbacks: dict[str, str] = {}
         self._gpu: int | None = None
         self._uses_nccl = False
@@ -121,6 +123,8 @@ class Link(Line):
         self._fallbacks = merged(
             session.gather("listing fallbacks", lambda: json.dumps([dict(s.sink._fallbacks()) for s in self.sinks]))
         )
+        self._names = roster.names
+        self._is_staged = all(session.share("listing stages", "staged" * all(sink.is_staged for sink in self.sinks)))
         if roster.is_networked:
             self._gloo = _gloo.connect(session, meeting, ip, Patience(options.timeout, self._interrupted))
         self._settle_gpus(session, options)
@@ -170,17 +174,24 @@ class Link(Line):
 
     def _audit(self, session: Session, version: int) -> Audit:
         shown = [sink.show() for sink in self.sinks]
-        size, skipped = session.audit(version, [addresses for addresses, _ in shown], stream_handle(self._gpu))
+        try:
+            size, skipped = session.audit(version, [addresses for addresses, _ in shown], stream_handle(self._gpu))
+        except SystemError:
+            # It stops at the first fault, so none of the ranks here is known to be whole.
+            for sink in self.sinks:
+                sink.lose_version()
+            raise
         return Audit(version=version, bytes=size, skipped=tuple(skipped))
 
     def _update(self, session: Session, version: int, connecting: float, sources: list[SourcePort]) -> Report:
         fields = session.update(version, sources, list(self.sinks), stream_handle(self._gpu))
-        pause = fields["prepare"] + fields["stream"] + fields["commit"]
+        fields["slowest"] = self._names[fields["slowest"]]
+        if self._is_staged:
+            fields["pause"] = 0.0
         return Report(
             version=version,
             replicas=(self._replica,),
             connect=connecting,
-            pause=pause,
             fallbacks=self._fallbacks,
             **fields,
         )

@@ -84,6 +84,8 @@ class Options:
             names = list(self.only) if isinstance(self.only, Iterable) else []
             if isinstance(self.only, str) or not names or not all(isinstance(name, str) for name in names):
                 raise InputError(f"only must be a list of one or more names, not {self.only!r}")
+            if flawed := [name for name in names if not name.isprintable()]:
+                raise InputError(f"only has {flawed[0]!r}, which is no tensor's name")
             object.__setattr__(self, "only", tuple(sorted(set(names))))
 
 

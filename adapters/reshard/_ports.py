@@ -15,6 +15,7 @@ from reshard._layout import Buffer, Offer
 from reshard._lender import Lender, check_tensors
 from reshard._mailbox import Mailbox
 from reshard._report import Audit
+from reshard._staged import StagedSink
 
 
 class TrainerRank:
@@ -118,6 +119,7 @@ class SinkPort:
         self.rank = rank
         self.world_size = world_size
         self.version: int | None = None
+        self._earlier: int | None = None  # The version, while an update is under way.
         self.mailbox = Mailbox(timeout)
         self.damage = Damage()
         self.audit: Callable[[int], Audit] | None = None  # From the link that has updated it, while that is connected.
@@ -142,8 +144,18 @@ class SinkPort:
     def finish_work(self) -> None:
         finish(self.gpu if self._buffers else self._choice.or_else(self.sink._gpu))
 
+    @property
+    def is_staged(self) -> bool:
+        return isinstance(self.sink, StagedSink)
+
     def has_weights(self) -> bool:
-        return self.damage.will_be_mended and self.sink.has_weights()
+        # An update that fails while it is staged does the engine no damage.
+        return (self.is_staged or self.damage.will_be_mended) and self.sink.has_weights()
+
+    def lose_version(self) -> None:
+        holder = self.sink if isinstance(self.sink, StagedSink) else self
+        holder.version = None
+        holder.damage.spoil_all()
 
     def show(self) -> tuple[Addresses, Sequence[torch.Tensor]]:
         """For an audit: where the weights are, and the tensors that keep them there."""
@@ -160,6 +172,7 @@ class SinkPort:
     def lend(self, version: int) -> Addresses:
         self.mailbox.await_permission()
         self._tensors = self.sink.begin(version)
+        self._earlier, self.version = self.version, None
         try:
             return self._lender.lend(self._tensors)
         except BaseException:
@@ -193,7 +206,7 @@ class SinkPort:
 
     def abort(self, aftermath: Aftermath) -> None:
         self._tensors = ()
+        self.version = self._earlier if aftermath == "untouched" else None
         if aftermath == "incomplete":
-            self.version = None
             self.damage.spoil()
         self.sink.abort(aftermath)

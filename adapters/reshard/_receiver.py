@@ -1,5 +1,4 @@
 import threading
-from dataclasses import replace
 
 import torch
 
@@ -7,7 +6,7 @@ from reshard import _lodgers
 from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._cuda import GpuChoice
 from reshard._endpoints import Sink
-from reshard._errors import InputError, PeerError, SystemError
+from reshard._errors import InputError, PeerError
 from reshard._link import Link
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
@@ -45,7 +44,7 @@ class Receiver:
         if place.port == 0:
             raise InputError(f"{address} has no port; use the address of the Sender")
         self._options = options or Options()
-        sink = model if isinstance(model, Sink) else ModuleSink(model)
+        self._sink = sink = model if isinstance(model, Sink) else ModuleSink(model)
         choice = GpuChoice(self._options.device)
         self._staged = StagedSink(sink, choice) if staged else None
         # A staged update stays off the GPU, where the engine's own kernels and collectives are running.
@@ -60,8 +59,10 @@ class Receiver:
 
     @property
     def version(self) -> int | None:
-        """What the weights are. None before the first update, and after one that failed part-way."""
-        return (self._staged or self._port).version
+        """What the weights are. None before the first update, while one writes them, after one that failed part-way,
+        and while the sink says that it has no weights."""
+        version = (self._staged or self._port).version
+        return version if version is not None and self._sink.has_weights() else None
 
     @property
     def staged_version(self) -> int | None:
@@ -79,7 +80,6 @@ class Receiver:
         self._port.mailbox.engine = threading.current_thread()
         report = self._receive()
         if self._staged:
-            report = replace(report, pause=0.0)
             self._staged.confirm(report)
         return report
 
@@ -96,19 +96,13 @@ class Receiver:
         """Reads the engine's memory again, padding included, with no word to another process.
 
         Raises SystemError, which names the tensor, unless it is what the last update wrote. The engine then has no
-        version. Any other ranks of the replica in this process are read too.
+        version. Any other ranks of the replica in this process are read too, and lose theirs with it.
         """
-        if (version := self.version) is None:
+        if (version := (self._staged or self._port).version) is None:
             raise InputError("there is nothing to audit: the engine has no version")
         if not self._port.audit or self.staged_version is not None:
             raise InputError(f"version {version} cannot be audited, as its connection has closed or staged another")
-        try:
-            return self._port.audit(version)
-        except SystemError:
-            holder = self._staged or self._port
-            holder.version = None
-            holder.damage.spoil_all()
-            raise
+        return self._port.audit(version)
 
     def close(self) -> None:
         """Also ends a `receive` on another thread. The replica leaves, and the trainer goes on with any others."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
-from reshard._crew import Crew, View
+from reshard._crew import Crew, Latecomer, View
 from reshard._errors import Error, InputError, PeerError
 from reshard._link import Link
 from reshard._lodgers import EngineSeat
@@ -31,6 +32,7 @@ class Replicas:
         self._links: dict[int, Link] = {}
         self._expected = set(range(count))
         self._moved_out: dict[int, str] = {}
+        self._latecomer = Latecomer("", 0.0)  # To the last roll call.
         self._is_stopping = False
 
     def __getitem__(self, replica: int) -> Link:
@@ -60,7 +62,7 @@ class Replicas:
             with ExitStack() as held:
                 held.callback(SourcePort(loan).release)
                 wanted, gone = self._call_roll(chosen)
-                actions = {replica: partial(self[replica].send, version, SourcePort(loan)) for replica in wanted}
+                actions = {replica: partial(self._send, replica, version, SourcePort(loan)) for replica in wanted}
         except BaseException as error:
             for future in outcomes.copy().values():
                 future.set_exception(error)
@@ -80,10 +82,15 @@ class Replicas:
         self._crew.close()
         self._is_stopping = False
 
+    def _send(self, replica: int, version: int, port: SourcePort) -> Report:
+        report, late = self[replica].send(version, port), self._latecomer
+        # The roll call has taken up the wait for a late trainer rank, so the update itself does not see it.
+        return replace(report, slowest=late.name, lag=late.lag) if late.lag > report.lag else report
+
     def _call_roll(self, chosen: Sequence[int] | None) -> tuple[list[int], dict[int, str]]:
         """The replicas to work with, and those whose loss is to be raised. All trainer ranks get the same."""
         try:
-            views = self._crew.call_roll(self._view(chosen))
+            views, self._latecomer = self._crew.call_roll(self._view(chosen))
         except BaseException as error:
             # The engines cannot tell which trainer rank is at fault.
             for _, link in self.items():

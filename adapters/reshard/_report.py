@@ -1,6 +1,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+TIMES = ("connect", "prepare", "stream", "commit", "pause", "lag")
+COUNTS = ("version", "bytes_sent", "bytes_received", "buckets_sent", "working_bytes", "device_bytes")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -18,6 +21,10 @@ class Report:
     commit: float
     pause: float
     """How long the engine's weights could not be served. If it is staged, only the report of `swap` has that."""
+    slowest: str
+    """The rank that the others waited for, such as "engine rank 1". Ranks in one process go by the trainer's name."""
+    lag: float
+    """The longest that another waited for it."""
     bytes_sent: int
     """To other processes."""
     bytes_received: int
@@ -35,6 +42,15 @@ class Report:
     def seconds(self) -> float:
         return self.prepare + self.stream + self.commit
 
+    def metrics(self, prefix: str = "reshard/") -> dict[str, float]:
+        """The figures by name, for a metrics logger."""
+        side, _, rank = self.slowest.split()[:3]
+        figures = {f"{name}_seconds": getattr(self, name) for name in TIMES}
+        figures |= {name: getattr(self, name) for name in COUNTS}
+        figures |= {"slowest_rank": int(rank), "slowest_is_engine": int(side == "engine")}
+        figures |= {"replicas": len(self.replicas), "fallback_tensors": len(self.fallbacks)}
+        return {prefix + name: value for name, value in figures.items()}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
@@ -50,6 +66,7 @@ class Audit:
 def combine(reports: Sequence[Report]) -> Report:
     """Of replicas that were updated side by side: the times of the slowest, and the bytes of all."""
     slowest = max(reports, key=lambda report: report.seconds)
+    is_ambiguous = len(reports) > 1 and slowest.slowest.startswith("engine") and " of " not in slowest.slowest
     return Report(
         version=slowest.version,
         replicas=tuple(sorted(replica for report in reports for replica in report.replicas)),
@@ -58,6 +75,8 @@ def combine(reports: Sequence[Report]) -> Report:
         stream=slowest.stream,
         commit=slowest.commit,
         pause=max(report.pause for report in reports),
+        slowest=slowest.slowest + (f" of replica {slowest.replicas[0]}" if is_ambiguous else ""),
+        lag=slowest.lag,
         bytes_sent=sum(report.bytes_sent for report in reports),
         bytes_received=sum(report.bytes_received for report in reports),
         buckets_sent=sum(report.buckets_sent for report in reports),

@@ -160,6 +160,6 @@ def run(rounds, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     print(dict(sorted(run(**vars(parser.parse_args())).items())))

@@ -65,24 +65,25 @@ class Ordeal:
         else:
             victim.ask("set_trap", moment, FATES[fate])
         others = [process for process in cluster.trainers + cluster.engines if process is not victim]
-        unanswered, known = 0, {}
+        unanswered, known, seconds = 0, {}, 0
         # A rank that had its last word before the blow learns of it in the next update.
-        while not known:
-            assert unanswered < 2, f"nobody missed {victim.name}"
-            self.version += 1
-            seed = self.seed_of[self.version] = next(self.seeds)
+        while unaware := [process for process in others if process not in known]:
+            assert unanswered < 2, f"{unaware[0].name} does not miss {victim.name}"
             is_first = moment in FROM_OUTSIDE and unanswered == 0
             if is_first and delay is None:
                 os.kill(victim.pid, FATES[fate])
-            for process in [*others, victim]:
-                process.tell("update", self.version, seed)
+            if not known:
+                self.version += 1
+                self.seed_of[self.version] = next(self.seeds)
+            for process in [*unaware, victim]:
+                process.tell("update", self.version, self.seed_of[self.version])
             if is_first and delay is not None:
                 time.sleep(delay)
                 os.kill(victim.pid, FATES[fate])
             start, unanswered = time.monotonic(), unanswered + 1
-            answers = {process: process.answer() for process in others}
-            known = {process: answer for process, answer in answers.items() if isinstance(answer, reshard.Error)}
-        seconds = time.monotonic() - start
+            answers = {process: process.answer() for process in unaware}
+            known |= {process: answer for process, answer in answers.items() if isinstance(answer, reshard.Error)}
+            seconds = max(seconds, time.monotonic() - start)
 
         for process, error in known.items():
             assert isinstance(error, reshard.PeerError), f"{process.name}: {error!r}"
@@ -158,6 +159,8 @@ def main():
         for side, fate, moment, sequel, seconds in run(
             transport, arguments.trials // len(TRANSPORTS), arguments.seed, arguments.timeout
         ):
+            # The engine's timeout is the longer one. Three seconds are reshard's grace, and one is for a busy machine.
+            assert seconds < 2 * arguments.timeout + 1 + 4, f"{fate} of a {side} rank at {moment!r}: {seconds} s"
             times[side, fate].append(seconds)
             counts.update([moment, sequel])
         for (side, fate), seconds in times.items():
