@@ -62,11 +62,11 @@ std::string terms_of(const Options& options) {
   constexpr std::array kChoices{"automatic", "shared memory", "network", "nccl"};
   return fmt::format(
       "connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}\ndigest {}\ncompare replicas "
-      "{}\ndevice memory {}\nkeep device memory {}\nscales {}\ndelta {}",
+      "{}\ndevice memory {}\nkeep device memory {}\nscales {}\ndelta {}\nfrozen: {}",
       kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default", options.group_bytes,
       kChoices.at(static_cast<std::size_t>(options.transport)), describe(options.only), options.digest,
       options.compare_replicas, options.device_bytes, options.keep_device_memory,
-      options.power_of_two_scales ? "powers of two" : "exact", options.delta);
+      options.power_of_two_scales ? "powers of two" : "exact", options.delta, describe(options.frozen));
 }
 
 std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
@@ -90,6 +90,16 @@ Report standing_report(const Schedule& schedule, Footprint footprint) {
   for (const Bucket& bucket : schedule.outgoing) report.bytes_sent += bucket.bytes * std::ssize(bucket.path.readers);
   for (const Bucket& bucket : schedule.incoming) report.bytes_received += bucket.bytes;
   return report;
+}
+
+void leave_out_frozen(Report& report, const Schedule& schedule) {
+  for (const Bucket& bucket : std::span(schedule.outgoing).first(schedule.frozen.outgoing)) {
+    report.bytes_sent -= bucket.bytes * std::ssize(bucket.path.readers);
+    --report.buckets_sent;
+  }
+  for (const Bucket& bucket : std::span(schedule.incoming).first(schedule.frozen.incoming)) {
+    report.bytes_received -= bucket.bytes;
+  }
 }
 
 /// Each exchange of a pipeline is a connection of its own, in host memory.
@@ -160,7 +170,8 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   std::unique_ptr<transforms::Pipeline>& pipeline = state_->pipeline;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;
-  ScheduleOptions sizes{0, options.group_bytes, options.digest, options.device ? kGpuTaskBytes : kCpuTaskBytes};
+  ScheduleOptions sizes{0, options.group_bytes, options.digest, options.device ? kGpuTaskBytes : kCpuTaskBytes,
+                        options.frozen};
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {
     pipeline = transforms::transform(roster.source, roster.target, roster.hosting, group.process(), endpoints.sources,
@@ -210,6 +221,7 @@ Report Connection::update(Version version, Stream stream) {
     report.bytes_received += traffic.bytes_received;
     report.working_bytes += traffic.working_bytes;
   }
+  if (outcome.skipped_frozen) leave_out_frozen(report, state_->schedule);
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
   report.commit = outcome.commit;

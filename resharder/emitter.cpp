@@ -25,11 +25,15 @@ std::size_t slot_bytes(std::span<const Bucket> buckets) {
 Emitter::Emitter(const Schedule& schedule, const Wiring& wiring, Device& device, GroupReceiver& receiver)
     : schedule_(schedule), wiring_(wiring), device_(device), receiver_(receiver) {}
 
-void Emitter::run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline) {
+void Emitter::run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline,
+                  bool skips_frozen) {
   version_ = version;
   buffers_ = buffers;
   tallies_ = tallies;
-  state_ = {};
+  const auto past = [&](std::size_t frozen) {
+    return skips_frozen ? Progress{frozen, frozen, frozen, frozen} : Progress();
+  };
+  state_ = {past(schedule_.frozen.outgoing), past(schedule_.frozen.incoming), past(schedule_.frozen.local)};
   failure_ = nullptr;
   withheld_ = false;
   waited_ = {};

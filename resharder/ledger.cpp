@@ -28,7 +28,8 @@ Ledger::Balance& Ledger::Balance::operator+=(const Balance& other) {
   return *this;
 }
 
-Ledger::Ledger(const Schedule& schedule) : books_(schedule.books.value()), target_(schedule.targets.tables()) {
+Ledger::Ledger(const Schedule& schedule)
+    : schedule_(schedule), books_(schedule.books.value()), target_(schedule.targets.tables()) {
   constexpr std::uint64_t kRankKey = 1;
   constexpr std::uint64_t kRowKey = std::uint64_t{1} << 32;
   std::vector<Digest> of_audience;
@@ -54,8 +55,11 @@ int Ledger::tensor_of(const Account& account) const {
   return target_.buffers[account.row].tensors[account.part->member];
 }
 
-void Ledger::clear() {
-  for (Tally& tally : tallies_) tally = {tally.key};
+void Ledger::clear(bool keeps_frozen) {
+  for (std::size_t index = 0; index < tallies_.size(); ++index) {
+    if (keeps_frozen && schedule_.is_frozen(books_.accounts[index].row, books_.accounts[index].part->member)) continue;
+    tallies_[index] = {tallies_[index].key};
+  }
 }
 
 Ledger::Balance Ledger::balance() const {

@@ -31,7 +31,8 @@ class Ledger {
   [[nodiscard]] std::span<Tally> tallies() { return tallies_; }
   [[nodiscard]] std::span<const Tally> tallies() const { return tallies_; }
 
-  void clear();
+  /// With `keeps_frozen`, the tallies of frozen tensors stay, so the digest and audits still cover them.
+  void clear(bool keeps_frozen = false);
   [[nodiscard]] Balance balance() const;
 
   /// Collective, after an uneven balance. Throws a SystemError that names the tensor and the ranks.
@@ -41,6 +42,7 @@ class Ledger {
   [[nodiscard]] int tensor_of(const Account& account) const;
   void check_counts() const;
 
+  const Schedule& schedule_;
   const Books& books_;
   const LayoutTables& target_;
   std::vector<Tally> tallies_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -41,11 +42,16 @@ class Scheduler {
     if (schedule.books) bookkeeper_.emplace(planner.target(), *schedule.books);
   }
 
-  void add_step(int step) {
+  /// Either its frozen tensors, or the rest.
+  void add_step(int step, bool frozen) {
     step_ = step;
+    frozen_ = frozen;
     for (const int row : schedule_.steps[step]) add_buffer(row);
     local_.close();
-    for (Bucket* bucket : std::exchange(open_, {})) close(*bucket);
+    for (Bucket* bucket : std::exchange(open_, {})) {
+      close(*bucket);
+      bucket->task.step = kNoStep;
+    }
   }
 
  private:
@@ -77,14 +83,14 @@ class Scheduler {
     const BufferRow& row = planner_.target().tables().buffers[index];
     for (int member = 0; member < std::ssize(row.tensors); ++member) {
       const int tensor = planner_.source_tensor(row.tensors[member]);
-      if (tensor == kNotCovered) continue;
+      if (tensor == kNotCovered || schedule_.is_frozen(index, member) != frozen_) continue;
       const Itinerary& itinerary = itinerary_of(row, member);
       if (bookkeeper_)
         first_ = {bookkeeper_->open(itinerary.accounts, index, row.tensors[member]), itinerary.in_tensor};
       const std::span<const int> source_rows = planner_.source().rows_of(tensor);
       for (const Repeat& trip : itinerary.trips) add_trip(trip, source_rows[trip.route.source.use], index);
     }
-    add_padding(index, row.label.dtype);
+    if (!frozen_) add_padding(index, row.label.dtype);
   }
 
   const Itinerary& itinerary_of(const BufferRow& row, int member) {
@@ -191,7 +197,7 @@ class Scheduler {
   void add_to_buckets(const Repeat& trip, DType dtype, Append append) {
     Bucket& bucket = *trip.bucket;
     if (std::exchange(bucket.task.step, step_) != step_) {
-      bucket.round = 0;
+      bucket.round = frozen_ ? std::numeric_limits<std::int32_t>::min() : 0;
       open_.push_back(&bucket);
     }
     const std::int64_t size = size_of(dtype);
@@ -228,6 +234,7 @@ class Scheduler {
   Schedule& schedule_;
 
   int step_ = 0;
+  bool frozen_ = false;
   std::map<std::pair<Planner::Pattern, bool>, Itinerary> itineraries_;
   std::map<Path, Bucket> filling_;
   std::vector<Bucket*> open_;  // Those of them that this step has used.
@@ -252,7 +259,29 @@ void link_relays(Schedule& schedule, int process) {
   }
 }
 
+Frozen find_frozen(const Planner& planner, std::span<const std::string> names) {
+  if (names.empty()) return {};
+  const std::set<std::string_view> named(names.begin(), names.end());
+  const std::vector<Tensor>& tensors = planner.target().tables().tensors;
+  Frozen frozen{std::vector<bool>(planner.source().tables().tensors.size()), std::vector<bool>(tensors.size())};
+  bool any = false;
+  for (const BufferRow& row : planner.target().tables().buffers) {
+    if (row.label.delivery != Delivery::shards) continue;
+    for (const int tensor : row.tensors) {
+      if (planner.source_tensor(tensor) == kNotCovered || !named.contains(tensors[tensor].name)) continue;
+      frozen.in_source[planner.source_tensor(tensor)] = frozen.in_target[tensor] = any = true;
+    }
+  }
+  return any ? frozen : Frozen();
+}
+
 }  // namespace
+
+bool Schedule::is_frozen(int row, int member) const {
+  if (frozen.in_target.empty()) return false;
+  const BufferRow& buffer = targets.tables().buffers[row];
+  return buffer.label.delivery == Delivery::shards && frozen.in_target[buffer.tensors[member]];
+}
 
 Wave wave_of(const Bucket& bucket, int processes) {
   const Path& path = bucket.course ? *bucket.course : bucket.path;
@@ -289,7 +318,14 @@ Schedule make_schedule(const Planner& planner, int process, const ScheduleOption
   }
 
   Scheduler scheduler(planner, process, options, schedule);
-  for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step);
+  if (options.digest) schedule.frozen = find_frozen(planner, options.frozen);
+  if (Frozen& frozen = schedule.frozen; !frozen.in_target.empty()) {
+    scheduler.add_step(0, true);
+    frozen.local = schedule.local.size();
+    frozen.outgoing = schedule.outgoing.size();
+    frozen.incoming = schedule.incoming.size();
+  }
+  for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step, false);
   put_in_global_order(schedule.outgoing, static_cast<int>(hosting.host.size()));
   put_in_global_order(schedule.incoming, static_cast<int>(hosting.host.size()));
   link_relays(schedule, process);

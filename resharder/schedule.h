@@ -18,7 +18,7 @@ constexpr std::int64_t kMaxBucketBytes = std::int64_t{1} << 30;
 struct Bucket {
   Task task;
   Path path;
-  std::int64_t round = 0;  ///< Its number among the buckets of its step and path.
+  std::int64_t round = 0;  ///< Its number among the buckets of its step and path. Frozen ones are below zero.
   std::int64_t bytes = 0;
   std::uint64_t id = 0;
   /// If readers pass it on, `path` is one hop of this. Each hop comes a round after the one before.
@@ -40,6 +40,15 @@ struct Wave {
 
 [[nodiscard]] Wave wave_of(const Bucket& bucket, int processes);
 
+/// Tensors that most updates leave out. What writes them in place comes first in each of a schedule's lists.
+struct Frozen {
+  std::vector<bool> in_source;  ///< By tensor. Both are empty if there are none.
+  std::vector<bool> in_target;
+  std::size_t local = 0;  ///< How many tasks that is, and buckets.
+  std::size_t outgoing = 0;
+  std::size_t incoming = 0;
+};
+
 /// All that one process does in an update. It follows from the global layouts alone, so the two ends
 /// of a path cannot disagree on the number of buckets or on what is in them.
 struct Schedule {
@@ -54,6 +63,10 @@ struct Schedule {
   bool relays = false;         ///< It passes some incoming buckets on.
   std::optional<Books> books;  ///< If the copies are tallied.
   bool is_partial = false;     ///< It leaves some of the target's tensors as they are.
+  Frozen frozen;
+
+  /// Of a member of the target's `row`-th buffer.
+  [[nodiscard]] bool is_frozen(int row, int member) const;
 };
 
 struct ScheduleOptions {
@@ -61,6 +74,7 @@ struct ScheduleOptions {
   std::int64_t group_bytes = 0;
   bool digest = true;
   std::int64_t local_task_bytes = kCpuTaskBytes;
+  std::span<const std::string> frozen = {};  ///< The names of tensors. It takes the digest.
 };
 
 /// The schedule refers to the planner's layouts, and must not outlive them.

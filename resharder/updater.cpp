@@ -29,6 +29,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wi
                  Agreement& agreement, std::optional<ReplicaCheck> replica_check)
     : schedule_(schedule),
       endpoints_(std::move(endpoints)),
+      wiring_(wiring),
       device_(device),
       agreement_(agreement),
       locations_(schedule.targets.end_number()),
@@ -36,6 +37,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wi
       emitter_(schedule, wiring, device, staging_),
       replica_check_(std::move(replica_check)) {
   if (schedule.books) ledger_.emplace(schedule);
+  if (!schedule.frozen.in_target.empty()) frozen_check_.emplace(schedule);
   const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
                           std::vector<Promise>& promises) {
     for (const auto* endpoint : list) {
@@ -71,11 +73,12 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
     });
     waited_ = Clock::now() - ready;
     if (replica_check_) replica_check_->run(device_, locations_, agreement_);
+    outcome.skipped_frozen = can_skip_frozen();
     outcome.prepare = lap();
 
     aftermath = Aftermath::incomplete;
     committed_.reset();
-    outcome.digest = stream_and_verify(version);
+    outcome.digest = stream_and_verify(version, outcome.skipped_frozen);
     outcome.stream = lap();
 
     outcome.pace = commit_sinks(version, paused_since);
@@ -89,11 +92,19 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
   return outcome;
 }
 
-std::optional<Digest> Updater::stream_and_verify(Version version) {
-  if (ledger_) ledger_->clear();
+bool Updater::can_skip_frozen() {
+  if (!frozen_check_) return false;
+  // A pump has a list of its own, of every bucket.
+  const bool may = committed_ && wiring_.pumps.empty();
+  return frozen_check_->run(device_, locations_, may ? &*ledger_ : nullptr, agreement_);
+}
+
+std::optional<Digest> Updater::stream_and_verify(Version version, bool skips_frozen) {
+  if (ledger_) ledger_->clear(skips_frozen);
   const Deadline deadline = agreement_.deadline();
-  const std::exception_ptr failure = Agreement::failure_of(
-      [&] { emitter_.run(version, locations_, ledger_ ? ledger_->tallies() : std::span<Tally>(), deadline); });
+  const std::exception_ptr failure = Agreement::failure_of([&] {
+    emitter_.run(version, locations_, ledger_ ? ledger_->tallies() : std::span<Tally>(), deadline, skips_frozen);
+  });
   release_sources();
   Ledger::Balance balance = ledger_ ? ledger_->balance() : Ledger::Balance();
   const Clock::time_point streamed = Clock::now();

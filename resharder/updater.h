@@ -8,6 +8,7 @@
 
 #include "resharder/agreement.h"
 #include "resharder/emitter.h"
+#include "resharder/frozen_check.h"
 #include "resharder/ledger.h"
 #include "resharder/pace.h"
 #include "resharder/replica_check.h"
@@ -26,6 +27,7 @@ struct Outcome {
   Seconds stream{};
   Seconds commit{};
   std::optional<Digest> digest;
+  bool skipped_frozen = false;
   Pace pace;
 };
 
@@ -57,13 +59,15 @@ class Updater {
   void begin_sinks(Version version);
   void bind(std::span<const Location> locations, Stream stream);
   [[nodiscard]] std::string name_of(std::size_t number) const;
-  [[nodiscard]] std::optional<Digest> stream_and_verify(Version version);
+  [[nodiscard]] bool can_skip_frozen();
+  [[nodiscard]] std::optional<Digest> stream_and_verify(Version version, bool skips_frozen);
   [[nodiscard]] Pace commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
   void release_sources() noexcept;
   void abort_sinks(Aftermath aftermath) noexcept;
 
   const Schedule& schedule_;
   Endpoints endpoints_;
+  const Wiring& wiring_;
   Device& device_;
   Agreement& agreement_;
   std::vector<Promise> source_promises_;
@@ -74,6 +78,7 @@ class Updater {
   Emitter emitter_;
   std::optional<ReplicaCheck> replica_check_;
   std::optional<Ledger> ledger_;
+  std::optional<FrozenCheck> frozen_check_;
   std::optional<Version> committed_;  ///< What this connection has left in the sinks.
   Clock::duration waited_{};  ///< For other processes, in this update.
   std::size_t acquired_ = 0;

@@ -1,5 +1,5 @@
 # These run again under mpirun.
-add_library(job_tests OBJECT allocations.cpp failure_test.cpp resources_test.cpp update_test.cpp)
+add_library(job_tests OBJECT allocations.cpp failure_test.cpp frozen_test.cpp transform_test.cpp resources_test.cpp update_test.cpp)
 target_link_libraries(job_tests PUBLIC test_harness)
 target_compile_options(job_tests PRIVATE ${quick_to_compile})
 

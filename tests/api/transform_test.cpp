@@ -52,6 +52,7 @@ TEST_CASE("random layouts are dequantised, merged and quantised into random layo
     options.bucket_bytes = random.pick<std::optional<std::int64_t>>({256, 1000, 4096, std::nullopt});
     options.group_bytes = random.pick({1, 3000, 1 << 20});
     options.threads = random.between(1, 3);
+    options.delta = random.one_in(3);
     options.power_of_two_scales = random.one_in(3);
     const Transformed first(pairing.source, pairing.target, 1, options.power_of_two_scales);
     const Transformed second(pairing.source, pairing.target, 2, options.power_of_two_scales);

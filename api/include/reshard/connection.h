@@ -45,6 +45,9 @@ struct Options {
   bool delta = false;
   /// When quantising to block FP8, round each scale up to a power of two.
   bool power_of_two_scales = false;
+  /// Tensors that are not expected to change, such as a base model's under LoRA. An update leaves them out if the
+  /// digests of both sides show that none has, and otherwise sends them all. It applies to what is written in place.
+  std::vector<std::string> frozen = {};
   /// The CUDA ordinal of the GPU that does this process's copying. In each update, each of its buffers may then be on
   /// that GPU or on the host. Without one, all must be on the host.
   std::optional<int> device = {};
