@@ -107,8 +107,9 @@ class Session {
 
   /// Returns the connection's warnings.
   nb::list connect(const Ranks& sources, const Ranks& sinks, const nb::list& sink_ports, nb::handle python_options,
-                   std::optional<int> gpu, nb::object carrier) {
-    const Options options = read_options(python_options, gpu);
+                   std::optional<int> gpu, nb::object carrier, std::vector<std::string> frozen) {
+    Options options = read_options(python_options, gpu);
+    options.frozen = std::move(frozen);
     carrier_ = std::move(carrier);
     std::vector<ShardSource*> source_list;
     std::vector<Sink*> sink_list;
@@ -215,7 +216,7 @@ void bind_session(nb::module_& module) {
       .def("share", &Session::share, "doing"_a, "text"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
-           "carrier"_a.none())
+           "carrier"_a.none(), "frozen"_a)
       .def("announce", &Session::announce, "version"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement, "timeout"_a)
       .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a, "stream"_a)

@@ -1,7 +1,7 @@
 """The two ends of an update. These mirror <reshard/source.h> and <reshard/sink.h>."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal, overload
 
@@ -60,6 +60,10 @@ class Source(ABC):
     def _gpu(self) -> int | None:
         """The GPU that it trains on, even while it is offloaded. It never raises."""
         return None
+
+    def _frozen(self) -> Set[str]:
+        """After `describe`: the tensors that are not expected to change."""
+        return frozenset()
 
     def _meet_engine(self, config: str | None) -> None:  # noqa: B027
         """Before `describe`: the text of the engine's config.json, if it has one."""

@@ -14,7 +14,7 @@ from reshard._cuda import stream_handle
 from reshard._errors import InputError, PeerError, SystemError
 from reshard._layout import Offer
 from reshard._line import Line
-from reshard._lora import once_merged
+from reshard._lora import agree_on_frozen, once_merged
 from reshard._meeting.cards import Card, Meeting
 from reshard._meeting.venue import Venue
 from reshard._meeting.wire import checked, parse, text_of
@@ -135,6 +135,7 @@ class Link(Line):
             options,
             self._gpu,
             self._gloo,
+            agree_on_frozen(session, source, [trainer.source for trainer in trainers]),
         )
         for detour in detours:
             warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)

@@ -1,7 +1,9 @@
 """How a source offers an adapter to be merged. This mirrors interface/lora.h."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from reshard._core import Layout, Session
+from reshard._endpoints import Source
 from reshard._layout import TensorInfo
 
 A, B, SCALE = ".lora_A", ".lora_B", ".lora_scale"
@@ -14,3 +16,18 @@ def once_merged(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
         for name, info in tensors.items()
         if not (name.endswith((A, B, SCALE)) and name.rpartition(".")[0] in tensors)
     }
+
+
+def agree_on_frozen(session: Session, layout: Layout, sources: Sequence[Source]) -> list[str]:
+    """Collective. The names travel as bits, since a model may have tens of thousands."""
+
+    def tell() -> str:
+        own = set().union(*(source._frozen() for source in sources))
+        return f"{int(''.join('01'[name in own] for name in layout.tensors()), 2):x}" if own else "0"
+
+    bits = 0
+    for text in session.gather("listing frozen tensors", tell):
+        bits |= int(text, 16)
+    if not bits:
+        return []
+    return [name for name, bit in zip(reversed(list(layout.tensors())), f"{bits:b}"[::-1], strict=False) if bit == "1"]

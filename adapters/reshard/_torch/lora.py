@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -178,12 +178,27 @@ class MergingSource(PeftSource):
         for buffer, base in zip(live, map(hub.translate, plain), strict=True):
             factors = [*renamed(buffer, straight), *map(transposed, renamed(buffer, turned))]
             buffers.append(replace(base, pieces=[*base.pieces, *factors]))
+        self._frozen_names = self._find_frozen(live, names, hub)
         return [*buffers, Buffer("the adapters' scales", torch.float32, (len(scales),), scales)]
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
         tensors = super().acquire(version)
         scales = [one.scale() for one in self._adapters.adapted]
         return [*tensors, torch.tensor(scales, dtype=torch.float32, device="cpu")]
+
+    def _frozen(self) -> Set[str]:
+        return self._frozen_names
+
+    def _find_frozen(self, live: Sequence[Buffer], names: Mapping[str, str], hub: HubNames) -> set[str]:
+        """Vectors are too small to matter, and some of them change without a gradient."""
+        trained = {one.module + "weight" for one in self._adapters.adapted}
+        trained |= {names.get(slot.name, "") for slot in self._inventory.slots if slot.table[slot.key].requires_grad}
+        replaced = tuple(self._adapters.replaced)
+        untrained = {
+            live: name for live, name in names.items() if name not in trained and not live.startswith(replaced)
+        }
+        buffers = (hub.translate(replace(buffer, pieces=list(renamed(buffer, untrained)))) for buffer in live)
+        return {piece.name for buffer in buffers for piece in buffer.pieces if len(piece.shape) > 1}
 
 
 class AdapterSource(PeftSource):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import peft
 import pytest
@@ -175,6 +176,30 @@ def test_a_trainer_is_merged_as_it_is_sent(name, wrap, address):
     (states, *_), (seen,) = run(Job(train, 3), Job(serve, distributed=False))
     for state, got in zip(states, seen, strict=True):
         assert_merged(got, merged_by_peft(family, settings, state), held(build(family)))
+
+
+@pytest.mark.parametrize("wrap", [fsdp1, fsdp2])
+def test_frozen_matrices_are_sent_again_only_to_an_engine_that_has_lost_them(wrap, address):
+    def train(rank):
+        model = wrap(adapted("mixtral", target_modules=ATTENTION))
+        with reshard.Sender(model, address) as sender:
+            for version in steps(model, 3):
+                sender.send(version)
+
+    def serve(rank):
+        model, received = build("mixtral", seed=1), []
+        frozen = {
+            name: t for name, t in held(build("mixtral")).items() if t.dim() > 1 and not re.search("[qv]_proj", name)
+        }
+        with reshard.Receiver(model, address, rank=0, world_size=1) as receiver:
+            for version in (1, 2, 3):
+                if version == 3:
+                    model.lm_head.weight.data.zero_()
+                received.append(receiver.receive().bytes_received)
+                assert_same_bits({name: t for name, t in held(model).items() if name in frozen}, frozen)
+        assert received[0] == received[2] >= received[1] + sum(t.nbytes for t in frozen.values())
+
+    run(Job(train, 2), Job(serve, distributed=False))
 
 
 @pytest.mark.parametrize("wrap", [fsdp1, fsdp2])
