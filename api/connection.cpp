@@ -124,17 +124,11 @@ void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group
 }  // namespace
 
 std::map<std::string, double> Report::metrics() const {
-  return {{"prepare_seconds", prepare.count()},
-          {"stream_seconds", stream.count()},
-          {"commit_seconds", commit.count()},
-          {"pause_seconds", pause.count()},
-          {"lag_seconds", lag.count()},
-          {"slowest_process", slowest_process},
-          {"bytes_sent", bytes_sent},
-          {"bytes_received", bytes_received},
-          {"buckets_sent", buckets_sent},
-          {"working_bytes", working_bytes},
-          {"device_bytes", device_bytes}};
+  return {
+      {"prepare_seconds", prepare.count()}, {"stream_seconds", stream.count()}, {"commit_seconds", commit.count()},
+      {"pause_seconds", pause.count()},     {"lag_seconds", lag.count()},       {"slowest_process", slowest_process},
+      {"bytes_sent", bytes_sent},           {"bytes_received", bytes_received}, {"buckets_sent", buckets_sent},
+      {"working_bytes", working_bytes},     {"device_bytes", device_bytes}};
 }
 
 /// Each member refers only to those before it.
