@@ -129,39 +129,86 @@ std::unique_ptr<cuda::Communicator> GpuPlane::try_links() {
                                            : first.at("failure").get<std::string>();
   });
 
+  const auto heed_nccl = [&](int process, const std::string& failure) {
+    if (!failure.empty()) map_.exclude_all(fmt::format("{}: {}", agreement_.control().name_of(process), failure));
+  };
+  const auto compare = [&](const std::vector<Json>& outcomes) {
+    for (int process = 0; process < std::ssize(outcomes); ++process) {
+      for (const Json& denial : outcomes[process].at("denied")) {
+        const int lender = denial.at(0);
+        if (process == self_ || lender == self_) denied_[process + lender - self_] = denial.at(1);
+        if (map_.delegate(process) == lender) map_.exclude(process, denial.at(1));
+      }
+      heed_nccl(process, outcomes[process].at("nccl"));
+    }
+  };
   confer(
-      agreement_, "comparing the GPUs' links", [&] { return outcome; },
-      [&](const std::vector<Json>& outcomes) {
-        for (int process = 0; process < std::ssize(outcomes); ++process) {
-          for (const Json& denial : outcomes[process].at("denied")) {
-            const int lender = denial.at(0);
-            if (process == self_ || lender == self_) denied_[process + lender - self_] = denial.at(1);
-            if (map_.delegate(process) == lender) map_.exclude(process, denial.at(1));
-          }
-          if (const std::string failure = outcomes[process].at("nccl"); !failure.empty()) {
-            map_.exclude_all(fmt::format("{}: {}", agreement_.control().name_of(process), failure));
-          }
-        }
-        const std::vector<int> kept = lenders();
-        for (int process = 0; ring_ && process < std::ssize(outcomes); ++process) {
-          if (!std::ranges::binary_search(kept, process)) ring_->close(process);
-        }
-        if (map_.members().empty()) communicator.reset();
-      });
+      agreement_, "comparing the GPUs' links", [&] { return outcome; }, compare);
+  if (!map_.members().empty()) {
+    const auto trial = [&] { return communicator ? complaint_of([&] { try_transfers(*communicator); }) : ""; };
+    confer(agreement_, "trying NCCL", trial, [&](const std::vector<Json>& failures) {
+      for (int process = 0; process < std::ssize(failures); ++process) heed_nccl(process, failures[process]);
+    });
+  }
+
+  agreement_.together("closing the links that failed", [&] {
+    if (map_.members().empty()) communicator.reset();
+    const std::vector<int> kept = lenders();
+    for (int process = 0; ring_ && process < agreement_.control().processes(); ++process) {
+      if (!std::ranges::binary_search(kept, process)) ring_->close(process);
+    }
+  });
   return communicator;
 }
 
 std::unique_ptr<cuda::Communicator> GpuPlane::join(const cuda::nccl::Id& id) const {
   auto communicator =
       std::make_unique<cuda::Communicator>(*gpu_, id, static_cast<int>(map_.members().size()), map_.rank_of(self_));
+  await("joining an NCCL communicator", [&] { return communicator->is_ready(); });
+  // The trial that follows the next agreement must not overlap the trainer's collectives, on whatever stream.
+  gpu_->finish_all();
+  return communicator;
+}
+
+/// NCCL connects two ranks, and allocates for them, only at their first transfer. That must not be in an update.
+void GpuPlane::try_transfers(cuda::Communicator& communicator) const {
+  using Way = cuda::Communicator::Transfer::Way;
+  std::set<std::pair<Way, int>> links;
+  for (const cuda::NcclGroup& group : map_.groups(self_, schedule_, lodged_)) {
+    for (const cuda::NcclGroup::Leg& leg : group.legs) {
+      links.emplace(leg.kind == cuda::NcclGroup::Leg::Kind::send ? Way::send : Way::receive, leg.rank);
+    }
+  }
+  if (links.empty()) return;
+  const Allocation room = gpu_->allocate(links.size() * kHeaderBytes);
+  std::vector<cuda::Communicator::Transfer> transfers;
+  transfers.reserve(links.size());
+  for (const auto& [way, rank] : links) {
+    transfers.push_back({way, rank, room.bytes.subspan(transfers.size() * kHeaderBytes, kHeaderBytes)});
+  }
+  try {
+    const cuda::Event ended = gpu_->make_event();
+    bool is_queued = false;
+    communicator.start(transfers);
+    await("trying a transfer by NCCL", [&] {
+      const bool has_ended = is_queued && gpu_->reached(ended);
+      if (communicator.is_ready() && !std::exchange(is_queued, true)) gpu_->record(ended, communicator.stream());
+      return has_ended;
+    });
+  } catch (...) {
+    communicator.abort(room.owner);
+    throw;
+  }
+}
+
+void GpuPlane::await(std::string_view doing, const std::function<bool()>& is_done) const {
   // Half the time is left for the agreement, in which the processes that have given up are waiting already.
   const Clock::time_point now = Clock::now();
-  const bool joined = wait_until(now + std::min((agreement_.deadline() - now) / 2, kLongestJoin), [&] {
+  const bool ended = wait_until(now + std::min((agreement_.deadline() - now) / 2, kLongestJoin), [&] {
     agreement_.control().watch();
-    return communicator->is_ready();
+    return is_done();
   });
-  if (!joined) fail<SystemError>("timed out joining an NCCL communicator");
-  return communicator;
+  if (!ended) fail<SystemError>("timed out {}", doing);
 }
 
 void GpuPlane::open_transports(std::unique_ptr<cuda::Communicator> communicator) {

@@ -49,6 +49,8 @@ class GpuPlane {
   /// Returns the communicator, if this process is in one that works.
   [[nodiscard]] std::unique_ptr<cuda::Communicator> try_links();
   [[nodiscard]] std::unique_ptr<cuda::Communicator> join(const cuda::nccl::Id& id) const;
+  void try_transfers(cuda::Communicator& communicator) const;
+  void await(std::string_view doing, const std::function<bool()>& is_done) const;
   void open_transports(std::unique_ptr<cuda::Communicator> communicator);
   void explain_detours(TransportChoice choice);
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 from measure import CONFIGS, RESHARD, print_head, print_row
 
@@ -30,7 +31,10 @@ def main() -> None:
         command += ["--device", "cuda:0", "--updates", "9", "--json", *options]
         if is_separate:
             command = ["mpirun", "--oversubscribe", "-n", "2", *command, "--placement", "separate"]
-        figures = json.loads(subprocess.check_output(command))
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode != 0 or "reshard: warning" in done.stderr:
+            sys.exit(f"{' '.join(command)} failed, or went by another way than was to be timed:\n{done.stderr}")
+        figures = json.loads(done.stdout)
         # Two processes take turns at the GPU, which would flatter them; so they are held to the copy of one.
         copy = copies[name] if is_separate else figures["floor_seconds"]
         copies.setdefault(name, copy)

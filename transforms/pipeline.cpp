@@ -82,9 +82,8 @@ Pipeline::Hold Pipeline::prepare(Version version, Agreement& agreement, Device& 
   Hold hold(this);
   agreement.together("acquiring the weights", [&] {
     for (LocalRank& rank : ranks_) rank.hold(version, device);
-    device.follow(stream);
-    device.drain();
-    if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
+    // With no buffers, this only waits for the stream.
+    device.bind({{}, {}, {}, stream, agreement.deadline()});
   });
   traffic_ = {.working_bytes = allocated_};
   for (const Step& step : steps_) {

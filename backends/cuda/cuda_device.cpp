@@ -57,7 +57,7 @@ void CudaDevice::bind(const Binding& binding) {
   if (!wait_until(binding.deadline, [&] { return gpu_.reached(fence_); })) {
     fail<SystemError>("timed out waiting for the earlier work on the caller's CUDA stream");
   }
-  if (reach_.bind(binding, streams_.front().get())) follow(streams_.front().get());
+  if (!binding.buffers.empty() && reach_.bind(binding, streams_.front().get())) follow(streams_.front().get());
 }
 
 void CudaDevice::launch(const Batch& batch, int event) {

@@ -20,6 +20,7 @@ extern "C" const char reshard_kernel_image[];
 
 // cuda.h defines many names as their current versions, such as cuMemAlloc_v2, and those are the ones to look up.
 #define RESHARD_QUOTE(symbol) #symbol
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define RESHARD_FUNCTION(name) decltype(::name)* name = library.find<decltype(::name)>(RESHARD_QUOTE(name))
 #define RESHARD_CALL(name, ...) driver().check(#name, driver().name(__VA_ARGS__))
 
@@ -33,6 +34,7 @@ struct Driver {
   Library library{"libcuda.so.1"};
   RESHARD_FUNCTION(cuCtxPopCurrent);
   RESHARD_FUNCTION(cuCtxPushCurrent);
+  RESHARD_FUNCTION(cuCtxSynchronize);
   RESHARD_FUNCTION(cuDeviceGet);
   RESHARD_FUNCTION(cuDeviceGetAttribute);
   RESHARD_FUNCTION(cuDeviceGetCount);
@@ -55,6 +57,7 @@ struct Driver {
   RESHARD_FUNCTION(cuMemAlloc);
   RESHARD_FUNCTION(cuMemFree);
   RESHARD_FUNCTION(cuMemFreeHost);
+  RESHARD_FUNCTION(cuMemGetAddressRange);
   RESHARD_FUNCTION(cuMemHostAlloc);
   RESHARD_FUNCTION(cuMemHostRegister);
   RESHARD_FUNCTION(cuMemHostUnregister);
@@ -176,6 +179,11 @@ class DrivenGpu final : public Gpu {
     return own(address, bytes, driver().cuIpcCloseMemHandle);
   }
 
+  void finish_all() const override {
+    const Visit visit(*this);
+    driver().check("cuCtxSynchronize", driver().cuCtxSynchronize());
+  }
+
   [[nodiscard]] OwnedStream make_stream(Priority priority) const override {
     const Visit visit(*this);
     CUstream stream = nullptr;
@@ -210,8 +218,10 @@ class DrivenGpu final : public Gpu {
     Region region{Region::Kind::unknown, ordinal, begin, begin + bytes};
     if (managed != 0) {
       region.kind = Region::Kind::managed;
-    } else if (type == CU_MEMORYTYPE_DEVICE && (mapped != 0 || for_kernels != 0)) {
-      region.kind = Region::Kind::device;
+    } else if (type == CU_MEMORYTYPE_DEVICE && mapped != 0) {
+      // That range is all that was reserved, which under expandable segments has gaps. This is the part that is mapped.
+      const bool is_known = driver().cuMemGetAddressRange(&begin, &bytes, on_device(address)) == CUDA_SUCCESS;
+      region = {Region::Kind::device, ordinal, is_known ? begin : 0, is_known ? begin + bytes : 0};
     } else if (type == CU_MEMORYTYPE_HOST && for_kernels == on_device(address)) {
       region.kind = Region::Kind::pinned;
     } else {

@@ -84,6 +84,8 @@ class Gpu {
   /// `allocation` is the whole of one from allocate().
   [[nodiscard]] virtual IpcHandle export_memory(const Allocation& allocation) const = 0;
   [[nodiscard]] virtual Allocation import_memory(const IpcHandle& handle, std::size_t bytes) const = 0;
+  /// Waits for every stream of this process.
+  virtual void finish_all() const = 0;
 
   /// It is not ordered with the default stream.
   [[nodiscard]] virtual OwnedStream make_stream(Priority priority = Priority::normal) const = 0;

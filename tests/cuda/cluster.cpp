@@ -238,6 +238,8 @@ std::int64_t simulator_count(const char* what) {
   return simulator_function<decltype(simulated_count)>("simulated_count")(what);
 }
 
+void simulator_unmap(const void* address) { simulator_function<decltype(simulated_unmap)>("simulated_unmap")(address); }
+
 void simulator_lie(const std::string& wait) {
   if (is_simulated()) simulator_function<decltype(simulated_lie)>("simulated_lie")(wait.c_str());
 }

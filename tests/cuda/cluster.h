@@ -41,6 +41,7 @@ struct Node {
 // For a process of a simulated run; see simulator/controls.h.
 
 [[nodiscard]] std::int64_t simulator_count(const char* what);
+void simulator_unmap(const void* address);
 void simulator_lie(const std::string& wait);
 /// How many times this process has called `new`, outside the simulator.
 [[nodiscard]] std::int64_t own_allocations();

@@ -199,13 +199,13 @@ TEST_CASE("the kernel rounds and widens every value as the CPU does, in vectors 
 
 TEST_CASE("a piece that is larger than a crate is ferried in parts, by rows or within one") {
   CHECK(on_a_gpu([](const cuda::Gpu& gpu) {
-          constexpr std::int32_t kLong = 600001;
+          constexpr std::int64_t kLong = 600001;
           Random random(1);
           const Trial trial{
               {{{0, 4 * kLong, 4, 0, DType::i32}, {0, 4 * kLong, 4, 1, DType::i32}, 1, kLong, {0, kLong, 1, 0}},
                {{0, 4000, 2, 0, DType::bf16}, {4 * kLong + 12, 4096, 4, 1, DType::f32}, 600, 1000, {0, 1000, 1, 1}}},
               finite_noise(random, std::int64_t{4} * kLong),
-              4 * kLong + 12 + 600 * 4096,
+              4 * kLong + 12 + std::int64_t{600} * 4096,
               2};
           return compare_with_cpu(gpu, trial);
         }) == "same");
@@ -214,7 +214,7 @@ TEST_CASE("a piece that is larger than a crate is ferried in parts, by rows or w
 TEST_CASE("the kernel reaches offsets and strides beyond 4 GiB") {
   CHECK(on_a_gpu([](const cuda::Gpu& gpu) -> std::string {
           constexpr std::int64_t kFar = (std::int64_t{1} << 32) + 64;
-          constexpr std::int32_t kBytes = 1000;
+          constexpr std::int64_t kBytes = 1000;
           Random random(1);
           const Bytes noise = finite_noise(random, std::int64_t{2} * kBytes);
           const Allocation near = gpu.allocate(4 * kBytes);

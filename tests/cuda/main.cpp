@@ -8,7 +8,7 @@
 #include "cuda/cluster.h"
 #include "support/runner.h"
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   using namespace reshard::test;
   constexpr int kSkipped = 77;
   const std::string found = run_on({{}}, [](const Node&) { return "on " + reshard::cuda::list_gpus().at(0).name; });

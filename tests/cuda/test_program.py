@@ -67,7 +67,7 @@ class DeviceTest(LiveTest):
 
     def test_doctor_tries_the_gpu(self):
         findings = self.json_of("doctor")
-        self.assertTrue(findings["cuda:0"]["works"], findings)
+        self.assertTrue(findings["cuda:0"]["works"] and findings["ipc"]["works"], findings)
         if IS_SIMULATED:
             self.assertEqual({name for name, found in findings.items() if not found["works"]} - {"mpi"}, set())
 

@@ -42,6 +42,7 @@ TEST_CASE("where NCCL cannot be had, buckets go through host memory with a warni
                "NCCL", "timed out joining");
   check_detour(sync_on({{}, {1, 1}}, [](Options&) { ::setenv("NCCL_COMM_BLOCKING", "1", 1); }), "NCCL",
                "NCCL_COMM_BLOCKING");
+  check_detour(sync_on({{0, 0, "nccl cannot send"}, {1, 1, "nccl cannot send"}}), "NCCL", "working in the background");
   // As in two containers that share a GPU.
   check_detour(sync_on({{}, {1, 0}}), "NCCL", "share a GPU");
 }
@@ -96,22 +97,24 @@ TEST_CASE("buckets that exceed the cap on GPU memory are refused") {
 
 TEST_CASE("a buffer on another GPU, or with no memory behind it, is refused by name before a byte moves",
           "[simulated]") {
-  const bool is_freed = GENERATE(false, true);
+  const std::string fate = GENERATE("elsewhere", "freed", "asleep");
+  const bool is_gone = fate != "elsewhere";
   const std::string outcome = run_on({{}}, [&](const Node& node) {
     GpuSite site(small_trainer(), small_engine(), node);
     Connection connection = site.site.connect(node.options);
     site.train(1);
     TestSink& sink = site.site.sinks.back();
-    Allocation stray = cuda::open_gpu(is_freed ? 0 : 1).allocate(sink.shards.memory(0).size());
+    Allocation stray = cuda::open_gpu(is_gone ? 0 : 1).allocate(sink.shards.memory(0).size());
     sink.rebind(0, stray.bytes);
-    if (is_freed) stray = {};
+    if (fate == "freed") stray = {};
+    if (fate == "asleep") simulator_unmap(stray.bytes.data());
     const std::string refusal = outcome_of([&] { return std::to_string(connection.update(1).bytes_sent); });
     const std::int64_t launches = simulator_count("launches");
     return fmt::format("{}; {} launches; then {}", refusal, launches, site.update(connection, 2));
   });
   CHECK_THAT(outcome, mentions("InputError: target rank 1: model.embed_tokens.weight") &&
-                          mentions(is_freed ? "has no memory behind its address"
-                                            : "is on GPU 1, but the connection is on GPU 0") &&
+                          mentions(is_gone ? "has no memory behind its address"
+                                           : "is on GPU 1, but the connection is on GPU 0") &&
                           mentions("; 0 launches; then right"));
 }
 

@@ -39,7 +39,9 @@ void check_random_layouts(const Seats& arranged, TransportChoice transport = Tra
               options.threads = 1 + node.number % 2;
               const std::string outcome = gpu_sync(pairing.source, pairing.target, node, options,
                                                    random.pick({GpuSite::Places::device, GpuSite::Places::anywhere}));
-              if (!outcome.starts_with("right")) return fmt::format("seed {}: {}", seed, outcome);
+              // Only NCCL may be passed by: a process with no GPU of its own to join on does without.
+              if (!outcome.starts_with("right") || outcome.find("CUDA IPC") != std::string::npos)
+                return fmt::format("seed {}: {}", seed, outcome);
             }
             return "right";
           }) == "right");
@@ -206,7 +208,7 @@ TEST_CASE("100 updates open each peer's ring once, never wait for the whole devi
     if (const auto after = counts(); after != before)
       return fmt::format("{} became {}", fmt::join(before, " "), fmt::join(after, " "));
     return fmt::format("{}, {} opens, {} NCCL", site.verdict(1), simulator_count("ipc opens"),
-                       simulator_count("nccl groups") > 0 ? "with" : "no");
+                       simulator_count("nccl groups") > 100 ? "with" : "no");
   });
   CHECK(outcomes == std::vector<std::string>{"right, 1 opens, with NCCL", "right, 1 opens, with NCCL",
                                              "right, 0 opens, with NCCL"});

@@ -19,6 +19,9 @@ std::int64_t simulated_count(const char* what);
 /// "upload", "download", "tallies" or "nccl". And "progress" has NCCL's calls seem to take effect at once.
 void simulated_lie(const char* wait);
 
+/// Leaves an allocation its addresses, with nothing behind them, as an engine that sleeps does.
+void simulated_unmap(const void* address);
+
 /// Lets the simulator tell its own allocations from its caller's.
 void simulated_allocation_counter(std::int64_t (*count)());
 }

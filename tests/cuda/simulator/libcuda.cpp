@@ -335,7 +335,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
         give(0U);
         break;
       case CU_POINTER_ATTRIBUTE_MAPPED:
-        give(true);
+        give(known.is_mapped);
         break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
         give(static_cast<int>(std::ranges::find(call->visible, known.gpu) - call->visible.begin()));
@@ -344,14 +344,32 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
         give(address);
         break;
       case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-        give(CUdeviceptr{known.address});
+        // As though all device memory lay in one reservation.
+        give(CUdeviceptr{known.is_on_host() ? known.address : 1});
         break;
       case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
-        give(known.bytes);
+        give(known.is_on_host() ? known.bytes : std::size_t{1} << 62);
         break;
       default:
         end_with("a pointer's attribute is not simulated");
     }
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* bytes, CUdeviceptr address) {
+  const Call call;
+  const Block* block = call->find(address);
+  if (block == nullptr || !block->is_mapped) return CUDA_ERROR_NOT_FOUND;
+  *base = block->address;
+  *bytes = block->bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  Call call;
+  for (const std::shared_ptr<Queue>& queue : std::vector(call->queues)) {
+    if (queue->gpu == call->current_gpu()) call.finish(*queue);
   }
   return CUDA_SUCCESS;
 }

@@ -18,14 +18,16 @@
 
 using namespace reshard::simulator;
 
-namespace {
+namespace reshard::simulator {
 
 namespace abi = reshard::cuda::nccl;
 
-static_assert(static_cast<int>(abi::Result::success) == ncclSuccess && static_cast<int>(abi::Result::in_progress) == ncclInProgress);
+static_assert(static_cast<int>(abi::Result::success) == ncclSuccess &&
+              static_cast<int>(abi::Result::in_progress) == ncclInProgress);
 static_assert(static_cast<int>(abi::Type::bytes) == ncclUint8);
 static_assert(sizeof(abi::Id) == sizeof(ncclUniqueId));
-static_assert(offsetof(abi::Config, magic) == offsetof(ncclConfig_t, magic) && offsetof(abi::Config, version) == offsetof(ncclConfig_t, version) &&
+static_assert(offsetof(abi::Config, magic) == offsetof(ncclConfig_t, magic) &&
+              offsetof(abi::Config, version) == offsetof(ncclConfig_t, version) &&
               offsetof(abi::Config, blocking) == offsetof(ncclConfig_t, blocking));
 
 constexpr int kMaxRanks = 8;
@@ -70,9 +72,11 @@ struct Group {
 
 thread_local Group open_group;
 
-int version_in(const Runtime& runtime) { return runtime.is_faulty("other nccl") ? NCCL_VERSION_CODE - 100 : NCCL_VERSION_CODE; }
+int version_in(const Runtime& runtime) {
+  return runtime.is_faulty("other nccl") ? NCCL_VERSION_CODE - 100 : NCCL_VERSION_CODE;
+}
 
-}  // namespace
+}  // namespace reshard::simulator
 
 /// Never freed, so that a use after its end can be told.
 struct ncclComm {  // NOLINT(readability-identifier-naming)
@@ -93,7 +97,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
     has_joined = true;
     state = runtime.is_faulty("nccl cannot join") ? ncclSystemError : ncclSuccess;
     for (const World::Rank& one : all) {
-      demand(one.ranks == ranks && one.version == all[0].version, "ranks disagree on their number, or on NCCL's version");
+      demand(one.ranks == ranks && one.version == all[0].version,
+             "ranks disagree on their number, or on NCCL's version");
       demand(std::ranges::count(all, one.gpu, &World::Rank::gpu) == 1, "two ranks of a communicator have one GPU");
     }
   }
@@ -107,7 +112,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
     }
     if (transfer.moved == transfer.bytes) return true;
     if (wire.receives != transfer.number || (wire.filled == 0) != transfer.sends) return false;
-    demand(wire.wanted == transfer.bytes, "a send of {} bytes meets a receive of {}", transfer.bytes, wire.wanted.load());
+    demand(wire.wanted == transfer.bytes, "a send of {} bytes meets a receive of {}", transfer.bytes,
+           wire.wanted.load());
     const std::size_t bytes = std::min(kChunkBytes, transfer.bytes - transfer.moved);
     std::byte* memory = runtime.reach(gpu, transfer.address + transfer.moved, bytes, "NCCL");
     transfer.sends ? std::memcpy(wire.chunk.data(), memory, bytes) : std::memcpy(memory, wire.chunk.data(), bytes);
@@ -116,37 +122,45 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   }
 
   void put_on_stream(Runtime& runtime) {
-    const bool breaks = ++runtime.counts["nccl groups"] == 2 && runtime.is_faulty("nccl breaks");
+    const std::int64_t number = ++runtime.counts["nccl groups"];
+    const bool breaks =
+        (number == 1 && runtime.is_faulty("nccl cannot send")) || (number == 3 && runtime.is_faulty("nccl breaks"));
     state = ncclSuccess;
-    runtime.enqueue(*starting.queue, "nccl", [this, &runtime, breaks, transfers = std::move(starting.transfers)]() mutable {
-      if (is_aborted) return true;
-      if (breaks) {
-        // The kernel gives up, and so its stream goes on.
-        state = ncclRemoteError;
-        return true;
-      }
-      // Transfers with one peer in one direction take turns, and all else is side by side.
-      std::set<std::pair<bool, int>> busy;
-      for (Transfer& transfer : transfers) {
-        if (!busy.contains({transfer.sends, transfer.peer}) && !move(runtime, transfer)) busy.emplace(transfer.sends, transfer.peer);
-      }
-      return busy.empty();
-    });
+    runtime.enqueue(*starting.queue, "nccl",
+                    [this, &runtime, breaks, transfers = std::move(starting.transfers)]() mutable {
+                      if (is_aborted) return true;
+                      if (breaks) {
+                        // The kernel gives up, and so its stream goes on.
+                        state = ncclRemoteError;
+                        return true;
+                      }
+                      // Transfers with one peer in one direction take turns, and all else is side by side.
+                      std::set<std::pair<bool, int>> busy;
+                      for (Transfer& transfer : transfers) {
+                        if (!busy.contains({transfer.sends, transfer.peer}) && !move(runtime, transfer))
+                          busy.emplace(transfer.sends, transfer.peer);
+                      }
+                      return busy.empty();
+                    });
     starting = {};
   }
 };
 
 namespace {
 
-ncclResult_t add_to_group(bool sends, const void* buffer, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t add_to_group(bool sends, const void* buffer, std::size_t count, ncclDataType_t type, int peer,
+                          ncclComm_t comm, cudaStream_t stream) {
   const Call call;
-  demand(open_group.depth > 0 && type == ncclUint8 && count > 0, "only groups of transfers of some bytes are simulated");
-  demand(!comm->is_aborted && comm->state != ncclInProgress, "a communicator is used before its last call has taken effect, or after its end");
+  demand(open_group.depth > 0 && type == ncclUint8 && count > 0,
+         "only groups of transfers of some bytes are simulated");
+  demand(!comm->is_aborted && comm->state != ncclInProgress,
+         "a communicator is used before its last call has taken effect, or after its end");
   demand(call->current_gpu() == comm->gpu, "a communicator is used while another GPU is current");
   if (comm->state != ncclSuccess) return comm->state;
   if (peer < 0 || peer >= comm->ranks) return ncclInvalidArgument;
   const auto address = reinterpret_cast<std::uint64_t>(buffer);
-  demand(call->find(address) != nullptr && call->find(address)->kind == Block::Kind::device, "NCCL is given what is not its own GPU's memory");
+  demand(call->find(address) != nullptr && call->find(address)->kind == Block::Kind::device,
+         "NCCL is given what is not its own GPU's memory");
   open_group.communicator = comm;
   open_group.queue = call->queue_of(stream);
   open_group.transfers.push_back({sends, peer, address, count, ++comm->counts[sends ? 1 : 0][peer]});
@@ -230,11 +244,13 @@ ncclResult_t ncclGroupEnd() {
   return comm->state = ncclInProgress;
 }
 
-ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   return add_to_group(true, from, count, type, peer, comm, stream);
 }
 
-ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   return add_to_group(false, to, count, type, peer, comm, stream);
 }
 

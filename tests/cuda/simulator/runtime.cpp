@@ -104,7 +104,7 @@ Block* Runtime::find(std::uint64_t address) {
 
 std::byte* Runtime::reach(int gpu, std::uint64_t address, std::size_t bytes, const char* who) {
   const Block* block = find(address);
-  demand(block != nullptr, "{} touches {:#x}, which is pageable, freed or nothing", who, address);
+  demand(block != nullptr && block->is_mapped, "{} touches {:#x}, which is pageable, freed or nothing", who, address);
   demand(bytes <= block->bytes - (address - block->address), "{} runs over the end of an allocation of {} bytes", who,
          block->bytes);
   demand(block->is_on_host() || block->gpu == gpu, "{} on GPU {} touches memory of GPU {}", who, gpu, block->gpu);
@@ -140,6 +140,8 @@ std::int64_t simulated_count(const char* what) {
   const auto found = call->counts.find(what);
   return found == call->counts.end() ? 0 : found->second;
 }
+
+void simulated_unmap(const void* address) { Call()->find(reinterpret_cast<std::uint64_t>(address))->is_mapped = false; }
 
 void simulated_lie(const char* wait) { Call()->lie = wait; }
 

@@ -41,6 +41,7 @@ struct Block {
   int gpu = 0;
   std::byte* backing = nullptr;
   int file = -1;  ///< Once it is shared. Each importer has a lock on it.
+  bool is_mapped = true;
 
   [[nodiscard]] bool is_on_host() const { return kind == Kind::pinned || kind == Kind::registered; }
 };
