@@ -117,8 +117,7 @@ std::vector<Route> Planner::routes(const BufferRow& row, int member, std::option
   return found;
 }
 
-template <class Visit>
-void Planner::weigh_routes(std::optional<int> process, Visit visit) const {
+std::vector<Flow> Planner::flows(std::optional<int> process, Traffic* traffic) const {
   struct Repeats {
     const BufferRow* row = nullptr;
     int member = 0;
@@ -132,27 +131,18 @@ void Planner::weigh_routes(std::optional<int> process, Visit visit) const {
       repeats.bytes_per_element += size_of(row.label.dtype);
     }
   }
+
+  std::vector<std::map<int, std::int64_t>> bytes(source_.layout().ranks());
   for (const auto& [key, repeats] : patterns) {
     for (const Route& route : routes(*repeats.row, repeats.member, process)) {
-      visit(route, element_count(route.box) * repeats.bytes_per_element);
+      const std::int64_t count = element_count(route.box) * repeats.bytes_per_element;
+      if (traffic != nullptr) (*traffic)[route.path] += count;
+      for (const int rank : route.target_ranks) {
+        if (process && route.path.sender != *process && hosting_.target_process[rank] != *process) continue;
+        bytes[route.source.rank][rank] += count;
+      }
     }
   }
-}
-
-std::map<Path, std::int64_t> Planner::traffic() const {
-  std::map<Path, std::int64_t> bytes;
-  weigh_routes({}, [&](const Route& route, std::int64_t count) { bytes[route.path] += count; });
-  return bytes;
-}
-
-std::vector<Flow> Planner::flows(std::optional<int> process) const {
-  std::vector<std::map<int, std::int64_t>> bytes(source_.layout().ranks());
-  weigh_routes(process, [&](const Route& route, std::int64_t count) {
-    for (const int rank : route.target_ranks) {
-      if (process && route.path.sender != *process && hosting_.target_process[rank] != *process) continue;
-      bytes[route.source.rank][rank] += count;
-    }
-  });
   std::vector<Flow> found;
   for (int from = 0; from < std::ssize(bytes); ++from) {
     for (const auto& [to, count] : bytes[from]) found.push_back({from, to, count});

@@ -50,6 +50,9 @@ struct Flow {
   std::int64_t bytes = 0;
 };
 
+/// The bytes that travel along each path in an update, counted once however many read them.
+using Traffic = std::map<Path, std::int64_t>;
+
 /// Decides who sends what to whom. It does no I/O, and every process that is given the same
 /// arguments finds the same routes, so each can work out its own part alone.
 class Planner {
@@ -74,14 +77,10 @@ class Planner {
   [[nodiscard]] std::vector<Route> routes(const BufferRow& row, int member, std::optional<int> process = {}) const;
 
   /// Every pair of ranks with bytes between them, by source and then target; or those that touch `process`.
-  [[nodiscard]] std::vector<Flow> flows(std::optional<int> process = {}) const;
-  /// The bytes that travel along each path, counted once however many read them.
-  [[nodiscard]] std::map<Path, std::int64_t> traffic() const;
+  /// The same walk over the routes can add up their bytes by path, in `traffic`.
+  [[nodiscard]] std::vector<Flow> flows(std::optional<int> process = {}, Traffic* traffic = nullptr) const;
 
  private:
-  /// Calls `visit(route, bytes)` for the routes of each pattern, with the bytes of all that pattern's repeats.
-  template <class Visit>
-  void weigh_routes(std::optional<int> process, Visit visit) const;
   [[nodiscard]] std::optional<std::size_t> nearby(std::span<const Catalog::Replica> replicas, int target_rank,
                                                   std::size_t turn) const;
   void append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,

@@ -11,13 +11,13 @@ void Cluster::add(int processes, const HostKind& kind) {
   }
 }
 
-std::vector<Link> load_links(const Planner& planner, const Cluster& cluster) {
+std::vector<Link> load_links(const Traffic& traffic, const Cluster& cluster) {
   std::vector<Link> links;
   for (int host = 0; host < std::ssize(cluster.bytes_per_second); ++host) {
     links.push_back({host, "uplink", 0, cluster.bytes_per_second[host]});
     links.push_back({host, "downlink", 0, cluster.bytes_per_second[host]});
   }
-  for (const auto& [path, bytes] : planner.traffic()) {
+  for (const auto& [path, bytes] : traffic) {
     for (const Path& hop : hops_of(path, cluster.host_of_process)) {
       const std::size_t from = cluster.host_of_process[hop.sender];
       for (const int reader : hop.readers) {

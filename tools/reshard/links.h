@@ -34,8 +34,8 @@ struct Link {
   [[nodiscard]] double seconds() const { return static_cast<double>(bytes) / bytes_per_second; }
 };
 
-/// Each host's uplink and then its downlink, with the weights that they carry in one update. `planner` must have
-/// been given the cluster's hosts.
-[[nodiscard]] std::vector<Link> load_links(const Planner& planner, const Cluster& cluster);
+/// Each host's uplink and then its downlink, with the weights that they carry in one update. `traffic` must have
+/// been planned for the cluster's hosts.
+[[nodiscard]] std::vector<Link> load_links(const Traffic& traffic, const Cluster& cluster);
 
 }  // namespace reshard::cli

@@ -53,13 +53,13 @@ std::int64_t gathered_bytes(const Layout& target) {
   return bytes * target.ranks();
 }
 
-Json describe_flows(const Planner& planner, std::optional<int> rank) {
+Json describe_flows(const Planner& planner, std::optional<int> rank, Traffic* traffic) {
   const Hosting& hosting = planner.hosting();
   Json flows = Json::array();
   std::int64_t moved = 0;
   std::int64_t crossing = 0;
   for (const auto& [from, to, bytes] :
-       planner.flows(rank ? std::optional(hosting.target_process[*rank]) : std::nullopt)) {
+       planner.flows(rank ? std::optional(hosting.target_process[*rank]) : std::nullopt, traffic)) {
     if (rank && to != *rank) continue;
     flows.push_back({{"source_rank", from}, {"target_rank", to}, {"bytes", bytes}});
     moved += bytes;
@@ -156,13 +156,14 @@ void run_plan(const PlanArguments& arguments) {
   Hosting hosting = one_rank_each(source, target, arguments.placement);
   if (cluster) hosting.host = cluster->host_of_process;
   const Planner planner(transforms::transformed_layout(source, target), target, std::move(hosting));
-  Json plan = describe_flows(planner, arguments.rank);
+  Traffic traffic;
+  Json plan = describe_flows(planner, arguments.rank, cluster ? &traffic : nullptr);
   plan["tensors"] = target.tensors().size();
   plan["source"] = describe(from.text(), source);
   plan["target"] = describe(to.text(), target);
   plan["bytes_if_gathered"] = gathered_bytes(target) / (arguments.rank ? target.ranks() : 1);
   if (arguments.rank) plan.update(describe_rank(planner, *arguments.rank));
-  if (cluster) plan.update(describe_links(load_links(planner, *cluster)));
+  if (cluster) plan.update(describe_links(load_links(traffic, *cluster)));
 
   if (arguments.html) write_page(*arguments.html, planner, plan, arguments);
   if (arguments.json) return print_json(plan);
