@@ -69,6 +69,13 @@ std::string terms_of(const Options& options) {
       options.power_of_two_scales ? "powers of two" : "exact", options.delta, describe(options.frozen));
 }
 
+/// Of two processes on one GPU, only the trainer joins NCCL. So the engine could pass buckets on only by a slower way.
+bool is_any_shared(std::vector<std::string> gpus) {
+  std::erase(gpus, "");
+  std::ranges::sort(gpus);
+  return std::ranges::adjacent_find(gpus) != gpus.end();
+}
+
 std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
   auto cpu = std::make_unique<CpuDevice>(threads);
   if (!options.device) return cpu;
@@ -173,6 +180,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     if (pipeline) endpoints.sources = pipeline->sources();
     const Subset& only = pipeline ? pipeline->only() : options.only;
     sizes.bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting, roster.gpus);
+    sizes.relay = !is_any_shared(roster.gpus);
     planner.emplace(pipeline ? pipeline->layout() : roster.source, roster.target, roster.hosting, only);
     schedule = schedule_of(group.process());
     if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);

@@ -37,6 +37,7 @@ class Scheduler {
       : planner_(planner),
         process_(process),
         capacity_(options.bucket_bytes / kAlignment * kAlignment),
+        relay_(options.relay),
         schedule_(schedule),
         local_(schedule.local, options.local_task_bytes) {
     if (schedule.books) bookkeeper_.emplace(planner.target(), *schedule.books);
@@ -213,7 +214,7 @@ class Scheduler {
   void close(Bucket& bucket) {
     if (bucket.bytes == 0) return;
     bucket.id = Hasher().add(step_, bucket.round, bucket.path.sender, bucket.path.readers).digest();
-    const std::vector<Path> hops = hops_of(bucket.path, planner_.hosting().host);
+    const std::vector<Path> hops = relay_ ? hops_of(bucket.path, planner_.hosting().host) : std::vector{bucket.path};
     for (int hop = 0; hop < std::ssize(hops); ++hop) {
       const bool sends = hops[hop].sender == process_;
       if (!sends && !std::ranges::binary_search(hops[hop].readers, process_)) continue;
@@ -231,6 +232,7 @@ class Scheduler {
   const Planner& planner_;
   int process_;
   std::int64_t capacity_;
+  bool relay_;
   Schedule& schedule_;
 
   int step_ = 0;

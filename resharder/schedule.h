@@ -74,6 +74,7 @@ struct ScheduleOptions {
   std::int64_t group_bytes = 0;
   bool digest = true;
   std::int64_t local_task_bytes = kCpuTaskBytes;
+  bool relay = true;                         ///< If not, a sender hands each bucket to all its readers itself.
   std::span<const std::string> frozen = {};  ///< The names of tensors. It takes the digest.
 };
 
