@@ -171,8 +171,11 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   std::unique_ptr<transforms::Pipeline>& pipeline = state_->pipeline;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;
-  ScheduleOptions sizes{0, options.group_bytes, options.digest, options.device ? kGpuTaskBytes : kCpuTaskBytes,
-                        options.frozen};
+  ScheduleOptions sizes{.group_bytes = options.group_bytes,
+                        .digest = options.digest,
+                        .local_task_bytes = options.device ? kGpuTaskBytes : kCpuTaskBytes,
+                        .relay = !is_any_shared(roster.gpus),
+                        .frozen = options.frozen};
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {
     pipeline = transforms::transform(roster.source, roster.target, roster.hosting, group.process(), endpoints.sources,
@@ -180,7 +183,6 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     if (pipeline) endpoints.sources = pipeline->sources();
     const Subset& only = pipeline ? pipeline->only() : options.only;
     sizes.bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting, roster.gpus);
-    sizes.relay = !is_any_shared(roster.gpus);
     planner.emplace(pipeline ? pipeline->layout() : roster.source, roster.target, roster.hosting, only);
     schedule = schedule_of(group.process());
     if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);

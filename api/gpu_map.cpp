@@ -8,7 +8,11 @@
 namespace reshard {
 
 GpuMap::GpuMap(std::vector<int> hosts, std::vector<std::string> gpus, TransportChoice choice)
-    : hosts_(std::move(hosts)), gpus_(std::move(gpus)), choice_(choice), delegates_(gpus_.size()), reasons_(gpus_.size()) {}
+    : hosts_(std::move(hosts)),
+      gpus_(std::move(gpus)),
+      choice_(choice),
+      delegates_(gpus_.size()),
+      reasons_(gpus_.size()) {}
 
 GpuMap::Distance GpuMap::distance(int a, int b) const {
   if (gpus_[a].empty() || gpus_[b].empty() || choice_ == TransportChoice::network) return Distance::apart;
@@ -31,7 +35,8 @@ void GpuMap::elect(std::span<const Candidate> candidates) {
       } else if (!senders && hosts_[process] == hosts_[member->second] && !lodger_of(member->second)) {
         delegates_[process] = member->second;
       } else {
-        reasons_[process] = fmt::format("processes {} and {} share a GPU, and only one can use NCCL on it", member->second, process);
+        reasons_[process] =
+            fmt::format("processes {} and {} share a GPU, and only one can use NCCL on it", member->second, process);
       }
     }
   }
@@ -39,8 +44,8 @@ void GpuMap::elect(std::span<const Candidate> candidates) {
   for (const int member : members_) {
     const int first = members_.front();
     if (candidates[member].nccl == candidates[first].nccl) continue;
-    return exclude_all(fmt::format("process {} has NCCL {}, but process {} has {}", first, candidates[first].nccl, member,
-                                   candidates[member].nccl));
+    return exclude_all(fmt::format("process {} has NCCL {}, but process {} has {}", first, candidates[first].nccl,
+                                   member, candidates[member].nccl));
   }
   if (members_.size() == 1) exclude_all("no second GPU can use NCCL");
 }
@@ -70,7 +75,8 @@ std::optional<int> GpuMap::lodger_of(int member) const {
 
 bool GpuMap::use_nccl(int a, int b) const { return distance(a, b) == Distance::far && delegates_[a] && delegates_[b]; }
 
-std::vector<cuda::NcclGroup> GpuMap::groups(int member, const Schedule& schedule, std::span<const Bucket> lodged) const {
+std::vector<cuda::NcclGroup> GpuMap::groups(int member, const Schedule& schedule,
+                                            std::span<const Bucket> lodged) const {
   using Kind = cuda::NcclGroup::Leg::Kind;
   const auto wave = [&](const Bucket& bucket) { return wave_of(bucket, static_cast<int>(hosts_.size())); };
   std::map<Wave, cuda::NcclGroup> waves;
@@ -97,7 +103,8 @@ std::vector<cuda::NcclGroup> GpuMap::groups(int member, const Schedule& schedule
   Headway needs;
   for (auto& [now, group] : waves) {
     while (needs.sent < schedule.outgoing.size() && wave(schedule.outgoing[needs.sent]) <= now) ++needs.sent;
-    for (; needs.expected < schedule.incoming.size() && wave(schedule.incoming[needs.expected]) <= now; ++needs.expected) {
+    for (; needs.expected < schedule.incoming.size() && wave(schedule.incoming[needs.expected]) <= now;
+         ++needs.expected) {
       if (!use_nccl(member, schedule.incoming[needs.expected].path.sender)) needs.unpacked = needs.expected + 1;
     }
     group.needs = needs;

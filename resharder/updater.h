@@ -80,7 +80,7 @@ class Updater {
   std::optional<Ledger> ledger_;
   std::optional<FrozenCheck> frozen_check_;
   std::optional<Version> committed_;  ///< What this connection has left in the sinks.
-  Clock::duration waited_{};  ///< For other processes, in this update.
+  Clock::duration waited_{};          ///< For other processes, in this update.
   std::size_t acquired_ = 0;
   std::size_t begun_ = 0;
 };

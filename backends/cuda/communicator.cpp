@@ -14,7 +14,9 @@ namespace {
 constexpr int kOldestNccl = 21800;
 constexpr std::chrono::seconds kAbortPatience{10};
 
-std::string nccl_text(int version) { return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100); }
+std::string nccl_text(int version) {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
 
 struct Nccl {
   Library library{"libnccl.so.2"};
@@ -41,7 +43,8 @@ bool is_fine(nccl::Result result) { return result == nccl::Result::success || re
 void check_nccl(std::string_view doing, nccl::Result result, ncclComm* communicator = nullptr) {
   if (is_fine(result)) return;
   const std::string_view detail = loaded_nccl().last_error(communicator);
-  fail<SystemError>("NCCL failed while {}: {}{}{}", doing, loaded_nccl().error_string(result), detail.empty() ? "" : "; ", detail);
+  fail<SystemError>("NCCL failed while {}: {}{}{}", doing, loaded_nccl().error_string(result),
+                    detail.empty() ? "" : "; ", detail);
 }
 
 }  // namespace
@@ -49,7 +52,8 @@ void check_nccl(std::string_view doing, nccl::Result result, ncclComm* communica
 std::string nccl_version() {
   int version = 0;
   check_nccl("giving its version", loaded_nccl().get_version(&version));
-  if (version < kOldestNccl) fail<SystemError>("NCCL is {}, and {} or later is needed", nccl_text(version), nccl_text(kOldestNccl));
+  if (version < kOldestNccl)
+    fail<SystemError>("NCCL is {}, and {} or later is needed", nccl_text(version), nccl_text(kOldestNccl));
   if (const char* blocking = std::getenv("NCCL_COMM_BLOCKING"); blocking != nullptr && std::atoi(blocking) == 1) {
     fail<SystemError>("NCCL_COMM_BLOCKING is set, so NCCL could wait for good for a process that has died");
   }
@@ -93,8 +97,9 @@ void Communicator::start(std::span<const Transfer> transfers) {
   nccl::Result result = nccl::Result::success;
   for (const auto& [way, rank, bytes] : transfers) {
     if (!is_fine(result)) break;
-    result = way == Transfer::Way::send ? nccl.send(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle_, stream())
-                                        : nccl.receive(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle_, stream());
+    result = way == Transfer::Way::send
+                 ? nccl.send(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle_, stream())
+                 : nccl.receive(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle_, stream());
   }
   // A group that is left open would swallow the next calls of whoever else uses NCCL on this thread.
   const nccl::Result ended = nccl.group_end();

@@ -11,8 +11,8 @@ namespace reshard::cuda {
 
 /// Runs the batches that one launch cannot: those with a buffer that the kernel does not reach, or with no uploaded
 /// table. It cuts them into crates of pinned memory, several under way at once. The CPU loads a crate with the sources
-/// that are out of reach, already cast; the kernel runs all its copies and tallies them; and the CPU unloads it into the
-/// targets that are out of reach.
+/// that are out of reach, already cast; the kernel runs all its copies and tallies them; and the CPU unloads it into
+/// the targets that are out of reach.
 class Ferry {
  public:
   Ferry(const Gpu& gpu, const Reach& reach, std::unique_ptr<Device> cpu);

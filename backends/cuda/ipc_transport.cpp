@@ -30,7 +30,8 @@ ConstMemory IpcTransport::arrived(int peer, int slot) {
   std::memcpy(&note, written.data(), sizeof(note));
   const ConstMemory ring = ring_.of(sender);
   if (note.offset > ring.size() || note.bytes > ring.size() - note.offset || note.bytes < kHeaderBytes) {
-    fail<PeerError>("process {} sent {} bytes at {}, outside its ring of {}", sender, note.bytes, note.offset, ring.size());
+    fail<PeerError>("process {} sent {} bytes at {}, outside its ring of {}", sender, note.bytes, note.offset,
+                    ring.size());
   }
   return ring.subspan(note.offset, note.bytes);
 }

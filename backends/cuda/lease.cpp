@@ -13,8 +13,10 @@ namespace {
 Descriptor socket_at(const std::string& name, int (*attach)(int, const sockaddr*, socklen_t)) {
   Descriptor socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_un address{AF_UNIX, {}};
-  const std::size_t length = offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
-  if (!socket || attach(socket.get(), reinterpret_cast<const sockaddr*>(&address), static_cast<socklen_t>(length)) == 0) {
+  const std::size_t length =
+      offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  if (!socket ||
+      attach(socket.get(), reinterpret_cast<const sockaddr*>(&address), static_cast<socklen_t>(length)) == 0) {
     return socket;
   }
   const int cause = errno;

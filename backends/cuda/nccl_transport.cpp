@@ -63,7 +63,9 @@ bool NcclTransport::advance(const Headway& headway) {
 }
 
 bool NcclTransport::may_start(const NcclGroup& group, const Headway& headway) const {
-  const auto has_room = [&](const Leg& leg) { return leg.kind != Leg::Kind::relay || leg.index < at_.returned + plan_.slots; };
+  const auto has_room = [&](const Leg& leg) {
+    return leg.kind != Leg::Kind::relay || leg.index < at_.returned + plan_.slots;
+  };
   if (staged_ != nullptr && staged_->is_holding_back()) return false;
   return headway.sent >= group.needs.sent && headway.expected >= group.needs.expected &&
          headway.unpacked >= group.needs.unpacked && std::ranges::all_of(group.legs, has_room);
@@ -85,7 +87,8 @@ void NcclTransport::start(const NcclGroup& group) {
 void NcclTransport::queue_ending(const NcclGroup& group, const Event& event) {
   for (const Leg& leg : group.legs) {
     if (leg.kind == Leg::Kind::send) continue;
-    gpu_.copy(pinned_header(leg.kind, slot_of(leg.index)).data(), bucket_of(leg).first(kHeaderBytes), communicator_->stream());
+    gpu_.copy(pinned_header(leg.kind, slot_of(leg.index)).data(), bucket_of(leg).first(kHeaderBytes),
+              communicator_->stream());
   }
   gpu_.record(event, communicator_->stream());
 }

@@ -51,8 +51,8 @@ class NcclTransport final : public Transport, public Pump {
   /// `communicator` is ready. Keeps a reference to `ring`.
   NcclTransport(const Gpu& gpu, std::unique_ptr<Communicator> communicator, const Ring& ring, Plan plan);
 
-  /// No group starts while `staged` has buckets to hand on. A sink may wait for the whole GPU, and so for the group, whose
-  /// other end may be waiting for those buckets.
+  /// No group starts while `staged` has buckets to hand on. A sink may wait for the whole GPU, and so for the group,
+  /// whose other end may be waiting for those buckets.
   void give_way_to(const StagedTransport& staged) { staged_ = &staged; }
 
   // These only take note. The transfers start in advance().
@@ -75,10 +75,10 @@ class NcclTransport final : public Transport, public Pump {
   using Leg = NcclGroup::Leg;
 
   struct Progress {
-    std::size_t started = 0;  // Groups: handed to NCCL,
-    std::size_t queued = 0;   // on the stream,
-    std::size_t ended = 0;    // and done.
-    std::size_t relayed = 0;  // Buckets: handed to the lodger,
+    std::size_t started = 0;   // Groups: handed to NCCL,
+    std::size_t queued = 0;    // on the stream,
+    std::size_t ended = 0;     // and done.
+    std::size_t relayed = 0;   // Buckets: handed to the lodger,
     std::size_t returned = 0;  // and released by it.
 
     bool operator==(const Progress&) const = default;

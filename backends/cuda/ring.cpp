@@ -80,7 +80,8 @@ void Ring::open(int peer, const std::string& ticket) {
     Opened opened{take_lease(lease_of(name, process_)), {}};
     opened.memory = gpu_.import_memory(fields.at("handle").get<IpcHandle>(), fields.at("bytes").get<std::size_t>());
     const ConstMemory bytes = opened.memory.bytes;
-    if (const Region region = gpu_.region_of(bytes.data()); region.end > region.begin && !region.holds(bytes.data(), bytes.size())) {
+    if (const Region region = gpu_.region_of(bytes.data());
+        region.end > region.begin && !region.holds(bytes.data(), bytes.size())) {
       fail<SystemError>("the memory that was opened has {} bytes, and not {}", region.end - region.begin, bytes.size());
     }
     peers_.emplace(peer, std::move(opened));

@@ -72,7 +72,8 @@ ConstMemory StagedTransport::arrived(int peer, int slot) {
   const Memory room = slot_in(landing_.bytes, slot);
   if (bucket.empty()) return {};
   if (bucket.size() > room.size()) {
-    fail<PeerError>("process {} sent a bucket of {} bytes, and none has more than {}", peer, bucket.size(), room.size());
+    fail<PeerError>("process {} sent a bucket of {} bytes, and none has more than {}", peer, bucket.size(),
+                    room.size());
   }
   std::memcpy(room.data(), bucket.data(), bucket.size());
   return landed_[slot] = room.first(bucket.size());

@@ -13,7 +13,8 @@ namespace reshard::cuda {
 class StagedTransport final : public Transport, public Pump {
  public:
   /// `carriers` has the host transport to each process, if any, and they send from `host_ring`.
-  StagedTransport(const Gpu& gpu, std::vector<Transport*> carriers, Memory host_ring, int slots, std::size_t incoming_bytes);
+  StagedTransport(const Gpu& gpu, std::vector<Transport*> carriers, Memory host_ring, int slots,
+                  std::size_t incoming_bytes);
 
   void write_header(int slot, Memory bucket, const std::byte* header) override;
   void send(int peer, int slot, ConstMemory bucket) override;

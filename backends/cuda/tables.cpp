@@ -59,7 +59,8 @@ void Tables::add_entry(const Copy& copy, Table& table) {
   }
   const auto number = static_cast<std::uint32_t>(entries_.size() - table.first_entry);
   entries_.push_back({copy, table.units, static_cast<std::uint32_t>(units / copy.rows),
-                      static_cast<std::uint8_t>(size_of(copy.from.dtype)), static_cast<std::uint8_t>(size_of(copy.to.dtype)),
+                      static_cast<std::uint8_t>(size_of(copy.from.dtype)),
+                      static_cast<std::uint8_t>(size_of(copy.to.dtype)),
                       suits_vectors(copy) && copy.columns % unit_of(copy) == 0});
   table.units += static_cast<std::uint32_t>(units);
   tiles_.resize(table.first_tile + ceil_div(table.units, kTileUnits), number);

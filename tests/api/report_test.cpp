@@ -29,7 +29,8 @@ TEST_CASE("the report names the process that the others waited for, in whichever
     outcome = run(job, [&](const Process& process) {
       bool has_slept = false;
       const auto dawdle_in = [&](const char* now) {
-        if (process.number == slow && call == now && !std::exchange(has_slept, true)) std::this_thread::sleep_for(delay);
+        if (process.number == slow && call == now && !std::exchange(has_slept, true))
+          std::this_thread::sleep_for(delay);
       };
       Site site(Side(trainer), Side(engine), process.group);
       site.sources[0].on_acquire = [&] { dawdle_in("acquire"); };

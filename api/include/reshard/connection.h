@@ -67,7 +67,7 @@ struct Report {
   std::chrono::duration<double> pause{};
   int slowest_process = 0;              ///< The one that the others waited for.
   std::chrono::duration<double> lag{};  ///< The longest that another waited for it.
-  std::int64_t bytes_sent = 0;  ///< To other processes. A bucket counts once for each reader.
+  std::int64_t bytes_sent = 0;          ///< To other processes. A bucket counts once for each reader.
   std::int64_t bytes_received = 0;
   std::int64_t buckets_sent = 0;
   int threads = 1;

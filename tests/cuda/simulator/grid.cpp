@@ -27,7 +27,8 @@ class SimulatedBlock {
   }
 
   [[nodiscard]] static std::uint32_t to_half(std::uint32_t bits) {
-    demand((bits & 0x7fffffff) <= 0x7f800000, "a kernel leaves a NaN to the hardware, which loses its sign and payload");
+    demand((bits & 0x7fffffff) <= 0x7f800000,
+           "a kernel leaves a NaN to the hardware, which loses its sign and payload");
     return float_to_half(std::bit_cast<float>(bits));
   }
 
@@ -40,7 +41,8 @@ class SimulatedBlock {
 
  private:
   [[gnu::noinline]] std::byte* translate(cuda::Address address, std::size_t bytes, std::size_t alignment) {
-    if (address % alignment != 0) end_with(fmt::format("a kernel's access of {} bytes at {:#x} is misaligned", bytes, address));
+    if (address % alignment != 0)
+      end_with(fmt::format("a kernel's access of {} bytes at {:#x} is misaligned", bytes, address));
     return runtime_.reach(gpu_, address, bytes, "a kernel");
   }
 
