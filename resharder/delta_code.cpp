@@ -13,7 +13,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr std::size_t kUnit = 2;
 constexpr std::size_t kUnitsAtOnce = 32;  // A cache line.
 constexpr std::size_t kMore = 0x80;
-constexpr int kMaxGapBytes = 5;
+constexpr int kMaxGapDigits = 5;
 
 /// A bit for each of the units that differ.
 std::uint32_t changed_units(const std::byte* now, const std::byte* before) {
@@ -41,7 +41,7 @@ std::optional<std::size_t> encode_changes(ConstMemory bucket, Memory snapshot, M
   for (std::size_t line = 0; line < bucket.size(); line += kUnitsAtOnce * kUnit) {
     __builtin_prefetch(&snapshot[std::min(line + kAhead, bucket.size() - 1)]);
     for (std::uint32_t changed = changed_units(&bucket[line], &snapshot[line]); changed != 0; changed &= changed - 1) {
-      if (length + kMaxGapBytes + kUnit >= bucket.size()) {
+      if (length + kMaxGapDigits + kUnit >= bucket.size()) {
         std::memcpy(&snapshot[line], &bucket[line], bucket.size() - line);
         return std::nullopt;
       }
@@ -62,7 +62,7 @@ bool apply_changes(ConstMemory code, Memory bucket) {
   std::size_t unit = 0;
   for (std::size_t at = 0; at < code.size(); at += kUnit, ++unit) {
     for (std::size_t shift = 0, byte = kMore; byte >= kMore; shift += 7) {
-      if (at == code.size() || shift == std::size_t{7} * kMaxGapBytes) return false;
+      if (at == code.size() || shift == std::size_t{7} * kMaxGapDigits) return false;
       byte = std::to_integer<std::size_t>(code[at++]);
       unit += (byte & ~kMore) << shift;
     }
