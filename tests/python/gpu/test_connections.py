@@ -370,8 +370,9 @@ def test_nccl_is_refused_beside_the_trainers_collectives(simulated, address, is_
         with reshard.Sender(module(version=1), address, options=options(transport="nccl")) as sender:
             if is_connected:
                 sender.connect()
+            trials = simulated_cuda.count("nccl groups")  # Connecting tries each link.
             refused(sender.send(1, blocking=False).result, message)
-            assert simulated_cuda.count("nccl groups") == 0
+            assert simulated_cuda.count("nccl groups") == trials
             sender.send(1)
 
     def engine(rank):
