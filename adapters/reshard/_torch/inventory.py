@@ -69,8 +69,13 @@ class Inventory:
         if self._sketch() == self._outline:
             return self
         fresh = Inventory(self._root)
-        if changed := {slot.name for slot in self.slots} ^ {slot.name for slot in fresh.slots}:
-            raise InputError(f"the model has changed since it was connected, at {min(changed)}; close and begin anew")
+        known, found = ({slot.name for slot in inventory.slots} for inventory in (self, fresh))
+        if changed := known ^ found:
+            name = min(changed)
+            what = "removed" if name in known else "added"
+            raise InputError(
+                f"{name} has been {what}, so the model has changed since it was connected; close and begin anew"
+            )
         for old, new in zip_longest(self.describe(), fresh.describe()):
             if old != new:
                 names = " or ".join(dict.fromkeys(buffer.name for buffer in (new, old) if buffer))

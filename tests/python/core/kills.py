@@ -58,7 +58,8 @@ class Ordeal:
             for engine in cluster.engines:
                 assert "trainer rank" in str(engine.ask("update", 0, 0))
         victim = chance.choice(cluster.trainers if side == "trainer" else cluster.engines)
-        assert not files_in_dev_shm(victim.pid)
+        # A rank is forked, so it has whatever earlier tests have left this process.
+        assert not (own := files_in_dev_shm(victim.pid) - files_in_dev_shm("self")), own
 
         if moment in FROM_OUTSIDE:
             delay = None if moment == "idle" else chance.uniform(0, 1.5 * span)
@@ -131,7 +132,7 @@ def files_in_dev_shm(pid):
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
             names.append(str(descriptor.readlink()))
-    return [name for name in names if name.startswith("/dev/shm")]
+    return {name for name in names if name.startswith("/dev/shm")}
 
 
 def run(transport, trials, seed, timeout):

@@ -239,10 +239,10 @@ def test_a_tensor_that_is_registered_between_updates(side):
         models[side].register_buffer("cache", torch.zeros(2), persistent=False)
         update()
         models[side].bias = torch.nn.Parameter(torch.zeros(2))
-        assert "changed since it was connected, at bias" in failure_of(update)
+        assert "bias has been added" in failure_of(update)
         models[side].bias = None
         models[side].register_buffer("count", torch.zeros(2))
-        assert "at count" in failure_of(update)
+        assert "count has been added" in failure_of(update)
 
     alone(test)
 
