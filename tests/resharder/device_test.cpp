@@ -75,7 +75,7 @@ void check_copy(std::int32_t rows, std::int32_t columns, const View& from, const
   Shards expected = blank;
   expected.write_weights(1);
   // For the tally, the matrix is part of a wider one, and starts anywhere in a block.
-  const std::int64_t margin = (rows + columns) % 3 * 509;
+  const std::int64_t margin = std::int64_t{509} * ((rows + columns) % 3);
   const Piece piece{
       {"wide", {rows + 1, columns + margin}}, {{1, rows + 1}, {margin, margin + columns}}, to.offset, to.strides};
   const Copy::Place place{columns + 2 * margin, columns + margin, 1, 0};

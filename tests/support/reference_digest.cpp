@@ -20,12 +20,17 @@ std::uint64_t scatter(std::uint64_t x) {
 
 std::int64_t signed_half(std::uint64_t bits) { return static_cast<std::int64_t>((bits + 0x8000) % 0x10000) - 0x8000; }
 
-std::int64_t small_key(std::uint64_t x) {
-  for (int round = 0; round < 3; ++round) {
-    x = (x * 0x2c6d + 0x3a47) % 0x8000;
-    x ^= x / 128;
+std::vector<std::int64_t> small_keys() {
+  std::vector<std::int64_t> keys;
+  for (std::uint64_t index = 0; index < 4096; ++index) {
+    std::uint64_t x = index;
+    for (int round = 0; round < 3; ++round) {
+      x = (x * 0x2c6d + 0x3a47) % 0x8000;
+      x ^= x / 128;
+    }
+    keys.push_back(signed_half(2 * x + 1));
   }
-  return signed_half(2 * x + 1);
+  return keys;
 }
 
 /// The fp32 bits of a small float, by arithmetic.
@@ -63,6 +68,7 @@ std::uint64_t reference_key(const Tensor& tensor) {
 }
 
 Digest reference_digest(const Piece& piece, DType dtype, ConstMemory buffer) {
+  static const std::vector<std::int64_t> small = small_keys();
   const std::uint64_t key = reference_key(piece.tensor);
   std::uint64_t high = 0;
   std::uint64_t low = 0;
@@ -74,8 +80,8 @@ Digest reference_digest(const Piece& piece, DType dtype, ConstMemory buffer) {
     const std::int64_t upper = signed_half(word >> 16 ^ 0x7fff);
     const std::uint64_t block = scatter(key + number / 1024);
     const std::int64_t at = number % 1024;
-    high += (block >> 32 | 1) * (lower * small_key(at) + upper * small_key(1024 + at));
-    low += (block | 1) * (lower * small_key(2048 + at) + upper * small_key(3072 + at));
+    high += (block >> 32 | 1) * (lower * small[at] + upper * small[1024 + at]);
+    low += (block | 1) * (lower * small[2048 + at] + upper * small[3072 + at]);
   });
   return {static_cast<std::uint32_t>(high), static_cast<std::uint32_t>(low)};
 }

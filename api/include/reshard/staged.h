@@ -28,7 +28,7 @@ class StagedSink final : public Sink {
   /// Once Connection::update has returned: calls begin(), take() and commit() of the wrapped sink, or its abort(), and
   /// returns the version. It involves no other process, and may be called on any thread; the next update waits for it.
   /// Throws InputError, and changes nothing, if no version is staged, or one other than `version`.
-  Version swap(std::optional<Version> version = {}, Stream stream = nullptr);
+  Version swap(std::optional<Version> version = {}, Stream stream = nullptr);  // NOLINT(*-exception-escape)
 
   /// The option that it was made for. A connection with another is refused.
   [[nodiscard]] const std::optional<std::vector<std::string>>& only() const;
