@@ -105,6 +105,14 @@ struct AsWords {
   static HWY_INLINE Halves next(const std::byte* from) { return hn::BitCast(HalfTag(), Format::widen(from)); }
 };
 
+/// Integers, in which quantised weights are often packed.
+struct U8 {
+  static constexpr std::size_t kSize = 1;
+  static HWY_INLINE Words widen(const std::byte* from) {
+    return hn::PromoteTo(WordTag(), load(hn::Rebind<std::uint8_t, WordTag>(), from));
+  }
+};
+
 struct BF16AsHalves {
   static constexpr std::int64_t kSize = 2;
   static constexpr std::int64_t kHalves = 1;
@@ -224,7 +232,8 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
 Digest digest_elements(const ElementRows& elements, std::uint64_t key, const Copy::Place& place) {
   if (place.column_stride == 1) {
     if (elements.dtype == DType::bf16) return digest_as<BF16AsHalves>(elements, key, place);
-    if (elements.dtype == DType::f32) return digest_as<AsWords<F32>>(elements, key, place);
+    if (size_of(elements.dtype) == 4) return digest_as<AsWords<F32>>(elements, key, place);
+    if (elements.dtype == DType::u8 || elements.dtype == DType::i8) return digest_as<AsWords<U8>>(elements, key, place);
     if (elements.dtype == DType::f16) return digest_as<AsWords<F16>>(elements, key, place);
     if (elements.dtype == DType::f8_e4m3) return digest_as<E4M3AsHalves>(elements, key, place);
   }

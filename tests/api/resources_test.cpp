@@ -115,7 +115,7 @@ TEST_CASE("by default a process needs at most 64 MiB, for a model that is larger
   FOR_EACH_JOB(job);
   Ranks ranks(1);
   for (int number = 0; number < 10; ++number) {
-    ranks[0].push_back(all_of({std::to_string(number), {8 << 20}}, DType::u8, Delivery::tensors));
+    ranks[0].push_back(all_of({std::to_string(number), {4 << 20}}, DType::bf16, Delivery::tensors));
   }
   CHECK(run(job, [&](const Process& process) {
           Hollow hollow{Layout(ranks)};
