@@ -11,6 +11,7 @@
 #include "interface/layout_tables.h"
 #include "interface/posix.h"
 #include "resharder/grouping.h"
+#include "resharder/memory_checks.h"
 #include "resharder/planner.h"
 
 namespace reshard {
@@ -168,14 +169,8 @@ struct StagedSink::State {
     if (sink.layout() != layout || sink.rank() != rank) fail("its layout or rank has changed since it was wrapped");
     for (std::size_t index = 0; index < held.size(); ++index) {
       if (held[index].row->label.delivery != Delivery::shards) continue;
-      if (live.size() != held.size()) {
-        fail("it gave memory for {} buffers, but its layout has {}", live.size(), held.size());
-      }
-      if (const std::size_t bytes = live[index].data() == nullptr ? 0 : live[index].size();
-          bytes != shards[index].size()) {
-        fail("the layout gives {} {} bytes, but its memory has {}", held[index].row->label.name, shards[index].size(),
-             bytes);
-      }
+      check_count(live.size(), held.size());
+      check_memory(live[index], std::ssize(shards[index]), held[index]);
     }
   }
 
