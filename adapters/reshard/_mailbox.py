@@ -50,7 +50,10 @@ class Mailbox:
             self._changed.notify_all()
 
     def await_permission(self) -> None:
+        if self.engine not in (None, self._sender):
+            self.await_collection()
+
+    def await_collection(self) -> None:
         with self._changed:
-            is_guarded = self.engine not in (None, self._sender)
-            if is_guarded and not self._changed.wait_for(lambda: not self._update, self._timeout):
+            if not self._changed.wait_for(lambda: not self._update, self._timeout):
                 raise SystemError(f"the engine's thread did not call receive() within {self._timeout:g} s")

@@ -11,6 +11,7 @@ from reshard._endpoints import Group, Sink
 from reshard._errors import InputError, SystemError
 from reshard._groups import CASTABLE, LATENT_ATTENTION, whole_tensors
 from reshard._layout import Buffer, Offer
+from reshard._mailbox import Mailbox
 from reshard._options import Options
 from reshard._patience import POLL_SECONDS, Patience, in_background
 from reshard._receiver import Receiver
@@ -34,6 +35,7 @@ class HatchSink(Sink):
         self.taker = threading.current_thread()
         self.open_hatch: Hatch | None = None  # Until an update claims it.
         self.is_closed = False
+        self.mailbox: Mailbox  # The receiver's.
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         return whole_tensors(offer, self._dtype, self._together)
@@ -46,6 +48,8 @@ class HatchSink(Sink):
             raise SystemError("the receiver is closed")
         if not (hatch := self.open_hatch):
             raise SystemError(f"nothing began to take the groups of receive() within {self._timeout:g} s")
+        # The loop must learn this update's outcome, before the next update takes its place.
+        self.mailbox.await_collection()
         self._current, self.open_hatch = hatch, None
         return ()
 
@@ -89,6 +93,7 @@ class TensorReceiver:
         self._receiver = Receiver(
             self._sink, address, rank=rank, world_size=world_size, replica=replica, options=options
         )
+        self._sink.mailbox = self._receiver._port.mailbox
         self._loop: tuple[Hatch, Future[Report]] | None = None
         self.report: Report | None = None
         """Of the last update, if it succeeded."""

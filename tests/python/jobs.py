@@ -2,9 +2,11 @@
 
 import atexit
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
@@ -38,6 +40,7 @@ def free_address():
 
 def run_rank(job, rank, store, result):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks))
+    faulthandler.register(signal.SIGRTMIN, os.open(result.with_suffix(".stacks"), os.O_WRONLY | os.O_CREAT), chain=True)
     try:
         if job.distributed:
             dist.init_process_group("gloo", store=dist.FileStore(str(store)), rank=rank, world_size=job.ranks)
@@ -66,11 +69,14 @@ def run(*jobs, seconds=120):
             time.sleep(0.02)
         hung = [process for process in processes if process.is_alive()]
         for process in hung:
+            os.kill(process.pid, signal.SIGRTMIN)
+            process.join(1)
             process.kill()
             process.join()
         errors = [f"{path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.error"), key=os.path.getmtime)]
         assert not errors, "\n".join(errors)
-        assert not hung, f"{len(hung)} processes were still running after {seconds} s"
+        stacks = "".join(path.read_text() for path in sorted(folder.glob("*.stacks")))
+        assert not hung, f"{len(hung)} processes were still running after {seconds} s\n{stacks}"
         crashes = [process.exitcode for process in processes if process.exitcode not in (0, -9)]
         assert not crashes, f"processes ended with the statuses {crashes}"
         return [[pickle.loads(path.read_bytes()) if path.exists() else None for path in job] for job in results]

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ from transformers.core_model_loading import PermuteForRope, WeightConverter
 import reshard
 from jobs import Job, assert_same_bits, end_the_interpreter, run
 from models import build, gathered, shard, steps
+from reshard._mailbox import Mailbox
 from toys import Rows, failure_of, module, weights
 
 
@@ -185,8 +187,12 @@ def test_a_signal_handler_can_end_the_wait_for_groups(address):
     run(Job(engine, distributed=False), seconds=30)
 
 
-def test_groups_are_taken_on_a_thread_of_their_own(address):
+@pytest.mark.parametrize("delay", [0, 0.02])
+def test_groups_are_taken_on_a_thread_of_their_own(delay, address):
     def both(rank):
+        # On a busy machine, a whole update can pass before the loop's thread has asked for its outcome.
+        collect = Mailbox.collect
+        Mailbox.collect = lambda mailbox: time.sleep(delay) or collect(mailbox)
         sender, receiver = reshard.Sender(Rows(), address), reshard.TensorReceiver(address)
         sender.send(0, blocking=False)
         with ThreadPoolExecutor(1) as engine:
