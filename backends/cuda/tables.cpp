@@ -23,17 +23,23 @@ bool suits_vectors(const Copy& copy) {
   return is_unbroken(copy.from) && is_unbroken(copy.to) && (place.tally == Copy::Place::kNoTally || is_in_step);
 }
 
+KeyPair pair_of(std::uint16_t first, std::uint16_t second) {
+  return (first & 0xffU) | (second & 0xffU) << 8 | (first & 0xff00U) << 8 | (second & 0xff00U) << 16;
+}
+
 }  // namespace
 
 std::int64_t units_of(const Copy& copy) { return copy.rows * ceil_div(copy.columns, unit_of(copy)); }
 
 PlaceKeys make_place_keys() {
+  using enum digest::Half;
   PlaceKeys table{};
   for (const digest::Sum sum : {digest::Sum::high, digest::Sum::low}) {
-    for (const digest::Half half : {digest::Half::lower, digest::Half::upper}) {
-      for (std::int64_t place = 0; place < digest::kBlock; ++place) {
-        table.keys[static_cast<int>(sum)][static_cast<int>(half)][place] = digest::place_key(sum, half, place);
-      }
+    const auto key = [&](digest::Half half, std::int64_t place) { return digest::place_key(sum, half, place); };
+    for (std::int64_t place = 0; place < digest::kBlock; ++place) {
+      table.of_words[static_cast<int>(sum)][place] = pair_of(key(lower, place), key(upper, place));
+      if (place % 2 == 0)
+        table.of_uppers[static_cast<int>(sum)][place / 2] = pair_of(key(upper, place), key(upper, place + 1));
     }
   }
   return table;
@@ -58,10 +64,10 @@ void Tables::add_entry(const Copy& copy, Table& table) {
     fail("a batch of more than {} units is too large for one launch", std::numeric_limits<std::int32_t>::max());
   }
   const auto number = static_cast<std::uint32_t>(entries_.size() - table.first_entry);
-  entries_.push_back({copy, table.units, static_cast<std::uint32_t>(units / copy.rows),
-                      static_cast<std::uint8_t>(size_of(copy.from.dtype)),
-                      static_cast<std::uint8_t>(size_of(copy.to.dtype)),
-                      suits_vectors(copy) && copy.columns % unit_of(copy) == 0});
+  const auto row_units = static_cast<std::uint32_t>(units / copy.rows);
+  entries_.push_back(
+      {copy, table.units, row_units, Divisor(row_units), static_cast<std::uint8_t>(size_of(copy.from.dtype)),
+       static_cast<std::uint8_t>(size_of(copy.to.dtype)), suits_vectors(copy) && copy.columns % unit_of(copy) == 0});
   table.units += static_cast<std::uint32_t>(units);
   tiles_.resize(table.first_tile + ceil_div(table.units, kTileUnits), number);
 }

@@ -197,6 +197,24 @@ TEST_CASE("the kernel rounds and widens every value as the CPU does, in vectors 
         }) == "same");
 }
 
+TEST_CASE("the kernel's division by multiplying is exact") {
+  constexpr std::uint32_t kMost = std::numeric_limits<std::int32_t>::max();
+  Random random(1);
+  std::vector<std::uint32_t> divisors{kMost};
+  for (int bits = 0; bits < 31; ++bits) {
+    const std::uint32_t power = 1U << bits;
+    divisors.insert(divisors.end(),
+                    {power, power + 1, 2 * power - 1, power + static_cast<std::uint32_t>(random.bits() % power)});
+  }
+  for (const std::uint32_t divisor : divisors) {
+    // The error is greatest just below the last multiple.
+    const std::uint32_t last = kMost / divisor * divisor;
+    for (const std::uint32_t number : {0U, divisor - 1, divisor, last - 1, last, kMost}) {
+      REQUIRE(cuda::Divisor(divisor).divide(number) == number / divisor);
+    }
+  }
+}
+
 TEST_CASE("a piece that is larger than a crate is ferried in parts, by rows or within one") {
   CHECK(on_a_gpu([](const cuda::Gpu& gpu) {
           constexpr std::int64_t kLong = 600001;

@@ -20,12 +20,12 @@ def accesses(text):
 
 
 def innermost_storing_loops():
-    """The accesses from each label to the last branch back to it, where that holds a store and no other such loop."""
+    """The text from each label to the last branch back to it, where that holds a store and no other such loop."""
     labels = {match[1]: match.start() for match in re.finditer(r"^(\$\w+):", PTX, re.MULTILINE)}
     ends = {labels[m[1]]: m.end() for m in re.finditer(r"\bbra(?:\.uni)?\s+(\$\w+);", PTX) if labels[m[1]] < m.start()}
     storing = [(start, end) for start, end in ends.items() if "st.global" in PTX[start:end]]
     return [
-        accesses(PTX[start:end])
+        PTX[start:end]
         for start, end in storing
         if not any(start < inner < end and inner_end <= end for inner, inner_end in storing)
     ]
@@ -33,13 +33,19 @@ def innermost_storing_loops():
 
 class MachineCodeTest(unittest.TestCase):
     def test_the_hot_loops_move_16_bytes_at_a_time(self):
-        loops = [loop for loop in innermost_storing_loops() if ("st", 16) in loop]
+        loops = [loop for loop in map(accesses, innermost_storing_loops()) if ("st", 16) in loop]
         self.assertEqual(len(loops), VECTOR_LOOPS)
         for loop in loops:
             self.assertEqual({width for way, width in loop if way == "st"}, {16})
-        # The other loads before the first store are of the table. Only the rarer types have fewer than four in flight.
+        # Only the rarer types have fewer than four in flight.
         in_flight = sorted(loop[: loop.index(("st", 16))].count(("ld", 16)) for loop in loops)
         self.assertEqual(in_flight, [1, 1, 1, 1, 2] + [4] * 10)
+
+    def test_the_hot_loops_neither_divide_nor_add_to_memory(self):
+        self.assertNotRegex(PTX, r"\b(div|rem)\.")
+        self.assertIn("atom.global", PTX)
+        for loop in innermost_storing_loops():
+            self.assertNotRegex(loop, r"\b(atom|red)\.")
 
     def test_no_access_is_generic_or_local(self):
         self.assertEqual(

@@ -11,7 +11,9 @@
 //
 //   T& at<T>(Address)         memory, which must be aligned for T
 //   void add(Address, T)      an atomic addition
+//   bool pool(Pending&)       may add up what several threads have for one tally; false for those left with nothing
 //   uint32_t to_half(bits)    fp32 to fp16, rounded to nearest even; never given a NaN
+//   void dot(Dot&, halves, keys)  adds a word's two signed halves, each times its key of a KeyPair
 //   void each_thread(f)       f(thread) on every thread of the block, and then a barrier
 
 #ifdef __CUDACC__
@@ -36,6 +38,14 @@ struct alignas(kVectorBytes) Pending {
   std::uint32_t high;
   std::uint32_t low;
   std::uint32_t elements;
+};
+
+/// A sum of values times keys, kept apart by the keys' two bytes.
+struct Dot {
+  std::uint32_t low = 0;
+  std::uint32_t high = 0;
+
+  [[nodiscard]] RESHARD_EVERYWHERE std::uint32_t sum() const { return low + (high << 8); }
 };
 
 /// The `index`-th element of `kBytes` bytes.
@@ -68,21 +78,21 @@ RESHARD_EVERYWHERE std::uint32_t widen(DType dtype, std::uint64_t bits) {
   return (word & 0x80) << 24 | ((word & 0x7f) == 0x7f ? 0x7fc00000 : rescaled((word & 0x7f) << 20, 0x1p120F));
 }
 
-/// One thread's part of a tile: every kThreads-th unit, so that a warp's accesses are consecutive.
+/// One thread's part of a tile. Each warp has a stretch of its own, so that the warps wait for different entries side
+/// by side; and its threads take the units in turn, so that their accesses are consecutive.
 template <class Machine>
 class Worker {
  public:
-  RESHARD_EVERYWHERE Worker(Machine& machine, const Launch& launch, Pending pending)
+  RESHARD_EVERYWHERE Worker(Machine& machine, const Launch& launch, Pending& pending)
       : machine_(machine), launch_(launch), pending_(pending) {}
 
-  [[nodiscard]] RESHARD_EVERYWHERE Pending pending() const { return pending_; }
-
   RESHARD_EVERYWHERE void run(std::uint32_t tile, std::uint32_t thread) {
-    const std::uint32_t end = lesser((tile + 1) * kTileUnits, launch_.units);
+    constexpr std::uint32_t kStretch = kTileUnits / (kThreads / kWarp);
+    const std::uint32_t begin = tile * kTileUnits + thread / kWarp * kStretch;
+    const std::uint32_t end = lesser(begin + kStretch, launch_.units);
     std::uint32_t first = at<std::uint32_t>(launch_.tiles, tile);
-    const std::uint32_t last = at<std::uint32_t>(launch_.tiles, tile + 1);
-    for (std::uint32_t unit = tile * kTileUnits + thread; unit < end;) {
-      for (std::uint32_t above = last; first < above;) {
+    for (std::uint32_t unit = begin + thread % kWarp; unit < end;) {
+      for (std::uint32_t above = at<std::uint32_t>(launch_.tiles, tile + 1); first < above;) {
         const std::uint32_t middle = (first + above + 1) / 2;
         if (at<Entry>(launch_.entries, middle).first_unit <= unit) {
           first = middle;
@@ -92,9 +102,22 @@ class Worker {
       }
       const Entry& entry = at<Entry>(launch_.entries, first);
       const std::uint32_t start = entry.first_unit;
-      const std::uint32_t stop = lesser(end, start + entry.row_units * entry.copy.rows);
-      run_units(entry, unit - start, stop - start);
-      unit += (stop - unit + kThreads - 1) / kThreads * kThreads;
+      // A run has one tally, which keeps additions to memory out of the inner loops.
+      const Copy::Place& place = entry.copy.place;
+      const std::uint32_t row = entry.per_row.divide(unit - start);
+      const std::uint32_t stop =
+          lesser(end, start + entry.row_units * (place.tally_stride == 0 ? entry.copy.rows : row + 1));
+      const bool is_tallied = place.tally != Copy::Place::kNoTally;
+      const auto tally = static_cast<std::int32_t>(place.tally + row * place.tally_stride);
+      Run run{address_of(entry.copy.from),
+              address_of(entry.copy.to),
+              unit - start,
+              stop - start,
+              is_tallied,
+              is_tallied ? at<std::uint64_t>(launch_.tallies + sizeof(Tally) * tally + offsetof(Tally, key)) : 0};
+      run_units(entry, run);
+      gather({tally, run.sum.high, run.sum.low, run.elements});
+      unit += (stop - unit + kWarp - 1) / kWarp * kWarp;
     }
   }
 
@@ -105,19 +128,26 @@ class Worker {
   }
 
   RESHARD_EVERYWHERE void flush() {
-    if (pending_.elements == 0) return;
-    const Address tally = launch_.tallies + sizeof(Tally) * pending_.tally;
-    machine_.add(tally + offsetof(Tally, digest) + offsetof(Digest, high), pending_.high);
-    machine_.add(tally + offsetof(Tally, digest) + offsetof(Digest, low), pending_.low);
-    machine_.add(tally + offsetof(Tally, elements), std::uint64_t{pending_.elements});
+    if (pending_.elements != 0 && machine_.pool(pending_)) {
+      const Address tally = launch_.tallies + sizeof(Tally) * pending_.tally;
+      machine_.add(tally + offsetof(Tally, digest) + offsetof(Digest, high), pending_.high);
+      machine_.add(tally + offsetof(Tally, digest) + offsetof(Digest, low), pending_.low);
+      machine_.add(tally + offsetof(Tally, elements), std::uint64_t{pending_.elements});
+    }
     pending_ = {};
   }
 
  private:
-  /// The addresses of a copy's first elements. Zeros and nowhere have the address 0.
-  struct Ends {
-    Address from;
+  /// This thread's units of one entry, and what they add to their tally.
+  struct Run {
+    Address from;  ///< Of the copy's first elements. Zeros and nowhere have the address 0.
     Address to;
+    std::uint32_t first;
+    std::uint32_t stop;
+    bool is_tallied;
+    std::uint64_t key;
+    Digest sum = {};
+    std::uint32_t elements = 0;
   };
 
   RESHARD_EVERYWHERE static std::uint32_t lesser(std::uint32_t a, std::uint32_t b) { return a < b ? a : b; }
@@ -133,28 +163,27 @@ class Worker {
     return end.buffer == kCargo ? launch_.cargo + end.offset : 0;
   }
 
-  RESHARD_EVERYWHERE void run_units(const Entry& entry, std::uint32_t unit, std::uint32_t stop) {
+  RESHARD_EVERYWHERE void run_units(const Entry& entry, Run& run) const {
     using enum DType;
-    const Ends ends{address_of(entry.copy.from), address_of(entry.copy.to)};
-    if (!entry.in_vectors || (ends.from | ends.to) % kVectorBytes != 0) return run_elements(entry, ends, unit, stop);
+    if (!entry.in_vectors || (run.from | run.to) % kVectorBytes != 0) return run_elements(entry, run);
     const DType from = entry.copy.from.dtype;
     const DType to = entry.copy.to.dtype;
-    if (from == bf16 && to == bf16) return run_vectors<bf16, 2, bf16, 2>(entry, ends, unit, stop);
-    if (from == f32 && to == bf16) return run_vectors<f32, 4, bf16, 2>(entry, ends, unit, stop);
-    if (from == f16 && to == bf16) return run_vectors<f16, 2, bf16, 2>(entry, ends, unit, stop);
-    if (from == f16 && to == f16) return run_vectors<f16, 2, f16, 2>(entry, ends, unit, stop);
-    if (from == f32 && to == f16) return run_vectors<f32, 4, f16, 2>(entry, ends, unit, stop);
-    if (from == bf16 && to == f16) return run_vectors<bf16, 2, f16, 2>(entry, ends, unit, stop);
-    if (from == bf16) return run_vectors<bf16, 2, f32, 4>(entry, ends, unit, stop);
-    if (from == f16) return run_vectors<f16, 2, f32, 4>(entry, ends, unit, stop);
-    if (from == f8_e4m3) return run_vectors<f8_e4m3, 1, f8_e4m3, 1>(entry, ends, unit, stop);
-    if (from == f8_e5m2) return run_vectors<f8_e5m2, 1, f8_e5m2, 1>(entry, ends, unit, stop);
-    if (from == f8_e8m0) return run_vectors<f8_e8m0, 1, f8_e8m0, 1>(entry, ends, unit, stop);
+    if (from == bf16 && to == bf16) return run_vectors<bf16, 2, bf16, 2>(entry, run);
+    if (from == f32 && to == bf16) return run_vectors<f32, 4, bf16, 2>(entry, run);
+    if (from == f16 && to == bf16) return run_vectors<f16, 2, bf16, 2>(entry, run);
+    if (from == f16 && to == f16) return run_vectors<f16, 2, f16, 2>(entry, run);
+    if (from == f32 && to == f16) return run_vectors<f32, 4, f16, 2>(entry, run);
+    if (from == bf16 && to == f16) return run_vectors<bf16, 2, f16, 2>(entry, run);
+    if (from == bf16) return run_vectors<bf16, 2, f32, 4>(entry, run);
+    if (from == f16) return run_vectors<f16, 2, f32, 4>(entry, run);
+    if (from == f8_e4m3) return run_vectors<f8_e4m3, 1, f8_e4m3, 1>(entry, run);
+    if (from == f8_e5m2) return run_vectors<f8_e5m2, 1, f8_e5m2, 1>(entry, run);
+    if (from == f8_e8m0) return run_vectors<f8_e8m0, 1, f8_e8m0, 1>(entry, run);
     // The rest are copied and tallied as bits.
-    if (entry.to_bytes == 1) return run_vectors<u8, 1, u8, 1>(entry, ends, unit, stop);
-    if (entry.to_bytes == 2) return run_vectors<u16, 2, u16, 2>(entry, ends, unit, stop);
-    if (entry.to_bytes == 4) return run_vectors<u32, 4, u32, 4>(entry, ends, unit, stop);
-    run_vectors<u64, 8, u64, 8>(entry, ends, unit, stop);
+    if (entry.to_bytes == 1) return run_vectors<u8, 1, u8, 1>(entry, run);
+    if (entry.to_bytes == 2) return run_vectors<u16, 2, u16, 2>(entry, run);
+    if (entry.to_bytes == 4) return run_vectors<u32, 4, u32, 4>(entry, run);
+    run_vectors<u64, 8, u64, 8>(entry, run);
   }
 
   /// Rounds to nearest even, and gives the NaNs that an x86 CPU does.
@@ -169,40 +198,42 @@ class Worker {
   }
 
   template <DType kFrom, int kFromBytes, DType kTo, int kToBytes>
-  RESHARD_EVERYWHERE void run_vectors(const Entry& entry, Ends ends, std::uint32_t unit, std::uint32_t stop) {
+  RESHARD_EVERYWHERE void run_vectors(const Entry& entry, Run& run) const {
     constexpr int kElements = unit_elements(kToBytes);
     constexpr int kIn = kElements * kFromBytes / kVectorBytes;
     constexpr int kOut = kElements * kToBytes / kVectorBytes;
     // Four loads are in flight before the first is used; but types that hold few of a model's bytes get short code.
     constexpr bool kIsRare = kTo == DType::f8_e5m2 || kTo == DType::f8_e8m0 || kTo == DType::u8 || kTo == DType::u16;
     constexpr int kAtOnce = kIsRare ? 1 : (kTo == DType::f8_e4m3 ? 2 : 4) / kIn;
+    // Copies, or the compiler would read them again after each store.
     const std::uint32_t row_units = entry.row_units;
-    const bool one_row = entry.copy.rows == 1;
+    const Divisor per_row = entry.per_row;
     const std::int64_t from_stride = entry.copy.from.row_stride;
-    const Copy::Place& place = entry.copy.place;
-    const bool is_tallied = place.tally != Copy::Place::kNoTally;
+    const std::int64_t to_stride = entry.copy.to.row_stride;
+    const std::int64_t first_position = entry.copy.place.position;
+    const std::int64_t position_stride = entry.copy.place.row_stride;
+    if (run.is_tallied) run.elements = (run.stop - run.first + kWarp - 1) / kWarp * kElements;
 
     RESHARD_NOT_UNROLLED
-    for (; unit < stop; unit += kAtOnce * kThreads) {
-      std::uint32_t rows[kAtOnce];
+    for (std::uint32_t unit = run.first; unit < run.stop; unit += kAtOnce * kWarp) {
       Vector in[kAtOnce][kIn] = {};
       RESHARD_UNROLLED
       for (int turn = 0; turn < kAtOnce; ++turn) {
-        const std::uint32_t mine = unit + turn * kThreads;
-        rows[turn] = one_row ? 0 : mine / row_units;
-        if (mine >= stop || ends.from == 0) continue;
-        const std::uint64_t column = mine - rows[turn] * row_units;
+        const std::uint32_t mine = unit + turn * kWarp;
+        const std::uint32_t row = per_row.divide(mine);
+        const std::uint64_t column = mine - row * row_units;
+        if (mine >= run.stop || run.from == 0) continue;
         RESHARD_UNROLLED
         for (int part = 0; part < kIn; ++part) {
-          in[turn][part] = at<Vector>(ends.from + rows[turn] * from_stride, column * kIn + part);
+          in[turn][part] = at<Vector>(run.from + row * from_stride, column * kIn + part);
         }
       }
       RESHARD_UNROLLED
       for (int turn = 0; turn < kAtOnce; ++turn) {
-        const std::uint32_t mine = unit + turn * kThreads;
-        if (mine >= stop) break;
-        const std::int64_t row = rows[turn];
-        const std::int64_t column = mine - rows[turn] * row_units;
+        const std::uint32_t mine = unit + turn * kWarp;
+        if (mine >= run.stop) break;
+        const std::uint32_t row = per_row.divide(mine);
+        const std::uint64_t column = mine - row * row_units;
         Vector out[kOut] = {};
         RESHARD_UNROLLED
         for (int index = 0; index < (kFrom == kTo ? kOut : kElements); ++index) {
@@ -216,57 +247,52 @@ class Worker {
         }
         RESHARD_UNROLLED
         for (int part = 0; part < kOut; ++part) {
-          if (ends.to != 0) at<Vector>(ends.to + row * entry.copy.to.row_stride, column * kOut + part) = out[part];
+          if (run.to != 0) at<Vector>(run.to + row * to_stride, column * kOut + part) = out[part];
         }
-        if (!is_tallied) continue;
-        tally_unit<kTo, kToBytes>(static_cast<std::int32_t>(place.tally + row * place.tally_stride),
-                                  place.position + row * place.row_stride + column * kElements, out);
+        if (!run.is_tallied) continue;
+        const std::uint64_t position = first_position + row * position_stride + column * kElements;
+        run.sum += digest::multiplier(run.key, static_cast<std::int64_t>(position / digest::kBlock)) *
+                   sum_in_block<kTo, kToBytes>(position % digest::kBlock, out);
       }
     }
   }
 
-  /// A unit lies within one block of the digest, and starts at a multiple of 8.
+  /// digest::term_in_block, for a whole unit. That lies within one block, and starts at a multiple of 8.
   template <DType kType, int kBytes>
-  RESHARD_EVERYWHERE void tally_unit(std::int32_t tally, std::uint64_t position, const Vector* unit) {
-    constexpr int kElements = unit_elements(kBytes);
-    // The lower half of such a type's word is 0, and adds nothing.
-    constexpr int kFirstHalf = kType == DType::bf16 || (kBytes == 1 && kType != DType::u8) ? 1 : 0;
-    std::uint32_t sums[2] = {};
+  RESHARD_EVERYWHERE Digest sum_in_block(std::uint32_t place, const Vector* unit) const {
+    // The lower half of such a type's word is 0, and adds nothing. So two elements make a pair.
+    constexpr bool kInUppers = kType == DType::bf16 || (kBytes == 1 && kType != DType::u8);
+    constexpr int kPerPair = kInUppers ? 2 : 1;
+    constexpr std::uint32_t kFlips = std::uint32_t{digest::kFlipped} << 16 | (kInUppers ? digest::kFlipped : 0);
+    const auto word = [&](int index) { return widen(kType, element_of<kBytes>(unit, index)); };
+    const Address table = launch_.place_keys +
+                          (kInUppers ? offsetof(PlaceKeys, of_uppers) : offsetof(PlaceKeys, of_words)) +
+                          place * (sizeof(KeyPair) / kPerPair);
+    Dot dots[2];
     RESHARD_UNROLLED
-    for (int eight = 0; eight < kElements; eight += 8) {
+    for (int first = 0; first < static_cast<int>(unit_elements(kBytes)) / kPerPair; first += 4) {
       RESHARD_UNROLLED
-      for (int row = 0; row < 4; ++row) {
-        const int half = row % 2;
-        if (half < kFirstHalf) continue;
-        const Vector keys =
-            at<Vector>(launch_.place_keys, (row * digest::kBlock + position % digest::kBlock + eight) / 8);
+      for (int sum = 0; sum < 2; ++sum) {
+        const Vector keys = at<Vector>(table, (sum * digest::kBlock / kPerPair + first) / 4);
         RESHARD_UNROLLED
-        for (int index = 0; index < 8; ++index) {
-          const std::uint32_t word = widen(kType, element_of<kBytes>(unit, eight + index));
-          const std::int32_t value = static_cast<std::int16_t>(half == 0 ? word : word >> 16 ^ digest::kFlipped);
-          sums[row / 2] += static_cast<std::uint32_t>(value * static_cast<std::int16_t>(element_of<2>(&keys, index)));
+        for (int pair = first; pair < first + 4; ++pair) {
+          const std::uint32_t halves = kInUppers ? word(2 * pair) >> 16 | word(2 * pair + 1) : word(pair);
+          machine_.dot(dots[sum], halves ^ kFlips, keys.words[pair - first]);
         }
       }
     }
-    const Digest term = digest::multiplier(key_of(tally), static_cast<std::int64_t>(position / digest::kBlock)) *
-                        Digest{sums[0], sums[1]};
-    gather({tally, term.high, term.low, kElements});
-  }
-
-  [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t key_of(std::int32_t tally) const {
-    return at<std::uint64_t>(launch_.tallies + sizeof(Tally) * tally + offsetof(Tally, key));
+    return {dots[0].sum(), dots[1].sum()};
   }
 
   /// For any strides and addresses. Each 32 units of a row share out their elements in turn, so that a warp's accesses
   /// are still consecutive.
-  RESHARD_EVERYWHERE void run_elements(const Entry& entry, Ends ends, std::uint32_t unit, std::uint32_t stop) {
-    constexpr std::uint32_t kWarp = 32;
+  RESHARD_EVERYWHERE void run_elements(const Entry& entry, Run& run) const {
     const Copy& copy = entry.copy;
     const std::uint32_t elements = unit_elements(entry.to_bytes);
     RESHARD_NOT_UNROLLED
-    for (; unit < stop; unit += kThreads) {
-      const std::int64_t row = unit / entry.row_units;
-      const std::uint32_t in_row = unit % entry.row_units;
+    for (std::uint32_t unit = run.first; unit < run.stop; unit += kWarp) {
+      const std::int64_t row = entry.per_row.divide(unit);
+      const auto in_row = static_cast<std::uint32_t>(unit - row * entry.row_units);
       const std::uint32_t first = in_row / kWarp * kWarp;
       const std::uint32_t width = lesser(kWarp, entry.row_units - first);
       const std::int64_t end = lesser(copy.columns, (first + width) * elements);
@@ -275,14 +301,13 @@ class Worker {
         const auto in = [&](Address base, const auto& side) {
           return base + row * side.row_stride + column * side.column_stride;
         };
-        const std::uint64_t read = ends.from == 0 ? 0 : load(in(ends.from, copy.from), entry.from_bytes);
+        const std::uint64_t read = run.from == 0 ? 0 : load(in(run.from, copy.from), entry.from_bytes);
         const std::uint64_t bits = cast(copy.from.dtype, copy.to.dtype, read);
-        if (ends.to != 0) store(in(ends.to, copy.to), entry.to_bytes, bits);
-        if (copy.place.tally == Copy::Place::kNoTally) continue;
-        const auto tally = static_cast<std::int32_t>(copy.place.tally + row * copy.place.tally_stride);
-        const Digest term = digest::term(key_of(tally), static_cast<std::int64_t>(in(copy.place.position, copy.place)),
-                                         widen(copy.to.dtype, bits));
-        gather({tally, term.high, term.low, 1});
+        if (run.to != 0) store(in(run.to, copy.to), entry.to_bytes, bits);
+        if (!run.is_tallied) continue;
+        run.sum += digest::term(run.key, static_cast<std::int64_t>(in(copy.place.position, copy.place)),
+                                widen(copy.to.dtype, bits));
+        ++run.elements;
       }
     }
   }
@@ -311,30 +336,26 @@ class Worker {
 
   Machine& machine_;
   const Launch& launch_;
-  Pending pending_;
+  Pending& pending_;
 };
 
 /// Runs one tile. `shared` has room for kThreads, and is the block's own.
 template <class Machine>
 RESHARD_EVERYWHERE void run_tile(Machine& machine, const Launch& launch, std::uint32_t tile, Pending* shared) {
   machine.each_thread([&](std::uint32_t thread) {
-    Worker<Machine> worker(machine, launch, {});
-    worker.run(tile, thread);
-    shared[thread] = worker.pending();
+    shared[thread] = {};
+    Worker<Machine>(machine, launch, shared[thread]).run(tile, thread);
   });
   if (launch.tallies == 0) return;
 
-  // Most tiles lie within one tensor, and so cost its tally one addition.
-  RESHARD_NOT_UNROLLED
-  for (std::uint32_t width = kThreads / 2; width > 0; width /= 2) {
-    machine.each_thread([&](std::uint32_t thread) {
-      if (thread >= width) return;
-      Worker<Machine> worker(machine, launch, shared[thread]);
-      worker.gather(shared[thread + width]);
-      if (width == 1) worker.flush();
-      shared[thread] = worker.pending();
-    });
-  }
+  // Additions to one address take turns. So one warp collects the sums, and a tile adds to each tally about once.
+  machine.each_thread([&](std::uint32_t thread) {
+    if (thread >= kWarp) return;
+    Worker<Machine> worker(machine, launch, shared[thread]);
+    RESHARD_NOT_UNROLLED
+    for (std::uint32_t other = thread + kWarp; other < kThreads; other += kWarp) worker.gather(shared[other]);
+    worker.flush();
+  });
 }
 
 }  // namespace reshard::cuda

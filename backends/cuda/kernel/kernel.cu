@@ -12,6 +12,18 @@ struct Hardware {
   __device__ void add(Address address, std::uint32_t term) const { atomicAdd(&at<unsigned>(address), term); }
   __device__ void add(Address address, std::uint64_t term) const { atomicAdd(&at<unsigned long long>(address), term); }
 
+  __device__ bool pool(Pending& pending) const {
+    const unsigned peers = __match_any_sync(__activemask(), pending.tally);
+    pending = {pending.tally, __reduce_add_sync(peers, pending.high), __reduce_add_sync(peers, pending.low),
+               __reduce_add_sync(peers, pending.elements)};
+    return threadIdx.x % kWarp == __ffs(peers) - 1;
+  }
+
+  __device__ void dot(Dot& sums, std::uint32_t halves, KeyPair keys) const {
+    asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sums.low) : "r"(halves), "r"(keys));
+    asm("dp2a.hi.s32.s32 %0, %1, %2, %0;" : "+r"(sums.high) : "r"(halves), "r"(keys));
+  }
+
   __device__ std::uint32_t to_half(std::uint32_t bits) const {
     std::uint16_t half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(__uint_as_float(bits)));

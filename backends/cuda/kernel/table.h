@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "interface/copy.h"
@@ -16,6 +17,7 @@ namespace reshard::cuda {
 using Address = std::uint64_t;
 
 constexpr const char* kKernelName = "reshard_copy";
+constexpr std::uint32_t kWarp = 32;
 constexpr std::uint32_t kThreads = 256;
 constexpr std::uint32_t kTileUnits = 8 * kThreads;
 constexpr std::uint32_t kVectorBytes = 16;
@@ -25,18 +27,39 @@ constexpr std::int32_t kCargo = -100;
 
 [[nodiscard]] constexpr std::uint32_t unit_elements(std::int64_t element_bytes) { return element_bytes == 1 ? 16 : 8; }
 
+/// Divides numbers below 2^31 exactly, by a multiplication. A GPU takes twenty instructions for a division.
+class Divisor {
+ public:
+  constexpr explicit Divisor(std::uint32_t divisor = 1)
+      : shift_(31 + static_cast<std::uint32_t>(std::bit_width(divisor - 1))),
+        factor_(static_cast<std::uint32_t>(((std::uint64_t{1} << shift_) + divisor - 1) / divisor)) {}
+
+  [[nodiscard]] constexpr std::uint32_t divide(std::uint32_t number) const {
+    return static_cast<std::uint32_t>(std::uint64_t{number} * factor_ >> shift_);
+  }
+
+ private:
+  std::uint32_t shift_;
+  std::uint32_t factor_;
+};
+
 struct alignas(kVectorBytes) Entry {
   Copy copy;
   std::uint32_t first_unit = 0;
   std::uint32_t row_units = 0;
+  Divisor per_row;              ///< By `row_units`.
   std::uint8_t from_bytes = 0;  ///< Of an element.
   std::uint8_t to_bytes = 0;
   bool in_vectors = false;  ///< Whether every unit is whole, unbroken and aligned, provided that the first is aligned.
 };
 
-/// digest::place_key, by sum, half and place.
+/// Two 16-bit keys: first their low bytes, which are unsigned, and then their high bytes, which are signed.
+using KeyPair = std::uint32_t;
+
+/// digest::place_key, by sum and place.
 struct alignas(kVectorBytes) PlaceKeys {
-  std::int16_t keys[2][2][digest::kBlock];
+  KeyPair of_words[2][digest::kBlock];       ///< For the two halves of one place.
+  KeyPair of_uppers[2][digest::kBlock / 2];  ///< For the upper halves of two.
 };
 
 /// The kernel's argument.

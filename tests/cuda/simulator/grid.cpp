@@ -26,6 +26,18 @@ class SimulatedBlock {
     at<T>(address) += term;
   }
 
+  /// Threads run one by one here, so none has company.
+  [[nodiscard]] static bool pool(cuda::Pending& /*pending*/) { return true; }
+
+  /// As PTX defines dp2a.lo.s32.u32 and dp2a.hi.s32.s32.
+  static void dot(cuda::Dot& sums, std::uint32_t halves, cuda::KeyPair keys) {
+    for (int index = 0; index < 2; ++index) {
+      const auto value = static_cast<std::int16_t>(halves >> 16 * index);
+      sums.low += value * static_cast<std::uint8_t>(keys >> 8 * index);
+      sums.high += value * static_cast<std::int8_t>(keys >> 8 * (2 + index));
+    }
+  }
+
   [[nodiscard]] static std::uint32_t to_half(std::uint32_t bits) {
     demand((bits & 0x7fffffff) <= 0x7f800000,
            "a kernel leaves a NaN to the hardware, which loses its sign and payload");
