@@ -72,6 +72,29 @@ nb::dict tensors_of(const Layout& layout) {
   return tensors;
 }
 
+/// The layout in which rank `copy * layout.ranks() + r` holds what rank r of `layout` does.
+Layout side_by_side(const Layout& layout, int copies) {
+  if (copies == 1) return layout;
+  const LayoutTables& tables = tables_of(layout);
+  LayoutBuilder builder(std::int64_t{copies} * tables.ranks);
+  std::vector<int> cuts;
+  for (Cut cut : tables.cuts) {
+    for (Share& share : cut.shares) {
+      const std::vector<int> ranks = std::exchange(share.ranks, {});
+      for (int copy = 0; copy < copies; ++copy) {
+        for (const int rank : ranks) share.ranks.push_back(copy * tables.ranks + rank);
+      }
+    }
+    cuts.push_back(builder.add_cut(std::move(cut)));
+  }
+  for (const BufferRow& row : tables.buffers) {
+    std::vector<Tensor> members;
+    for (const int tensor : row.tensors) members.push_back(tables.tensors[tensor]);
+    builder.add_buffer(row.label, cuts[row.cut], members);
+  }
+  return std::move(builder).build();
+}
+
 }  // namespace
 
 DType read_dtype(nb::handle torch_dtype) {
@@ -128,6 +151,7 @@ void bind_layouts(nb::module_& module) {
             return make_layout(spec, config, {dtype.is_none() ? std::nullopt : std::optional(read_dtype(dtype))});
           },
           "spec"_a, "config"_a, "dtype"_a.none())
+      .def("side_by_side", &side_by_side, "copies"_a, nb::call_guard<nb::gil_scoped_release>())
       .def("tensors", &tensors_of)
       .def(
           "buffers", [](const Layout& layout, int rank) { return tuple_of(layout.buffers(rank)); }, "rank"_a);

@@ -1,6 +1,5 @@
 #include "session.h"
 
-#include <charconv>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -74,10 +73,13 @@ class Session {
         agreement_(*plane_, timeout_) {}
 
   /// Calls `contribute` on every process, and returns the texts that it gave. A failure anywhere is raised everywhere.
-  nb::list gather(std::string_view doing, nb::handle contribute) {
+  /// A `timeout` replaces the session's until all have come. Process 0 must have the shortest.
+  nb::list gather(std::string_view doing, nb::handle contribute, std::optional<double> timeout) {
     std::string text;
     interpreter_.without_gil([&] {
-      agreement_.together(doing, [&] { interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); }); });
+      Agreement(*plane_, timeout ? Seconds(*timeout) : timeout_).together(doing, [&] {
+        interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); });
+      });
     });
     return share(doing, text);
   }
@@ -117,33 +119,40 @@ class Session {
       source_list.push_back(&sources_.emplace_back(interpreter_, layout, rank));
     for (const auto& [layout, rank] : sinks) sink_list.push_back(&sinks_.emplace_back(interpreter_, layout, rank));
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
-    interpreter_.without_gil([&] { connection_.emplace(group_over(plane_), source_list, sink_list, options); });
+    interpreter_.without_gil([&] {
+      const std::scoped_lock lock(connection_mutex_);
+      connection_.emplace(group_over(plane_), source_list, sink_list, options);
+    });
     nb::list warnings;
     for (const std::string& warning : connection_.value().warnings()) warnings.append(decoded(warning));
     return warnings;
   }
 
-  /// From process 0, to those that have no other way to know that an update begins.
-  void announce(Version version, const std::vector<int>& processes) {
+  /// Lets go of what connect() has made, which can then be called again.
+  void disconnect() {
+    const std::scoped_lock lock(connection_mutex_);
+    connection_.reset();
+    committed_.reset();
+    sources_.clear();
+    sinks_.clear();
+    carrier_.reset();
+  }
+
+  /// From process 0, to those that have no other way to know what comes next.
+  void announce(std::string_view text, const std::vector<int>& processes) {
     interpreter_.without_gil([&] {
-      // One that misses this is named by the update.
-      for (const int peer : processes) static_cast<void>(plane_->send(peer, std::to_string(version), after(timeout_)));
+      // One that misses this is named by the next agreement.
+      for (const int peer : processes) static_cast<void>(plane_->send(peer, text, after(timeout_)));
     });
   }
 
-  /// Nullopt if there was none in time.
-  std::optional<Version> await_announcement(double timeout) {
-    return interpreter_.without_gil([&]() -> std::optional<Version> {
-      std::string text;
-      const Deadline deadline = after(Seconds(timeout));
-      if (!wait_until(deadline, [&] { return plane_->try_receive(0, text, deadline); })) return std::nullopt;
-      Version version = 0;
-      const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), version);
-      if (error != std::errc() || end != text.data() + text.size()) {
-        fail<PeerError>("{} spoke out of turn: {}", plane_->name_of(0), text);
-      }
-      return version;
-    });
+  /// None if there was none in time.
+  nb::object await_announcement(double timeout) {
+    std::string text;
+    const Deadline deadline = after(Seconds(timeout));
+    const bool has_come = interpreter_.without_gil(
+        [&] { return wait_until(deadline, [&] { return plane_->try_receive(0, text, deadline); }); });
+    return has_come ? decoded(text) : nb::none();
   }
 
   /// The ports are in the order of connect()'s ranks.
@@ -184,8 +193,7 @@ class Session {
 
   void close(std::string reason) {
     plane_->leave(std::move(reason));
-    const std::scoped_lock lock(connection_mutex_);
-    connection_.reset();
+    disconnect();
   }
 
  private:
@@ -212,12 +220,13 @@ void bind_session(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def(nb::init<int, std::vector<std::string>, const std::vector<int>&, double>(), "process"_a, "names"_a,
            "descriptors"_a, "timeout"_a)
-      .def("gather", &Session::gather, "doing"_a, "contribute"_a)
+      .def("gather", &Session::gather, "doing"_a, "contribute"_a, "timeout"_a = nb::none())
       .def("share", &Session::share, "doing"_a, "text"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
            "carrier"_a.none(), "frozen"_a)
-      .def("announce", &Session::announce, "version"_a, "processes"_a)
+      .def("disconnect", &Session::disconnect)
+      .def("announce", &Session::announce, "text"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement, "timeout"_a)
       .def("update", &Session::update, "version"_a, "source_ports"_a, "sink_ports"_a, "stream"_a)
       .def("audit", &Session::audit, "version"_a, "shown"_a, "stream"_a)

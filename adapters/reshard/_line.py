@@ -1,6 +1,6 @@
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -38,8 +38,16 @@ class Line(ABC):
 
     def ending(self) -> Ending | None:
         """Between calls: why another process has ended the session, if one has."""
-        ending = self._session.ending() if self._session else None
+        with self._lock:
+            ending = self._session.ending() if self._session else None
         return Ending(*ending) if ending else None
+
+    def check(self) -> None:
+        """Raises if the session has ended or been interrupted."""
+        if self._interrupted.is_set():
+            raise PeerError(f"{self._name} was interrupted")
+        if ending := self.ending():
+            raise PeerError(ending.reason)
 
     def interrupt(self) -> None:
         """From any thread. The call that is under way fails, or else the next does, unless the line is closed first."""
@@ -69,37 +77,39 @@ class Line(ABC):
     @abstractmethod
     def _card(self) -> Card: ...
 
-    def _join(self, session: Session, meeting: Meeting, ip: str) -> None:  # noqa: B027
-        """The rest of connecting. `ip` is this host's on the way to the others."""
+    def _meet(self, patience: Patience) -> Meeting:
+        return self._venue.meet(self._card(), patience)
+
+    def _join(self, session: Session, meeting: Meeting) -> None:  # noqa: B027
+        """The rest of connecting."""
 
     def _on_drop(self) -> None:  # noqa: B027
         """Lets go of what `_join` made."""
 
     @contextmanager
-    def _in_use(self) -> Iterator[Session]:
+    def _in_use(self, watch: Callable[[], None] = lambda: None) -> Iterator[Session]:
+        """`watch` is called while it waits for others to come, and may raise."""
         with self._lock:
             if self._is_busy:
                 raise InputError("an update cannot begin from within another")
             self._is_busy = True
             try:
-                session = self._session or self._connect()
+                session = self._session or self._connect(Patience(self._timeout, self._interrupted, watch))
                 with self._dropping_on_failure(AGREED):
                     yield session
             finally:
                 self._is_busy = False
 
-    def _connect(self) -> Session:
+    def _connect(self, patience: Patience) -> Session:
         with self._dropping_on_failure():
-            meeting = self._venue.meet(self._card(), Patience(self._timeout, self._interrupted))
+            meeting = self._meet(patience)
             roster = meeting.roster
             self._name = roster.names[meeting.process]
-            # Trainer rank 0 reaches the engine by the way that the engine's last rank came.
-            ip = meeting.wires[-1].socket.getsockname()[0] if meeting.wires else ""
             descriptors = [wire.socket.detach() for wire in meeting.wires]
             self._session = session = Session(meeting.process, roster.names, descriptors, roster.options["timeout"])
             if self._interrupted.is_set():
                 session.interrupt()
-            self._join(session, meeting, ip)
+            self._join(session, meeting)
             return session
 
     @contextmanager

@@ -1,90 +1,74 @@
+"""What joins a trainer to one engine replica. The trainer's end leads, and the engine's follows its orders."""
+
 import json
+import secrets
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch.distributed as dist
-
-from reshard import _gloo
-from reshard._core import Layout, Session, host_identity
-from reshard._cuda import stream_handle
-from reshard._errors import InputError, PeerError, SystemError
-from reshard._layout import Offer
-from reshard._line import Line
-from reshard._lora import agree_on_frozen, once_merged
+from reshard import _orders
+from reshard._connection import Connection
+from reshard._convoy import Convoy
+from reshard._core import Session, host_identity
+from reshard._description import Description, describe, may_use_nccl
+from reshard._errors import Error, InputError, PeerError
+from reshard._line import AGREED, Line
 from reshard._meeting.cards import Card, Meeting
 from reshard._meeting.venue import Venue
-from reshard._meeting.wire import checked, parse, text_of
+from reshard._meeting.wire import MalformedError
 from reshard._options import SHARED, Options
-from reshard._oversize import refuse_oversize
+from reshard._orders import Board, Debrief, Hold, Order, Plan, Update
 from reshard._patience import Patience
 from reshard._ports import SinkPort, SourcePort, TrainerRank
-from reshard._report import Audit, Report
+from reshard._report import Report
 
-OVERLAP = (
-    "a send that does not block cannot use NCCL, which may deadlock with the trainer's own collectives; let it block, "
-    'or use Options(transport="network")'
-)
+# What a process still gets to answer in, once a convoy has waited out the timeout.
+OVERTIME_SECONDS = 10.0
+MOST_SILENT_SECONDS = 2.0
+DEBRIEFING = "going on after a failure in fan-out"
 
 
 class Link(Line):
-    """One process's part in joining a trainer to one engine replica."""
+    """The weights travel by a connection of its own or by a convoy's, and it never has both."""
 
     def __init__(self, venue: Venue, replica: int, options: Options, trainer: TrainerRank | None) -> None:
         super().__init__(venue, options.timeout)
-        self._replica = replica
+        self.replica = replica
+        self.sinks: dict[SinkPort, Options] = {}
+        self.convoy: Convoy | None = None
+        self.ticket = ""  # All trainer ranks have the same, and a new one for each convoy.
+        self.was_planned = False  # Since the ranks met.
+        self.connecting = 0.0  # Seconds, in this update.
         self._options = options
         self._trainer = trainer
-        self.sinks: dict[SinkPort, Options] = {}
-        self._gloo: _gloo.Gloo | None = None
-        self._listeners: Sequence[int] = ()
-        self._names: Sequence[str] = ()
-        self._is_staged = False  # On every rank of the engine.
-        self._fallbacks: dict[str, str] = {}
-        self._gpu: int | None = None
-        self._uses_nccl = False
-        self.await_turn: Callable[[], None] = lambda: None  # Comes before any use of NCCL.
+        self._met: tuple[Meeting, Description] | None = None
+        self._connection: Connection | None = None
+
+    @property
+    def ends(self) -> Description:
+        assert self._met
+        return self._met[1]
 
     def host(self, sinks: dict[SinkPort, Options]) -> None:
-        """Sets the engine ranks that are in this process. A change takes a new connection."""
+        """Sets the engine ranks that are in this process. A change takes a new meeting."""
         if list(sinks) != list(self.sinks):
             self.close(f"the engine ranks in the process of {self._name} have changed")
             self.sinks = sinks
 
-    def connect(self) -> None:
-        with self._in_use():
-            pass
+    def interrupt(self) -> None:
+        """Its convoy then fails too, and the other replicas go on in another."""
+        super().interrupt()
+        if convoy := self.convoy:
+            convoy.interrupt()
 
-    def send(self, version: int, port: SourcePort) -> Report:
-        start = None if self.is_connected else time.perf_counter()
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.perf_counter()
         try:
-            with self._in_use() as session:
-                connecting = since(start)
-                if self._uses_nccl:
-                    self.await_turn()
-                port.objection = self._objection()
-                session.announce(version, self._listeners)
-                return self._update(session, version, connecting, [port])
+            yield
         finally:
-            port.release()
-
-    def receive(self) -> Report:
-        start = None if self.is_connected else time.perf_counter()
-        with self._in_use() as session:
-            connecting = since(start)
-            if (version := session.await_announcement(self._options.timeout)) is not None:
-                return self._update(session, version, connecting, [])
-        raise PeerError(f"trainer rank 0 began no update within {self._options.timeout:g} s; receive() can wait again")
-
-    def _on_drop(self) -> None:
-        if self._gloo:
-            self._gloo.close()
-        self._gloo = None
-        for sink in self.sinks:
-            sink.disconnect()
+            self.connecting += time.perf_counter() - start
 
     def _card(self) -> Card:
         options: dict[str, Any] = {"timeout": self._options.timeout}
@@ -101,108 +85,186 @@ class Link(Line):
             "engine": [(sink.rank, sink.world_size) for sink in self.sinks],
         }
         config = next((sink.sink._config() for sink in self.sinks if sink.rank == 0), None)
-        return Card(self._replica, ranks, host_identity(), options, config)
+        return Card(self.replica, ranks, host_identity(), options, config)
 
-    def _join(self, session: Session, meeting: Meeting, ip: str) -> None:
-        roster = meeting.roster
-        self._listeners = range(roster.trainer_ranks, len(roster.names)) if meeting.process == 0 else ()
-        trainers = [self._trainer] if self._trainer else []
-        text = session.assemble(
-            "describing the trainer", lambda: {trainer.rank: trainer.describe(roster.config) for trainer in trainers}
-        )
-        source = Layout.from_json(text)
-        aliases = merged(session.gather("listing ties", lambda: json.dumps([dict(one.aliases) for one in trainers])))
-        options = replace(self._options, **roster.options)
-        offer = Offer(
-            once_merged(source.tensors()) if self.sinks else {}, aliases, frozenset(options.only or ()) or None
-        )
-        text = session.assemble(
-            "describing the engine", lambda: {sink.rank: sink.describe(offer) for sink in self.sinks}
-        )
-        targets = [Layout.from_json(text)] * len(self.sinks) if self.sinks else []
-        self._fallbacks = merged(
-            session.gather("listing fallbacks", lambda: json.dumps([dict(s.sink._fallbacks()) for s in self.sinks]))
-        )
-        self._names = roster.names
-        self._is_staged = all(session.share("listing stages", "staged" * all(sink.is_staged for sink in self.sinks)))
-        if roster.is_networked:
-            self._gloo = _gloo.connect(session, meeting, ip, Patience(options.timeout, self._interrupted))
-        self._settle_gpus(session, options)
-        detours = session.connect(
-            [(source, trainer.rank) for trainer in trainers],
-            [(target, sink.rank) for target, sink in zip(targets, self.sinks, strict=True)],
-            list(self.sinks),
-            options,
-            self._gpu,
-            self._gloo,
-            agree_on_frozen(session, source, [trainer.source for trainer in trainers]),
-        )
-        for detour in detours:
-            warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)
-        refuse_oversize(session, offer, [port.sink for port in self.sinks])
-        for sink in self.sinks:
-            sink.audit = partial(self._audit, session)
+    def _connect(self, patience: Patience) -> Session:
+        with self.timing():
+            return super()._connect(patience)
 
-    def _settle_gpus(self, session: Session, options: Options) -> None:
-        """Finds this process's GPU and whether any process may use NCCL, and waits until that is safe."""
+    def _join(self, session: Session, meeting: Meeting) -> None:
+        ends = describe(session, meeting.card, meeting.roster, self._options, self._trainer, list(self.sinks))
+        self._met = meeting, ends
+        self.ticket = session.share("naming the link", secrets.token_hex(16) * (meeting.process == 0))[0]
 
-        def tell_host() -> str:
-            gpus = {end.gpu for end in (self._trainer, *self.sinks) if end and end.gpu is not None}
-            if len(gpus) > 1:
-                raise InputError(
-                    f"the ranks in one process must share a GPU, but have cuda:{min(gpus)} and {max(gpus)}"
-                )
-            self._gpu = min(gpus, default=None)
-            return host_identity() if gpus else ""
+    def _on_drop(self) -> None:
+        self._disconnect()
+        self._met, self.was_planned = None, False
 
-        def refuse_overlap() -> str:
-            if objection := self._objection():
-                raise InputError(objection)
+    def _disconnect(self) -> None:
+        connection, convoy, self._connection, self.convoy = self._connection, self.convoy, None, None
+        if connection:
+            connection.close()
+        if convoy:
+            convoy.close()
+
+    def _take_seat(self, convoy: Convoy) -> None:
+        self._disconnect()
+        self.convoy = convoy
+        if self._interrupted.is_set():
+            convoy.interrupt()
+
+    def _plan(self, session: Session) -> None:
+        assert self._met
+        meeting, ends = self._met
+        # Whatever is put right after a failure must be described again.
+        with self.timing(), self._dropping_on_failure():
+            self._disconnect()
+            self._connection = Connection(session, ends, [self.replica], may_use_nccl([ends]))
+            self._connection.open(meeting, self._interrupted)
+        self.was_planned = True
+
+    def _after_setback(self, usual: float) -> float:
+        """How long to wait for an answer, where the convoy has just failed."""
+        return min(usual, OVERTIME_SECONDS) if self.convoy and self.convoy.is_overdue else usual
+
+
+class TrainerLink(Link):
+    def __init__(self, venue: Venue, replica: int, options: Options, trainer: TrainerRank) -> None:
+        super().__init__(venue, replica, options, trainer)
+        self._last_order = 0.0
+
+    def meet(self) -> None:
+        self.connecting = 0.0
+        with self._in_use():
+            pass
+
+    def plan(self) -> None:
+        """Unless it has a connection of its own."""
+        with self._in_use() as session:
+            if not self._connection:
+                self.tell(Plan())
+                self._plan(session)
+
+    def send(self, version: int, source: SourcePort) -> Report:
+        self.plan()
+        with self._in_use():
+            assert self._connection
+            self.tell(Update(version))
+            return self._connection.update(version, source, self.connecting)
+
+    def board(self, convoy: Convoy, order: Board) -> None:
+        self._take_seat(convoy)
+        self.ticket = str(order.room)
+        self.tell(order)
+
+    def debrief(self, look: Callable[[], object]) -> None:
+        """After its convoy has failed: raises if a rank of this replica or of the trainer is lost or at fault."""
+
+        def answer() -> str:
+            look()
             return ""
 
-        hosts = list(filter(None, session.gather("listing GPUs", tell_host)))
-        places = {"nccl": len(hosts), "automatic": len(set(hosts))}
-        self._uses_nccl = places.get(options.transport, 0) > 1
-        if self._uses_nccl:
-            session.gather("checking for collectives", refuse_overlap)
-            self.await_turn()
+        with self._in_use() as session:
+            self.check()
+            self.tell(Debrief())
+            session.gather(DEBRIEFING, answer, self._after_setback(self.ends.options.timeout))
 
-    def _objection(self) -> str | None:
-        trains_on = self._trainer is not None and self._trainer.trains_on
-        return (
-            OVERLAP if self._uses_nccl and trains_on and dist.is_initialized() and dist.get_world_size() > 1 else None
-        )
+    def tell(self, order: Order) -> None:
+        """If the link has ended, that shows in what follows."""
+        with self._lock, suppress(PeerError):
+            if self._session and self._met and (meeting := self._met[0]).process == 0:
+                engines = range(meeting.roster.trainer_ranks, len(meeting.roster.names))
+                self._session.announce(_orders.encode(order), engines)
+                self._last_order = time.monotonic()
 
-    def _audit(self, session: Session, version: int) -> Audit:
-        shown = [sink.show() for sink in self.sinks]
+    def hold(self) -> None:
+        """From any thread, and often: keeps the replica from giving up while it waits for others."""
+        if self._lock.acquire(blocking=False):
+            try:
+                silence = time.monotonic() - self._last_order
+                if self._met and silence > min(self.ends.options.timeout / 4, MOST_SILENT_SECONDS):
+                    self.tell(Hold())
+            finally:
+                self._lock.release()
+
+
+class EngineLink(Link):
+    def __init__(self, venue: Venue, replica: int, options: Options) -> None:
+        super().__init__(venue, replica, options, None)
+        self._next: Order | None = None  # It came early.
+        self._setback: Error | None = None  # Of the convoy, until the debriefing.
+        self._fault: BaseException | None = None  # The sink's, if that was the cause.
+
+    def connect(self) -> None:
+        with self._in_use() as session:
+            while not self.was_planned and (order := self._await_order(session)) is not None:
+                self._obey(session, order)
+        if not self.was_planned:
+            raise PeerError(f"trainer rank 0 planned no update within {self._timeout:g} s; connect() can wait again")
+
+    def receive(self) -> Report:
+        """It outlasts a convoy that fails through another replica, as the trainer then sends again."""
+        self.connecting = 0.0
+        with self._in_use() as session:
+            while (order := self._await_order(session)) is not None:
+                if report := self._obey(session, order):
+                    return report
+        raise PeerError(f"trainer rank 0 began no update within {self._timeout:g} s; receive() can wait again")
+
+    def _on_drop(self) -> None:
+        super()._on_drop()
+        self._next = self._setback = self._fault = None
+
+    def _await_order(self, session: Session) -> Order | None:
+        seconds = self._after_setback(self._timeout) if self._setback else self._timeout
+        self._listen(session, seconds)
+        order, self._next = self._next, None
+        if order is None and self._setback:
+            raise PeerError(f"no answer from trainer rank 0 within {seconds:g} s, after this: {self._setback}")
+        return order
+
+    def _listen(self, session: Session, seconds: float) -> None:
+        while self._next is None and (text := session.await_announcement(seconds)) is not None:
+            if not isinstance(order := _orders.decode(text), Hold):
+                self._next = order
+
+    def _obey(self, session: Session, order: Order) -> Report | None:
+        def watch() -> None:
+            self._listen(session, 0)
+            if self._next is not None:
+                raise PeerError("trainer rank 0 has given up on the meeting")
+
+        match order:
+            case Plan():
+                self._plan(session)
+            case Update(version) if self._connection:
+                return self._connection.update(version, None, self.connecting)
+            case Board(room, replicas) if self.replica in replicas:
+                self._take_seat(convoy := Convoy(self._venue, self.ends, room, replicas, False))
+                with self.timing(), self._outlasting(is_update=False):
+                    convoy.connect(watch)
+                    self.was_planned = True
+            case Update(version) if self.convoy:
+                with self._outlasting(is_update=True):
+                    return self.convoy.update(version, None, self.connecting, watch)
+            case Debrief():
+                self._setback = None
+                self.check()
+                session.gather(DEBRIEFING, self._confess)
+            case _:
+                raise MalformedError("trainer rank 0 spoke out of turn")
+        return None
+
+    @contextmanager
+    def _outlasting(self, *, is_update: bool) -> Iterator[None]:
         try:
-            size, skipped = session.audit(version, [addresses for addresses, _ in shown], stream_handle(self._gpu))
-        except SystemError:
-            # It stops at the first fault, so none of the ranks here is known to be whole.
-            for sink in self.sinks:
-                sink.lose_version()
-            raise
-        return Audit(version=version, bytes=size, skipped=tuple(skipped))
+            yield
+        except Error as error:
+            self._setback = error
+            self._fault = error.__cause__ if is_update and isinstance(error, AGREED) else None
 
-    def _update(self, session: Session, version: int, connecting: float, sources: list[SourcePort]) -> Report:
-        fields = session.update(version, sources, list(self.sinks), stream_handle(self._gpu))
-        fields["slowest"] = self._names[fields["slowest"]]
-        if self._is_staged:
-            fields["pause"] = 0.0
-        return Report(
-            version=version,
-            replicas=(self._replica,),
-            connect=connecting,
-            fallbacks=self._fallbacks,
-            **fields,
-        )
-
-
-def since(start: float | None) -> float:
-    return 0.0 if start is None else time.perf_counter() - start
-
-
-def merged(texts: Sequence[str]) -> dict[str, str]:
-    """Each text is a list of JSON objects."""
-    mappings = (checked(mapping, dict) for text in texts for mapping in parse(text, list))
-    return {text_of(key): text_of(value) for mapping in mappings for key, value in mapping.items()}
+    def _confess(self) -> str:
+        fault, self._fault = self._fault, None
+        if fault:
+            raise fault
+        return ""

@@ -18,6 +18,7 @@ SHARED = (
     "digest",
     "compare_replicas",
     "delta",
+    "fan_out",
     "power_of_two_scales",
     "device_bytes",
     "keep_device_memory",
@@ -60,6 +61,9 @@ class Options:
     """Before each update, read all replicas in the trainer, and refuse it if they differ."""
     delta: bool = False
     """Send only what has changed since the last update. Both ends keep what passes between them in host memory."""
+    fan_out: bool = False
+    """Replicas that are alike pass the bytes on to one another, so the trainer sends them once. They then wait for
+    one another, and a failure of one delays the rest."""
     power_of_two_scales: bool = False
     """When quantising to block FP8, round each scale up to a power of two. vLLM and SGLang set it if they need it."""
     token: str | None = field(default=None, repr=False)
@@ -71,7 +75,7 @@ class Options:
         for name, least, most in LIMITS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
-        for name in "digest", "compare_replicas", "delta", "power_of_two_scales", "keep_device_memory":
+        for name in "digest", "compare_replicas", "delta", "fan_out", "power_of_two_scales", "keep_device_memory":
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.transport not in get_args(Transport):

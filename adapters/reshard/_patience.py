@@ -28,7 +28,11 @@ def in_background(action: Callable[[], Result], *, daemon: bool) -> Future[Resul
 class Patience:
     """How long a wait may go on. All waiting is done in Python, a moment at a time, so that Ctrl-C works."""
 
-    def __init__(self, seconds: float, interrupted: threading.Event | None = None) -> None:
+    def __init__(
+        self, seconds: float, interrupted: threading.Event | None = None, watch: Callable[[], None] = lambda: None
+    ) -> None:
+        """`watch` is called again and again, and may end the wait by raising."""
+        self._watch = watch
         self.seconds = seconds
         self._deadline = time.monotonic() + seconds
         self._interrupted = interrupted or threading.Event()
@@ -36,6 +40,7 @@ class Patience:
     def lasts(self) -> bool:
         if self._interrupted.is_set():
             raise PeerError("this process was interrupted")
+        self._watch()
         return time.monotonic() < self._deadline
 
     def until(self, done: Callable[[], object]) -> bool:

@@ -1,21 +1,19 @@
 """A trainer rank's links to the replicas, which come and go."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from reshard._crew import Crew, Latecomer, View
+from reshard._dispatch import Cargo, Dispatch
 from reshard._errors import Error, InputError, PeerError
-from reshard._link import Link
+from reshard._link import TrainerLink
 from reshard._lodgers import EngineSeat
 from reshard._meeting.venue import Venue
 from reshard._options import Options
-from reshard._patience import Result, fulfil, in_background
 from reshard._ports import Loan, SourcePort, TrainerRank
 from reshard._report import Report, combine
-from reshard._turns import Turns
 
 
 class Replicas:
@@ -29,18 +27,18 @@ class Replicas:
         self._options = options
         self._trainer = trainer
         self._crew = Crew(venue, options.timeout, trainer)
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, TrainerLink] = {}
         self._expected = set(range(count))
         self._moved_out: dict[int, str] = {}
         self._latecomer = Latecomer("", 0.0)  # To the last roll call.
         self._is_stopping = False
 
-    def __getitem__(self, replica: int) -> Link:
+    def __getitem__(self, replica: int) -> TrainerLink:
         return self._links.get(replica) or self._links.setdefault(
-            replica, Link(self._venue, replica, self._options, self._trainer)
+            replica, TrainerLink(self._venue, replica, self._options, self._trainer)
         )
 
-    def items(self) -> list[tuple[int, Link]]:
+    def items(self) -> list[tuple[int, TrainerLink]]:
         return sorted(self._links.copy().items())
 
     def host(self, lodgers: Sequence[EngineSeat]) -> None:
@@ -52,7 +50,7 @@ class Replicas:
 
     def connect(self, chosen: Sequence[int] | None) -> None:
         wanted, gone = self._call_roll(chosen)
-        self._run({replica: self[replica].connect for replica in wanted}, gone, {}, lambda results: None)
+        self._run(self._dispatch(wanted, None), gone, {})
 
     def send(
         self, version: int, loan: Loan, chosen: Sequence[int] | None, outcomes: dict[int, Future[Report]]
@@ -62,12 +60,12 @@ class Replicas:
             with ExitStack() as held:
                 held.callback(SourcePort(loan).release)
                 wanted, gone = self._call_roll(chosen)
-                actions = {replica: partial(self._send, replica, version, SourcePort(loan)) for replica in wanted}
+                dispatch = self._dispatch(wanted, Cargo(version, loan, self._latecomer))
         except BaseException as error:
             for future in outcomes.copy().values():
                 future.set_exception(error)
             raise
-        return combine(self._run(actions, gone, outcomes, combine))
+        return combine(self._run(dispatch, gone, outcomes))
 
     def interrupt(self) -> None:
         """From any thread. What is under way fails, and so does whatever follows until `close`."""
@@ -81,11 +79,6 @@ class Replicas:
             link.close()
         self._crew.close()
         self._is_stopping = False
-
-    def _send(self, replica: int, version: int, port: SourcePort) -> Report:
-        report, late = self[replica].send(version, port), self._latecomer
-        # The roll call has taken up the wait for a late trainer rank, so the update itself does not see it.
-        return replace(report, slowest=late.name, lag=late.lag) if late.lag > report.lag else report
 
     def _call_roll(self, chosen: Sequence[int] | None) -> tuple[list[int], dict[int, str]]:
         """The replicas to work with, and those whose loss is to be raised. All trainer ranks get the same."""
@@ -137,52 +130,30 @@ class Replicas:
         """If none is left, the fault may well have been the trainer's, so the same are waited for again."""
         self._expected = set(replicas) or self._expected
 
-    def _run(
-        self,
-        actions: Mapping[int, Callable[[], Result]],
-        gone: Mapping[int, str],
-        outcomes: dict[int, Future[Result]],
-        summarise: Callable[[list[Result]], Report | None],
-    ) -> list[Result]:
-        """Side by side, but for those that use NCCL. Ctrl-C stops them all before it is raised."""
+    def _dispatch(self, replicas: Sequence[int], cargo: Cargo | None) -> Dispatch:
+        return Dispatch(self._venue, [self[replica] for replica in replicas], cargo, self.interrupt)
+
+    def _run(self, dispatch: Dispatch, gone: Mapping[int, str], outcomes: dict[int, Future[Any]]) -> list[Report]:
+        """Ctrl-C stops all replicas before it is raised."""
         if self._is_stopping:
             self.interrupt()  # For the links that are new.
-        futures = {replica: outcomes.setdefault(replica, Future()) for replica in [*actions, *gone]}
+        futures = {replica: outcomes.setdefault(replica, Future()) for replica in [*dispatch.replicas, *gone]}
         for replica, reason in gone.items():
             futures[replica].set_exception(PeerError(reason))
-        turns = Turns(actions)
-
-        def act(replica: int) -> Result:
-            self[replica].await_turn = partial(turns.wait, replica)
-            try:
-                return actions[replica]()
-            finally:
-                turns.end(replica)
-
-        # A sink in this process is best called on the thread that made it.
-        own = max(actions, key=lambda replica: bool(self[replica].sinks), default=None)
         try:
-            for replica in actions.keys() - {own}:
-                in_background(partial(fulfil, futures[replica], partial(act, replica)), daemon=False)
-            if own is not None:
-                fulfil(futures[own], partial(act, own))
-                if not isinstance(ending := futures[own].exception(), Exception | None):
-                    raise ending
-            wait(futures.values())
+            dispatch.run(futures)
         except BaseException:
-            self.interrupt()
-            wait(futures.values())
             self.close()
             raise
-        self._expect(self._expected - {replica for replica in actions if not self[replica].is_connected})
+        self._expect(self._expected - {replica for replica in dispatch.replicas if not self[replica].is_connected})
 
         failures = {replica: error for replica, future in futures.items() if (error := future.exception())}
-        results = [future.result() for replica, future in futures.items() if replica not in failures]
+        reports = [one for replica, future in futures.items() if replica not in failures and (one := future.result())]
         if not failures:
-            return results
+            return reports
         error = joined(failures, is_alone=list(futures) == [0])
-        if isinstance(error, Error) and results:
-            error.report = summarise(results)
+        if isinstance(error, Error) and reports:
+            error.report = combine(reports)
         raise error
 
 

@@ -65,6 +65,7 @@ class Audit:
 
 def combine(reports: Sequence[Report]) -> Report:
     """Of replicas that were updated side by side: the times of the slowest, and the bytes of all."""
+    reports = list({report.replicas: report for report in reports}.values())  # Those of a convoy have the same.
     slowest = max(reports, key=lambda report: report.seconds)
     is_ambiguous = len(reports) > 1 and slowest.slowest.startswith("engine") and " of " not in slowest.slowest
     return Report(

@@ -24,6 +24,7 @@ class Hatch:
     def __init__(self) -> None:
         self.groups: SimpleQueue[Group | None] = SimpleQueue()
         self.wants_more: SimpleQueue[bool] = SimpleQueue()
+        self.receiving: threading.Thread | None = None
 
 
 class HatchSink(Sink):
@@ -41,6 +42,8 @@ class HatchSink(Sink):
         return whole_tensors(offer, self._dtype, self._together)
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
+        if threading.current_thread() is self._current.receiving:  # Another replica has failed, and it starts again.
+            return ()
         if not self.open_hatch and threading.current_thread() is self.taker:
             raise InputError("one thread cannot both wait in send() and take the groups; use send(blocking=False)")
         Patience(self._timeout).until(lambda: self.open_hatch or self.is_closed)
@@ -60,6 +63,7 @@ class HatchSink(Sink):
         except Empty:
             raise SystemError(f"the engine held a group for more than {self._timeout:g} s") from None
         if not wants_more:
+            self._current.wants_more.put(False)  # In case it starts again.
             raise SystemError("the engine left the loop over receive() before its end")
 
 
@@ -110,6 +114,7 @@ class TensorReceiver:
         """Yields the groups of the trainer's next update. Each is valid until the next is asked for.
 
         The loop ends when every rank has taken all of them. Leaving it early fails the update on every rank.
+        With `fan_out`, the groups begin again from the first if another replica fails.
         """
         # An earlier loop may have been left without being closed: a traceback can keep its generator alive.
         if self._loop:
@@ -117,7 +122,12 @@ class TensorReceiver:
         self.report = None
         self._sink.taker = threading.current_thread()
         self._sink.open_hatch = hatch = Hatch()
-        update = in_background(self._receiver._receive, daemon=True)
+
+        def receive() -> Report:
+            hatch.receiving = threading.current_thread()
+            return self._receiver._receive()
+
+        update = in_background(receive, daemon=True)
         update.add_done_callback(lambda _: hatch.groups.put(None))
         self._loop = hatch, update
         try:

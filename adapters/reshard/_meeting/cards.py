@@ -12,7 +12,8 @@ from reshard._meeting.wire import MalformedError, Message, Wire, checked, number
 from reshard._options import SHARED, Options
 
 SIDES = ("trainer", "engine")
-CREW = -1  # The room of the trainer's ranks alone. The others have their replicas' numbers.
+CREW = -1  # The room of the trainer's ranks alone. Those above have their replicas' numbers.
+LOWEST_ROOM = -(1 << 62)  # Those below the crew's are for convoys, and each is used once.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Card:
 
     @staticmethod
     def from_json(fields: Message) -> "Card":
-        room = number_of(fields.get("room"), CREW, MOST_REPLICAS - 1)
+        room = number_of(fields.get("room"), LOWEST_ROOM, MOST_REPLICAS - 1)
         sides = checked(fields.get("ranks"), dict)
         ranks = {side: [rank_of(pair) for pair in checked(sides.get(side), list)] for side in SIDES}
         if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (room == CREW and ranks["engine"]):
@@ -72,10 +73,12 @@ class Roster:
 
 @dataclass(frozen=True)
 class Meeting:
+    card: Card  # This process's.
     process: int
     roster: Roster
     wires: list[Wire]  # The host has one to each guest.
     host_ip: str  # As this process knows it.
+    own_ip: str  # On the way to the others.
 
 
 def rank_of(pair: object) -> tuple[int, int]:

@@ -73,7 +73,7 @@ class Guest:
         usual = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a {card.name}"
         news = ""
         try:
-            host_ip = wire.socket.getpeername()[0]
+            host_ip, own_ip = wire.socket.getpeername()[0], wire.socket.getsockname()[0]
             while "news" in (message := next_message(wire, patience, MOST_BYTES)):
                 news = text_of(message["news"])
             if "failure" in message:
@@ -81,7 +81,8 @@ class Guest:
                     raise MalformedError("a failure has no kind or no text")
                 raise Failure(*map(text_of, pair)).error()
             roster = Roster.from_json(checked(message.get("roster"), dict))
-            return Meeting(number_of(message.get("process"), 1, len(roster.names) - 1), roster, [wire], host_ip)
+            process = number_of(message.get("process"), 1, len(roster.names) - 1)
+            return Meeting(card, process, roster, [wire], host_ip, own_ip)
         except SilenceError:
             raise PeerError(f"{news or usual} (waited {patience.seconds:g} s)") from None
         except OSError as error:

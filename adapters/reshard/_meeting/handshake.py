@@ -14,7 +14,7 @@ from reshard._meeting.address import Address
 from reshard._meeting.wire import MalformedError, Message, checked, text_of
 
 # Raised with any change to what the Python package says to a peer.
-PROTOCOL = 3
+PROTOCOL = 4
 # Of a message from someone who has proved nothing yet.
 MOST_BYTES = 1024
 TOKEN_VARIABLE = "RESHARD_TOKEN"

@@ -56,12 +56,13 @@ class Host:
         fields = asdict(roster)
         for process, wire in enumerate(wires, 1):
             wire.send({"process": process, "roster": fields}, patience.seconds)
-        return Meeting(0, roster, wires, self._ip)
+        # It reaches the engine by the way that the engine's last rank came.
+        return Meeting(card, 0, roster, wires, self._ip, wires[-1].socket.getsockname()[0] if wires else "")
 
     def waiting(self) -> list[int]:
         """The replicas whose engine ranks have all come."""
         with self._porter.desk:
-            rooms = [room for room in self._porter.rooms() if room != CREW]
+            rooms = [room for room in self._porter.rooms() if room > CREW]
             return [room for room in rooms if not absentees(self._porter.guests(room).values(), ["engine"])]
 
     def turn_away(self, rooms: Iterable[int] | None, error: Error) -> None:

@@ -15,9 +15,10 @@ from dataclasses import asdict
 from unittest import mock
 
 import reshard
+from reshard import _orders
 from reshard._core import Session
 from reshard._crew import View
-from reshard._link import merged
+from reshard._description import merged
 from reshard._meeting import host as hosting
 from reshard._meeting.address import Address
 from reshard._meeting.cards import Card, Roster
@@ -138,7 +139,9 @@ def host_says(listener, chance):
 def rank_says(chance):
     """What is gathered once a session is there."""
     view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}))
-    message, read = chance.choice([(view, View.from_json), ([{"a": "b"}, {}], lambda text: merged([text]))])
+    ties = [{"a": "b"}, {}], lambda text: merged([text])
+    order = chance.choice([["Board", -7, [0, 2]], ["Update", 3], ["Hold"]]), _orders.decode
+    message, read = chance.choice([(view, View.from_json), ties, order])
     return outcome_of(lambda: read(damaged(message, chance).decode(errors="replace")))
 
 

@@ -12,14 +12,9 @@ import pytest
 import reshard
 from jobs import Job, end_the_interpreter, run
 from reshard._meeting.address import Address
-from toys import Columns, Rows, alone, failure_of
+from toys import Columns, Rows, alone, failure_of, until
 
 BRIEF = reshard.Options(timeout=3)
-
-
-def until(done):
-    while not done():
-        time.sleep(0.01)
 
 
 def engine_of(address, replica, versions, before=lambda: None, after=lambda rank, receiver: receiver.close()):

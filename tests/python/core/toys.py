@@ -1,6 +1,7 @@
 """Sources, sinks and modules that are quick to make."""
 
 import json
+import time
 
 import torch
 
@@ -62,6 +63,9 @@ class Columns(reshard.Sink):
     def abort(self, aftermath):
         self.calls.append(f"abort {aftermath}")
 
+    def weights(self):
+        return [self.tensor]
+
     def holds(self, version):
         wanted = weights(version).T[self.columns.start : self.columns.stop]
         return torch.equal(self.tensor[:-1], wanted) and not self.tensor[-1].any()
@@ -85,6 +89,11 @@ def failure_of(action):
     except reshard.Error as error:
         return f"{type(error).__name__}: {error}"
     raise AssertionError("it did not fail")
+
+
+def until(done):
+    while not done():
+        time.sleep(0.01)
 
 
 def alone(test):

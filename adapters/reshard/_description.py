@@ -1,0 +1,103 @@
+"""What a trainer and one replica tell each other when they meet. Any number of connections can be planned from it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from reshard._core import Layout, Session
+from reshard._errors import InputError
+from reshard._layout import Offer
+from reshard._lora import once_merged
+from reshard._meeting.cards import Card, Roster
+from reshard._meeting.wire import checked, parse, text_of
+from reshard._options import SHARED, Options
+from reshard._oversize import refuse_oversize
+from reshard._ports import SinkPort, TrainerRank
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    card: Card  # This process's.
+    roster: Roster
+    trainer: TrainerRank | None
+    sinks: list[SinkPort]
+    options: Options
+    source: Layout
+    target: Layout | None  # Only where there are sinks.
+    fallbacks: dict[str, str]
+    is_staged: bool  # On every rank of the engine.
+    gpu: int | None
+    gpu_hosts: list[str]  # For each process, its host if it has a GPU.
+    kind: str | None
+    """Equal for replicas that can share a connection, and None for one that shares with no other."""
+
+    @property
+    def replica(self) -> int:
+        return self.card.room
+
+    @property
+    def engine_processes(self) -> int:
+        return len(self.roster.names) - self.roster.trainer_ranks
+
+
+def describe(
+    session: Session, card: Card, roster: Roster, own: Options, trainer: TrainerRank | None, sinks: list[SinkPort]
+) -> Description:
+    """Collective."""
+    trainers = [trainer] if trainer else []
+    options = replace(own, **roster.options)
+    source = Layout.from_json(
+        session.assemble("describing the trainer", lambda: {one.rank: one.describe(roster.config) for one in trainers})
+    )
+    aliases = merged(session.gather("listing ties", lambda: json.dumps([dict(one.aliases) for one in trainers])))
+    offer = Offer(once_merged(source.tensors()) if sinks else {}, aliases, frozenset(options.only or ()) or None)
+    target = session.assemble("describing the engine", lambda: {port.rank: port.describe(offer) for port in sinks})
+    refuse_oversize(session, offer, [port.sink for port in sinks])
+    fallbacks = merged(
+        session.gather("listing fallbacks", lambda: json.dumps([dict(port.sink._fallbacks()) for port in sinks]))
+    )
+    is_staged = all(session.share("listing stages", "staged" * all(port.is_staged for port in sinks)))
+    gpus = {end.gpu for end in (trainer, *sinks) if end and end.gpu is not None}
+
+    def tell_host() -> str:
+        if len(gpus) > 1:
+            raise InputError(f"the ranks in one process must share a GPU, but have cuda:{min(gpus)} and {max(gpus)}")
+        return card.host if gpus else ""
+
+    gpu_hosts = session.gather("listing GPUs", tell_host)
+    # Another replica's failure would leave this one incomplete, and an update of only some tensors cannot mend that.
+    stays_apart = any(trainer or port.damage.is_partial for port in sinks)
+    kind = None
+    if options.fan_out and not any(session.share("listing who stays apart", "apart" * stays_apart)):
+        # The planner proves only that the target as a whole lacks nothing. For equal layouts, that proves it of each.
+        traits = [getattr(options, key) for key in SHARED], is_staged, list(map(bool, gpu_hosts)), fallbacks
+        kind = hashlib.sha256((json.dumps(traits) + target).encode()).hexdigest()
+    return Description(
+        card=card,
+        roster=roster,
+        trainer=trainer,
+        sinks=sinks,
+        options=options,
+        source=source,
+        target=Layout.from_json(target) if sinks else None,
+        fallbacks=fallbacks,
+        is_staged=is_staged,
+        gpu=min(gpus, default=None),
+        gpu_hosts=gpu_hosts,
+        kind=kind,
+    )
+
+
+def may_use_nccl(party: Sequence[Description]) -> bool:
+    """Whether any process may, in one connection to these replicas."""
+    first, *others = party
+    everywhere = [*first.gpu_hosts, *(host for one in others for host in one.gpu_hosts[one.roster.trainer_ranks :])]
+    hosts = list(filter(None, everywhere))
+    return {"nccl": len(hosts), "automatic": len(set(hosts))}.get(first.options.transport, 0) > 1
+
+
+def merged(texts: Sequence[str]) -> dict[str, str]:
+    """Each text is a list of JSON objects."""
+    mappings = (checked(mapping, dict) for text in texts for mapping in parse(text, list))
+    return {text_of(key): text_of(value) for mapping in mappings for key, value in mapping.items()}
