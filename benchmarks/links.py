@@ -55,9 +55,10 @@ def many_replicas(bench: Bench) -> None:
     layouts = f"--from fsdp2 --to vllm:dp={REPLICAS} --placement separate"
     # Each side gets half of the processes, so all but one of the trainer's are idle.
     native = bench.over_mpi([0] * REPLICAS + list(range(1, REPLICAS + 1)), layouts)
-    python = bench.in_python(1 + REPLICAS, "links_job.py", "dense", "broadcast")
+    python = bench.in_python(1 + REPLICAS, "links_job.py", "fan_out", "dense", "broadcast")
     times = {
         "MPI": native["seconds"],
+        "Gloo, `fan_out`": python["fan_out"],
         "Gloo, a connection each": python["dense"],
         "`broadcast`": python["broadcast"],
     }

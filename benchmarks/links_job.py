@@ -54,10 +54,10 @@ def colocated(model: list[Shape]) -> float:
     return seconds
 
 
-def separate(model: list[Shape], delta: bool = False) -> float:
+def separate(model: list[Shape], delta: bool = False, fan_out: bool = False) -> float:
     """Host 0 has the trainer, and each other host a replica. Those keep a trainer too, to check against."""
     rank, replicas = dist.get_rank(), dist.get_world_size() - 1
-    options = reshard.Options(transport="network", delta=delta)
+    options = reshard.Options(transport="network", delta=delta, fan_out=fan_out)
     trainer = make_trainer("plain", model)
     step = partial(change, trainer, SHARE_CHANGED)
     if rank == 0:
@@ -84,6 +84,7 @@ METHODS: dict[str, Callable[[list[Shape]], float]] = {
     "colocated": colocated,
     "dense": separate,
     "delta": partial(separate, delta=True),
+    "fan_out": partial(separate, fan_out=True),
     "broadcast": broadcast,
 }
 

@@ -83,8 +83,9 @@ class Dispatch:
     def _serve(self, party: Party) -> None:
         if len(party) == 1:
             with self._answering_for(link := party[0]):
+                link.plan()
                 cargo = self._cargo
-                self._finish(link, link.send(cargo.version, self._sources[link.replica]) if cargo else link.plan())
+                self._finish(link, link.send(cargo.version, self._sources[link.replica]) if cargo else None)
             return
         try:
             report = self._travel(party)

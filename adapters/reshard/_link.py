@@ -146,7 +146,7 @@ class TrainerLink(Link):
                 self._plan(session)
 
     def send(self, version: int, source: SourcePort) -> Report:
-        self.plan()
+        """After `plan`."""
         with self._in_use():
             assert self._connection
             self.tell(Update(version))

@@ -195,6 +195,7 @@ class ModelSink(EngineSink):
     def __init__(self, model: torch.nn.Module, *, check: bool, bracketed: bool) -> None:
         self.model = model
         self.untouched = True  # By the current update.
+        self._was_untouched = True  # Before its current try. With fan-out it may take several.
         self._sglang = _SGLang(model, bracketed)
         self._bracketed = bracketed
         self._offered: Sequence[str] = ()
@@ -213,7 +214,7 @@ class ModelSink(EngineSink):
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         memory = super().begin(version)
-        self.untouched = False
+        self._was_untouched, self.untouched = self.untouched, False
         return memory
 
     @torch.no_grad()
@@ -222,7 +223,7 @@ class ModelSink(EngineSink):
         inspect.unwrap(EngineSink.take)(self, group)
 
     def abort(self, aftermath: Aftermath) -> None:
-        self.untouched = aftermath == "untouched"
+        self.untouched = self._was_untouched and aftermath == "untouched"
         super().abort(aftermath)
 
     @contextlib.contextmanager

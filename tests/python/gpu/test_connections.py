@@ -1,6 +1,7 @@
 """Senders and receivers with CUDA tensors."""
 
 import os
+import signal
 import threading
 import time
 import warnings
@@ -14,6 +15,7 @@ import simulated_cuda
 from holders import A_WHILE, assert_holds, copy_late, module, options, refused, step, weights
 from jobs import Job, assert_same_bits, run
 from reshard import _link
+from reshard._connection import Connection
 
 VERSIONS = (1, 2, 3)
 
@@ -325,17 +327,17 @@ def on_host(name, function):
 def test_replicas_take_turns_at_nccl(simulated, address):
     def trainer(rank):
         warnings.simplefilter("error")
-        spans, update = [], _link.Link._update
+        spans, update = [], Connection.update
 
-        def noted(link, *arguments):
-            spans.append(link._replica)
-            time.sleep(0.05 * (link._replica == 0))
+        def noted(connection, *arguments):
+            spans.append(connection._replicas[0])
+            time.sleep(0.05 * (connection._replicas[0] == 0))
             try:
-                return update(link, *arguments)
+                return update(connection, *arguments)
             finally:
-                spans.append(link._replica)
+                spans.append(connection._replicas[0])
 
-        _link.Link._update = noted
+        Connection.update = noted
         train(address, replicas=2, transport="nccl")(rank)
         assert spans == [0, 0, 1, 1] * 3
         assert simulated_cuda.count("nccl groups") > 0
@@ -346,20 +348,57 @@ def test_replicas_take_turns_at_nccl(simulated, address):
 
 def test_a_replica_on_this_host_goes_before_one_that_needs_nccl(simulated, address):
     def trainer(rank):
-        order, update = [], _link.Link._update
+        order, update = [], Connection.update
 
-        def noted(link, *arguments):
-            time.sleep(0.1 * link._replica)
-            report = update(link, *arguments)
-            order.append(link._replica)
+        def noted(connection, *arguments):
+            time.sleep(0.1 * connection._replicas[0])
+            report = update(connection, *arguments)
+            order.append(connection._replicas[0])
             return report
 
-        _link.Link._update = noted
+        Connection.update = noted
         train(address, replicas=2)(rank)
         assert order == [1, 0] * 3
 
     far = simulated.job(on_host("another", serve(address)), first=1)
     run(simulated.job(trainer), far, simulated.job(serve(address, replica=1), first=2))
+
+
+@pytest.mark.parametrize("fate", ["absent", "frozen"])
+def test_a_replica_outwaits_a_lost_one_for_its_turn_at_nccl(simulated, address, fate, tmp_path):
+    def trainer(rank):
+        model = module(version=1)
+        with reshard.Sender(model, address, replicas=2, options=reshard.Options(transport="nccl", timeout=8)) as sender:
+            with pytest.raises(reshard.PeerError, match=r"^replica 0: [^;]*engine[^;]*$") as caught:
+                sender.send(1)
+            assert caught.value.report.replicas == (1,)
+        for note in tmp_path.glob("frozen.*"):
+            os.kill(int(note.suffix[1:]), signal.SIGKILL)
+
+    def frozen(rank):
+        sink = LateSink()
+        sink.begin = lambda version: signal.raise_signal(signal.SIGSTOP)
+        (tmp_path / f"frozen.{os.getpid()}").touch()
+        reshard.Receiver(sink, address, options=reshard.Options(device="cuda")).receive()
+
+    def healthy(rank):
+        model = module()
+        reshard.Receiver(model, address, replica=1, options=reshard.Options(timeout=5)).receive()
+        assert_holds(model, 1)
+        assert simulated_cuda.count("nccl groups") > 0
+
+    lost = [simulated.job(frozen, first=1)] if fate == "frozen" else []
+    run(simulated.job(trainer), simulated.job(healthy, first=2), *lost)
+
+
+@pytest.mark.parametrize("transport", ["automatic", "nccl"])
+def test_replicas_on_gpus_share_a_connection(simulated, address, transport):
+    trainer = simulated.job(train(address, replicas=3, transport=transport, fan_out=True))
+    [sent], *engines = run(trainer, *(simulated.job(serve(address, replica=n), first=1 + n) for n in range(3)))
+    # Its one ring serves all three.
+    [[alone], _] = run(simulated.job(train(address, transport=transport)), simulated.job(serve(address), first=1))
+    assert (sent[-1].replicas, sent[-1].buckets_sent) == ((0, 1, 2), alone[-1].buckets_sent)
+    assert {received[-1].digest for [(received, _)] in engines} == {alone[-1].digest}
 
 
 @pytest.mark.parametrize("is_connected", [False, True])
