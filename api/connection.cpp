@@ -89,26 +89,6 @@ std::unique_ptr<Device> make_device(const Options& options, const Schedule& sche
   return std::make_unique<cuda::CudaDevice>(cuda::open_gpu(*options.device), workload, std::move(cpu));
 }
 
-/// The figures that are the same for every update.
-Report standing_report(const Schedule& schedule, Footprint footprint) {
-  Report report{.buckets_sent = std::ssize(schedule.outgoing),
-                .working_bytes = footprint.host + table_bytes(schedule),
-                .device_bytes = footprint.gpu};
-  for (const Bucket& bucket : schedule.outgoing) report.bytes_sent += bucket.bytes * std::ssize(bucket.path.readers);
-  for (const Bucket& bucket : schedule.incoming) report.bytes_received += bucket.bytes;
-  return report;
-}
-
-void leave_out_frozen(Report& report, const Schedule& schedule) {
-  for (const Bucket& bucket : std::span(schedule.outgoing).first(schedule.frozen.outgoing)) {
-    report.bytes_sent -= bucket.bytes * std::ssize(bucket.path.readers);
-    --report.buckets_sent;
-  }
-  for (const Bucket& bucket : std::span(schedule.incoming).first(schedule.frozen.incoming)) {
-    report.bytes_received -= bucket.bytes;
-  }
-}
-
 /// Each exchange of a pipeline is a connection of its own, in host memory.
 void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group, const Options& options) {
   const TransportChoice transport =
@@ -148,7 +128,7 @@ struct Connection::State {
   std::optional<DataPlane> data_plane = {};
   std::unique_ptr<Device> device = {};
   std::optional<Updater> updater = {};
-  Report report = {};
+  Report report = {};  ///< The figures that are the same for every update.
   bool pauses = false;
 };
 
@@ -173,6 +153,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   std::optional<Planner> planner;
   ScheduleOptions sizes{.group_bytes = options.group_bytes,
                         .digest = options.digest,
+                        .delta = options.delta,
                         .local_task_bytes = options.device ? kGpuTaskBytes : kCpuTaskBytes,
                         .relay = !is_any_shared(roster.gpus),
                         .frozen = options.frozen};
@@ -195,8 +176,9 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     Device& device = *(state_->device = make_device(options, schedule, threads));
     const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(), device,
                                                      agreement, std::move(replica_check));
-    state_->report = standing_report(schedule, data_plane.footprint() + device.footprint() + updater.footprint());
-    state_->report.threads = threads;
+    const Footprint footprint = data_plane.footprint() + device.footprint() + updater.footprint();
+    state_->report = {
+        .threads = threads, .working_bytes = footprint.host + table_bytes(schedule), .device_bytes = footprint.gpu};
   });
 }
 
@@ -215,17 +197,18 @@ Report Connection::update(Version version, Stream stream) {
     outcome = state_->updater->update(version, stream, state_->pauses);
     outcome.prepare += beforehand;
   });
-  state_->data_plane->after_update(!failure);
+  state_->data_plane->after_update();
   if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
-  state_->data_plane->discount(report);
+  report.bytes_sent = outcome.volume.bytes_sent;
+  report.bytes_received = outcome.volume.bytes_received;
+  report.buckets_sent = outcome.volume.buckets_sent;
   if (state_->pipeline) {
     const transforms::Traffic traffic = state_->pipeline->traffic();
     report.bytes_sent += traffic.bytes_sent;
     report.bytes_received += traffic.bytes_received;
     report.working_bytes += traffic.working_bytes;
   }
-  if (outcome.skipped_frozen) leave_out_frozen(report, state_->schedule);
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
   report.commit = outcome.commit;

@@ -86,7 +86,7 @@ DataPlane::DataPlane(Agreement& agreement, const Roster& roster, const Schedule&
   if (options.device) wiring_.slots = gpu_plane_->slots();
   open_host_transports(agreement, roster.hosting, schedule, options);
   agreement.together("pinning the ring", [&] { gpu_plane_->rewire(wiring_); });
-  after_update(false);
+  after_update();
 }
 
 void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hosting, const Schedule& schedule,
@@ -119,7 +119,8 @@ void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hostin
     for (const int peer : far) wiring_.transports[peer] = network_.get();
     if (!options.delta) return;
     host_bytes_ += deltas_.emplace(schedule, wiring_.transports, control).host_bytes();
-    for (Transport*& transport : wiring_.transports) transport = &*deltas_;
+    wiring_.deltas = &*deltas_;
+    std::ranges::fill(wiring_.transports, wiring_.deltas);
   });
 }
 
@@ -132,19 +133,11 @@ std::vector<std::string> DataPlane::warnings() const {
 }
 
 void DataPlane::before_update() {
-  if (deltas_) deltas_->begin(committed_);
   if (gpu_plane_ && !keeps_gpu_ring_) gpu_plane_->renew(wiring_);
 }
 
-void DataPlane::after_update(bool committed) noexcept {
-  committed_ = committed;
+void DataPlane::after_update() noexcept {
   if (gpu_plane_ && !keeps_gpu_ring_) gpu_plane_->release(after(kReleasePatience));
-}
-
-void DataPlane::discount(Report& report) const {
-  if (!deltas_) return;
-  report.bytes_sent -= deltas_->spared_sending();
-  report.bytes_received -= deltas_->spared_receiving();
 }
 
 }  // namespace reshard

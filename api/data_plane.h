@@ -32,10 +32,7 @@ class DataPlane {
   /// Around each update. Unless the options keep the ring on the GPU, the first makes it, collectively, and the second
   /// frees it.
   void before_update();
-  void after_update(bool committed) noexcept;
-
-  /// Takes what deltas have spared in the last update off a report's bytes.
-  void discount(Report& report) const;
+  void after_update() noexcept;
 
  private:
   void open_host_transports(Agreement& agreement, const Hosting& hosting, const Schedule& schedule,
@@ -45,7 +42,6 @@ class DataPlane {
   std::shared_ptr<Transport> shared_memory_;
   std::unique_ptr<Transport> network_;
   std::optional<DeltaTransport> deltas_;
-  bool committed_ = false;  ///< The last update.
   std::optional<GpuPlane> gpu_plane_;
   bool keeps_gpu_ring_;
   Wiring wiring_;

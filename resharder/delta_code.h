@@ -1,20 +1,25 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 
 #include <reshard/sink.h>
 
-// A bucket's changes, in units of two bytes whatever the types in it. For each unit that has changed, the code has the
-// number of units since the last such one, seven bits to a byte with the top bit for "more", and then its new value.
-// It holds no old values and no differences, so applying it twice does no harm.
+#include "resharder/cpu/differences.h"
+
+// The code for a bucket's changes. For each unit that has changed, it has the number of units since the last such one,
+// seven bits to a byte with the top bit for "more", and then the new value. It holds no old values and no differences,
+// so applying it twice does no harm.
 
 namespace reshard {
 
-/// Codes how `bucket` differs from `snapshot`, and makes the snapshot equal to it. Returns the length of the code, or
-/// nothing if that would be no shorter than the bucket. The bucket and the snapshot have the same size, a multiple of
-/// 64, and `code` has as much room.
-[[nodiscard]] std::optional<std::size_t> encode_changes(ConstMemory bucket, Memory snapshot, Memory code);
+/// So many changes are sure to take less room than a bucket of `bytes`, which are at least 64.
+[[nodiscard]] constexpr std::size_t most_changes_in(std::size_t bytes) {
+  // A gap takes a further byte only for every 128 units that it skips.
+  return (bytes - bytes / kUnitBytes / 128 - 1) / (1 + kUnitBytes);
+}
+
+/// Codes the `changed` units of `bucket`, of which there are not more than that, and returns the start of `room`.
+[[nodiscard]] ConstMemory encode_changes(ConstMemory bucket, Units changed, Memory room);
 
 /// Returns false, perhaps after some changes, if `code` is cut short or reaches beyond the bucket.
 [[nodiscard]] bool apply_changes(ConstMemory code, Memory bucket);

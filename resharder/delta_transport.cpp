@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "interface/fail.h"
 #include "resharder/delta_code.h"
@@ -25,14 +26,18 @@ bool is_coded(const BucketHeader& header) {
 
 DeltaTransport::DeltaTransport(const Schedule& schedule, std::vector<Transport*> carriers, const ControlPlane& control)
     : carriers_(std::move(carriers)), control_(control) {
-  std::vector<std::pair<Memory*, std::size_t>> needs{{&code_, 0}};
+  std::size_t largest = 0;
+  std::vector<std::pair<Memory*, std::size_t>> needs;
   for (const Bucket& bucket : schedule.outgoing) {
-    needs.front().second = std::max<std::size_t>(needs.front().second, bucket.bytes);
-    needs.emplace_back(&sent_[bucket.id], bucket.bytes);
+    largest = std::max<std::size_t>(largest, bucket.bytes);
+    Outgoing& outgoing = outgoing_.emplace(bucket.id, Outgoing{{}, RunningDigest(bucket.contents)}).first->second;
+    needs.emplace_back(&outgoing.snapshot, bucket.bytes);
   }
   for (const Bucket& bucket : schedule.incoming) {
-    needs.emplace_back(&received_[bucket.id], kHeaderBytes + bucket.bytes);
+    needs.emplace_back(&incoming_[bucket.id], kHeaderBytes + bucket.bytes);
   }
+  needs.emplace_back(&code_, largest);
+  needs.emplace_back(&units_, largest == 0 ? 0 : most_changes_in(largest) * sizeof(std::uint32_t));
 
   std::size_t total = 0;
   for (const auto& [snapshot, bytes] : needs) total += bytes;
@@ -44,9 +49,23 @@ DeltaTransport::DeltaTransport(const Schedule& schedule, std::vector<Transport*>
   }
 }
 
-void DeltaTransport::begin(bool follows_commit) {
-  has_base_ = follows_commit;
-  spared_sending_ = spared_receiving_ = 0;
+void DeltaTransport::begin(bool has_base, std::span<Tally> tallies) {
+  has_base_ = has_base;
+  tallies_ = tallies;
+  spared_ = {};
+}
+
+Volume DeltaTransport::finish() {
+  for (auto& [id, outgoing] : outgoing_) {
+    if (std::exchange(outgoing.is_sent, false)) outgoing.digest.add_to(tallies_);
+  }
+  return spared_;
+}
+
+std::int64_t DeltaTransport::host_bytes() const {
+  std::int64_t bytes = std::ssize(memory_.bytes());
+  for (const auto& [id, outgoing] : outgoing_) bytes += outgoing.digest.bytes();
+  return bytes;
 }
 
 void DeltaTransport::send(int peer, int slot, ConstMemory bucket) {
@@ -58,21 +77,30 @@ void DeltaTransport::send(int peer, int slot, ConstMemory bucket) {
     std::memcpy(own.data(), &header, sizeof(header));
   }
   const ConstMemory sent = is_coded(header) ? bucket.first(kHeaderBytes + header.coded_bytes) : bucket;
-  spared_sending_ += std::ssize(bucket) - std::ssize(sent);
+  spared_.bytes_sent += std::ssize(bucket) - std::ssize(sent);
   carriers_[peer]->send(peer, slot, sent);
 }
 
 void DeltaTransport::encode(BucketHeader& header, Memory payload) {
-  const Memory snapshot = sent_.at(header.id);
-  std::optional<std::size_t> length;
-  if (has_base_) {
-    length = encode_changes(payload, snapshot, code_);
-  } else {
+  auto& [snapshot, digest, is_sent] = outgoing_.at(header.id);
+  is_sent = true;
+  const std::span room(reinterpret_cast<std::uint32_t*>(units_.data()), most_changes_in(payload.size()));
+  const std::optional<Units> changed = has_base_ ? find_differences(payload, snapshot, room) : std::nullopt;
+  if (!changed) {
+    digest.take_anew(payload, tallies_);
     std::ranges::copy(payload, snapshot.begin());
+    header.encoding = Encoding::base;
+    header.coded_bytes = payload.size();
+    return;
   }
-  if (length) std::ranges::copy(code_.first(*length), payload.begin());
-  header.encoding = length ? Encoding::changes : Encoding::base;
-  header.coded_bytes = length.value_or(payload.size());
+  digest.follow(payload, snapshot, *changed, tallies_);
+  for (const std::size_t unit : *changed) {
+    std::memcpy(&snapshot[unit * kUnitBytes], &payload[unit * kUnitBytes], kUnitBytes);
+  }
+  const ConstMemory code = encode_changes(payload, *changed, code_);
+  std::ranges::copy(code, payload.begin());
+  header.encoding = Encoding::changes;
+  header.coded_bytes = code.size();
 }
 
 void DeltaTransport::expect(int peer, int slot, std::size_t bytes) {
@@ -91,8 +119,8 @@ ConstMemory DeltaTransport::decode(int peer, ConstMemory bucket) {
   BucketHeader header = header_in(bucket);
   if (!is_coded(header)) return bucket;
 
-  const auto snapshot = received_.find(header.id);
-  if (snapshot == received_.end() || header.coded_bytes > bucket.size() - kHeaderBytes) {
+  const auto snapshot = incoming_.find(header.id);
+  if (snapshot == incoming_.end() || header.coded_bytes > bucket.size() - kHeaderBytes) {
     fail<PeerError>("{} sent a bucket {:x} with {} bytes of code in {}, which no update has", control_.name_of(peer),
                     header.id, header.coded_bytes, bucket.size());
   }
@@ -104,7 +132,7 @@ ConstMemory DeltaTransport::decode(int peer, ConstMemory bucket) {
     fail<PeerError>("{} sent {} bytes of code that do not fit bucket {:x}, of {}", control_.name_of(peer), code.size(),
                     header.id, payload.size());
   }
-  spared_receiving_ += std::ssize(payload) - std::ssize(code);
+  spared_.bytes_received += std::ssize(payload) - std::ssize(code);
   header.encoding = Encoding::plain;
   std::memcpy(snapshot->second.data(), &header, sizeof(header));
   return snapshot->second;

@@ -9,26 +9,27 @@
 
 #include "interface/posix.h"
 #include "resharder/bucket_header.h"
+#include "resharder/running_digest.h"
 #include "resharder/schedule.h"
+#include "resharder/volume.h"
 
 namespace reshard {
 
 /// Sends only what has changed in each bucket, over other transports, whose buckets must be in host memory.
 ///
-/// Both ends keep a snapshot of each bucket, and the receiver unpacks from its own. So a sink is always written whole,
-/// and the digest is of all of it, whatever the engine has done to its weights in between.
+/// Both ends keep a snapshot of each bucket. The sender's digest follows the changes. The receiver unpacks from its
+/// snapshot, so a sink is written and digested whole, whatever the engine has done to its weights in between.
 class DeltaTransport final : public Transport {
  public:
   /// `carriers` are by process. Keeps a reference to `control`.
   DeltaTransport(const Schedule& schedule, std::vector<Transport*> carriers, const ControlPlane& control);
 
-  /// Before each update. Unless the last one was committed, the ends may differ, and this one goes whole.
-  void begin(bool follows_commit);
+  /// Before each update. Unless the last that streamed was committed, the ends may differ, and this one goes whole.
+  void begin(bool has_base, std::span<Tally> tallies);
+  /// Once the device has finished with the tallies: adds what was sent. Returns the bytes that were spared.
+  Volume finish();
 
-  /// What this update has spared so far. A bucket counts once for each reader.
-  [[nodiscard]] std::int64_t spared_sending() const { return spared_sending_; }
-  [[nodiscard]] std::int64_t spared_receiving() const { return spared_receiving_; }
-  [[nodiscard]] std::int64_t host_bytes() const { return std::ssize(memory_.bytes()); }
+  [[nodiscard]] std::int64_t host_bytes() const;
 
   void send(int peer, int slot, ConstMemory bucket) override;
   [[nodiscard]] bool released(int peer, int slot) override { return carriers_[peer]->released(peer, slot); }
@@ -37,6 +38,12 @@ class DeltaTransport final : public Transport {
   void release(int peer, int slot) override { carriers_[peer]->release(peer, slot); }
 
  private:
+  struct Outgoing {
+    Memory snapshot;
+    RunningDigest digest;
+    bool is_sent = false;  // In this update.
+  };
+
   void encode(BucketHeader& header, Memory payload);
   [[nodiscard]] ConstMemory decode(int peer, ConstMemory bucket);
 
@@ -44,12 +51,13 @@ class DeltaTransport final : public Transport {
   const ControlPlane& control_;
   Mapping memory_;
   Memory code_;
-  std::unordered_map<std::uint64_t, Memory> sent_;      // By the bucket's id,
-  std::unordered_map<std::uint64_t, Memory> received_;  // and here with room for a header.
+  Memory units_;
+  std::unordered_map<std::uint64_t, Outgoing> outgoing_;  // By the bucket's id.
+  std::unordered_map<std::uint64_t, Memory> incoming_;    // Snapshots, with room for a header.
   std::array<ConstMemory, kMaxSlots> decoded_;
   bool has_base_ = false;
-  std::int64_t spared_sending_ = 0;
-  std::int64_t spared_receiving_ = 0;
+  std::span<Tally> tallies_;
+  Volume spared_;
 };
 
 }  // namespace reshard

@@ -37,6 +37,7 @@ void Emitter::run(Version version, std::span<const Location> buffers, std::span<
   failure_ = nullptr;
   withheld_ = false;
   waited_ = {};
+  volume_ = {};
 
   try {
     for (Pump* pump : wiring_.pumps) pump->begin();
@@ -96,6 +97,8 @@ void Emitter::advance_outgoing() {
                                                reinterpret_cast<const std::byte*>(&header));
     }
     for (const int reader : bucket.path.readers) wiring_.transports[reader]->send(reader, slot_of(at.finished), bytes);
+    volume_.bytes_sent += bucket.bytes * std::ssize(bucket.path.readers);
+    ++volume_.buckets_sent;
   }
   while (at.freed < at.finished && !holder_of(at.freed)) ++at.freed;
   for (; at.launched < std::min(schedule_.outgoing.size(), at.freed + wiring_.slots); ++at.launched) {
@@ -122,6 +125,7 @@ void Emitter::advance_incoming() {
     const std::span<const std::byte> bytes = wiring_.transports[sender]->arrived(sender, slot_of(at.launched));
     if (bytes.empty() || !may_write(bucket.task)) break;
     check_header(bucket, slot_of(at.launched), bytes);
+    volume_.bytes_received += bucket.bytes;
     // An unpack only reads its bucket.
     launch(bucket.task, const_cast<std::byte*>(bytes.data()) + sizeof(BucketHeader),
            kUnpackEvents + slot_of(at.launched));

@@ -9,8 +9,11 @@
 #include "interface/transport.h"
 #include "resharder/bucket_header.h"
 #include "resharder/schedule.h"
+#include "resharder/volume.h"
 
 namespace reshard {
+
+class DeltaTransport;
 
 /// What the emitter sends buckets through. Only the ring's address may change between updates.
 struct Wiring {
@@ -20,6 +23,7 @@ struct Wiring {
   std::vector<Transport*> transports;  ///< The one that reaches each process.
   ControlPlane* control = nullptr;
   std::vector<Pump*> pumps = {};
+  DeltaTransport* deltas = nullptr;  ///< If the buckets pass through one.
 };
 
 /// The room that one of `buckets` may need, with its header.
@@ -49,6 +53,8 @@ class Emitter {
            bool skips_frozen = false);
   /// How long the last run had nothing to do but wait for other processes.
   [[nodiscard]] Clock::duration waited() const { return waited_; }
+  /// The buckets of the last run, before any coding.
+  [[nodiscard]] Volume volume() const { return volume_; }
 
  private:
   /// How far a list has come: each count trails the one before it.
@@ -101,6 +107,7 @@ class Emitter {
   std::exception_ptr failure_;
   bool withheld_ = false;
   Clock::duration waited_{};
+  Volume volume_;
 };
 
 }  // namespace reshard

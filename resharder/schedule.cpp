@@ -38,6 +38,7 @@ class Scheduler {
         process_(process),
         capacity_(options.bucket_bytes / kAlignment * kAlignment),
         relay_(options.relay),
+        delta_(options.delta),
         schedule_(schedule),
         local_(schedule.local, options.local_task_bytes) {
     if (schedule.books) bookkeeper_.emplace(planner.target(), *schedule.books);
@@ -175,8 +176,9 @@ class Scheduler {
       local_.add(step_, route.box, source, target_of(route, rank, row), entry_for(account));
     }
     if (route.path.readers.empty()) return;
-    const Entry sent = entry_for(trip.sent_account);
+    const Entry sent = delta_ ? Entry() : entry_for(trip.sent_account);
     add_to_buckets(trip, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+      if (delta_) append_copies(trip.bucket->contents, route.box, range, bucket, bucket, entry_for(trip.sent_account));
       if (!trip.rider) return append_copies(table, route.box, range, source, bucket, sent);
       // A device can pair two copies of the same rows if the left one comes just before the right one.
       const Route& rider = *trip.rider;
@@ -225,6 +227,7 @@ class Scheduler {
       if (sends && hop > 0) turn_round(leg.task);
     }
     bucket.task.copies.clear();
+    bucket.contents.clear();
     bucket.bytes = 0;
     ++bucket.round;
   }
@@ -233,6 +236,7 @@ class Scheduler {
   int process_;
   std::int64_t capacity_;
   bool relay_;
+  bool delta_;
   Schedule& schedule_;
 
   int step_ = 0;
@@ -338,7 +342,9 @@ std::int64_t table_bytes(const Schedule& schedule) {
   std::size_t bytes = 0;
   for (const Task& task : schedule.local) bytes += sizeof(Task) + task.copies.size() * sizeof(Copy);
   for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
-    for (const Bucket& bucket : *buckets) bytes += sizeof(Bucket) + bucket.task.copies.size() * sizeof(Copy);
+    for (const Bucket& bucket : *buckets) {
+      bytes += sizeof(Bucket) + (bucket.task.copies.size() + bucket.contents.size()) * sizeof(Copy);
+    }
   }
   if (schedule.books) bytes += schedule.books->accounts.size() * (sizeof(Account) + sizeof(Tally) + sizeof(Digest));
   return static_cast<std::int64_t>(bytes + schedule.targets.end_number() * (sizeof(Holding) + sizeof(Location)));

@@ -25,6 +25,8 @@ struct Bucket {
   std::optional<Path> course = {};
   /// Of one that is passed on: how many incoming buckets must be unpacked first. It is packed anew from there.
   std::size_t unpacked_first = 0;
+  /// With deltas, of one that starts here: where all in it lies in its tensors. The pack then tallies none of that.
+  std::vector<Copy> contents = {};
 };
 
 /// Buckets that can travel at once, with no process sending more than one of them, or receiving more than one.
@@ -73,6 +75,7 @@ struct ScheduleOptions {
   std::int64_t bucket_bytes = 0;  ///< From kMinBucketBytes to kMaxBucketBytes.
   std::int64_t group_bytes = 0;
   bool digest = true;
+  bool delta = false;  ///< It takes the digest.
   std::int64_t local_task_bytes = kCpuTaskBytes;
   bool relay = true;                         ///< If not, a sender hands each bucket to all its readers itself.
   std::span<const std::string> frozen = {};  ///< The names of tensors. It takes the digest.

@@ -4,6 +4,7 @@
 
 #include "interface/fail.h"
 #include "resharder/audit.h"
+#include "resharder/delta_transport.h"
 #include "resharder/memory_checks.h"
 #include "resharder/on_behalf_of.h"
 
@@ -73,12 +74,11 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
     });
     waited_ = Clock::now() - ready;
     if (replica_check_) replica_check_->run(device_, locations_, agreement_);
-    outcome.skipped_frozen = can_skip_frozen();
+    const bool skips_frozen = can_skip_frozen();
     outcome.prepare = lap();
 
     aftermath = Aftermath::incomplete;
-    committed_.reset();
-    outcome.digest = stream_and_verify(version, outcome.skipped_frozen);
+    stream_and_verify(version, skips_frozen, outcome);
     outcome.stream = lap();
 
     outcome.pace = commit_sinks(version, paused_since);
@@ -99,20 +99,23 @@ bool Updater::can_skip_frozen() {
   return frozen_check_->run(device_, locations_, may ? &*ledger_ : nullptr, agreement_);
 }
 
-std::optional<Digest> Updater::stream_and_verify(Version version, bool skips_frozen) {
+void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& outcome) {
   if (ledger_) ledger_->clear(skips_frozen);
+  const std::span<Tally> tallies = ledger_ ? ledger_->tallies() : std::span<Tally>();
+  if (wiring_.deltas != nullptr) wiring_.deltas->begin(committed_.has_value(), tallies);
+  committed_.reset();
   const Deadline deadline = agreement_.deadline();
-  const std::exception_ptr failure = Agreement::failure_of([&] {
-    emitter_.run(version, locations_, ledger_ ? ledger_->tallies() : std::span<Tally>(), deadline, skips_frozen);
-  });
+  const std::exception_ptr failure =
+      Agreement::failure_of([&] { emitter_.run(version, locations_, tallies, deadline, skips_frozen); });
   release_sources();
+  outcome.volume = emitter_.volume() - (wiring_.deltas != nullptr ? wiring_.deltas->finish() : Volume());
   Ledger::Balance balance = ledger_ ? ledger_->balance() : Ledger::Balance();
   const Clock::time_point streamed = Clock::now();
   agreement_.add_up(Terms("streaming", version), failure, std::span(&balance, 1), deadline);
   waited_ += emitter_.waited() + (Clock::now() - streamed);
-  if (!ledger_) return std::nullopt;
+  if (!ledger_) return;
   if (!balance.is_even()) ledger_->explain(agreement_);
-  return schedule_.books->add_up_to_model ? std::optional(balance.model) : std::nullopt;
+  if (schedule_.books->add_up_to_model) outcome.digest = balance.model;
 }
 
 Pace Updater::commit_sinks(Version version, std::optional<Clock::time_point> paused_since) {

@@ -27,7 +27,7 @@ struct Outcome {
   Seconds stream{};
   Seconds commit{};
   std::optional<Digest> digest;
-  bool skipped_frozen = false;
+  Volume volume;
   Pace pace;
 };
 
@@ -60,7 +60,7 @@ class Updater {
   void bind(std::span<const Location> locations, Stream stream);
   [[nodiscard]] std::string name_of(std::size_t number) const;
   [[nodiscard]] bool can_skip_frozen();
-  [[nodiscard]] std::optional<Digest> stream_and_verify(Version version, bool skips_frozen);
+  void stream_and_verify(Version version, bool skips_frozen, Outcome& outcome);
   [[nodiscard]] Pace commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
   void release_sources() noexcept;
   void abort_sinks(Aftermath aftermath) noexcept;

@@ -255,5 +255,30 @@ Digest digest_of(const ElementRows& elements, std::uint64_t key, const Copy::Pla
   return HWY_DYNAMIC_DISPATCH(digest_elements)(elements, key, place);
 }
 
+Digest gain_of(const Copy& copy, const std::byte* now, const std::byte* before, std::span<const std::uint32_t> changed,
+               std::uint64_t key) {
+  using Keys = PlaceKeys<1>;
+  constexpr std::int64_t kSize = sizeof(std::uint16_t);
+  const auto half_at = [](const std::byte* buffer, std::int64_t element) -> std::int32_t {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, buffer + element * kSize, kSize);
+    return static_cast<std::int16_t>(bits ^ digest::kFlipped);
+  };
+  Digest total;
+  auto next = changed.begin();
+  for (std::int64_t row = 0; next != changed.end(); ++row) {
+    const std::int64_t first = (copy.from.offset + row * copy.from.row_stride) / kSize;
+    const std::int64_t start = copy.place.position + row * copy.place.row_stride;
+    for (; next != changed.end() && *next < first + copy.columns; ++next) {
+      if (*next < first) continue;
+      const std::int64_t position = start + (*next - first) * copy.place.column_stride;
+      const auto step = static_cast<std::uint32_t>(half_at(now, *next) - half_at(before, *next));
+      const std::int64_t at = position & (kBlock - 1);
+      total += digest::multiplier(key, position >> kBlockBits) * Digest{step * Keys::kHigh[at], step * Keys::kLow[at]};
+    }
+  }
+  return total;
+}
+
 }  // namespace reshard
 #endif

@@ -68,9 +68,10 @@ std::string gpu_sync(const Side& source, const Side& target, const Node& node, c
                      GpuSite::Places places) {
   GpuSite site(source, target, node, places);
   Connection connection = site.site.connect(options);
-  const std::string first = site.update(connection, 1);
-  const std::string second = site.update(connection, 2);
-  std::string outcome = first == "right" ? second : first;
+  std::string outcome = "right";
+  for (const Version version : versions_for(options)) {
+    if (outcome == "right") outcome = site.update(connection, version);
+  }
   for (const std::string& warning : connection.warnings()) outcome += "; " + warning;
   return outcome;
 }

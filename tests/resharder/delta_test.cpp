@@ -4,6 +4,7 @@
 
 #include "resharder/delta_code.h"
 #include "support/catch.h"
+#include "support/instruction_sets.h"
 #include "support/random.h"
 #include "support/shards.h"
 
@@ -16,21 +17,55 @@ Bytes random_bytes(Random& random, std::size_t size) {
   return bytes;
 }
 
+Bytes with_changes(Random& random, Bytes bytes, int rarity) {
+  for (std::byte& byte : bytes) {
+    if (random.one_in(rarity)) byte ^= static_cast<std::byte>(1 << random.between(0, 7));
+  }
+  return bytes;
+}
+
 Bytes bytes_of(std::initializer_list<int> values) {
   Bytes bytes;
   for (const int value : values) bytes.push_back(static_cast<std::byte>(value));
   return bytes;
 }
 
+/// Nothing if the bucket would go whole.
+std::optional<Bytes> code_between(const Bytes& before, const Bytes& after) {
+  std::vector<std::uint32_t> units(most_changes_in(before.size()));
+  const std::optional<Units> changed = find_differences(after, before, units);
+  if (!changed) return std::nullopt;
+  Bytes code(before.size());
+  code.resize(encode_changes(after, *changed, code).size());
+  return code;
+}
+
+TEST_CASE("every instruction set finds the units that differ, or that they are too many") {
+  for (int seed = 0; seed < 40; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const Bytes before = random_bytes(random, std::size_t{2} * random.pick({1, 1023, 1024, 5000}));
+    const Bytes after = with_changes(random, before, random.pick({1, 3, 100}));
+    std::vector<std::uint32_t> wanted;
+    for (std::uint32_t at = 0; at < before.size(); at += 2) {
+      if (before[at] != after[at] || before[at + 1] != after[at + 1]) wanted.push_back(at / 2);
+    }
+    with_each_instruction_set([&] {
+      std::vector<std::uint32_t> room(wanted.size());
+      CHECK(std::ranges::equal(find_differences(before, after, room).value(), wanted));
+      if (!wanted.empty()) CHECK_FALSE(find_differences(before, after, std::span(room).subspan(1)));
+    });
+  }
+}
+
 TEST_CASE("changes are coded as gaps and new values") {
-  Bytes snapshot(1024);
-  Bytes bucket = snapshot;
-  bucket[0] = std::byte{1};
-  bucket[3] = std::byte{0x80};
-  bucket[1023] = std::byte{7};
-  Bytes code(bucket.size());
-  code.resize(encode_changes(bucket, snapshot, code).value());
-  CHECK(code == bytes_of({0, 1, 0, 0, 0, 0x80, 0xfd, 3, 0, 7}));
+  const Bytes before(40'000);
+  Bytes after = before;
+  after[0] = std::byte{1};
+  after[3] = std::byte{0x80};
+  after[1023] = std::byte{7};
+  after[1024 + 2 * 0x4081] = std::byte{9};
+  CHECK(code_between(before, after) == bytes_of({0, 1, 0, 0, 0, 0x80, 0xfd, 3, 0, 7, 0x81, 0x81, 1, 9, 0}));
 }
 
 TEST_CASE("changes of any density are lossless, safe to apply twice, and never longer than their bucket") {
@@ -38,22 +73,16 @@ TEST_CASE("changes of any density are lossless, safe to apply twice, and never l
     CAPTURE(seed);
     Random random(seed);
     const Bytes before = random_bytes(random, std::size_t{64} * random.pick({1, 2, 100, 1000}));
-    Bytes after = before;
     const int rarity = random.pick({1, 2, 3, 100, 40'000});
-    for (std::byte& byte : after) {
-      if (random.one_in(rarity)) byte ^= static_cast<std::byte>(1 << random.between(0, 7));
-    }
-    Bytes snapshot = before;
-    Bytes code(before.size());
-    const std::optional<std::size_t> length = encode_changes(after, snapshot, code);
-    CHECK(snapshot == after);
-    if (rarity == 1) CHECK_FALSE(length);
-    if (rarity >= 100) CHECK(length);
-    if (!length) continue;
-    CHECK(*length < before.size());
+    const Bytes after = with_changes(random, before, rarity);
+    const std::optional<Bytes> code = code_between(before, after);
+    if (rarity == 1) CHECK_FALSE(code);
+    if (rarity >= 100) CHECK(code);
+    if (!code) continue;
+    CHECK(code->size() < before.size());
     Bytes received = before;
     for (int time = 0; time < 2; ++time) {
-      CHECK(apply_changes(ConstMemory(code).first(*length), received));
+      CHECK(apply_changes(*code, received));
       CHECK(received == after);
     }
   }

@@ -28,10 +28,14 @@ std::uint64_t encode(std::uint64_t code, DType dtype) {
 }
 
 void write_piece(const Piece& piece, DType dtype, Version version, std::byte* buffer) {
-  const std::uint64_t seed = XXH64(piece.tensor.name.c_str(), piece.tensor.name.size(), version);
+  const auto seed_of = [&](Version own) { return XXH64(piece.tensor.name.c_str(), piece.tensor.name.size(), own); };
+  const std::uint64_t seed = seed_of(version);
+  const std::uint64_t settled = seed_of(kNearlySettled);
   const std::int64_t size = size_of(dtype);
   for_each_element(piece, [&](std::int64_t number, std::int64_t place) {
-    const std::uint64_t value = encode(XXH64(&number, sizeof(number), seed), dtype);
+    std::uint64_t code = XXH64(&number, sizeof(number), seed);
+    if (version > kNearlySettled && code % 101 != 0) code = XXH64(&number, sizeof(number), settled);
+    const std::uint64_t value = encode(code, dtype);
     std::memcpy(buffer + place * size, &value, size);
   });
 }

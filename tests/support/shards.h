@@ -15,6 +15,9 @@ namespace reshard::test {
 using Bytes = std::vector<std::byte>;
 using Names = std::vector<std::string>;
 
+/// Later versions differ from this one in about one element of a hundred.
+constexpr Version kNearlySettled = 1 << 20;
+
 /// Calls `visit` with each element's row-major number in its tensor, and its place in the buffer.
 void for_each_element(const Piece& piece, const std::function<void(std::int64_t, std::int64_t)>& visit);
 

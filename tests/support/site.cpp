@@ -160,9 +160,16 @@ bool Site::untouched() const {
 std::string sync(const Side& source, const Side& target, const Options& options, const ProcessGroup& group) {
   Site site(source, target, group);
   Connection connection = site.connect(options);
-  const std::string first = site.update(connection, 1);
-  const std::string second = site.update(connection, 2);
-  return first == "right" ? second : first;
+  std::string verdict = "right";
+  for (const Version version : versions_for(options)) {
+    if (verdict == "right") verdict = site.update(connection, version);
+  }
+  return verdict;
+}
+
+std::vector<Version> versions_for(const Options& options) {
+  if (!options.delta) return {1, 2};
+  return {1, kNearlySettled, kNearlySettled + 1, kNearlySettled + 2};
 }
 
 }  // namespace reshard::test

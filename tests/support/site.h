@@ -101,7 +101,10 @@ struct Site {
   std::optional<Names> only;
 };
 
-/// Connects, and runs two updates. Returns the verdict of the first that is not right, or "right".
+/// Two, and with deltas two more that change little.
+[[nodiscard]] std::vector<Version> versions_for(const Options& options);
+
+/// Connects, and updates to each of those. Returns the verdict of the first that is not right, or "right".
 [[nodiscard]] std::string sync(const Side& source, const Side& target, const Options& options = {},
                                const ProcessGroup& group = ProcessGroup::alone());
 
