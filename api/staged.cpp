@@ -5,6 +5,7 @@
 #include <reshard/memory.h>
 #include <reshard/staged.h>
 
+#include "api/patch.h"
 #include "backends/cuda/gpu.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
@@ -59,30 +60,54 @@ WrittenShards written_shards(const Layout& layout, std::span<const Holding> held
   return shards;
 }
 
-/// Copies staged shards to where the engine has them, by an update within this process.
+/// Copies staged shards to where the engine has them: by a patch if it can, or else by an update within this process.
 class ShardCopier {
  public:
   ShardCopier(const WrittenShards& shards, std::span<const Memory> staged, const Options& options)
       : places_(shards.places),
-        source_(Layout({shards.buffers}), 0, std::vector<ConstMemory>(places_.size())),
-        sink_(source_.layout(), 0, std::vector<Memory>(places_.size())),
+        shown_(places_.size()),
+        live_(places_.size()),
+        source_(Layout({shards.buffers}), 0, shown_),
+        sink_(source_.layout(), 0, live_),
         connection_(ProcessGroup::alone(), {&source_}, {&sink_},
                     {.threads = options.threads, .only = shards.only, .digest = false, .device = options.device}) {
-    for (std::size_t index = 0; index < places_.size(); ++index) source_.rebind(index, staged[places_[index]]);
+    std::vector<ConstMemory> written(places_.size());
+    pick(staged, written);
+    for (std::size_t index = 0; index < places_.size(); ++index) source_.rebind(index, written[index]);
+    if (options.delta && !shards.only) patch_.emplace(std::move(written), options.device);
   }
 
-  void copy_to(std::span<const Memory> live, Version version, Stream stream) {
-    for (std::size_t index = 0; index < places_.size(); ++index) sink_.rebind(index, live[places_[index]]);
+  /// While the engine serves.
+  void compare_with(Sink& engine, std::size_t buffers) {
+    if (!patch_) return;
+    patch_->clear();
+    const std::span<const ConstMemory> weights = engine.has_weights() ? engine.weights() : std::span<ConstMemory>();
+    if (weights.size() != buffers) return;
+    pick(weights, shown_);
+    patch_->find(shown_);
+  }
+
+  void copy_to(std::span<const Memory> live, bool had_weights, Version version, Stream stream) {
+    pick(live, live_);
+    if (patch_ && had_weights && patch_->apply(live_, stream)) return;
+    for (std::size_t index = 0; index < places_.size(); ++index) sink_.rebind(index, live_[index]);
     // Whether the engine can take a part of a version has been settled, even if the last copy failed.
     sink_.commit(version);
     connection_.update(version, stream);
   }
 
  private:
+  void pick(const auto& of_all_buffers, auto& of_written) const {
+    std::ranges::transform(places_, of_written.begin(), [&](std::size_t place) { return of_all_buffers[place]; });
+  }
+
   std::vector<std::size_t> places_;
+  std::vector<ConstMemory> shown_;
+  std::vector<Memory> live_;
   MemorySource source_;
   MemorySink sink_;
   Connection connection_;
+  std::optional<Patch> patch_;
 };
 
 /// The groups of one update, as they came.
@@ -206,7 +231,8 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   if (!state.staged) fail("no version is staged: an update must succeed before each swap");
   const Version staged = *state.staged;
   if (version.value_or(staged) != staged) fail("version {} is not staged; version {} is", *version, staged);
-  if (state.is_partial && !state.sink.has_weights()) {
+  const bool has_weights = state.sink.has_weights();
+  if (state.is_partial && !has_weights) {
     fail("the engine has lost its weights, and version {} has only some of them", staged);
   }
 
@@ -215,7 +241,7 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   try {
     within("the wrapped sink", [&] { state.check(live); });
     aftermath = Aftermath::incomplete;
-    if (state.copier) state.copier->copy_to(live, staged, stream);
+    if (state.copier) state.copier->copy_to(live, has_weights, staged, stream);
     for (TensorGroup group : state.groups.groups()) {
       group.device = state.device;
       group.stream = stream;
@@ -256,7 +282,11 @@ std::span<const ConstMemory> StagedSink::weights() {
 
 void StagedSink::take(const TensorGroup& group) { state_->groups.keep(group, state_->held); }
 
-void StagedSink::commit(Version version) { state_->set_staged(version); }
+void StagedSink::commit(Version version) {
+  const std::scoped_lock lock(state_->mutex);
+  if (state_->copier) state_->copier->compare_with(state_->sink, state_->held.size());
+  state_->staged = version;
+}
 
 void StagedSink::abort(Aftermath /*aftermath*/) noexcept { state_->set_staged({}); }
 

@@ -1,8 +1,11 @@
 #include "memory.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 
+#include "api/patch.h"
 #include "backends/cuda/gpu.h"
+#include "interpreter.h"
 
 namespace reshard::python {
 
@@ -28,6 +31,23 @@ void bind_memory(nb::module_& module) {
           },
           // A converted array would be a copy.
           "buffer"_a, "array"_a.noconvert());
+  nb::class_<Patch>(module, "Patch")
+      .def(
+          "__init__",
+          [](Patch* patch, const Addresses& staged, std::optional<int> gpu) {
+            new (patch) Patch({staged.readable().begin(), staged.readable().end()}, gpu);
+          },
+          "staged"_a, "gpu"_a.none())
+      .def(
+          "find", [](Patch& patch, const Addresses& live) { patch.find(live.readable()); }, "live"_a,
+          nb::call_guard<GilReleased>())
+      .def("clear", &Patch::clear)
+      .def(
+          "apply",
+          [](Patch& patch, const Addresses& live, std::uintptr_t stream) {
+            return patch.apply(live.writable(), reinterpret_cast<Stream>(stream));  // NOLINT(*-no-int-to-ptr)
+          },
+          "live"_a, "stream"_a, nb::call_guard<GilReleased>());
   module.def(
       "is_mapped",
       [](int gpu, std::uintptr_t address) {

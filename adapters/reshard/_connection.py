@@ -65,6 +65,7 @@ class Connection:
             warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)
         for port in ends.sinks:
             port.audit = self._audit
+            port.expect_deltas(options.delta)
 
     def update(self, version: int, source: SourcePort | None, connecting: float) -> Report:
         """Collective. `connecting` is what the report says of that."""

@@ -148,6 +148,10 @@ class SinkPort:
     def is_staged(self) -> bool:
         return isinstance(self.sink, StagedSink)
 
+    def expect_deltas(self, delta: bool) -> None:
+        if isinstance(self.sink, StagedSink):
+            self.sink.has_deltas = delta
+
     def has_weights(self) -> bool:
         # An update that fails while it is staged does the engine no damage.
         return (self.is_staged or self.damage.will_be_mended) and self.sink.has_weights()

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -10,10 +11,11 @@ import torch
 from reshard._cuda import GpuChoice, finish
 from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Group, Sink
-from reshard._errors import InputError
+from reshard._errors import Error, InputError
 from reshard._group_views import GroupViews
 from reshard._layout import Buffer, Offer
 from reshard._lender import check_tensors
+from reshard._patch import Patch
 from reshard._report import Report
 
 
@@ -30,6 +32,8 @@ class StagedSink(Sink):
         self._taken = 0
         self._lent: torch.Tensor | None = None  # Where the inner sink wants its groups.
         self._committed: int | None = None
+        self._patch: Patch | None = None
+        self.has_deltas = False
         self.report: Report | None = None
         """Of the update that can be swapped in."""
         self.version: int | None = None
@@ -42,7 +46,7 @@ class StagedSink(Sink):
             self._groups, self._lent = [], None
             # Describing may disturb an engine, which is serving when a lost connection is made again.
             if offer != self._offer:
-                self._offer, self._memory = None, ()
+                self._offer, self._memory, self._patch = None, (), None
                 self._buffers = list(self._sink.describe(offer))
                 self._shards = [buffer for buffer in self._buffers if buffer.delivery == "shards"]
                 self._memory = [host_memory(one.shape, one.dtype, is_covered(one, offer.only)) for one in self._shards]
@@ -70,6 +74,7 @@ class StagedSink(Sink):
 
     def commit(self, version: int) -> None:
         with self._lock:
+            self._find_patch()
             self._committed = version
 
     def abort(self, aftermath: Aftermath) -> None:
@@ -94,18 +99,23 @@ class StagedSink(Sink):
                 raise InputError("no version is staged: receive() must return before each swap()")
             if version not in (None, report.version):
                 raise InputError(f"version {version} is not staged; version {report.version} is")
-            if self.damage.is_partial and not self.has_weights():
+            has_weights = self.has_weights()
+            if self.damage.is_partial and not has_weights:
                 raise InputError(f"the engine has lost its weights, and version {report.version} has only some of them")
             start = time.perf_counter()
             tensors = self._sink.begin(report.version)
             aftermath: Aftermath = "untouched"
             try:
-                check_tensors(tensors, self._shards)
+                patch = self._patch if has_weights else None
+                if not (patch and patch.accepts(tensors)):
+                    check_tensors(tensors, self._shards)
                 # A loader may change the groups that it is given, so there is no second try from here on.
                 self._discard()
                 aftermath, self.version = "incomplete", None
                 self.damage.spoil()
-                self._write(tensors)
+                if not (patch and patch.apply()):
+                    self._write_shards(tensors)
+                self._hand_over_groups()
                 self._sink.commit(report.version)
                 finish(self._choice.or_else(self._sink._gpu))
             except BaseException:
@@ -134,7 +144,19 @@ class StagedSink(Sink):
     def _discard(self) -> None:
         self._committed = self.report = None
 
-    def _write(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _find_patch(self) -> None:
+        if self._patch:
+            self._patch.clear()
+        if not (self.has_deltas and self._shards and not self.damage.is_partial and self.has_weights()):
+            return
+        # The swap then copies everything: for a sink that does not show its weights, or a GPU without our kernels.
+        with suppress(Error):
+            if len(weights := self._sink.weights()) == len(self._buffers):
+                self._patch = self._patch or Patch(self._shards, self._memory, self._choice.or_else(self._sink._gpu))
+                pairs = zip(self._buffers, weights, strict=True)
+                self._patch.find([tensor for buffer, tensor in pairs if buffer.delivery == "shards"])
+
+    def _write_shards(self, tensors: Sequence[torch.Tensor]) -> None:
         only = self._offer.only if self._offer else None
         # Inference mode, as an engine may have made its tensors in it.
         with torch.inference_mode():
@@ -144,6 +166,8 @@ class StagedSink(Sink):
                 for pair in zip(written(live, buffer, only), written(staged, buffer, only), strict=True)
             ]
         copy_all(pairs)
+
+    def _hand_over_groups(self) -> None:
         for kept, views in self._groups:
             if self._lent is not None:
                 copy_all([(self._lent[: len(kept)], kept)])

@@ -6,7 +6,6 @@
 #include <fmt/format.h>
 
 #include "backends/cuda/gpu.h"
-#include "backends/cuda/kernel/table.h"
 #include "backends/cuda/library.h"
 
 asm(R"(.pushsection .rodata
@@ -133,8 +132,10 @@ class DrivenGpu final : public Gpu {
     const Visit visit(*this);
     CUmodule module = nullptr;
     RESHARD_CALL(cuModuleLoadData, &module, reshard_kernel_image);
-    // Lazy loading may wait for the whole device. This call does it now, and not at the first launch.
-    RESHARD_CALL(cuModuleGetFunction, &kernel_, module, kKernelName);
+    // Lazy loading may wait for the whole device. These calls do it now, and not at the first launch.
+    for (std::size_t index = 0; index < kernels_.size(); ++index) {
+      RESHARD_CALL(cuModuleGetFunction, &kernels_[index], module, kKernelNames[index]);
+    }
   }
 
   [[nodiscard]] const GpuFacts& facts() const override { return facts_; }
@@ -254,12 +255,13 @@ class DrivenGpu final : public Gpu {
     RESHARD_CALL(cuMemcpyAsync, on_device(to), on_device(from.data()), from.size(), stream);
   }
 
-  void launch(const Launch& launch, Stream stream) const override {
-    if (launch.units == 0) return;
+  void launch(const Work& work, Stream stream) const override {
+    const std::uint32_t blocks = std::visit([](const auto& own) { return own.blocks(); }, work);
+    if (blocks == 0) return;
     const Visit visit(*this);
     // The driver copies the argument, and does not write to it.
-    void* argument = const_cast<Launch*>(&launch);
-    RESHARD_CALL(cuLaunchKernel, kernel_, launch.blocks(), 1, 1, kThreads, 1, 1, 0, stream, &argument, nullptr);
+    void* argument = const_cast<void*>(std::visit([](const auto& own) -> const void* { return &own; }, work));
+    RESHARD_CALL(cuLaunchKernel, kernels_[work.index()], blocks, 1, 1, kThreads, 1, 1, 0, stream, &argument, nullptr);
   }
 
  private:
@@ -290,7 +292,7 @@ class DrivenGpu final : public Gpu {
 
   GpuFacts facts_;
   CUcontext context_ = nullptr;
-  CUfunction kernel_ = nullptr;
+  std::array<CUfunction, kKernelNames.size()> kernels_{};
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <reshard/sink.h>
 #include <reshard/stream.h>
 
+#include "backends/cuda/kernel/kernels.h"
 #include "interface/device.h"
 
 struct CUevent_st;
@@ -16,8 +17,6 @@ struct CUevent_st;
 // All that reshard asks of CUDA. driver.cpp has the only calls into it, and loads the driver when it is first needed.
 
 namespace reshard::cuda {
-
-struct Launch;
 
 using OwnedStream = std::shared_ptr<CUstream_st>;
 using Event = std::shared_ptr<CUevent_st>;
@@ -100,7 +99,7 @@ class Gpu {
   virtual void hold_until(Stream stream, const Event& event) const = 0;
   /// Either end may be anywhere. It may block if one is pageable.
   virtual void copy(std::byte* to, ConstMemory from, Stream stream) const = 0;
-  virtual void launch(const Launch& launch, Stream stream) const = 0;
+  virtual void launch(const Work& work, Stream stream) const = 0;
 
   /// Returns once the work that is now on `stream` is done. Not for updates, since it makes an event.
   void finish(Stream stream) const;

@@ -25,6 +25,12 @@ struct StagedSite : Site {
     connection.emplace(group, source_list(), list, options);
   }
 
+  /// Changes the trainer's weights, and leaves the engine's as they are.
+  void stage(Version version) {
+    for (TestSource& source : sources) source.shards.write_weights(version);
+    connection->update(version);
+  }
+
   void swap_all() {
     for (StagedSink& stage : stages) stage.swap();
   }
@@ -33,11 +39,11 @@ struct StagedSite : Site {
   std::optional<Connection> connection;
 };
 
-StagedSite staged_mixtral(Delivery delivery = Delivery::shards) {
+StagedSite staged_mixtral(Delivery delivery = Delivery::shards, bool delta = false) {
   const std::string config = config_of("mixtral");
   return {Side(layout_of("fsdp2:shard=3", config)),
           Side(layout_of(delivery == Delivery::shards ? "vllm:tp=2" : "hf", config, {.delivery = delivery})),
-          {.group_bytes = 2000, .threads = 2}};
+          {.group_bytes = 2000, .threads = 2, .delta = delta}};
 }
 
 std::string outcome_of_swap(StagedSink& stage, std::optional<Version> version = {}) {
@@ -49,17 +55,56 @@ TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
     CAPTURE(seed);
     Random random(seed);
     const Pairing pairing = random_pairing(random, 1);
-    StagedSite site(pairing.source, pairing.target,
-                    {.group_bytes = random.pick({1, 200, 1 << 20}), .threads = 1, .only = pairing.only});
-    for (const Version version : {1, 2}) {
+    StagedSite site(
+        pairing.source, pairing.target,
+        {.group_bytes = random.pick({1, 200, 1 << 20}), .threads = 1, .only = pairing.only, .delta = random.one_in(2)});
+    for (const Version version : {Version{2}, kNearlySettled + 1}) {
       site.train(version);
       REQUIRE(site.connection->update(version).pause == Seconds::zero());
       REQUIRE(site.untouched());
-      if (version == 2) site.connection.reset();
       site.swap_all();
       REQUIRE(site.verdict(version) == "right");
     }
+    site.stage(kNearlySettled);
+    REQUIRE(site.verdict(kNearlySettled + 1) == "right");
+    site.connection.reset();
+    site.swap_all();
+    REQUIRE(site.verdict(kNearlySettled) == "right");
   }
+}
+
+TEST_CASE("with deltas a swap writes only what differs, unless the engine's weights are not those that were compared") {
+  const Side side(Ranks{{all_of({"large", {2100, 1000}}, DType::bf16), all_of({"odd", {7}}, DType::u8)}});
+  StagedSite site(side, side, {.delta = true});
+  TestSink& sink = site.sinks.front();
+  site.train(kNearlySettled + 1);
+  site.connection->update(kNearlySettled + 1);
+  site.swap_all();
+  site.stage(kNearlySettled);
+  const Memory weights = sink.shards.memory(0);
+  const Memory wanted = site.sources.front().shards.memory(0);
+  REQUIRE(std::ranges::equal(weights.last(2), wanted.last(2)));
+  weights.back() ^= std::byte{1};
+  sink.shards.memory(1).front() ^= std::byte{1};
+
+  SECTION("the same") {
+    site.swap_all();
+    // That it has not been mended shows that it was not written.
+    weights.back() ^= std::byte{1};
+  }
+  SECTION("overwritten") {
+    sink.shards.write_weights(kNearlySettled + 2);
+    site.swap_all();
+  }
+  SECTION("moved") {
+    site.train(kNearlySettled);
+    site.swap_all();
+  }
+  SECTION("lost") {
+    sink.lose_weights();
+    site.swap_all();
+  }
+  CHECK(site.verdict(kNearlySettled) == "right");
 }
 
 TEST_CASE("a failure while staging leaves the version whole, and nothing to swap in") {
@@ -73,8 +118,7 @@ TEST_CASE("a failure while staging leaves the version whole, and nothing to swap
   site.swap_all();
   CHECK(refuses());
 
-  for (TestSource& source : site.sources) source.shards.write_weights(2);
-  site.connection->update(2);
+  site.stage(2);
   CHECK(stage.staged() == 2);
   // An update that gets no further than its first byte.
   static_cast<void>(stage.begin(3));
@@ -123,8 +167,7 @@ TEST_CASE("a swap on another thread puts in a whole version or none") {
     }
   });
   for (Version version = 1; swaps < 20; ++version) {
-    for (TestSource& source : site.sources) source.shards.write_weights(version);
-    site.connection->update(version);
+    site.stage(version);
     while (version % 2 == 0 && swaps < 20 && site.stages.front().staged()) std::this_thread::yield();
   }
   engine.join();
@@ -132,7 +175,8 @@ TEST_CASE("a swap on another thread puts in a whole version or none") {
 }
 
 TEST_CASE("staging and swapping allocate nothing") {
-  StagedSite site = staged_mixtral(GENERATE(Delivery::shards, Delivery::tensors));
+  const Delivery delivery = GENERATE(Delivery::shards, Delivery::tensors);
+  StagedSite site = staged_mixtral(delivery, GENERATE(false, true));
   site.train(1);
   site.connection->update(1);
   site.swap_all();

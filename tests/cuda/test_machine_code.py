@@ -69,8 +69,8 @@ class MachineCodeTest(unittest.TestCase):
                     KERNEL.with_suffix(".ptx"),
                 ]
                 said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-                self.assertRegex(said, r"\s0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
-                self.assertLessEqual(int(re.search(r"Used (\d+) registers", said)[1]), 80)
+                self.assertEqual(set(re.findall(r"(\d+) bytes (?:stack frame|spill)", said)), {"0"})
+                self.assertLessEqual(max(map(int, re.findall(r"Used (\d+) registers", said))), 80)
 
     def test_the_program_carries_each_architecture_and_links_to_no_cuda(self):
         image = KERNEL.with_suffix(".fatbin").read_bytes()

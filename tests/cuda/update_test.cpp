@@ -173,6 +173,39 @@ TEST_CASE("a staged update is swapped in from the host") {
         }) == "right");
 }
 
+TEST_CASE("with deltas a swap writes only what differs, unless the weights on the GPU have changed meanwhile") {
+  const bool overwrites = GENERATE(false, true);
+  CHECK(run_on({{}}, [&](const Node& node) {
+          const Side side(Ranks{{all_of({"large", {1000, 500}}, DType::bf16), all_of({"odd", {7}}, DType::u8)}});
+          Options options = node.options;
+          options.delta = true;
+          Site site(side, side);
+          site.train(kNearlySettled + 1);
+          TestSink& sink = site.sinks.front();
+          const cuda::Gpu& gpu = cuda::open_gpu(options.device.value());
+          const std::array live{gpu.allocate(sink.shards.memory(0).size()), gpu.allocate(7)};
+          const auto upload = [&](Version version, std::byte flipped) {
+            sink.shards.write_weights(version);
+            sink.shards.memory(0).back() ^= flipped;
+            for (const int index : {0, 1}) gpu.copy(live[index].bytes.data(), sink.shards.memory(index), nullptr);
+            gpu.finish(nullptr);
+          };
+          for (const int index : {0, 1}) sink.rebind(index, live[index].bytes);
+          upload(kNearlySettled, {});
+          sink.commit(kNearlySettled);
+
+          StagedSink staged(sink, options);
+          Connection(node.group, site.source_list(), {&staged}, options).update(kNearlySettled + 1);
+          // If it is not mended, it was not written.
+          upload(overwrites ? 1 : kNearlySettled, std::byte{1});
+          staged.swap();
+          for (const int index : {0, 1}) gpu.copy(sink.shards.memory(index).data(), live[index].bytes, nullptr);
+          gpu.finish(nullptr);
+          if (!overwrites) sink.shards.memory(0).back() ^= std::byte{1};
+          return site.verdict(kNearlySettled + 1);
+        }) == "right");
+}
+
 TEST_CASE("two ends in one process pass pointers, which CUDA IPC would refuse") {
   CHECK(run_on({{}}, [&](const Node& node) {
           const std::vector<ProcessGroup> groups = fake_groups(2, {});

@@ -13,10 +13,14 @@ namespace reshard {
 /// Takes an update into host memory while the engine serves, for swap() to put in later. An update writes nothing to
 /// the sink that is wrapped, so one that fails leaves the engine's version whole. It costs one copy of the rank's
 /// bytes.
+///
+/// With Options::delta, an update ends by comparing what is staged with the wrapped sink's weights(), on its own
+/// thread, and the swap writes only what differs. Nothing else may write or free them from then until the swap, unless
+/// has_weights() is false afterwards.
 class StagedSink final : public Sink {
  public:
-  /// `sink` must outlive this. `options` are those of the connection, of which `only`, `threads` and `device` matter
-  /// here.
+  /// `sink` must outlive this. `options` are those of the connection, of which `only`, `threads`, `delta` and `device`
+  /// matter here.
   explicit StagedSink(Sink& sink, const Options& options = {});
   StagedSink(const StagedSink&) = delete;
   StagedSink& operator=(const StagedSink&) = delete;

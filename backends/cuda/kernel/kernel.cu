@@ -1,4 +1,5 @@
 #include "backends/cuda/kernel/body.h"
+#include "backends/cuda/kernel/scatter.h"
 
 namespace reshard::cuda {
 namespace {
@@ -44,6 +45,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3) reshard_copy(const Lau
   __shared__ Pending shared[kThreads];
   Hardware hardware;
   run_tile(hardware, launch, blockIdx.x, shared);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) reshard_scatter(const Scatter scatter) {
+  Hardware hardware;
+  run_scatter(hardware, scatter, blockIdx.x);
 }
 
 }  // namespace reshard::cuda

@@ -16,7 +16,6 @@ namespace reshard::cuda {
 /// As the GPU sees it.
 using Address = std::uint64_t;
 
-constexpr const char* kKernelName = "reshard_copy";
 constexpr std::uint32_t kWarp = 32;
 constexpr std::uint32_t kThreads = 256;
 constexpr std::uint32_t kTileUnits = 8 * kThreads;

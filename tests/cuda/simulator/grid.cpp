@@ -62,18 +62,24 @@ class SimulatedBlock {
   int gpu_;
 };
 
+void run_block(SimulatedBlock& block, const cuda::Launch& launch, std::uint32_t number) {
+  std::array<cuda::Pending, cuda::kThreads> shared{};
+  shared.fill({0x5a5a5a5a, 1, 2, 3});
+  cuda::run_tile(block, launch, number, shared.data());
+}
+
+void run_block(SimulatedBlock& block, const cuda::Scatter& scatter, std::uint32_t number) {
+  cuda::run_scatter(block, scatter, number);
+}
+
 }  // namespace
 
-void run_grid(Runtime& runtime, int gpu, const cuda::Launch& launch, std::uint32_t blocks) {
+void run_grid(Runtime& runtime, int gpu, const cuda::Work& work, std::uint32_t blocks) {
   std::vector<std::uint32_t> order(blocks);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, std::minstd_rand(runtime.between(1, 1 << 30)));
   SimulatedBlock block(runtime, gpu);
-  for (const std::uint32_t number : order) {
-    std::array<cuda::Pending, cuda::kThreads> shared{};
-    shared.fill({0x5a5a5a5a, 1, 2, 3});
-    cuda::run_tile(block, launch, number, shared.data());
-  }
+  for (const std::uint32_t number : order) std::visit([&](const auto& own) { run_block(block, own, number); }, work);
 }
 
 }  // namespace reshard::simulator

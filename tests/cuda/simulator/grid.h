@@ -1,11 +1,12 @@
 #pragma once
 
-#include "backends/cuda/kernel/table.h"
+#include "backends/cuda/kernel/kernels.h"
 #include "cuda/simulator/runtime.h"
 
 namespace reshard::simulator {
 
-/// Runs the product's kernel on the host: blocks in a random order, and between barriers their threads likewise.
-void run_grid(Runtime& runtime, int gpu, const cuda::Launch& launch, std::uint32_t blocks);
+/// Runs one of the product's kernels on the host: blocks in a random order, and between barriers their threads
+/// likewise.
+void run_grid(Runtime& runtime, int gpu, const cuda::Work& work, std::uint32_t blocks);
 
 }  // namespace reshard::simulator

@@ -30,6 +30,7 @@ struct CUevent_st {
 
 struct CUfunc_st {
   int gpu;
+  std::size_t index;  // In Work.
 };
 
 namespace {
@@ -39,7 +40,7 @@ constexpr std::size_t kLargeBytes = std::size_t{16} << 20;
 constexpr std::align_val_t kAllocationAlignment{256};
 
 std::array<CUctx_st, 4> contexts{{{0}, {1}, {2}, {3}}};
-std::array<CUfunc_st, 4> kernels{{{0}, {1}, {2}, {3}}};
+std::array<std::array<CUfunc_st, reshard::cuda::kKernelNames.size()>, 4> kernels{};
 
 struct Handle {
   int process;
@@ -93,7 +94,17 @@ Block& block_at(Runtime& runtime, std::uint64_t address, Block::Kind kind, const
   return found->second;
 }
 
-std::string kind_of(Runtime& runtime, int gpu, const reshard::cuda::Launch& launch) {
+template <std::size_t kIndex = 0>
+reshard::cuda::Work work_at(const void* argument, std::size_t index) {
+  if constexpr (kIndex + 1 < reshard::cuda::kKernelNames.size()) {
+    if (index != kIndex) return work_at<kIndex + 1>(argument, index);
+  }
+  return *static_cast<const std::variant_alternative_t<kIndex, reshard::cuda::Work>*>(argument);
+}
+
+std::string kind_of(Runtime& runtime, int gpu, const reshard::cuda::Work& work) {
+  if (work.index() > 0) return reshard::cuda::kKernelNames.at(work.index());
+  const auto& launch = std::get<reshard::cuda::Launch>(work);
   if (launch.cargo != 0) return "crate";
   if (launch.bucket == 0) return "local";
   const auto* entry = reinterpret_cast<const reshard::cuda::Entry*>(
@@ -197,7 +208,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   const auto* image = reinterpret_cast<const char*>(module);
   const std::string_view contents(image + 16, *reinterpret_cast<const std::uint64_t*>(image + 8));
   if (contents.find(fmt::format(".entry {}(", name)) == std::string_view::npos) return CUDA_ERROR_NOT_FOUND;
-  *function = &kernels.at(Call()->current_gpu());
+  const auto& names = reshard::cuda::kKernelNames;
+  const auto index = static_cast<std::size_t>(std::ranges::find(names, std::string_view(name)) - names.begin());
+  const Call call;
+  *function = &(kernels.at(call->current_gpu()).at(index) = {call->current_gpu(), index});
   return CUDA_SUCCESS;
 }
 
@@ -468,7 +482,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   demand(grid_y * grid_z * block_y * block_z == 1 && threads == reshard::cuda::kThreads && shared_bytes == 0 &&
              extra == nullptr,
          "a launch has another shape than the kernel expects");
-  const auto launch = *static_cast<const reshard::cuda::Launch*>(arguments[0]);
+  const auto launch = work_at(arguments[0], function->index);
   const bool crashes = ++call->counts["launches"] == 3 && call->is_faulty("kernel crashes");
   call->enqueue(queue, kind_of(*call, queue.gpu, launch), [&runtime = *call, gpu = queue.gpu, launch, blocks, crashes] {
     runtime.has_crashed |= crashes;

@@ -56,6 +56,28 @@ def test_a_model_made_in_inference_mode_is_swapped(address):
     alone(both)
 
 
+@pytest.mark.parametrize("meanwhile", ["nothing", "overwritten", "moved"])
+def test_with_deltas_a_swap_writes_only_what_differs(meanwhile, address):
+    def both():
+        trainer, engine = module(w=torch.randn(100, 100)), module(w=torch.zeros(100, 100))
+        sender = reshard.Sender(trainer, address, options=reshard.Options(delta=True))
+        receiver = reshard.Receiver(engine, address, staged=True)
+        for version in 1, 2:
+            trainer.w.data[version] += 1
+            sender.send(version)
+            receiver.receive()
+            if version == 2:
+                assert not torch.equal(engine.w, trainer.w)
+                engine.w.data[-1] = 7  # If that is not mended, it was not written.
+                if meanwhile != "nothing":
+                    engine.w.data = engine.w.data.clone() if meanwhile == "moved" else engine.w.data.zero_()
+            receiver.swap()
+        assert torch.equal(engine.w[:-1], trainer.w[:-1])
+        assert torch.equal(engine.w[-1], torch.full([100], 7.0) if meanwhile == "nothing" else trainer.w[-1])
+
+    alone(both)
+
+
 def test_a_death_while_staging_leaves_the_version_whole_and_nothing_to_swap(address):
     def trainer(rank):
         source = Rows()

@@ -1,0 +1,41 @@
+"""Lets a swap write only what differs. It is api/patch.h, for tensors."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from reshard import _core
+from reshard._cuda import stream_handle
+from reshard._errors import InputError
+from reshard._layout import Buffer
+from reshard._lender import Lender
+
+
+class Patch:
+    def __init__(self, buffers: Sequence[Buffer], staged: Sequence[torch.Tensor], gpu: int | None) -> None:
+        self._buffers = buffers
+        self._staged = staged  # C++ has only their addresses.
+        self._gpu = gpu
+        self._core = _core.Patch(Lender(buffers, range(len(buffers))).lend(staged), gpu)
+        self._lender = Lender(buffers, range(len(buffers)), gpu)
+        self._live: _core.Addresses | None = None
+
+    def find(self, weights: Sequence[torch.Tensor | None]) -> None:
+        shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
+        lender = self._lender if len(shown) == len(weights) else Lender(self._buffers, list(shown), self._gpu)
+        self._core.find(lender.lend(list(shown.values())))
+
+    def clear(self) -> None:
+        self._core.clear()
+
+    def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Takes note of where the engine wants the update, without writing."""
+        self._live = None
+        with suppress(InputError):
+            self._live = self._lender.lend(tensors)
+        return self._live is not None
+
+    def apply(self) -> bool:
+        """Whether that has made the accepted tensors equal to what is staged."""
+        return self._live is not None and self._core.apply(self._live, stream_handle(self._gpu))
