@@ -31,11 +31,18 @@ constexpr std::size_t kStretchBytes = kStretchUnits * kUnitBytes;
 using Matches = std::array<std::uint64_t, kStretchWords + 1>;
 
 HWY_INLINE void match(const std::byte* a, const std::byte* b, const std::byte* later, Matches& matches) {
-  const ShortTag tag;
-  for (std::size_t line = 0; line < kStretchBytes; line += kLine) {
-    __builtin_prefetch(later + line);
-    for (std::size_t at = line; at < line + kLine; at += hn::Lanes(ByteTag())) {
-      hn::StoreMaskBits(tag, hn::Eq(load(tag, a + at), load(tag, b + at)),
+  const ShortTag units;
+  const ByteTag bytes;
+  const auto same_at = [&](std::size_t at) HWY_ATTR {
+    return hn::BitCast(bytes, hn::VecFromMask(units, hn::Eq(load(units, a + at), load(units, b + at))));
+  };
+  for (std::size_t lines = 0; lines < kStretchBytes; lines += 2 * kLine) {
+    __builtin_prefetch(later + lines);
+    __builtin_prefetch(later + lines + kLine);
+    for (std::size_t at = lines; at < lines + 2 * kLine; at += 2 * hn::Lanes(bytes)) {
+      // With AVX2, a mask of wider lanes would take an instruction that is very slow on AMD's older cores.
+      const Bytes same = hn::ConcatEven(bytes, same_at(at + hn::Lanes(bytes)), same_at(at));
+      hn::StoreMaskBits(bytes, hn::MaskFromVec(same),
                         reinterpret_cast<std::uint8_t*>(matches.data()) + at / kUnitBytes / 8);
     }
   }
