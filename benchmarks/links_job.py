@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import reshard
-from package_job import check, make_engine, make_trainer
+from package_job import change, check, make_engine, make_trainer
 from shapes import Shape, shapes
 
 UPDATES = 3
@@ -32,16 +32,6 @@ def measure(update: Callable[[int], object], before: Callable[[int], None] = lam
         dist.barrier()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
-
-
-def change(module: torch.nn.Module, share: float, version: int) -> None:
-    """Flips the last bit of each value with probability `share`, alike on every process."""
-    random = torch.Generator().manual_seed(version)
-    for parameter in module.parameters():
-        bits = parameter.detach().view(torch.int16).view(-1)
-        gaps = torch.empty(int(2 * share * len(bits)) + 64, dtype=torch.int64).geometric_(share, generator=random)
-        places = gaps.cumsum(0) - 1
-        bits[places[places < len(bits)]] ^= 1
 
 
 def colocated(model: list[Shape]) -> float:

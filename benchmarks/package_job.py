@@ -54,6 +54,16 @@ def make_trainer(kind: str, model: list[Shape]) -> torch.nn.Module:
     return root  # type: ignore[no-any-return]
 
 
+def change(module: torch.nn.Module, share: float, version: int) -> None:
+    """Flips the last bit of each value with probability `share`, alike on every process."""
+    random = torch.Generator().manual_seed(version)
+    for parameter in module.parameters():
+        bits = parameter.detach().view(torch.int16).view(-1)
+        gaps = torch.empty(int(2 * share * len(bits)) + 64, dtype=torch.int64).geometric_(share, generator=random)
+        places = gaps.cumsum(0) - 1
+        bits[places[places < len(bits)]] ^= 1
+
+
 def part(tensor: torch.Tensor, shape: Shape, rank: int, ranks: int) -> torch.Tensor:
     return tensor if shape.engine_axis is None else tensor.chunk(ranks, shape.engine_axis)[rank]
 
