@@ -123,9 +123,10 @@ class Link(Line):
             self._connection.open(meeting, self._interrupted)
         self.was_planned = True
 
-    def _after_setback(self, usual: float) -> float:
+    def _patience_after_setback(self) -> float:
         """How long to wait for an answer, where the convoy has just failed."""
-        return min(usual, OVERTIME_SECONDS) if self.convoy and self.convoy.is_overdue else usual
+        timeout = self.ends.options.timeout
+        return min(timeout, OVERTIME_SECONDS) if self.convoy and self.convoy.is_overdue else timeout
 
 
 class TrainerLink(Link):
@@ -167,7 +168,7 @@ class TrainerLink(Link):
         with self._in_use() as session:
             self.check()
             self.tell(Debrief())
-            session.gather(DEBRIEFING, answer, self._after_setback(self.ends.options.timeout))
+            session.gather(DEBRIEFING, answer, self._patience_after_setback())
 
     def tell(self, order: Order) -> None:
         """If the link has ended, that shows in what follows."""
@@ -216,7 +217,7 @@ class EngineLink(Link):
         self._next = self._setback = self._fault = None
 
     def _await_order(self, session: Session) -> Order | None:
-        seconds = self._after_setback(self._timeout) if self._setback else self._timeout
+        seconds = self._patience_after_setback() if self._setback else self._timeout
         self._listen(session, seconds)
         order, self._next = self._next, None
         if order is None and self._setback:

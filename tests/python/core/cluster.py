@@ -60,8 +60,9 @@ class Rank:
 
 
 class Trainer(Rank, reshard.Source):
-    def __init__(self, address, options, rank, ranks, axis):
+    def __init__(self, address, options, rank, ranks, axis, replicas):
         self.box = box_of(axis, rank, ranks)
+        self.replicas = range(replicas) if replicas > 1 else None  # So that it waits for one that is started again.
         self.sender = reshard.Sender(self, address, rank=rank, world_size=ranks, options=options)
 
     def describe(self):
@@ -77,18 +78,18 @@ class Trainer(Rank, reshard.Source):
 
     def update(self, version, seed):
         self.tensors = [cut(weights(name, seed), self.box).contiguous() for name in SHARDS + WHOLES]
-        return self.sender.send(version)
+        return self.sender.send(version, replicas=self.replicas)
 
     def close(self):
         self.sender.close()
 
 
 class Engine(Rank, reshard.Sink):
-    def __init__(self, address, options, rank, ranks):
+    def __init__(self, address, options, rank, ranks, replica):
         self.box = box_of(1, rank, ranks)
         self.tensors = {name: torch.zeros(SIDE, len(self.box[1])) for name in SHARDS}
         self.tensors |= {name: torch.zeros(SIDE, SIDE) for name in WHOLES}
-        self.receiver = reshard.Receiver(self, address, rank=rank, world_size=ranks, options=options)
+        self.receiver = reshard.Receiver(self, address, rank=rank, world_size=ranks, replica=replica, options=options)
 
     def describe(self, offer):
         self.reach("describe")
@@ -148,6 +149,7 @@ class Process:
 
     def __init__(self, name, make):
         self.name = name
+        self.replica = None  # An engine rank has one.
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(target=obey, args=(theirs, make), daemon=True)
         self._process.start()
@@ -180,7 +182,9 @@ class Process:
 
 
 class Cluster:
-    def __init__(self, address, transport, timeout):
+    def __init__(self, address, transport, timeout, replicas):
+        """Several replicas fan out."""
+        self.replicas = replicas
         self._address = address
         self._options = {"transport": transport, "bucket_bytes": 8192, "group_bytes": 1, "threads": 1}
         self._timeout = timeout
@@ -189,17 +193,23 @@ class Cluster:
         self.engines = []
 
     def start_trainer(self, ranks, axis):
-        options = reshard.Options(timeout=self._timeout, **self._options)
+        options = reshard.Options(timeout=self._timeout, fan_out=self.replicas > 1, **self._options)
         self.trainers = [
-            self._start(f"trainer rank {rank}", lambda rank=rank: Trainer(self._address, options, rank, ranks, axis))
+            self._start(
+                f"trainer rank {rank}",
+                lambda rank=rank: Trainer(self._address, options, rank, ranks, axis, self.replicas),
+            )
             for rank in range(ranks)
         ]
 
-    def start_engine_rank(self, rank, ranks):
+    def start_engine_rank(self, place, ranks):
+        """`place` is among the ranks of all replicas."""
+        replica, rank = divmod(place, ranks)
         # It waits for the trainer to find out which of its ranks is silent, which can take longer than a timeout.
         options = reshard.Options(timeout=2 * self._timeout + 1, **self._options)
-        process = self._start(f"engine rank {rank}", lambda: Engine(self._address, options, rank, ranks))
-        self.engines[rank : rank + 1] = [process]
+        process = self._start(f"engine rank {rank}", lambda: Engine(self._address, options, rank, ranks, replica))
+        process.replica = replica
+        self.engines[place : place + 1] = [process]
 
     def end(self, processes):
         for process in list(processes):
@@ -227,12 +237,12 @@ class Cluster:
 
 
 @contextmanager
-def cluster_over(transport, timeout):
+def cluster_over(transport, timeout, replicas=1):
     # A socket that is bound but does not listen keeps the port from others, yet lets each trainer have it in turn.
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
-        cluster = Cluster(f"127.0.0.1:{holder.getsockname()[1]}", transport, timeout)
+        cluster = Cluster(f"127.0.0.1:{holder.getsockname()[1]}", transport, timeout, replicas)
         try:
             yield cluster
         finally:

@@ -1,6 +1,6 @@
 """Kills and freezes real ranks, and sends each failed update again. docs/failures.md has the method.
 
-PYTHONPATH=adapters:tests/python python tests/python/core/kills.py [--trials N] [--seed N] [--timeout SECONDS]
+PYTHONPATH=adapters:tests/python python tests/python/core/kills.py [--trials N] [--seed N] [--timeout SECONDS] [--replicas N]
 """
 
 import argparse
@@ -34,8 +34,8 @@ class Ordeal:
         self.seeds = itertools.count(1)
         self.version = 0
         self.seed_of = {}  # Of the last weights that were sent as each version.
-        for rank in range(ENGINE_RANKS):
-            cluster.start_engine_rank(rank, ENGINE_RANKS)
+        for place in range(ENGINE_RANKS * cluster.replicas):
+            cluster.start_engine_rank(place, ENGINE_RANKS)
         self.restart_trainer()
         self.connecting = self.retry().connect
 
@@ -65,7 +65,8 @@ class Ordeal:
             delay = None if moment == "idle" else chance.uniform(0, 1.5 * span)
         else:
             victim.ask("set_trap", moment, FATES[fate])
-        others = [process for process in cluster.trainers + cluster.engines if process is not victim]
+        bystanders = [one for one in cluster.engines if victim.replica not in (None, one.replica)]
+        others = [one for one in cluster.trainers + cluster.engines if one is not victim and one not in bystanders]
         unanswered, known, seconds = 0, {}, 0
         # A rank that had its last word before the blow learns of it in the next update.
         while unaware := [process for process in others if process not in known]:
@@ -76,7 +77,8 @@ class Ordeal:
             if not known:
                 self.version += 1
                 self.seed_of[self.version] = next(self.seeds)
-            for process in [*unaware, victim]:
+            served = bystanders if cluster.trainers[0] in unaware else []
+            for process in [*unaware, *served, victim]:
                 process.tell("update", self.version, self.seed_of[self.version])
             if is_first and delay is not None:
                 time.sleep(delay)
@@ -85,10 +87,16 @@ class Ordeal:
             answers = {process: process.answer() for process in unaware}
             known |= {process: answer for process, answer in answers.items() if isinstance(answer, reshard.Error)}
             seconds = max(seconds, time.monotonic() - start)
+            for engine in served:
+                assert isinstance(answer := engine.answer(), reshard.Report), f"replica {engine.replica}: {answer}"
+                assert engine.ask("version") == self.version
 
         for process, error in known.items():
             assert isinstance(error, reshard.PeerError), f"{process.name}: {error!r}"
             assert victim.name in str(error), f"{process.name} does not name {victim.name}: {error}"
+            if bystanders and process in cluster.trainers:
+                assert str(error).startswith(f"replica {victim.replica}: "), error
+                assert set(error.report.replicas) == {engine.replica for engine in bystanders}, error
         for engine in (process for process in cluster.engines if process is not victim):
             if (version := engine.ask("version")) is not None:
                 assert engine.ask("holds", self.seed_of[version]), f"{engine.name} wrongly says that it has {version}"
@@ -135,10 +143,10 @@ def files_in_dev_shm(pid):
     return {name for name in names if name.startswith("/dev/shm")}
 
 
-def run(transport, trials, seed, timeout):
+def run(transport, trials, seed, timeout, replicas=1):
     """Yields the side, fate, moment, sequel and seconds of each trial."""
     chance = random.Random(f"{transport} {seed}")
-    with cluster_over(transport, timeout) as cluster:
+    with cluster_over(transport, timeout, replicas) as cluster:
         ordeal = Ordeal(cluster, chance)
         for number, (side, fate) in zip(range(trials), itertools.cycle(itertools.product(MOMENTS, FATES))):
             moment = chance.choice(MOMENTS[side])
@@ -154,14 +162,18 @@ def main():
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=2)
+    parser.add_argument("--replicas", type=int, default=1, help="several fan out, and the unharmed must be updated")
     arguments = parser.parse_args()
     for transport in TRANSPORTS:
         times, counts = defaultdict(list), Counter()
         for side, fate, moment, sequel, seconds in run(
-            transport, arguments.trials // len(TRANSPORTS), arguments.seed, arguments.timeout
+            transport, arguments.trials // len(TRANSPORTS), arguments.seed, arguments.timeout, arguments.replicas
         ):
             # The engine's timeout is the longer one. Three seconds are reshard's grace, and one is for a busy machine.
-            assert seconds < 2 * arguments.timeout + 1 + 4, f"{fate} of a {side} rank at {moment!r}: {seconds} s"
+            # After a failure in fan-out, the grace comes a second time.
+            assert seconds < 2 * arguments.timeout + 1 + 4 + 3 * (arguments.replicas > 1), (
+                f"{fate} of a {side} rank at {moment!r}: {seconds} s"
+            )
             times[side, fate].append(seconds)
             counts.update([moment, sequel])
         for (side, fate), seconds in times.items():

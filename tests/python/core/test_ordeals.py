@@ -8,9 +8,9 @@ import kills
 from toys import alone
 
 
-@pytest.mark.parametrize("transport", kills.TRANSPORTS)
-def test_a_killed_or_frozen_rank_is_named_and_the_retry_is_right(transport):
-    trials = list(kills.run(transport, trials=4, seed=1, timeout=4))
+@pytest.mark.parametrize(("transport", "replicas"), [("shared_memory", 1), ("network", 1), ("network", 3)])
+def test_a_killed_or_frozen_rank_is_named_and_the_retry_is_right(transport, replicas):
+    trials = list(kills.run(transport, trials=4, seed=1, timeout=4, replicas=replicas))
     assert len({(side, fate) for side, fate, *_ in trials}) == 4
 
 
