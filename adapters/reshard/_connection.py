@@ -67,8 +67,8 @@ class Connection:
             port.audit = self._audit
             port.expect_deltas(options.delta)
 
-    def update(self, version: int, source: SourcePort | None, connecting: float) -> Report:
-        """Collective. `connecting` is what the report says of that."""
+    def update(self, version: int, source: SourcePort | None) -> Report:
+        """Collective."""
         ends = self._ends
         if source:
             source.objection = self._objection()
@@ -77,7 +77,7 @@ class Connection:
         if ends.is_staged:
             fields["pause"] = 0.0
         replicas = self._replicas if source else (ends.replica,)
-        return Report(version=version, replicas=replicas, connect=connecting, fallbacks=ends.fallbacks, **fields)
+        return Report(version=version, replicas=replicas, connect=0.0, fallbacks=ends.fallbacks, **fields)
 
     def close(self) -> None:
         """The session can then have another."""

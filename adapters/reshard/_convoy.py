@@ -39,10 +39,10 @@ class Convoy(Line):
         with self._under_way(watch):
             pass
 
-    def update(self, version: int, source: SourcePort | None, connecting: float, watch: Watch) -> Report:
+    def update(self, version: int, source: SourcePort | None, watch: Watch) -> Report:
         with self._under_way(watch):
             assert self._connection
-            return self._connection.update(version, source, connecting)
+            return self._connection.update(version, source)
 
     @contextmanager
     def _under_way(self, watch: Watch) -> Iterator[None]:

@@ -5,7 +5,6 @@ A party is the replicas that share a connection: without fan-out, always just on
 
 import hashlib
 import logging
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
@@ -21,8 +20,8 @@ from reshard._errors import Error
 from reshard._link import TrainerLink
 from reshard._meeting.cards import CREW, LOWEST_ROOM
 from reshard._meeting.venue import Venue
-from reshard._orders import Board, Update
-from reshard._patience import POLL_SECONDS, in_background
+from reshard._orders import Board
+from reshard._patience import in_background
 from reshard._ports import Loan, SourcePort
 from reshard._report import Report
 
@@ -54,9 +53,8 @@ class Dispatch:
         """Sets each replica's outcome as soon as its part ends. Raises only the likes of Ctrl-C, when all have."""
         self._outcomes = outcomes
         try:
-            with self._holding():
-                self._side_by_side([[link] for link in self._links], lambda party: self._begin(*party))
-                self._serve_all(parties_of(self._unfinished(self._links)))
+            self._side_by_side([[link] for link in self._links], lambda party: self._begin(*party))
+            self._serve_all(parties_of(self._unfinished(self._links)))
         except BaseException as error:
             for link in self._unfinished(self._links):
                 self._finish(link, error)
@@ -103,7 +101,7 @@ class Dispatch:
         if not (convoy := convoy_of(party)):
             with ExitStack() as stack:
                 for link in party:
-                    stack.enter_context(link.timing())
+                    stack.enter_context(link.delays.connecting())
                 convoy = self._board(party)
                 convoy.connect(watch)
             for link in party:
@@ -111,10 +109,10 @@ class Dispatch:
         if not (cargo := self._cargo):
             return None
         for link in party:
-            link.tell(Update(cargo.version))
+            link.announce(cargo.version)
         source = SourcePort(cargo.loan)
         try:
-            return convoy.update(cargo.version, source, max(link.connecting for link in party), watch)
+            return convoy.update(cargo.version, source, watch)
         finally:
             source.release()
 
@@ -155,8 +153,10 @@ class Dispatch:
             future = self._outcomes[link.replica]
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
+            elif outcome and self._cargo:
+                future.set_result(with_latecomer(link.delays.added_to(outcome), self._cargo.latecomer))
             else:
-                future.set_result(outcome and self._cargo and with_latecomer(outcome, self._cargo.latecomer))
+                future.set_result(None)
 
     def _unfinished(self, links: Party) -> Party:
         return [link for link in links if not self._outcomes[link.replica].done()]
@@ -182,26 +182,6 @@ class Dispatch:
             self._interrupt()
             wait(started)
             raise
-
-    @contextmanager
-    def _holding(self) -> Iterator[None]:
-        """A replica's timeout is not to run out while the trainer deals with another."""
-        if len(self._links) < 2:
-            yield
-            return
-        is_over = threading.Event()
-
-        def hold() -> None:
-            while not is_over.wait(POLL_SECONDS):
-                for link in self._unfinished(self._links):
-                    link.hold()
-
-        holder = in_background(hold, daemon=False)
-        try:
-            yield
-        finally:
-            is_over.set()
-            wait([holder])
 
 
 def parties_of(links: Party) -> list[Party]:

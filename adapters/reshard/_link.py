@@ -11,6 +11,7 @@ from reshard import _orders
 from reshard._connection import Connection
 from reshard._convoy import Convoy
 from reshard._core import Session, host_identity
+from reshard._delays import Delays
 from reshard._description import Description, describe, may_use_nccl
 from reshard._errors import Error, InputError, PeerError
 from reshard._line import AGREED, Line
@@ -39,7 +40,7 @@ class Link(Line):
         self.convoy: Convoy | None = None
         self.ticket = ""  # All trainer ranks have the same, and a new one for each convoy.
         self.was_planned = False  # Since the ranks met.
-        self.connecting = 0.0  # Seconds, in this update.
+        self.delays = Delays()  # Of the update that is under way.
         self._options = options
         self._trainer = trainer
         self._met: tuple[Meeting, Description] | None = None
@@ -62,14 +63,6 @@ class Link(Line):
         if convoy := self.convoy:
             convoy.interrupt()
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.connecting += time.perf_counter() - start
-
     def _card(self) -> Card:
         options: dict[str, Any] = {"timeout": self._options.timeout}
         for key in SHARED:
@@ -88,7 +81,7 @@ class Link(Line):
         return Card(self.replica, ranks, host_identity(), options, config)
 
     def _connect(self, patience: Patience) -> Session:
-        with self.timing():
+        with self.delays.connecting():
             return super()._connect(patience)
 
     def _join(self, session: Session, meeting: Meeting) -> None:
@@ -117,7 +110,7 @@ class Link(Line):
         assert self._met
         meeting, ends = self._met
         # Whatever is put right after a failure must be described again.
-        with self.timing(), self._dropping_on_failure():
+        with self.delays.connecting(), self._dropping_on_failure():
             self._disconnect()
             self._connection = Connection(session, ends, [self.replica], may_use_nccl([ends]))
             self._connection.open(meeting, self._interrupted)
@@ -135,7 +128,7 @@ class TrainerLink(Link):
         self._last_order = 0.0
 
     def meet(self) -> None:
-        self.connecting = 0.0
+        self.delays = Delays()
         with self._in_use():
             pass
 
@@ -143,20 +136,24 @@ class TrainerLink(Link):
         """Unless it has a connection of its own."""
         with self._in_use() as session:
             if not self._connection:
-                self.tell(Plan())
+                self._tell(Plan())
                 self._plan(session)
 
     def send(self, version: int, source: SourcePort) -> Report:
         """After `plan`."""
         with self._in_use():
             assert self._connection
-            self.tell(Update(version))
-            return self._connection.update(version, source, self.connecting)
+            self.announce(version)
+            return self._connection.update(version, source)
+
+    def announce(self, version: int) -> None:
+        self.delays.begin_try()
+        self._tell(Update(version))
 
     def board(self, convoy: Convoy, order: Board) -> None:
         self._take_seat(convoy)
         self.ticket = str(order.room)
-        self.tell(order)
+        self._tell(order)
 
     def debrief(self, look: Callable[[], object]) -> None:
         """After its convoy has failed: raises if a rank of this replica or of the trainer is lost or at fault."""
@@ -167,16 +164,8 @@ class TrainerLink(Link):
 
         with self._in_use() as session:
             self.check()
-            self.tell(Debrief())
+            self._tell(Debrief())
             session.gather(DEBRIEFING, answer, self._patience_after_setback())
-
-    def tell(self, order: Order) -> None:
-        """If the link has ended, that shows in what follows."""
-        with self._lock, suppress(PeerError):
-            if self._session and self._met and (meeting := self._met[0]).process == 0:
-                engines = range(meeting.roster.trainer_ranks, len(meeting.roster.names))
-                self._session.announce(_orders.encode(order), engines)
-                self._last_order = time.monotonic()
 
     def hold(self) -> None:
         """From any thread, and often: keeps the replica from giving up while it waits for others."""
@@ -184,9 +173,17 @@ class TrainerLink(Link):
             try:
                 silence = time.monotonic() - self._last_order
                 if self._met and silence > min(self.ends.options.timeout / 4, MOST_SILENT_SECONDS):
-                    self.tell(Hold())
+                    self._tell(Hold())
             finally:
                 self._lock.release()
+
+    def _tell(self, order: Order) -> None:
+        """If the link has ended, that shows in what follows."""
+        with self._lock, suppress(PeerError):
+            if self._session and self._met and (meeting := self._met[0]).process == 0:
+                engines = range(meeting.roster.trainer_ranks, len(meeting.roster.names))
+                self._session.announce(_orders.encode(order), engines)
+                self._last_order = time.monotonic()
 
 
 class EngineLink(Link):
@@ -205,11 +202,13 @@ class EngineLink(Link):
 
     def receive(self) -> Report:
         """It outlasts a convoy that fails through another replica, as the trainer then sends again."""
-        self.connecting = 0.0
+        self.delays = Delays()
         with self._in_use() as session:
             while (order := self._await_order(session)) is not None:
+                if isinstance(order, Update):
+                    self.delays.begin_try()
                 if report := self._obey(session, order):
-                    return report
+                    return self.delays.added_to(report)
         raise PeerError(f"trainer rank 0 began no update within {self._timeout:g} s; receive() can wait again")
 
     def _on_drop(self) -> None:
@@ -239,15 +238,15 @@ class EngineLink(Link):
             case Plan():
                 self._plan(session)
             case Update(version) if self._connection:
-                return self._connection.update(version, None, self.connecting)
+                return self._connection.update(version, None)
             case Board(room, replicas) if self.replica in replicas:
                 self._take_seat(convoy := Convoy(self._venue, self.ends, room, replicas, False))
-                with self.timing(), self._outlasting(is_update=False):
+                with self.delays.connecting(), self._outlasting(is_update=False):
                     convoy.connect(watch)
                     self.was_planned = True
             case Update(version) if self.convoy:
                 with self._outlasting(is_update=True):
-                    return self.convoy.update(version, None, self.connecting, watch)
+                    return self.convoy.update(version, None, watch)
             case Debrief():
                 self._setback = None
                 self.check()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from reshard._core import Layout, Session
 from reshard._endpoints import Source
 from reshard._layout import TensorInfo
+from reshard._meeting.wire import bits_of
 
 A, B, SCALE = ".lora_A", ".lora_B", ".lora_scale"
 
@@ -25,9 +26,9 @@ def agree_on_frozen(session: Session, layout: Layout, sources: Sequence[Source])
         own = set().union(*(source._frozen() for source in sources))
         return f"{int(''.join('01'[name in own] for name in layout.tensors()), 2):x}" if own else "0"
 
-    bits = 0
-    for text in session.gather("listing frozen tensors", tell):
-        bits |= int(text, 16)
-    if not bits:
+    if not (texts := set(session.gather("listing frozen tensors", tell)) - {"0"}):
         return []
-    return [name for name, bit in zip(reversed(list(layout.tensors())), f"{bits:b}"[::-1], strict=False) if bit == "1"]
+    names, bits = list(layout.tensors()), 0
+    for text in texts:
+        bits |= bits_of(text, len(names))
+    return [name for name, bit in zip(reversed(names), f"{bits:b}"[::-1], strict=False) if bit == "1"]

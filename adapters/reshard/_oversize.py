@@ -9,6 +9,7 @@ from reshard._core import Session
 from reshard._endpoints import Sink
 from reshard._errors import InputError
 from reshard._layout import Offer
+from reshard._meeting.wire import bits_of
 
 
 def refuse_oversize(session: Session, offer: Offer, sinks: Sequence[Sink]) -> None:
@@ -23,13 +24,14 @@ def refuse_oversize(session: Session, offer: Offer, sinks: Sequence[Sink]) -> No
         reads = [pair for sink in sinks for pair in sink._reads().items()]
         return f"{as_bits(name for name, _ in reads)} {as_bits(name for name, to_the_end in reads if to_the_end)}"
 
-    begun = ended = 0
-    for text in session.gather("listing what the loaders read", tell):
-        some, all_the_way = text.split()
-        begun, ended = begun | int(some, 16), ended | int(all_the_way, 16)
+    texts = session.gather("listing what the loaders read", tell)
 
     def refuse() -> str:
-        if sinks:
+        begun = ended = 0
+        for text in texts if sinks else ():  # Only an engine's ranks have the offer.
+            some, _, all_the_way = text.partition(" ")
+            begun, ended = begun | bits_of(some, len(names)), ended | bits_of(all_the_way, len(names))
+        if begun & ~ended:
             name = names[(begun & ~ended).bit_length() - 1]
             shape = list(offer.tensors[name].shape)
             raise InputError(
@@ -37,5 +39,4 @@ def refuse_oversize(session: Session, offer: Offer, sinks: Sequence[Sink]) -> No
             )
         return ""
 
-    if begun & ~ended:
-        session.gather("checking sizes", refuse)
+    session.gather("checking sizes", refuse)

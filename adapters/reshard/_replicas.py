@@ -1,8 +1,9 @@
 """A trainer rank's links to the replicas, which come and go."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from reshard._crew import Crew, Latecomer, View
@@ -12,6 +13,7 @@ from reshard._link import TrainerLink
 from reshard._lodgers import EngineSeat
 from reshard._meeting.venue import Venue
 from reshard._options import Options
+from reshard._patience import POLL_SECONDS
 from reshard._ports import Loan, SourcePort, TrainerRank
 from reshard._report import Report, combine
 
@@ -49,23 +51,27 @@ class Replicas:
             self[replica].host(sinks)
 
     def connect(self, chosen: Sequence[int] | None) -> None:
-        wanted, gone = self._call_roll(chosen)
-        self._run(self._dispatch(wanted, None), gone, {})
+        outcomes: dict[int, Future[None]] = {}
+        with self._holding(chosen, outcomes):
+            wanted, gone = self._call_roll(chosen)
+            self._run(self._dispatch(wanted, None), gone, outcomes)
 
     def send(
         self, version: int, loan: Loan, chosen: Sequence[int] | None, outcomes: dict[int, Future[Report]]
     ) -> Report:
         """Each replica's part is put in `outcomes` as soon as it ends. Other threads may add futures to wait on."""
-        try:
-            with ExitStack() as held:
-                held.callback(SourcePort(loan).release)
-                wanted, gone = self._call_roll(chosen)
-                dispatch = self._dispatch(wanted, Cargo(version, loan, self._latecomer))
-        except BaseException as error:
-            for future in outcomes.copy().values():
-                future.set_exception(error)
-            raise
-        return combine(self._run(dispatch, gone, outcomes))
+        with ExitStack() as stack:
+            try:
+                with ExitStack() as held:
+                    held.callback(SourcePort(loan).release)
+                    stack.enter_context(self._holding(chosen, outcomes))
+                    wanted, gone = self._call_roll(chosen)
+                    dispatch = self._dispatch(wanted, Cargo(version, loan, self._latecomer))
+            except BaseException as error:
+                for future in outcomes.copy().values():
+                    future.set_exception(error)
+                raise
+            return combine(self._run(dispatch, gone, outcomes))
 
     def interrupt(self) -> None:
         """From any thread. What is under way fails, and so does whatever follows until `close`."""
@@ -79,6 +85,29 @@ class Replicas:
             link.close()
         self._crew.close()
         self._is_stopping = False
+
+    @contextmanager
+    def _holding(self, chosen: Sequence[int] | None, outcomes: Mapping[int, Future[Any]]) -> Iterator[None]:
+        """A replica is not to give up on rank 0 while that waits for another trainer rank, or another replica."""
+        if self._trainer.rank != 0:
+            yield
+            return
+        is_over = threading.Event()
+
+        def hold() -> None:
+            while not is_over.wait(POLL_SECONDS):
+                for replica, link in self.items():
+                    has_ended = replica in outcomes and outcomes[replica].done()
+                    if not has_ended and (chosen is None or replica in chosen):
+                        link.hold()
+
+        holder = threading.Thread(target=hold, name="reshard-hold", daemon=True)
+        holder.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            holder.join()
 
     def _call_roll(self, chosen: Sequence[int] | None) -> tuple[list[int], dict[int, str]]:
         """The replicas to work with, and those whose loss is to be raised. All trainer ranks get the same."""

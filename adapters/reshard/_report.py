@@ -13,7 +13,7 @@ class Report:
     replicas: tuple[int, ...]
     """Those that have this version now."""
     connect: float
-    """Meeting and planning, if this update had to begin with those."""
+    """Meeting and planning, if this update had to begin with those; and with fan-out, any tries that failed."""
     prepare: float
     """Until every rank of both sides was ready."""
     stream: float
@@ -44,10 +44,11 @@ class Report:
 
     def metrics(self, prefix: str = "reshard/") -> dict[str, float]:
         """The figures by name, for a metrics logger."""
-        side, _, rank = self.slowest.split()[:3]
+        side, _, rank, *rest = self.slowest.split()
+        replica = -1 if side == "trainer" else int(rest[-1]) if rest else self.replicas[0]
         figures = {f"{name}_seconds": getattr(self, name) for name in TIMES}
         figures |= {name: getattr(self, name) for name in COUNTS}
-        figures |= {"slowest_rank": int(rank), "slowest_is_engine": int(side == "engine")}
+        figures |= {"slowest_rank": int(rank), "slowest_replica": replica, "slowest_is_engine": int(side == "engine")}
         figures |= {"replicas": len(self.replicas), "fallback_tensors": len(self.fallbacks)}
         return {prefix + name: value for name, value in figures.items()}
 
@@ -65,12 +66,12 @@ class Audit:
 
 def combine(reports: Sequence[Report]) -> Report:
     """Of replicas that were updated side by side: the times of the slowest, and the bytes of all."""
-    reports = list({report.replicas: report for report in reports}.values())  # Those of a convoy have the same.
+    traffic = {report.replicas: report for report in reports}.values()  # Those in one connection tell of the same.
     slowest = max(reports, key=lambda report: report.seconds)
     is_ambiguous = len(reports) > 1 and slowest.slowest.startswith("engine") and " of " not in slowest.slowest
     return Report(
         version=slowest.version,
-        replicas=tuple(sorted(replica for report in reports for replica in report.replicas)),
+        replicas=tuple(sorted(replica for report in traffic for replica in report.replicas)),
         connect=max(report.connect for report in reports),
         prepare=slowest.prepare,
         stream=slowest.stream,
@@ -78,11 +79,11 @@ def combine(reports: Sequence[Report]) -> Report:
         pause=max(report.pause for report in reports),
         slowest=slowest.slowest + (f" of replica {slowest.replicas[0]}" if is_ambiguous else ""),
         lag=slowest.lag,
-        bytes_sent=sum(report.bytes_sent for report in reports),
-        bytes_received=sum(report.bytes_received for report in reports),
-        buckets_sent=sum(report.buckets_sent for report in reports),
-        working_bytes=sum(report.working_bytes for report in reports),
-        device_bytes=sum(report.device_bytes for report in reports),
+        bytes_sent=sum(report.bytes_sent for report in traffic),
+        bytes_received=sum(report.bytes_received for report in traffic),
+        buckets_sent=sum(report.buckets_sent for report in traffic),
+        working_bytes=sum(report.working_bytes for report in traffic),
+        device_bytes=sum(report.device_bytes for report in traffic),
         digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
     )

@@ -1,6 +1,7 @@
 """What processes say of themselves, and what follows from all of it."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ class Roster:
     @staticmethod
     def from_json(fields: Message) -> "Roster":
         names = [text_of(name) for name in checked(fields.get("names"), list)]
+        if not all(re.fullmatch("(trainer|engine) rank [0-9]{1,9}", name) for name in names):
+            raise MalformedError("a roster has a name that no process can have")
         trainer_ranks = number_of(fields.get("trainer_ranks"), 1, len(names))
         is_networked = checked(fields.get("is_networked"), bool)
         return Roster(names, trainer_ranks, options_of(fields), config_of(fields), is_networked)

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -80,3 +81,10 @@ def number_of(value: object, least: int, most: int) -> int:
     if not least <= (number := checked(value, int)) <= most:
         raise MalformedError(f"a message has a number that is not from {least} to {most}")
     return number
+
+
+def bits_of(text: str, count: int) -> int:
+    """A set of up to `count` things, in hexadecimal."""
+    if not re.fullmatch("[0-9a-f]+", text) or (bits := int(text, 16)) >> count:
+        raise MalformedError(f"a message has no set of {count} bits")
+    return bits

@@ -19,6 +19,7 @@ from reshard import _orders
 from reshard._core import Session
 from reshard._crew import View
 from reshard._description import merged
+from reshard._lora import agree_on_frozen
 from reshard._meeting import host as hosting
 from reshard._meeting.address import Address
 from reshard._meeting.cards import Card, Roster
@@ -26,12 +27,14 @@ from reshard._meeting.guest import Guest, next_message
 from reshard._meeting.handshake import GuestHandshake, HostHandshake
 from reshard._meeting.wire import MOST_BYTES, MalformedError, Wire
 from reshard._patience import Patience
+from reshard._report import COUNTS, TIMES
 from toys import framed
 
 KEY = b"key"
 OPTIONS = {"timeout": 5.0, "bucket_bytes": 128, "only": ["w"], "transport": "network"}
 TRAINER = Card(0, {"trainer": [(0, 1)], "engine": []}, "here", {"timeout": 5.0}, None)
 ENGINE = Card(0, {"trainer": [], "engine": [(0, 2), (1, 2)]}, "there", OPTIONS, "{}")
+NINE_TENSORS = mock.Mock(tensors=lambda: dict.fromkeys("abcdefghi"))
 NUMBERS = [0, 1, 2, -1, -2, 4096, 1 << 20, 1 << 31, 1 << 64, 10**400, 0.5, 1e308, float("inf"), float("nan")]
 ODDITIES = [*NUMBERS, None, True, "", "0", "\ud800", "é" * 40, [], [[]], [0], [[0, 1]], ["\ud800"], {}, {"0": {}}]
 
@@ -83,6 +86,8 @@ def use(meeting):
     """As a link would go on."""
     roster = meeting.roster
     reshard.Options(**roster.options)
+    for name in roster.names:
+        reshard.Report(**dict.fromkeys(TIMES + COUNTS), replicas=(0,), slowest=name, digest=None).metrics()
     descriptors = [wire.socket.detach() for wire in meeting.wires]
     Session(meeting.process, roster.names, descriptors, roster.options["timeout"]).close("done")
 
@@ -141,7 +146,8 @@ def rank_says(chance):
     view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}))
     ties = [{"a": "b"}, {}], lambda text: merged([text])
     order = chance.choice([["Board", -7, [0, 2]], ["Update", 3], ["Hold"]]), _orders.decode
-    message, read = chance.choice([(view, View.from_json), ties, order])
+    frozen = 101, lambda text: agree_on_frozen(mock.Mock(gather=lambda *_: [text]), NINE_TENSORS, [])
+    message, read = chance.choice([(view, View.from_json), ties, order, frozen])
     return outcome_of(lambda: read(damaged(message, chance).decode(errors="replace")))
 
 

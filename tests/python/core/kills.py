@@ -1,6 +1,6 @@
 """Kills and freezes real ranks, and sends each failed update again. docs/failures.md has the method.
 
-PYTHONPATH=adapters:tests/python python tests/python/core/kills.py [--trials N] [--seed N] [--timeout SECONDS] [--replicas N]
+PYTHONPATH=adapters:tests/python python tests/python/core/kills.py [--trials N] [--seed N] [--timeout S] [--replicas N]
 """
 
 import argparse

@@ -233,6 +233,19 @@ def test_a_frozen_rank_is_named_at_the_deadline(address):
     assert_all(jobs, "PeerError", "no answer from engine rank 1 within 2 s")
 
 
+def test_an_engine_that_began_to_wait_first_learns_which_trainer_rank_is_late(address):
+    options = reshard.Options(timeout=4)
+
+    def trainer(rank):
+        sender = reshard.Sender(Rows(rank, 2), address, options=options)
+        sender.connect()
+        time.sleep(7 if rank == 1 else 0.5)
+        return failure_of(lambda: sender.send(1))
+
+    jobs = run(Job(trainer, 2), failing_engine(address, 1, options=options))
+    assert_all(jobs, "PeerError", "no answer from trainer rank 1 within 4 s")
+
+
 def test_an_engine_can_wait_again_and_hears_of_the_close(address, tmp_path):
     def trainer(rank):
         with reshard.Sender(Rows(), address) as sender:

@@ -207,9 +207,26 @@ def test_reports_and_audits_number_ranks_as_their_replicas_do():
         with fleet(Rows(), sinks) as (update, receivers):
             sent, received = update(1)
             assert {report.slowest for report in (sent, *received)} == {"engine rank 0 of replica 1"}
+            assert received[0].metrics()["reshard/slowest_replica"] == 1
             sinks[1].tensor[3, 3] += 1
             assert "on target rank 0 of replica 1:" in failure_of(receivers[1].audit)
             assert receivers[0].audit().version == 1
+
+    alone(test)
+
+
+def test_the_time_that_a_failed_try_took_is_reported():
+    def fail_slowly(version):
+        time.sleep(0.5)
+        raise OSError
+
+    def test():
+        sinks = [Columns(), Columns()]
+        with fleet(Rows(), sinks) as (update, _):
+            update(1)
+            sinks[1].commit = fail_slowly
+            sent, received = update(2)
+        assert all(min(report.connect, report.pause) >= 0.5 for report in (sent.report, received[0]))
 
     alone(test)
 

@@ -37,6 +37,7 @@ def test_the_slowest_rank_is_named(slow, name, address):
         assert report.slowest == name
         metrics = report.metrics()
         assert (metrics["reshard/slowest_rank"], metrics["reshard/slowest_is_engine"]) == (1, slow != "trainer")
+        assert metrics["reshard/slowest_replica"] == (-1 if slow == "trainer" else 0)
         assert (metrics["reshard/version"], metrics["reshard/lag_seconds"]) == (3, report.lag)
         assert all(type(value) in (int, float) for value in metrics.values())
     assert len({report.pause for report in trainers + engines}) == 1
