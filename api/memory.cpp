@@ -3,8 +3,8 @@
 #include <reshard/memory.h>
 
 #include "backends/cuda/gpu.h"
-#include "interface/fail.h"
 #include "interface/layout_tables.h"
+#include "resharder/memory_checks.h"
 
 namespace reshard {
 
@@ -22,10 +22,7 @@ MemorySink::MemorySink(Layout layout, int rank, std::vector<Memory> memory)
 
 Memory MemorySink::memory_for(const Taken& buffer) const {
   const Memory memory = buffer.index < memory_.size() ? memory_[buffer.index] : Memory();
-  const std::size_t bytes = memory.data() == nullptr ? 0 : memory.size();
-  if (bytes != buffer.bytes) {
-    fail("the layout gives {} {} bytes, but its memory has {}", buffer.name, buffer.bytes, bytes);
-  }
+  check_memory(memory, static_cast<std::int64_t>(buffer.bytes), buffer.name);
   return memory;
 }
 

@@ -8,11 +8,14 @@
 
 namespace reshard {
 
-inline void check_memory(ConstMemory memory, std::int64_t bytes, const Holding& holding) {
-  if (std::ssize(memory) != bytes || (bytes > 0 && memory.data() == nullptr)) {
-    fail("the layout gives {} {} bytes, but its memory has {}", holding.row->label.name, bytes,
-         memory.data() == nullptr ? 0 : memory.size());
+inline void check_memory(ConstMemory memory, std::int64_t bytes, std::string_view name) {
+  if (const std::int64_t given = memory.data() == nullptr ? 0 : std::ssize(memory); given != bytes) {
+    fail("the layout gives {} {} bytes, but its memory has {}", name, bytes, given);
   }
+}
+
+inline void check_memory(ConstMemory memory, std::int64_t bytes, const Holding& holding) {
+  check_memory(memory, bytes, holding.row->label.name);
 }
 
 inline void check_count(std::size_t given, std::size_t wanted) {

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "interface/transport.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -13,8 +14,6 @@
 
 namespace reshard::test {
 namespace {
-
-constexpr std::size_t kHeaderBytes = 64;
 
 const Tensor kFirst{"first", {4, 1024}};
 const Tensor kSecond{"second", {4, 1024}};

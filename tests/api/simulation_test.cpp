@@ -64,6 +64,7 @@ class Scenario {
     options_.group_bytes = random_.pick({1, 1000});
     options_.only = pairing_.only;
     options_.delta = random_.one_in(3);
+    if (options_.delta) next_ = kNearlySettled + 1;
     if (random_.one_in(2)) {
       job_.hosts.resize(job_.processes);
       std::iota(job_.hosts.begin(), job_.hosts.end(), 0);
@@ -71,7 +72,7 @@ class Scenario {
     sites_.resize(job_.processes);
   }
 
-  /// Updates to version 1, and then to version 2 with `fault`. Returns false if a busy machine missed the short
+  /// Updates to one version, and then to the next with `fault`. Returns false if a busy machine missed the short
   /// deadline before the fault could strike.
   bool strike(Fault fault, Seconds timeout) {
     const int victim = random_.between(0, job_.processes - 1);
@@ -87,14 +88,14 @@ class Scenario {
                                          is_victim ? tampered_with(process.group, saboteur.tampering) : process.group);
       Connection connection = site.connect(options);
       if (is_victim) saboteur.count_steps();
-      site.train(1);
-      connection.update(1);
+      site.train(next_ - 1);
+      connection.update(next_ - 1);
       ++ready;
       if (is_victim) saboteur.aim();
-      for (TestSource& source : site.sources) source.shards.write_weights(2);
+      for (TestSource& source : site.sources) source.shards.write_weights(next_);
       for (TestSink& sink : site.sinks) sink.on_commit = [&] { committed_ = true; };
       try {
-        connection.update(2);
+        connection.update(next_);
       } catch (const Death&) {
         return "dead";
       }
@@ -111,17 +112,17 @@ class Scenario {
     for (const std::optional<Site>& site : sites_) {
       for (const TestSink& sink : site->sinks) {
         for (const std::optional<Version> version :
-             {sink.version(), committed_ ? std::optional<Version>(2) : std::nullopt}) {
+             {sink.version(), committed_ ? std::optional<Version>(next_) : std::nullopt}) {
           if (std::string fault = version ? sink.shards.fault(*version, pairing_.only) : ""; !fault.empty())
             return fault;
         }
-        if (!failed_ && sink.version() != 2) return "an update succeeded without a commit";
+        if (!failed_ && sink.version() != next_) return "an update succeeded without a commit";
       }
     }
     return {};
   }
 
-  /// Sends version 2 again, over a new group, into the same sinks.
+  /// Sends that again, over a new group, into the same sinks.
   [[nodiscard]] std::string retry() {
     return run(job_, [&](const Process& process) {
       Site& site = *sites_[process.number];
@@ -130,8 +131,8 @@ class Scenario {
       for (TestSink& sink : site.sinks) {
         if (pairing_.only) sink.commit(0);
       }
-      site.connect(options_).update(2);
-      return site.verdict(2);
+      site.connect(options_).update(next_);
+      return site.verdict(next_);
     });
   }
 
@@ -140,6 +141,7 @@ class Scenario {
   Job job_;
   Pairing pairing_;
   Options options_ = job_.options();
+  Version next_ = 2;
   std::deque<std::optional<Site>> sites_;
   std::atomic<bool> committed_ = false;
   bool failed_ = false;

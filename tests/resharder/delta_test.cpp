@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "interface/geometry.h"
 #include "resharder/delta_code.h"
+#include "resharder/running_digest.h"
 #include "support/catch.h"
 #include "support/instruction_sets.h"
 #include "support/random.h"
@@ -85,6 +87,37 @@ TEST_CASE("changes of any density are lossless, safe to apply twice, and never l
       CHECK(apply_changes(*code, received));
       CHECK(received == after);
     }
+  }
+}
+
+TEST_CASE("a digest that follows the changes is that of the whole bucket") {
+  for (int seed = 0; seed < 100; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    std::vector<Copy> contents;
+    std::int64_t bytes = 0;
+    for (int index = 0; index < 3; ++index) {
+      const DType dtype = random.pick({DType::bf16, DType::bf16, DType::f32, DType::f8_e4m3});
+      const std::int64_t size = size_of(dtype);
+      const std::int32_t columns = random.pick({1, 47, 3000});
+      const Copy::End end{bytes, (columns + random.pick({0, 20})) * size, size, Copy::kBucket, dtype};
+      const Copy::Place place{random.between(0, 5000), 4001, 1, random.between(0, 1), random.between(0, 1)};
+      bytes += round_up(end.row_stride * contents.emplace_back(Copy{end, end, 9, columns, place}).rows, 64);
+    }
+    std::vector<Tally> followed(10);
+    for (Tally& tally : followed) tally.key = random.bits();
+    std::vector<Tally> whole = followed;
+
+    const Bytes before = random_bytes(random, bytes);
+    const Bytes after = with_changes(random, before, random.pick({10, 300}));
+    std::vector<std::uint32_t> units(bytes);
+    RunningDigest digest(contents);
+    digest.take_anew(before, followed);
+    digest.follow(after, before, find_differences(after, before, units).value(), followed);
+    digest.add_to(followed);
+    digest.take_anew(after, whole);
+    digest.add_to(whole);
+    CHECK(std::ranges::equal(followed, whole, {}, &Tally::digest, &Tally::digest));
   }
 }
 
