@@ -52,6 +52,7 @@ GpuPlane::GpuPlane(Agreement& agreement, const Roster& roster, const Schedule& s
       self_(agreement.control().process()),
       peers_(peers_of(schedule)),
       map_(roster.hosting.host, roster.gpus, choice_between_gpus(options)) {
+  plan_.timeout = options.timeout;
   elect();
   agreement.together("sizing the GPU's ring", [&] {
     if (gpu != nullptr) make_ring(schedule_of, options.device_bytes);

@@ -1,8 +1,8 @@
 #include "backends/cuda/communicator.h"
 
+#include <condition_variable>
 #include <cstdlib>
-#include <future>
-#include <thread>
+#include <mutex>
 #include <utility>
 
 #include "backends/cuda/library.h"
@@ -10,9 +10,8 @@
 namespace reshard::cuda {
 namespace {
 
-// The first release in which non-blocking sends and receives, and aborting them, are in wide use.
-constexpr int kOldestNccl = 21800;
-constexpr std::chrono::seconds kAbortPatience{10};
+// The first release that reports a network's failure to whoever polls.
+constexpr int kOldestNccl = 21900;
 
 std::string nccl_text(int version) {
   return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
@@ -26,6 +25,7 @@ struct Nccl {
   nccl::GetLastError* last_error = library.find<nccl::GetLastError>("ncclGetLastError");
   nccl::CommInitRankConfig* join = library.find<nccl::CommInitRankConfig>("ncclCommInitRankConfig");
   nccl::CommGetAsyncError* state = library.find<nccl::CommGetAsyncError>("ncclCommGetAsyncError");
+  nccl::CommCount* count = library.find<nccl::CommCount>("ncclCommCount");
   nccl::CommAbort* abort = library.find<nccl::CommAbort>("ncclCommAbort");
   nccl::Group* group_start = library.find<nccl::Group>("ncclGroupStart");
   nccl::Group* group_end = library.find<nccl::Group>("ncclGroupEnd");
@@ -67,68 +67,114 @@ nccl::Id make_nccl_id(const Gpu& gpu) {
   return id;
 }
 
+/// With the watchdog, which may outlive its Communicator.
+struct Communicator::Shared {
+  OwnedStream stream;
+  std::mutex mutex;  // No thread may be in a call to NCCL when another aborts.
+  std::condition_variable changed;
+  ncclComm* handle = nullptr;
+  Deadline deadline = Deadline::max();
+  bool is_given_up = false;  // So nothing more will be put on the stream.
+  bool has_ended = false;
+  std::shared_ptr<void> buffers;
+
+  [[nodiscard]] ncclComm* live_handle() const {
+    if (handle == nullptr) fail<SystemError>("the NCCL communicator has been aborted");
+    return handle;
+  }
+};
+
 Communicator::Communicator(const Gpu& gpu, const nccl::Id& id, int ranks, int rank)
-    : gpu_(gpu), stream_(gpu.make_stream(Gpu::Priority::high)) {
-  const Gpu::Visit visit(gpu);
-  nccl::Config config;
+    : gpu_(gpu), shared_(std::make_shared<Shared>()) {
+  shared_->stream = gpu.make_stream(Gpu::Priority::high);
+  watchdog_ = std::thread(keep_watch, std::cref(gpu), shared_);
   try {
-    check("joining a communicator", loaded_nccl().join(&handle_, ranks, id, rank, &config));
+    const std::lock_guard lock(shared_->mutex);
+    const Gpu::Visit visit(gpu);
+    nccl::Config config;
+    check_nccl("joining a communicator", loaded_nccl().join(&shared_->handle, ranks, id, rank, &config));
   } catch (...) {
     abort(nullptr);
     throw;
   }
 }
 
-void Communicator::check(std::string_view doing, nccl::Result result) const { check_nccl(doing, result, handle_); }
+Stream Communicator::stream() const { return shared_->stream.get(); }
 
-bool Communicator::is_ready() const {
-  if (handle_ == nullptr) fail<SystemError>("the NCCL communicator has been aborted");
+bool Communicator::is_ready() {
+  const Nccl& nccl = loaded_nccl();
+  const std::lock_guard lock(shared_->mutex);
+  ncclComm* const handle = shared_->live_handle();
   const Gpu::Visit visit(gpu_);
   nccl::Result state = nccl::Result::success;
-  check("giving its state", loaded_nccl().state(handle_, &state));
-  check("working in the background", state);
-  return state == nccl::Result::success;
+  check_nccl("giving its state", nccl.state(handle, &state), handle);
+  check_nccl("working in the background", state, handle);
+  if (state != nccl::Result::success) return false;
+  // Before 2.26, a call that ended in the background stays in its thread's variables until the communicator is next
+  // used. That would crash the trainer's next collective on this thread, or us once the thread had ended.
+  if (int ranks = 0; !std::exchange(is_settled_, true)) check_nccl("ending a call", nccl.count(handle, &ranks), handle);
+  return true;
 }
 
 void Communicator::start(std::span<const Transfer> transfers) {
   const Nccl& nccl = loaded_nccl();
+  const std::lock_guard lock(shared_->mutex);
+  ncclComm* const handle = shared_->live_handle();
   const Gpu::Visit visit(gpu_);
-  check("starting a group", nccl.group_start());
+  is_settled_ = false;
+  check_nccl("starting a group", nccl.group_start(), handle);
   nccl::Result result = nccl::Result::success;
   for (const auto& [way, rank, bytes] : transfers) {
     if (!is_fine(result)) break;
     result = way == Transfer::Way::send
-                 ? nccl.send(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle_, stream())
-                 : nccl.receive(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle_, stream());
+                 ? nccl.send(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle, stream())
+                 : nccl.receive(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle, stream());
   }
   // A group that is left open would swallow the next calls of whoever else uses NCCL on this thread.
   const nccl::Result ended = nccl.group_end();
-  check("adding to a group", result);
-  check("ending a group", ended);
+  check_nccl("adding to a group", result, handle);
+  check_nccl("ending a group", ended, handle);
 }
 
-void Communicator::abort(std::shared_ptr<void> buffers) noexcept {
-  if (handle_ == nullptr) return;
-  // Owned by no scope, so that they are kept for good if there can be no thread.
-  auto* kept = new (std::nothrow) std::shared_ptr<void>(std::move(buffers));
-  try {
-    std::promise<void> ended;
-    const std::future<void> end = ended.get_future();
-    std::thread thread([&gpu = gpu_, handle = std::exchange(handle_, nullptr), stream = stream_, kept,
-                        ended = std::move(ended)]() mutable {
-      try {
-        const Gpu::Visit visit(gpu);
-        loaded_nccl().abort(handle);
-        gpu.finish(stream.get());
-      } catch (const std::exception&) {
-        // A GPU that reports an error has stopped.
-      }
-      delete kept;
-      ended.set_value();
-    });
-    end.wait_for(kAbortPatience) == std::future_status::ready ? thread.join() : thread.detach();
-  } catch (const std::exception&) {
-  }
+void Communicator::expire_at(Deadline deadline) {
+  const std::lock_guard lock(shared_->mutex);
+  shared_->deadline = deadline;
+  shared_->changed.notify_all();
+}
+
+void Communicator::abort(std::shared_ptr<void> buffers, Seconds patience) noexcept {
+  if (!watchdog_.joinable()) return;
+  std::unique_lock lock(shared_->mutex);
+  shared_->buffers = std::move(buffers);
+  shared_->is_given_up = true;
+  shared_->changed.notify_all();
+  const bool has_ended = shared_->changed.wait_for(lock, patience, [&] { return shared_->has_ended; });
+  lock.unlock();
+  has_ended ? watchdog_.join() : watchdog_.detach();
+}
+
+void Communicator::keep_watch(const Gpu& gpu, const std::shared_ptr<Shared>& shared) {
+  std::unique_lock lock(shared->mutex);
+  const auto unlocked = [&](auto action) {
+    lock.unlock();
+    try {
+      const Gpu::Visit visit(gpu);
+      action();
+    } catch (const std::exception&) {
+      // A GPU that reports an error has stopped.
+    }
+    lock.lock();
+  };
+  while (!shared->is_given_up && Clock::now() < shared->deadline)
+    shared->changed.wait_until(lock, Deadline(shared->deadline));
+  if (ncclComm* const handle = std::exchange(shared->handle, nullptr)) unlocked([&] { loaded_nccl().abort(handle); });
+  shared->changed.wait(lock, [&] { return shared->is_given_up; });
+  unlocked([&] {
+    gpu.finish(shared->stream.get());
+    shared->buffers.reset();
+  });
+  shared->has_ended = true;
+  shared->changed.notify_all();
 }
 
 }  // namespace reshard::cuda

@@ -3,9 +3,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <thread>
 
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/nccl_abi.h"
+#include "interface/waiting.h"
 
 namespace reshard::cuda {
 
@@ -33,21 +35,26 @@ class Communicator {
 
   /// Whether the last call has taken effect. Only then are its transfers on the stream, and may another call be made.
   /// Throws if anything has failed, earlier transfers included.
-  [[nodiscard]] bool is_ready() const;
+  [[nodiscard]] bool is_ready();
   /// Starts `transfers` as one group, in which none waits for another.
   void start(std::span<const Transfer> transfers);
-  [[nodiscard]] Stream stream() const { return stream_.get(); }
+  [[nodiscard]] Stream stream() const;
 
+  /// Has the transfers aborted at `deadline`, even if this thread is then stuck in a wait for them.
+  void expire_at(Deadline deadline);
   /// Ends the communicator and its transfers, without the other ranks. `buffers` are kept until the stream has emptied.
   /// NCCL may block for good in this, so it is left to a thread that is waited for only so long.
-  void abort(std::shared_ptr<void> buffers) noexcept;
+  void abort(std::shared_ptr<void> buffers, Seconds patience = Seconds(10)) noexcept;
 
  private:
-  void check(std::string_view doing, nccl::Result result) const;
+  struct Shared;
+
+  static void keep_watch(const Gpu& gpu, const std::shared_ptr<Shared>& shared);
 
   const Gpu& gpu_;
-  OwnedStream stream_;
-  ncclComm* handle_ = nullptr;
+  std::shared_ptr<Shared> shared_;
+  std::thread watchdog_;
+  bool is_settled_ = false;  ///< Whether the last call is known to have taken effect.
 };
 
 }  // namespace reshard::cuda

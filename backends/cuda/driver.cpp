@@ -67,6 +67,7 @@ struct Driver {
   RESHARD_FUNCTION(cuStreamCreateWithPriority);
   RESHARD_FUNCTION(cuStreamDestroy);
   RESHARD_FUNCTION(cuStreamWaitEvent);
+  RESHARD_FUNCTION(cuThreadExchangeStreamCaptureMode);
 
   Driver() { check("cuInit", cuInit(0)); }
 
@@ -265,19 +266,28 @@ class DrivenGpu final : public Gpu {
   }
 
  private:
-  void enter() const override { RESHARD_CALL(cuCtxPushCurrent, context_); }
+  [[nodiscard]] int enter() const override {
+    RESHARD_CALL(cuCtxPushCurrent, context_);
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+  }
 
-  void leave() const noexcept override {
+  void leave(int capture_mode) const noexcept override {
+    auto mode = static_cast<CUstreamCaptureMode>(capture_mode);
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
     CUcontext left = nullptr;
     driver().cuCtxPopCurrent(&left);
   }
 
-  /// A failure has nowhere to go. It means that the context is lost, or that the process is ending.
   template <class Handle>
   void give_back(Handle handle, CUresult (*release)(Handle)) const noexcept {
-    if (driver().cuCtxPushCurrent(context_) != CUDA_SUCCESS) return;
-    release(handle);
-    leave();
+    try {
+      const Visit visit(*this);
+      release(handle);
+    } catch (const std::exception&) {
+      // The context is lost, or the process is ending.
+    }
   }
 
   template <class Object>

@@ -55,16 +55,18 @@ struct Region {
 /// device is current for its caller. Failures are SystemErrors that name the call.
 class Gpu {
  public:
-  /// Makes this the thread's current GPU while it lives, as NCCL needs.
+  /// Makes this the thread's current GPU while it lives, as NCCL needs. Meanwhile the thread's calls do not break
+  /// a graph that another thread is capturing.
   class Visit {
    public:
-    explicit Visit(const Gpu& gpu) : gpu_(gpu) { gpu.enter(); }
+    explicit Visit(const Gpu& gpu) : gpu_(gpu), capture_mode_(gpu.enter()) {}
     Visit(const Visit&) = delete;
     Visit& operator=(const Visit&) = delete;
-    ~Visit() { gpu_.leave(); }
+    ~Visit() { gpu_.leave(capture_mode_); }
 
    private:
     const Gpu& gpu_;
+    int capture_mode_;
   };
 
   enum class Priority { normal, high };
@@ -105,8 +107,9 @@ class Gpu {
   void finish(Stream stream) const;
 
  private:
-  virtual void enter() const = 0;
-  virtual void leave() const noexcept = 0;
+  /// Returns the thread's capture mode, for leave() to put back.
+  [[nodiscard]] virtual int enter() const = 0;
+  virtual void leave(int capture_mode) const noexcept = 0;
 };
 
 // Each of these throws InputError if this build has no CUDA, and SystemError if there is no driver that works.

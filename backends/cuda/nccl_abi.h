@@ -33,6 +33,7 @@ using GetErrorString = const char*(Result result);
 using GetLastError = const char*(ncclComm* communicator);
 using CommInitRankConfig = Result(ncclComm** communicator, int ranks, Id id, int rank, Config* config);
 using CommGetAsyncError = Result(ncclComm* communicator, Result* state);
+using CommCount = Result(ncclComm* communicator, int* ranks);
 using CommAbort = Result(ncclComm* communicator);
 using Group = Result();
 using Send = Result(const void* from, std::size_t count, Type type, int peer, ncclComm* communicator, Stream stream);

@@ -42,24 +42,39 @@ const std::byte* NcclTransport::header_of(int slot, ConstMemory /*bucket*/) {
   return pinned_header(Leg::Kind::receive, slot).data();
 }
 
+void NcclTransport::begin() {
+  at_ = {};
+  // A sink may wait for the whole GPU, and so for a group whose other end has died. Then nobody calls advance().
+  deadline_ = after(plan_.timeout);
+  if (!is_done()) communicator_->expire_at(deadline_);
+}
+
 bool NcclTransport::advance(const Headway& headway) {
   const Progress before = at_;
-  const auto event_of = [&](std::size_t group) -> const Event& { return events_[group % events_.size()]; };
   while (at_.returned < at_.relayed && plan_.to_lodger->released(plan_.lodger, slot_of(at_.returned))) ++at_.returned;
-  on_link("NCCL", [&] {
-    // An abort also ends the transfers, so the events say nothing until the communicator has been found well.
-    std::size_t reached = at_.ended;
-    while (reached < at_.queued && gpu_.reached(event_of(reached))) ++reached;
-    const bool is_ready = communicator_->is_ready();
-    for (; at_.ended < reached; ++at_.ended) end(plan_.groups[at_.ended]);
-    if (!is_ready) return;
-    if (at_.queued < at_.started) queue_ending(plan_.groups[at_.queued], event_of(at_.queued));
-    at_.queued = at_.started;
-    if (at_.started < plan_.groups.size() && may_start(plan_.groups[at_.started], headway)) {
-      start(plan_.groups[at_.started++]);
-    }
-  });
+  try {
+    on_link("NCCL", [&] { advance_groups(headway); });
+  } catch (const PeerError&) {
+    if (Clock::now() >= deadline_) fail_if_waiting_for_peer();
+    throw;
+  }
+  if (is_done() && at_.ended > before.ended) communicator_->expire_at(Deadline::max());
   return at_ != before;
+}
+
+void NcclTransport::advance_groups(const Headway& headway) {
+  const auto event_of = [&](std::size_t group) -> const Event& { return events_[group % events_.size()]; };
+  // A failure also ends the transfers, so the events say nothing until the communicator has been found well.
+  std::size_t reached = at_.ended;
+  while (reached < at_.queued && gpu_.reached(event_of(reached))) ++reached;
+  const bool is_ready = communicator_->is_ready();
+  for (; at_.ended < reached; ++at_.ended) end(plan_.groups[at_.ended]);
+  if (!is_ready) return;
+  if (at_.queued < at_.started) queue_ending(plan_.groups[at_.queued], event_of(at_.queued));
+  at_.queued = at_.started;
+  if (at_.started < plan_.groups.size() && may_start(plan_.groups[at_.started], headway)) {
+    start(plan_.groups[at_.started++]);
+  }
 }
 
 bool NcclTransport::may_start(const NcclGroup& group, const Headway& headway) const {
@@ -107,8 +122,6 @@ void NcclTransport::end(const NcclGroup& group) {
     }
   }
 }
-
-bool NcclTransport::is_done() const { return at_.ended == plan_.groups.size() && at_.returned == at_.relayed; }
 
 void NcclTransport::fail_if_waiting_for_peer() const {
   if (at_.ended < at_.started) {

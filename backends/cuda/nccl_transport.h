@@ -39,6 +39,7 @@ class NcclTransport final : public Transport, public Pump {
   struct Plan {
     std::vector<NcclGroup> groups;
     std::vector<std::string> names;  ///< What errors call each rank.
+    Seconds timeout{};               ///< Of an update.
     int slots = 1;
     Ring::Stretch outgoing;
     Ring::Stretch incoming;
@@ -65,9 +66,9 @@ class NcclTransport final : public Transport, public Pump {
   [[nodiscard]] const std::byte* header_of(int slot, ConstMemory bucket) override;
   void release(int /*peer*/, int /*slot*/) override {}
 
-  void begin() override { at_ = {}; }
+  void begin() override;
   bool advance(const Headway& headway) override;
-  [[nodiscard]] bool is_done() const override;
+  [[nodiscard]] bool is_done() const override { return at_.ended == plan_.groups.size(); }
   void fail_if_waiting_for_peer() const override;
   void abandon() noexcept override;
 
@@ -84,6 +85,7 @@ class NcclTransport final : public Transport, public Pump {
     bool operator==(const Progress&) const = default;
   };
 
+  void advance_groups(const Headway& headway);
   [[nodiscard]] bool may_start(const NcclGroup& group, const Headway& headway) const;
   void start(const NcclGroup& group);
   void queue_ending(const NcclGroup& group, const Event& event);
@@ -102,6 +104,7 @@ class NcclTransport final : public Transport, public Pump {
   std::vector<Communicator::Transfer> transfers_;
   std::unique_ptr<Communicator> communicator_;
   Progress at_;
+  Deadline deadline_;
   std::array<bool, kMaxSlots> is_sent_{};
   std::array<ConstMemory, kMaxSlots> landed_{};
 };

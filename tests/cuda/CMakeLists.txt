@@ -13,8 +13,8 @@ endif()
 
 # The same program runs on a GPU, where there is one, and over the simulator.
 reshard_test(cuda
-  SOURCES cluster.cpp gpu_site.cpp kernel_test.cpp main.cpp ordering_test.cpp trouble_test.cpp update_test.cpp 
-          ../api/allocations.cpp
+  SOURCES cluster.cpp gpu_site.cpp kernel_test.cpp main.cpp ordering_test.cpp overtaking_test.cpp trouble_test.cpp
+          update_test.cpp ../api/allocations.cpp
   LINK test_threads ${CMAKE_DL_LIBS})
 set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
 
@@ -29,6 +29,7 @@ function(python_test name file)
 endfunction()
 
 python_test(cuda_program test_program.py)
+add_test(NAME cuda_waits_listed COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/remove_waits.py --check)
 if(RESHARD_CUDA_ARCHITECTURES)
   list(JOIN RESHARD_CUDA_ARCHITECTURES "," architectures)
   python_test(cuda_machine_code test_machine_code.py PTXAS=${RESHARD_CUDA_BIN_DIR}/ptxas ARCHITECTURES=${architectures}

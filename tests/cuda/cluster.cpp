@@ -23,6 +23,8 @@ namespace {
 constexpr int kMaxNodes = 6;
 constexpr Seconds kLongestRun{100};
 
+std::function<void()> watcher;
+
 /// Messages from one process to another, in memory that they share.
 class Pipe {
  public:
@@ -136,6 +138,7 @@ class PipedControlPlane final : public ControlPlane {
 
   void watch() override {
     if (board_.has_violation) fail<PeerError>("the simulator has ended another process");
+    if (watcher) watcher();
   }
 
   std::unique_ptr<Transport> open_network(const NetworkNeeds& /*needs*/) override {
@@ -160,6 +163,7 @@ std::optional<int> take_seat(const Seat& seat, int number, int seed) {
     set("NCCL_HOSTID", fmt::format("reshard-test-{}", *seat.gpu));
     set("NCCL_SOCKET_IFNAME", "lo");
     set("NCCL_IB_DISABLE", "1");
+    if (seat.faults == "one queue") set("CUDA_DEVICE_MAX_CONNECTIONS", "1");
     return 0;
   }
   // A trainer and an engine seldom number a GPU alike.
@@ -195,12 +199,14 @@ std::vector<std::string> run_each_on(const Seats& seats, const std::function<std
         return std::ranges::all_of(reached, [&](const auto& count) { return count >= mine; });
       }));
     };
+    const auto has_ended = [&](int process) { return reached[process] == std::numeric_limits<int>::max(); };
     const Options options{.bucket_bytes = 2048,
                           .threads = 1,
                           .timeout = std::chrono::seconds(is_simulated() ? 30 : 60),
                           .device = take_seat(seats[number], number, seed)};
     board.outcomes[number].put(outcome_of([&] {
-      return body({group_over(std::make_shared<PipedControlPlane>(board, seats, number)), number, options, barrier});
+      return body(
+          {group_over(std::make_shared<PipedControlPlane>(board, seats, number)), number, options, barrier, has_ended});
     }));
     ::_exit(0);
   }
@@ -234,8 +240,15 @@ std::string run_on(const Seats& seats, const std::function<std::string(const Nod
 
 bool is_simulated() { return std::getenv("RESHARD_SIMULATED") != nullptr; }
 
+void on_each_watch(std::function<void()> action) { watcher = std::move(action); }
+
 std::int64_t simulator_count(const char* what) {
   return simulator_function<decltype(simulated_count)>("simulated_count")(what);
+}
+
+void simulator_collective(const cuda::Gpu& gpu, Stream stream) {
+  const cuda::Gpu::Visit visit(gpu);
+  simulator_function<decltype(simulated_collective)>("simulated_collective")(stream);
 }
 
 void simulator_unmap(const void* address) { simulator_function<decltype(simulated_unmap)>("simulated_unmap")(address); }

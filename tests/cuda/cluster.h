@@ -8,6 +8,8 @@
 
 #include <reshard/connection.h>
 
+#include "backends/cuda/gpu.h"
+
 // Runs a test on several real processes, as CUDA IPC needs. They are forked, so this one never starts CUDA itself.
 
 namespace reshard::test {
@@ -27,6 +29,7 @@ struct Node {
   Options options;  ///< With this process's device, and with buckets that a small model fills many of.
   /// Returns when all processes have called it, or have ended.
   std::function<void()> barrier;
+  std::function<bool(int process)> has_ended;
 };
 
 /// What each process returned; what it threw, as outcome_of() puts it; or how it died.
@@ -37,10 +40,13 @@ struct Node {
 [[nodiscard]] std::string run_on(const Seats& seats, const std::function<std::string(const Node&)>& body, int seed = 1);
 
 [[nodiscard]] bool is_simulated();
+/// From now on, this process calls `action` in each turn of an update's or an agreement's wait.
+void on_each_watch(std::function<void()> action);
 
 // For a process of a simulated run; see simulator/controls.h.
 
 [[nodiscard]] std::int64_t simulator_count(const char* what);
+void simulator_collective(const cuda::Gpu& gpu, Stream stream);
 void simulator_unmap(const void* address);
 void simulator_lie(const std::string& wait);
 /// How many times this process has called `new`, outside the simulator.

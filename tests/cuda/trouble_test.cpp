@@ -175,19 +175,27 @@ TEST_CASE("a GPU or a link that fails part-way fails the update everywhere", "[s
   CHECK_THAT(outcomes[1], mentions("Error: ") && !mentions("committed"));
 }
 
+TEST_CASE("a receive that has failed is not taken for a bucket", "[simulated]") {
+  const std::string outcome = run_on({{0, 0, "nccl breaks,slow nccl"}, {1, 1, "nccl breaks"}}, [](const Node& node) {
+    return gpu_sync(small_trainer().on({1}), small_engine().on({0}), node, node.options);
+  });
+  CHECK_THAT(outcome, mentions("PeerError: a transfer through NCCL failed"));
+}
+
 TEST_CASE("a ring is freed only after its reader has closed it or died, and closing waits for neither", "[simulated]") {
   const bool dies = GENERATE(false, true);
-  const std::vector<std::string> outcomes = run_each_on({{}, {}}, [&](const Node& node) -> std::string {
-    Site site(small_trainer().on({0}), small_engine().on({1}), node.group);
-    std::optional<Connection> connection = site.connect(node.options);
-    if (node.number == 0) connection.reset();
-    const std::int64_t held = simulator_count("device bytes");
-    node.barrier();
-    if (node.number == 1 && dies) std::raise(SIGKILL);
-    connection.reset();
-    const bool is_freed = wait_until(after(Seconds(20)), [] { return simulator_count("device bytes") == 0; });
-    return fmt::format("{} MiB held, and then {}", held >> 20, is_freed ? "freed" : "kept");
-  });
+  const std::vector<std::string> outcomes =
+      run_each_on({{}, {0, 0, "slow close"}}, [&](const Node& node) -> std::string {
+        Site site(small_trainer().on({0}), small_engine().on({1}), node.group);
+        std::optional<Connection> connection = site.connect(node.options);
+        if (node.number == 0) connection.reset();
+        const std::int64_t held = simulator_count("device bytes");
+        node.barrier();
+        if (node.number == 1 && dies) std::raise(SIGKILL);
+        connection.reset();
+        const bool is_freed = wait_until(after(Seconds(20)), [] { return simulator_count("device bytes") == 0; });
+        return fmt::format("{} MiB held, and then {}", held >> 20, is_freed ? "freed" : "kept");
+      });
   CHECK(outcomes[0] == "2 MiB held, and then freed");
 }
 

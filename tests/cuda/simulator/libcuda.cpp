@@ -5,6 +5,8 @@
 #include <bit>
 #include <cstring>
 #include <new>
+#include <span>
+#include <utility>
 
 #include <cuda.h>
 #include <fcntl.h>
@@ -195,6 +197,11 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  *mode = static_cast<CUstreamCaptureMode>(std::exchange(Runtime::capture_mode, *mode));
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const Call call;
   constexpr std::uint32_t kFatbinMagic = 0xba55ed50;
@@ -217,6 +224,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
   const Call call;
+  call->mind_captures("cuMemAlloc");
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   ++call->counts["device waits"];
   if (call->counts["device bytes"] + bytes > kGpuBytes) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -227,6 +235,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   const Call call;
+  call->mind_captures("cuMemFree");
   const Block& block = block_at(*call, address, Block::Kind::device, "cuMemFree");
   demand(block.file < 0 || ::flock(block.file, LOCK_EX | LOCK_NB) == 0,
          "memory is freed while another process has it open");
@@ -240,6 +249,7 @@ CUresult cuMemFree(CUdeviceptr address) {
 
 CUresult cuMemHostAlloc(void** address, std::size_t bytes, unsigned flags) {
   const Call call;
+  call->mind_captures("cuMemHostAlloc");
   demand(bytes > 0 && (flags & CU_MEMHOSTALLOC_WRITECOMBINED) == 0,
          "cuMemHostAlloc is given no size, or write-combining");
   ++call->counts["device waits"];
@@ -252,6 +262,7 @@ CUresult cuMemHostAlloc(void** address, std::size_t bytes, unsigned flags) {
 
 CUresult cuMemFreeHost(void* address) {
   const Call call;
+  call->mind_captures("cuMemFreeHost");
   const Block block = block_at(*call, reinterpret_cast<std::uint64_t>(address), Block::Kind::pinned, "cuMemFreeHost");
   ++call->counts["device waits"];
   call->counts["pinned bytes"] -= static_cast<std::int64_t>(block.bytes);
@@ -327,6 +338,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle opaque, unsigne
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
   const Call call;
+  if (call->is_faulty("slow close")) ::usleep(200'000);
   const Block& block = block_at(*call, address, Block::Kind::imported, "cuIpcCloseMemHandle");
   drop_backing(block);
   ::close(block.file);
@@ -382,6 +394,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, std::size_t* bytes, CUdeviceptr
 
 CUresult cuCtxSynchronize() {
   Call call;
+  for (const std::function<void()>& job : call->background) job();
   for (const std::shared_ptr<Queue>& queue : std::vector(call->queues)) {
     if (queue->gpu == call->current_gpu()) call.finish(*queue);
   }
@@ -426,7 +439,9 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventQuery(CUevent event) {
   const Call call;
+  call->mind_captures("cuEventQuery");
   if (!event->queue || call->lie == "query " + event->after) return CUDA_SUCCESS;
+  event->queue->is_awaited = true;
   call->tick();
   if (call->has_crashed) return CUDA_ERROR_ILLEGAL_ADDRESS;
   return event->queue->ended >= event->count ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
@@ -459,9 +474,12 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
     call.finish(*queue);
     std::memcpy(pointer_to(to), is_pageable ? pointer_to(from) : reach(from), bytes);
   } else if (source == nullptr) {
-    // Pageable memory has been read when the call returns, but the bytes may land later.
+    // Pageable memory has usually been read when the call returns, but the bytes may land later.
     ++call->counts["device waits"];
+    const bool reads_late = call->is_faulty("pageable is read late");
     call->enqueue(*queue, "upload", [=, kept = std::vector(pointer_to(from), pointer_to(from) + bytes)] {
+      demand(!reads_late || std::ranges::equal(kept, std::span(pointer_to(from), bytes)),
+             "a copy's source has changed");
       return std::memcpy(reach(to), kept.data(), bytes) != nullptr;
     });
   } else {

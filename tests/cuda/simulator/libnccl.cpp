@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <span>
 #include <utility>
@@ -45,7 +46,7 @@ struct Wire {
 struct World {
   struct Rank {
     std::atomic<bool> has_joined;
-    int gpu;
+    std::size_t gpu;  // With its host.
     int version;
     int ranks;
   };
@@ -207,7 +208,13 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   *comm = &all.emplace_back(ncclComm{world, ranks, rank, call->current_gpu()});
   World::Rank& own = world->ranks[rank];
   demand(!own.has_joined, "rank {} joins twice", rank);
-  std::tie(own.gpu, own.version, own.ranks) = std::tuple(call->current_gpu(), version_in(*call), ranks);
+  const char* host = std::getenv("NCCL_HOSTID");
+  own.gpu = std::hash<std::string_view>()(host == nullptr ? "" : host) + call->current_gpu();
+  std::tie(own.version, own.ranks) = std::pair(version_in(*call), ranks);
+  Runtime::unsettled = *comm;
+  call->background.emplace_back([&runtime = *call, made = *comm] {
+    if (made->starting.queue && !made->is_aborted) made->put_on_stream(runtime);
+  });
   own.has_joined = !call->is_faulty("nccl never joins");
   return ncclInProgress;
 }
@@ -222,7 +229,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommCount(ncclComm_t comm, int* ranks) {
+  const Call call;
+  demand(!comm->is_aborted && comm->state != ncclInProgress,
+         "a communicator is used before its last call has taken effect, or after its end");
+  Runtime::unsettled = nullptr;
+  *ranks = comm->ranks;
+  return comm->state;
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  while (Call()->is_faulty("abort blocks")) ::pause();
   const Call call;
   demand(!comm->is_aborted, "a communicator is aborted twice");
   comm->is_aborted = true;
@@ -239,6 +256,8 @@ ncclResult_t ncclGroupEnd() {
   demand(open_group.depth > 0, "a group is ended that was not started");
   ncclComm* comm = open_group.communicator;
   if (--open_group.depth > 0 || comm == nullptr) return ncclSuccess;
+  demand(call->queued("collective") == 0, "a transfer overlaps a collective of another communicator");
+  Runtime::unsettled = comm;
   comm->starting = std::exchange(open_group, {});
   comm->polls_to_go = call->between(0, 5);
   return comm->state = ncclInProgress;

@@ -5,6 +5,7 @@
 #include <sstream>
 #include <thread>
 
+#include <cuda.h>
 #include <unistd.h>
 
 #include "cuda/simulator/controls.h"
@@ -13,6 +14,7 @@ namespace reshard::simulator {
 namespace {
 
 constexpr int kPatientTicks = 4;
+constexpr int kSlowTicks = 400;
 
 std::vector<std::string> listed_in(const char* variable, const char* otherwise) {
   const char* value = std::getenv(variable);
@@ -30,6 +32,8 @@ Runtime& the_runtime() {
 }  // namespace
 
 thread_local std::vector<int> Runtime::contexts;
+thread_local int Runtime::capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+thread_local const void* Runtime::unsettled = nullptr;
 
 void end_with(const std::string& violation) {
   fmt::print(stderr, "simulated CUDA: {}\n", violation);
@@ -61,10 +65,25 @@ const std::shared_ptr<Queue>& Runtime::queue_of(void* stream) {
 }
 
 void Runtime::enqueue(Queue& queue, std::string doing, std::function<bool()> attempt) {
-  if (!doing.empty() && queue.doing != "caller" && queue.doing != "nccl") queue.doing = std::move(doing);
-  queue.waiting.push_back({std::move(attempt), between(0, 9) == 0 ? between(20, 150) : between(0, 3), queued_++});
+  if (!doing.empty() && queue.doing != "caller" && queue.doing != "nccl") queue.doing = doing;
+  if (!doing.empty() && queue.doing == "caller" && doing != "collective") doing = "caller";
+  const int delay = between(0, 9) == 0 ? between(20, 150) : between(0, 3);
+  queue.waiting.push_back({std::move(attempt), is_faulty("slow " + doing) ? kSlowTicks : delay, queued_++, doing});
   ++queue.queued;
   quiet_ticks_ = 0;
+}
+
+std::int64_t Runtime::queued(std::string_view kind) const {
+  std::int64_t count = 0;
+  for (const std::shared_ptr<Queue>& queue : queues) {
+    for (const Work& work : queue->waiting) count += (kind.empty() ? !work.kind.empty() : work.kind == kind) ? 1 : 0;
+  }
+  return count;
+}
+
+void Runtime::mind_captures(const char* call) const {
+  demand(!is_faulty("capturing") || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL,
+         "{} breaks the graph that another thread is capturing", call);
 }
 
 void Runtime::tick() {
@@ -121,7 +140,8 @@ Call::~Call() {
   runtime_.counts.find("own allocations")->second += runtime_.count_allocations() - allocations_before_;
 }
 
-void Call::finish(const Queue& queue) {
+void Call::finish(Queue& queue) {
+  queue.is_awaited = true;
   ++runtime_.counts["device waits"];
   for (const std::uint64_t queued = queue.queued; queue.ended < queued;) {
     runtime_.tick();
@@ -137,11 +157,25 @@ using reshard::simulator::Call;
 
 std::int64_t simulated_count(const char* what) {
   const Call call;
+  if (const std::string_view name = what; name.starts_with("queued")) {
+    return call->queued(name.substr(std::min(name.size(), sizeof("queued"))));
+  }
   const auto found = call->counts.find(what);
   return found == call->counts.end() ? 0 : found->second;
 }
 
 void simulated_unmap(const void* address) { Call()->find(reinterpret_cast<std::uint64_t>(address))->is_mapped = false; }
+
+void simulated_collective(void* stream) {
+  using namespace reshard::simulator;
+  const Call call;
+  demand(Runtime::unsettled == nullptr, "a collective finds another communicator's call in its thread's variables");
+  demand(call->queued("nccl") == 0, "a collective overlaps a transfer of another communicator");
+  Queue& queue = *call->queue_of(stream);
+  queue.is_awaited = false;
+  call->enqueue(queue, "collective",
+                [&queue, hangs = call->is_faulty("collective hangs")] { return queue.is_awaited && !hangs; });
+}
 
 void simulated_lie(const char* wait) { Call()->lie = wait; }
 

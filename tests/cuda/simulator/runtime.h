@@ -21,7 +21,7 @@
 // - Whatever the documentation calls undefined or forbidden ends the process, with a message and the status 70.
 //
 // They read CUDA_VISIBLE_DEVICES (of four GPUs), RESHARD_SIMULATED_SEED, and RESHARD_SIMULATED_FAULTS, which is a list
-// of the words that is_faulty() is asked about.
+// of the words that is_faulty() is asked about. "slow WORK" makes one kind of work, as in controls.h, run last.
 
 namespace reshard::simulator {
 
@@ -50,6 +50,7 @@ struct Work {
   std::function<bool()> attempt;  ///< Returns whether it has ended.
   int delay = 0;
   std::uint64_t number = 0;  ///< Among all that the process has queued.
+  std::string kind = {};
 };
 
 struct Queue {
@@ -58,7 +59,8 @@ struct Queue {
   std::deque<Work> waiting = {};
   std::uint64_t queued = 0;
   std::uint64_t ended = 0;
-  std::string doing = {};  ///< What was last queued, as lie() takes it.
+  std::string doing = {};   ///< What was last queued, as lie() takes it.
+  bool is_awaited = false;  ///< Whether the host has asked after it since its last collective was queued.
 };
 
 class Runtime {
@@ -73,6 +75,8 @@ class Runtime {
   /// Null is the default stream.
   [[nodiscard]] const std::shared_ptr<Queue>& queue_of(void* stream);
   void enqueue(Queue& queue, std::string doing, std::function<bool()> attempt);
+  /// How much work of `kind` has yet to end; or of any kind, for "".
+  [[nodiscard]] std::int64_t queued(std::string_view kind) const;
   /// Lets a moment pass on every stream.
   void tick();
 
@@ -80,7 +84,13 @@ class Runtime {
   /// Where `bytes` bytes at `address` really are. They must be within reach of `gpu`.
   [[nodiscard]] std::byte* reach(int gpu, std::uint64_t address, std::size_t bytes, const char* who);
 
+  /// For a call that CUDA counts as unsafe during a capture.
+  void mind_captures(const char* call) const;
+
   static thread_local std::vector<int> contexts;
+  static thread_local int capture_mode;
+  /// The communicator whose last call is still in this thread's variables, as in NCCL before 2.26.
+  static thread_local const void* unsettled;
 
   std::mutex mutex;
   bool is_initialised = false;
@@ -91,6 +101,7 @@ class Runtime {
   std::vector<std::shared_ptr<Queue>> queues;  ///< Those of destroyed streams too, while they have work.
   std::map<std::string, std::int64_t, std::less<>> counts;
   std::string lie;
+  std::vector<std::function<void()>> background;  ///< What other threads would get on with while the host is blocked.
   std::int64_t (*count_allocations)() = nullptr;
 
  private:
@@ -113,7 +124,7 @@ class Call {
   Runtime& operator*() const { return runtime_; }
 
   /// Blocks, as a synchronous call does.
-  void finish(const Queue& queue);
+  void finish(Queue& queue);
 
  private:
   Runtime& runtime_;
