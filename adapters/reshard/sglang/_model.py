@@ -15,6 +15,7 @@ from reshard._tracing import Engine, EngineSink
 from reshard.sglang._checkpoint import find_folder
 
 _POST_PROCESS = "process_weights_after_loading"
+_CACHE_SCALES = ("k_scale", "v_scale")
 
 
 def _server_args() -> Any:
@@ -89,6 +90,11 @@ class _SGLang(Engine):
         for name in filter(lambda name: _is_computed(module, name), built):
             ones = torch.ones_like(built[name], device=self.device())
             built[name] = torch.nn.Parameter(ones, requires_grad=False)
+        for name in filter(built.__contains__, _CACHE_SCALES):
+            # Sleep blanks the parameter, and a trainer seldom has one. SGLang keeps its value on the host too.
+            if (value := getattr(module, f"{name}_float", None)) is not None:
+                scale = torch.full_like(built[name], value, device=self.device())
+                built[name] = torch.nn.Parameter(scale, requires_grad=False)
         return built
 
     @cached_property
@@ -153,7 +159,7 @@ class _SGLang(Engine):
 
     def is_optional(self, name: str) -> bool:
         module, _, attribute = name.rpartition(".")
-        return attribute in ("k_scale", "v_scale") or _is_computed(self.model.get_submodule(module), attribute)
+        return attribute in _CACHE_SCALES or _is_computed(self.model.get_submodule(module), attribute)
 
     def is_padded(self, parameter: torch.Tensor) -> bool:
         return False  # SGLang's loaders write the zeros themselves.

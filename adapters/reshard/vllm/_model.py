@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod, KVCacheScaleParameter
 from vllm.model_executor.model_loader.reload import layerwise, lifecycle, meta
@@ -21,6 +23,12 @@ from reshard._errors import InputError
 from reshard._tracing import Engine
 
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+
+_cleared: WeakSet[torch.nn.Module] = WeakSet()  # Of their dummy scales.
+
+
+def _has_cache_scales(module: torch.nn.Module) -> bool:
+    return isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
 
 
 def _obstacle(model: torch.nn.Module, config: Any) -> str | None:
@@ -43,6 +51,7 @@ class VllmModel(Engine):
     def __init__(self, model: torch.nn.Module, config: Any, device: torch.device) -> None:
         super().__init__(model)
         self._config, self._device = config, device
+        self._with_cache_scales = set(filter(_has_cache_scales, model.modules()))
         if obstacle := _obstacle(model, config):
             raise InputError(f"reshard cannot update a vLLM that uses {obstacle}")
         for module in model.modules():
@@ -62,7 +71,7 @@ class VllmModel(Engine):
             lifecycle._weight_update_active = before
 
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
-        if isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod):
+        if module in self._with_cache_scales:
             with torch.device(self._device), self._as_at_start():
                 return {name: KVCacheScaleParameter() for name in _CACHE_SCALES}
         # vLLM records most parameters as they are built, for its own reloading.
@@ -71,6 +80,10 @@ class VllmModel(Engine):
         for name, live in super().as_loaded(module).items():
             if name in meta.SKIP_TENSORS or not self._is_recorded(module):
                 forms[name] = meta.to_meta_tensor(live)
+        if "input_scale_ub" in forms:  # It comes from the config, and sleep may have dropped it.
+            method: Any = module.quant_method
+            bound = method.quant_config.input_scale_ub
+            forms["input_scale_ub"] = torch.nn.Parameter(torch.tensor(float(bound), device=self._device), False)
         for form in forms.values():
             # Online quantisation wraps a loader, to run the post-processing from within it.
             while getattr(getattr(form, "weight_loader", None), "__name__", "") == "online_process_loader":
@@ -82,6 +95,7 @@ class VllmModel(Engine):
 
     def repack(self, module: Any) -> None:
         method = module.quant_method
+        self._clear_dummy_scales(module)
         vars(module).pop("_already_called_process_weights_after_loading", None)
         if self._device.type == "cpu" and getattr(method, "moe_kernel", None) is not None:
             method.moe_kernel = None  # Only a new kernel packs the experts.
@@ -93,6 +107,8 @@ class VllmModel(Engine):
             module.update_param_tp_status()
 
     def finish(self) -> None:
+        for module in self._with_cache_scales:
+            self._clear_dummy_scales(module)
         with self._as_at_start():
             finalize_model_weights(self.model, self._device)
 
@@ -116,6 +132,12 @@ class VllmModel(Engine):
         model = self._config.model_config
         text = get_hf_file_bytes("config.json", model.hf_config_path or model.model, model.revision)
         return text.decode() if text else None
+
+    def _clear_dummy_scales(self, module: torch.nn.Module) -> None:
+        """A dummy start makes the cache's scales random, and a trainer seldom has any to put in their place."""
+        if not self.is_loaded() and module in self._with_cache_scales and module not in _cleared:
+            set_default_quant_scales(module)
+            _cleared.add(module)
 
     @staticmethod
     def _is_recorded(module: torch.nn.Module) -> bool:
