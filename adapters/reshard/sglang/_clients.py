@@ -26,6 +26,9 @@ class Client(Protocol):
     def _identity(self) -> str | None:
         """Equal on all ranks that were given the same engine. None if no other rank can have been."""
 
+    def _is_ready(self, timeout: float) -> bool:
+        """Whether it takes requests, and so is not paused."""
+
     def _shares_memory(self) -> bool: ...
 
     def _check_thread(self) -> None:
@@ -69,6 +72,9 @@ class Server:
         is_loopback = self._host in ("localhost", "::1", "0.0.0.0") or self._host.startswith("127.")
         return f"{socket.gethostname()}:{self._port}{self._prefix}" if is_loopback else self._url
 
+    def _is_ready(self, timeout: float) -> bool:
+        return self._exchange("ready", timeout, None)[0] != 503
+
     def _shares_memory(self) -> bool:
         return shares_memory(self._host, self._port)
 
@@ -101,7 +107,7 @@ class Server:
     def _exchange(self, route: str, timeout: float, body: str | None) -> tuple[int, str]:
         """It is never repeated, redirected or sent by proxy: a handle opens once, and a key is for this server."""
         headers = {"Content-Type": "application/json"}
-        if key := self._api_key if route in _QUERIES else self._admin_api_key or self._api_key:
+        if key := self._api_key if body is None else self._admin_api_key or self._api_key:
             headers["Authorization"] = f"Bearer {key}"
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         connection = kind(self._host, self._port, timeout=timeout)
@@ -132,6 +138,9 @@ class InProcess:
 
     def _identity(self) -> None:
         return None
+
+    def _is_ready(self, timeout: float) -> bool:
+        return not self._engine.tokenizer_manager.is_pause
 
     def _shares_memory(self) -> bool:
         return True

@@ -3,7 +3,9 @@
 import contextlib
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,6 @@ from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
 from reshard._tracing import Settings
-from reshard._trainer_ranks import Failure
 from reshard.sglang._bucket import Bucket, text_payload
 from reshard.sglang._checkpoint import Checkpoint, find_folder
 from reshard.sglang._clients import NoSuchRoute, client_of
@@ -24,7 +25,16 @@ from reshard.sglang._messages import Outcome, Request, Step
 
 LOADER = "reshard.sglang.load_weights"
 
-_versions_set: dict[str, str] = {}  # By engine.
+
+@dataclass
+class _History:
+    """What this process has done to an engine. It outlasts a Replica, as level 1 makes one for each update."""
+
+    version: str | None = None  # The last that it set.
+    woken: set[str] = field(default_factory=set)  # By an update that has yet to succeed on all engines.
+
+
+_histories: defaultdict[str, _History] = defaultdict(_History)
 
 
 class Replica(_driving.Replica):
@@ -33,7 +43,9 @@ class Replica(_driving.Replica):
         self._cuda_ipc = cuda_ipc
         self._gpu = gpu_at(torch.device(self.options.device or "cuda")) if cuda_ipc else None
         self._client = client_of(engine)
+        self._history = _histories[str(self)]
         self._asleep = False  # As the user says. SGLang does not.
+        self._coming: str | None = None  # The version of this update.
         self._half_awake = False
         self._held = False  # We have paused it, and not resumed it since.
         self._begun = False
@@ -50,6 +62,7 @@ class Replica(_driving.Replica):
         self.model_path: str = info["model_path"]
         self._quantization: str | None = None if info.get("load_format") == "flash_rl" else info.get("quantization")
         self._started_empty = info.get("load_format") == "dummy"
+        self._is_old = str(info.get("version")).startswith("0.")
         self._obstacle = _obstacle_to_shards(info)
         # These ranks see a request only once others have answered it, so its answer must not wait for them.
         self._staggered = self._stages > 1 or bool(info.get("enable_dp_attention_local_control_broadcast"))
@@ -87,10 +100,14 @@ class Replica(_driving.Replica):
             )
         return checkpoint
 
-    def expect(self, asleep: bool = False) -> None:
+    def expect(self, asleep: bool = False, version: int | None = None) -> None:
         """On the user's thread, before other threads make calls."""
         self._client._check_thread()
-        self._asleep = asleep and not (self._half_awake and not self.intact)  # Or a failed update has woken it.
+        self._asleep, self._coming = asleep, str(version)
+
+    def conclude(self) -> None:
+        """All engines have succeeded, so no call will be repeated."""
+        self._history.woken.clear()
 
     def receive(self, settings: Settings) -> None:
         self._ask("receive", settings)
@@ -113,25 +130,6 @@ class Replica(_driving.Replica):
 
     def disconnect(self) -> None:
         self.bucket.free()  # Its ranks hear of it from the Sender.
-
-    @contextlib.contextmanager
-    def writing(self, version: int) -> Iterator[None]:
-        """For a framework that pauses the engine and counts versions. We set one only to say that it is incomplete."""
-        self._begun = False
-        try:
-            yield
-            self.end()
-            self.flush()
-        except Exception as error:
-            self._abandon()
-            if self.intact:
-                raise
-            with contextlib.suppress(Error):
-                self._set_version(_driving.INCOMPLETE)
-            raise Failure.of(error).error(f"; the weights of {self} are incomplete until an update succeeds") from error
-        self.intact = True
-        if self._version == _driving.INCOMPLETE:
-            self._set_version(str(version))
 
     def begin(self) -> None:
         """Only when a write is sure to come: `end` must follow, which spoils a packed layer that was not loaded."""
@@ -218,15 +216,19 @@ class Replica(_driving.Replica):
 
     def finish(self, version: int, resume: bool) -> None:
         super().finish(version, resume)
-        _versions_set[str(self)] = str(version)
+        self._history.version = str(version)
 
     def _look(self, changed: bool) -> None:
         if changed:
             self._survey()
         self._begun = False
-        self.was_serving = self.intact and not (self._asleep or (self._held and not changed))
+        if self.intact and self._version != self._coming:  # Then this is no repetition.
+            self._history.woken.clear()
+        # Before 1.0, SGLang does not tell whether it is paused.
+        is_paused = self._held and not changed if self._is_old else not self._client._is_ready(self.options.timeout)
+        self.was_serving = self.intact and not (self._asleep or is_paused)
         # A server can be started with any version, so only one that this process has set shows that dummies are gone.
-        is_dummy = self._started_empty and _versions_set.get(str(self)) != self._version
+        is_dummy = self._started_empty and self._history.version != self._version
         self.has_weights = self.intact and not (self._asleep or is_dummy)
 
     def _pause(self) -> None:
@@ -236,12 +238,18 @@ class Replica(_driving.Replica):
     def _wake_weights(self) -> None:
         if self._asleep:
             self.intact, self._asleep, self._half_awake = False, False, True
-            self._call("resume_memory_occupation", tags=["weights"])
+            self._wake("weights")
 
     def _wake_the_rest(self) -> None:
         if self._half_awake:
-            self._call("resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+            self._wake("kv_cache", "cuda_graph")
             self._half_awake = False
+
+    def _wake(self, *tags: str) -> None:
+        """Before 1.0, SGLang dies of being woken twice. Since then it wakes just what sleeps."""
+        if not (self._is_old and self._history.woken.issuperset(tags)):
+            self._call("resume_memory_occupation", tags=list(tags))
+            self._history.woken.update(tags)
 
     def _settle(self, resume: bool) -> None:
         self.end()

@@ -48,6 +48,11 @@ def _checkpoints(fleet: Fleet[Replica], path: str | Path | None, validate: bool)
     return found
 
 
+def _conclude(fleet: Fleet[Replica]) -> None:
+    for replica in fleet.replicas.values():
+        replica.conclude()
+
+
 def update_weights(
     named_tensors: Iterable[tuple[str, torch.Tensor]],
     engines: Any,
@@ -68,7 +73,7 @@ def update_weights(
     version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
     fleet = _fleet_of(engines, options, cuda_ipc)
     expected = _checkpoints(fleet, checkpoint, validate)
-    fleet.ask(lambda replica: replica.expect(asleep))
+    fleet.ask(lambda replica: replica.expect(asleep, version))
     names: set[str] = set()
     errors: dict[Replica, Exception] = {}
 
@@ -111,6 +116,7 @@ def update_weights(
             if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
                 raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
             round_.each(finish)
+    _conclude(fleet)
 
 
 class Updater(_driving.Updater[Replica]):
@@ -174,8 +180,10 @@ class Updater(_driving.Updater[Replica]):
         Without `resume` they stay paused, and their KV caches asleep, until `wake_up`. If one fails, the others are
         still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
-        self._fleet.ask(lambda replica: replica.expect(asleep))
-        return super().update(version, resume=resume)
+        self._fleet.ask(lambda replica: replica.expect(asleep, version))
+        report = super().update(version, resume=resume)
+        _conclude(self._fleet)
+        return report
 
     def audit(self) -> Audit:
         self._fleet.ask(Replica.expect)
@@ -184,6 +192,7 @@ class Updater(_driving.Updater[Replica]):
     def wake_up(self) -> None:
         self._fleet.ask(Replica.expect)
         super().wake_up()
+        _conclude(self._fleet)
 
     def _prepare(self, replica: Replica) -> None:
         super()._prepare(replica)

@@ -2,25 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from verl.utils import tensordict_utils
 from verl.utils.device import get_device_name, get_torch_device
 from verl.workers.engine_workers import TrainingWorker
 
-from reshard import Options, Sender, TensorInfo
+from reshard import InputError, Options, Sender, TensorInfo
 from reshard._config import config_text
 from reshard._meeting.address import Address
+from reshard._torch.lora import MergingSource
 from reshard.verl._exported import ExportedSource
 
 Named = tuple[str, torch.Tensor]
 Export = Callable[[], tuple[Iterator[Named], Any]]
-
-
-def address_on_rank_zero(port: int) -> str:
-    return str(Address(os.environ["MASTER_ADDR"].strip("[]"), port))
 
 
 class Actor:
@@ -31,15 +29,20 @@ class Actor:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         model = engine.model_config
-        has_lora = bool(model.lora_rank > 0 or model.lora.get("rank", 0) > 0)
-        self.serves_adapters = has_lora and not model.lora.get("merge", False)
-        self.why_exported = "LoRA must be merged" if has_lora else _obstacle_to_shards(engine)
+        self._has_lora = bool(model.lora_rank > 0 or model.lora.get("rank", 0) > 0)
+        self.serves_adapters = self._has_lora and not model.lora.get("merge", False)
+        self.metrics: dict[str, float] = {}  # Of the last colocated update, until verl has been given them.
         self._exported = ExportedSource(
             dist.get_rank(), dist.get_world_size(), tied_head=getattr(model.hf_config, "tie_word_embeddings", False)
         )
 
-    def sender(self, address: str, replicas: int, options: Options) -> Sender:
-        """Collective."""
+    @cached_property
+    def why_exported(self) -> str | None:
+        return _obstacle_to_shards(self._engine) or (_obstacle_to_merging(self._engine) if self._has_lora else None)
+
+    def sender(self, replicas: int, options: Options) -> Sender:
+        """Collective. Rank 0 listens on a free port."""
+        address = str(Address(os.environ["MASTER_ADDR"].strip("[]"), 0))
         model = self._exported if self.why_exported else self._engine.module
         return Sender(model, address, replicas=replicas, config=self._engine.model_config.hf_config, options=options)
 
@@ -68,6 +71,16 @@ def _obstacle_to_shards(engine: Any) -> str | None:
     return None
 
 
+def _obstacle_to_merging(engine: Any) -> str | None:
+    if engine.engine_config.strategy == "megatron":
+        return "Megatron's LoRA must be merged"
+    try:
+        MergingSource(engine.module).describe()
+    except InputError as error:
+        return f"its LoRA cannot be merged in shards: {error}"
+    return None
+
+
 class Weights(Iterator[Named]):
     """In the place of verl's generator of whole tensors. Unless it is iterated, nothing is loaded or gathered."""
 
@@ -92,7 +105,7 @@ class ActorWorker(TrainingWorker):  # type: ignore[misc, unused-ignore]
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        actor = Actor.current = Actor(self.engine)
+        actor = self._actor = Actor.current = Actor(self.engine)
         export = self.engine.get_per_tensor_param
 
         def get_per_tensor_param(*args: Any, **kwargs: Any) -> tuple[Weights, None]:
@@ -100,3 +113,11 @@ class ActorWorker(TrainingWorker):  # type: ignore[misc, unused-ignore]
 
         if not actor.serves_adapters:
             self.engine.get_per_tensor_param = get_per_tensor_param
+
+    def train_mini_batch(self, data: Any) -> Any:
+        """verl takes no metrics from a colocated update, so they go with those of the next training step."""
+        output = super().train_mini_batch(data)
+        metrics, self._actor.metrics = self._actor.metrics, {}
+        if output is not None:
+            tensordict_utils.get(output, "metrics").update({name: [value] for name, value in metrics.items()})
+        return output

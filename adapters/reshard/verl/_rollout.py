@@ -1,18 +1,17 @@
-"""What the rollout adapters share: choosing a level, and the Sender of a colocated update."""
+"""What the rollout adapters share: choosing a level, and the steps of an update."""
 
-import asyncio
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 
-import torch.distributed as dist
-
-from reshard import InputError, Sender
-from reshard.verl._actor import Named, Weights, address_on_rank_zero
-from reshard.verl._route import Route, account, log
-from reshard.verl._settings import KEY, Settings
+from reshard import InputError
+from reshard._trainer_ranks import Failure
+from reshard.verl._actor import Named, Weights
+from reshard.verl._attempts import attempt
+from reshard.verl._colocated import Colocated
+from reshard.verl._route import Order, log
+from reshard.verl._settings import BACKEND, KEY, Settings
 from reshard.verl._standalone import Incoming
-
-GRACE_SECONDS = 2.0
 
 
 class Rollout:
@@ -32,100 +31,130 @@ class Rollout:
         self._replica_size: int = (
             config.tensor_model_parallel_size * config.data_parallel_size * config.pipeline_model_parallel_size
         )
-        self._unchecked = self._settings.check
-        self._sender: Sender | None = None
+        self._level = 0
+        self._failed_to_wake: Failure | None = None
         self._explained = False
+        if self._settings.staged and config.checkpoint_engine.backend != BACKEND:
+            raise InputError(f"{KEY}.staged needs the backend {BACKEND}: colocated replicas do not serve in an update")
+
+    async def resume(self, tags: list[str]) -> None:
+        """verl calls this for the weights before a colocated update, and for the KV cache after it."""
+        wake = partial(super().resume, tags)  # type: ignore[misc]
+        if tags == ["weights"]:  # Even if this fails, the other replicas need this rank's shards.
+            self._failed_to_wake = await attempt(wake(), 2 * self._settings.timeout)
+        elif self._colocated.is_under_way:
+            await self._colocated.step(wake)
+            await self._conclude()
+        else:
+            await wake()
 
     async def update_weights(self, weights: Iterator[Named], global_steps: int | None = None, **kwargs: Any) -> None:
+        in_groups = self._stock_update
         if not isinstance(weights, Weights | Incoming):
             if kwargs.get("peft_config"):  # Otherwise they come from another checkpoint engine.
                 self._step_down(0, "LoRA is served as an adapter")
-            await self._stock_update(weights, global_steps, **kwargs)
-        elif why := self._why_stock():
+        elif why := self._why_stock(weights.why_exported):
             self._step_down(0, why)
-            await self._stock_update(weights, global_steps, **kwargs)
-        elif (level := await self._level(weights.why_exported)) == 1:
-            await self._update_in_groups(weights, global_steps, **kwargs)
+        elif self._is_at_level_1(weights):
+            in_groups = self._update_in_groups
         elif isinstance(weights, Incoming):
-            await self._update(level, weights.route, None, global_steps)
+            return await self._update_standalone(weights.order, global_steps)
         else:
-            await self._update_colocated(level, weights, global_steps)
+            return await self._update_colocated(weights, global_steps)
+        if not (isinstance(weights, Incoming) and weights.order.step == "look"):
+            self._require_awake()
+            await in_groups(weights, global_steps, **kwargs)
 
-    async def _obstacle(self) -> tuple[int, str]:
-        """The highest level that the engine can take, and why no higher. If it is 1, it is so on every rank."""
+    def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
+        """All ranks say the same."""
         raise NotImplementedError
+
+    def _why_no_shards(self) -> str | None:
+        """What keeps the engine from level 3, as far as verl's configuration tells. All ranks say the same."""
+        raise NotImplementedError
+
+    async def _obstacle(self) -> str | None:
+        """The same, with what the engine itself tells its first rank."""
+        return self._why_no_shards()
 
     async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
         """Level 1, with the flush and the version."""
         raise NotImplementedError
 
-    async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:
-        """Level 2 or 3, with the flush and the version. Without a `sender`, the trainer is another job."""
+    async def _prepare(self, order: Order) -> None:
+        """Comes before `_carry_out`, and if colocated before the trainer's weights are lent."""
+
+    async def _carry_out(self, order: Order, global_steps: int | None) -> None:
+        """At level 2 or 3. A write ends with the flush and the version."""
         raise NotImplementedError
 
     async def _stock_update(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
         await super().update_weights(weights, global_steps=global_steps, **kwargs)  # type: ignore[misc]
 
-    def _why_stock(self) -> str | None:
+    def _why_stock(self, why_exported: str | None) -> str | None:
         """Why only verl's own path gives the engine what it needs."""
         config = self.config
         stored = getattr(self.model_config.hf_config, "quantization_config", None)
-        if config.quantization or self._launch.get("quantization") or stored or (config.qat or {}).get("enable"):
-            return "the rollout is quantized"
+        if (config.qat or {}).get("enable"):
+            return "the rollout is quantized by quantization-aware training"
+        if config.quantization == "fp8":
+            is_lower = self._settings.level in (1, 2)
+            if why := why_exported or self._why_no_shards() or (is_lower and "another level is set"):
+                return f"only level 3 quantizes to FP8, and {why}"
+        elif config.quantization or self._launch.get("quantization") or stored:
+            return "the rollout is quantized, and not by rollout.quantization=fp8"
         if config.mtp is not None and config.mtp.enable:
             return "the model has MTP layers, which are for a draft model"
         if config.disaggregation.enabled:
             return "prefill and decode run on separate servers"
         return None
 
-    async def _level(self, why_exported: str | None) -> int:
-        highest, why = await self._obstacle()
-        if why_exported and highest == 3:
-            highest, why = 2, f"the weights come from verl's exporter, as {why_exported}"
-        if highest < 3:
-            self._step_down(highest, why)
-        return self._settings.level or highest
+    async def _choose_level(self, why_exported: str | None) -> None:
+        why = await self._obstacle()
+        if why and self.config.quantization:
+            raise InputError(f"only level 3 quantizes to FP8, and {why}; {KEY}.level=1 leaves it to verl")
+        if why := why or (why_exported and f"the weights come from verl's exporter, as {why_exported}"):
+            self._step_down(2, why)
+        self._level = max(2, self._settings.level or (2 if why else 3))
 
     def _step_down(self, level: int, why: str) -> None:
         """Refuses if the user asked for more than `level`, and says why once if they left it open."""
-        asked = self._settings.level
-        if asked is not None and asked > level:
-            raise InputError(f"{KEY}.level is {asked}, which cannot be had: {why}")
-        if asked is None and self.rollout_rank == 0 and not self._explained:
+        self._settings.require(max(level, 1), why)  # verl's own path, too, gathers and sends in groups.
+        if self._settings.level is None and self.rollout_rank == 0 and not self._explained:
             log.warning("Updating %s: %s", f"at level {level}" if level else "by verl's own path", why)
             self._explained = True
 
-    async def _update_colocated(self, level: int, weights: Weights, global_steps: int | None) -> None:
-        if self._sender is None:
-            replicas = dist.get_world_size() // self._replica_size
-            self._sender = weights.actor.sender(address_on_rank_zero(0), replicas, self._settings.options)
-        weights.actor.settle(weights)
-        route = Route(self._sender.address, self.replica_rank, self._unchecked)
-        await self._update(level, route, self._sender, global_steps)
-        if self._unchecked:  # That connection carries every tensor twice.
-            await asyncio.to_thread(dist.barrier)  # Rank 0 listens for all replicas.
-            self._sender.close()
-            self._sender, self._unchecked = None, False
+    def _require_awake(self) -> None:
+        failure, self._failed_to_wake = self._failed_to_wake, None
+        if failure:
+            raise failure.error()
 
-    async def _send(self, sender: Sender | None, global_steps: int | None, *receiving: Awaitable[Any]) -> None:
-        """Sends, if this process has the `sender`, while its replica receives. If one fails, neither is waited out."""
-        answer: asyncio.Future[Any] = asyncio.gather(*receiving)
-        if sender is None:
-            await answer
-            return
-        replicas = range(dist.get_world_size() // self._replica_size)
-        sending = sender._start(global_steps or 0, replicas)
-        sent: asyncio.Future[Any] = asyncio.ensure_future(asyncio.to_thread(sending.result))
-        await asyncio.wait([answer, sent], return_when=asyncio.FIRST_EXCEPTION)
-        await asyncio.wait([answer], timeout=self._settings.options.timeout)  # It says if the engine was written to.
-        if answer.done() and (error := answer.exception()):
-            outcome = asyncio.ensure_future(asyncio.to_thread(sending._outcome, self.replica_rank))
-            # If the ranks had joined, the Sender knows already, and the connection is good for another try.
-            if not (await asyncio.wait([outcome], timeout=GRACE_SECONDS))[0]:
-                sender._interrupt(self.replica_rank)
-            await asyncio.gather(sent, outcome, return_exceptions=True)
-            raise error
-        report = await sent
-        await answer
-        if dist.get_rank() == 0:
-            account(report)
+    async def _update_standalone(self, order: Order, global_steps: int | None) -> None:
+        if order.step == "look":
+            await self._choose_level(order.why_exported)
+        await self._prepare(order)
+        await self._carry_out(order, global_steps)
+
+    @cached_property
+    def _colocated(self) -> Colocated:
+        return Colocated(self._settings, self.replica_rank, self._replica_size, sleeps=self.config.free_cache_engine)
+
+    async def _update_colocated(self, weights: Weights, global_steps: int | None) -> None:
+        update = self._colocated
+        update.begin(weights, global_steps)
+        order = update.order("receive")
+
+        async def prepare() -> None:
+            self._require_awake()
+            await self._choose_level(order.why_exported)
+            await self._prepare(order)
+
+        await update.step(prepare)
+        weights.actor.metrics = await update.write(partial(self._carry_out, order, global_steps))
+        if not self.config.free_cache_engine:  # Or else verl is yet to make room for the KV cache, and wake it.
+            await self._conclude()
+
+    async def _conclude(self) -> None:
+        if self._settings.audit:
+            await self._colocated.step(partial(self._carry_out, self._colocated.order("audit"), None))
+        self._colocated.conclude()

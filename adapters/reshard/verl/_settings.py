@@ -1,43 +1,80 @@
 """What `rollout.checkpoint_engine` says."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from verl.utils.device import get_device_id, get_device_name
 
 from reshard import InputError, Options
 
-KEY = "rollout.checkpoint_engine.engine_kwargs.reshard"
+BACKEND = "reshard"
+KEY = f"rollout.checkpoint_engine.engine_kwargs.{BACKEND}"
+
+_FLAGS = ("check", "audit", "staged", "cuda_ipc")
+_OPTIONS = (
+    "delta",
+    "fan_out",
+    "digest",
+    "compare_replicas",
+    "timeout",
+    "transport",
+    "threads",
+    "device_bytes",
+    "keep_device_memory",
+)
 
 
 @dataclass(frozen=True)
 class Settings:
-    options: Options
+    given_options: Options
     level: int | None  # None is the highest that can be had.
     check: bool
+    audit: bool
+    staged: bool
     cuda_ipc: bool
 
     @staticmethod
     def parse(bucket_bytes: int, given: Mapping[str, Any]) -> "Settings":
-        known = ("level", "check", "cuda_ipc", "timeout", "transport", "threads", "device_bytes", "keep_device_memory")
+        known = ("level", *_FLAGS, *_OPTIONS)
         if unknown := sorted(set(given) - set(known)):
             raise InputError(f"{KEY} has no key {unknown[0]!r}; its keys are {', '.join(known)}")
-        # The GPU is named, as the parameters may be offloaded. Training and the KV cache each want all its memory.
-        options: dict[str, Any] = {
-            "device": get_device_id() if get_device_name() == "cuda" else None,
-            "keep_device_memory": False,
-        }
-        options |= given
-        level, check = options.pop("level", None), options.pop("check", False)
-        cuda_ipc = options.pop("cuda_ipc", False)
+        level, flags = given.get("level"), {name: given.get(name, False) for name in _FLAGS}
         if level not in (None, 1, 2, 3):
             raise InputError(f"{KEY}.level is {level!r}, but must be 1, 2 or 3")
+        for name, value in flags.items():
+            if not isinstance(value, bool):
+                raise InputError(f"{KEY}.{name} is {value!r}, but must be true or false")
         if bucket_bytes <= 0:
             raise InputError(f"update_weights_bucket_megabytes is {bucket_bytes >> 20}, but must be positive")
-        return Settings(Options(group_bytes=bucket_bytes, **options), level, check, cuda_ipc)
+        # Training and the KV cache each want all of the GPU's memory.
+        chosen: dict[str, Any] = {"keep_device_memory": False}
+        chosen |= {name: given[name] for name in _OPTIONS if name in given}
+        settings = Settings(Options(group_bytes=bucket_bytes, **chosen), level, **flags)
+        if settings.audit and not settings.given_options.digest:
+            raise InputError(f"{KEY}.audit compares digests, so it cannot go with digest=false")
+        settings.require(level or 3, f"the level is set to {level}")
+        return settings
 
     @staticmethod
     def of(checkpoint_engine: Any) -> "Settings":
-        given = checkpoint_engine.engine_kwargs.get("reshard") or {}
+        given = checkpoint_engine.engine_kwargs.get(BACKEND) or {}
         return Settings.parse(checkpoint_engine.update_weights_bucket_megabytes << 20, given)
+
+    @property
+    def timeout(self) -> float:
+        return self.given_options.timeout
+
+    @cached_property
+    def options(self) -> Options:
+        """For a worker. Its GPU is named, as the parameters may be offloaded."""
+        return replace(self.given_options, device=get_device_id() if get_device_name() == "cuda" else None)
+
+    def require(self, highest: int, why: str) -> None:
+        """Refuses what needs a level above `highest`."""
+        if (self.level or 0) > highest:
+            raise InputError(f"{KEY}.level is {self.level}, which cannot be had: {why}")
+        for name in "audit", "staged":
+            if getattr(self, name) and highest < 3:
+                raise InputError(f"{KEY}.{name} needs level 3, which cannot be had: {why}")

@@ -2,90 +2,152 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
-from reshard import Error, Receiver, Sender
+from reshard import Receiver
 from reshard._meeting.address import Address
-from reshard._trainer_ranks import together
-from reshard.sglang import Server
+from reshard._patience import in_background
+from reshard._trainer_ranks import Failure, together
+from reshard.sglang import LOADER, Server
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
 from reshard.verl._actor import Named, Weights
 from reshard.verl._rollout import Rollout
-from reshard.verl._route import Route
+from reshard.verl._route import WRITES, Order, Route
 from reshard.verl._standalone import Incoming
+
+T = TypeVar("T")
+
+
+class _Replica(Replica):
+    """One that verl pauses, wakes and resumes."""
+
+    def meet(self, *, is_paused: bool, has_slept: bool) -> None:
+        self.expect(has_slept)
+        self.greet()
+        self.was_serving &= not is_paused
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise Failure.of(error).error(self.recover(resume=False)) from error
+
+    def _pause(self) -> None:
+        pass
+
+    def _wake(self, *tags: str) -> None:
+        pass
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Unlike asyncio's own threads, it has this one's GPU and streams."""
+    return await asyncio.shield(asyncio.wrap_future(in_background(work, daemon=True)))
 
 
 class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
-    _replica: Replica | None = None  # On a replica's first rank.
+    _replica: _Replica | None = None  # On a replica's first rank.
     _flat: tuple[Route, Receiver] | None = None
     _surveyed = False
 
-    async def _obstacle(self) -> tuple[int, str]:
+    def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
+        # Groups that come whole from another job are what level 2 is.
+        return self._settings.level == 1 and isinstance(weights, Weights)
+
+    def _why_no_shards(self) -> str | None:
+        has_loader = LOADER in (self._launch.get("custom_weight_loader") or ())
+        return None if has_loader else f"rollout.engine_kwargs.sglang.custom_weight_loader lacks {LOADER}"
+
+    async def _obstacle(self) -> str | None:
+        replica = await self._find_replica()
+        return self._why_no_shards() or (replica.why_no_shards() if replica else None)
+
+    async def _find_replica(self) -> _Replica | None:
         await self._init_server_adapter()
         if self._engine is not None and self._replica is None:
             host, port = await self.server_actor.get_server_address.remote()
             keys = {name: self._launch.get(name) for name in ("api_key", "admin_api_key")}
             server = Server(f"http://{Address(host, port)}", **keys)
-            self._replica = Replica(server, self._settings.options, cuda_ipc=self._settings.cuda_ipc)
-        why = self._replica and self._replica.why_no_shards()
-        return (2, why) if why else (3, "")
+            make = partial(_Replica, server, self._settings.options, cuda_ipc=self._settings.cuda_ipc)
+            self._replica = await _in_thread(make)
+        return self._replica
 
     async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
-        if isinstance(weights, Incoming):  # The groups come whole from the trainer, which is what level 2 is.
-            await self._update(2, weights.route, None, global_steps)
-            return
         assert isinstance(weights, Weights)
+        replica = await self._find_replica()
         if not self._surveyed:
             tensors = weights.survey()
-            together(
-                lambda: self._checkpoint.check_all(tensors) if self._replica else None, self._settings.options.timeout
-            )
+            together(lambda: self._checkpoint.check_all(tensors) if replica else None, self._settings.timeout)
             self._surveyed = True
-        if self._replica is None:
+        if replica is None:
             for _ in weights:  # The first rank needs this one in its gathers.
                 pass
             return
-        with self._replica.writing(global_steps or 0):
+        with replica.recovering():
+            replica.meet(is_paused=True, has_slept=self.config.free_cache_engine)
+            replica.pause()
             for group in groups(weights, self.config.checkpoint_engine.update_weights_bucket_megabytes << 20):
                 self._checkpoint.check(group)
-                self._replica.load(group)
+                replica.load(group)
+            replica.finish(global_steps or 0, resume=False)
         await self._set_version(global_steps)
 
-    async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:
-        replica = self._replica
-        if replica is None:
-            await self._send(sender, global_steps)
+    async def _prepare(self, order: Order) -> None:
+        if (replica := self._replica) is None:
             return
-        with replica.writing(global_steps or 0):
-            if level == 3:
-                with contextlib.suppress(Error):  # `receive` tries again, and then the other ranks hear of it.
-                    replica.begin()  # Before the trainer's weights are lent.
-                call = asyncio.to_thread(replica.receive, route.settings(level, self._settings.options))
-                await self._send(sender, global_steps, call)
-            else:
-                receiver = self._flat_receiver(replica, route)
-                await self._send(sender, global_steps)  # A sender in this thread drives the receiver's sink.
-                receiver.receive()
-        await self._set_version(global_steps)
+        if self._level == 2 and order.step == "receive":  # On this thread, so that a sender on it drives the sink.
+            self._open_flat_receiver(replica, order.route)
+
+        def prepare() -> None:
+            with replica.recovering():
+                replica.meet(is_paused=order.is_paused, has_slept=order.has_slept)
+                if order.step in WRITES:
+                    replica.pause()
+                    if self._level == 3:
+                        replica.begin()
+
+        await _in_thread(prepare)
+
+    async def _carry_out(self, order: Order, global_steps: int | None) -> None:
+        if self._replica is not None:
+            await _in_thread(partial(self._take_step, self._replica, order, global_steps or 0))
+            if order.step in WRITES:
+                await self._set_version(global_steps)
+
+    def _take_step(self, replica: _Replica, order: Order, version: int) -> None:
+        settings = order.route.settings(self._level, self._settings.options)
+        with replica.recovering():
+            if order.step == "listen":
+                replica.listen(settings)
+            elif order.step == "audit":
+                replica.audit(settings)
+            elif order.step == "swap":
+                replica.swap(settings, version)
+            elif order.step == "receive" and self._level == 3:
+                replica.receive(settings)
+            elif order.step == "receive":
+                assert self._flat is not None
+                self._flat[1].receive()
+            if order.step in WRITES:
+                replica.finish(version, resume=False)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.model_config.local_path)
 
-    def _flat_receiver(self, replica: Replica, route: Route) -> Receiver:
+    def _open_flat_receiver(self, replica: Replica, route: Route) -> None:
         if self._flat is None or self._flat[0] != route:
             if self._flat is not None:
                 self._flat[1].close()
             sink = FlatSink(replica, self._checkpoint)
             self._flat = route, sink.receiver(route.address, route.replica, self._settings.options)
-        return self._flat[1]
 
     async def _set_version(self, global_steps: int | None) -> None:
         if global_steps is not None:

@@ -1,43 +1,28 @@
 """The checkpoint engine, for replicas that do not share the trainer's processes.
 
-verl has one on each trainer rank, and one in a helper process beside each engine rank. It sets them up anew for every
-update; the connection lasts as long as the same processes take part.
+verl has one on each trainer rank, and one in a helper process beside each engine rank. _manager tells them what to do.
 """
 
 import asyncio
 import os
-import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any
+from typing import Any, NoReturn
 
 from verl.checkpoint_engine import CheckpointEngine
-from verl.utils.net_utils import get_free_port
 
-from reshard import InputError, Sender, TensorReceiver
-from reshard.verl._actor import Actor, Named, Weights, address_on_rank_zero
-from reshard.verl._route import Route, account
+from reshard import Error, InputError, Sender, TensorReceiver
+from reshard._trainer_ranks import Failure
+from reshard.verl._actor import Actor, Named, Weights
+from reshard.verl._route import Order, Route
 from reshard.verl._settings import Settings
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """One connection of the trainer with all replicas."""
-
-    address: str
-    check: bool
-    why_exported: str | None
-    helpers: tuple[str, ...] = ()
-    replicas: int = 0
-
-
 class Incoming(Iterator[Named]):
-    """What a helper gives its rollout adapter. Ours go by `route`, and any other can take whole tensors."""
+    """What a helper gives its rollout adapter. Ours go by `order`, and verl's own code can take whole tensors."""
 
-    def __init__(self, route: Route, why_exported: str | None, tensors: Iterator[Named]) -> None:
-        self.route = route
-        self.why_exported = why_exported
+    def __init__(self, order: Order, tensors: Iterator[Named]) -> None:
+        self.order = order
+        self.why_exported = order.why_exported
         self._tensors = tensors
 
     def __next__(self) -> Named:
@@ -48,74 +33,75 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     def __init__(self, bucket_size: int, is_master: bool | None = None, **given: Any) -> None:
         self._settings = Settings.parse(bucket_size, given)
         self._is_trainer = is_master is not None
-        self._is_master = is_master
-        self._identity = uuid.uuid4().hex
-        self._unchecked = self._settings.check
-        self._meeting: Meeting | None = None
-        self._replica = 0
         self._sender: Sender | None = None
-        self._receiver: TensorReceiver | None = None
-
-    def prepare(self) -> dict[str, Any]:
-        if not self._is_trainer:
-            # verl makes a worker group of each replica's helpers.
-            return {"identity": self._identity, "is_first": int(os.environ["RANK"]) == 0}
-        actor = _actor()
-        if not self._is_master:
-            return {}
-        port, _ = get_free_port(os.environ["MASTER_ADDR"].strip("[]"))
-        return {"last": self._meeting, "next": Meeting(address_on_rank_zero(port), self._unchecked, actor.why_exported)}
+        self._replicas = 0
+        self._order: Order | None = None
+        self._receiver: tuple[Route, TensorReceiver] | None = None
 
     @classmethod
-    def build_topology(
-        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
-    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        helpers = metadata[actor_wg_world_size:]
-        identities = tuple(helper["identity"] for helper in helpers)
-        replicas = [count - 1 for count in accumulate(int(helper["is_first"]) for helper in helpers)]
-        meeting, fresh = metadata[0]["last"], metadata[0]["next"]
-        if meeting is None or (meeting.helpers, meeting.check) != (identities, fresh.check):
-            meeting = replace(fresh, helpers=identities, replicas=len(set(replicas)))
-        return {"meeting": [meeting] * actor_wg_world_size}, {"meeting": [meeting] * len(helpers), "replica": replicas}
-
-    def init_process_group(self, meeting: Meeting, replica: int = 0) -> None:
-        if meeting == self._meeting:
-            return
-        if end := self._sender or self._receiver:
-            end.close()
-        self._meeting = self._sender = self._receiver = None
-        if self._is_trainer and meeting.replicas:
-            self._sender = _actor().sender(meeting.address, meeting.replicas, self._settings.options)
-        self._meeting, self._replica = meeting, replica
+    def build_topology(cls, *arguments: Any) -> NoReturn:
+        raise InputError("the backend reshard needs a checkpoint manager that calls verl's own update_weights")
 
     def finalize(self) -> None:
         pass
 
-    async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, float]:
-        if self._sender is None:  # Every replica has been removed.
-            return {}
-        weights.actor.settle(weights)
-        assert self._meeting
-        sending = self._sender._start(global_steps or 0, range(self._meeting.replicas))
-        report = await asyncio.to_thread(sending.result)
-        self._unchecked = False
-        return account(report) if self._is_master else {}
+    # On a trainer rank.
+
+    def prepare(self) -> str | None:
+        """Refuses a trainer that cannot send, before any replica is paused."""
+        return _actor().why_exported if self._is_trainer else None
+
+    def init_process_group(self, replicas: int) -> str:
+        """Begins a new connection, and returns its address."""
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            sender.close()
+        self._sender, self._replicas = _actor().sender(replicas, self._settings.options), replicas
+        return self._sender.address
+
+    async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, Any]:
+        assert self._sender is not None
+        try:
+            weights.actor.settle(weights)
+        except Exception:
+            self._sender.close()  # The replicas are waiting.
+            raise
+        sending = self._sender._start(global_steps or 0, range(self._replicas))
+        try:
+            return {"report": await asyncio.to_thread(sending.result), "failures": {}}
+        except Error:
+            failures = {}
+            for replica in range(self._replicas):
+                try:
+                    sending._outcome(replica)
+                except Error as error:
+                    failures[replica] = Failure.of(error)
+            return {"failures": failures}
+
+    def give_up(self, replica: int) -> None:
+        assert self._sender is not None
+        self._sender._interrupt(replica)
+
+    # In a helper.
+
+    def expect(self, order: Order) -> None:
+        self._order = order
 
     def receive_weights(self, global_steps: int | None = None) -> Incoming:
-        assert self._meeting
-        route = Route(self._meeting.address, self._replica, self._meeting.check)
-        return Incoming(route, self._meeting.why_exported, self._whole_tensors(route))
+        assert self._order is not None
+        return Incoming(self._order, self._whole_tensors(self._order.route))
 
     def _whole_tensors(self, route: Route) -> Iterator[Named]:
-        if self._receiver is None:
-            self._receiver = TensorReceiver(
-                route.address,
-                rank=int(os.environ["RANK"]),
-                world_size=int(os.environ["WORLD_SIZE"]),
-                replica=route.replica,
-                options=self._settings.options,
+        if self._receiver is None or self._receiver[0] != route:
+            if self._receiver is not None:
+                self._receiver[1].close()
+            # verl makes a worker group of each replica's helpers.
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            receiver = TensorReceiver(
+                route.address, rank=rank, world_size=size, replica=route.replica, options=self._settings.options
             )
-        for group in self._receiver.receive():
+            self._receiver = route, receiver
+        for group in self._receiver[1].receive():
             # An adapter fills its own buckets with these, and the group's memory is used again before it is done.
             yield from ((name, tensor.clone()) for name, tensor in group)
 

@@ -9,11 +9,14 @@ from typing import Any
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.vllm_rollout import ServerAdapter
 
-from reshard import Sender, SystemError
-from reshard.verl._actor import Named
+from reshard import InputError, SystemError
+from reshard.verl._actor import Named, Weights
 from reshard.verl._rollout import Rollout
-from reshard.verl._route import Route
+from reshard.verl._route import WRITES, Order
+from reshard.verl._settings import KEY
+from reshard.verl._standalone import Incoming
 from reshard.vllm import WorkerExtension
+from reshard.vllm._controls import STEP
 from reshard.vllm._replica import failure_in
 
 EXTENSION = "reshard.verl.vllm.WorkerExtension"
@@ -33,7 +36,7 @@ def _heed_answers(server: Any, heed: bool) -> None:
 
     async def call_or_raise(method: Any, *args: Any, **kwargs: Any) -> Any:
         replies = await call_workers(method, *args, **kwargs)
-        if method == "reshard_step" and (failure := failure_in(replies)):
+        if method == STEP and (failure := failure_in(replies)):
             is_torn = any(reply["is_torn"] for reply in replies)
             raise failure.error("; vLLM's weights are incomplete until an update succeeds" if is_torn else "")
         return replies
@@ -43,29 +46,37 @@ def _heed_answers(server: Any, heed: bool) -> None:
 
 
 class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
-    async def _obstacle(self) -> tuple[int, str]:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in "audit", "staged":
+            if getattr(self._settings, name) and self.config.data_parallel_size > 1:
+                raise InputError(f"{KEY}.{name} cannot be had: a data-parallel vLLM tells only of its first engine")
+
+    def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
+        if why := self._why_no_shards():
+            self._step_down(1, why)
+        return bool(why) or self._settings.level == 1
+
+    def _why_no_shards(self) -> str | None:
         extension = self._launch.get("worker_extension_cls")
         if extension and issubclass(load_class_from_fqn(extension), WorkerExtension):
-            return 3, ""
-        return 1, f"rollout.engine_kwargs.vllm.worker_extension_cls is not {EXTENSION}"
+            return None
+        return f"rollout.engine_kwargs.vllm.worker_extension_cls is not {EXTENSION}"
 
     async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
         async with self._heeding_answers():  # verl makes one call for each bucket, and flushes once.
             await self._stock_update(weights, global_steps, **kwargs)
 
-    async def _update(self, level: int, route: Route, sender: Sender | None, global_steps: int | None) -> None:
+    async def _carry_out(self, order: Order, global_steps: int | None) -> None:
         if not self._ensure_server_handle():
-            await self._send(sender, global_steps)
             return
-        settings = replace(route.settings(level, self._settings.options), world_size=self._replica_size)
-
-        async def receive() -> None:
-            async with self._heeding_answers():
-                await self._execute_method("reshard_step", args=("receive", json.dumps(asdict(settings))))
+        settings = replace(order.route.settings(self._level, self._settings.options), world_size=self._replica_size)
+        argument = json.dumps((global_steps or 0) if order.step == "swap" else asdict(settings))
+        async with self._heeding_answers():
+            await self._execute_method(STEP, args=(order.step, argument))
+            if order.step in WRITES:
                 await self.server_handle.clear_kv_cache.remote()
-
-        await self._send(sender, global_steps, receive())
-        if global_steps is not None:
+        if order.step in WRITES and global_steps is not None:
             await self.server_handle.set_global_steps.remote(global_steps)
 
     @contextlib.asynccontextmanager

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from reshard._errors import InputError, PeerError, SystemError
 
+STEP = "_reshard_step"  # The method of WorkerExtension.
+
 
 class Controls(Protocol):
     def call_workers(self, step: str, argument: str) -> list[Any]: ...
@@ -34,7 +36,7 @@ class Local:
         return "the vllm.LLM"
 
     def call_workers(self, step: str, argument: str) -> list[Any]:
-        return list(self._llm.collective_rpc("reshard_step", args=(step, argument)))
+        return list(self._llm.collective_rpc(STEP, args=(step, argument)))
 
     def world_size(self) -> int:
         return int(self._llm.get_world_size())
@@ -81,7 +83,7 @@ class Remote:
 
     def call_workers(self, step: str, argument: str) -> list[Any]:
         phases = 8 if step in ("receive", "listen") else 1  # Each may take the whole timeout.
-        body = {"method": "reshard_step", "args": [step, argument]}
+        body = {"method": STEP, "args": [step, argument]}
         return list(self._request("POST", "collective_rpc", body, phases)["results"])
 
     def world_size(self) -> int:

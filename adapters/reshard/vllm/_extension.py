@@ -36,7 +36,7 @@ class WorkerExtension:
             self._reshard_station.close()
         self._reshard_station = None
 
-    def reshard_step(self, step: str, argument: str = "") -> dict[str, Any]:
+    def _reshard_step(self, step: str, argument: str = "") -> dict[str, Any]:
         """For `Updater`. It never raises: after an exception, vLLM leaves the other workers' replies unread, and would
         take them for the replies to its next call."""
         reply: dict[str, Any] = {"failure": None, "is_torn": True}

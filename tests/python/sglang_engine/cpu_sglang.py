@@ -253,7 +253,7 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     def is_up():
         assert process.is_alive(), "the server did not start"
         with contextlib.suppress(OSError):
-            return running.http("model_info", key=API_KEY, timeout=5)
+            return OPENER.open(f"{running.url}/ready", timeout=5).close() is None
 
     with tempfile.NamedTemporaryFile() as log:
         running = Running(count_ranks(arguments), Path(log.name), url=f"http://127.0.0.1:{port}")

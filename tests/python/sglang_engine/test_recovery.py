@@ -51,6 +51,12 @@ def running(folders, faults):
         yield started
 
 
+@pytest.fixture(scope="module")
+def spare(folders):
+    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER]) as started:
+        yield started
+
+
 def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
     def still_serves(replica, pause=Replica.pause):
         assert running.requests() == []
@@ -143,6 +149,56 @@ def test_an_audit_reads_the_live_weights(running, folders, settings):
 
     run(Job(train, 2))
     assert generate(running)["weight_version"] == "1"
+
+
+def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
+    def train(rank):
+        with Updater(Trainer(folders), server(running)) as updater:
+            updater.update(1)
+            running.http("pause_generation", {"mode": "in_place"})
+            running.requests()
+            assert updater.audit().version == 1
+            assert running.requests() == [*CALL[2:], "end_weight_update"]
+            running.http("continue_generation", {})
+            updater.audit()
+            assert running.requests()[-1] == "continue_generation"
+
+    run(Job(train))
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["1.0", "as if 0.5"])
+def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, faults, is_old):
+    def survey(replica, original=Replica._survey):
+        original(replica)
+        replica._is_old = is_old
+
+    def wakings():
+        return [engine.requests().count("resume_memory_occupation") for engine in (running, spare)]
+
+    def sleep():
+        for engine in running, spare:
+            engine.http("release_memory_occupation", {})
+        wakings()
+
+    def train(rank):
+        Replica._survey = survey
+        with Updater(Trainer(folders), [server(running), server(spare)]) as updater:
+            sleep()
+            (faults / "EngineSink").touch()
+            with pytest.raises(reshard.SystemError, match="1 of the 2 engines now have version 1"):
+                updater.update(1, asleep=True)
+            (faults / "EngineSink").unlink()
+            assert wakings() == [1, 2]
+            if not is_old:  # Whatever has been put to sleep again is woken.
+                sleep()
+            updater.update(1, asleep=True)
+            assert wakings() == ([1, 0] if is_old else [2, 2])  # 0.5 dies of being woken twice.
+            sleep()
+            updater.update(1, asleep=True)
+            assert wakings() == [2, 2]
+
+    run(Job(train))
+    assert [generate(engine)["weight_version"] for engine in (running, spare)] == ["1", "1"]
 
 
 @pytest.mark.parametrize("level", [1, 2, 3])

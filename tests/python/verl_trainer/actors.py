@@ -8,7 +8,6 @@ import contextlib
 import inspect
 import multiprocessing
 import os
-import signal
 import tempfile
 import threading
 import traceback
@@ -39,8 +38,12 @@ class Handle:
         """Runs `function(actor, ...)` there."""
         reference = Reference()
         reference.set_running_or_notify_cancel()
-        connection = Client(self._path)
-        connection.send((function, args, kwargs))
+        try:
+            connection = Client(self._path)
+            connection.send((function, args, kwargs))
+        except ConnectionError:
+            reference.set_exception(ActorError("the actor is dead"))
+            return reference
 
         def collect():
             with connection:
@@ -88,6 +91,7 @@ async def serve(listener, make):
 class Cluster(contextlib.ExitStack):
     def __enter__(self):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self._processes = {}
         self.enter_context(mock.patch("ray.get", get))
         self.enter_context(mock.patch("ray.get_actor", self.get_actor))
         self.enter_context(mock.patch("ray.get_runtime_context", lambda: mock.Mock(get_job_id=self.job_id)))
@@ -100,6 +104,11 @@ class Cluster(contextlib.ExitStack):
         assert (self._folder / name).exists(), f"there is no actor {name}"
         return Handle(self._folder / name)
 
+    def kill(self, handle):
+        process = self._processes[handle._path]
+        process.kill()
+        process.join()
+
     def start(self, name, make, **environment):
         """The actor is `make()`, which runs at the first call."""
         listener = self.enter_context(Listener(str(self._folder / name), backlog=16))
@@ -110,9 +119,11 @@ class Cluster(contextlib.ExitStack):
 
         process = multiprocessing.get_context("fork").Process(target=main)
         process.start()
-        self.callback(process.join)
-        self.callback(os.kill, process.pid, signal.SIGKILL)
-        return self.get_actor(name)
+        listener._listener._socket.close()  # So that nothing is left to listen once the actor has died.
+        handle = self.get_actor(name)
+        self._processes[handle._path] = process
+        self.callback(self.kill, handle)
+        return handle
 
 
 class WorkerGroup:

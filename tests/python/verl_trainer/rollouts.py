@@ -7,6 +7,7 @@ import asyncio
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import verl_host  # noqa: F401
 
@@ -21,6 +22,11 @@ import verl_on_sglang  # noqa: F401
 # isort: split
 import verl.workers.rollout.vllm_rollout.utils  # noqa: F401
 from omegaconf import OmegaConf
+from sglang.srt.layers.quantization import fp8
+from sglang.srt.managers.scheduler_components import weight_updater
+from transformers import AutoConfig
+from verl.utils.sglang.sglang_fp8_utils import build_sglang_fp8_quant_config
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 
 import actors
 from jobs import free_address
@@ -88,7 +94,12 @@ class VllmServer(Server):
         return function(self, *args)
 
     async def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
-        self.note(f"{args[0]}:{json.loads(args[1])['level']}" if method == "reshard_step" else method)
+        if method != "_reshard_step":
+            self.note(method)
+        elif args[0] == "receive":
+            self.note(f"receive:{json.loads(args[1])['level']}")
+        elif args[0] != "look":
+            self.note(args[0])
         await self.engine.collective_rpc(method=method, timeout=timeout, args=args, kwargs=kwargs)
 
     def wake_up(self, tags):
@@ -119,11 +130,24 @@ class Replica:
         return events
 
 
+def going_to_sleep(model, export=weight_updater._export_static_state):
+    """On a CPU, SGLang releases nothing. On a GPU its parameters come back blank."""
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    return export(model)
+
+
+weight_updater._export_static_state = going_to_sleep
+
+
 class SglangReplica(Replica):
     def __init__(self, cluster, index, folder, rollout, **arguments):
         arguments |= dict(
             OmegaConf.to_container(rollout.engine_kwargs.sglang), tp_size=rollout.tensor_model_parallel_size
         )
+        if rollout.quantization:
+            arguments["json_model_override_args"] = json.dumps({"quantization_config": build_sglang_fp8_quant_config()})
+            fp8._is_cpu = False  # Its last step on a CPU needs AMX. That on a GPU is plain PyTorch.
         self.running = cluster.enter_context(cpu_sglang.server(folder, load_format=rollout.load_format, **arguments))
         self.log = self.running.log
         self.server = cluster.start(f"sglang_server_{index}_0", lambda: SglangServer(self.running))
@@ -142,11 +166,17 @@ class SglangReplica(Replica):
 class VllmReplica(Replica):
     def __init__(self, cluster, index, folder, rollout):
         arguments = dict(rollout.engine_kwargs.vllm, tp=rollout.tensor_model_parallel_size)
+        if rollout.quantization:
+            # This is all that it reads of verl's server.
+            server = SimpleNamespace(
+                config=rollout, model_config=SimpleNamespace(hf_config=AutoConfig.from_pretrained(folder))
+            )
+            arguments["quantization"], arguments["hf_overrides"] = vLLMHttpServer._apply_quantization(server)
         verls = "verl.workers.rollout.vllm_rollout.utils.vLLMColocateWorkerExtension"
         extension = arguments.pop("worker_extension_cls", verls)
         config = vllm_ranks.configure(folder, extension=extension, load_format=rollout.load_format, **arguments)
         port = int(free_address().rpartition(":")[2])
-        self._ranks = actors.WorkerGroup(
+        self.ranks = actors.WorkerGroup(
             [
                 cluster.start(
                     f"vllm_worker_{index}_{rank}",
@@ -159,16 +189,16 @@ class VllmReplica(Replica):
         )
         self.log = folder.parent / f"vllm-{index}.log"
         self.log.touch()
-        self.server = cluster.start(f"vllm_server_{index}_0", lambda: VllmServer(self.log, self._ranks.workers))
+        self.server = cluster.start(f"vllm_server_{index}_0", lambda: VllmServer(self.log, self.ranks.workers))
 
     def sleep(self):
-        self._ranks.apply(drop_weights)
+        self.ranks.apply(drop_weights)
 
     def tensors(self):
-        return self._ranks.apply(served)
+        return self.ranks.apply(served)
 
     def fresh_load(self, folder):
-        return self._ranks.apply(loaded, folder)
+        return self.ranks.apply(loaded, folder)
 
 
 def drop_weights(worker):
@@ -176,7 +206,7 @@ def drop_weights(worker):
 
 
 def served(worker):
-    return vllm_ranks.tensors_of(worker.get_model())
+    return {name: tensor.cpu() for name, tensor in vllm_ranks.tensors_of(worker.get_model()).items()}
 
 
 def loaded(worker, folder):

@@ -1,5 +1,8 @@
 """After each of two updates, every engine rank equals a fresh load of what verl itself gathers."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from verl_jobs import (
@@ -17,6 +20,9 @@ from verl_jobs import (
     setting,
 )
 
+# isort: split
+from reshard._staged import StagedSink
+
 TIED = dict(family="qwen2", tie_word_embeddings=True)
 EXPERTS = dict(family="qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64, head_dim=32)
 NOT_IN_OUR_TABLE = dict(family="granite", tie_word_embeddings=True)
@@ -25,11 +31,14 @@ TWO_GROUPS = dict(family="qwen2", vocab_size=3000, tie_word_embeddings=False)
 ONE_MIB = "rollout.checkpoint_engine.update_weights_bucket_megabytes=1"
 TP2 = "actor.megatron.tensor_model_parallel_size=2"
 PP2 = "actor.megatron.pipeline_model_parallel_size=2"
+BLOCKS = dict(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+FP8 = "rollout.quantization=fp8"
 MERGED_LORA = ["model.lora_rank=4", "model.lora.merge=true"]
 
 
 def sglang_calls(count):
-    return ["begin_weight_update", *["update_weights_from_tensor"] * count, "end_weight_update", "flush_cache"]
+    writing = ["begin_weight_update", *["update_weights_from_tensor"] * count, "end_weight_update"]
+    return ["update_weight_version", *writing, "flush_cache", "update_weight_version"]
 
 
 def vllm_calls(method):
@@ -50,7 +59,9 @@ def vllm_calls(method):
         pytest.param(
             TIED, [*FSDP1, *SGLANG, setting("check", True)], 1, sglang_calls(1), False, id="fsdp1-two-sglangs-3"
         ),
-        pytest.param(TIED, [*MEGATRON, TP2, *SGLANG], 2, sglang_calls(1), False, id="megatron-sglang-3"),
+        pytest.param(
+            TIED | BLOCKS, [*MEGATRON, TP2, *SGLANG, FP8], 2, sglang_calls(1), False, id="megatron-fp8-sglang-3"
+        ),
         pytest.param(TWO_GROUPS, [*FSDP2, *STOCK_SGLANG, ONE_MIB], 2, sglang_calls(2), False, id="fsdp2-sglang-2"),
         pytest.param(NOT_IN_OUR_TABLE, [*MEGATRON, PP2, *VLLM], 2, vllm_calls("receive:2"), True, id="exporter-vllm-2"),
         pytest.param(
@@ -68,13 +79,21 @@ def test_colocated(tmp_path, model, overrides, tp, calls, exported):
             for replica in run.manager.replicas:
                 assert replica.events() == [weights, *calls, f"step={step}", kv_cache]
             run.assert_engines_hold_the_weights()
+        if setting("level", 1) not in overrides:
+            metrics = run.metrics_of_next_step()
+            assert metrics["loss"] == 1 and metrics["reshard/version"] == 2 and metrics["reshard/replicas"] == 2 // tp
+            assert run.metrics_of_next_step() == {"loss": 1}
 
 
 @pytest.mark.parametrize(
     ("model", "overrides", "calls", "exported"),
     [
         pytest.param(EXPERTS, [*FSDP2, *SGLANG], sglang_calls(1), False, id="fsdp2-sglang-3"),
-        pytest.param(TIED, [*FSDP2, *MERGED_LORA, *SGLANG], sglang_calls(1), True, id="merged-lora-sglang-2"),
+        pytest.param(TIED, [*FSDP2, *MERGED_LORA, *STOCK_SGLANG], sglang_calls(1), False, id="lora-sglang-2"),
+        pytest.param(
+            TIED | BLOCKS, [*FSDP1, *MERGED_LORA, FP8, *VLLM], vllm_calls("receive:3"), False, id="lora-fp8-vllm-3"
+        ),
+        pytest.param(NOT_IN_OUR_TABLE, [*MEGATRON, *VLLM], vllm_calls("receive:2"), True, id="exporter-vllm-2"),
         pytest.param(
             TIED, [*MEGATRON, PP2, *STOCK_VLLM], vllm_calls("update_weights_from_ipc"), False, id="megatron-vllm-1"
         ),
@@ -84,7 +103,7 @@ def test_standalone(tmp_path, model, overrides, calls, exported):
     with job(make_model(tmp_path / "model", **model), *PLUG_IN, *STANDALONE, *overrides) as run:
         for step in (1, 2):
             metrics = run.update()
-            assert metrics["reshard/rank0_bytes_sent"] > 0
+            assert metrics["reshard/bytes_sent"] > 0
             assert (metrics["reshard/connect_seconds"] > 0) == (step == 1)
             assert run.exported() == exported
             order = ["abort", "release_kv_cache", *calls, f"step={step}", "resume_kv_cache", "resume_generation"]
@@ -109,3 +128,28 @@ def test_replicas_come_and_go(tmp_path):
         run.manager.remove_replicas([first])
         run.manager.add_replicas([second])
         assert [connects(), connects()] == [True, False]
+
+
+@pytest.mark.parametrize("engine", [SGLANG, VLLM], ids=["sglang", "vllm"])
+def test_a_staged_delta_arrives_before_the_pause_and_is_audited(tmp_path, engine):
+    def commit(sink, version, original=StagedSink.commit):
+        original(sink, version)
+        with (tmp_path / "staged").open("a") as file:
+            print("abort" in Path(os.readlink(tmp_path / "log")).read_text(), file=file)
+
+    StagedSink.commit = commit
+    settings = [setting(name, True) for name in ("staged", "delta", "audit")]
+    with job(make_model(tmp_path / "model", **TIED), *PLUG_IN, *STANDALONE, *FSDP2, *engine, *settings) as run:
+        (replica,) = run.manager.replicas
+        (tmp_path / "log").symlink_to(replica.log)
+        call = sglang_calls(1)[1:4]
+        connecting = ["listen"] if engine is VLLM else ["pause_generation", *call, "continue_generation"]
+        swap, audit = (["swap", "flush"], ["audit"]) if engine is VLLM else (sglang_calls(1), call)
+        sizes = []
+        for step in (1, 2):
+            sizes.append(run.update()["reshard/bytes_sent"])
+            pause = ["abort", "release_kv_cache", *swap, f"step={step}", "resume_kv_cache", *audit, "resume_generation"]
+            assert replica.events() == connecting * (step == 1) + pause
+            run.assert_engines_hold_the_weights()
+        assert (tmp_path / "staged").read_text().split() == ["False"] * 4
+        assert run.manager.update_weights(3)["reshard/bytes_sent"] < sizes[0] / 20  # Nothing has changed.

@@ -20,14 +20,17 @@ import transformers
 import verl
 import yaml
 from omegaconf import OmegaConf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from verl.checkpoint_engine import CheckpointEngineManager, CheckpointEngineWorker
+from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.metric import reduce_metrics
 from verl.utils.model import get_hf_auto_model_class
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
 import actors
 from jobs import assert_same_bits
+from quantised import quantise_model
 
 # Every trainer would otherwise import these for itself: verl looks through all of transformers' configs.
 get_hf_auto_model_class(transformers.Qwen2Config(architectures=["Qwen2ForCausalLM"]))
@@ -59,6 +62,7 @@ MEGATRON = [
     "+actor.megatron.override_transformer_config.use_cpu_initialization=true",
     "+actor.megatron.override_transformer_config.sequence_parallel=false",
 ]
+AWAKE = "rollout.free_cache_engine=false"
 SMALL = [
     "+model.load_tokenizer=false",
     "+model.override_config.attn_implementation=eager",
@@ -115,8 +119,22 @@ def train(worker):
                 parameter.data.mul_(-1.25).add_(0.01)
         else:
             tokens = torch.arange(worker.rank, 200, 5)[None]
-            engine.module(input_ids=tokens, labels=tokens).loss.backward()
+            with torch.autocast("cpu"):
+                loss = engine.module(input_ids=tokens, labels=tokens).loss
+            loss.backward()
             engine.optimizer_step()
+            if engine.model_config.lora_rank:  # With few bits in the factors, their sums are exact in any order.
+                for parameter in (one for one in engine.module.parameters() if one.requires_grad):
+                    parameter.data.mul_(64).round_().div_(64)
+
+
+def metrics_of_a_step(worker):
+    """What verl's trainers log of one, but that it has no loss to work out."""
+    data = tensordict_utils.get_tensordict({"row": torch.zeros(1)}, {"num_mini_batch": 1})
+    output = tensordict_utils.get_tensordict({}, {"metrics": {"loss": 1.0}})
+    with mock.patch.object(worker.actor, "train_batch", lambda _: output):
+        output = worker.update_actor(data)
+    return output is not None and reduce_metrics(tensordict_utils.get(output, "metrics"))
 
 
 def save_gathered(worker, folder):
@@ -166,30 +184,40 @@ class Job:
         self._started += 1
         kind = {"sglang": rollouts.SglangReplica, "vllm": rollouts.VllmReplica}[rollout.name]
         replica = kind(self.cluster, index, self._folder, rollout, **arguments)
+        replica.replica_rank = index
         if self._standalone:
             make = partial(start_helper, self._config, index)
             replica.workers = self._start_group(f"helper{index}", rollout.tensor_model_parallel_size, make)
         self.manager.add_replicas([replica])
         return replica
 
-    def update(self):
-        """Trains and updates. Returns the metrics."""
+    def update(self, replicas=None):
+        """Trains and updates. Returns the metrics. Colocated, `replicas` are those to put to sleep, if not all."""
         self.step += 1
-        for replica in self.manager.replicas if not self._standalone else ():
+        for replica in (replicas or self.manager.replicas) if not self._standalone else ():
             replica.sleep()
         self.trainers.apply(train)
         return self.manager.update_weights(self.step)
+
+    def metrics_of_next_step(self):
+        return next(filter(None, self.trainers.apply(metrics_of_a_step)))
 
     def exported(self):
         """Whether the last update loaded the weights back or gathered them."""
         return any(self.trainers.apply(getattr, "exported"))
 
-    def assert_engines_hold_the_weights(self):
+    def save_checkpoint(self):
         folder = self._folder.parent / f"step{self.step}"
         shutil.copytree(self._folder, folder)
         self.trainers.apply(save_gathered, folder)
+        if self._config.rollout.quantization:
+            save_file(quantise_model(load_file(folder / "model.safetensors")), folder / "model.safetensors")
         assert (folder / "model.safetensors").read_bytes() != self._last_checkpoint(), "training changed nothing"
-        for replica in self.manager.replicas:
+        return folder
+
+    def assert_engines_hold_the_weights(self, replicas=None):
+        folder = self.save_checkpoint()
+        for replica in replicas or self.manager.replicas:
             for got, wanted in zip(replica.tensors(), replica.fresh_load(folder), strict=True):
                 assert_same_bits(got, wanted)
 

@@ -43,7 +43,7 @@ def test_workers_on_gpus(family, level, tmp_path, address):
         for version in (1, 2):
             worker.reshard_receive(address, level=level, timeout=60)
             assert_same_bits({name: tensor.cpu() for name, tensor in tensors_of(model).items()}, wanted[version])
-        assert worker.reshard_step("audit")["failure"] is None
+        assert worker._reshard_step("audit")["failure"] is None
         assert simulated_cuda.count("ipc opens") == 1
 
     run(Job(trainer, distributed=False), workers(configure(folders[0], tp=2), engine))

@@ -40,7 +40,7 @@ def update_twice(folders, address, settings=(), prepare=None, trainer=None, **ar
     def engine(worker):
         def receive(version):
             assert worker.reshard_receive(address, timeout=60, **dict(settings)) == version
-            reply = worker.reshard_step("audit")  # No post-processing is taken for damage.
+            reply = worker._reshard_step("audit")  # No post-processing is taken for damage.
             assert reply["failure"] is None and reply["audit"]["version"] == version
 
         if prepare:

@@ -1,0 +1,45 @@
+"""Work on one replica, which may fail or never end without holding up the others."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from typing import Any, TypeVar
+
+from ray.exceptions import RayActorError
+
+from reshard import Error, PeerError
+from reshard._trainer_ranks import Failure
+
+T = TypeVar("T")
+
+
+async def in_time(work: Awaitable[T], timeout: float, after: "asyncio.Future[Any] | None" = None) -> T:
+    """Ray's calls have no deadline. This one counts from when `after` is done, if that is given."""
+    task = asyncio.ensure_future(work)
+    if after is not None:
+        await asyncio.wait([task, after], return_when=asyncio.FIRST_COMPLETED)
+    done, _ = await asyncio.wait([task], timeout=timeout)
+    if not done:
+        task.cancel()  # It is not awaited, as its clearing up may call the same actor.
+        raise PeerError(f"no answer within {timeout:g} s")
+    return task.result()
+
+
+async def attempt(work: Awaitable[Any], timeout: float, after: "asyncio.Future[Any] | None" = None) -> Failure | None:
+    try:
+        await in_time(work, timeout, after)
+    except RayActorError as error:
+        return Failure.of(PeerError(str(error)))
+    except Exception as error:
+        return Failure.of(error)
+    return None
+
+
+def error_of(failures: Mapping[int, Failure], replicas: int, global_steps: int | None) -> Error:
+    """`failures` are by verl's ranks of the replicas."""
+    ranks: dict[Failure, list[str]] = {}
+    for rank, failure in sorted(failures.items()):
+        ranks.setdefault(failure, []).append(str(rank))
+    parts = [f"replica{'s' * (len(some) > 1)} {', '.join(some)}: {failure.message}" for failure, some in ranks.items()]
+    if len(failures) < replicas:
+        parts.append(f"{replicas - len(failures)} of the {replicas} replicas now serve step {global_steps}")
+    return next(iter(ranks))._replace(message="; ".join(parts)).error()
