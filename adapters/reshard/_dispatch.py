@@ -128,15 +128,14 @@ class Dispatch:
 
     def _regroup(self, party: Party, error: Error) -> None:
         """A convoy's error may blame a replica that only passed a fault on. Each one's own link tells the truth."""
-        cause = in_own_ranks(str(error), [link.replica for link in party], party[0].ends.engine_processes)
+        replicas, ends = [link.replica for link in party], party[0].ends
         self._side_by_side([[link] for link in party], lambda one: self._debrief(*one))
         if len(rest := self._unfinished(party)) < len(party):
             self._serve_all([rest] if rest else [])
             return
-        replicas = ", ".join(str(link.replica) for link in party)
-        _log.warning(
-            "fan-out to replicas %s failed, so each gets a connection of its own this time: %s", replicas, cause
-        )
+        if ends.trainer and ends.trainer.rank == 0:
+            cause = in_own_ranks(str(error), replicas, ends.engine_processes)
+            _log.warning("fan-out to the replicas %s failed, so each is sent this update alone: %s", replicas, cause)
         self._serve_all([[link] for link in party])
 
     def _debrief(self, link: TrainerLink) -> None:

@@ -140,6 +140,19 @@ def test_replicas_at_different_versions_get_what_they_need(delta):
     alone(test)
 
 
+def test_a_connection_that_is_replaced_leaves_nothing_open():
+    def test():
+        counts = []
+        with fleet(Rows(), [Columns() for _ in range(3)], transport="automatic") as (update, _):
+            for _ in range(4):
+                for chosen in (0, 1), (2,), (0,), (0, 1, 2):
+                    update(1, chosen)
+                counts.append(len(os.listdir("/proc/self/fd")))
+        assert len(set(counts)) == 1, counts
+
+    alone(test)
+
+
 @pytest.mark.parametrize("method", ["begin", "commit"])
 def test_a_sink_that_throws_fails_its_own_replica_alone(method):
     def test():
