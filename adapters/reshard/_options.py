@@ -50,7 +50,7 @@ class Options:
     device: torch.device | str | int | None = None
     """The GPU that copies, and that tensors may be on as well as on the host; or "cpu". The default is the model's."""
     device_bytes: int | None = None
-    """The most GPU memory that a process's buckets take, for each replica. The default is 512 MiB."""
+    """The most GPU memory that a process's buckets take, for each connection. The default is 512 MiB."""
     keep_device_memory: bool = True
     """If not, that memory is freed after each update."""
     only: Sequence[str] | None = None
