@@ -61,6 +61,7 @@ class Crew(Line):
             start = time.perf_counter_ns()
             texts = session.share("beginning an update", json.dumps(vars(own)))
             waited = time.perf_counter_ns() - start
+            self._venue.reopen()  # All ranks have come, and none can leave before the next step.
             waits = [number_of(parse(text, int), 0, 1 << 63) for text in session.share("calling the roll", str(waited))]
             views = {text: View.from_json(text) for text in set(texts)}
         last = waits.index(min(waits))

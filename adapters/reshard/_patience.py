@@ -37,8 +37,12 @@ class Patience:
         self._deadline = time.monotonic() + seconds
         self._interrupted = interrupted or threading.Event()
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupted.is_set()
+
     def lasts(self) -> bool:
-        if self._interrupted.is_set():
+        if self.is_interrupted:
             raise PeerError("this process was interrupted")
         self._watch()
         return time.monotonic() < self._deadline

@@ -2,16 +2,19 @@ import select
 import socket
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 
 from reshard._errors import Error, InputError, PeerError
 from reshard._meeting import handshake
 from reshard._meeting.address import Address
-from reshard._meeting.cards import Card, Meeting, Roster
+from reshard._meeting.cards import CREW, Card, Meeting, Roster
 from reshard._meeting.handshake import GuestHandshake
 from reshard._meeting.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._patience import POLL_SECONDS, Patience
 from reshard._trainer_ranks import Failure
+
+CALL_OFF_SECONDS = 2.0
 
 
 class Guest:
@@ -22,21 +25,18 @@ class Guest:
         self._sender = sender
 
     def meet(self, card: Card, patience: Patience) -> Meeting:
-        wire, sender = self.find_host(patience)
         try:
-            # It may have been frozen, and replaced. Its weights are not those of the trainer that is there now.
-            if card.ranks["trainer"] and self._sender not in (None, sender):
-                raise InputError(f"{card.name} belongs to an earlier trainer at {self.address}; make a new Sender")
-            wire.send(asdict(card), patience.seconds)
-            meeting = self._await_roster(wire, card, patience)
-        except BaseException:
-            wire.socket.close()
+            return self._meet(card, patience)
+        except PeerError:
+            if patience.is_interrupted and card.ranks["trainer"] and card.room > CREW:
+                self._call_off(card)
             raise
-        self._sender = sender
-        return meeting
 
     def waiting(self) -> list[int]:
         return []
+
+    def reopen(self) -> None:
+        pass
 
     def turn_away(self, rooms: Iterable[int] | None, error: Error) -> None:
         pass
@@ -63,6 +63,30 @@ class Guest:
             if not patience.lasts():
                 raise PeerError(f"trainer rank 0 never joined: {trouble} (waited {patience.seconds:g} s)")
             time.sleep(POLL_SECONDS)
+
+    def _call_off(self, card: Card) -> None:
+        """Otherwise the other trainer ranks would wait on, and keep other replicas waiting."""
+        patience = Patience(CALL_OFF_SECONDS)
+        with suppress(Error, OSError):
+            wire, sender = self.find_host(patience)
+            with wire.socket:
+                if sender == self._sender:
+                    wire.send({"call_off": card.room, "reason": f"{card.name} was interrupted"})
+                    next_message(wire, patience, MOST_BYTES)
+
+    def _meet(self, card: Card, patience: Patience) -> Meeting:
+        wire, sender = self.find_host(patience)
+        try:
+            # It may have been frozen, and replaced. Its weights are not those of the trainer that is there now.
+            if card.ranks["trainer"] and self._sender not in (None, sender):
+                raise InputError(f"{card.name} belongs to an earlier trainer at {self.address}; make a new Sender")
+            wire.send(asdict(card), patience.seconds)
+            meeting = self._await_roster(wire, card, patience)
+        except BaseException:
+            wire.socket.close()
+            raise
+        self._sender = sender
+        return meeting
 
     def _shake_hands(self, wire: Wire, patience: Patience) -> str:
         hands = GuestHandshake(self._key, self.address)

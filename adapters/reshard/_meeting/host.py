@@ -45,7 +45,10 @@ class Host:
                 # Ranks with wrong arguments start together, and those that are a moment late should hear why, too.
                 if isinstance(error, InputError):
                     porter.desk.wait(min(STRAGGLER_SECONDS, patience.seconds))
-                self.turn_away([card.room], error)
+                news = PeerError(f"{card.name} was interrupted") if patience.is_interrupted else error
+                self.turn_away([card.room], news)
+                if card.room != CREW:
+                    porter.called_off[card.room] = Failure.of(news)
                 raise
             finally:
                 porter.called.remove(card.room)
@@ -65,6 +68,11 @@ class Host:
             rooms = [room for room in self._porter.rooms() if room > CREW]
             return [room for room in rooms if not absentees(self._porter.guests(room).values(), ["engine"])]
 
+    def reopen(self) -> None:
+        """While no trainer rank is in an update: the rooms that were called off in the last can be met in again."""
+        with self._porter.desk:
+            self._porter.called_off.clear()
+
     def turn_away(self, rooms: Iterable[int] | None, error: Error) -> None:
         """Those who wait there, or anywhere, raise `error`."""
         with self._porter.desk:
@@ -77,6 +85,8 @@ class Host:
         sides = ["trainer"] if own.room == CREW else ["trainer", "engine"]
         next_news = 0.0
         while True:
+            if own.room in porter.called_off:
+                raise porter.called_off[own.room].error()
             porter.sweep(own.room)
             cards = [own, *porter.guests(own.room).values()]
             check_ranks(cards)

@@ -9,12 +9,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from reshard._arguments import MOST_REPLICAS
+from reshard._errors import PeerError
 from reshard._meeting import handshake
 from reshard._meeting.cards import Card
 from reshard._meeting.handshake import HostHandshake
 from reshard._meeting.notes import Notes
-from reshard._meeting.wire import MalformedError, Message, Wire
+from reshard._meeting.wire import MalformedError, Message, Wire, number_of, text_of
 from reshard._patience import POLL_SECONDS
+from reshard._trainer_ranks import Failure
 
 # Beyond this many who have proved nothing, the one who came first is put out. A guest then dials again.
 MOST_STRANGERS = 128
@@ -37,6 +40,7 @@ class Porter:
         self.trouble: OSError | None = None  # Why it could not take the last guest in.
         self.departed: list[Card] = []  # Of those who left the rooms that are being called.
         self.called: set[int] = set()
+        self.called_off: dict[int, Failure] = {}  # The rooms that a trainer rank has given up on, in this update.
         self._listener = listener
         self._key = key
         self._sender = sender
@@ -139,6 +143,10 @@ class Porter:
                 self._examine(visit)
             elif (message := visit.wire.try_receive()) is None:
                 return
+            elif "call_off" in message:
+                room = number_of(message["call_off"], 0, MOST_REPLICAS - 1)
+                self.called_off.setdefault(room, Failure.of(PeerError(text_of(message.get("reason")))))
+                visit.wire.send({})
             elif "room" not in message:
                 visit.wire.send(self._notes.answer(message), ANSWER_SECONDS)
             else:
@@ -161,4 +169,7 @@ class Porter:
     def _seat(self, visit: Visit, card: Card) -> None:
         if visit in self._cards:
             raise MalformedError("a guest spoke out of turn")
+        if card.ranks["trainer"] and card.room in self.called_off:
+            self.turn_away(visit, {"failure": self.called_off[card.room]})
+            return
         self._cards[visit] = self._rooms.setdefault(card.room, {})[visit] = card

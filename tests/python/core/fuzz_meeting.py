@@ -95,10 +95,12 @@ def use(meeting):
 def guest_says(host, chance):
     """The host is real, and the guest is played."""
     patience = Patience(30)
+    host.reopen()
     with socket.create_connection((host.address.host, host.address.port)) as connection:
         wire, hands = Wire(connection), GuestHandshake(KEY, host.address)
         reply = hands.reply(next_message(wire, patience, MOST_BYTES))
-        message = chance.choice([reply, {"post": "a", "text": "b"}, {"collect": ["a", "c"]}, *[asdict(ENGINE)] * 4])
+        requests = {"post": "a", "text": "b"}, {"collect": ["a", "c"]}, {"call_off": 0, "reason": "d"}
+        message = chance.choice([reply, *requests, *[asdict(ENGINE)] * 4])
         if message is not reply:
             wire.send(reply)
             hands.sender_of(next_message(wire, patience, MOST_BYTES))

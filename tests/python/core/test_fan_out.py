@@ -12,9 +12,11 @@ import pytest
 import torch
 
 import reshard
-from jobs import Job, run
+from jobs import Job, assert_same_bits, run
+from quantised import quantise_model
 from reshard import _convoy
-from toys import SHAPE, Columns, Rows, alone, failure_of, module, until, weights
+from test_fp8 import InBlocks
+from toys import SHAPE, Columns, Rows, alone, failure_of, module, part, until, weights
 
 MODEL_BYTES = SHAPE[0] * SHAPE[1] * 4
 
@@ -24,7 +26,7 @@ def fanning(**given):
 
 
 def copies_in(report):
-    """How often the trainer has sent the model, in padded buckets. Within a host, C++ has every reader read them."""
+    """How often the trainer has sent the model, give or take the buckets' padding."""
     return round(report.bytes_sent / MODEL_BYTES)
 
 
@@ -138,6 +140,39 @@ def test_replicas_at_different_versions_get_what_they_need(delta):
         assert connects == [True, True, False, True, False, True, True, False, True, True]
 
     alone(test)
+
+
+def test_frozen_tensors_are_sent_again_if_one_replica_has_lost_them():
+    def test():
+        source, sinks = Rows(), [Columns(), Columns()]
+        source._frozen = lambda: {"w"}
+        with fleet(source, sinks) as (update, _):
+            assert [update(1)[0].bytes_sent > 0 for _ in range(2)] == [True, False]
+            sinks[1].tensor.fill_(-1)
+            update(1)
+        assert (sinks[0].holds(1), sinks[1].holds(1)) == (True, True)
+
+    alone(test)
+
+
+def test_blocks_that_straddle_the_trainers_ranks_are_quantised_for_all(address):
+    name, shape = "model.layers.0.mlp.up_proj.weight", (300, 128)
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def trainer(rank):
+        source, rows = Rows(), part(shape[0], rank, 2)
+        source.describe = lambda: [reshard.Buffer.holding(name, shape, whole.dtype, (rows, range(shape[1])))]
+        source.acquire, source.release = lambda version: [whole[rows.start : rows.stop]], lambda: None
+        with reshard.Sender(source, address, replicas=2, options=fanning()) as sender:
+            sender.send(1)
+            assert sender._links[0].convoy.replicas == (0, 1)
+
+    def engine(replica):
+        sink = InBlocks()
+        reshard.Receiver(sink, address, replica=replica).receive()
+        assert_same_bits(sink.tensors, quantise_model({name: whole}, False))
+
+    run(Job(trainer, 2), Job(engine, 2, distributed=False))
 
 
 def test_a_connection_that_is_replaced_leaves_nothing_open():
@@ -263,6 +298,26 @@ def test_a_replica_whose_driver_gives_up_does_not_hold_the_others():
             assert failure_of(sending.result) == "PeerError: replica 2: trainer rank 0 was interrupted"
 
     alone(test)
+
+
+@pytest.mark.parametrize("driver", [0, 1])
+def test_one_trainer_rank_calls_off_the_wait_for_a_replica_that_has_not_come(driver, address, tmp_path):
+    def trainer(rank):
+        with reshard.Sender(Rows(rank, 3), address, replicas=3, options=fanning()) as sender:
+            if rank == driver:
+                sender._interrupt(2)
+            with pytest.raises(reshard.PeerError, match=r"^replica 2: .* was interrupted$") as caught:
+                sender.send(1)
+            assert caught.value.report.replicas == (0, 1)
+            (tmp_path / f"may come {rank}").touch()
+            sender.send(2, replicas=range(3))
+
+    def engine(replica):
+        until(lambda: replica < 2 or len(list(tmp_path.glob("may come*"))) == 3)
+        receiver = reshard.Receiver(Columns(), address, replica=replica)
+        assert [receiver.receive().version for _ in range(1 + (replica < 2))][-1] == 2
+
+    run(Job(trainer, 3), Job(engine, 3, distributed=False), seconds=60)
 
 
 @pytest.mark.parametrize("moment", ["begin", "commit", "meeting"])
