@@ -4,8 +4,10 @@
 #include <reshard/staged.h>
 
 #include "api/data_plane.h"
+#include "api/exchanges.h"
 #include "api/rendezvous.h"
 #include "backends/cuda/cuda_device.h"
+#include "backends/cuda/cuda_workshop.h"
 #include "interface/fail.h"
 #include "interface/hasher.h"
 #include "resharder/cpu/cpu_device.h"
@@ -89,23 +91,9 @@ std::unique_ptr<Device> make_device(const Options& options, const Schedule& sche
   return std::make_unique<cuda::CudaDevice>(cuda::open_gpu(*options.device), workload, std::move(cpu));
 }
 
-/// Each exchange of a pipeline is a connection of its own, in host memory.
-void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group, const Options& options) {
-  const TransportChoice transport =
-      options.transport == TransportChoice::nccl ? TransportChoice::automatic : options.transport;
-  pipeline.connect([&](const Endpoints& endpoints, const Subset& only) {
-    const auto exchange = std::make_shared<Connection>(group, endpoints.sources, endpoints.sinks,
-                                                       Options{.bucket_bytes = options.bucket_bytes,
-                                                               .transport = transport,
-                                                               .threads = 1,
-                                                               .timeout = options.timeout,
-                                                               .only = only,
-                                                               .digest = options.digest});
-    return [exchange](Version version) {
-      const Report report = exchange->update(version);
-      return transforms::Traffic{report.bytes_sent, report.bytes_received, report.working_bytes};
-    };
-  });
+std::unique_ptr<Workshop> make_workshop(const Options& options) {
+  if (!options.device) return nullptr;
+  return std::make_unique<cuda::CudaWorkshop>(cuda::open_gpu(*options.device), options.device_bytes);
 }
 
 }  // namespace
@@ -160,7 +148,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {
     pipeline = transforms::transform(roster.source, roster.target, roster.hosting, group.process(), endpoints.sources,
-                                     {options.only, options.power_of_two_scales, threads});
+                                     {options.only, options.power_of_two_scales, threads, make_workshop(options)});
     if (pipeline) endpoints.sources = pipeline->sources();
     const Subset& only = pipeline ? pipeline->only() : options.only;
     sizes.bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting, roster.gpus);
@@ -169,7 +157,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);
   });
 
-  if (pipeline) connect_exchanges(*pipeline, group, options);
+  if (pipeline) connect_exchanges(*pipeline, group, options, roster);
   const DataPlane& data_plane = state_->data_plane.emplace(agreement, roster, schedule, options, threads, schedule_of);
   planner.reset();
   agreement.together("starting the emitter", [&] {
@@ -207,7 +195,8 @@ Report Connection::update(Version version, Stream stream) {
     const transforms::Traffic traffic = state_->pipeline->traffic();
     report.bytes_sent += traffic.bytes_sent;
     report.bytes_received += traffic.bytes_received;
-    report.working_bytes += traffic.working_bytes;
+    report.working_bytes += traffic.memory.host;
+    report.device_bytes += traffic.memory.gpu;
   }
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;

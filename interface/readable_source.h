@@ -9,6 +9,8 @@
 namespace reshard {
 
 struct Copy;
+struct PlacedFormula;
+struct Tally;
 
 /// A source whose buffers are not in memory, but produced on demand a stretch at a time. If some of them are in memory
 /// after all, acquire() lists every buffer, with no address for the others.
@@ -19,11 +21,16 @@ class ReadableSource : public ShardSource {
   /// Fills `into` from byte `offset` of the rank's `buffer`-th buffer. Called from several threads at once.
   virtual void read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const = 0;
 
-  /// Runs a `copy` of several rows, with no cast and no gaps within a row, if that is cheaper than to read() across
-  /// the gaps between them. Returns whether it did.
-  [[nodiscard]] virtual bool read_rows(std::size_t /*buffer*/, const Copy& /*copy*/, std::byte* /*to*/) const {
+  /// Runs and tallies a `copy` with no cast and no gaps within a row, if it can do that faster than by way of read().
+  /// Returns whether it did.
+  [[nodiscard]] virtual bool run(std::size_t /*buffer*/, const Copy& /*copy*/, std::byte* /*to*/,
+                                 std::span<Tally> /*tallies*/) const {
     return false;
   }
+
+  /// For a buffer that the GPU is to work out in this update, and that cannot be read(): where on the GPU the formulas
+  /// are whose results make it up, each row-major, end to end. Else null.
+  [[nodiscard]] virtual const PlacedFormula* formulas_on_gpu(std::size_t /*buffer*/) const { return nullptr; }
 };
 
 }  // namespace reshard

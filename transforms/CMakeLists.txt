@@ -1,5 +1,6 @@
 reshard_layer(transforms
-  SOURCES dequantise.cpp fp8_kernels.cpp local_rank.cpp merge.cpp pipeline.cpp quantise.cpp stage.cpp transform.cpp
+  SOURCES dequantise.cpp fp8_kernels.cpp gauge.cpp local_rank.cpp merge.cpp patch.cpp pipeline.cpp quantise.cpp
+          stage.cpp transform.cpp
   PUBLIC reshard_interface reshard_resharder
   PRIVATE hwy::hwy $<BUILD_INTERFACE:Eigen3::Eigen>)
 

@@ -3,7 +3,8 @@
 #include <cstring>
 
 #include "interface/block_fp8.h"
-#include "transforms/e4m3.h"
+#include "interface/e4m3.h"
+#include "transforms/shortcut.h"
 
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
 #define HWY_BROKEN_EMU128 0
@@ -13,30 +14,25 @@
 #define HWY_TARGET_INCLUDE "transforms/fp8_kernels.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+#include "resharder/cpu/casts-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace reshard::transforms::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+using namespace reshard::HWY_NAMESPACE;  // NOLINT(*-using-namespace)
 
-constexpr std::int64_t kLine = 64;
 constexpr std::int64_t kValueBytes = 2;
+constexpr std::int64_t kLineValues = kLine / kValueBytes;
 // How far ahead of the kernels memory is fetched.
 constexpr std::int64_t kLeadBytes = 4096;
+// The meter gets so many codes at a time, and works on them while the next values are on their way.
+constexpr std::int64_t kMeteredCodes = 1024;
 
-using ByteTag = hn::CappedTag<std::uint8_t, kLine>;
-using ShortTag = hn::Repartition<std::uint16_t, ByteTag>;
 using SignedTag = hn::Repartition<std::int16_t, ByteTag>;
-using WordTag = hn::Repartition<std::uint32_t, ByteTag>;
-using FloatTag = hn::Repartition<float, ByteTag>;
 using Shorts = hn::Vec<ShortTag>;
 using Floats = hn::Vec<FloatTag>;
-
-HWY_INLINE Shorts load(const std::byte* from) {
-  return hn::BitCast(ShortTag(), hn::LoadU(ByteTag(), reinterpret_cast<const std::uint8_t*>(from)));
-}
 
 HWY_INLINE std::uint16_t load_one(const std::byte* from) {
   std::uint16_t bits = 0;
@@ -55,40 +51,6 @@ std::int64_t lead_of(const Tile& values) {
 }
 
 HWY_INLINE Shorts magnitudes(Shorts values) { return hn::And(values, hn::Set(ShortTag(), 0x7fff)); }
-
-#if HWY_TARGET == HWY_AVX2
-
-// Highway leaves the order of lanes open in the instructions that make this half again as fast.
-
-/// 16 times the code of each product, from magnitudes as fp32.
-HWY_INLINE __m256i encode_words(__m256i magnitudes, __m256 multiplier) {
-  constexpr std::uint32_t kCoarse = (127 + fp8::kDroppedBits) << 23;
-  // In the lower half of each sum, this is a negative number that cancels the least exponent.
-  constexpr std::uint32_t kStart = 0x10000 - 8 * (fp8::kLeastExponent + fp8::kDroppedBits);
-  const __m256 product = _mm256_mul_ps(_mm256_castsi256_ps(magnitudes), multiplier);
-  const __m256i power = _mm256_max_epi32(_mm256_and_si256(_mm256_castps_si256(product), _mm256_set1_epi32(0x7f800000)),
-                                         _mm256_set1_epi32(fp8::kLeastExponent << 23));
-  const __m256 sum =
-      _mm256_fmadd_ps(_mm256_castsi256_ps(power), _mm256_castsi256_ps(_mm256_set1_epi32(kCoarse | kStart)), product);
-  return _mm256_madd_epi16(_mm256_castps_si256(sum), _mm256_set1_epi32(1 << 16 | 16));
-}
-
-HWY_INLINE __m256i encode_magnitudes(Shorts values, Floats multiplier) {
-  const __m256i zero = _mm256_setzero_si256();
-  const __m256i bits = magnitudes(values).raw;
-  return _mm256_srli_epi16(_mm256_packs_epi32(encode_words(_mm256_unpacklo_epi16(zero, bits), multiplier.raw),
-                                              encode_words(_mm256_unpackhi_epi16(zero, bits), multiplier.raw)),
-                           4);
-}
-
-HWY_INLINE hn::Vec<ByteTag> encode(Shorts first, Shorts second, Floats multiplier) {
-  const __m256i codes =
-      _mm256_packus_epi16(encode_magnitudes(first, multiplier), encode_magnitudes(second, multiplier));
-  const __m256i signs = _mm256_and_si256(_mm256_packs_epi16(first.raw, second.raw), _mm256_set1_epi8(-0x80));
-  return {_mm256_permute4x64_epi64(_mm256_or_si256(codes, signs), 0xd8)};
-}
-
-#else
 
 // Lanes of 16 bits are widened in place: the even ones in one vector, and the odd ones in another.
 
@@ -111,7 +73,7 @@ HWY_INLINE Shorts lower_halves(Floats even, Floats odd) {
 }
 
 /// fp8::encode of each product, in the lower byte of its lane.
-HWY_INLINE hn::Vec<ByteTag> encode(Shorts values, Floats multiplier) {
+HWY_INLINE Bytes encode(Shorts values, Floats multiplier) {
   const ShortTag tag;
   const Floats even = hn::Mul(evens(magnitudes(values)), multiplier);
   const Floats odd = hn::Mul(odds(magnitudes(values)), multiplier);
@@ -123,11 +85,64 @@ HWY_INLINE hn::Vec<ByteTag> encode(Shorts values, Floats multiplier) {
   return hn::BitCast(ByteTag(), hn::Or(sign, hn::Add(hn::ShiftRight<4>(exponent), steps)));
 }
 
-HWY_INLINE hn::Vec<ByteTag> encode(Shorts first, Shorts second, Floats multiplier) {
-  return hn::ConcatEven(ByteTag(), encode(second, multiplier), encode(first, multiplier));
+/// Of a vector of codes' worth of values.
+HWY_NOINLINE void encode_by_multiplying(const std::byte* from, float multiplier, std::uint8_t* codes) {
+  const Floats all = hn::Set(FloatTag(), multiplier);
+  const Bytes first = encode(load(ShortTag(), from), all);
+  const Bytes second = encode(load(ShortTag(), from + hn::Lanes(ByteTag())), all);
+  hn::StoreU(hn::ConcatEven(ByteTag(), second, first), ByteTag(), codes);
 }
 
+/// The magnitudes' codes by a Shortcut, with a sign of their own.
+HWY_INLINE hn::Vec<SignedTag> look_up(Shorts values, Bytes offsets, Shorts base) {
+  const Shorts index = hn::And(hn::ShiftRight<3>(values), hn::Set(ShortTag(), 15));
+  const Shorts sum = hn::Add(hn::Add(magnitudes(values), base), hn::TableLookupBytes(offsets, index));
+  return hn::ShiftRight<4>(hn::BitCast(SignedTag(), sum));
+}
+
+/// The same by a Shortcut, in under half the instructions. Returns false, and writes nothing, if some code is too small.
+HWY_INLINE bool encode_by_shortcut(const std::byte* from, Bytes offsets, Shorts base, std::uint8_t* codes) {
+  const Shorts first = load(ShortTag(), from);
+  const Shorts second = load(ShortTag(), from + hn::Lanes(ByteTag()));
+  const auto low = look_up(first, offsets, base);
+  const auto high = look_up(second, offsets, base);
+#if HWY_TARGET == HWY_AVX2
+  // Highway has no way to narrow two vectors at once with saturation, which brings the signs along for little.
+  const __m256i bytes = _mm256_packs_epi16(low.raw, high.raw);
+  if (_mm256_movemask_epi8(_mm256_cmpgt_epi8(_mm256_set1_epi8(Shortcut::kLeastCode), bytes)) != 0) return false;
+  const __m256i signs = _mm256_and_si256(_mm256_packs_epi16(first.raw, second.raw), _mm256_set1_epi8(-0x80));
+  const Bytes result{_mm256_permute4x64_epi64(_mm256_or_si256(bytes, signs), 0xd8)};
+#else
+  if (!hn::AllFalse(SignedTag(), hn::Lt(hn::Min(low, high), hn::Set(SignedTag(), Shortcut::kLeastCode)))) return false;
+  const auto narrow = [](auto half, auto other) HWY_ATTR {
+    return hn::ConcatEven(ByteTag(), hn::BitCast(ByteTag(), other), hn::BitCast(ByteTag(), half));
+  };
+  const Bytes signs = narrow(hn::ShiftRight<8>(first), hn::ShiftRight<8>(second));
+  const Bytes result = hn::OrAnd(narrow(low, high), signs, hn::Set(ByteTag(), 0x80));
 #endif
+  hn::StoreU(result, ByteTag(), codes);
+  return true;
+}
+
+/// For `count` values of one block. `leads` say how far ahead to fetch on either side.
+HWY_INLINE void encode_run(const std::byte* from, std::int64_t count, float multiplier, std::uint8_t* codes,
+                           std::array<std::int64_t, 2> leads) {
+  const std::int64_t lanes = hn::Lanes(ByteTag());
+  const Shortcut shortcut = Shortcut::of(multiplier);
+  const Bytes offsets = hn::LoadDup128(ByteTag(), shortcut.offsets);
+  // Each lane's upper byte looks up the first offset, which this takes off again.
+  const Shorts base = hn::Set(ShortTag(), static_cast<std::uint16_t>(shortcut.base - (shortcut.offsets[0] << 8)));
+  std::int64_t done = 0;
+  for (; done + lanes <= count; done += lanes) {
+    const std::byte* at = from + done * kValueBytes;
+    for (std::int64_t ahead = 0; ahead < lanes; ahead += kLineValues) prefetch(at + ahead * kValueBytes, leads[0]);
+    prefetch(reinterpret_cast<std::byte*>(codes + done), leads[1]);
+    if (HWY_UNLIKELY(!encode_by_shortcut(at, offsets, base, codes + done))) {
+      encode_by_multiplying(at, multiplier, codes + done);
+    }
+  }
+  for (; done < count; ++done) codes[done] = fp8::encode(fp8::from_bf16(load_one(from + done * kValueBytes)) * multiplier);
+}
 
 /// For `kRows` rows from `from` on. Reading several at once keeps more of the memory busy.
 template <int kRows>
@@ -135,14 +150,14 @@ HWY_INLINE void raise_by_rows(const std::byte* from, std::int64_t stride, std::i
                               std::uint16_t* largest) {
   const std::int64_t lanes = hn::Lanes(ShortTag());
   std::int64_t column = 0;
-  while (column + kLine / kValueBytes <= columns) {
+  while (column + kLineValues <= columns) {
     for (int row = 0; row < kRows; ++row) prefetch(from + row * stride + column * kValueBytes, lead);
-    for (std::int64_t done = 0; done < kLine / kValueBytes; done += lanes, column += lanes) {
+    for (std::int64_t done = 0; done < kLineValues; done += lanes, column += lanes) {
       // Signed, since older CPUs compare only those.
       auto* at = reinterpret_cast<std::int16_t*>(largest + column);
       auto most = hn::LoadU(SignedTag(), at);
       for (int row = 0; row < kRows; ++row) {
-        most = hn::Max(most, hn::BitCast(SignedTag(), magnitudes(load(from + row * stride + column * kValueBytes))));
+        most = hn::Max(most, hn::BitCast(SignedTag(), magnitudes(load(ShortTag(), from + row * stride + column * kValueBytes))));
       }
       hn::StoreU(most, SignedTag(), at);
     }
@@ -170,30 +185,22 @@ void raise_columns(const Tile& values, std::uint16_t* largest) {
   }
 }
 
-void encode_rows(const Tile& values, const float* multipliers, const Tile& to) {
+void encode_rows(const Tile& values, const float* multipliers, const Tile& to, Meter& meter) {
   const Rect rect = values.rect;
   const std::int64_t width = rect.columns.size();
-  const std::int64_t lanes = hn::Lanes(ByteTag());
-  const std::int64_t lead = lead_of(values);
-  const std::int64_t lead_to = lead_of(to);
+  const std::array leads{lead_of(values), lead_of(to)};
   for (std::int64_t row = rect.rows.begin; row < rect.rows.end; ++row) {
     const std::byte* from = values.row(row);
-    auto* codes = reinterpret_cast<std::uint8_t*>(to.row(row));
-    const float* next = multipliers;
-    std::int64_t column = 0;
-    for (std::int64_t edge = fp8::kBlock - rect.columns.begin % fp8::kBlock; column < width; edge += fp8::kBlock) {
+    std::byte* codes = to.row(row);
+    const float* multiplier = multipliers;
+    std::int64_t metered = 0;
+    for (std::int64_t column = 0, edge = fp8::kBlock - rect.columns.begin % fp8::kBlock; column < width; edge += fp8::kBlock) {
       const std::int64_t end = std::min(edge, width);
-      const float multiplier = *next++;
-      const Floats all = hn::Set(FloatTag(), multiplier);
-      for (; column + lanes <= end; column += lanes) {
-        const std::byte* at = from + column * kValueBytes;
-        for (std::int64_t line = 0; line < lanes * kValueBytes; line += kLine) prefetch(at + line, lead);
-        prefetch(reinterpret_cast<std::byte*>(codes + column), lead_to);
-        hn::StoreU(encode(load(at), load(at + lanes), all), ByteTag(), codes + column);
-      }
-      for (; column < end; ++column) {
-        codes[column] = fp8::encode(fp8::from_bf16(load_one(from + column * kValueBytes)) * multiplier);
-      }
+      encode_run(from + column * kValueBytes, end - column, *multiplier++, reinterpret_cast<std::uint8_t*>(codes + column), leads);
+      column = end;
+      if (end - metered < kMeteredCodes && end < width) continue;
+      meter.add(codes + metered, end - metered);
+      metered = end;
     }
   }
 }
@@ -214,8 +221,8 @@ void raise_to_column_maxima(const Tile& values, std::uint16_t* largest) {
   HWY_DYNAMIC_DISPATCH(raise_columns)(values, largest);
 }
 
-void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to) {
-  HWY_DYNAMIC_DISPATCH(encode_rows)(values, multipliers, to);
+void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, Meter& meter) {
+  HWY_DYNAMIC_DISPATCH(encode_rows)(values, multipliers, to, meter);
 }
 
 }  // namespace reshard::transforms

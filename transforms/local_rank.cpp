@@ -1,135 +1,149 @@
 #include "transforms/local_rank.h"
 
+#include "interface/block_fp8.h"
 #include "interface/fail.h"
-#include "interface/geometry.h"
-#include "resharder/cpu/kernels.h"
-#include "resharder/cpu/reading.h"
 #include "resharder/memory_checks.h"
 #include "resharder/on_behalf_of.h"
 
 namespace reshard::transforms {
 namespace {
 
-/// With its source left for the caller to fill in.
-Copy copy_into(const Tile& to) {
-  return {{},
-          {0, to.stride, size_of(to.dtype), 0, to.dtype},
-          static_cast<std::int32_t>(to.rect.rows.size()),
-          static_cast<std::int32_t>(to.rect.columns.size())};
-}
-
-/// Makes the elements `range` of a part: a row's tail, whole rows, and a row's head.
-void make_range(const MadeBuffer::Part& part, DType dtype, Interval range, std::byte* to) {
-  const std::int64_t width = part.rect.columns.size();
+/// Makes the elements `range` of a patch: a row's tail, whole rows, and a row's head.
+void make_range(const Patch& patch, DType dtype, Interval range, std::byte* to, Meter& meter) {
+  const Rect& all = patch.rect();
+  const std::int64_t width = all.columns.size();
   while (range.size() > 0) {
-    const std::int64_t row = part.rect.rows.begin + range.begin / width;
-    const std::int64_t column = part.rect.columns.begin + range.begin % width;
-    const Interval columns{column, std::min(part.rect.columns.end, column + range.size())};
+    const std::int64_t row = all.rows.begin + range.begin / width;
+    const std::int64_t column = all.columns.begin + range.begin % width;
+    const Interval columns{column, std::min(all.columns.end, column + range.size())};
     const Rect rect{{row, row + (columns.size() == width ? range.size() / width : 1)}, columns};
-    part.make(Tile::packed(rect, dtype, to));
+    patch.make(Tile::packed(rect, dtype, to), meter);
     range.begin += rect.elements();
     to += rect.elements() * size_of(dtype);
   }
 }
 
+/// The one of `patches` that makes an `element` of their buffer, and the element's number in it.
+std::pair<const Patch&, std::int64_t> find_element(std::span<const Patch> patches, std::int64_t element) {
+  auto patch = patches.begin();
+  for (; element >= patch->rect().elements(); ++patch) element -= patch->rect().elements();
+  return {*patch, element};
+}
+
 }  // namespace
 
-LocalRank::LocalRank(ShardSource& origin, const Layout& layout)
+LocalRank::LocalRank(ShardSource& origin, const Layout& layout, Workspace& workspace)
     : origin_(origin),
       readable_(dynamic_cast<const ReadableSource*>(&origin)),
       promised_(origin.layout()),
       rank_(origin.rank()),
       name_(fmt::format("source rank {}", rank_)),
       own_(holdings(promised_, rank_)),
+      held_(own_.size()),
+      has_patches_(own_.size()),
       layout_(layout),
+      workspace_(workspace),
       memory_(own_.size()) {
   for (const Holding& holding : own_) sizes_.push_back(holding.bytes());
 }
 
-std::size_t LocalRank::add(MadeBuffer buffer) {
-  made_.push_back(std::move(buffer));
+void LocalRank::add(DType dtype, std::vector<Patch> patches) {
+  const std::int64_t placed = workspace_.reserve_for_gpu<PlacedFormula>(std::ssize(patches));
+  made_.push_back({dtype, std::move(patches), placed});
   memory_.emplace_back();
-  return memory_.size() - 1;
 }
 
-void LocalRank::hold(Version version, const Device& device) {
+void LocalRank::add(Interval kept) {
+  made_.push_back({.kept = kept});
+  memory_.emplace_back();
+}
+
+Patch LocalRank::patch_of(std::size_t buffer, DType dtype, const Part& part) {
+  if (buffer >= own_.size()) return find_element(made(buffer).patches, part.offset).first;
+  has_patches_[buffer] = true;
+  const std::int64_t size = size_of(dtype);
+  const Copy::End held{part.offset * size, part.strides[0] * size, part.strides[1] * size, 0, dtype};
+  return {{Rect::of(part.box), Rect::of(fp8::blocks_of(part.box)), held}, held_[buffer], workspace_};
+}
+
+void LocalRank::hold(Version version) {
   on_behalf_of(name_, [&] {
-    const std::span<const ConstMemory> memory = origin_.acquire(version);
+    const std::span<const ConstMemory> lent = origin_.acquire(version);
     is_held_ = true;
     check_unchanged(origin_, promised_, rank_);
-    if (readable_ == nullptr || !memory.empty()) check_count(memory.size(), own_.size());
+    if (readable_ == nullptr || !lent.empty()) check_count(lent.size(), own_.size());
+    const Workshop* workshop = workspace_.workshop();
     for (std::size_t index = 0; index < own_.size(); ++index) {
-      memory_[index] = lent_by(readable_, memory, own_, index, sizes_[index]);
-      if (memory_[index].empty() || !device.is_on_gpu(memory_[index].data())) continue;
-      fail("{} is in GPU memory, but quantising, dequantising and merging LoRA need the trainer's weights on the host",
-           own_[index].row->label.name);
+      const ConstMemory memory = memory_[index] = lent_by(readable_, lent, own_, index, sizes_[index]);
+      const bool may_be_on_gpu = workshop != nullptr && has_patches_[index] && !memory.empty();
+      // No patch writes what is held.
+      held_[index] = {{const_cast<std::byte*>(memory.data()), readable_, index},
+                      may_be_on_gpu && workshop->holds(memory, own_[index].row->label.name)};
     }
   });
+  for (std::size_t buffer = own_.size(); buffer < memory_.size(); ++buffer) {
+    if (made(buffer).kept.size() > 0) memory_[buffer] = workspace_.bytes(made(buffer).kept);
+    if (!made(buffer).is_on_gpu()) continue;
+    auto* placed = workspace_.at<PlacedFormula>(made(buffer).placed);
+    for (std::int64_t first = 0; const Patch& patch : made(buffer).patches) {
+      *placed++ = patch.placed(first);
+      first += patch.rect().elements();
+    }
+    workspace_.at<PlacedFormula>(made(buffer).placed)->count = std::ssize(made(buffer).patches);
+  }
 }
+
+bool LocalRank::uses_gpu() const { return std::ranges::any_of(held_, &Held::is_on_gpu); }
 
 void LocalRank::release() noexcept {
   if (std::exchange(is_held_, false)) origin_.release();
 }
 
-void LocalRank::read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const {
-  if (buffer < own_.size()) return readable_->read(buffer, offset, into);
-  const MadeBuffer& made = made_[buffer - own_.size()];
-  const std::int64_t size = size_of(made.dtype);
+void LocalRank::Made::make(std::int64_t offset, Memory into, Meter& meter) const {
+  const std::int64_t size = size_of(dtype);
   Interval wanted{offset / size, (offset + std::ssize(into)) / size};
-  for (const MadeBuffer::Part& part : made.parts) {
-    const Interval range = intersect(wanted, {0, part.rect.elements()});
-    if (range.size() > 0) make_range(part, made.dtype, range, &into[(range.begin - wanted.begin) * size]);
-    wanted = {wanted.begin - part.rect.elements(), wanted.end - part.rect.elements()};
+  for (const Patch& patch : patches) {
+    const std::int64_t elements = patch.rect().elements();
+    const Interval range = intersect(wanted, {0, elements});
+    if (range.size() > 0) make_range(patch, dtype, range, &into[(range.begin - wanted.begin) * size], meter);
+    wanted = {wanted.begin - elements, wanted.end - elements};
   }
 }
 
-bool LocalRank::read_rows(std::size_t buffer, const Copy& copy, std::byte* to) const {
-  if (buffer < own_.size()) return readable_->read_rows(buffer, copy, to);
-  const MadeBuffer& made = made_[buffer - own_.size()];
-  const std::int64_t size = size_of(made.dtype);
-  std::int64_t first = copy.from.offset / size;
-  auto part = made.parts.begin();
-  for (; first >= part->rect.elements(); ++part) first -= part->rect.elements();
+void LocalRank::read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const {
+  if (buffer < own_.size()) return readable_->read(buffer, offset, into);
+  const Copy untallied;
+  Meter idle(untallied, {});
+  made(buffer).make(offset, into, idle);
+}
 
-  const std::int64_t width = part->rect.columns.size();
-  const std::int64_t row = part->rect.rows.begin + first / width;
-  const std::int64_t column = part->rect.columns.begin + first % width;
+bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, std::span<Tally> tallies) const {
+  if (buffer < own_.size()) return readable_->run(buffer, copy, to, tallies);
+  const DType dtype = made(buffer).dtype;
+  const std::int64_t size = size_of(dtype);
+  Meter meter(copy, tallies);
+  if (copy.rows == 1) {
+    made(buffer).make(copy.from.offset, Memory(to, copy.columns * size), meter);
+    return true;
+  }
+
+  const auto [patch, first] = find_element(made(buffer).patches, copy.from.offset / size);
+
+  const Rect& all = patch.rect();
+  const std::int64_t width = all.columns.size();
+  const std::int64_t row = all.rows.begin + first / width;
+  const std::int64_t column = all.columns.begin + first % width;
   const Rect rect{{row, row + copy.rows}, {column, column + copy.columns}};
-  if (copy.from.row_stride != width * size || rect.rows.end > part->rect.rows.end ||
-      rect.columns.end > part->rect.columns.end) {
+  if (copy.from.row_stride != width * size || rect.rows.end > all.rows.end || rect.columns.end > all.columns.end) {
     return false;
   }
-  part->make({rect, made.dtype, to, copy.to.row_stride});
+  patch.make({rect, dtype, to, copy.to.row_stride}, meter);
   return true;
 }
 
-std::int64_t Patch::byte_of(const Rect& rect) const {
-  const std::int64_t down = (rect.rows.begin - rect_.rows.begin) * strides_[0];
-  return (offset_ + down + (rect.columns.begin - rect_.columns.begin) * strides_[1]) * size_of(dtype_);
-}
-
-void Patch::copy_to(const Tile& to) const {
-  Copy copy = copy_into(to);
-  copy.from = {byte_of(to.rect), strides_[0] * size_of(dtype_), strides_[1] * size_of(dtype_), 0, dtype_};
-  if (const std::byte* address = rank_->address_of(buffer_)) {
-    return run_copy(copy, address + copy.from.offset, to.first, Stores::cached);
-  }
-  std::array<std::byte, kTileElements * sizeof(float)> scratch;  // NOLINT(*-member-init)
-  read_copy(copy, {nullptr, rank_, buffer_}, to.first, scratch);
-}
-
-Maker by_way_of_fp32(Maker make) {
-  return [make = std::move(make)](const Tile& to) {
-    std::array<float, kTileElements> scratch;  // NOLINT(*-member-init)
-    for_each_tile(to.rect, [&](const Rect& rect) {
-      const Tile wide = Tile::packed(rect, DType::f32, scratch.data());
-      make(wide);
-      const Tile part = to.part(rect);
-      Copy copy = copy_into(part);
-      copy.from = {0, wide.stride, size_of(wide.dtype), 0, wide.dtype};
-      run_copy(copy, wide.first, part.first, Stores::cached);
-    });
-  };
+const PlacedFormula* LocalRank::formulas_on_gpu(std::size_t buffer) const {
+  if (buffer < own_.size() || !made(buffer).is_on_gpu()) return nullptr;
+  return workspace_.on_gpu<PlacedFormula>(made(buffer).placed);
 }
 
 }  // namespace reshard::transforms

@@ -1,5 +1,3 @@
-#include <Eigen/Core>
-
 #include "interface/casts.h"
 #include "interface/fail.h"
 #include "interface/geometry.h"
@@ -8,44 +6,6 @@
 
 namespace reshard::transforms {
 namespace {
-
-/// What one patch needs of an adapter: its own rows of B, and all of A.
-struct Factors {
-  const float* b;
-  const float* a;
-  const float* scale;
-  std::int64_t first_row;
-  std::int64_t rank;
-  std::int64_t width;
-};
-
-/// Adds the change to `kCount` columns from `column` on.
-///
-/// Each sum runs over the rank in order. Eigen's own product orders it by the shape of the tile, and the result must
-/// not depend on how the matrix is cut.
-template <int kCount>
-void add_to_columns(const Factors& factors, const Tile& to, std::int64_t column) {
-  using Run = Eigen::Array<float, kCount, 1>;
-  for (std::int64_t row = to.rect.rows.begin; row < to.rect.rows.end; ++row) {
-    const float* b = factors.b + (row - factors.first_row) * factors.rank;
-    Run sum = Run::Zero();
-    for (std::int64_t step = 0; step < factors.rank; ++step) {
-      sum += b[step] * Eigen::Map<const Run>(factors.a + step * factors.width + column);
-    }
-    Eigen::Map<Run>(reinterpret_cast<float*>(to.row(row)) + (column - to.rect.columns.begin)) += sum * *factors.scale;
-  }
-}
-
-Maker merger(const Patch& patch, const Factors& factors) {
-  constexpr int kRun = 32;  // As many sums as stay in registers.
-  return by_way_of_fp32([=](const Tile& to) {
-    patch.copy_to(to);
-    if (*factors.scale == 0) return;
-    std::int64_t column = to.rect.columns.begin;
-    for (; column + kRun <= to.rect.columns.end; column += kRun) add_to_columns<kRun>(factors, to, column);
-    for (; column < to.rect.columns.end; ++column) add_to_columns<1>(factors, to, column);
-  });
-}
 
 const Stage::Entry& part_of_adapter(const Stage& stage, const Tensor& matrix, std::string_view suffix) {
   const Stage::Entry* part = stage.tensors().find(matrix.name + std::string(suffix));
@@ -76,13 +36,11 @@ void merge(Stage& stage, const Stage::Entry& matrix, DType dtype) {
   const Stage::Fetched fetched_scale =
       stage.fetch(matrix, scale, DType::f32, {"all", [](const Box&) { return Box{}; }});
   stage.drop(matrix);
-  stage.make(matrix, {tensor, dtype, same_box(), [&](const Patch& patch) {
-                        const auto at = [&](const Stage::Fetched& fetched) {
-                          return reinterpret_cast<const float*>(fetched(patch));
-                        };
-                        return merger(patch, {at(fetched_b), at(fetched_a), at(fetched_scale), patch.rect().rows.begin,
-                                              rank, tensor.shape[1]});
-                      }});
+  stage.make(matrix, {tensor, dtype, same_box()}, [&](Formula formula) {
+    const Rect& rect = formula.rect;
+    formula.adapter = {fetched_b(rect), fetched_a(rect), fetched_scale(rect), rank, tensor.shape[1]};
+    return formula;
+  });
 }
 
 }  // namespace

@@ -24,30 +24,37 @@ class Pipeline::View final : public ReadableSource {
 /// Where an exchange ends, in one process.
 class Pipeline::Landing final : public Sink {
  public:
-  Landing(Layout layout, int process, std::vector<Memory> memory)
-      : layout_(std::move(layout)), process_(process), memory_(std::move(memory)) {}
+  Landing(Layout layout, int process, const Workspace& workspace, std::vector<Interval> bytes)
+      : layout_(std::move(layout)), process_(process), workspace_(workspace), bytes_(std::move(bytes)), memory_(bytes_.size()) {}
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return process_; }
-  [[nodiscard]] std::span<const Memory> begin(Version /*version*/) override { return memory_; }
+  [[nodiscard]] std::span<const Memory> begin(Version /*version*/) override {
+    std::ranges::transform(bytes_, memory_.begin(), [&](Interval bytes) { return workspace_.bytes(bytes); });
+    return memory_;
+  }
   void commit(Version /*version*/) override {}
   void abort(Aftermath /*aftermath*/) noexcept override {}
 
  private:
   Layout layout_;
   int process_;
+  const Workspace& workspace_;
+  std::vector<Interval> bytes_;
   std::vector<Memory> memory_;
 };
 
 Pipeline::Pipeline(Layout layout, Subset only, const Hosting& hosting, int process,
-                   std::span<ShardSource* const> origins, int threads)
+                   std::span<ShardSource* const> origins, int threads, std::unique_ptr<Workshop> workshop)
     : layout_(std::move(layout)),
       only_(std::move(only)),
       process_of_rank_(hosting.source_process),
       processes_(static_cast<int>(hosting.host.size())),
       process_(process),
-      threads_(threads) {
-  for (ShardSource* origin : origins) ranks_.emplace_back(*origin, layout_);
+      threads_(threads),
+      own_rows_(static_cast<int>(tables_of(layout_).buffers.size())),
+      workspace_(std::move(workshop)) {
+  for (ShardSource* origin : origins) ranks_.emplace_back(*origin, layout_, workspace_);
 }
 
 std::vector<ShardSource*> Pipeline::sources() {
@@ -56,17 +63,19 @@ std::vector<ShardSource*> Pipeline::sources() {
   return sources;
 }
 
-void Pipeline::add_exchange(const Layout& wanted, std::vector<Memory> memory) {
-  Step& step = steps_.emplace_back();
+void Pipeline::add_exchange(const Layout& wanted, std::vector<Interval> bytes, bool from_origins) {
+  Step& step = steps_.emplace_back(Step{.from_origins = from_origins});
   for (LocalRank& rank : ranks_) step.senders.push_back(std::make_unique<View>(rank));
-  step.receiver = std::make_unique<Landing>(wanted, process_, std::move(memory));
+  step.receiver = std::make_unique<Landing>(wanted, process_, workspace_, std::move(bytes));
   step.only.emplace();
   for (const Tensor& tensor : wanted.tensors()) step.only->push_back(tensor.name);
 }
 
-Memory Pipeline::allocate(std::int64_t bytes) {
-  allocated_ += bytes;
-  return memory_.emplace_back(bytes);
+void Pipeline::add_tasks(std::vector<std::function<void()>> tasks, Interval bytes) {
+  steps_.push_back({[this, tasks = std::move(tasks), bytes] {
+    for (const std::function<void()>& task : tasks) task();
+    if (std::ranges::any_of(ranks_, &LocalRank::uses_gpu)) workspace_.workshop()->publish(bytes);
+  }});
 }
 
 void Pipeline::connect(const Connect& connect) {
@@ -74,27 +83,27 @@ void Pipeline::connect(const Connect& connect) {
     if (step.task) continue;
     Endpoints endpoints{{}, {step.receiver.get()}};
     for (const auto& sender : step.senders) endpoints.sources.push_back(sender.get());
-    step.exchange = connect(endpoints, std::exchange(step.only, {}));
+    step.exchange = connect(endpoints, std::exchange(step.only, {}), step.from_origins);
   }
 }
 
 Pipeline::Hold Pipeline::prepare(Version version, Agreement& agreement, Device& device, Stream stream) {
   Hold hold(this);
   agreement.together("acquiring the weights", [&] {
-    for (LocalRank& rank : ranks_) rank.hold(version, device);
+    for (LocalRank& rank : ranks_) rank.hold(version);
     // With no buffers, this only waits for the stream.
     device.bind({{}, {}, {}, stream, agreement.deadline()});
   });
-  traffic_ = {.working_bytes = allocated_};
+  traffic_ = {.memory = workspace_.footprint()};
   for (const Step& step : steps_) {
     if (step.task) {
       agreement.together("transforming the weights", step.task);
       continue;
     }
-    const Traffic traffic = step.exchange(version);
+    const Traffic traffic = step.exchange(version, stream);
     traffic_.bytes_sent += traffic.bytes_sent;
     traffic_.bytes_received += traffic.bytes_received;
-    traffic_.working_bytes += traffic.working_bytes;
+    traffic_.memory = traffic_.memory + traffic.memory;
   }
   return hold;
 }

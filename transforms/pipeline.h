@@ -16,7 +16,7 @@ namespace reshard::transforms {
 struct Traffic {
   std::int64_t bytes_sent = 0;
   std::int64_t bytes_received = 0;
-  std::int64_t working_bytes = 0;
+  Footprint memory = {};
 };
 
 /// A trainer as it looks once its tensors have been transformed. Its ranks work those out while they are read.
@@ -25,9 +25,10 @@ struct Traffic {
 /// its own, from the trainer's ranks to their processes.
 class Pipeline {
  public:
-  using Exchange = std::function<Traffic(Version)>;
-  /// Collective. Connects the two ends of an exchange that covers `only`.
-  using Connect = std::function<Exchange(const Endpoints& endpoints, const Subset& only)>;
+  using Exchange = std::function<Traffic(Version, Stream)>;
+  /// Collective. Connects the two ends of an exchange that covers `only`. What it sends is in host memory, unless it is
+  /// `from_origins`: that is wherever the trainer has it.
+  using Connect = std::function<Exchange(const Endpoints& endpoints, const Subset& only, bool from_origins)>;
 
   struct Release {
     void operator()(Pipeline* pipeline) const noexcept;
@@ -36,8 +37,9 @@ class Pipeline {
   using Hold = std::unique_ptr<Pipeline, Release>;
 
   /// Transforms nothing yet. `origins` are the ranks of `layout` in this `process`, and must outlive it.
+  /// Without a `workshop`, their memory must be on the host.
   Pipeline(Layout layout, Subset only, const Hosting& hosting, int process, std::span<ShardSource* const> origins,
-           int threads);
+           int threads, std::unique_ptr<Workshop> workshop);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
 
@@ -49,10 +51,12 @@ class Pipeline {
   /// Of the last prepare().
   [[nodiscard]] Traffic traffic() const { return traffic_; }
 
-  /// Collective, once all stages are there.
+  /// Makes its memory, once all stages are there.
+  void open() { workspace_.open(); }
+  /// Collective, after that.
   void connect(const Connect& connect);
   /// Collective. Acquires the origins, and does all that must be done before the sources can be read.
-  /// Their memory must not be on `device`'s GPU, but work on `stream` may still be writing it.
+  /// Work on `stream` may still be writing their memory.
   [[nodiscard]] Hold prepare(Version version, Agreement& agreement, Device& device, Stream stream);
 
  private:
@@ -66,13 +70,14 @@ class Pipeline {
     std::vector<std::unique_ptr<ShardSource>> senders = {};
     std::unique_ptr<Sink> receiver = {};
     Subset only = {};
+    bool from_origins = false;
     Exchange exchange = {};
   };
 
-  /// Brings what `wanted`, whose ranks are the processes, holds of the present layout to this one's `memory`.
-  void add_exchange(const Layout& wanted, std::vector<Memory> memory);
-  /// Zeros, aligned for any type, for as long as the pipeline lasts.
-  [[nodiscard]] Memory allocate(std::int64_t bytes);
+  /// Brings what `wanted`, whose ranks are the processes, holds of the present layout to some `bytes` of the workspace.
+  void add_exchange(const Layout& wanted, std::vector<Interval> bytes, bool from_origins);
+  /// After these, the GPU is given some `bytes` of the workspace, if it has any of the weights.
+  void add_tasks(std::vector<std::function<void()>> tasks, Interval bytes);
 
   Layout layout_;
   Subset only_;
@@ -80,9 +85,9 @@ class Pipeline {
   int processes_;
   int process_;
   int threads_;
+  int own_rows_;  ///< How many of the layout's buffers are the origins' own.
+  Workspace workspace_;
   std::deque<LocalRank> ranks_;
-  std::vector<std::vector<std::byte>> memory_;
-  std::int64_t allocated_ = 0;
   Traffic traffic_;
   std::vector<Step> steps_;
 };

@@ -1,22 +1,21 @@
-#include <cstring>
 #include <set>
 
 #include "interface/block_fp8.h"
 #include "interface/casts.h"
 #include "interface/fail.h"
-#include "transforms/e4m3.h"
-#include "transforms/fp8_kernels.h"
+#include "interface/e4m3.h"
+#include "transforms/gauge.h"
 #include "transforms/stages.h"
 
 // The edges of a matrix's blocks and of its shards cut it into *cells*, each of which lies in one block and one shard.
-// The cells' largest magnitudes are a small tensor that is sharded like the matrix. A rank finds those of its own, and
-// fetches the others of the blocks that it touches. So only those of blocks that straddle shards ever travel.
+// A rank gives each of its cells the largest magnitude that its shard has in that block. Those are a small tensor that is
+// sharded like the matrix, and it fetches the others of the blocks that it touches. So only those of blocks that
+// straddle shards ever travel.
 
 namespace reshard::transforms {
 namespace {
 
 constexpr std::string_view kMaximaSuffix = " (maxima)";
-constexpr std::uint16_t kInfinity = 0x7f80;
 
 class Cells {
  public:
@@ -31,12 +30,14 @@ class Cells {
 
   [[nodiscard]] Shape shape() const { return {std::ssize(edges_[0]) - 1, std::ssize(edges_[1]) - 1}; }
 
-  /// The elements of some cells along one axis.
-  [[nodiscard]] Interval elements(std::size_t axis, Interval cells) const {
-    return {edges_[axis][cells.begin], edges_[axis][cells.end]};
-  }
-  [[nodiscard]] std::int64_t block_of(std::size_t axis, std::int64_t cell) const {
-    return edges_[axis][cell] / fp8::kBlock;
+  /// Calls `visit` for each of some `cells`, row-major, with the number of its block among `blocks`.
+  template <class Visit>
+  void for_each(const Rect& cells, const Rect& blocks, Visit visit) const {
+    for (std::int64_t row = cells.rows.begin; row < cells.rows.end; ++row) {
+      for (std::int64_t column = cells.columns.begin; column < cells.columns.end; ++column) {
+        visit(blocks.number_of(edges_[0][row] / fp8::kBlock, edges_[1][column] / fp8::kBlock));
+      }
+    }
   }
 
   /// The cells of a shard.
@@ -63,79 +64,6 @@ class Cells {
 };
 
 using SharedCells = std::shared_ptr<const Cells>;
-
-/// Makes the largest magnitude of each cell, as bf16.
-Maker surveyor(const Patch& patch, SharedCells cells, std::string name) {
-  constexpr std::int64_t kCellsAtOnce = 64;
-  return [patch, cells = std::move(cells), name = std::move(name)](const Tile& to) {
-    std::array<std::uint16_t, kCellsAtOnce * fp8::kBlock> of_column;  // NOLINT(*-member-init)
-    for (std::int64_t row = to.rect.rows.begin; row < to.rect.rows.end; ++row) {
-      for_each_step(to.rect.columns, kCellsAtOnce, [&](Interval some) {
-        const Rect rect{cells->elements(0, {row, row + 1}), cells->elements(1, some)};
-        const auto at = [&](std::int64_t column) { return of_column.data() + (column - rect.columns.begin); };
-        std::fill(at(rect.columns.begin), at(rect.columns.end), 0);
-        patch.visit(rect, DType::bf16,
-                    [&](const Tile& values) { raise_to_column_maxima(values, at(values.rect.columns.begin)); });
-        for (std::int64_t cell = some.begin; cell < some.end; ++cell) {
-          const Interval columns = cells->elements(1, {cell, cell + 1});
-          std::uint16_t largest = 0;
-          for (const std::uint16_t value : std::span(at(columns.begin), columns.size()))
-            largest = std::max(largest, value);
-          if (largest >= kInfinity) {
-            fail("{} cannot be quantised: it has {} within {}", name, largest == kInfinity ? "an infinity" : "a NaN",
-                 to_string(Box{rect.rows, columns}));
-          }
-          std::memcpy(to.row(row) + (cell - to.rect.columns.begin) * sizeof(largest), &largest, sizeof(largest));
-        }
-      });
-    }
-  };
-}
-
-/// The multipliers of the blocks that one patch touches.
-struct Multipliers {
-  Rect blocks;
-  float* values;
-
-  [[nodiscard]] float& at(std::int64_t row, std::int64_t column) const {
-    return values[(row - blocks.rows.begin) * blocks.columns.size() + (column - blocks.columns.begin)];
-  }
-
-  /// From the `maxima` of those blocks' cells, which are `around`.
-  void update(const Cells& cells, const Rect& around, const std::uint16_t* maxima, bool power_of_two) const {
-    const std::span<float> all(values, blocks.elements());
-    std::ranges::fill(all, 0.0F);
-    for (std::int64_t row = around.rows.begin; row < around.rows.end; ++row) {
-      for (std::int64_t column = around.columns.begin; column < around.columns.end; ++column) {
-        float& largest = at(cells.block_of(0, row), cells.block_of(1, column));
-        largest = std::max(largest, fp8::from_bf16(*maxima++));
-      }
-    }
-    for (float& value : all) value = power_of_two ? fp8::power_of_two_multiplier(value) : fp8::multiplier(value);
-  }
-};
-
-Maker encoder(const Patch& patch, const Multipliers& multipliers) {
-  return [=](const Tile& to) {
-    for_each_step(to.rect.rows, fp8::kBlock, [&](Interval rows) {
-      patch.visit({rows, to.rect.columns}, DType::bf16, [&](const Tile& values) {
-        encode_row_of_blocks(values, &multipliers.at(rows.begin / fp8::kBlock, values.rect.columns.begin / fp8::kBlock),
-                             to.part(values.rect));
-      });
-    });
-  };
-}
-
-Maker inverter(const Multipliers& multipliers) {
-  return [=](const Tile& to) {
-    for (std::int64_t row = to.rect.rows.begin; row < to.rect.rows.end; ++row) {
-      for (std::int64_t column = to.rect.columns.begin; column < to.rect.columns.end; ++column) {
-        const float scale = 1 / multipliers.at(row, column);
-        std::memcpy(to.row(row) + (column - to.rect.columns.begin) * sizeof(scale), &scale, sizeof(scale));
-      }
-    }
-  };
-}
 
 /// A block's scale is sent by whoever has its first element.
 Box blocks_that_begin_in(Box box) {
@@ -175,6 +103,9 @@ std::vector<Surveyed> survey(Pipeline& pipeline, const Directory& target) {
   std::set<int> target_forms;
   std::map<int, SharedCells> cells_of_form;
   std::vector<Surveyed> surveyed;
+  const Workspace& workspace = stage.workspace();
+  const auto gauge = std::make_shared<Gauge>(stage.workspace(), stage.threads());
+  stage.after_fetching([gauge] { gauge->run(); });
   for (const Stage::Entry& matrix : stage.tensors().entries()) {
     const Tensor& tensor = *matrix.tensor;
     const Stage::Entry* wanted = target.find(tensor.name);
@@ -190,13 +121,19 @@ std::vector<Surveyed> survey(Pipeline& pipeline, const Directory& target) {
     }
     SharedCells& cells = cells_of_form[stage.catalog().form_of(matrix.number)];
     if (!cells) cells = std::make_shared<Cells>(tensor.shape, stage.catalog().regions_of(matrix.number));
-    stage.make(matrix, {{tensor.name + std::string(kMaximaSuffix), cells->shape()},
+    const Recipe recipe{{tensor.name + std::string(kMaximaSuffix), cells->shape()},
                         DType::bf16,
-                        {"cells", [&](const Box& box) { return cells->within(box); }},
-                        [&](const Patch& patch) { return surveyor(patch, cells, tensor.name); },
-                        true});
+                        {"cells", [&](const Box& box) { return cells->within(box); }}};
+    stage.keep(matrix, recipe, [&](const Patch& patch, std::int64_t of_cells) {
+      stage.after_fetching([&workspace, cells, of_cells, of_blocks = gauge->add(patch, tensor.name),
+                            own = Rect::of(cells->within(patch.rect().box())), blocks = patch.formula().blocks] {
+        auto* next = workspace.at<std::uint16_t>(of_cells);
+        cells->for_each(own, blocks, [&](std::int64_t block) { *next++ = workspace.at<std::uint16_t>(of_blocks)[block]; });
+      });
+    });
     surveyed.push_back({tensor.name, cells});
   }
+  gauge->close();
   std::move(stage).finish();
   return surveyed;
 }
@@ -208,26 +145,35 @@ void encode(Stage& stage, const Surveyed& surveyed, bool power_of_two) {
       stage.fetch(matrix, *stage.tensors().find(surveyed.name + std::string(kMaximaSuffix)), DType::bf16,
                   {"around", [&](const Box& box) { return cells->around(box); }});
 
-  std::map<Box, Multipliers> known;
-  const auto multipliers_of = [&](const Patch& patch) {
-    const Box box{patch.rect().rows, patch.rect().columns};
-    const auto [entry, is_new] = known.try_emplace(fp8::blocks_of(box));
+  Workspace& workspace = stage.workspace();
+  std::map<Box, std::int64_t> known;
+  const auto multipliers_of = [&](const Formula& formula) {
+    const Rect& blocks = formula.blocks;
+    const auto [entry, is_new] = known.try_emplace(blocks.box());
     if (!is_new) return entry->second;
-    const Rect blocks = Rect::of(entry->first);
-    entry->second = {blocks, reinterpret_cast<float*>(stage.allocate(blocks.elements() * size_of(DType::f32)).data())};
-    stage.after_fetching([multipliers = entry->second, cells, around = Rect::of(cells->around(box)), power_of_two,
-                          values = reinterpret_cast<const std::uint16_t*>(maxima(patch))] {
-      multipliers.update(*cells, around, values, power_of_two);
+    entry->second = workspace.reserve(blocks.elements() * size_of(DType::f32)).begin;
+    stage.after_fetching([&workspace, cells, blocks, power_of_two, first = entry->second, fetched = maxima(formula.rect),
+                          around = Rect::of(cells->around(formula.rect.box()))] {
+      const std::span values(workspace.at<float>(first), blocks.elements());
+      std::ranges::fill(values, 0.0F);
+      const auto* next = workspace.at<std::uint16_t>(fetched);
+      cells->for_each(around, blocks,
+                      [&](std::int64_t block) { values[block] = std::max(values[block], fp8::from_bf16(*next++)); });
+      for (float& value : values) value = power_of_two ? fp8::power_of_two_multiplier(value) : fp8::multiplier(value);
     });
     return entry->second;
   };
+  const auto giving = [&](Formula::Result result) {
+    return [&, result](Formula formula) {
+      formula.multipliers = multipliers_of(formula);
+      formula.result = result;
+      return formula;
+    };
+  };
   stage.drop(matrix);
-  stage.make(matrix, {*matrix.tensor, DType::f8_e4m3, same_box(),
-                      [&](const Patch& patch) { return encoder(patch, multipliers_of(patch)); }});
-  stage.make(matrix,
-             {fp8::scales_of(*matrix.tensor), DType::f32, {"scales", blocks_that_begin_in}, [&](const Patch& patch) {
-                return inverter(multipliers_of(patch));
-              }});
+  stage.make(matrix, {*matrix.tensor, DType::f8_e4m3, same_box()}, giving(Formula::Result::codes));
+  stage.make(matrix, {fp8::scales_of(*matrix.tensor), DType::f32, {"scales", blocks_that_begin_in}},
+             giving(Formula::Result::scales));
 }
 
 }  // namespace

@@ -3,8 +3,9 @@
 #include <numeric>
 #include <set>
 
+#include "interface/casts.h"
+#include "interface/fail.h"
 #include "interface/geometry.h"
-#include "resharder/cpu/cpu_device.h"
 
 namespace reshard::transforms {
 namespace {
@@ -31,16 +32,6 @@ void append_box(Share& share, Box box) {
   share.parts.push_back({0, std::move(box), offset});
 }
 
-/// Spreads `copies` over the device's threads.
-void run_all(Device& device, std::span<const Copy> copies, std::span<const Location> buffers) {
-  for (int event = 0; event < Device::kEvents; ++event) {
-    const Interval some = chunk({0, std::ssize(copies)}, Device::kEvents, event);
-    if (some.size() > 0) device.launch({copies.subspan(some.begin, some.size()), buffers}, event);
-  }
-  device.drain();
-  if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
-}
-
 }  // namespace
 
 Directory::Directory(Layout layout) : layout_(std::move(layout)) {
@@ -64,7 +55,8 @@ Stage::Stage(Pipeline& pipeline)
       locals_(pipeline.layout_.ranks()),
       dropped_(uses_.size()),
       next_(pipeline.layout_.ranks()),
-      wanted_(pipeline.processes_) {
+      wanted_(pipeline.processes_),
+      first_byte_(pipeline.workspace_.size()) {
   if (pipeline.only_) only_.emplace(pipeline.only_->begin(), pipeline.only_->end());
   const std::vector<BufferRow>& rows = catalog_.tables().buffers;
   for (int row = 0; row < std::ssize(rows); ++row) {
@@ -105,9 +97,10 @@ Stage::Fetched Stage::fetch(const Entry& matrix, const Entry& other, DType dtype
   if (is_new) entry->second = cut_for_fetching(matrix, tensor.shape, boxes);
   const FetchCut& cut = entry->second;
   wanted_.add_buffer({tensor.name, dtype}, cut.number, std::span(&tensor, 1));
-  const Memory memory = fetched_.emplace_back(allocate(cut.elements * size_of(dtype)));
-  return [&cut, memory, dtype, boxes](const Patch& patch) {
-    return memory.data() + cut.offsets.at(boxes.apply({patch.rect().rows, patch.rect().columns})) * size_of(dtype);
+  for (const Use& use : uses_[other.number]) fetches_from_origins_ |= use.row < pipeline_.own_rows_;
+  const std::int64_t first = fetched_.emplace_back(workspace().reserve(cut.elements * size_of(dtype))).begin;
+  return [&cut, first, dtype, boxes](const Rect& rect) {
+    return first + cut.offsets.at(boxes.apply(rect.box())) * size_of(dtype);
   };
 }
 
@@ -122,60 +115,64 @@ Cut Stage::cut_for_making(const Use& use, const Recipe& recipe) const {
   return cut;
 }
 
-void Stage::make(const Entry& matrix, const Recipe& recipe) {
+void Stage::make(const Entry& matrix, const Recipe& recipe, const std::function<Formula(const Formula&)>& derive) {
+  add_buffers(matrix, recipe, [&](LocalRank& rank, std::vector<Patch> patches) {
+    for (Patch& patch : patches) {
+      Formula formula = derive(patch.formula());
+      formula.rect = Rect::of(recipe.boxes.apply(patch.rect().box()));
+      patch = patch.with(formula);
+    }
+    rank.add(recipe.dtype, std::move(patches));
+  });
+}
+
+void Stage::keep(const Entry& matrix, const Recipe& recipe,
+                 const std::function<void(const Patch&, std::int64_t)>& tell) {
+  const auto bytes_for = [&](const Patch& patch) {
+    return element_count(recipe.boxes.apply(patch.rect().box())) * size_of(recipe.dtype);
+  };
+  add_buffers(matrix, recipe, [&](LocalRank& rank, const std::vector<Patch>& patches) {
+    const Interval kept =
+        workspace().reserve(std::transform_reduce(patches.begin(), patches.end(), std::int64_t{0}, std::plus(), bytes_for));
+    rank.add(kept);
+    for (std::int64_t first = kept.begin; const Patch& patch : patches) {
+      tell(patch, first);
+      first += bytes_for(patch);
+    }
+  });
+}
+
+void Stage::add_buffers(const Entry& matrix, const Recipe& recipe,
+                        const std::function<void(LocalRank&, std::vector<Patch>)>& add) {
   const std::vector<Use>& uses = uses_[matrix.number];
   for (std::size_t use = 0; use < uses.size(); ++use) {
+    // The planner would refuse this, but it will not see the matrix.
+    if (const DType dtype = catalog_.tables().buffers[uses[use].row].label.dtype; !can_deliver(dtype, matrix.dtype)) {
+      fail("the source holds {} as both {} and {}", matrix.tensor->name, to_string(matrix.dtype), to_string(dtype));
+    }
     const auto [cut, is_new] =
         made_cuts_.try_emplace({catalog_.form_of(matrix.number), use, recipe.boxes.name, recipe.tensor.shape});
     if (is_new) cut->second = next_.add_cut(cut_for_making(uses[use], recipe));
     made_rows_.push_back({recipe.tensor, recipe.dtype, cut->second});
-    make_here(uses[use], recipe);
+    for (auto& [rank, patches] : patches_here(uses[use], recipe)) add(*locals_[rank].rank, std::move(patches));
   }
 }
 
-void Stage::make_here(const Use& use, const Recipe& recipe) {
+std::map<int, std::vector<Patch>> Stage::patches_here(const Use& use, const Recipe& recipe) const {
   const BufferRow& row = catalog_.tables().buffers[use.row];
-  std::map<int, MadeBuffer> buffers;
+  std::map<int, std::vector<Patch>> by_rank;
   for (const LocalRank& rank : pipeline_.ranks_) {
-    if (locals_[rank.rank()].buffer_of_row.contains(use.row)) buffers[rank.rank()].dtype = recipe.dtype;
+    if (locals_[rank.rank()].buffer_of_row.contains(use.row)) by_rank.try_emplace(rank.rank());
   }
-  if (buffers.empty()) return;
+  if (by_rank.empty()) return by_rank;
   for (const auto& [share, part] : catalog_.parts_of(row.cut, use.member)) {
     for (const int rank : share->ranks) {
       const Local& local = locals_[rank];
-      if (local.rank == nullptr) continue;
-      const Rect rect = Rect::of(recipe.boxes.apply(part->box));
-      if (rect.elements() == 0) continue;
-      const Patch patch(*local.rank, local.buffer_of_row.at(use.row), row.label.dtype, *part);
-      buffers.at(rank).parts.push_back({rect, recipe.maker(patch)});
+      if (local.rank == nullptr || element_count(recipe.boxes.apply(part->box)) == 0) continue;
+      by_rank.at(rank).push_back(local.rank->patch_of(local.buffer_of_row.at(use.row), row.label.dtype, *part));
     }
   }
-  for (auto& [rank, buffer] : buffers) {
-    if (recipe.ahead) {
-      make_ahead(*locals_[rank].rank, std::move(buffer));
-    } else {
-      locals_[rank].rank->add(std::move(buffer));
-    }
-  }
-}
-
-/// A copy for each row, from the buffer as it is made to the memory that keeps it.
-void Stage::make_ahead(LocalRank& rank, MadeBuffer buffer) {
-  const auto from = static_cast<std::int32_t>(ahead_buffers_.size());
-  const std::int64_t size = size_of(buffer.dtype);
-  std::int64_t bytes = 0;
-  for (const MadeBuffer::Part& part : buffer.parts) {
-    const auto columns = static_cast<std::int32_t>(part.rect.columns.size());
-    for (std::int64_t row = 0; row < part.rect.rows.size(); ++row, bytes += columns * size) {
-      ahead_copies_.push_back(
-          {{bytes, 0, size, from, buffer.dtype}, {bytes, 0, size, from + 1, buffer.dtype}, 1, columns});
-    }
-  }
-  const std::size_t number = rank.add(std::move(buffer));
-  const Memory memory = allocate(bytes);
-  rank.keep_in(number, memory);
-  ahead_buffers_.push_back({nullptr, &rank, number});
-  ahead_buffers_.push_back({memory.data()});
+  return by_rank;
 }
 
 /// Every buffer stays, even if nothing is left in it, so that all keep their numbers.
@@ -197,13 +194,8 @@ void Stage::keep_rows() {
 
 /// A process takes each step even if it has nothing to do in it, since all agree after each.
 void Stage::add_steps() {
-  if (!fetched_.empty()) pipeline_.add_exchange(std::move(wanted_).build(), std::move(fetched_));
-  const auto device = ahead_copies_.empty() ? nullptr : std::make_shared<CpuDevice>(pipeline_.threads_);
-  pipeline_.steps_.push_back(
-      {[device, tasks = std::move(tasks_), copies = std::move(ahead_copies_), buffers = std::move(ahead_buffers_)] {
-        for (const std::function<void()>& task : tasks) task();
-        if (device) run_all(*device, copies, buffers);
-      }});
+  if (!fetched_.empty()) pipeline_.add_exchange(std::move(wanted_).build(), std::move(fetched_), fetches_from_origins_);
+  pipeline_.add_tasks(std::move(tasks_), {first_byte_, workspace().size()});
 }
 
 void Stage::finish() && {

@@ -49,17 +49,14 @@ struct Recipe {
   Tensor tensor;
   DType dtype = DType::f32;
   BoxMap boxes;
-  std::function<Maker(const Patch&)> maker;
-  /// Make it once, when an update is prepared, and keep it in memory.
-  bool ahead = false;
 };
 
 /// One change to a pipeline's tensors. Every process makes the same calls, whatever ranks it has.
 class Stage {
  public:
   using Entry = Directory::Entry;
-  /// For a patch of this process: the box that goes with it, row-major, once an update is prepared.
-  using Fetched = std::function<const std::byte*(const Patch&)>;
+  /// For a box that this process has of a matrix: where in the workspace the box that goes with it will be, row-major.
+  using Fetched = std::function<std::int64_t(const Rect&)>;
 
   explicit Stage(Pipeline& pipeline);
 
@@ -72,10 +69,13 @@ class Stage {
   void drop(const Entry& tensor) { dropped_[tensor.number] = true; }
   /// Drops `other`, and brings each process the boxes of it that go with its own of `matrix`. They must cover it.
   [[nodiscard]] Fetched fetch(const Entry& matrix, const Entry& other, DType dtype, const BoxMap& boxes);
-  void make(const Entry& matrix, const Recipe& recipe);
-  /// Memory for `task`s to work in.
-  [[nodiscard]] Memory allocate(std::int64_t bytes) { return pipeline_.allocate(bytes); }
-  /// Runs `task` in each update, once all has been fetched.
+  /// Adds a tensor that is worked out as it is read. `derive` turns the formula of each patch of `matrix` into its own.
+  void make(const Entry& matrix, const Recipe& recipe, const std::function<Formula(const Formula&)>& derive);
+  /// Adds one that tasks are to write in the workspace. `tell` gets each patch of `matrix`, and where its box goes.
+  void keep(const Entry& matrix, const Recipe& recipe, const std::function<void(const Patch&, std::int64_t)>& tell);
+  [[nodiscard]] Workspace& workspace() { return pipeline_.workspace_; }
+  [[nodiscard]] int threads() const { return pipeline_.threads_; }
+  /// Runs `task` in each update, once all has been fetched and the earlier tasks have run.
   void after_fetching(std::function<void()> task) { tasks_.push_back(std::move(task)); }
 
   /// Changes the pipeline.
@@ -110,8 +110,11 @@ class Stage {
 
   [[nodiscard]] FetchCut cut_for_fetching(const Entry& matrix, const Shape& shape, const BoxMap& boxes);
   [[nodiscard]] Cut cut_for_making(const Use& use, const Recipe& recipe) const;
-  void make_here(const Use& use, const Recipe& recipe);
-  void make_ahead(LocalRank& rank, MadeBuffer buffer);
+  /// Adds the recipe's buffers to the layout, and calls `add` for each that a rank in this process gets, with the patches
+  /// of `matrix` that it has something for.
+  void add_buffers(const Entry& matrix, const Recipe& recipe,
+                   const std::function<void(LocalRank&, std::vector<Patch>)>& add);
+  [[nodiscard]] std::map<int, std::vector<Patch>> patches_here(const Use& use, const Recipe& recipe) const;
   void keep_rows();
   void add_steps();
 
@@ -129,10 +132,10 @@ class Stage {
 
   LayoutBuilder wanted_;
   std::map<Key, FetchCut> fetch_cuts_;
-  std::vector<Memory> fetched_;
+  std::vector<Interval> fetched_;
+  bool fetches_from_origins_ = false;
 
-  std::vector<Location> ahead_buffers_;
-  std::vector<Copy> ahead_copies_;
+  std::int64_t first_byte_;  ///< Of this stage's part of the workspace.
   std::vector<std::function<void()>> tasks_;
 };
 

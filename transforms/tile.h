@@ -4,19 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <reshard/box.h>
-#include <reshard/dtype.h>
+#include "interface/formula.h"
 
 namespace reshard::transforms {
-
-/// A box of a matrix, kept off the heap.
-struct Rect {
-  Interval rows;
-  Interval columns;
-
-  [[nodiscard]] static Rect of(const Box& box) { return {box[0], box[1]}; }
-  [[nodiscard]] std::int64_t elements() const { return rows.size() * columns.size(); }
-};
 
 /// A Rect in memory, with no gaps within a row. It need not be aligned.
 struct Tile {
@@ -50,15 +40,15 @@ void for_each_step(Interval range, std::int64_t step, Visit visit) {
   }
 }
 
-/// Cuts `rect` into parts of at most kTileElements.
+/// Cuts `rect` into parts of at most kTileElements, in the order of its rows.
 template <class Visit>
 void for_each_tile(const Rect& rect, Visit visit) {
-  for_each_step(rect.columns, kTileElements, [&](Interval columns) {
-    const std::int64_t height = kTileElements / columns.size();
-    for (std::int64_t row = rect.rows.begin; row < rect.rows.end; row += height) {
-      visit(Rect{{row, std::min(rect.rows.end, row + height)}, columns});
+  const std::int64_t height = std::max<std::int64_t>(kTileElements / rect.columns.size(), 1);
+  for (std::int64_t row = rect.rows.begin; row < rect.rows.end; row += height) {
+    for (std::int64_t column = rect.columns.begin; column < rect.columns.end; column += kTileElements) {
+      visit(Rect{{row, std::min(rect.rows.end, row + height)}, {column, std::min(rect.columns.end, column + kTileElements)}});
     }
-  });
+  }
 }
 
 }  // namespace reshard::transforms

@@ -14,18 +14,20 @@ bool has_suffix(const Layout& layout, std::string_view suffix) {
 }  // namespace
 
 std::unique_ptr<Pipeline> transform(const Layout& source, const Layout& target, const Hosting& hosting, int process,
-                                    std::span<ShardSource* const> origins, const Request& request) {
+                                    std::span<ShardSource* const> origins, Request request) {
   const bool from_fp8 = has_suffix(source, fp8::kScaleSuffix);
   const bool to_fp8 = has_suffix(target, fp8::kScaleSuffix);
   const bool adapted = has_suffix(source, lora::kA) || has_suffix(source, lora::kB) || has_suffix(source, lora::kScale);
   if (!from_fp8 && !to_fp8 && !adapted) return nullptr;
 
-  auto pipeline = std::make_unique<Pipeline>(source, request.only, hosting, process, origins, request.threads);
+  auto pipeline = std::make_unique<Pipeline>(source, request.only, hosting, process, origins, request.threads, std::move(request.workshop));
   const Directory wanted(target);
   if (from_fp8) dequantise(*pipeline, wanted);
   if (adapted) merge_adapters(*pipeline, wanted);
   if (to_fp8) quantise(*pipeline, wanted, request.power_of_two_scales);
-  return pipeline->layout() == source ? nullptr : std::move(pipeline);
+  if (pipeline->layout() == source) return nullptr;
+  pipeline->open();
+  return pipeline;
 }
 
 Layout transformed_layout(const Layout& source, const Layout& target) {

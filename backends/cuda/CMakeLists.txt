@@ -1,6 +1,6 @@
 # Nothing links to CUDA or NCCL: they are loaded when asked for. Only driver.cpp and the kernel need the toolkit.
 reshard_layer(cuda
-  SOURCES communicator.cpp cuda_device.cpp ferry.cpp gpu.cpp ipc_transport.cpp lease.cpp nccl_transport.cpp reach.cpp
+  SOURCES communicator.cpp cuda_device.cpp cuda_workshop.cpp ferry.cpp gpu.cpp ipc_transport.cpp lease.cpp nccl_transport.cpp reach.cpp
           ring.cpp staged_transport.cpp tables.cpp
   PUBLIC reshard_interface
   PRIVATE ${CMAKE_DL_LIBS})
@@ -10,10 +10,11 @@ if(NOT RESHARD_HAS_CUDA)
   return()
 endif()
 
+# A fused multiply-add rounds once less than the CPU does.
 set(ptx ${CMAKE_CURRENT_BINARY_DIR}/kernel.ptx)
 add_custom_command(OUTPUT ${ptx}
   COMMAND ${RESHARD_NVCC} -std=c++20 --expt-relaxed-constexpr -ccbin ${RESHARD_NVCC_HOST} -arch=compute_80 -ptx
-          -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/interface/include -MD -MF ${ptx}.d -o ${ptx}
+          --fmad=false -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/interface/include -MD -MF ${ptx}.d -o ${ptx}
           ${CMAKE_CURRENT_SOURCE_DIR}/kernel/kernel.cu
   DEPENDS kernel/kernel.cu DEPFILE ${ptx}.d VERBATIM)
 

@@ -73,7 +73,7 @@ void CudaDevice::launch(const Batch& batch, int event) {
     if (uploaded == launches_.end() || !reach_.covers(batch.copies)) return ferry_.start(batch, event, launch);
 
     Stream stream = streams_[(batch.bucket == nullptr ? kStreams / 2 : 0) + event % (kStreams / 2)].get();
-    gpu_.launch(launch, stream);
+    reach_.launch(batch.copies, launch, stream);
     gpu_.record(events_[event], stream);
     is_launched_[event] = true;
   });

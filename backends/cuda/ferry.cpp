@@ -129,7 +129,7 @@ void Ferry::cross(Crate& crate) {
   gpu_.copy(crate.table.device().data(), crate.table.host().first(tables_.bytes()), stream());
   Launch base = crate.job->base;
   base.cargo = address_of(crate.cargo.data());
-  gpu_.launch(tables_.launch_of(table, crate.table.device().data(), base), stream());
+  reach_.launch(crate.copies, tables_.launch_of(table, crate.table.device().data(), base), stream());
   gpu_.record(crate.crossed, stream());
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -23,6 +24,9 @@ class Mirror {
   Allocation device_;
 };
 
+/// Throws InputError, with the buffer's `name`, if `address` is on another GPU or is not mapped at all.
+[[nodiscard]] Region usable_region_of(const Gpu& gpu, const std::byte* address, const std::function<std::string()>& name);
+
 /// Which of the numbered buffers the kernel can reach, and where.
 class Reach {
  public:
@@ -32,9 +36,12 @@ class Reach {
   /// true. Throws InputError for a buffer that is on another GPU, or is not mapped at all.
   [[nodiscard]] bool bind(const Binding& binding, Stream stream);
 
-  /// Whether `end` is in pageable memory, or is read on demand.
+  /// Whether `end` is in pageable memory, or is read on demand by the CPU.
   [[nodiscard]] bool misses(const Copy::End& end) const { return end.buffer >= 0 && missed_[end.buffer]; }
   [[nodiscard]] bool covers(std::span<const Copy> copies) const;
+
+  /// Runs the table of `copies`: one kernel for those whose sources are made by formulas, and one for the rest.
+  void launch(std::span<const Copy> copies, const Launch& launch, Stream stream) const;
 
   [[nodiscard]] Memory addresses() const { return addresses_.device(); }
 
@@ -46,6 +53,7 @@ class Reach {
   Mirror addresses_;
   std::vector<bool> missed_;
   bool misses_any_ = false;
+  bool makes_any_ = false;
   bool is_uploaded_ = false;
 };
 

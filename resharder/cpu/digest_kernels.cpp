@@ -127,17 +127,22 @@ struct E4M3AsHalves {
     return static_cast<std::int16_t>(digest::word_of(DType::f8_e4m3, bits) >> 16);
   }
 
-  /// Few weights are zeros, subnormals or NaNs, and the others only need their bits moved.
-  static HWY_INLINE Halves next(const std::byte* from) {
-    const HalfTag tag;
-    const Halves shifted = hn::ShiftLeft<4>(hn::PromoteTo(tag, load(hn::Rebind<std::int8_t, HalfTag>(), from)));
-    const Halves next_magnitude = hn::And(hn::Add(shifted, hn::Set(tag, 1 << 4)), hn::Set(tag, 0x7f << 4));
-    if (HWY_UNLIKELY(!hn::AllFalse(tag, hn::Lt(next_magnitude, hn::Set(tag, 9 << 4))))) return of_any_kind(from);
-    return hn::Add(hn::And(shifted, hn::Set(tag, static_cast<std::int16_t>(0x87f0))),
-                   hn::Set(tag, upper_half(8) - (8 << 4)));
+  /// Whether two vectors' worth have no zero, subnormal or NaN. Few weights are such, and the others only need their
+  /// bits moved.
+  static HWY_INLINE bool are_normal(const std::byte* from) {
+    const hn::RebindToSigned<ByteTag> tag;
+    return hn::AllFalse(tag, hn::Lt(hn::And(hn::Add(load(tag, from), hn::Set(tag, 1)), hn::Set(tag, 0x7f)), hn::Set(tag, 9)));
   }
 
-  static HWY_INLINE Halves of_any_kind(const std::byte* from) {
+  /// next() of the others, flipped.
+  static HWY_INLINE Halves flipped_normals(const std::byte* from) {
+    const HalfTag tag;
+    const Halves shifted = hn::ShiftLeft<4>(hn::PromoteTo(tag, load(hn::Rebind<std::int8_t, HalfTag>(), from)));
+    return hn::Sub(hn::Set(tag, digest::kFlipped - (upper_half(8) - (8 << 4))),
+                   hn::And(shifted, hn::Set(tag, static_cast<std::int16_t>(0x87f0))));
+  }
+
+  static HWY_INLINE Halves next(const std::byte* from) {
     alignas(16) static constexpr std::array kSubnormals{upper_half(0), upper_half(1), upper_half(2), upper_half(3),
                                                         upper_half(4), upper_half(5), upper_half(6), upper_half(7)};
     const HalfTag tag;
@@ -188,7 +193,7 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
   };
 
   // Most short rows are whole vectors within the block that is open.
-  const std::int64_t easy_places = columns % per_vector == 0 && columns <= 8 * per_vector ? kBlock - columns + 1 : 0;
+  const std::int64_t easy_places = columns % per_vector == 0 && columns <= (std::is_same_v<Reading, E4M3AsHalves> ? 1 : 8) * per_vector ? kBlock - columns + 1 : 0;
   const std::byte* from = nullptr;
   const auto halves_at = [&](std::int64_t column)
                              HWY_ATTR { return hn::Xor(Reading::next(from + column * Reading::kSize), flips); };
@@ -207,6 +212,13 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
       const std::int64_t first = position - block * kBlock;  // The place in this block of column 0.
       const std::int64_t end = std::min(columns, kBlock - first);
       for (; column + 2 * per_vector <= end; column += 2 * per_vector) {
+        if constexpr (std::is_same_v<Reading, E4M3AsHalves>) {
+          if (HWY_LIKELY(Reading::are_normal(from + column))) {
+            add(Reading::flipped_normals(from + column), first + column);
+            add(Reading::flipped_normals(from + column + per_vector), first + column + per_vector);
+            continue;
+          }
+        }
         add(halves_at(column), first + column);
         add(halves_at(column + per_vector), first + column + per_vector);
       }

@@ -21,15 +21,13 @@ void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<
     return end.dtype == source.dtype && end.column_stride == size &&
            (copy.rows == 1 || end.row_stride == across + size);
   };
+  if (to != nullptr && copy.to.dtype == source.dtype && source.column_stride == size && copy.to.column_stride == size &&
+      from.source->run(from.index, copy, to, tallies)) {
+    return;
+  }
   if (to != nullptr && is_one_run(source) && is_one_run(copy.to)) {
     from.source->read(from.index, source.offset, std::span(to, extent));
     return run_copy(copy, to, nullptr, Stores::cached, tallies);
-  }
-  if (to != nullptr && copy.to.dtype == source.dtype && source.column_stride == size && copy.to.column_stride == size &&
-      from.source->read_rows(from.index, copy, to)) {
-    Copy written = copy;
-    written.from = copy.to;
-    return run_copy(written, to, nullptr, Stores::cached, tallies);
   }
 
   const bool rows_outermost = copy.rows > 1 && (copy.columns == 1 || source.row_stride >= source.column_stride);

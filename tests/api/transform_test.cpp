@@ -27,9 +27,9 @@ Side fp8_engine(std::int64_t cut = 128) {
                     {rows_of(wide_matrix(), {cut, 256}, DType::f8_e4m3), rows_of(scales, {1, 2})}});
 }
 
-std::string transform_once(Site& site, Connection& connection, const Transformed& reference, Version version) {
+std::string transform_once(Site& site, Connection& connection, const Transformed& reference) {
   reference.train(site);
-  connection.update(version);
+  connection.update(reference.version());
   return reference.verdict(site);
 }
 
@@ -54,15 +54,47 @@ TEST_CASE("random layouts are dequantised, merged and quantised into random layo
     options.threads = random.between(1, 3);
     options.delta = random.one_in(3);
     options.power_of_two_scales = random.one_in(3);
-    const Transformed first(pairing.source, pairing.target, 1, options.power_of_two_scales);
-    const Transformed second(pairing.source, pairing.target, 2, options.power_of_two_scales);
+    std::vector<Transformed> versions;
+    for (const Version version : versions_for(options)) {
+      versions.emplace_back(pairing.source, pairing.target, version, options.power_of_two_scales);
+    }
     CHECK(run(job, [&](const Process& process) {
             Site site(pairing.source, pairing.target, process.group);
             Connection connection = site.connect(options);
-            const std::string verdict = transform_once(site, connection, first, 1);
-            return verdict + ", " + transform_once(site, connection, second, 2);
-          }) == "right, right");
+            std::string verdict = "right";
+            for (const Transformed& reference : versions) {
+              if (verdict == "right") verdict = transform_once(site, connection, reference);
+            }
+            return verdict;
+          }) == "right");
   }
+}
+
+TEST_CASE("a delta of merged and quantised weights is small, and enters each host once") {
+  const Job job{5, TransportChoice::automatic, {0, 1, 1, 2, 2}};
+  const Tensor matrix{"w", {256, 400}};
+  const Side trainer =
+      Side(Ranks{{rows_of(matrix, {0, 100}), all_of({"w.lora_A", {1, 400}})},
+                 {rows_of(matrix, {100, 256}), all_of({"w.lora_B", {256, 1}}), all_of({"w.lora_scale", {}})}})
+          .on({0});
+  const Side engine =
+      Side(Ranks(4, {all_of(matrix, DType::f8_e4m3), all_of({"w_scale_inv", {2, 4}})})).on({1, 2, 3, 4});
+  const std::array versions{Transformed(trainer, engine, kNearlySettled),
+                            Transformed(trainer, engine, kNearlySettled + 1)};
+  const std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
+    Site site(trainer, engine, process.group);
+    Connection connection = site.connect({.threads = 1, .delta = true});
+    std::string outcome;
+    for (const Transformed& reference : versions) {
+      reference.train(site);
+      const std::int64_t sent = connection.update(reference.version()).bytes_sent;
+      outcome += fmt::format("{}, {}; ", reference.verdict(site),
+                             sent < 25'000 ? "little" : fmt::format("{} times", sent / (256 * 400)));
+    }
+    return outcome;
+  });
+  CHECK(outcomes.front() == "right, 1 times; right, little; ");
+  for (const std::string& outcome : outcomes) CHECK_THAT(outcome, mentions("; right, little; "));
 }
 
 TEST_CASE("a value that cannot be quantised fails the update everywhere, before a byte is written") {
@@ -81,8 +113,7 @@ TEST_CASE("a value that cannot be quantised fails the update everywhere, before 
       }
       const std::string failure = outcome_of([&] { return std::to_string(connection.update(1).bytes_sent); });
       const bool untouched = site.untouched();
-      return fmt::format("{}; untouched: {}; then {}", failure, untouched,
-                         transform_once(site, connection, reference, 1));
+      return fmt::format("{}; untouched: {}; then {}", failure, untouched, transform_once(site, connection, reference));
     });
     CHECK_THAT(outcome, mentions("InputError: "));
     CHECK_THAT(outcome,
@@ -115,7 +146,7 @@ TEST_CASE("a matrix in the option 'only' needs its scales there too") {
   Site site(trainer, engine);
   CHECK_THAT(message_of([&] { return site.connect({.only = Names{"w"}}); }), mentions("needs w_scale_inv too"));
   Connection connection = site.connect({.only = Names{"w", "w_scale_inv"}});
-  CHECK(transform_once(site, connection, Transformed(trainer, engine, 1), 1) == "right");
+  CHECK(transform_once(site, connection, Transformed(trainer, engine, 1)) == "right");
 }
 
 TEST_CASE("merging and quantising allocate nothing in an update") {
@@ -142,6 +173,8 @@ TEST_CASE("what cannot be transformed is refused by name") {
              mentions("w is F32 in the source and F8_E4M3 in the target"));
   CHECK_THAT(refusal_of(Side(Ranks{{all_of(wide_matrix(), DType::f8_e4m3), all_of({"w_scale_inv", {4, 1}})}}), plain),
              mentions("w_scale_inv has shape [4, 1], but blocks of 128 x 128"));
+  CHECK_THAT(refusal_of(Side(Ranks{{matrix}, {all_of(wide_matrix(), DType::i32)}}), fp8_engine()),
+             mentions("the source holds w as both F32 and I32"));
   CHECK_THAT(refusal_of(Side(Ranks{{matrix, a, scale}}), plain), mentions("the adapter of w lacks w.lora_B"));
   CHECK_THAT(refusal_of(Side(Ranks{{matrix, a, scale, all_of({"w.lora_B", {255, 2}})}}), plain),
              mentions("w has shape [256, 40], but its adapter is [255, 2] times [2, 40]"));

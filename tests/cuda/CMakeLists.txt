@@ -13,8 +13,8 @@ endif()
 
 # The same program runs on a GPU, where there is one, and over the simulator.
 reshard_test(cuda
-  SOURCES cluster.cpp gpu_site.cpp kernel_test.cpp main.cpp ordering_test.cpp overtaking_test.cpp trouble_test.cpp
-          update_test.cpp ../api/allocations.cpp
+  SOURCES cluster.cpp gpu_site.cpp kernel_test.cpp main.cpp ordering_test.cpp overtaking_test.cpp transform_test.cpp
+          trouble_test.cpp update_test.cpp ../api/allocations.cpp
   LINK test_threads ${CMAKE_DL_LIBS})
 set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
 

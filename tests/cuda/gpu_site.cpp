@@ -12,14 +12,22 @@ GpuSite::GpuSite(const Side& source, const Side& target, const Node& node, Place
 
 GpuSite::~GpuSite() {
   static_cast<void>(outcome_of([&] {
-    if (gpu != nullptr) gpu->finish(stream);
+    settle();
     return "";
   }));
 }
 
 void GpuSite::train(Version version) {
-  if (gpu != nullptr) gpu->finish(stream);
+  settle();
   site.train(version);
+  upload(version);
+}
+
+void GpuSite::settle() {
+  if (gpu != nullptr) gpu->finish(stream);
+}
+
+void GpuSite::upload(Version version) {
   allocations_.clear();
   to_fetch_.clear();
   if (gpu == nullptr) return;
@@ -52,9 +60,13 @@ Memory GpuSite::place(Memory host, bool is_target, std::size_t draw) {
   return placed;
 }
 
-std::string GpuSite::verdict(Version version) {
+void GpuSite::fetch() {
   for (const auto& [host, placed] : to_fetch_) gpu->copy(host.data(), placed, stream);
-  if (gpu != nullptr) gpu->finish(stream);
+  settle();
+}
+
+std::string GpuSite::verdict(Version version) {
+  fetch();
   return site.verdict(version);
 }
 

@@ -29,6 +29,11 @@ class GpuSite {
   [[nodiscard]] std::string verdict(Version version);
   [[nodiscard]] std::string update(Connection& connection, Version version);
 
+  /// The two halves of train(), around a change to the Site's memory; and the first half of verdict().
+  void settle();
+  void upload(Version version);
+  void fetch();
+
   Site site;
   Places places;
   const cuda::Gpu* gpu;

@@ -27,6 +27,7 @@ DEAD_SENDER = "the deadline frees*"
 COLLECTIVES = "NCCL neither overlaps*"
 ANY_NCCL = "random layouts arrive by NCCL"
 RING = "a ring is freed only*"
+TRANSFORMS = "transformed weights are right whatever*"
 
 
 class Wait(NamedTuple):
@@ -55,6 +56,11 @@ WAITS = {
         Wait("tallies uploaded", LAST, "follow(streams_.front().get());\n  open_tallies_", "open_tallies_"),
         Wait("tallies' event", LAST, "gpu_.record(fence_, streams_.front().get());"),
         Wait("tallies downloaded", LAST, "wait_for_fence();\n  std::memcpy", "std::memcpy"),
+    ],
+    "backends/cuda/cuda_workshop.cpp": [
+        Wait("workspace uploaded", TRANSFORMS, "stream_.get());\n  finish();\n}\n\nbool", "stream_.get());\n}\n\nbool"),
+        Wait("maxima", TRANSFORMS, "finish();\n}\n\nvoid CudaWorkshop::finish", "}\n\nvoid CudaWorkshop::finish"),
+        Wait("workshop's event", TRANSFORMS, "gpu_.record(done_, stream_.get());"),
     ],
     "backends/cuda/ferry.cpp": [
         Wait("crate loaded", LAST, "loading && cpu_->finished(number)) {", "loading) {"),

@@ -8,7 +8,9 @@ from pathlib import Path
 
 KERNEL = Path(os.environ["KERNEL"])
 ARCHITECTURES = os.environ["ARCHITECTURES"].split(",")
-PTX = KERNEL.with_suffix(".ptx").read_text()
+MODULE = KERNEL.with_suffix(".ptx").read_text()
+ENTRIES = {text.partition("(")[0]: text for text in MODULE.split(".entry ")[1:]}
+PTX = ENTRIES["reshard_copy"]
 # Nine pairs of fp32, bf16 and fp16, of which fp32 to fp32 is copied as bits; three 8-bit floats; and bits of 4 widths.
 VECTOR_LOOPS = 15
 
@@ -49,13 +51,22 @@ class MachineCodeTest(unittest.TestCase):
 
     def test_no_access_is_generic_or_local(self):
         self.assertEqual(
-            set(re.findall(r"^\s*(?:@\S+\s+)?(?:ld|st|atom|red)\.(\w+)", PTX, re.MULTILINE)),
+            set(re.findall(r"^\s*(?:@\S+\s+)?(?:ld|st|atom|red)\.(\w+)", MODULE, re.MULTILINE)),
             {"global", "param", "shared"},
         )
 
     def test_subnormals_are_not_flushed(self):
-        self.assertIn("mul.f32", PTX)
-        self.assertNotIn(".ftz", PTX)
+        self.assertIn("mul.rn.f32", PTX)
+        self.assertNotIn(".ftz", MODULE)
+
+    def test_each_product_sum_and_quotient_is_rounded_as_on_the_cpu(self):
+        """ptxas may fuse only those that name no rounding."""
+        arithmetic = set(re.findall(r"\b(?:add|sub|mul|mad|fma|div|rcp)(?:\.\w+)*\.f32", MODULE))
+        self.assertEqual(arithmetic, {"add.rn.f32", "mul.rn.f32", "rcp.rn.f32"})
+
+    def test_weights_are_transformed_16_bytes_at_a_time(self):
+        self.assertLessEqual({("ld", 16), ("st", 16)}, set(accesses(ENTRIES["reshard_make"])))
+        self.assertIn(("ld", 16), accesses(ENTRIES["reshard_gauge"]))
 
     def test_nothing_spills_on_any_architecture(self):
         for architecture in ARCHITECTURES:
@@ -70,7 +81,9 @@ class MachineCodeTest(unittest.TestCase):
                 ]
                 said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
                 self.assertEqual(set(re.findall(r"(\d+) bytes (?:stack frame|spill)", said)), {"0"})
-                self.assertLessEqual(max(map(int, re.findall(r"Used (\d+) registers", said))), 80)
+                used = dict(re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", said, re.DOTALL))
+                self.assertLessEqual(int(used.pop("reshard_make")), 128)
+                self.assertLessEqual(max(map(int, used.values())), 80)
 
     def test_the_program_carries_each_architecture_and_links_to_no_cuda(self):
         image = KERNEL.with_suffix(".fatbin").read_bytes()

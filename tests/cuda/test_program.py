@@ -7,6 +7,7 @@ import sys
 import unittest
 
 from support import BAD_INPUT, CHECKPOINTS, PROGRAM, TIME_LIMIT
+from test_fp8 import CONFIG, FP8
 from test_live import LLAMA, MIXTRAL, MPIEXEC, LiveTest, mpirun
 
 SKIPPED = 77
@@ -34,6 +35,15 @@ class DeviceTest(LiveTest):
         figures = self.json_of("bench", LLAMA, *pair, "--master-dtype", "fp32", "--updates", 2, "--device", "cuda:0")
         self.assertGreater(figures["floor_seconds"], 0)
         self.assertEqual(figures["device"] == "Simulated GPU", IS_SIMULATED)
+
+    def test_bench_checks_what_was_quantised(self):
+        config = self.scratch / "config.json"
+        config.write_text(json.dumps(CONFIG))
+        for trainer in "fsdp2:shard=3", "fsdp1:shard=5", "megatron:tp=2":
+            with self.subTest(trainer):
+                words = ("bench", config, "--from", trainer, "--to", "vllm:tp=2", *FP8, "--updates", 1)
+                on_gpu = self.json_of(*words, "--device", "cuda:0", launcher=mpirun(2) if MPIEXEC else ())
+                self.assertEqual(on_gpu["digest"], self.json_of(*words)["digest"])
 
     def test_a_gpu_that_is_not_there_is_refused(self):
         done = self.reshard("sync", LLAMA, "--to", "vllm", "-o", self.out, "--device", "cuda:99", status=BAD_INPUT)

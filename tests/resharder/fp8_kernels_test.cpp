@@ -4,18 +4,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <string>
 #include <vector>
 
-#include <hwy/targets.h>
-
+#include "interface/e4m3.h"
 #include "support/catch.h"
+#include "support/instruction_sets.h"
 #include "support/random.h"
-#include "transforms/e4m3.h"
 
 namespace reshard::test {
 namespace {
 
-using transforms::Rect;
 using transforms::Tile;
 
 double e4m3_magnitude(int code) { return code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10); }
@@ -34,39 +33,42 @@ std::uint8_t nearest_e4m3(float value) {
   return static_cast<std::uint8_t>(code + (std::signbit(value) ? 0x80 : 0));
 }
 
-template <class Action>
-void with_each_instruction_set(Action action) {
-  for (std::int64_t left = hwy::SupportedTargets(); left != 0; left &= left - 1) {
-    INFO(hwy::TargetName(left & -left));
-    hwy::SetSupportedTargetsForTest(left & -left);
-    action();
-    hwy::SetSupportedTargetsForTest(0);
+/// The first of all bf16 up to `largest`, of either sign, that some instruction set gives another code than the
+/// nearest.
+std::string first_wrong_code(int largest, float multiplier) {
+  std::vector<std::uint16_t> values;
+  std::vector<std::uint8_t> expected;
+  for (int bits = 0; bits <= 2 * largest + 1; ++bits) {
+    values.push_back(static_cast<std::uint16_t>(bits / 2 | bits % 2 << 15));
+    expected.push_back(nearest_e4m3(fp8::from_bf16(values.back()) * multiplier));
+    if (fp8::encode(fp8::from_bf16(values.back()) * multiplier) != expected.back()) return std::to_string(bits);
   }
+  // It starts within a block, so the first has a tail that no vector takes.
+  const Rect rect{{0, 1}, {5, 5 + std::ssize(values)}};
+  const std::vector<float> multipliers(values.size() / 128 + 2, multiplier);
+  std::string wrong = "none";
+  with_each_instruction_set([&] {
+    std::vector<std::uint8_t> codes(values.size());
+    const Copy untallied;
+    Meter idle(untallied, {});
+    encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
+                         Tile::packed(rect, DType::f8_e4m3, codes.data()), idle);
+    if (codes != expected) wrong = std::to_string(std::ranges::mismatch(codes, expected).in1 - codes.begin());
+  });
+  return wrong;
 }
 
 TEST_CASE("every bf16 up to a block's largest is rounded to the nearest e4m3") {
-  // 448, where products tie; 1 and 0.0199; the largest bf16; and one whose multiplier all but overflows.
-  for (const int largest : {0x43e0, 0x3f80, 0x3ca3, 0x7f7f, 0x03e1}) {
+  // The largest bf16; one whose multiplier all but overflows, and those at which subnormals come to matter; and then
+  // every fraction, since each has a table of its own.
+  std::vector<int> all{0x7f7f, 0x03e1, 0x07e1, 0x0861, 0x08e1, 0x0961};
+  for (int fraction = 0; fraction < 128; ++fraction) all.push_back(0x0a00 + fraction % 16 * 0x400 + fraction);
+  for (const int largest : all) {
     CAPTURE(largest);
-    const float multiplier = fp8::multiplier(fp8::from_bf16(static_cast<std::uint16_t>(largest)));
-    std::vector<std::uint16_t> values;
-    std::vector<std::uint8_t> expected;
-    for (int bits = 0; bits <= 2 * largest + 1; ++bits) {
-      values.push_back(static_cast<std::uint16_t>(bits / 2 | bits % 2 << 15));
-      expected.push_back(nearest_e4m3(fp8::from_bf16(values.back()) * multiplier));
-    }
-    // It starts within a block, so each block has a tail that no vector takes.
-    const Rect rect{{0, 1}, {5, 5 + std::ssize(values)}};
-    const std::vector<float> multipliers(values.size() / 128 + 2, multiplier);
-    with_each_instruction_set([&] {
-      std::vector<std::uint8_t> codes(values.size());
-      encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
-                           Tile::packed(rect, DType::f8_e4m3, codes.data()));
-      CHECK(std::ranges::mismatch(codes, expected).in1 - codes.begin() == std::ssize(codes));
-    });
-    CHECK(std::ranges::equal(values, expected, {},
-                             [&](std::uint16_t bits) { return fp8::encode(fp8::from_bf16(bits) * multiplier); }));
+    CHECK(first_wrong_code(largest, fp8::multiplier(fp8::from_bf16(static_cast<std::uint16_t>(largest)))) == "none");
   }
+  CHECK(first_wrong_code(0x3f80, 256) == "none");
+  CHECK(first_wrong_code(0x3f80, 0x1.0101p8F) == "none");
 }
 
 TEST_CASE("each code of e4m3 is decoded") {

@@ -155,6 +155,8 @@ Pairing random_transformed_pairing(Random& random, int processes) {
   for (int index = random.between(1, 3); index > 0; --index) {
     Tensor matrix{"m" + std::to_string(index), {random.between(1, 300), random.between(1, 40)}};
     if (random.one_in(5)) matrix.shape = {random.between(128, 140), random.between(128, 170)};
+    // Vectors need that.
+    if (random.one_in(3)) matrix.shape = {(matrix.shape[0] + 15) / 16 * 16, (matrix.shape[1] + 15) / 16 * 16};
     if (random.one_in(2)) std::swap(matrix.shape[0], matrix.shape[1]);
     add(offered, matrix, random.one_in(3), 1);
     add(wanted, matrix, !random.one_in(3), kBlock);

@@ -117,9 +117,12 @@ void for_each_value(Shards& shards, const std::map<std::string, Floats>& tensors
 
 Transformed::Transformed(const Side& source, const Side& target, Version version, bool power_of_two_scales)
     : version_(version) {
-  Random random(version);
+  Random random(std::min(version, kNearlySettled));
+  Random changes(version);
   for (const Tensor& tensor : source.layout.tensors()) {
-    source_[tensor.name] = draw_values(tensor, has_scales(source, tensor), random);
+    Floats& values = source_[tensor.name] = draw_values(tensor, has_scales(source, tensor), random);
+    if (version <= kNearlySettled) continue;
+    for (float& value : values) value = changes.one_in(100) ? -value : value;
   }
   target_ = source_;
   for (const Tensor& tensor : source.layout.tensors()) {

@@ -15,6 +15,8 @@ class Transformed {
   /// Draws the values of `version` for the source, and works out the target's.
   Transformed(const Side& source, const Side& target, Version version, bool power_of_two_scales = false);
 
+  [[nodiscard]] Version version() const { return version_; }
+
   /// Like Site::train.
   void train(Site& site) const;
   /// "right" if every sink has committed the version and holds it, and every source is released; else the fault.

@@ -51,7 +51,8 @@ struct Options {
   /// The CUDA ordinal of the GPU that does this process's copying. In each update, each of its buffers may then be on
   /// that GPU or on the host. Without one, all must be on the host.
   std::optional<int> device = {};
-  /// The most GPU memory that a process's buckets take, from 2 MiB.
+  /// The most GPU memory that a process's buckets take, from 2 MiB. LoRA's factors and FP8's scales may take as much
+  /// again.
   std::int64_t device_bytes = std::int64_t{512} << 20;
   /// If not, that memory is freed after each update, and the next allocates and shares it again.
   bool keep_device_memory = true;

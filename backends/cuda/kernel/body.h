@@ -61,6 +61,29 @@ RESHARD_EVERYWHERE std::uint32_t widen(DType dtype, std::uint64_t bits) {
   return (word & 0x80) << 24 | ((word & 0x7f) == 0x7f ? 0x7fc00000 : rescaled((word & 0x7f) << 20, 0x1p120F));
 }
 
+/// Rounds to nearest even, and gives the NaNs that an x86 CPU does.
+template <class Machine>
+RESHARD_EVERYWHERE std::uint64_t cast(Machine& machine, DType from, DType to, std::uint64_t bits) {
+  if (from == to) return bits;
+  const std::uint32_t word = widen(from, bits);
+  const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
+  if (to == DType::bf16) return is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  if (to == DType::f16)
+    return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine.to_half(word);
+  return word;
+}
+
+template <class Machine>
+RESHARD_EVERYWHERE std::uint64_t load(Machine& machine, Address address, std::uint32_t bytes) {
+  if (bytes == 2 && address % 2 == 0) return machine.template at<std::uint16_t>(address);
+  if (bytes == 4 && address % 4 == 0) return machine.template at<std::uint32_t>(address);
+  std::uint64_t bits = 0;
+  RESHARD_NOT_UNROLLED
+  for (std::uint32_t byte = 0; byte < bytes; ++byte)
+    bits |= std::uint64_t{machine.template at<std::uint8_t>(address + byte)} << 8 * byte;
+  return bits;
+}
+
 /// One thread's part of a tile. Each warp has a stretch of its own, so that the warps wait for different entries side
 /// by side; and its threads take the units in turn, so that their accesses are consecutive.
 template <class Machine>
@@ -70,6 +93,13 @@ class Worker {
       : machine_(machine), launch_(launch), pending_(pending) {}
 
   RESHARD_EVERYWHERE void run(std::uint32_t tile, std::uint32_t thread) {
+    for_each_run(tile, thread, [&](const Entry& entry, Run& run) {
+      if (!is_made(run.from)) run_units(entry, run);
+    });
+  }
+
+  template <class Action>
+  RESHARD_EVERYWHERE void for_each_run(std::uint32_t tile, std::uint32_t thread, Action action) {
     constexpr std::uint32_t kStretch = kTileUnits / (kThreads / kWarp);
     const std::uint32_t begin = tile * kTileUnits + thread / kWarp * kStretch;
     const std::uint32_t end = lesser(begin + kStretch, launch_.units);
@@ -98,7 +128,7 @@ class Worker {
               stop - start,
               is_tallied,
               is_tallied ? at<std::uint64_t>(launch_.tallies + sizeof(Tally) * tally + offsetof(Tally, key)) : 0};
-      run_units(entry, run);
+      action(entry, run);
       gather({tally, run.sum.high, run.sum.low, run.elements});
       unit += (stop - unit + kWarp - 1) / kWarp * kWarp;
     }
@@ -120,7 +150,7 @@ class Worker {
     pending_ = {};
   }
 
- private:
+ protected:
   /// This thread's units of one entry, and what they add to their tally.
   struct Run {
     Address from;  ///< Of the copy's first elements. Zeros and nowhere have the address 0.
@@ -169,17 +199,6 @@ class Worker {
     run_vectors<u64, 8, u64, 8>(entry, run);
   }
 
-  /// Rounds to nearest even, and gives the NaNs that an x86 CPU does.
-  [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t cast(DType from, DType to, std::uint64_t bits) const {
-    if (from == to) return bits;
-    const std::uint32_t word = widen(from, bits);
-    const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
-    if (to == DType::bf16) return is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
-    if (to == DType::f16)
-      return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine_.to_half(word);
-    return word;
-  }
-
   template <DType kFrom, int kFromBytes, DType kTo, int kToBytes>
   RESHARD_EVERYWHERE void run_vectors(const Entry& entry, Run& run) const {
     constexpr int kElements = unit_elements(kToBytes);
@@ -223,7 +242,7 @@ class Worker {
           if constexpr (kFrom == kTo) {
             out[index] = in[turn][index];
           } else {
-            const auto bits = static_cast<std::uint32_t>(cast(kFrom, kTo, element_of<kFromBytes>(in[turn], index)));
+            const auto bits = static_cast<std::uint32_t>(cast(machine_, kFrom, kTo, element_of<kFromBytes>(in[turn], index)));
             const int byte = index * kToBytes;
             out[byte / 16].words[byte / 4 % 4] |= bits << (byte % 4 * 8);
           }
@@ -281,28 +300,26 @@ class Worker {
       const std::int64_t end = lesser(copy.columns, (first + width) * elements);
       RESHARD_NOT_UNROLLED
       for (std::int64_t column = first * elements + in_row % kWarp; column < end; column += width) {
-        const auto in = [&](Address base, const auto& side) {
-          return base + row * side.row_stride + column * side.column_stride;
-        };
-        const std::uint64_t read = run.from == 0 ? 0 : load(in(run.from, copy.from), entry.from_bytes);
-        const std::uint64_t bits = cast(copy.from.dtype, copy.to.dtype, read);
-        if (run.to != 0) store(in(run.to, copy.to), entry.to_bytes, bits);
-        if (!run.is_tallied) continue;
-        run.sum += digest::term(run.key, static_cast<std::int64_t>(in(copy.place.position, copy.place)),
-                                widen(copy.to.dtype, bits));
-        ++run.elements;
+        const Address from = run.from + offset_of(copy.from, row, column);
+        put_element(entry, run, row, column, run.from == 0 ? 0 : load(machine_, from, entry.from_bytes));
       }
     }
   }
 
-  [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t load(Address address, std::uint32_t bytes) const {
-    if (bytes == 2 && address % 2 == 0) return at<std::uint16_t>(address);
-    if (bytes == 4 && address % 4 == 0) return at<std::uint32_t>(address);
-    std::uint64_t bits = 0;
-    RESHARD_NOT_UNROLLED
-    for (std::uint32_t byte = 0; byte < bytes; ++byte)
-      bits |= std::uint64_t{at<std::uint8_t>(address, byte)} << 8 * byte;
-    return bits;
+  template <class Side>
+  RESHARD_EVERYWHERE static std::int64_t offset_of(const Side& side, std::int64_t row, std::int64_t column) {
+    return row * side.row_stride + column * side.column_stride;
+  }
+
+  /// Casts, writes and tallies what was `read`.
+  RESHARD_EVERYWHERE void put_element(const Entry& entry, Run& run, std::int64_t row, std::int64_t column,
+                                      std::uint64_t read) const {
+    const Copy& copy = entry.copy;
+    const std::uint64_t bits = cast(machine_, copy.from.dtype, copy.to.dtype, read);
+    if (run.to != 0) store(run.to + offset_of(copy.to, row, column), entry.to_bytes, bits);
+    if (!run.is_tallied) return;
+    run.sum += digest::term(run.key, copy.place.position + offset_of(copy.place, row, column), widen(copy.to.dtype, bits));
+    ++run.elements;
   }
 
   RESHARD_EVERYWHERE void store(Address address, std::uint32_t bytes, std::uint64_t bits) const {
@@ -323,11 +340,11 @@ class Worker {
 };
 
 /// Runs one tile. `shared` has room for kThreads, and is the block's own.
-template <class Machine>
+template <template <class> class Hand = Worker, class Machine>
 RESHARD_EVERYWHERE void run_tile(Machine& machine, const Launch& launch, std::uint32_t tile, Pending* shared) {
   machine.each_thread([&](std::uint32_t thread) {
     shared[thread] = {};
-    Worker<Machine>(machine, launch, shared[thread]).run(tile, thread);
+    Hand<Machine>(machine, launch, shared[thread]).run(tile, thread);
   });
   if (launch.tallies == 0) return;
 

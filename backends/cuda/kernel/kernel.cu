@@ -1,4 +1,5 @@
 #include "backends/cuda/kernel/body.h"
+#include "backends/cuda/kernel/making.h"
 #include "backends/cuda/kernel/scatter.h"
 
 namespace reshard::cuda {
@@ -50,6 +51,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3) reshard_copy(const Lau
 extern "C" __global__ void __launch_bounds__(kThreads) reshard_scatter(const Scatter scatter) {
   Hardware hardware;
   run_scatter(hardware, scatter, blockIdx.x);
+}
+
+// This one needs more registers.
+extern "C" __global__ void __launch_bounds__(kThreads, 2) reshard_make(const Making making) {
+  __shared__ Pending shared[kThreads];
+  Hardware hardware;
+  run_tile<Maker>(hardware, making, blockIdx.x, shared);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 3) reshard_gauge(const Gauging gauging) {
+  __shared__ std::uint32_t shared[kThreads];
+  Hardware hardware;
+  gauge_block(hardware, gauging, blockIdx.x, shared);
 }
 
 }  // namespace reshard::cuda

@@ -24,6 +24,10 @@ constexpr std::uint32_t kVectorBytes = 16;
 /// As a buffer's number: the pinned memory through which the batch reaches host memory.
 constexpr std::int32_t kCargo = -100;
 
+/// A buffer that is made by formulas has the address of their list, plus this.
+constexpr Address kMade = Address{1} << 63;
+[[nodiscard]] constexpr bool is_made(Address address) { return address >= kMade; }
+
 [[nodiscard]] constexpr std::uint32_t unit_elements(std::int64_t element_bytes) { return element_bytes == 1 ? 16 : 8; }
 
 /// Divides numbers below 2^31 exactly, by a multiplication. A GPU takes twenty instructions for a division.
@@ -73,6 +77,17 @@ struct Launch {
   Address place_keys = 0;
 
   [[nodiscard]] constexpr std::uint32_t blocks() const { return (units + kTileUnits - 1) / kTileUnits; }
+};
+
+/// For the kernel that runs the entries of a launch whose sources are made. The one that copies leaves those out.
+struct Making : Launch {};
+
+/// For the kernel that finds maxima.
+struct Gauging {
+  Address formulas = 0;
+  std::uint32_t maxima = 0;  ///< How many they have in all.
+
+  [[nodiscard]] constexpr std::uint32_t blocks() const { return maxima; }
 };
 
 }  // namespace reshard::cuda

@@ -11,7 +11,7 @@ struct Interval {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
+  [[nodiscard]] constexpr std::int64_t size() const { return end - begin; }
   auto operator<=>(const Interval&) const = default;
 };
 

@@ -5,7 +5,7 @@
 #include <bit>
 #include <numeric>
 
-#include "backends/cuda/kernel/body.h"
+#include "backends/cuda/kernel/making.h"
 #include "resharder/cpu/half.h"
 
 namespace reshard::simulator {
@@ -62,10 +62,21 @@ class SimulatedBlock {
   int gpu_;
 };
 
+template <template <class> class Hand = cuda::Worker>
 void run_block(SimulatedBlock& block, const cuda::Launch& launch, std::uint32_t number) {
   std::array<cuda::Pending, cuda::kThreads> shared{};
   shared.fill({0x5a5a5a5a, 1, 2, 3});
-  cuda::run_tile(block, launch, number, shared.data());
+  cuda::run_tile<Hand>(block, launch, number, shared.data());
+}
+
+void run_block(SimulatedBlock& block, const cuda::Making& making, std::uint32_t number) {
+  run_block<cuda::Maker>(block, making, number);
+}
+
+void run_block(SimulatedBlock& block, const cuda::Gauging& gauging, std::uint32_t number) {
+  std::array<std::uint32_t, cuda::kThreads> shared{};
+  shared.fill(0x5a5a5a5a);
+  cuda::gauge_block(block, gauging, number, shared.data());
 }
 
 void run_block(SimulatedBlock& block, const cuda::Scatter& scatter, std::uint32_t number) {

@@ -36,8 +36,9 @@ constexpr std::uint32_t kDroppedBits = 20;
 /// Clamps to the largest value, and rounds to nearest even. `value` is not a NaN.
 [[nodiscard]] constexpr std::uint8_t encode(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
-  const float magnitude = std::min(std::bit_cast<float>(bits & 0x7fffffff), kLargest);
-  const std::uint32_t exponent = std::max(std::bit_cast<std::uint32_t>(magnitude) >> 23, kLeastExponent);
+  // The constants are copied, since device code cannot refer to them.
+  const float magnitude = std::min(std::bit_cast<float>(bits & 0x7fffffff), float{kLargest});
+  const std::uint32_t exponent = std::max(std::bit_cast<std::uint32_t>(magnitude) >> 23, std::uint32_t{kLeastExponent});
   // The last bit of this number is worth one step of e4m3, so adding to it rounds, and counts the steps.
   const float coarse = std::bit_cast<float>((exponent + kDroppedBits) << 23);
   const std::uint32_t steps = std::bit_cast<std::uint32_t>(coarse + magnitude) & 0xff;

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+
+#include <reshard/box.h>
+
+#include "interface/copy.h"
+
+// How a box of a transformed matrix is worked out from the same box of the trainer's. It is plain data, which the CPU
+// and the GPU both follow, to the same bits.
+
+namespace reshard {
+
+/// A box of a matrix, kept off the heap.
+struct Rect {
+  Interval rows;
+  Interval columns;
+
+  [[nodiscard]] static Rect of(const Box& box) { return {box[0], box[1]}; }
+  [[nodiscard]] Box box() const { return {rows, columns}; }
+  [[nodiscard]] constexpr std::int64_t elements() const { return rows.size() * columns.size(); }
+  /// Counted row-major.
+  [[nodiscard]] constexpr std::int64_t number_of(std::int64_t row, std::int64_t column) const {
+    return (row - rows.begin) * columns.size() + (column - columns.begin);
+  }
+};
+
+/// An element's *value* is what is held, times its block's scale, plus the adapter's change. Each product and sum is
+/// rounded to fp32. The *operands* are row-major arrays of fp32, and are named by their first byte in a workspace.
+struct Formula {
+  static constexpr std::int64_t kNone = -1;
+
+  enum class Result : std::uint8_t {
+    values,
+    codes,   ///< Of e4m3: each value, rounded to bf16, times its block's multiplier.
+    scales,  ///< The inverse of each multiplier. Then `rect` counts blocks.
+  };
+
+  /// The change is `scale` times a sum over the rank, in order, of B times A.
+  struct Adapter {
+    std::int64_t b = kNone;  ///< The rows of `rect`.
+    std::int64_t a = kNone;  ///< All of it.
+    std::int64_t scale = kNone;
+    std::int64_t rank = 0;
+    std::int64_t width = 0;  ///< Of A.
+  };
+
+  Rect rect;
+  Rect blocks;     ///< Those of block FP8 that the held box touches. Scales and multipliers are for these.
+  Copy::End held;  ///< Its first corner, in one of its rank's own buffers.
+  std::int64_t scales = kNone;
+  Adapter adapter = {};
+  std::int64_t multipliers = kNone;
+  Result result = Result::values;
+
+  [[nodiscard]] constexpr bool leaves_values_as_held() const { return scales == kNone && adapter.rank == 0; }
+
+  /// Where an element is held, in bytes.
+  [[nodiscard]] constexpr std::int64_t byte_of(std::int64_t row, std::int64_t column) const {
+    return held.offset + (row - rect.rows.begin) * held.row_stride + (column - rect.columns.begin) * held.column_stride;
+  }
+};
+
+/// One of a list of formulas, with what a GPU needs to follow it in one update. The addresses are the GPU's.
+struct PlacedFormula {
+  Formula formula;
+  std::uint64_t buffer = 0;
+  std::uint64_t workspace = 0;
+  std::int64_t count = 0;  ///< Of the list, if this is its first.
+  /// How much the formulas before it in the list make: elements of a buffer, or maxima.
+  std::int64_t first = 0;
+  std::uint64_t maxima = 0;  ///< Where the largest magnitude of its values in each of its blocks is to go, as bf16.
+};
+
+}  // namespace reshard

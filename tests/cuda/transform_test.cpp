@@ -1,0 +1,242 @@
+// Updates that dequantise, merge LoRA or quantise weights that are on a GPU.
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include "cuda/gpu_site.h"
+#include "support/catch.h"
+#include "support/job.h"
+#include "support/layouts.h"
+#include "support/random_layouts.h"
+#include "support/transformed.h"
+
+namespace reshard::test {
+namespace {
+
+void give(
+    GpuSite& site, const Transformed& reference, const std::function<void()>& spoil = [] {}) {
+  site.settle();
+  reference.train(site.site);
+  spoil();
+  site.upload(reference.version());
+}
+
+std::string transform_on_gpu(GpuSite& site, Connection& connection, const Transformed& reference) {
+  give(site, reference);
+  connection.update(reference.version());
+  site.fetch();
+  return reference.verdict(site.site);
+}
+
+Tensor adapted_matrix() { return {"w", {200, 272}}; }
+
+/// Its blocks straddle two ranks, and so does the adapter.
+Side adapted_trainer(DType dtype = DType::f32, std::int64_t rank = 3) {
+  Ranks ranks{{rows_of(adapted_matrix(), {0, 100}, dtype)}, {rows_of(adapted_matrix(), {100, 200}, dtype)}};
+  if (dtype == DType::f8_e4m3) ranks[0].push_back(all_of({"w_scale_inv", {2, 3}}));
+  if (rank == 0) return Side(ranks);
+  ranks[0].push_back(all_of({"w.lora_A", {rank, 272}}));
+  ranks[1].insert(ranks[1].end(), {all_of({"w.lora_B", {200, rank}}), all_of({"w.lora_scale", {}})});
+  return Side(ranks);
+}
+
+Side engine_in(DType dtype) {
+  Ranks ranks{{all_of(adapted_matrix(), dtype)}};
+  if (dtype == DType::f8_e4m3) ranks[0].push_back(all_of({"w_scale_inv", {2, 3}}));
+  return Side(ranks);
+}
+
+void check_random_transforms(const Seats& seats) {
+  CHECK(run_on(seats, [&](const Node& node) -> std::string {
+          for (int round = 0; round < 5; ++round) {
+            const int seed = round * 10 + static_cast<int>(seats.size());
+            Random random(seed);
+            const Pairing pairing = random_transformed_pairing(random, node.group.processes());
+            Options options = node.options;
+            options.bucket_bytes = random.pick<std::optional<std::int64_t>>({1000, 4096, std::nullopt});
+            options.keep_device_memory = !random.one_in(4);
+            options.compare_replicas = random.one_in(3);
+            options.delta = random.one_in(3);
+            options.power_of_two_scales = random.one_in(3);
+            GpuSite site(pairing.source, pairing.target, node,
+                         random.pick({GpuSite::Places::device, GpuSite::Places::anywhere}));
+            Connection connection = site.site.connect(options);
+            for (const Version version : {kNearlySettled, kNearlySettled + 1}) {
+              const Transformed reference(pairing.source, pairing.target, version, options.power_of_two_scales);
+              const std::string verdict = transform_on_gpu(site, connection, reference);
+              if (verdict != "right") return fmt::format("seed {}: {}", seed, verdict);
+            }
+          }
+          return "right";
+        }) == "right");
+}
+
+TEST_CASE("random layouts are transformed from buffers that are anywhere") {
+  SECTION("in one process") { check_random_transforms({{}}); }
+  SECTION("by IPC") { check_random_transforms({{0, 0}, {0, 1}}); }
+  SECTION("with processes that have no GPU") { check_random_transforms({{0, 0}, {0, {}}, {1, {}}}); }
+}
+
+TEST_CASE("random layouts are transformed, and passed on from host to host", "[nccl]") {
+  check_random_transforms({{0, 0}, {1, 1}, {2, 2}, {2, {}}});
+}
+
+/// Values of every size that a block can tell apart, whose products and sums all need rounding.
+void fill_inexactly(Site& site) {
+  Random random(1);
+  for (TestSource& source : site.sources) {
+    for (std::size_t index = 0; index < source.shards.buffers().size(); ++index) {
+      const DType dtype = source.shards.buffers()[index].dtype;
+      const std::int64_t size = size_of(dtype);
+      for (Memory left = source.shards.memory(index); !left.empty(); left = left.subspan(size)) {
+        const float value =
+            std::ldexp(static_cast<float>(random.between(-9'999'999, 9'999'999)), random.between(-44, -22));
+        std::uint32_t bits = std::bit_cast<std::uint32_t>(value) >> (32 - 8 * size);
+        if (size == 1 || dtype == DType::f16) bits = static_cast<std::uint32_t>(random.bits()) & 0xbfbf;
+        std::memcpy(left.data(), &bits, size);
+      }
+    }
+  }
+}
+
+TEST_CASE("the GPU transforms weights to the bytes and the digest that the CPU does") {
+  using enum DType;
+  const auto [from, rank, to] = GENERATE(table<DType, int, DType>({{bf16, 0, f8_e4m3},
+                                                                   {f32, 0, f8_e4m3},
+                                                                   {f16, 5, f8_e4m3},
+                                                                   {f8_e4m3, 5, f8_e4m3},
+                                                                   {f8_e4m3, 0, bf16},
+                                                                   {f8_e4m3, 0, f16},
+                                                                   {bf16, 5, bf16},
+                                                                   {f32, 5, f32}}));
+  INFO(to_string(from) << " with rank " << rank << " to " << to_string(to));
+  const Side trainer = adapted_trainer(from, rank);
+  const Side engine = engine_in(to);
+  CHECK(run_on({{}}, [&](const Node& node) -> std::string {
+          Site on_cpu(trainer, engine);
+          on_cpu.train(1);
+          fill_inexactly(on_cpu);
+          const std::optional<Digest> digest = on_cpu.connect({.threads = 1}).update(1).digest;
+          GpuSite site(trainer, engine, node);
+          Connection connection = site.site.connect(node.options);
+          // The buffers are aligned in the first, and not in the second.
+          for (const Version version : {1, 2}) {
+            site.site.train(version);
+            fill_inexactly(site.site);
+            site.upload(version);
+            if (connection.update(version).digest != digest) return "another digest";
+            site.fetch();
+            for (std::size_t index = 0; index < engine.ranks[0].size(); ++index) {
+              if (!std::ranges::equal(site.site.sinks[0].shards.memory(index), on_cpu.sinks[0].shards.memory(index)))
+                return "other bytes";
+            }
+          }
+          return "same";
+        }) == "same");
+}
+
+TEST_CASE("a value on a GPU that cannot be quantised fails the update everywhere, before a byte is written") {
+  const Side trainer = adapted_trainer();
+  const Side engine = engine_in(DType::f8_e4m3);
+  const Transformed reference(trainer, engine, 1);
+  // The last is finite, until it is rounded to bf16.
+  const std::uint32_t bits = GENERATE(0xffc00001U, 0xff800000U, 0x7f7fffffU);
+  CHECK_THAT(run_on({{}, {}},
+                    [&](const Node& node) {
+                      GpuSite site(trainer, engine, node);
+                      Connection connection = site.site.connect(node.options);
+                      give(site, reference, [&] {
+                        const Memory weights = site.site.sources.front().shards.memory(0);
+                        if (node.number == 1) std::memcpy(weights.last(sizeof(bits)).data(), &bits, sizeof(bits));
+                      });
+                      const std::string failure =
+                          outcome_of([&] { return std::to_string(connection.update(1).threads); });
+                      site.fetch();
+                      const bool untouched = site.site.untouched();
+                      return fmt::format("{}; untouched: {}; then {}", failure, untouched,
+                                         transform_on_gpu(site, connection, reference));
+                    }),
+             mentions(fmt::format("w cannot be quantised: it has {} within [128:200, 256:272]; "
+                                  "untouched: true; then right",
+                                  bits == 0xffc00001U ? "a NaN" : "an infinity")) &&
+                 !mentions(" | "));
+}
+
+TEST_CASE("weights that are on another GPU, or asleep, are refused before they are transformed", "[simulated]") {
+  const bool asleep = GENERATE(false, true);
+  CHECK_THAT(
+      run_on({{}},
+             [&](const Node& node) {
+               GpuSite site(adapted_trainer(DType::bf16, 0), engine_in(DType::f8_e4m3), node);
+               Connection connection = site.site.connect(node.options);
+               site.train(1);
+               const Allocation weights =
+                   cuda::open_gpu(asleep ? 0 : 1).allocate(site.site.sources[1].shards.memory(0).size());
+               site.site.sources[1].rebind(0, weights.bytes);
+               if (asleep) simulator_unmap(weights.bytes.data());
+               return std::to_string(connection.update(1).threads);
+             }),
+      mentions("InputError: ") && mentions("source rank 1") &&
+          mentions(asleep ? "w has no memory behind its address" : "w is on GPU 1, but the connection is on GPU 0"));
+}
+
+TEST_CASE("transforming never waits for the whole device, allocates nothing, and reports its memory", "[simulated]") {
+  const Side trainer = adapted_trainer();
+  const Side engine = engine_in(DType::f8_e4m3);
+  const Transformed reference(trainer, engine, 1);
+  CHECK(run_on({{}, {}}, [&](const Node& node) {
+          GpuSite site(trainer, engine, node);
+          give(site, reference);
+          const std::int64_t weights = simulator_count("device bytes");
+          Options options = node.options;
+          options.bucket_bytes.reset();
+          Connection connection = site.site.connect(options);
+          connection.update(1);
+          const auto counts = [] { return std::array{simulator_count("device waits"), own_allocations()}; };
+          const auto before = counts();
+          const std::int64_t reported = connection.update(1).device_bytes;
+          const auto after = counts();
+          return fmt::format("{} waits, {} allocations, {} bytes unreported", after[0] - before[0],
+                             after[1] - before[1], simulator_count("device bytes") - weights - reported);
+        }) == "0 waits, 0 allocations, 0 bytes unreported");
+}
+
+TEST_CASE("factors that the GPU may not hold are read from pinned memory") {
+  constexpr std::int64_t kCap = 2 << 20;
+  const Tensor matrix{"w", {1, 1 << 16}};
+  const Side trainer(Ranks{{all_of(matrix), all_of({"w.lora_A", {9, 1 << 16}}), all_of({"w.lora_B", {1, 9}}),
+                            all_of({"w.lora_scale", {}})}});
+  const Side engine(Ranks{{all_of(matrix)}});
+  const Transformed reference(trainer, engine, 1);
+  for (const std::int64_t cap : {kCap, 2 * kCap}) {
+    CHECK(run_on({{}}, [&](const Node& node) {
+            GpuSite site(trainer, engine, node);
+            Options options = node.options;
+            options.device_bytes = cap;
+            Connection connection = site.site.connect(options);
+            give(site, reference);
+            const std::int64_t bytes = connection.update(1).device_bytes;
+            site.fetch();
+            return fmt::format("{}, with {} MiB", reference.verdict(site.site), bytes >> 20);
+          }) == (cap == kCap ? "right, with 0 MiB" : "right, with 2 MiB"));
+  }
+}
+
+TEST_CASE("transformed weights are right whatever kind of work runs last", "[simulated]") {
+  const Side trainer = adapted_trainer(DType::bf16, 0);
+  const Side engine = engine_in(DType::f8_e4m3);
+  const Transformed reference(trainer, engine, 1);
+  const std::string fault = GENERATE("slow caller", "slow upload", "slow reshard_gauge", "slow reshard_make");
+  CAPTURE(fault);
+  CHECK(run_on({{0, 0, fault}}, [&](const Node& node) {
+          GpuSite site(trainer, engine, node);
+          Connection connection = site.site.connect(node.options);
+          return transform_on_gpu(site, connection, reference);
+        }) == "right");
+}
+
+}  // namespace
+}  // namespace reshard::test
