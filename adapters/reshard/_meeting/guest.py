@@ -10,6 +10,7 @@ from reshard._meeting import handshake
 from reshard._meeting.address import Address
 from reshard._meeting.cards import CREW, Card, Meeting, Roster
 from reshard._meeting.handshake import GuestHandshake
+from reshard._meeting.porter import REPEAT_SECONDS
 from reshard._meeting.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._patience import POLL_SECONDS, Patience
 from reshard._trainer_ranks import Failure
@@ -95,11 +96,11 @@ class Guest:
 
     def _await_roster(self, wire: Wire, card: Card, patience: Patience) -> Meeting:
         usual = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a {card.name}"
-        news = ""
+        news, told_at = "", 0.0
         try:
             host_ip, own_ip = wire.socket.getpeername()[0], wire.socket.getsockname()[0]
             while "news" in (message := next_message(wire, patience, MOST_BYTES)):
-                news = text_of(message["news"])
+                news, told_at = text_of(message["news"]), time.monotonic()
             if "failure" in message:
                 if len(pair := checked(message["failure"], list)) != 2:
                     raise MalformedError("a failure has no kind or no text")
@@ -108,6 +109,8 @@ class Guest:
             process = number_of(message.get("process"), 1, len(roster.names) - 1)
             return Meeting(card, process, roster, [wire], host_ip, own_ip)
         except SilenceError:
+            if news and time.monotonic() - told_at > 2 * REPEAT_SECONDS:
+                news = f"trainer rank 0 has fallen silent, and last said that {news}"
             raise PeerError(f"{news or usual} (waited {patience.seconds:g} s)") from None
         except OSError as error:
             raise PeerError(f"trainer rank 0 left {self.address} before all ranks had joined: {error}") from error

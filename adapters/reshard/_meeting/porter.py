@@ -22,6 +22,7 @@ from reshard._trainer_ranks import Failure
 # Beyond this many who have proved nothing, the one who came first is put out. A guest then dials again.
 MOST_STRANGERS = 128
 ANSWER_SECONDS = 2.0
+REPEAT_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Visit:
     wire: Wire
     handshake: HostHandshake
     news: str = ""  # What it was last told.
+    told_at: float = 0.0
 
 
 class Porter:
@@ -69,9 +71,12 @@ class Porter:
             self._listen_to(visit)
 
     def tell(self, rooms: Iterable[int], news: str) -> None:
-        for visit in (visit for room in rooms for visit in self.guests(room) if visit.news != news):
-            visit.wire.send({"news": news})
-            visit.news = news
+        """It is repeated, so that a guest can tell when it is no longer so, as the host has frozen."""
+        now = time.monotonic()
+        for visit in (visit for room in rooms for visit in self.guests(room)):
+            if visit.news != news or (news and now - visit.told_at > REPEAT_SECONDS):
+                visit.wire.send({"news": news})
+                visit.news, visit.told_at = news, now
 
     def hand_over(self, visit: Visit) -> Wire:
         self._selector.unregister(visit.wire.socket)

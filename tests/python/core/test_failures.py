@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 import reshard
 from jobs import Job, assert_same_bits, end_the_interpreter, run
 from models import build, held, shard
+from reshard._meeting.porter import Porter
 from toys import Columns, Rows, failure_of
 
 BRIEF = reshard.Options(timeout=2)
@@ -83,6 +84,26 @@ def test_a_trainer_rank_never_joins(address):
     # The engine gives up first, and must still know why.
     jobs = Job(trainer), failing_engine(address, 2, options=BRIEF)
     assert_all(run(*jobs), "PeerError", "trainer rank 1 never joined")
+
+
+def test_rank_0_is_named_if_it_freezes_while_it_waits_for_another(address, tmp_path):
+    def trainer(rank):
+        def tell(porter, rooms, news, original=Porter.tell):
+            original(porter, rooms, news)
+            if porter.guests(0):
+                (tmp_path / str(os.getpid())).touch()
+                signal.raise_signal(signal.SIGSTOP)
+
+        Porter.tell = tell
+        reshard.Sender(Rows(0, 2), address, rank=0, world_size=2).connect()
+
+    def engine(rank):
+        failure = failure_of(reshard.Receiver(Columns(), address, options=reshard.Options(timeout=4)).receive)
+        os.kill(int(next(tmp_path.iterdir()).name), signal.SIGKILL)
+        return failure
+
+    _, engines = run(Job(trainer), Job(engine, distributed=False), seconds=30)
+    assert_all([engines], "PeerError", "trainer rank 0 has fallen silent")
 
 
 def test_there_is_no_trainer_or_no_engine(address):
