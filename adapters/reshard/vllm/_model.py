@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.utils import is_weights_pre_processed
+from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -97,7 +98,7 @@ class VllmModel(Engine):
         method = module.quant_method
         self._clear_dummy_scales(module)
         vars(module).pop("_already_called_process_weights_after_loading", None)
-        if self._device.type == "cpu" and getattr(method, "moe_kernel", None) is not None:
+        if current_platform.is_cpu() and getattr(method, "moe_kernel", None) is not None:
             method.moe_kernel = None  # Only a new kernel packs the experts.
         with self._as_at_start():
             if (shared_experts := getattr(module, "shared_expert_online_loader", None)) is not None:

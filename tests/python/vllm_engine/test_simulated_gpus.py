@@ -23,7 +23,7 @@ class OnGpu(Files):
         return [tensor.to("cuda") for tensor in super().acquire(version)]
 
 
-@pytest.mark.parametrize("family, level", [("qwen2", 3), ("qwen3", 2)])
+@pytest.mark.parametrize("family, level", [("qwen2", 3), ("qwen3_moe", 3), ("mixtral", 2)])
 def test_workers_on_gpus(family, level, tmp_path, address):
     folders = versions(MODELS / family, tmp_path)
 
