@@ -42,12 +42,13 @@ void run_batch_on(Device& device, std::span<const Copy> copies, Memory from, Mem
 }
 
 /// Runs `trial` with each end on the GPU and in pageable memory. Returns the first difference from the CPU, or "same".
-std::string compare_with_cpu(const cuda::Gpu& gpu, Trial trial, int ways = 4) {
+std::string compare_with_cpu(const cuda::Gpu& gpu, Trial trial, int ways = 4,
+                             std::unique_ptr<Device> ferrying = std::make_unique<CpuDevice>(2)) {
   CpuDevice cpu(1);
   Aftereffect wanted(trial);
   run_batch_on(cpu, trial.copies, trial.source, wanted.target, wanted.tallies);
 
-  cuda::CudaDevice device(gpu, {{trial.copies}, 2, wanted.tallies.size()}, std::make_unique<CpuDevice>(2));
+  cuda::CudaDevice device(gpu, {{trial.copies}, 2, wanted.tallies.size()}, std::move(ferrying));
   for (int way = 0; way < ways; ++way) {
     Aftereffect got(trial);
     const Allocation from = gpu.allocate(trial.source.size());
@@ -226,6 +227,36 @@ TEST_CASE("a piece that is larger than a crate is ferried in parts, by rows or w
               4 * kLong + 12 + std::int64_t{600} * 4096,
               2};
           return compare_with_cpu(gpu, trial);
+        }) == "same");
+}
+
+/// Runs a batch only when it has long been asked after.
+class LateCpu final : public Device {
+ public:
+  [[nodiscard]] int lanes() const override { return 1; }
+  void launch(const Batch& batch, int event) override { waiting_[event] = {batch, 20}; }
+  bool help() override { return true; }
+  void drain() noexcept override {}
+  [[nodiscard]] std::exception_ptr take_failure() noexcept override { return cpu_.take_failure(); }
+
+  [[nodiscard]] bool finished(int event) override {
+    auto& [batch, polls] = waiting_[event];
+    if (polls > 0 && --polls == 0) {
+      cpu_.launch(batch, event);
+      cpu_.drain();
+    }
+    return polls == 0;
+  }
+
+ private:
+  CpuDevice cpu_{1};
+  std::array<std::pair<Batch, int>, kEvents> waiting_{};
+};
+
+TEST_CASE("a crate waits for a CPU that is late") {
+  CHECK(on_a_gpu([](const cuda::Gpu& gpu) {
+          Random random(1);
+          return compare_with_cpu(gpu, random_trial(random, 20, 2, 40), 4, std::make_unique<LateCpu>());
         }) == "same");
 }
 

@@ -2,6 +2,7 @@
 // remove_waits.py removes each wait from the code in turn, and expects one of these tests to fail.
 
 #include <csignal>
+#include <map>
 
 #include "backends/cuda/communicator.h"
 #include "cuda/gpu_site.h"
@@ -154,16 +155,18 @@ TEST_CASE("a connection that uses NCCL may rest for longer than its timeout", "[
 }
 
 TEST_CASE("an update that is interrupted leaves nothing on the GPU", "[simulated]") {
-  // Process 0 sends to 2, and receives from 3, which dies before it sends. It is interrupted with `work` queued.
-  const auto [seats, work] = GENERATE(table<Seats, std::vector<std::string>>({
-      {{{0, 0, "slow pack"}, {}, {}, {}}, {"pack"}},
-      {{{0, 0, "slow download"}, {}, {0, {}}, {}}, {"download"}},
-      {{{0, 0, "slow pack,one queue"}, {}, {0, {}}, {1, 1}}, {"nccl", "download"}},
+  // Process 0 sends to 2, and receives from 3, which dies first. It is interrupted when its counts are as `wanted`.
+  using Counts = std::map<std::string, int>;
+  const auto [seats, wanted] = GENERATE(table<Seats, Counts>({
+      {{{0, 0, "slow pack"}, {}, {}, {}}, {{"queued pack", 1}}},
+      {{{0, 0, "slow download"}, {}, {0, {}}, {}}, {{"queued download", 1}}},
+      // These are behind a receive that never ends.
+      {{{0, 0, "slow pack,one queue"}, {}, {0, {}}, {1, 1}}, {{"queued nccl", 1}, {"queued download", 1}}},
+      {{{0, 0, "slow pack,one queue"}, {}, {}, {1, 1}}, {{"queued nccl", 1}, {"launches", 9}}},
   }));
-  CAPTURE(work);
-  const Side trainer = Side(Ranks{slabs("a", 2, 2), slabs("b", 2, 2)}).on({3, 0});
+  const Side trainer = Side(Ranks{slabs("a", 1, 2), slabs("b", 12, 2)}).on({3, 0});
   const Side engine = Side(trainer.ranks).on({0, 2});
-  const std::vector<std::string> outcomes = run_each_on(seats, [&, work = work](const Node& node) {
+  const std::vector<std::string> outcomes = run_each_on(seats, [&, wanted = wanted](const Node& node) {
     Side own = trainer;
     own.on_demand = node.number == 3;
     GpuSite site(own, engine, node);
@@ -176,7 +179,7 @@ TEST_CASE("an update that is interrupted leaves nothing on the GPU", "[simulated
     bool is_due = false;
     on_each_watch([&] {
       is_due |= std::ranges::all_of(
-          work, [](const std::string& kind) { return simulator_count(("queued " + kind).c_str()) > 0; });
+          wanted, [](const auto& least) { return simulator_count(least.first.c_str()) >= least.second; });
       if (is_due) throw PeerError("interrupted");
     });
     const std::string outcome = outcome_of([&] { return site.update(connection, 1); });
@@ -198,12 +201,17 @@ TEST_CASE("a connection that is closed after a refused update leaves nothing on 
   CHECK_THAT(outcomes[0], mentions("refused, with 0 queued"));
 }
 
-TEST_CASE("an abort that blocks is left behind, with its buffers", "[simulated]") {
-  CHECK(run_on({{0, 0, "abort blocks"}}, [](const Node&) {
+TEST_CASE("an abort keeps the buffers until the stream has emptied, and is left behind if it blocks", "[simulated]") {
+  const bool blocks = GENERATE(false, true);
+  CHECK(run_on({{0, 0, blocks ? "abort blocks" : "slow abort"}}, [&](const Node&) {
           const cuda::Gpu& gpu = cuda::open_gpu(0);
-          cuda::Communicator(gpu, cuda::make_nccl_id(gpu), 1, 0).abort(gpu.allocate(100).owner, Seconds(0.05));
-          return fmt::format("{} bytes are kept", simulator_count("device bytes"));
-        }) == "100 bytes are kept");
+          cuda::Communicator communicator(gpu, cuda::make_nccl_id(gpu), 1, 0);
+          const auto settle = [&] { return wait_until(after(Seconds(20)), [&] { return communicator.is_ready(); }); };
+          Allocation room = gpu.allocate(100);
+          if (settle()) communicator.start({{{cuda::Communicator::Transfer::Way::receive, 0, room.bytes}}});
+          if (settle()) communicator.abort(std::move(room.owner), Seconds(blocks ? 0.05 : 20));
+          return fmt::format("{} queued, {} bytes", simulator_count("queued"), simulator_count("device bytes"));
+        }) == (blocks ? "1 queued, 100 bytes" : "0 queued, 0 bytes"));
 }
 
 TEST_CASE("NCCL neither overlaps the trainer's collectives nor leaves anything in their way", "[simulated]") {

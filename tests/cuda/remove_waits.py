@@ -26,6 +26,7 @@ INTERRUPTED = "an update that is interrupted*"
 DEAD_SENDER = "the deadline frees*"
 COLLECTIVES = "NCCL neither overlaps*"
 ANY_NCCL = "random layouts arrive by NCCL"
+ABORT = "an abort keeps*"
 RING = "a ring is freed only*"
 TRANSFORMS = "transformed weights are right whatever*"
 
@@ -63,10 +64,10 @@ WAITS = {
         Wait("workshop's event", TRANSFORMS, "gpu_.record(done_, stream_.get());"),
     ],
     "backends/cuda/ferry.cpp": [
-        Wait("crate loaded", LAST, "loading && cpu_->finished(number)) {", "loading) {"),
+        Wait("crate loaded", "a crate waits*", "loading && cpu_->finished(number)) {", "loading) {"),
         Wait("crate's event", LAST, "gpu_.record(crate.crossed, stream());"),
         Wait("crate's launch", LAST, " && gpu_.reached(crate.crossed)"),
-        Wait("crate unloaded", LAST, " && cpu_->finished(number)) finish", ") finish"),
+        Wait("crate unloaded", "a crate waits*", " && cpu_->finished(number)) finish", ") finish"),
     ],
     "backends/cuda/staged_transport.cpp": [
         Wait("download's event", LAST, "gpu_.record(outgoing.downloaded, stream_.get());"),
@@ -97,9 +98,9 @@ WAITS = {
     "backends/cuda/communicator.cpp": [
         Wait("call settled", COLLECTIVES, "!std::exchange(is_settled_, true)", "false"),
         Wait("abort", INTERRUPTED, "loaded_nccl().abort(handle);"),
-        Wait("stream emptied", INTERRUPTED, "gpu.finish(shared->stream.get());"),
-        Wait("watchdog ended", INTERRUPTED, "wait_for(lock, patience,", "wait_for(lock, 0 * patience,"),
-        Wait("watchdog's patience", "an abort that blocks*", "wait_for(lock, patience,", "wait_for(lock, Seconds(99),"),
+        Wait("stream emptied", ABORT, "gpu.finish(shared->stream.get());"),
+        Wait("watchdog ended", ABORT, "wait_for(lock, patience,", "wait_for(lock, 0 * patience,"),
+        Wait("watchdog's patience", ABORT, "wait_for(lock, patience,", "wait_for(lock, Seconds(99),"),
     ],
     "backends/cuda/lease.cpp": [
         Wait("readers, at close", RING, "std::ranges::none_of(leases, is_held)", "true"),
@@ -130,7 +131,7 @@ WAITS = {
         Wait("drain, after a failure", INTERRUPTED, "device_.drain();\n    throw;", "throw;"),
         Wait(
             "abort before drain",
-            "a reader that dies*",
+            INTERRUPTED,
             "for (Pump* pump : wiring_.pumps) pump->abandon();",
             "device_.drain();\nfor (Pump* pump : wiring_.pumps) pump->abandon();",
         ),

@@ -176,10 +176,12 @@ TEST_CASE("a GPU or a link that fails part-way fails the update everywhere", "[s
 }
 
 TEST_CASE("a receive that has failed is not taken for a bucket", "[simulated]") {
-  const std::string outcome = run_on({{0, 0, "nccl breaks,slow nccl"}, {1, 1, "nccl breaks"}}, [](const Node& node) {
+  const auto body = [](const Node& node) {
     return gpu_sync(small_trainer().on({1}), small_engine().on({0}), node, node.options);
-  });
-  CHECK_THAT(outcome, mentions("PeerError: a transfer through NCCL failed"));
+  };
+  const int seed = GENERATE(range(1, 13));
+  CHECK_THAT(run_on({{0, 0, "nccl breaks"}, {1, 1, "nccl breaks"}}, body, seed),
+             mentions("PeerError: a transfer through NCCL failed"));
 }
 
 TEST_CASE("a ring is freed only after its reader has closed it or died, and closing waits for neither", "[simulated]") {

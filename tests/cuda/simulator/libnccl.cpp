@@ -240,6 +240,7 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int* ranks) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   while (Call()->is_faulty("abort blocks")) ::pause();
+  if (Call()->is_faulty("slow abort")) ::usleep(50'000);
   const Call call;
   demand(!comm->is_aborted, "a communicator is aborted twice");
   comm->is_aborted = true;
