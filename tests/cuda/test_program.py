@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import unittest
 
-from support import BAD_INPUT, CHECKPOINTS, PROGRAM, TIME_LIMIT
+from support import BAD_INPUT, CHECKPOINTS, PROGRAM, ROOT, TIME_LIMIT
 from test_fp8 import CONFIG, FP8
 from test_live import LLAMA, MIXTRAL, MPIEXEC, LiveTest, mpirun
 
@@ -75,10 +76,21 @@ class DeviceTest(LiveTest):
         done = self.reshard(*words, launcher=mpirun(2), **with_faults("no ipc import"))
         self.assertRegex(done.stderr, "warning: process 0: CUDA IPC does not reach process 1.*NOT_PERMITTED")
 
+    @simulated
+    def test_the_benchmark_runs(self):
+        self.out.mkdir()
+        for name, model in ("dense", LLAMA), ("moe", MIXTRAL):
+            shutil.copy(model / "config.json", self.out / f"{name}.json")
+        command = [sys.executable, ROOT / "benchmarks/gpu.py", "--configs", self.out, "--program", PROGRAM]
+        said = subprocess.check_output(command, text=True, timeout=10 * TIME_LIMIT)
+        self.assertEqual(said.count(" MiB |"), 8 if MPIEXEC else 5)
+        self.assertIn("On Simulated GPU", said)
+
     def test_doctor_tries_the_gpu(self):
         findings = self.json_of("doctor")
         self.assertTrue(findings["cuda:0"]["works"] and findings["ipc"]["works"], findings)
         if IS_SIMULATED:
+            self.assertRegex(findings["nccl"]["detail"], r"^version 2\.\d+\.\d+; sent")
             self.assertEqual({name for name, found in findings.items() if not found["works"]} - {"mpi"}, set())
 
     @simulated

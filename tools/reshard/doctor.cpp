@@ -172,7 +172,6 @@ Finding find_out_ipc(int from, int to) {
 
 std::string check_nccl(int ordinal) {
   using Way = cuda::Communicator::Transfer::Way;
-  const std::string version = cuda::nccl_version();
   const cuda::Gpu& gpu = cuda::open_gpu(ordinal);
   const Allocation sent = gpu.allocate(kProbeBytes);
   const Allocation received = gpu.allocate(kProbeBytes);
@@ -187,7 +186,7 @@ std::string check_nccl(int ordinal) {
   settle();
   gpu.finish(communicator.stream());
   expect_pattern(gpu, received.bytes);
-  return fmt::format("NCCL {} sent from a rank to itself; other hosts were not tried", version);
+  return "sent from a rank to itself; other hosts were not tried";
 }
 
 std::vector<std::pair<std::string, Finding>> examine() {
@@ -207,7 +206,14 @@ std::vector<std::pair<std::string, Finding>> examine() {
     findings.emplace_back(fmt::format("ipc:{}-{}", working.front(), working[index]),
                           find_out_ipc(working.front(), working[index]));
   }
-  findings.emplace_back("nccl", working.empty() ? no_gpu : find_out([&] { return check_nccl(working.front()); }));
+  // Its version is of use without a GPU too, since all hosts must have the same.
+  const Finding version = find_out(cuda::nccl_version);
+  Finding nccl = version;
+  if (version.works) {
+    nccl = working.empty() ? no_gpu : find_out([&] { return check_nccl(working.front()); });
+    nccl.detail = fmt::format("version {}; {}", version.detail, nccl.detail);
+  }
+  findings.emplace_back("nccl", nccl);
   return findings;
 }
 
