@@ -21,7 +21,7 @@ class Replica(ABC):
         self.was_serving = True  # When this update began.
         self.paused_seconds = 0.0  # In this update.
         self._version: str | None = None  # As we last saw or set it.
-        self._old_version: str | None = None  # Before the pause.
+        self._whole_version: str | None = None  # What it has while it is intact, and labelled incomplete.
         self._paused_since: float | None = None
 
     def greet(self) -> None:
@@ -45,7 +45,7 @@ class Replica(ABC):
         if self._paused_since is None:
             start = time.perf_counter()
             self._pause()
-            self._paused_since, self._old_version = start, self._version
+            self._paused_since, self._whole_version = start, self._version
             self._set_version(INCOMPLETE)
             self._wake_weights()
 
@@ -54,6 +54,7 @@ class Replica(ABC):
         self.intact = False
         self._settle(resume)
         self._set_version(str(version))
+        self._whole_version = str(version)
         self.intact = self.has_weights = True
         if resume:
             self._resume()
@@ -72,7 +73,7 @@ class Replica(ABC):
             if is_paused:
                 self._abandon()
                 if self.intact:
-                    self._set_version(str(self._old_version))
+                    self._set_version(str(self._whole_version))
             if not self.intact:
                 self._set_version(INCOMPLETE)
             elif not is_paused:
