@@ -44,6 +44,10 @@ class Holding:
             return False
         return torch.equal(self._sample, _sample(model))
 
+    def note_loss(self) -> None:
+        """For a caller that knows. Memory that is mapped anew may happen to have some of its old bytes."""
+        self._sample = None
+
     def note_update(self, model: torch.nn.Module) -> None:
         self._sample, self.is_torn = _sample(model), False
 

@@ -73,6 +73,9 @@ class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
         settings = replace(order.route.settings(self._level, self._settings.options), world_size=self._replica_size)
         argument = json.dumps((global_steps or 0) if order.step == "swap" else asdict(settings))
         async with self._heeding_answers():
+            if order.step == "swap" and self.config.free_cache_engine:
+                # verl has dropped the weights along with the KV cache, so a swap of only the changes will not do.
+                await self._execute_method(STEP, args=("forget",))
             await self._execute_method(STEP, args=(order.step, argument))
             if order.step in WRITES:
                 await self.server_handle.clear_kv_cache.remote()

@@ -32,6 +32,7 @@ class WorkerExtension:
         return version
 
     def reshard_close(self) -> None:
+        """Frees the connection and its memory."""
         if self._reshard_station is not None:
             self._reshard_station.close()
         self._reshard_station = None
@@ -64,6 +65,8 @@ def _take_step(worker: Any, step: str, argument: str) -> dict[str, Any] | None:
     elif step == "swap":
         _station(worker).swap(int(argument))
         _tell_runner(worker)
+    elif step == "forget":
+        _holding(worker).note_loss()
     elif step == "close":
         if worker._reshard_station and worker._reshard_station.settings.connection == argument:
             worker.reshard_close()

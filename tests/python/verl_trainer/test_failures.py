@@ -116,8 +116,8 @@ def test_an_engine_that_cannot_be_called_is_not_waited_for(model):
 
 @pytest.mark.parametrize(
     ("engine", "placement"),
-    [(VLLM, STANDALONE), (SGLANG, STAGED), (VLLM, []), (SGLANG, [AWAKE])],
-    ids=["standalone vllm", "staged sglang", "colocated vllm", "colocated sglang"],
+    [(VLLM, [*STANDALONE, setting("fan_out", True)]), (SGLANG, STAGED), (VLLM, []), (SGLANG, [AWAKE])],
+    ids=["standalone vllm, fanned out", "staged sglang", "colocated vllm", "colocated sglang"],
 )
 def test_a_dead_replica_does_not_stop_the_other(model, engine, placement):
     def die(*_):

@@ -130,6 +130,15 @@ def test_replicas_come_and_go(tmp_path):
         assert [connects(), connects()] == [True, False]
 
 
+def drop_the_last_weight(worker):
+    worker.get_model().model.norm.weight.data.zero_()
+
+
+def drop_a_weight_with_the_cache(server):
+    """As if the memory of the others had come back just as it was. The audit would find it."""
+    server.release_kv_cache = lambda: server.engine.workers[0].apply(drop_the_last_weight)
+
+
 @pytest.mark.parametrize("engine", [SGLANG, VLLM], ids=["sglang", "vllm"])
 def test_a_staged_delta_arrives_before_the_pause_and_is_audited(tmp_path, engine):
     def commit(sink, version, original=StagedSink.commit):
@@ -144,7 +153,7 @@ def test_a_staged_delta_arrives_before_the_pause_and_is_audited(tmp_path, engine
         (tmp_path / "log").symlink_to(replica.log)
         call = sglang_calls(1)[1:4]
         connecting = ["listen"] if engine is VLLM else ["pause_generation", *call, "continue_generation"]
-        swap, audit = (["swap", "flush"], ["audit"]) if engine is VLLM else (sglang_calls(1), call)
+        swap, audit = (["forget", "swap", "flush"], ["audit"]) if engine is VLLM else (sglang_calls(1), call)
         sizes = []
         for step in (1, 2):
             sizes.append(run.update()["reshard/bytes_sent"])
@@ -152,4 +161,6 @@ def test_a_staged_delta_arrives_before_the_pause_and_is_audited(tmp_path, engine
             assert replica.events() == connecting * (step == 1) + pause
             run.assert_engines_hold_the_weights()
         assert (tmp_path / "staged").read_text().split() == ["False"] * 4
+        if engine is VLLM:
+            replica.server.apply(drop_a_weight_with_the_cache).result()
         assert run.manager.update_weights(3)["reshard/bytes_sent"] < sizes[0] / 20  # Nothing has changed.
