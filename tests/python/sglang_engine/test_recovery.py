@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -16,6 +15,7 @@ import cpu_sglang
 import reshard
 from checkpoints import Trainer, assert_serves, read, versions
 from jobs import Job, run
+from reshard._link import EngineLink
 from reshard._staged import StagedSink
 from reshard._tracing import EngineSink
 from reshard.sglang import LOADER, Updater
@@ -46,6 +46,15 @@ def running(folders, faults):
                 original(sink, version)
 
             kind.commit = commit
+
+        def listen(link, session, seconds, original=EngineLink._listen):
+            if seconds and (faults / "impatient").exists():
+                seconds = 0.05
+                with (faults / "waits").open("a") as file:
+                    file.write(str(dist.get_rank()))
+            original(link, session, seconds)
+
+        EngineLink._listen = listen
 
     with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as started:
         yield started
@@ -89,16 +98,21 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
     assert_serves(running, folders[2])
 
 
-def test_a_staged_engine_waits_longer_than_the_timeout_and_wakes_from_sleep(running, folders):
+def test_a_staged_engine_waits_longer_than_the_timeout_and_wakes_from_sleep(running, folders, faults):
     def train(rank):
-        options = reshard.Options(timeout=3)
-        with Updater(Trainer(folders), server(running), staged=True, options=options) as updater:
+        with Updater(Trainer(folders), server(running), staged=True) as updater:
             updater.update(1, asleep=True)
-            time.sleep(3.5)
+            waits.write_text("")
+            cpu_sglang.wait_until(lambda: min(map(waits.read_text().count, "01")) > 2, "each rank's wait to run out")
             assert updater.update(2).connect == 0
 
+    waits = faults / "waits"
+    (faults / "impatient").touch()  # Only the wait for an update is cut short, so a slow machine fails nothing.
     running.http("release_memory_occupation", {})
-    run(Job(train))
+    try:
+        run(Job(train))
+    finally:
+        (faults / "impatient").unlink()
     assert generate(running)["weight_version"] == "2"
     assert_serves(running, folders[2])
 
@@ -256,18 +270,24 @@ def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folde
         run(Job(train, 2), *[Job(restart, distributed=False)] * ((level, staged) == (3, False)))
 
 
-def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders):
+def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders, tmp_path):
+    def freeze(*_):
+        (tmp_path / "group").write_text(str(os.getpgid(0)))
+        (tmp_path / "group").rename(tmp_path / "frozen")
+        os.killpg(0, signal.SIGSTOP)  # The server's own group.
+
     def freeze_when_called():
-        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGSTOP)  # The server's own group.
+        TpModelWorker.deserialize_own_rank = freeze
 
     def resume(replica, original=Replica._resume):
         original(replica)
-        # The other's update is still under way, and could have been for as long as the timeout.
-        assert not updater._sender._sending.done()
+        cpu_sglang.wait_until((tmp_path / "frozen").exists, "the other to freeze")
+        assert not updater._sender._sending.done()  # The other's update is still under way.
+        os.killpg(int((tmp_path / "frozen").read_text()), signal.SIGKILL)  # In the place of an hour's wait.
 
     def train(rank):
         nonlocal updater
-        updater = Updater(Trainer(folders), [server(frozen), server(running)], options=reshard.Options(timeout=2))
+        updater = Updater(Trainer(folders), [server(frozen), server(running)], options=reshard.Options(timeout=3600))
         with mock.patch.object(Replica, "_resume", resume), pytest.raises(reshard.PeerError, match="1 of the 2"):
             updater.update(1)
 
@@ -275,6 +295,18 @@ def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders)
     with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
         run(Job(train, 2))
     assert generate(running)["weight_version"] == "1"
+
+
+def test_a_replica_that_freezes_is_given_up(folders):
+    def freeze_when_called():
+        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGSTOP)  # The server's own group.
+
+    def train(rank):
+        with pytest.raises(reshard.PeerError):  # If the machine is slow, an earlier deadline passes.
+            Updater(Trainer(folders), server(frozen), options=reshard.Options(timeout=0.5)).update(1)
+
+    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
+        run(Job(train))
 
 
 @pytest.mark.parametrize("staged", [False, True])
@@ -286,8 +318,10 @@ def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, fo
             return super().acquire(version)
 
     def train(rank):
-        with Updater(Dying(folders), server(running), staged=staged, options=reshard.Options(timeout=3)) as updater:
+        with Updater(Dying(folders), server(running), staged=staged) as updater:
             updater.update(1)
+            if rank == 0:  # Only here and now, where a rank that is merely slow gives the same error.
+                updater._fleet.timeout = 1
             with pytest.raises(reshard.PeerError, match="trainer rank 1"):
                 updater.update(2)
 

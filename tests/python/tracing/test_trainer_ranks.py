@@ -2,13 +2,13 @@
 
 import os
 import socket
-import time
 
 import pytest
 import torch.distributed as dist
 
 import reshard
 from jobs import Job, run
+from reshard import _trainer_ranks
 from reshard._trainer_ranks import default_address, together
 
 
@@ -46,9 +46,19 @@ def test_the_default_address_leaves_loopback_only_for_an_engine_elsewhere():
 @pytest.mark.parametrize("slow", [0, 2])
 def test_all_name_a_rank_that_freezes_and_are_in_step_once_it_wakes(slow):
     def main(rank):
-        dist.barrier()
+        """A short timeout begins only once all but the slow rank are known to be there, so load changes nothing."""
+        store = dist.distributed_c10d._get_default_store()
+
+        def work():
+            if rank == slow:
+                store.wait(["named"])
+            elif rank == 0:
+                store.wait([f"reshard/together/{call}/1"])
+
+        call = next(_trainer_ranks._calls) + 1
         with pytest.raises(reshard.PeerError, match=f"trainer rank {slow} is gone"):
-            together(lambda: time.sleep(2.5 * (rank == slow)), 1)
+            together(work, 0.2 if 0 in (rank, slow) else 60)
+        store.set("named", "")
         return together(lambda: rank, 30)
 
     assert run(Job(main, 3)) == [[[0, 1, 2]] * 3]
