@@ -3,10 +3,10 @@
 from reshard.vllm._extension import WorkerExtension
 from reshard.vllm._updater import Updater
 
-__all__ = ["Updater", "WorkerExtension", "register"]
+__all__ = ["Updater", "WorkerExtension"]
 
 
-def register() -> None:
+def _register() -> None:
     """Adds the weight-transfer backend "reshard". vLLM calls this by itself, as a plug-in."""
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 

@@ -1,6 +1,6 @@
 """The weight-transfer backend "reshard", for a framework that makes vLLM's own calls. Only vLLM imports this."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
@@ -11,23 +11,34 @@ from reshard.vllm._station import station_for
 
 
 @dataclass
+class _InitInfo:
+    """As for WorkerExtension.reshard_receive."""
+
+    address: str
+    replica: int = 0
+    level: int = 3
+    check: bool = False
+    timeout: float = Settings.timeout
+    world_size: int | None = None
+    token: str | None = field(default=None, repr=False)
+
+
+@dataclass
 class _Nothing(WeightTransferUpdateInfo):  # type: ignore[misc, unused-ignore]
     """The trainer's Sender says what there is to know."""
 
 
 class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-ignore]
-    init_info_cls = Settings
+    init_info_cls = _InitInfo
     update_info_cls = _Nothing
     supports_draft_weight_update = False
 
     _station: Station | None = None
     _received = False
 
-    def init_transfer_engine(self, init_info: Settings) -> None:
-        if init_info.staged:
-            raise InputError("only reshard.vllm.Updater stages an update")
+    def init_transfer_engine(self, init_info: _InitInfo) -> None:
         self.shutdown()
-        self._station = station_for(self.model, self.vllm_config, self.device, init_info)
+        self._station = station_for(self.model, self.vllm_config, self.device, Settings(**asdict(init_info)))
 
     def start_weight_update(self) -> None:
         self._received = False
