@@ -69,7 +69,12 @@ struct Driver {
   RESHARD_FUNCTION(cuStreamWaitEvent);
   RESHARD_FUNCTION(cuThreadExchangeStreamCaptureMode);
 
-  Driver() { check("cuInit", cuInit(0)); }
+  Driver() {
+    const CUresult result = cuInit(0);
+    if (result == CUDA_ERROR_STUB_LIBRARY)
+      fail<SystemError>("the libcuda.so.1 that was found is the toolkit's stub, and no driver");
+    check("cuInit", result);
+  }
 
   void check(std::string_view call, CUresult result) const {
     if (result == CUDA_SUCCESS) return;

@@ -6,6 +6,8 @@ import subprocess
 import unittest
 from pathlib import Path
 
+from fatbin import architectures_in
+
 KERNEL = Path(os.environ["KERNEL"])
 ARCHITECTURES = os.environ["ARCHITECTURES"].split(",")
 MODULE = KERNEL.with_suffix(".ptx").read_text()
@@ -89,7 +91,7 @@ class MachineCodeTest(unittest.TestCase):
         image = KERNEL.with_suffix(".fatbin").read_bytes()
         program = Path(os.environ["RESHARD"])
         self.assertTrue(image in program.read_bytes())
-        self.assertEqual(sorted(set(re.findall(rb"-arch sm_(\d+)", image))), sorted(map(str.encode, ARCHITECTURES)))
+        self.assertEqual(architectures_in(image), sorted(map(int, ARCHITECTURES)))
         needed = subprocess.run(["readelf", "--dynamic", program], capture_output=True, text=True, check=True).stdout
         self.assertNotRegex(needed, r"NEEDED.*(cuda|nccl)")
 

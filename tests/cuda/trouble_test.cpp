@@ -74,6 +74,7 @@ TEST_CASE("a GPU that cannot be used is refused on every process", "[simulated]"
   CHECK_THAT(connect({{}, {0, 0, "old gpu"}}),
              mentions("process 1: GPU 1 (Simulated GPU) has compute capability 7.0") && !mentions("|"));
   CHECK_THAT(connect({{0, 0, "old driver"}}), mentions("but the driver runs only CUDA"));
+  CHECK_THAT(connect({{0, 0, "stub"}}), mentions("is the toolkit's stub"));
 }
 
 TEST_CASE("buckets that exceed the cap on GPU memory are refused") {

@@ -35,7 +35,8 @@ struct Dot {
 template <int kBytes>
 RESHARD_EVERYWHERE std::uint64_t element_of(const Vector* vectors, int index) {
   const auto word = [&](int number) { return vectors[number / 4].words[number % 4]; };
-  if constexpr (kBytes == 8) return word(2 * index) | std::uint64_t{word(2 * index + 1)} << 32;
+  // As `if constexpr`, this trips nvcc 12.0.
+  if (kBytes == 8) return word(2 * index) | std::uint64_t{word(2 * index + 1)} << 32;
   constexpr auto kMask = static_cast<std::uint32_t>(~std::uint64_t{0} >> (64 - 8 * kBytes));
   return word(index * kBytes / 4) >> (index * kBytes % 4 * 8) & kMask;
 }
@@ -68,8 +69,7 @@ RESHARD_EVERYWHERE std::uint64_t cast(Machine& machine, DType from, DType to, st
   const std::uint32_t word = widen(from, bits);
   const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
   if (to == DType::bf16) return is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
-  if (to == DType::f16)
-    return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine.to_half(word);
+  if (to == DType::f16) return is_nan ? (word >> 16 & 0x8000) | 0x7e00 | (word >> 13 & 0x3ff) : machine.to_half(word);
   return word;
 }
 
@@ -242,7 +242,8 @@ class Worker {
           if constexpr (kFrom == kTo) {
             out[index] = in[turn][index];
           } else {
-            const auto bits = static_cast<std::uint32_t>(cast(machine_, kFrom, kTo, element_of<kFromBytes>(in[turn], index)));
+            const auto bits =
+                static_cast<std::uint32_t>(cast(machine_, kFrom, kTo, element_of<kFromBytes>(in[turn], index)));
             const int byte = index * kToBytes;
             out[byte / 16].words[byte / 4 % 4] |= bits << (byte % 4 * 8);
           }
@@ -318,7 +319,8 @@ class Worker {
     const std::uint64_t bits = cast(machine_, copy.from.dtype, copy.to.dtype, read);
     if (run.to != 0) store(run.to + offset_of(copy.to, row, column), entry.to_bytes, bits);
     if (!run.is_tallied) return;
-    run.sum += digest::term(run.key, copy.place.position + offset_of(copy.place, row, column), widen(copy.to.dtype, bits));
+    run.sum +=
+        digest::term(run.key, copy.place.position + offset_of(copy.place, row, column), widen(copy.to.dtype, bits));
     ++run.elements;
   }
 

@@ -129,6 +129,7 @@ CUresult with_device(CUdevice device, const std::function<void(int gpu)>& action
 CUresult cuInit(unsigned flags) {
   const Call call;
   demand(flags == 0, "cuInit takes no flags");
+  if (call->is_faulty("stub")) return CUDA_ERROR_STUB_LIBRARY;
   call->is_initialised = !call->visible.empty();
   return call->is_initialised ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import reshard
+from fatbin import architectures_in
 from reshard import _core
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,7 +30,7 @@ def check_kernels():
     # This PyTorch runs on any driver of its major version, and so must they.
     major = int(built_with[1])
     assert major <= int((torch.version.cuda or "99").split(".")[0]), f"the kernels need a driver for CUDA {major}"
-    architectures = sorted({int(number) for number in re.findall(rb"-arch sm_(\d+)", module)})
+    architectures = architectures_in(module)
     assert architectures == [80, 90, 100, 120], f"there is machine code only for {architectures}"
     return f"kernels from nvcc {major}.{int(built_with[2])}"
 
