@@ -34,7 +34,8 @@ void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group
                 .only = only,
                 .digest = options.digest,
                 .device = on_gpus && !endpoints.sources.empty() ? options.device : std::nullopt,
-                .device_bytes = cuda::Ring::kGranule});
+                .device_bytes = cuda::Ring::kGranule,
+                .keep_device_memory = options.keep_device_memory});
     return [exchange](Version version, Stream stream) {
       const Report report = exchange->update(version, stream);
       return transforms::Traffic{report.bytes_sent, report.bytes_received, {report.working_bytes, report.device_bytes}};

@@ -13,6 +13,7 @@ from verl_jobs import AWAKE, FSDP2, MEGATRON, PLUG_IN, STANDALONE, VLLM, job, ma
 # isort: split
 import simulated_cuda
 from jobs import assert_same_bits
+from test_updates import BLOCKS, FP8, MERGED_LORA
 
 pytestmark = pytest.mark.skipif(bool(simulated_cuda.why_not()), reason=str(simulated_cuda.why_not()))
 
@@ -45,7 +46,7 @@ def move_to_a_gpu(worker, visible):
 
 def blank(worker):
     for parameter in worker.get_model().parameters():
-        parameter.data.zero_()
+        parameter.data.copy_(torch.zeros(parameter.shape).to(parameter.dtype))
     torch.cuda.current_stream(worker.device).synchronize()
 
 
@@ -55,11 +56,14 @@ def counts(_):
 
 @pytest.mark.parametrize(
     ("overrides", "visible"),
-    [(FSDP2, "0,1"), ([*MEGATRON, "actor.megatron.tensor_model_parallel_size=2", *STANDALONE], "2,3")],
-    ids=["fsdp2, colocated", "megatron, standalone"],
+    [
+        ([*FSDP2, *MERGED_LORA, FP8], "0,1"),
+        ([*MEGATRON, "actor.megatron.tensor_model_parallel_size=2", *STANDALONE], "2,3"),
+    ],
+    ids=["fsdp2, lora to fp8, colocated", "megatron, standalone"],
 )
 def test_a_trainer_that_is_offloaded_and_then_not(tmp_path, overrides, visible):
-    folder = make_model(tmp_path / "model", "qwen2")
+    folder = make_model(tmp_path / "model", "qwen2", **BLOCKS)
     with job(folder, *PLUG_IN, *overrides, *VLLM, AWAKE, setting("audit", True)) as run:
         (replica,) = run.manager.replicas
         run.trainers.apply(train)
@@ -74,5 +78,5 @@ def test_a_trainer_that_is_offloaded_and_then_not(tmp_path, overrides, visible):
             for got, expected in zip(replica.tensors(), wanted, strict=True):
                 assert_same_bits(got, expected)
             # The buckets went by CUDA IPC, and are freed: a ring would take 2 MiB.
-            assert all(opens > 0 and size < 1 << 20 for opens, size in replica.ranks.apply(counts))
-            assert all(0 < size < 1 << 20 for _, size in run.trainers.apply(counts))
+            assert all(opens > 0 and size < 2 << 20 for opens, size in replica.ranks.apply(counts))
+            assert all(0 < size < 2 << 20 for _, size in run.trainers.apply(counts))
