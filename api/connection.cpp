@@ -71,11 +71,14 @@ std::string terms_of(const Options& options) {
       options.power_of_two_scales ? "powers of two" : "exact", options.delta, describe(options.frozen));
 }
 
-/// Of two processes on one GPU, only the trainer joins NCCL. So the engine could pass buckets on only by a slower way.
-bool is_any_shared(std::vector<std::string> gpus) {
+/// Of two processes on one GPU, only the trainer sends by NCCL. So the engine passes buckets on where that is not
+/// needed.
+Relays relays_among(std::vector<std::string> gpus, const Options& options) {
   std::erase(gpus, "");
   std::ranges::sort(gpus);
-  return std::ranges::adjacent_find(gpus) != gpus.end();
+  const TransportChoice choice = choice_between_gpus(options);
+  if (std::ranges::adjacent_find(gpus) == gpus.end() || choice == TransportChoice::network) return Relays::anywhere;
+  return choice == TransportChoice::nccl ? Relays::nowhere : Relays::within_hosts;
 }
 
 std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
@@ -143,7 +146,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
                         .digest = options.digest,
                         .delta = options.delta,
                         .local_task_bytes = options.device ? kGpuTaskBytes : kCpuTaskBytes,
-                        .relay = !is_any_shared(roster.gpus),
+                        .relays = relays_among(roster.gpus, options),
                         .frozen = options.frozen};
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {

@@ -9,7 +9,6 @@
 
 #include "interface/geometry.h"
 #include "interface/hasher.h"
-#include "resharder/relay.h"
 #include "resharder/trips.h"
 
 namespace reshard {
@@ -37,7 +36,7 @@ class Scheduler {
       : planner_(planner),
         process_(process),
         capacity_(options.bucket_bytes / kAlignment * kAlignment),
-        relay_(options.relay),
+        relays_(options.relays),
         delta_(options.delta),
         schedule_(schedule),
         local_(schedule.local, options.local_task_bytes) {
@@ -216,7 +215,7 @@ class Scheduler {
   void close(Bucket& bucket) {
     if (bucket.bytes == 0) return;
     bucket.id = Hasher().add(step_, bucket.round, bucket.path.sender, bucket.path.readers).digest();
-    const std::vector<Path> hops = relay_ ? hops_of(bucket.path, planner_.hosting().host) : std::vector{bucket.path};
+    const std::vector<Path> hops = hops_of(bucket.path, planner_.hosting().host, relays_);
     for (int hop = 0; hop < std::ssize(hops); ++hop) {
       const bool sends = hops[hop].sender == process_;
       if (!sends && !std::ranges::binary_search(hops[hop].readers, process_)) continue;
@@ -235,7 +234,7 @@ class Scheduler {
   const Planner& planner_;
   int process_;
   std::int64_t capacity_;
-  bool relay_;
+  Relays relays_;
   bool delta_;
   Schedule& schedule_;
 

@@ -7,6 +7,7 @@
 #include "resharder/grouping.h"
 #include "resharder/local_ranks.h"
 #include "resharder/planner.h"
+#include "resharder/relay.h"
 #include "resharder/tasks.h"
 
 namespace reshard {
@@ -77,7 +78,7 @@ struct ScheduleOptions {
   bool digest = true;
   bool delta = false;  ///< It takes the digest.
   std::int64_t local_task_bytes = kCpuTaskBytes;
-  bool relay = true;                         ///< If not, a sender hands each bucket to all its readers itself.
+  Relays relays = Relays::anywhere;
   std::span<const std::string> frozen = {};  ///< The names of tensors. It takes the digest.
 };
 

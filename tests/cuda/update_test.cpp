@@ -78,6 +78,25 @@ TEST_CASE("an engine that shares its GPU with a trainer gets its buckets through
                [&](const Node& node) { return gpu_sync(trainer, engine, node, node.options); }) == "right");
 }
 
+TEST_CASE("where GPUs are shared, a bucket still enters each host once", "[nccl]") {
+  const std::string faults = GENERATE("", "one queue");
+  const Delivery delivery = GENERATE(Delivery::shards, Delivery::tensors);
+  const Tensor tensor{"a", {96, 100}};
+  const Side trainer(Ranks{{rows_of(tensor, {0, 32})}, {rows_of(tensor, {32, 64})}, {rows_of(tensor, {64, 96})}});
+  const Side engine(Ranks(3, {all_of(tensor, DType::f32, delivery)}));
+  Seats seats = colocated_seats(3, faults);
+  seats[4].host = seats[5].host = 1;
+  const std::vector<std::string> sent = run_each_on(seats, [&](const Node& node) {
+    GpuSite site(trainer.on({0, 2, 4}), engine.on({1, 3, 5}), node);
+    Connection connection = site.site.connect(node.options);
+    site.train(1);
+    const std::int64_t thirds = connection.update(1).bytes_sent / (std::int64_t{32} * 100 * 4);
+    return fmt::format("{} {}{}", site.verdict(1), thirds, fmt::join(connection.warnings(), ""));
+  });
+  // Host 1 has two engines, and the first hands host 0's third to the second.
+  CHECK(sent == Names{"right 2", "right 0", "right 3", "right 1", "right 3", "right 0"});
+}
+
 TEST_CASE("an update on a GPU has the CPU's digest, and its audit finds a changed byte") {
   const Side trainer = small_trainer();
   const Side engine = small_engine();
