@@ -1,6 +1,8 @@
 #include "transforms/fp8_kernels.h"
 
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "interface/block_fp8.h"
 #include "interface/e4m3.h"
@@ -14,6 +16,7 @@
 #define HWY_TARGET_INCLUDE "transforms/fp8_kernels.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+#include <hwy/cache_control.h>
 #include "resharder/cpu/casts-inl.h"
 // clang-format on
 
@@ -28,7 +31,7 @@ constexpr std::int64_t kLineValues = kLine / kValueBytes;
 // How far ahead of the kernels memory is fetched.
 constexpr std::int64_t kLeadBytes = 4096;
 // The meter gets so many codes at a time, and works on them while the next values are on their way.
-constexpr std::int64_t kMeteredCodes = 1024;
+constexpr std::int64_t kMeteredCodes = 2048;
 
 using SignedTag = hn::Repartition<std::int16_t, ByteTag>;
 using Shorts = hn::Vec<ShortTag>;
@@ -86,11 +89,9 @@ HWY_INLINE Bytes encode(Shorts values, Floats multiplier) {
 }
 
 /// Of a vector of codes' worth of values.
-HWY_NOINLINE void encode_by_multiplying(const std::byte* from, float multiplier, std::uint8_t* codes) {
+HWY_INLINE Bytes encode_by_multiplying(const std::byte* from, float multiplier) {
   const Floats all = hn::Set(FloatTag(), multiplier);
-  const Bytes first = encode(load(ShortTag(), from), all);
-  const Bytes second = encode(load(ShortTag(), from + hn::Lanes(ByteTag())), all);
-  hn::StoreU(hn::ConcatEven(ByteTag(), second, first), ByteTag(), codes);
+  return hn::ConcatEven(ByteTag(), encode(load(ShortTag(), from + hn::Lanes(ByteTag())), all), encode(load(ShortTag(), from), all));
 }
 
 /// The magnitudes' codes by a Shortcut, with a sign of their own.
@@ -100,48 +101,76 @@ HWY_INLINE hn::Vec<SignedTag> look_up(Shorts values, Bytes offsets, Shorts base)
   return hn::ShiftRight<4>(hn::BitCast(SignedTag(), sum));
 }
 
-/// The same by a Shortcut, in under half the instructions. Returns false, and writes nothing, if some code is too small.
-HWY_INLINE bool encode_by_shortcut(const std::byte* from, Bytes offsets, Shorts base, std::uint8_t* codes) {
+/// The same by a Shortcut, in under half the instructions, unless some code is too small for that.
+HWY_INLINE Bytes encode_vector(const std::byte* from, float multiplier, Bytes offsets, Shorts base) {
   const Shorts first = load(ShortTag(), from);
   const Shorts second = load(ShortTag(), from + hn::Lanes(ByteTag()));
   const auto low = look_up(first, offsets, base);
   const auto high = look_up(second, offsets, base);
 #if HWY_TARGET == HWY_AVX2
   // Highway has no way to narrow two vectors at once with saturation, which brings the signs along for little.
-  const __m256i bytes = _mm256_packs_epi16(low.raw, high.raw);
-  if (_mm256_movemask_epi8(_mm256_cmpgt_epi8(_mm256_set1_epi8(Shortcut::kLeastCode), bytes)) != 0) return false;
-  const __m256i signs = _mm256_and_si256(_mm256_packs_epi16(first.raw, second.raw), _mm256_set1_epi8(-0x80));
-  const Bytes result{_mm256_permute4x64_epi64(_mm256_or_si256(bytes, signs), 0xd8)};
+  const __m256i codes = _mm256_packs_epi16(low.raw, high.raw);
+  if (HWY_LIKELY(_mm256_movemask_epi8(_mm256_subs_epi8(codes, _mm256_set1_epi8(Shortcut::kLeastCode))) == 0)) {
+    const __m256i signs = _mm256_and_si256(_mm256_packs_epi16(first.raw, second.raw), _mm256_set1_epi8(-0x80));
+    return {_mm256_permute4x64_epi64(_mm256_or_si256(codes, signs), 0xd8)};
+  }
 #else
-  if (!hn::AllFalse(SignedTag(), hn::Lt(hn::Min(low, high), hn::Set(SignedTag(), Shortcut::kLeastCode)))) return false;
-  const auto narrow = [](auto half, auto other) HWY_ATTR {
-    return hn::ConcatEven(ByteTag(), hn::BitCast(ByteTag(), other), hn::BitCast(ByteTag(), half));
-  };
-  const Bytes signs = narrow(hn::ShiftRight<8>(first), hn::ShiftRight<8>(second));
-  const Bytes result = hn::OrAnd(narrow(low, high), signs, hn::Set(ByteTag(), 0x80));
+  if (HWY_LIKELY(hn::AllFalse(SignedTag(), hn::Lt(hn::Min(low, high), hn::Set(SignedTag(), Shortcut::kLeastCode))))) {
+    const Bytes codes = hn::ConcatEven(ByteTag(), hn::BitCast(ByteTag(), high), hn::BitCast(ByteTag(), low));
+    const Bytes signs = hn::ConcatOdd(ByteTag(), hn::BitCast(ByteTag(), second), hn::BitCast(ByteTag(), first));
+    return hn::OrAnd(codes, signs, hn::Set(ByteTag(), 0x80));
+  }
 #endif
-  hn::StoreU(result, ByteTag(), codes);
-  return true;
+  return encode_by_multiplying(from, multiplier);
 }
 
-/// For `count` values of one block. `leads` say how far ahead to fetch on either side.
-HWY_INLINE void encode_run(const std::byte* from, std::int64_t count, float multiplier, std::uint8_t* codes,
-                           std::array<std::int64_t, 2> leads) {
+/// For `count` values of one block. The codes go both to `to` and to `kept`.
+template <bool kStreaming>
+HWY_INLINE void encode_run(const std::byte* from, std::int64_t count, float multiplier, std::uint8_t* to,
+                           std::uint8_t* kept, std::int64_t lead, std::int64_t lead_to) {
   const std::int64_t lanes = hn::Lanes(ByteTag());
   const Shortcut shortcut = Shortcut::of(multiplier);
   const Bytes offsets = hn::LoadDup128(ByteTag(), shortcut.offsets);
   // Each lane's upper byte looks up the first offset, which this takes off again.
   const Shorts base = hn::Set(ShortTag(), static_cast<std::uint16_t>(shortcut.base - (shortcut.offsets[0] << 8)));
-  std::int64_t done = 0;
-  for (; done + lanes <= count; done += lanes) {
+  const std::int64_t in_vectors = count / lanes * lanes;
+  for (std::int64_t done = 0; done < in_vectors; done += lanes) {
     const std::byte* at = from + done * kValueBytes;
-    for (std::int64_t ahead = 0; ahead < lanes; ahead += kLineValues) prefetch(at + ahead * kValueBytes, leads[0]);
-    prefetch(reinterpret_cast<std::byte*>(codes + done), leads[1]);
-    if (HWY_UNLIKELY(!encode_by_shortcut(at, offsets, base, codes + done))) {
-      encode_by_multiplying(at, multiplier, codes + done);
+    for (std::int64_t ahead = 0; ahead < lanes; ahead += kLineValues) prefetch(at + ahead * kValueBytes, lead);
+    if (!kStreaming) prefetch(reinterpret_cast<std::byte*>(to + done), lead_to);
+    const Bytes codes = encode_vector(at, multiplier, offsets, base);
+    kStreaming ? hn::Stream(codes, ByteTag(), to + done) : hn::StoreU(codes, ByteTag(), to + done);
+    hn::StoreU(codes, ByteTag(), kept + done);
+  }
+  for (std::int64_t done = in_vectors; done < count; ++done) {
+    to[done] = kept[done] = fp8::encode(fp8::from_bf16(load_one(from + done * kValueBytes)) * multiplier);
+  }
+}
+
+/// If `kWhole`, the rows are whole blocks.
+template <bool kStreaming, bool kWhole>
+void encode_tile(const Tile values, const float* multipliers, const Tile to, Meter& meter) {
+  const std::int64_t width = values.rect.columns.size();
+  const std::int64_t lead = lead_of(values);
+  const std::int64_t lead_to = lead_of(to);
+  // The meter could not read what is streamed back from the target.
+  alignas(kLine) std::array<std::uint8_t, kMeteredCodes + fp8::kBlock> kept;  // NOLINT(*-member-init)
+  std::int64_t filled = 0;
+  const auto show = [&] { meter.add_packed(reinterpret_cast<std::byte*>(kept.data()), std::exchange(filled, 0)); };
+  for (std::int64_t row = values.rect.rows.begin; row < values.rect.rows.end; ++row) {
+    const std::byte* from = values.row(row);
+    auto* codes = reinterpret_cast<std::uint8_t*>(to.row(row));
+    const float* multiplier = multipliers;
+    for (std::int64_t column = 0; column < width;) {
+      const std::int64_t in_block = (values.rect.columns.begin + column) % fp8::kBlock;
+      const std::int64_t count = kWhole ? fp8::kBlock : std::min(fp8::kBlock - in_block, width - column);
+      encode_run<kStreaming>(from + column * kValueBytes, count, *multiplier++, codes + column, &kept[filled], lead, lead_to);
+      column += count;
+      filled += count;
+      if (filled >= kMeteredCodes) show();
     }
   }
-  for (; done < count; ++done) codes[done] = fp8::encode(fp8::from_bf16(load_one(from + done * kValueBytes)) * multiplier);
+  show();
 }
 
 /// For `kRows` rows from `from` on. Reading several at once keeps more of the memory busy.
@@ -185,24 +214,15 @@ void raise_columns(const Tile& values, std::uint16_t* largest) {
   }
 }
 
-void encode_rows(const Tile& values, const float* multipliers, const Tile& to, Meter& meter) {
-  const Rect rect = values.rect;
-  const std::int64_t width = rect.columns.size();
-  const std::array leads{lead_of(values), lead_of(to)};
-  for (std::int64_t row = rect.rows.begin; row < rect.rows.end; ++row) {
-    const std::byte* from = values.row(row);
-    std::byte* codes = to.row(row);
-    const float* multiplier = multipliers;
-    std::int64_t metered = 0;
-    for (std::int64_t column = 0, edge = fp8::kBlock - rect.columns.begin % fp8::kBlock; column < width; edge += fp8::kBlock) {
-      const std::int64_t end = std::min(edge, width);
-      encode_run(from + column * kValueBytes, end - column, *multiplier++, reinterpret_cast<std::uint8_t*>(codes + column), leads);
-      column = end;
-      if (end - metered < kMeteredCodes && end < width) continue;
-      meter.add(codes + metered, end - metered);
-      metered = end;
-    }
+void encode_rows(const Tile& values, const float* multipliers, const Tile& to, Outlet& outlet) {
+  const Interval columns = values.rect.columns;
+  if (columns.begin % fp8::kBlock != 0 || columns.end % fp8::kBlock != 0) {
+    return encode_tile<false, false>(values, multipliers, to, outlet.meter);
   }
+  if (outlet.stores == Stores::streaming && (reinterpret_cast<std::uintptr_t>(to.first) | to.stride) % kLine == 0) {
+    return encode_tile<true, true>(values, multipliers, to, outlet.meter);
+  }
+  encode_tile<false, true>(values, multipliers, to, outlet.meter);
 }
 
 }  // namespace reshard::transforms::HWY_NAMESPACE
@@ -221,8 +241,8 @@ void raise_to_column_maxima(const Tile& values, std::uint16_t* largest) {
   HWY_DYNAMIC_DISPATCH(raise_columns)(values, largest);
 }
 
-void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, Meter& meter) {
-  HWY_DYNAMIC_DISPATCH(encode_rows)(values, multipliers, to, meter);
+void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, Outlet& outlet) {
+  HWY_DYNAMIC_DISPATCH(encode_rows)(values, multipliers, to, outlet);
 }
 
 }  // namespace reshard::transforms

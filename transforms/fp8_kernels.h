@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "resharder/cpu/meter.h"
+#include "transforms/outlet.h"
 #include "transforms/tile.h"
 
 // Each uses the best instructions that this CPU has, and gives the same bytes on all.
@@ -15,7 +15,6 @@ void raise_to_column_maxima(const Tile& values, std::uint16_t* largest);
 
 /// Writes the bf16 `values`, which lie within one row of blocks, to the same box `to` as e4m3. `multipliers` starts
 /// with the first column's block, and takes no value beyond e4m3's range by more than half a step.
-/// It shows the codes to `meter`, in order.
-void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, Meter& meter);
+void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, Outlet& outlet);
 
 }  // namespace reshard::transforms

@@ -9,7 +9,7 @@ namespace reshard::transforms {
 namespace {
 
 /// Makes the elements `range` of a patch: a row's tail, whole rows, and a row's head.
-void make_range(const Patch& patch, DType dtype, Interval range, std::byte* to, Meter& meter) {
+void make_range(const Patch& patch, DType dtype, Interval range, std::byte* to, Outlet& outlet) {
   const Rect& all = patch.rect();
   const std::int64_t width = all.columns.size();
   while (range.size() > 0) {
@@ -17,7 +17,7 @@ void make_range(const Patch& patch, DType dtype, Interval range, std::byte* to, 
     const std::int64_t column = all.columns.begin + range.begin % width;
     const Interval columns{column, std::min(all.columns.end, column + range.size())};
     const Rect rect{{row, row + (columns.size() == width ? range.size() / width : 1)}, columns};
-    patch.make(Tile::packed(rect, dtype, to), meter);
+    patch.make(Tile::packed(rect, dtype, to), outlet);
     range.begin += rect.elements();
     to += rect.elements() * size_of(dtype);
   }
@@ -99,13 +99,13 @@ void LocalRank::release() noexcept {
   if (std::exchange(is_held_, false)) origin_.release();
 }
 
-void LocalRank::Made::make(std::int64_t offset, Memory into, Meter& meter) const {
+void LocalRank::Made::make(std::int64_t offset, Memory into, Outlet& outlet) const {
   const std::int64_t size = size_of(dtype);
   Interval wanted{offset / size, (offset + std::ssize(into)) / size};
   for (const Patch& patch : patches) {
     const std::int64_t elements = patch.rect().elements();
     const Interval range = intersect(wanted, {0, elements});
-    if (range.size() > 0) make_range(patch, dtype, range, &into[(range.begin - wanted.begin) * size], meter);
+    if (range.size() > 0) make_range(patch, dtype, range, &into[(range.begin - wanted.begin) * size], outlet);
     wanted = {wanted.begin - elements, wanted.end - elements};
   }
 }
@@ -113,17 +113,17 @@ void LocalRank::Made::make(std::int64_t offset, Memory into, Meter& meter) const
 void LocalRank::read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const {
   if (buffer < own_.size()) return readable_->read(buffer, offset, into);
   const Copy untallied;
-  Meter idle(untallied, {});
-  made(buffer).make(offset, into, idle);
+  Outlet plain{Stores::cached, {untallied, {}}};
+  made(buffer).make(offset, into, plain);
 }
 
-bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, std::span<Tally> tallies) const {
-  if (buffer < own_.size()) return readable_->run(buffer, copy, to, tallies);
+bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache, std::span<Tally> tallies) const {
+  if (buffer < own_.size()) return readable_->run(buffer, copy, to, bypass_cache, tallies);
   const DType dtype = made(buffer).dtype;
   const std::int64_t size = size_of(dtype);
-  Meter meter(copy, tallies);
+  Outlet outlet{bypass_cache ? Stores::streaming : Stores::cached, {copy, tallies}};
   if (copy.rows == 1) {
-    made(buffer).make(copy.from.offset, Memory(to, copy.columns * size), meter);
+    made(buffer).make(copy.from.offset, Memory(to, copy.columns * size), outlet);
     return true;
   }
 
@@ -137,7 +137,7 @@ bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, std::sp
   if (copy.from.row_stride != width * size || rect.rows.end > all.rows.end || rect.columns.end > all.columns.end) {
     return false;
   }
-  patch.make({rect, dtype, to, copy.to.row_stride}, meter);
+  patch.make({rect, dtype, to, copy.to.row_stride}, outlet);
   return true;
 }
 

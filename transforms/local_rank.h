@@ -32,7 +32,7 @@ class LocalRank final : public ReadableSource {
   [[nodiscard]] std::span<const ConstMemory> acquire(Version /*version*/) override { return memory_; }
   void release() noexcept override;
   void read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const override;
-  [[nodiscard]] bool run(std::size_t buffer, const Copy& copy, std::byte* to, std::span<Tally> tallies) const override;
+  [[nodiscard]] bool run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache, std::span<Tally> tallies) const override;
   [[nodiscard]] const PlacedFormula* formulas_on_gpu(std::size_t buffer) const override;
 
  private:
@@ -44,7 +44,7 @@ class LocalRank final : public ReadableSource {
     Interval kept = {};
 
     [[nodiscard]] bool is_on_gpu() const { return !patches.empty() && patches.front().is_on_gpu(); }
-    void make(std::int64_t offset, Memory into, Meter& meter) const;
+    void make(std::int64_t offset, Memory into, Outlet& outlet) const;
   };
 
   [[nodiscard]] const Made& made(std::size_t buffer) const { return made_[buffer - own_.size()]; }

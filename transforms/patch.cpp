@@ -123,12 +123,12 @@ void Patch::visit_as_bf16(const Rect& rect, Use use) const {
   });
 }
 
-void Patch::make_codes(const Tile& to, Meter& meter) const {
+void Patch::make_codes(const Tile& to, Outlet& outlet) const {
   for_each_step(to.rect.rows, fp8::kBlock, [&](Interval rows) {
     visit_as_bf16({rows, to.rect.columns}, [&](const Tile& values) {
       const float* multipliers =
           of_block(formula_.multipliers, rows.begin / fp8::kBlock, values.rect.columns.begin / fp8::kBlock);
-      encode_row_of_blocks(values, multipliers, to.part(values.rect), meter);
+      encode_row_of_blocks(values, multipliers, to.part(values.rect), outlet);
     });
   });
 }
@@ -142,13 +142,13 @@ void Patch::make_scales(const Tile& to) const {
   }
 }
 
-void Patch::make(const Tile& to, Meter& meter) const {
-  if (formula_.result == Formula::Result::codes) return make_codes(to, meter);
+void Patch::make(const Tile& to, Outlet& outlet) const {
+  if (formula_.result == Formula::Result::codes) return make_codes(to, outlet);
   for_each_tile(to.rect, [&](const Rect& rect) {
     const Tile part = to.part(rect);
     formula_.result == Formula::Result::values ? make_values(part) : make_scales(part);
     for (std::int64_t row = rect.rows.begin; row < rect.rows.end; ++row) {
-      meter.add(part.row(row), rect.columns.size() * size_of(to.dtype));
+      outlet.meter.add(part.row(row), rect.columns.size() * size_of(to.dtype));
     }
   });
 }

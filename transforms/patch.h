@@ -1,7 +1,7 @@
 #pragma once
 
 #include "interface/device.h"
-#include "resharder/cpu/meter.h"
+#include "transforms/outlet.h"
 #include "transforms/tile.h"
 #include "transforms/workspace.h"
 
@@ -30,8 +30,8 @@ class Patch {
 
   // The CPU follows the formula in these two, which several threads may call at once.
 
-  /// Fills a tile with the result, and shows that to `meter` while it is still in the cache.
-  void make(const Tile& to, Meter& meter) const;
+  /// Fills a tile with the result.
+  void make(const Tile& to, Outlet& outlet) const;
   /// The largest magnitude of the values, as bf16, in some `columns` of blocks in one `row` of them.
   void find_maxima(std::int64_t row, Interval columns, std::uint16_t* maxima) const;
 
@@ -50,7 +50,7 @@ class Patch {
   void make_values(const Tile& to) const;
   void make_scales(const Tile& to) const;
 
-  void make_codes(const Tile& to, Meter& meter) const;
+  void make_codes(const Tile& to, Outlet& outlet) const;
   template <class Use>
   void visit_as_bf16(const Rect& rect, Use use) const;
 

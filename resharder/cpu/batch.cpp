@@ -35,10 +35,10 @@ class Runner {
 
   void run(const Copy& copy) {
     std::byte* to = batch_.address_of(copy.to);
-    if (is_read(copy)) return read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.tallies);
     const Stores elsewhere = batch_.bypass_cache ? Stores::streaming : Stores::cached;
-    run_copy(copy, batch_.address_of(copy.from), to, copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere, ahead_,
-             batch_.tallies);
+    const Stores stores = copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere;
+    if (is_read(copy)) return read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.tallies, stores);
+    run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, batch_.tallies);
   }
 
   void run_in_bands(std::span<const Copy> pair) {

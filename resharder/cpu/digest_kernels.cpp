@@ -131,7 +131,7 @@ struct E4M3AsHalves {
   /// bits moved.
   static HWY_INLINE bool are_normal(const std::byte* from) {
     const hn::RebindToSigned<ByteTag> tag;
-    return hn::AllFalse(tag, hn::Lt(hn::And(hn::Add(load(tag, from), hn::Set(tag, 1)), hn::Set(tag, 0x7f)), hn::Set(tag, 9)));
+    return hn::AllTrue(tag, hn::Gt(hn::And(hn::Add(load(tag, from), hn::Set(tag, 1)), hn::Set(tag, 0x7f)), hn::Set(tag, 8)));
   }
 
   /// next() of the others, flipped.

@@ -37,6 +37,20 @@ void Meter::add_rows(const std::byte* first, std::int64_t count, std::int64_t st
   for (std::int64_t row = 0; row < count; ++row) take(first + row * stride, 1, copy_.columns, 0);
 }
 
+void Meter::add_packed(const std::byte* elements, std::int64_t bytes) {
+  const std::int64_t row_bytes = copy_.columns * size_;
+  for (const std::byte* end = elements + bytes; !is_idle() && elements < end;) {
+    if (const std::int64_t left = end - elements; column_ == 0 && left >= 2 * row_bytes) {
+      add_rows(elements, left / row_bytes, row_bytes);
+      elements = end - left % row_bytes;
+    } else {
+      const std::int64_t part = std::min(left, row_bytes - column_ * size_);
+      add(elements, part);
+      elements += part;
+    }
+  }
+}
+
 void Meter::follow(const std::byte* source, const std::byte* end) {
   const std::int64_t row_bytes = copy_.columns * size_;
   const std::int64_t stride = copy_.from.row_stride;

@@ -24,6 +24,8 @@ class Meter {
   void add(const std::byte* elements, std::size_t bytes);
   /// The next `count` rows, which are `stride` bytes apart.
   void add_rows(const std::byte* first, std::int64_t count, std::int64_t stride);
+  /// The next `bytes`, in whole elements, which run on from row to row with no gaps.
+  void add_packed(const std::byte* elements, std::int64_t bytes);
   /// For a copy that does not cast: `end` is how far its source has been read without a gap. That may be within
   /// an element, or rows further on.
   void follow(const std::byte* source, const std::byte* end);

@@ -1,7 +1,5 @@
 #include "resharder/cpu/reading.h"
 
-#include "resharder/cpu/kernels.h"
-
 namespace reshard {
 namespace {
 
@@ -11,7 +9,7 @@ constexpr std::int64_t kMaxGapBytes = 4096;
 }  // namespace
 
 void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
-               std::span<Tally> tallies) {
+               std::span<Tally> tallies, Stores stores) {
   const Copy::End& source = copy.from;
   const std::int64_t size = size_of(source.dtype);
   const std::int64_t down = (copy.rows - 1) * source.row_stride;
@@ -22,7 +20,7 @@ void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<
            (copy.rows == 1 || end.row_stride == across + size);
   };
   if (to != nullptr && copy.to.dtype == source.dtype && source.column_stride == size && copy.to.column_stride == size &&
-      from.source->run(from.index, copy, to, tallies)) {
+      from.source->run(from.index, copy, to, stores == Stores::streaming, tallies)) {
     return;
   }
   if (to != nullptr && is_one_run(source) && is_one_run(copy.to)) {
@@ -42,7 +40,7 @@ void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<
   const std::int64_t count = rows_outermost ? copy.rows : copy.columns;
   for (const auto [begin, end] : {Interval{0, count / 2}, Interval{count / 2, count}}) {
     const Copy half = rows_outermost ? copy.some_rows(begin, end - begin) : copy.some_columns(begin, end - begin);
-    read_copy(half, from, to == nullptr ? nullptr : to + (half.to.offset - copy.to.offset), scratch, tallies);
+    read_copy(half, from, to == nullptr ? nullptr : to + (half.to.offset - copy.to.offset), scratch, tallies, stores);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-#include "interface/device.h"
+#include "resharder/cpu/kernels.h"
 
 namespace reshard {
 
@@ -12,6 +12,6 @@ constexpr std::size_t kScratchBytes = std::size_t{256} << 10;
 
 /// Runs `copy` out of a buffer that has no address, through `scratch` where it must cast or gather.
 void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
-               std::span<Tally> tallies = {});
+               std::span<Tally> tallies = {}, Stores stores = Stores::cached);
 
 }  // namespace reshard

@@ -7,7 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "interface/digest.h"
 #include "interface/e4m3.h"
+#include "interface/posix.h"
 #include "support/catch.h"
 #include "support/instruction_sets.h"
 #include "support/random.h"
@@ -33,12 +35,12 @@ std::uint8_t nearest_e4m3(float value) {
   return static_cast<std::uint8_t>(code + (std::signbit(value) ? 0x80 : 0));
 }
 
-/// The first of all bf16 up to `largest`, of either sign, that some instruction set gives another code than the
+/// The first bf16 from `least` to `largest`, of either sign, that some instruction set gives another code than the
 /// nearest.
-std::string first_wrong_code(int largest, float multiplier) {
+std::string first_wrong_code(int least, int largest, float multiplier) {
   std::vector<std::uint16_t> values;
   std::vector<std::uint8_t> expected;
-  for (int bits = 0; bits <= 2 * largest + 1; ++bits) {
+  for (int bits = 2 * least; bits <= 2 * largest + 1; ++bits) {
     values.push_back(static_cast<std::uint16_t>(bits / 2 | bits % 2 << 15));
     expected.push_back(nearest_e4m3(fp8::from_bf16(values.back()) * multiplier));
     if (fp8::encode(fp8::from_bf16(values.back()) * multiplier) != expected.back()) return std::to_string(bits);
@@ -50,25 +52,67 @@ std::string first_wrong_code(int largest, float multiplier) {
   with_each_instruction_set([&] {
     std::vector<std::uint8_t> codes(values.size());
     const Copy untallied;
-    Meter idle(untallied, {});
+    transforms::Outlet outlet{Stores::cached, {untallied, {}}};
     encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
-                         Tile::packed(rect, DType::f8_e4m3, codes.data()), idle);
+                         Tile::packed(rect, DType::f8_e4m3, codes.data()), outlet);
     if (codes != expected) wrong = std::to_string(std::ranges::mismatch(codes, expected).in1 - codes.begin());
   });
   return wrong;
 }
 
 TEST_CASE("every bf16 up to a block's largest is rounded to the nearest e4m3") {
-  // The largest bf16; one whose multiplier all but overflows, and those at which subnormals come to matter; and then
-  // every fraction, since each has a table of its own.
-  std::vector<int> all{0x7f7f, 0x03e1, 0x07e1, 0x0861, 0x08e1, 0x0961};
-  for (int fraction = 0; fraction < 128; ++fraction) all.push_back(0x0a00 + fraction % 16 * 0x400 + fraction);
-  for (const int largest : all) {
+  const auto multiplier_for = [](int largest) {
+    return fp8::multiplier(fp8::from_bf16(static_cast<std::uint16_t>(largest)));
+  };
+  // 448, where products tie; the largest bf16; one whose multiplier all but overflows; and those at which subnormals
+  // come to matter.
+  for (const int largest : {0x43e0, 0x7f7f, 0x03e1, 0x07e1, 0x0861, 0x08e1, 0x0961}) {
     CAPTURE(largest);
-    CHECK(first_wrong_code(largest, fp8::multiplier(fp8::from_bf16(static_cast<std::uint16_t>(largest)))) == "none");
+    CHECK(first_wrong_code(0, largest, multiplier_for(largest)) == "none");
   }
-  CHECK(first_wrong_code(0x3f80, 256) == "none");
-  CHECK(first_wrong_code(0x3f80, 0x1.0101p8F) == "none");
+  // Each fraction has a table of its own. Below these 19 binades all is zero.
+  for (int fraction = 0; fraction < 128; ++fraction) {
+    const int largest = 0x0a00 + fraction % 16 * 0x700 + fraction;
+    CAPTURE(largest);
+    CHECK(first_wrong_code(largest - 19 * 128, largest, multiplier_for(largest)) == "none");
+  }
+  // No block has this one, so there is no table for it.
+  CHECK(first_wrong_code(0x3600, 0x3f80, 0x1.0101p8F) == "none");
+}
+
+TEST_CASE("codes are tallied as they are written, through the cache or past it") {
+  const int width = GENERATE(128, 2432, 700);
+  const int first_column = width == 700 ? 100 : 128;
+  const Stores stores = GENERATE(Stores::cached, Stores::streaming);
+  const bool is_one_row = GENERATE(false, true);
+  CAPTURE(width, stores, is_one_row);
+  const Rect rect{{0, 19}, {first_column, first_column + width}};
+  Random random(1);
+  std::vector<std::uint16_t> values(rect.elements());
+  for (std::uint16_t& value : values)
+    value = static_cast<std::uint16_t>(random.between(0x3c00, 0x43e0) | random.between(0, 1) << 15);
+  const std::vector<float> multipliers{1, 0.5, 1, 1, 0.25, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0.5, 1};
+  Copy copy{{}, {.dtype = DType::f8_e4m3}, 19, width, {1000, is_one_row ? width : 5000, 1, 0}};
+  std::vector<std::uint8_t> expected;
+  Digest digest;
+  for (std::int64_t at = 0; at < rect.elements(); ++at) {
+    const float multiplier = multipliers[(first_column + at % width) / 128 - first_column / 128];
+    expected.push_back(nearest_e4m3(fp8::from_bf16(values[at]) * multiplier));
+    digest += digest::term(7, 1000 + at / width * copy.place.row_stride + at % width,
+                           digest::word_of(DType::f8_e4m3, expected.back()));
+  }
+  if (is_one_row) copy.columns *= std::exchange(copy.rows, 1);
+  with_each_instruction_set([&] {
+    const Mapping codes = Mapping::anonymous(values.size());
+    std::array tallies{Tally{7}};
+    {
+      transforms::Outlet outlet{stores, {copy, tallies}};
+      encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
+                           Tile::packed(rect, DType::f8_e4m3, codes.bytes().data()), outlet);
+    }
+    CHECK(std::ranges::equal(codes.bytes(), std::as_bytes(std::span(expected))));
+    CHECK((tallies[0].digest == digest && tallies[0].elements == std::ssize(values)));
+  });
 }
 
 TEST_CASE("each code of e4m3 is decoded") {
