@@ -87,6 +87,10 @@ std::unique_ptr<Device> make_device(const Options& options, const Schedule& sche
   cuda::CudaDevice::Workload workload{{},
                                       static_cast<std::size_t>(schedule.targets.end_number()),
                                       schedule.books ? schedule.books->accounts.size() : 0};
+  if (!schedule.frozen.in_target.empty()) {
+    workload.tallies =
+        std::max({workload.tallies, Survey::most_tallies(schedule.sources), Survey::most_tallies(schedule.targets)});
+  }
   for (const Task& task : schedule.local) workload.tables.emplace_back(task.copies);
   for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
     for (const Bucket& bucket : *buckets) workload.tables.emplace_back(bucket.task.copies);

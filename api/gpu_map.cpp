@@ -108,6 +108,7 @@ std::vector<cuda::NcclGroup> GpuMap::groups(int member, const Schedule& schedule
       if (!use_nccl(member, schedule.incoming[needs.expected].path.sender)) needs.unpacked = needs.expected + 1;
     }
     group.needs = needs;
+    group.is_frozen = now.round < 0;
     ordered.push_back(std::move(group));
   }
   return ordered;

@@ -60,7 +60,8 @@ class Pump {
  public:
   virtual ~Pump() = default;
 
-  virtual void begin() {}
+  /// If the update `skips_frozen` tensors, the headway starts beyond their buckets.
+  virtual void begin(bool /*skips_frozen*/) {}
   /// Returns whether anything happened.
   virtual bool advance(const Headway& headway) = 0;
   /// Whether it has finished what it does in an update for other processes.

@@ -40,7 +40,7 @@ void Emitter::run(Version version, std::span<const Location> buffers, std::span<
   volume_ = {};
 
   try {
-    for (Pump* pump : wiring_.pumps) pump->begin();
+    for (Pump* pump : wiring_.pumps) pump->begin(skips_frozen);
     for (Backoff backoff; !is_done();) {
       wiring_.control->watch();
       if (advance()) {

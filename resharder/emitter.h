@@ -48,7 +48,7 @@ class Emitter {
   /// Returns once every byte for this process has landed, and every bucket that it sent has been released.
   /// If the device or the receiver fails, the peers are still seen through to the end before that is thrown.
   /// Throws PeerError at the deadline. Never returns while a batch may still touch `buffers`.
-  /// If one process `skips_frozen` tensors, all must, and none may have pumps.
+  /// If one process `skips_frozen` tensors, all must.
   void run(Version version, std::span<const Location> buffers, std::span<Tally> tallies, Deadline deadline,
            bool skips_frozen = false);
   /// How long the last run had nothing to do but wait for other processes.

@@ -14,16 +14,21 @@ Digest total_of(Survey& survey, Device& device, std::span<const Location> buffer
 
 }  // namespace
 
-FrozenCheck::FrozenCheck(const Schedule& schedule)
+FrozenCheck::FrozenCheck(const Schedule& schedule, std::int64_t task_bytes)
     : schedule_(schedule),
-      sources_(schedule.sources,
-               [&](const Survey::Item& item) {
-                 const BufferRow& row = schedule.sources.tables().buffers[item.row];
-                 return item.part != nullptr && schedule.frozen.in_source[row.tensors[item.part->member]];
-               }),
-      targets_(schedule.targets, [&](const Survey::Item& item) {
-        return item.part != nullptr && schedule.is_frozen(item.row, item.part->member);
-      }) {}
+      sources_(
+          schedule.sources,
+          [&](const Survey::Item& item) {
+            const BufferRow& row = schedule.sources.tables().buffers[item.row];
+            return item.part != nullptr && schedule.frozen.in_source[row.tensors[item.part->member]];
+          },
+          task_bytes),
+      targets_(
+          schedule.targets,
+          [&](const Survey::Item& item) {
+            return item.part != nullptr && schedule.is_frozen(item.row, item.part->member);
+          },
+          task_bytes) {}
 
 Digest FrozenCheck::written(const Ledger& ledger) const {
   const std::vector<Account>& accounts = schedule_.books->accounts;

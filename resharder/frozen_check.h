@@ -13,7 +13,7 @@ namespace reshard {
 class FrozenCheck {
  public:
   /// Keeps a reference to `schedule`, which must have books.
-  explicit FrozenCheck(const Schedule& schedule);
+  FrozenCheck(const Schedule& schedule, std::int64_t task_bytes);
 
   /// Collective, just before each update streams. `last` has the tallies of the one before, and is null if this
   /// process needs everything. Returns whether both sides still hold what that one left.

@@ -15,8 +15,8 @@ View nowhere_like(View view) {
 
 }  // namespace
 
-Survey::Survey(const LocalRanks& local, const std::function<bool(const Item&)>& wanted) {
-  TaskCutter cutter(tasks_);
+Survey::Survey(const LocalRanks& local, const std::function<bool(const Item&)>& wanted, std::int64_t task_bytes) {
+  TaskCutter cutter(tasks_, task_bytes);
   const auto open = [&](const Item& item, std::uint64_t key) {
     items_.push_back(item);
     tallies_.insert(tallies_.end(), 2, {key});
@@ -45,6 +45,14 @@ Survey::Survey(const LocalRanks& local, const std::function<bool(const Item&)>& 
     }
   }
   cutter.close();
+}
+
+std::size_t Survey::most_tallies(const LocalRanks& local) {
+  std::size_t items = 0;
+  for (const auto& [rank, buffers] : local.ranks()) {
+    for (const Holding& holding : buffers.holdings) items += holding.share->parts.size() + 1;
+  }
+  return 2 * items;
 }
 
 void Survey::run(Device& device, std::span<const Location> buffers) {

@@ -20,7 +20,11 @@ class Survey {
   };
 
   /// Covers the items that are `wanted`.
-  Survey(const LocalRanks& local, const std::function<bool(const Item&)>& wanted);
+  Survey(const LocalRanks& local, const std::function<bool(const Item&)>& wanted,
+         std::int64_t task_bytes = kCpuTaskBytes);
+
+  /// The most tallies that a survey of `local` can have.
+  [[nodiscard]] static std::size_t most_tallies(const LocalRanks& local);
 
   /// Reads the items from `buffers`, which are numbered as in the LocalRanks. Allocates nothing.
   void run(Device& device, std::span<const Location> buffers);

@@ -38,7 +38,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wi
       emitter_(schedule, wiring, device, staging_),
       replica_check_(std::move(replica_check)) {
   if (schedule.books) ledger_.emplace(schedule);
-  if (!schedule.frozen.in_target.empty()) frozen_check_.emplace(schedule);
+  if (!schedule.frozen.in_target.empty()) frozen_check_.emplace(schedule, device.gpu() ? kGpuTaskBytes : kCpuTaskBytes);
   const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
                           std::vector<Promise>& promises) {
     for (const auto* endpoint : list) {
@@ -94,9 +94,7 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
 
 bool Updater::can_skip_frozen() {
   if (!frozen_check_) return false;
-  // A pump has a list of its own, of every bucket.
-  const bool may = committed_ && wiring_.pumps.empty();
-  return frozen_check_->run(device_, locations_, may ? &*ledger_ : nullptr, agreement_);
+  return frozen_check_->run(device_, locations_, committed_ ? &*ledger_ : nullptr, agreement_);
 }
 
 void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& outcome) {

@@ -42,8 +42,13 @@ const std::byte* NcclTransport::header_of(int slot, ConstMemory /*bucket*/) {
   return pinned_header(Leg::Kind::receive, slot).data();
 }
 
-void NcclTransport::begin() {
+void NcclTransport::begin(bool skips_frozen) {
   at_ = {};
+  for (const NcclGroup& group : plan_.groups) {
+    if (!skips_frozen || !group.is_frozen) break;
+    at_.started = at_.queued = ++at_.ended;
+    at_.returned = at_.relayed += std::ranges::count(group.legs, Leg::Kind::relay, &Leg::kind);
+  }
   // A sink may wait for the whole GPU, and so for a group whose other end has died. Then nobody calls advance().
   deadline_ = after(plan_.timeout);
   if (!is_done()) communicator_->expire_at(deadline_);

@@ -31,6 +31,7 @@ struct NcclGroup {
   /// How far the emitter must have come. This takes in the earlier buckets of other transports, since a group blocks
   /// the GPU, and with it all that is queued later if streams share a hardware queue, as under Megatron's settings.
   Headway needs;
+  bool is_frozen = false;  ///< Its buckets are those of frozen tensors. Such groups come first.
 };
 
 /// Buckets between hosts, straight from one GPU's ring to another's.
@@ -66,7 +67,7 @@ class NcclTransport final : public Transport, public Pump {
   [[nodiscard]] const std::byte* header_of(int slot, ConstMemory bucket) override;
   void release(int /*peer*/, int /*slot*/) override {}
 
-  void begin() override;
+  void begin(bool skips_frozen) override;
   bool advance(const Headway& headway) override;
   [[nodiscard]] bool is_done() const override { return at_.ended == plan_.groups.size(); }
   void fail_if_waiting_for_peer() const override;

@@ -54,6 +54,7 @@ TEST_CASE("random layouts are dequantised, merged and quantised into random layo
     options.threads = random.between(1, 3);
     options.delta = random.one_in(3);
     options.power_of_two_scales = random.one_in(3);
+    if (random.one_in(2)) options.frozen = {"m1", "norm"};
     std::vector<Transformed> versions;
     for (const Version version : versions_for(options)) {
       versions.emplace_back(pairing.source, pairing.target, version, options.power_of_two_scales);
@@ -65,8 +66,10 @@ TEST_CASE("random layouts are dequantised, merged and quantised into random layo
             for (const Transformed& reference : versions) {
               if (verdict == "right") verdict = transform_once(site, connection, reference);
             }
-            return verdict;
-          }) == "right");
+            // This one leaves out what is frozen.
+            connection.update(versions.back().version());
+            return verdict + ", " + versions.back().verdict(site);
+          }) == "right, right");
   }
 }
 

@@ -61,12 +61,18 @@ void check_random_transforms(const Seats& seats) {
             options.compare_replicas = random.one_in(3);
             options.delta = random.one_in(3);
             options.power_of_two_scales = random.one_in(3);
+            if (random.one_in(2)) options.frozen = {"m1"};
             GpuSite site(pairing.source, pairing.target, node,
                          random.pick({GpuSite::Places::device, GpuSite::Places::anywhere}));
             Connection connection = site.site.connect(options);
             for (const Version version : {kNearlySettled, kNearlySettled + 1}) {
               const Transformed reference(pairing.source, pairing.target, version, options.power_of_two_scales);
-              const std::string verdict = transform_on_gpu(site, connection, reference);
+              std::string verdict = transform_on_gpu(site, connection, reference);
+              if (verdict == "right" && version > kNearlySettled && !options.frozen.empty()) {
+                connection.update(version);
+                site.fetch();
+                verdict = reference.verdict(site.site);
+              }
               if (verdict != "right") return fmt::format("seed {}: {}", seed, verdict);
             }
           }
@@ -223,6 +229,37 @@ TEST_CASE("factors that the GPU may not hold are read from pinned memory") {
             return fmt::format("{}, with {} MiB", reference.verdict(site.site), bytes >> 20);
           }) == (cap == kCap ? "right, with 0 MiB" : "right, with 2 MiB"));
   }
+}
+
+TEST_CASE("frozen matrices are left out beside an adapted one, however buckets travel", "[simulated]") {
+  // By CUDA IPC, through the host, by NCCL, and by a neighbour's NCCL.
+  const Seats seats = GENERATE(Seats{{}, {}, {}, {}}, Seats{{}, {}, {0, {}}, {1, {}}}, Seats{{}, {}, {1, 1}, {2, 2}},
+                               Seats{{0, 0, "one queue"}, {1, 1, "one queue"}, {1, 1}, {0, 0}});
+  const Tensor frozen{"frozen", {300, 100}};
+  const Buffer adapted = all_of({"w", {16, 64}});
+  const Side trainer(Ranks{{rows_of(frozen, {0, 140}), adapted, all_of({"w.lora_A", {1, 64}})},
+                           {rows_of(frozen, {140, 300}), all_of({"w.lora_B", {16, 1}}), all_of({"w.lora_scale", {}})}});
+  const Side engine =
+      Side(Ranks(2, {all_of(frozen, DType::f8_e4m3), all_of({"frozen_scale_inv", {3, 1}}), adapted})).on({2, 3});
+  const Transformed reference(trainer, engine, 1);
+  CHECK(run_on(seats, [&](const Node& node) {
+          GpuSite site(trainer, engine, node);
+          Options options = node.options;
+          options.frozen = {"frozen"};
+          Connection connection = site.site.connect(options);
+          const auto waits = [&] { return site.gpu == nullptr ? 0 : simulator_count("device waits"); };
+          std::string story;
+          for (const bool has_lost_them : {true, false, false, true}) {
+            if (has_lost_them) give(site, reference);
+            const std::int64_t before = waits();
+            const Report report = connection.update(1);
+            if (waits() != before) story += "it waited; ";
+            site.fetch();
+            story += fmt::format("{} {}; ", report.bytes_sent + report.bytes_received < 14'000 ? "some" : "all",
+                                 reference.verdict(site.site));
+          }
+          return story;
+        }) == "all right; some right; some right; all right; ");
 }
 
 TEST_CASE("transformed weights are right whatever kind of work runs last", "[simulated]") {
