@@ -202,3 +202,19 @@ def test_a_frozen_replica_does_not_stop_the_other(model):
         with pytest.raises(reshard.PeerError, match=r"replica 0: no answer within .*1 of the 2 replicas now serve"):
             run.update()
         assert frozen.events() == [] and other.events()[-1] == "resume_generation"
+
+
+def die_in_the_next_update(trainer):
+    trainer.actor._actor.settle = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("placement", [STANDALONE, STAGED], ids=["plain", "staged"])
+def test_a_trainer_rank_dies(model, placement):
+    with job(model, PLUG_IN[0], setting("timeout", 3600), *FSDP2, *VLLM, *placement, tp=1) as run:
+        (replica,) = run.manager.replicas
+        run.update()
+        replica.events()
+        run.trainers.workers[1].apply(die_in_the_next_update).result()
+        with pytest.raises(reshard.Error, match="trainer rank"):
+            run.update()
+        assert replica.events() == ([] if placement is STAGED else ["abort", "release_kv_cache", "receive:3"])
