@@ -266,13 +266,27 @@ TEST_CASE("transformed weights are right whatever kind of work runs last", "[sim
   const Side trainer = adapted_trainer(DType::bf16, 0);
   const Side engine = engine_in(DType::f8_e4m3);
   const Transformed reference(trainer, engine, 1);
+  const Transformed next(trainer, engine, 2);
   const std::string fault = GENERATE("slow caller", "slow upload", "slow reshard_gauge", "slow reshard_make");
   CAPTURE(fault);
   CHECK(run_on({{0, 0, fault}}, [&](const Node& node) {
           GpuSite site(trainer, engine, node);
-          Connection connection = site.site.connect(node.options);
-          return transform_on_gpu(site, connection, reference);
-        }) == "right");
+          Options options = node.options;
+          options.digest = false;
+          Connection connection = site.site.connect(options);
+          const std::string first = transform_on_gpu(site, connection, reference);
+          // With no tallies and no new addresses, no other upload holds the kernels back.
+          Site stepped(trainer, engine);
+          next.train(stepped);
+          for (TestSource& source : site.site.sources) {
+            auto* weights = const_cast<std::byte*>(source.acquire(2).front().data());
+            site.gpu->copy(weights, stepped.sources[source.rank()].shards.memory(0), site.stream);
+            source.release();
+          }
+          connection.update(2);
+          site.fetch();
+          return first + ", " + next.verdict(site.site);
+        }) == "right, right");
 }
 
 }  // namespace
