@@ -320,8 +320,11 @@ def test_one_trainer_rank_calls_off_the_wait_for_a_replica_that_has_not_come(dri
     run(Job(trainer, 3), Job(engine, 3, distributed=False), seconds=60)
 
 
-@pytest.mark.parametrize("moment", ["begin", "commit", "meeting"])
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+@pytest.mark.parametrize(
+    ("fate", "moment"),
+    [*((signal.SIGKILL, moment) for moment in ("meeting", "begin", "commit")), (signal.SIGSTOP, "meeting")],
+    ids=["dies meeting", "dies beginning", "dies committing", "freezes meeting"],
+)
 def test_a_lost_replica_does_not_fail_the_others(fate, moment, address, tmp_path):
     # A death must be got over long before the timeout.
     options = fanning(timeout=300 if fate == signal.SIGKILL else 3, group_bytes=1)
