@@ -1,5 +1,6 @@
 #include "backends/cuda/communicator.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
@@ -165,8 +166,10 @@ void Communicator::keep_watch(const Gpu& gpu, const std::shared_ptr<Shared>& sha
     }
     lock.lock();
   };
-  while (!shared->is_given_up && Clock::now() < shared->deadline)
-    shared->changed.wait_until(lock, Deadline(shared->deadline));
+  while (!shared->is_given_up && Clock::now() < shared->deadline) {
+    // Some builds of the standard library overflow on the last time there is, and return at once.
+    shared->changed.wait_until(lock, Deadline(std::min(shared->deadline, after(std::chrono::hours(1)))));
+  }
   if (ncclComm* const handle = std::exchange(shared->handle, nullptr)) unlocked([&] { loaded_nccl().abort(handle); });
   shared->changed.wait(lock, [&] { return shared->is_given_up; });
   unlocked([&] {

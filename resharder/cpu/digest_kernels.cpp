@@ -131,7 +131,8 @@ struct E4M3AsHalves {
   /// bits moved.
   static HWY_INLINE bool are_normal(const std::byte* from) {
     const hn::RebindToSigned<ByteTag> tag;
-    return hn::AllTrue(tag, hn::Gt(hn::And(hn::Add(load(tag, from), hn::Set(tag, 1)), hn::Set(tag, 0x7f)), hn::Set(tag, 8)));
+    return hn::AllTrue(tag,
+                       hn::Gt(hn::And(hn::Add(load(tag, from), hn::Set(tag, 1)), hn::Set(tag, 0x7f)), hn::Set(tag, 8)));
   }
 
   /// next() of the others, flipped.
@@ -184,8 +185,10 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
   std::int64_t block = place.position / kBlock;
   const auto close_block = [&]() HWY_ATTR {
     const Digest multiplier = digest::multiplier(key, block);
-    total_high = add_multiple(total_high, std::exchange(high, hn::Zero(SumTag())), multiplier.high);
-    total_low = add_multiple(total_low, std::exchange(low, hn::Zero(SumTag())), multiplier.low);
+    total_high = add_multiple(total_high, high, multiplier.high);
+    total_low = add_multiple(total_low, low, multiplier.low);
+    // Not by std::exchange, which is compiled without these instructions, and mangles a vector unless it is inlined.
+    high = low = hn::Zero(SumTag());
   };
   const auto add = [&](Halves halves, std::int64_t at) HWY_ATTR {
     high = add_products(high, halves, Keys::kHigh + at * Reading::kHalves);
@@ -193,7 +196,10 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
   };
 
   // Most short rows are whole vectors within the block that is open.
-  const std::int64_t easy_places = columns % per_vector == 0 && columns <= (std::is_same_v<Reading, E4M3AsHalves> ? 1 : 8) * per_vector ? kBlock - columns + 1 : 0;
+  const std::int64_t easy_places =
+      columns % per_vector == 0 && columns <= (std::is_same_v<Reading, E4M3AsHalves> ? 1 : 8) * per_vector
+          ? kBlock - columns + 1
+          : 0;
   const std::byte* from = nullptr;
   const auto halves_at = [&](std::int64_t column)
                              HWY_ATTR { return hn::Xor(Reading::next(from + column * Reading::kSize), flips); };

@@ -123,7 +123,8 @@ class PipedControlPlane final : public ControlPlane {
     }
     std::string card(message);
     const auto rename = [&](std::string_view key, int number) {
-      card.at(card.find(key) + key.size()) = static_cast<char>('G' + number);
+      // A connection that uses no GPU names none.
+      if (char& first = card.at(card.find(key) + key.size()); first != '"') first = static_cast<char>('G' + number);
     };
     if (seat.host != 0) rename(R"("host":")", seat.host);
     if (!is_simulated() && seat.gpu && seat.gpu != seats_.front().gpu) rename(R"("gpu":")", *seat.gpu);
