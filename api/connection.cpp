@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <reshard/connection.h>
 #include <reshard/staged.h>
@@ -36,6 +37,8 @@ void check(const Options& options) {
   }
   if (options.delta && !options.digest)
     fail("deltas need the digest, which is what shows that they had the right base");
+  if (!options.frozen.empty() && !options.digest)
+    fail("frozen tensors need the digest, which is what shows that they have not changed");
   if (options.delta && options.transport == TransportChoice::nccl)
     fail("deltas go through host memory, and not by NCCL");
   if (options.transport == TransportChoice::nccl && !options.device) fail("NCCL was asked for, but no GPU");
@@ -54,10 +57,17 @@ std::string describe(const Subset& subset) {
 void check_staged(std::span<Sink* const> sinks, const Subset& subset) {
   for (const Sink* sink : sinks) {
     const auto* staged = dynamic_cast<const StagedSink*>(sink);
-    if (staged != nullptr && describe(staged->only()) != describe(subset)) {
-      fail("a StagedSink was made for {}, but the connection is for {}", describe(staged->only()), describe(subset));
+    if (staged != nullptr && describe(subset_of(*staged)) != describe(subset)) {
+      fail("a StagedSink was made for {}, but the connection is for {}", describe(subset_of(*staged)),
+           describe(subset));
     }
   }
+}
+
+void check_frozen(std::span<const std::string> frozen, const Layout& source) {
+  std::set<std::string_view> unknown(frozen.begin(), frozen.end());
+  for (const Tensor& tensor : source.tensors()) unknown.erase(tensor.name);
+  if (!unknown.empty()) fail("the option 'frozen' names {}, which the source does not have", *unknown.begin());
 }
 
 std::string terms_of(const Options& options) {
@@ -154,6 +164,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
                         .frozen = options.frozen};
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   agreement.together("planning", [&] {
+    check_frozen(options.frozen, roster.source);
     pipeline = transforms::transform(roster.source, roster.target, roster.hosting, group.process(), endpoints.sources,
                                      {options.only, options.power_of_two_scales, threads, make_workshop(options)});
     if (pipeline) endpoints.sources = pipeline->sources();

@@ -16,7 +16,11 @@ using cuda::Change;
 constexpr std::size_t kUnitsPerChange = 16;
 constexpr std::size_t kStretchBytes = std::size_t{4} << 20;
 
+// One unit in so many is written even if it is the same, so that the marks show a buffer that was overwritten since.
+constexpr std::size_t kUnitsPerWitness = std::size_t{1} << 15;
+
 std::size_t most_changes(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerChange; }
+std::size_t most_witnesses(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerWitness + 1; }
 
 cuda::Address number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
@@ -36,10 +40,10 @@ Allocation on_host(std::size_t bytes) {
 Patch::Patch(std::vector<ConstMemory> staged, std::optional<int> gpu)
     : staged_(std::move(staged)),
       gpu_(gpu ? &cuda::open_gpu(*gpu) : nullptr),
-      units_(kStretchBytes / kUnitBytes / 4),
+      units_(kStretchBytes / kUnitBytes),
       compared_(staged_.size()) {
   std::size_t bytes = 0;
-  for (const ConstMemory buffer : staged_) bytes += most_changes(buffer) * sizeof(Change);
+  for (const ConstMemory buffer : staged_) bytes += (most_changes(buffer) + most_witnesses(buffer)) * sizeof(Change);
   room_ = gpu_ != nullptr ? gpu_->allocate_pinned(bytes) : on_host(bytes);
   if (gpu_ == nullptr) return;
   landing_ = gpu_->allocate_pinned(kStretchBytes);
@@ -63,7 +67,9 @@ void Patch::find(std::span<const ConstMemory> live) {
 
 bool Patch::can_compare(ConstMemory staged, ConstMemory live) const {
   const cuda::Address first = number_of(live.data());
-  if (first == 0 || live.size() != staged.size() || first + live.size() > Change::kAddresses) return false;
+  if (first == 0 || live.size() <= kUnitBytes || live.size() != staged.size() ||
+      first + live.size() > Change::kAddresses)
+    return false;
   if (first % kUnitBytes != 0 || live.size() % kUnitBytes != 0) return false;
   if (gpu_ == nullptr) return true;
   const cuda::Region region = gpu_->region_of(live.data());
@@ -72,21 +78,27 @@ bool Patch::can_compare(ConstMemory staged, ConstMemory live) const {
 
 bool Patch::add_changes(ConstMemory staged, ConstMemory live) {
   Change* const first = changes_.data() + changes_.size();
-  std::size_t count = 0;
+  Change* end = first;
+  std::size_t allowed = most_changes(staged);
   std::uint64_t marks = 0;
   for (std::size_t at = 0; at < staged.size(); at += kStretchBytes) {
     const ConstMemory after = staged.subspan(at, std::min(kStretchBytes, staged.size() - at));
     const ConstMemory before = fetch(live.subspan(at, after.size()));
     const std::optional<Units> changed =
-        find_differences(before, after, std::span(units_).first(std::min(units_.size(), most_changes(staged) - count)));
+        find_differences(before, after, std::span(units_).first(std::min(units_.size(), allowed)));
     if (!changed) return false;
-    for (const std::size_t unit : *changed) {
-      const Change change(number_of(&live[at + unit * kUnitBytes]), unit_at(after, unit));
-      marks += change.mark_of(unit_at(before, unit));
-      first[count++] = change;
+    allowed -= changed->size();
+    const auto add = [&](std::size_t unit) {
+      *end = Change(number_of(&live[at + unit * kUnitBytes]), unit_at(after, unit));
+      marks += end++->mark_of(unit_at(before, unit));
+    };
+    for (const std::size_t unit : *changed) add(unit);
+    // In fp32, the odd units have the sign and the exponent, and the even ones are often zero.
+    for (std::size_t unit = 1; unit < after.size() / kUnitBytes; unit += kUnitsPerWitness) {
+      if (unit_at(before, unit) == unit_at(after, unit)) add(unit);
     }
   }
-  changes_ = {changes_.data(), first + count};
+  changes_ = {changes_.data(), end};
   marks_ += marks;
   return true;
 }

@@ -11,6 +11,7 @@
 #include "interface/geometry.h"
 #include "interface/layout_tables.h"
 #include "interface/posix.h"
+#include "resharder/agreement.h"
 #include "resharder/grouping.h"
 #include "resharder/memory_checks.h"
 #include "resharder/planner.h"
@@ -77,14 +78,17 @@ class ShardCopier {
     if (options.delta && !shards.only) patch_.emplace(std::move(written), options.device);
   }
 
-  /// While the engine serves.
-  void compare_with(Sink& engine, std::size_t buffers) {
+  /// While the engine serves. `show` gives its weights(), if it has any.
+  void compare_with(const auto& show, std::size_t buffers) {
     if (!patch_) return;
     patch_->clear();
-    const std::span<const ConstMemory> weights = engine.has_weights() ? engine.weights() : std::span<ConstMemory>();
-    if (weights.size() != buffers) return;
-    pick(weights, shown_);
-    patch_->find(shown_);
+    // The swap then copies everything, and meets any fault that lasts.
+    static_cast<void>(Agreement::failure_of([&] {
+      const std::span<const ConstMemory> weights = show();
+      if (weights.size() != buffers) return;
+      pick(weights, shown_);
+      patch_->find(shown_);
+    }));
   }
 
   void copy_to(std::span<const Memory> live, bool had_weights, Version version, Stream stream) {
@@ -257,7 +261,7 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   return staged;
 }
 
-const Subset& StagedSink::only() const { return state_->only; }
+const Subset& subset_of(const StagedSink& sink) { return sink.state_->only; }
 
 const Layout& StagedSink::layout() const { return state_->layout; }
 
@@ -283,9 +287,10 @@ std::span<const ConstMemory> StagedSink::weights() {
 void StagedSink::take(const TensorGroup& group) { state_->groups.keep(group, state_->held); }
 
 void StagedSink::commit(Version version) {
-  const std::scoped_lock lock(state_->mutex);
-  if (state_->copier) state_->copier->compare_with(state_->sink, state_->held.size());
-  state_->staged = version;
+  // Nothing is staged, so no swap can run, and the engine's threads need not wait for this.
+  const auto show = [&] { return has_weights() ? weights() : std::span<const ConstMemory>(); };
+  if (state_->copier) state_->copier->compare_with(show, state_->held.size());
+  state_->set_staged(version);
 }
 
 void StagedSink::abort(Aftermath /*aftermath*/) noexcept { state_->set_staged({}); }

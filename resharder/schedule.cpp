@@ -323,7 +323,7 @@ Schedule make_schedule(const Planner& planner, int process, const ScheduleOption
   }
 
   Scheduler scheduler(planner, process, options, schedule);
-  if (options.digest) schedule.frozen = find_frozen(planner, options.frozen);
+  schedule.frozen = find_frozen(planner, options.frozen);
   if (Frozen& frozen = schedule.frozen; !frozen.in_target.empty()) {
     scheduler.add_step(0, true);
     frozen.local = schedule.local.size();

@@ -59,7 +59,7 @@ class Connection:
             options,
             ends.gpu,
             self._gloo,
-            agree_on_frozen(session, ends.source, [trainer.source for trainer in trainers]),
+            agree_on_frozen(session, ends.source, [trainer.source for trainer in trainers if options.digest]),
         )
         for detour in detours:
             warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)

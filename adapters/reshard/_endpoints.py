@@ -57,13 +57,13 @@ class Source(ABC):
     def release(self) -> None:  # noqa: B027
         """The weights may change again. Follows every `acquire` that returned."""
 
+    def frozen(self) -> Set[str]:
+        """After `describe`: the tensors that are not expected to change."""
+        return frozenset()
+
     def _gpu(self) -> int | None:
         """The GPU that it trains on, even while it is offloaded. It never raises."""
         return None
-
-    def _frozen(self) -> Set[str]:
-        """After `describe`: the tensors that are not expected to change."""
-        return frozenset()
 
     def _meet_engine(self, config: str | None) -> None:  # noqa: B027
         """Before `describe`: the text of the engine's config.json, if it has one."""
@@ -101,7 +101,10 @@ class Sink(ABC):
         return True
 
     def weights(self) -> Sequence[torch.Tensor | None]:
-        """For an audit: each buffer's tensor as it is now, or None if the engine does not keep it as it was given."""
+        """Each buffer's tensor as it is now, or None if the engine does not keep it as it was given.
+
+        It is for audits, and for a staged delta, which calls it within `receive` and counts on `begin` to keep them.
+        """
         raise InputError(f"{type(self).__name__} does not override weights(), so it cannot be audited")
 
     def _wants_power_of_two_scales(self) -> bool:

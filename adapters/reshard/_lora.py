@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from reshard._core import Layout, Session
 from reshard._endpoints import Source
+from reshard._errors import InputError
 from reshard._layout import TensorInfo
 from reshard._meeting.wire import bits_of
 
@@ -23,7 +24,9 @@ def agree_on_frozen(session: Session, layout: Layout, sources: Sequence[Source])
     """Collective. The names travel as bits, since a model may have tens of thousands."""
 
     def tell() -> str:
-        own = set().union(*(source._frozen() for source in sources))
+        own = set().union(*(source.frozen() for source in sources))
+        if own and (unknown := own - layout.tensors().keys()):
+            raise InputError(f"frozen() names {min(unknown)!r}, which the source does not have")
         return f"{int(''.join('01'[name in own] for name in layout.tensors()), 2):x}" if own else "0"
 
     if not (texts := set(session.gather("listing frozen tensors", tell)) - {"0"}):

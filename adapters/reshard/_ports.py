@@ -150,7 +150,7 @@ class SinkPort:
 
     def expect_deltas(self, delta: bool) -> None:
         if isinstance(self.sink, StagedSink):
-            self.sink.has_deltas = delta
+            self.sink.expect_deltas(delta)
 
     def has_weights(self) -> bool:
         # An update that fails while it is staged does the engine no damage.

@@ -25,6 +25,7 @@ class Receiver:
     makes a Sender for `address`, it is that sender's `send` that writes them, and `receive` only collects the report.
 
     With `staged`, an update goes into host memory while the engine serves, and `swap` then puts it in.
+    If either side asks for deltas, it also reads the weights, which must then not be freed or written until the swap.
     """
 
     def __init__(

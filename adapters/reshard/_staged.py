@@ -33,7 +33,6 @@ class StagedSink(Sink):
         self._lent: torch.Tensor | None = None  # Where the inner sink wants its groups.
         self._committed: int | None = None
         self._patch: Patch | None = None
-        self.has_deltas = False
         self.report: Report | None = None
         """Of the update that can be swapped in."""
         self.version: int | None = None
@@ -53,6 +52,14 @@ class StagedSink(Sink):
                 self._offer = offer
                 self.damage.expect(self._buffers, offer)
             return self._buffers
+
+    def expect_deltas(self, delta: bool) -> None:
+        """When connecting, as it takes memory on the engine's GPU."""
+        with self._lock, suppress(Error):  # A staged engine may run where our kernels do not.
+            if not (delta and self._shards) or self.damage.is_partial:
+                self._patch = None
+            elif not self._patch:
+                self._patch = Patch(self._shards, self._memory, self._choice.or_else(self._sink._gpu))
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         with self._lock:
@@ -145,15 +152,13 @@ class StagedSink(Sink):
         self._committed = self.report = None
 
     def _find_patch(self) -> None:
-        if self._patch:
-            self._patch.clear()
-        if not (self.has_deltas and self._shards and not self.damage.is_partial and self.has_weights()):
+        if not self._patch:
             return
-        # The swap then copies everything: for a sink that does not show its weights, or a GPU without our kernels.
-        with suppress(Error):
-            if len(weights := self._sink.weights()) == len(self._buffers):
-                self._patch = self._patch or Patch(self._shards, self._memory, self._choice.or_else(self._sink._gpu))
-                pairs = zip(self._buffers, weights, strict=True)
+        self._patch.clear()
+        # As when the sink does not show its weights. The swap then copies everything, and meets any fault that lasts.
+        with suppress(Exception):
+            if self.has_weights():
+                pairs = zip(self._buffers, self._sink.weights(), strict=True)
                 self._patch.find([tensor for buffer, tensor in pairs if buffer.delivery == "shards"])
 
     def _write_shards(self, tensors: Sequence[torch.Tensor]) -> None:

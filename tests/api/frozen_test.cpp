@@ -85,5 +85,12 @@ TEST_CASE("frozen tensors travel again only if either side has changed them, or 
   CHECK(moved.at(1) == moved.at(0));
 }
 
+TEST_CASE("frozen tensors that could not be left out are refused") {
+  const Side side(Ranks{{all_of({"frozen", {16}})}});
+  const auto outcome = [&](const Options& options) { return outcome_of([&] { return sync(side, side, options); }); };
+  CHECK_THAT(outcome({.frozen = {"frozen", "frosen"}}), mentions("InputError: the option 'frozen' names frosen"));
+  CHECK_THAT(outcome({.digest = false, .frozen = {"frozen"}}), mentions("InputError: frozen tensors need the digest"));
+}
+
 }  // namespace
 }  // namespace reshard::test

@@ -2,7 +2,10 @@
 
 #include <atomic>
 #include <deque>
+#include <set>
 #include <thread>
+
+#include <fmt/format.h>
 
 #include <reshard/staged.h>
 
@@ -18,7 +21,9 @@ namespace {
 
 /// A site whose sinks are all staged.
 struct StagedSite : Site {
-  StagedSite(const Side& source, const Side& target, const Options& options) : Site(source, target) {
+  StagedSite(const Side& source, const Side& target, const Options& options,
+             const ProcessGroup& processes = ProcessGroup::alone())
+      : Site(source, target, processes) {
     only = options.only;
     std::vector<Sink*> list;
     for (TestSink& sink : sinks) list.push_back(&stages.emplace_back(sink, options));
@@ -73,8 +78,34 @@ TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
   }
 }
 
+TEST_CASE("staged deltas arrive between processes, through relays, and beside frozen tensors") {
+  for (int seed = 0; seed < 40; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const Job job{3, TransportChoice::automatic, {0, 1, random.between(1, 2)}};
+    const Pairing pairing = random_pairing(random, job.processes);
+    Options options = job.options();
+    options.bucket_bytes = random.pick({64, 256, 4096});
+    options.delta = true;
+    for (const Tensor& tensor : pairing.source.layout.tensors()) {
+      if (random.one_in(3)) options.frozen.push_back(tensor.name);
+    }
+    CHECK(run(job, [&](const Process& process) {
+            StagedSite site(pairing.source, pairing.target, options, process.group);
+            std::set<std::string> verdicts;
+            for (const Version step : {0, 1, 1, 2}) {
+              site.stage(kNearlySettled + step);
+              site.swap_all();
+              verdicts.insert(site.verdict(kNearlySettled + step));
+            }
+            return fmt::to_string(fmt::join(verdicts, "; "));
+          }) == "right");
+  }
+}
+
 TEST_CASE("with deltas a swap writes only what differs, unless the engine's weights are not those that were compared") {
-  const Side side(Ranks{{all_of({"large", {2100, 1000}}, DType::bf16), all_of({"odd", {7}}, DType::u8)}});
+  const Side side(
+      Ranks{{all_of({"large", {2100, 1000}}, DType::bf16), all_of({"odd", {7}}, DType::u8), all_of({"steady", {8}})}});
   StagedSite site(side, side, {.delta = true});
   TestSink& sink = site.sinks.front();
   site.train(kNearlySettled + 1);
@@ -94,6 +125,11 @@ TEST_CASE("with deltas a swap writes only what differs, unless the engine's weig
   }
   SECTION("overwritten") {
     sink.shards.write_weights(kNearlySettled + 2);
+    site.swap_all();
+  }
+  SECTION("overwritten where nothing changes") {
+    REQUIRE(std::ranges::equal(sink.shards.memory(2), site.sources.front().shards.memory(2)));
+    sink.on_begin = [&] { std::ranges::fill(sink.shards.memory(2), std::byte()); };
     site.swap_all();
   }
   SECTION("moved") {

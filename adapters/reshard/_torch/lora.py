@@ -186,7 +186,7 @@ class MergingSource(PeftSource):
         scales = [one.scale() for one in self._adapters.adapted]
         return [*tensors, torch.tensor(scales, dtype=torch.float32, device="cpu")]
 
-    def _frozen(self) -> Set[str]:
+    def frozen(self) -> Set[str]:
         return self._frozen_names
 
     def _find_frozen(self, live: Sequence[Buffer], names: Mapping[str, str], hub: HubNames) -> set[str]:

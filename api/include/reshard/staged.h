@@ -14,13 +14,13 @@ namespace reshard {
 /// the sink that is wrapped, so one that fails leaves the engine's version whole. It costs one copy of the rank's
 /// bytes.
 ///
-/// With Options::delta, an update ends by comparing what is staged with the wrapped sink's weights(), on its own
-/// thread, and the swap writes only what differs. Nothing else may write or free them from then until the swap, unless
-/// has_weights() is false afterwards.
+/// With Options::delta, an update ends by reading the wrapped sink's weights(), on its own thread, and the swap writes
+/// only what differs. So they must not be freed during an update. Nor may anything write them from then until the swap
+/// has begun, the sink's own begin() included, unless has_weights() is false afterwards.
 class StagedSink final : public Sink {
  public:
   /// `sink` must outlive this. `options` are those of the connection, of which `only`, `threads`, `delta` and `device`
-  /// matter here.
+  /// matter here. A connection with another `only` is refused.
   explicit StagedSink(Sink& sink, const Options& options = {});
   StagedSink(const StagedSink&) = delete;
   StagedSink& operator=(const StagedSink&) = delete;
@@ -34,9 +34,6 @@ class StagedSink final : public Sink {
   /// Throws InputError, and changes nothing, if no version is staged, or one other than `version`.
   Version swap(std::optional<Version> version = {}, Stream stream = nullptr);  // NOLINT(*-exception-escape)
 
-  /// The option that it was made for. A connection with another is refused.
-  [[nodiscard]] const std::optional<std::vector<std::string>>& only() const;
-
   [[nodiscard]] const Layout& layout() const override;
   [[nodiscard]] int rank() const override;
   [[nodiscard]] std::span<const Memory> begin(Version version) override;
@@ -49,6 +46,7 @@ class StagedSink final : public Sink {
 
  private:
   struct State;
+  friend const std::optional<std::vector<std::string>>& subset_of(const StagedSink& sink);
 
   std::unique_ptr<State> state_;
 };

@@ -145,7 +145,7 @@ def test_replicas_at_different_versions_get_what_they_need(delta):
 def test_frozen_tensors_are_sent_again_if_one_replica_has_lost_them():
     def test():
         source, sinks = Rows(), [Columns(), Columns()]
-        source._frozen = lambda: {"w"}
+        source.frozen = lambda: {"w"}
         with fleet(source, sinks) as (update, _):
             assert [update(1)[0].bytes_sent > 0 for _ in range(2)] == [True, False]
             sinks[1].tensor.fill_(-1)

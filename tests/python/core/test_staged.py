@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -56,7 +57,7 @@ def test_a_model_made_in_inference_mode_is_swapped(address):
     alone(both)
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "overwritten", "moved"])
+@pytest.mark.parametrize("meanwhile", ["nothing", "overwritten", "moved", "hidden"])
 def test_with_deltas_a_swap_writes_only_what_differs(meanwhile, address):
     def both():
         trainer, engine = module(w=torch.randn(100, 100)), module(w=torch.zeros(100, 100))
@@ -64,12 +65,14 @@ def test_with_deltas_a_swap_writes_only_what_differs(meanwhile, address):
         receiver = reshard.Receiver(engine, address, staged=True)
         for version in 1, 2:
             trainer.w.data[version] += 1
-            sender.send(version)
+            hidden = mock.patch.object(receiver._sink, "weights", side_effect=NotImplementedError)
+            with hidden if meanwhile == "hidden" else nullcontext():
+                sender.send(version)
             receiver.receive()
             if version == 2:
                 assert not torch.equal(engine.w, trainer.w)
                 engine.w.data[-1] = 7  # If that is not mended, it was not written.
-                if meanwhile != "nothing":
+                if meanwhile in ("moved", "overwritten"):
                     engine.w.data = engine.w.data.clone() if meanwhile == "moved" else engine.w.data.zero_()
             receiver.swap()
         assert torch.equal(engine.w[:-1], trainer.w[:-1])
