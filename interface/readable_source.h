@@ -23,7 +23,8 @@ class ReadableSource : public ShardSource {
 
   /// Runs and tallies a `copy` with no cast and no gaps within a row, if it can do that faster than by way of read().
   /// Returns whether it did.
-  [[nodiscard]] virtual bool run(std::size_t /*buffer*/, const Copy& /*copy*/, std::byte* /*to*/, bool /*bypass_cache*/, std::span<Tally> /*tallies*/) const {
+  [[nodiscard]] virtual bool run(std::size_t /*buffer*/, const Copy& /*copy*/, std::byte* /*to*/, bool /*bypass_cache*/,
+                                 std::span<Tally> /*tallies*/) const {
     return false;
   }
 

@@ -91,7 +91,8 @@ HWY_INLINE Bytes encode(Shorts values, Floats multiplier) {
 /// Of a vector of codes' worth of values.
 HWY_INLINE Bytes encode_by_multiplying(const std::byte* from, float multiplier) {
   const Floats all = hn::Set(FloatTag(), multiplier);
-  return hn::ConcatEven(ByteTag(), encode(load(ShortTag(), from + hn::Lanes(ByteTag())), all), encode(load(ShortTag(), from), all));
+  return hn::ConcatEven(ByteTag(), encode(load(ShortTag(), from + hn::Lanes(ByteTag())), all),
+                        encode(load(ShortTag(), from), all));
 }
 
 /// The magnitudes' codes by a Shortcut, with a sign of their own.
@@ -164,7 +165,8 @@ void encode_tile(const Tile values, const float* multipliers, const Tile to, Met
     for (std::int64_t column = 0; column < width;) {
       const std::int64_t in_block = (values.rect.columns.begin + column) % fp8::kBlock;
       const std::int64_t count = kWhole ? fp8::kBlock : std::min(fp8::kBlock - in_block, width - column);
-      encode_run<kStreaming>(from + column * kValueBytes, count, *multiplier++, codes + column, &kept[filled], lead, lead_to);
+      encode_run<kStreaming>(from + column * kValueBytes, count, *multiplier++, codes + column, &kept[filled], lead,
+                             lead_to);
       column += count;
       filled += count;
       if (filled >= kMeteredCodes) show();
@@ -186,7 +188,8 @@ HWY_INLINE void raise_by_rows(const std::byte* from, std::int64_t stride, std::i
       auto* at = reinterpret_cast<std::int16_t*>(largest + column);
       auto most = hn::LoadU(SignedTag(), at);
       for (int row = 0; row < kRows; ++row) {
-        most = hn::Max(most, hn::BitCast(SignedTag(), magnitudes(load(ShortTag(), from + row * stride + column * kValueBytes))));
+        most = hn::Max(
+            most, hn::BitCast(SignedTag(), magnitudes(load(ShortTag(), from + row * stride + column * kValueBytes))));
       }
       hn::StoreU(most, SignedTag(), at);
     }

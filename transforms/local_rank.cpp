@@ -117,7 +117,8 @@ void LocalRank::read(std::size_t buffer, std::int64_t offset, std::span<std::byt
   made(buffer).make(offset, into, plain);
 }
 
-bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache, std::span<Tally> tallies) const {
+bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache,
+                    std::span<Tally> tallies) const {
   if (buffer < own_.size()) return readable_->run(buffer, copy, to, bypass_cache, tallies);
   const DType dtype = made(buffer).dtype;
   const std::int64_t size = size_of(dtype);

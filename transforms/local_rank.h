@@ -32,7 +32,8 @@ class LocalRank final : public ReadableSource {
   [[nodiscard]] std::span<const ConstMemory> acquire(Version /*version*/) override { return memory_; }
   void release() noexcept override;
   void read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const override;
-  [[nodiscard]] bool run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache, std::span<Tally> tallies) const override;
+  [[nodiscard]] bool run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache,
+                         std::span<Tally> tallies) const override;
   [[nodiscard]] const PlacedFormula* formulas_on_gpu(std::size_t buffer) const override;
 
  private:

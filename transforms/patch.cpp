@@ -29,7 +29,8 @@ Copy copy_into(const Tile& to, const Copy::End& from) {
 
 /// Adds the adapter's change to `kCount` columns from `column` on.
 ///
-/// Eigen's own product orders each sum by the shape of the tile, and the result must not depend on how the matrix is cut.
+/// Eigen's own product orders each sum by the shape of the tile, and the result must not depend on how the matrix is
+/// cut.
 template <int kCount>
 void add_to_columns(const Formula& formula, const Workspace& workspace, const Tile& to, std::int64_t column) {
   using Run = Eigen::Array<float, kCount, 1>;
@@ -163,7 +164,8 @@ void Patch::find_maxima(std::int64_t row, Interval columns, std::uint16_t* maxim
     visit_as_bf16(rect, [&](const Tile& values) { raise_to_column_maxima(values, at(values.rect.columns.begin)); });
     for_each_step(rect.columns, fp8::kBlock, [&](Interval in_block) {
       std::uint16_t largest = 0;
-      for (const std::uint16_t value : std::span(at(in_block.begin), in_block.size())) largest = std::max(largest, value);
+      for (const std::uint16_t value : std::span(at(in_block.begin), in_block.size()))
+        largest = std::max(largest, value);
       *maxima++ = largest;
     });
   });

@@ -25,7 +25,11 @@ class Pipeline::View final : public ReadableSource {
 class Pipeline::Landing final : public Sink {
  public:
   Landing(Layout layout, int process, const Workspace& workspace, std::vector<Interval> bytes)
-      : layout_(std::move(layout)), process_(process), workspace_(workspace), bytes_(std::move(bytes)), memory_(bytes_.size()) {}
+      : layout_(std::move(layout)),
+        process_(process),
+        workspace_(workspace),
+        bytes_(std::move(bytes)),
+        memory_(bytes_.size()) {}
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return process_; }

@@ -2,14 +2,14 @@
 
 #include "interface/block_fp8.h"
 #include "interface/casts.h"
-#include "interface/fail.h"
 #include "interface/e4m3.h"
+#include "interface/fail.h"
 #include "transforms/gauge.h"
 #include "transforms/stages.h"
 
 // The edges of a matrix's blocks and of its shards cut it into *cells*, each of which lies in one block and one shard.
-// A rank gives each of its cells the largest magnitude that its shard has in that block. Those are a small tensor that is
-// sharded like the matrix, and it fetches the others of the blocks that it touches. So only those of blocks that
+// A rank gives each of its cells the largest magnitude that its shard has in that block. Those are a small tensor that
+// is sharded like the matrix, and it fetches the others of the blocks that it touches. So only those of blocks that
 // straddle shards ever travel.
 
 namespace reshard::transforms {
@@ -128,7 +128,8 @@ std::vector<Surveyed> survey(Pipeline& pipeline, const Directory& target) {
       stage.after_fetching([&workspace, cells, of_cells, of_blocks = gauge->add(patch, tensor.name),
                             own = Rect::of(cells->within(patch.rect().box())), blocks = patch.formula().blocks] {
         auto* next = workspace.at<std::uint16_t>(of_cells);
-        cells->for_each(own, blocks, [&](std::int64_t block) { *next++ = workspace.at<std::uint16_t>(of_blocks)[block]; });
+        cells->for_each(own, blocks,
+                        [&](std::int64_t block) { *next++ = workspace.at<std::uint16_t>(of_blocks)[block]; });
       });
     });
     surveyed.push_back({tensor.name, cells});
@@ -152,8 +153,8 @@ void encode(Stage& stage, const Surveyed& surveyed, bool power_of_two) {
     const auto [entry, is_new] = known.try_emplace(blocks.box());
     if (!is_new) return entry->second;
     entry->second = workspace.reserve(blocks.elements() * size_of(DType::f32)).begin;
-    stage.after_fetching([&workspace, cells, blocks, power_of_two, first = entry->second, fetched = maxima(formula.rect),
-                          around = Rect::of(cells->around(formula.rect.box()))] {
+    stage.after_fetching([&workspace, cells, blocks, power_of_two, first = entry->second,
+                          fetched = maxima(formula.rect), around = Rect::of(cells->around(formula.rect.box()))] {
       const std::span values(workspace.at<float>(first), blocks.elements());
       std::ranges::fill(values, 0.0F);
       const auto* next = workspace.at<std::uint16_t>(fetched);

@@ -24,8 +24,8 @@ struct Shortcut {
   [[nodiscard]] static Shortcut of(float multiplier);
 };
 
-/// The offsets for multipliers in [1, 2). Those of blocks have only 128 fractions, as their largest values do, and no two
-/// of them agree in their upper 8 bits.
+/// The offsets for multipliers in [1, 2). Those of blocks have only 128 fractions, as their largest values do, and no
+/// two of them agree in their upper 8 bits.
 class Shortcuts {
  public:
   static constexpr std::uint32_t kFraction = 0x7fffff;
@@ -49,7 +49,9 @@ class Shortcuts {
     }
   }
 
-  [[nodiscard]] constexpr const Entry& nearest(std::uint32_t fraction) const { return entries_[fraction >> kUnusedBits]; }
+  [[nodiscard]] constexpr const Entry& nearest(std::uint32_t fraction) const {
+    return entries_[fraction >> kUnusedBits];
+  }
 
  private:
   static constexpr std::uint16_t kOne = 0x3f80;
@@ -57,7 +59,9 @@ class Shortcuts {
 
   /// It takes the last of 8 values to the top of the first one's code, and one further for each that has the next code.
   static constexpr std::uint8_t offset_of(int first, float multiplier) {
-    const auto code_of = [&](int bits) { return fp8::encode(fp8::from_bf16(static_cast<std::uint16_t>(bits)) * multiplier); };
+    const auto code_of = [&](int bits) {
+      return fp8::encode(fp8::from_bf16(static_cast<std::uint16_t>(bits)) * multiplier);
+    };
     const int least = code_of(first);
     int sum = 16 * least + 15;
     for (int bits = first + 1; bits < first + 8; ++bits) sum += code_of(bits) - least;
@@ -73,8 +77,7 @@ inline Shortcut Shortcut::of(float multiplier) {
   const auto bits = std::bit_cast<std::uint32_t>(multiplier);
   const int exponent = static_cast<int>(bits >> 23) - 127;
   const Shortcuts::Entry& entry = kAll.nearest(bits & Shortcuts::kFraction);
-  const bool is_known =
-      entry.fraction == (bits & Shortcuts::kFraction) && exponent <= kMostExponent;
+  const bool is_known = entry.fraction == (bits & Shortcuts::kFraction) && exponent <= kMostExponent;
   return {entry.offsets.data(), is_known ? Shortcuts::kBase + 128 * exponent : -0x8000};
 }
 

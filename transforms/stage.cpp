@@ -132,8 +132,8 @@ void Stage::keep(const Entry& matrix, const Recipe& recipe,
     return element_count(recipe.boxes.apply(patch.rect().box())) * size_of(recipe.dtype);
   };
   add_buffers(matrix, recipe, [&](LocalRank& rank, const std::vector<Patch>& patches) {
-    const Interval kept =
-        workspace().reserve(std::transform_reduce(patches.begin(), patches.end(), std::int64_t{0}, std::plus(), bytes_for));
+    const Interval kept = workspace().reserve(
+        std::transform_reduce(patches.begin(), patches.end(), std::int64_t{0}, std::plus(), bytes_for));
     rank.add(kept);
     for (std::int64_t first = kept.begin; const Patch& patch : patches) {
       tell(patch, first);

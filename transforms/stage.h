@@ -110,8 +110,8 @@ class Stage {
 
   [[nodiscard]] FetchCut cut_for_fetching(const Entry& matrix, const Shape& shape, const BoxMap& boxes);
   [[nodiscard]] Cut cut_for_making(const Use& use, const Recipe& recipe) const;
-  /// Adds the recipe's buffers to the layout, and calls `add` for each that a rank in this process gets, with the patches
-  /// of `matrix` that it has something for.
+  /// Adds the recipe's buffers to the layout, and calls `add` for each that a rank in this process gets, with the
+  /// patches of `matrix` that it has something for.
   void add_buffers(const Entry& matrix, const Recipe& recipe,
                    const std::function<void(LocalRank&, std::vector<Patch>)>& add);
   [[nodiscard]] std::map<int, std::vector<Patch>> patches_here(const Use& use, const Recipe& recipe) const;

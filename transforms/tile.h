@@ -46,7 +46,8 @@ void for_each_tile(const Rect& rect, Visit visit) {
   const std::int64_t height = std::max<std::int64_t>(kTileElements / rect.columns.size(), 1);
   for (std::int64_t row = rect.rows.begin; row < rect.rows.end; row += height) {
     for (std::int64_t column = rect.columns.begin; column < rect.columns.end; column += kTileElements) {
-      visit(Rect{{row, std::min(rect.rows.end, row + height)}, {column, std::min(rect.columns.end, column + kTileElements)}});
+      visit(Rect{{row, std::min(rect.rows.end, row + height)},
+                 {column, std::min(rect.columns.end, column + kTileElements)}});
     }
   }
 }

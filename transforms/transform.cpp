@@ -20,7 +20,8 @@ std::unique_ptr<Pipeline> transform(const Layout& source, const Layout& target, 
   const bool adapted = has_suffix(source, lora::kA) || has_suffix(source, lora::kB) || has_suffix(source, lora::kScale);
   if (!from_fp8 && !to_fp8 && !adapted) return nullptr;
 
-  auto pipeline = std::make_unique<Pipeline>(source, request.only, hosting, process, origins, request.threads, std::move(request.workshop));
+  auto pipeline = std::make_unique<Pipeline>(source, request.only, hosting, process, origins, request.threads,
+                                             std::move(request.workshop));
   const Directory wanted(target);
   if (from_fp8) dequantise(*pipeline, wanted);
   if (adapted) merge_adapters(*pipeline, wanted);

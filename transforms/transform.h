@@ -16,8 +16,7 @@ struct Request {
 /// Dequantises, merges LoRA and quantises, in that order, wherever `target` calls for it. Null if it nowhere does.
 /// `origins` are the ranks of `source` in this `process`. Throws InputError, naming the tensor.
 [[nodiscard]] std::unique_ptr<Pipeline> transform(const Layout& source, const Layout& target, const Hosting& hosting,
-                                                  int process, std::span<ShardSource* const> origins,
-                                                  Request request);
+                                                  int process, std::span<ShardSource* const> origins, Request request);
 
 /// Just the layout that this gives.
 [[nodiscard]] Layout transformed_layout(const Layout& source, const Layout& target);

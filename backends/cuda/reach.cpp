@@ -23,7 +23,8 @@ bool is_unmapped(const std::byte* address) {
 
 /// What the kernels are given for a buffer.
 Address address_for(const Location& location) {
-  const PlacedFormula* formulas = location.source == nullptr ? nullptr : location.source->formulas_on_gpu(location.index);
+  const PlacedFormula* formulas =
+      location.source == nullptr ? nullptr : location.source->formulas_on_gpu(location.index);
   return formulas == nullptr ? address_of(location.address) : kMade + address_of(formulas);
 }
 
@@ -83,7 +84,9 @@ bool Reach::covers(std::span<const Copy> copies) const {
 
 void Reach::launch(std::span<const Copy> copies, const Launch& launch, Stream stream) const {
   const auto* addresses = reinterpret_cast<const Address*>(addresses_.host().data());
-  const auto is_making = [&](const Copy& copy) { return copy.from.buffer >= 0 && is_made(addresses[copy.from.buffer]); };
+  const auto is_making = [&](const Copy& copy) {
+    return copy.from.buffer >= 0 && is_made(addresses[copy.from.buffer]);
+  };
   if (!std::ranges::all_of(copies, is_making)) gpu_.launch(launch, stream);
   if (makes_any_ && std::ranges::any_of(copies, is_making)) gpu_.launch(Making{launch}, stream);
 }

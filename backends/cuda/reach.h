@@ -25,7 +25,8 @@ class Mirror {
 };
 
 /// Throws InputError, with the buffer's `name`, if `address` is on another GPU or is not mapped at all.
-[[nodiscard]] Region usable_region_of(const Gpu& gpu, const std::byte* address, const std::function<std::string()>& name);
+[[nodiscard]] Region usable_region_of(const Gpu& gpu, const std::byte* address,
+                                      const std::function<std::string()>& name);
 
 /// Which of the numbered buffers the kernel can reach, and where.
 class Reach {
