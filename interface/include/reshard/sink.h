@@ -76,8 +76,8 @@ class Sink {
   /// gets every byte, and an update of only some tensors is refused. Asked just before begin().
   [[nodiscard]] virtual bool has_weights() const { return true; }
 
-  /// For Connection::audit: where each of `layout().buffers(rank())` is between updates. An entry is empty if the
-  /// engine does not keep that buffer as it was delivered.
+  /// Where each of `layout().buffers(rank())` is between updates. An entry is empty if the engine does not keep that
+  /// buffer as it was delivered. It is for Connection::audit, and for a StagedSink with deltas.
   [[nodiscard]] virtual std::span<const ConstMemory> weights() { return {}; }
 };
 
