@@ -4,7 +4,6 @@
 
 #include "backends/files/companions.h"
 #include "backends/files/engine_shards.h"
-#include "backends/files/output_config.h"
 #include "interface/fail.h"
 #include "interface/layout_tables.h"
 
@@ -23,15 +22,15 @@ std::vector<std::filesystem::path> inputs_of(const StoredModel& model) {
   return inputs;
 }
 
-files::Scales scales_for(const StoredModel& model, const Layout& layout, bool power_of_two) {
-  if (files::block_scales(model.layout()).empty() && !files::block_scales(layout).empty()) {
+}  // namespace
+
+files::Scales scales_for(const Layout& source, const Layout& target, bool power_of_two) {
+  if (files::block_scales(source).empty() && !files::block_scales(target).empty()) {
     return power_of_two ? files::Scales::powers_of_two : files::Scales::exact;
   }
   if (power_of_two) fail("--power-of-two-scales needs --dtype fp8-block, and a model that is not quantised yet");
   return files::Scales::as_stored;
 }
-
-}  // namespace
 
 files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout) {
   if (spec.is_hf()) return {};
@@ -53,7 +52,7 @@ Output::Output(const Destination& destination, const StoredModel& model, const L
     : folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model)}) {
   const files::Naming naming = naming_for(model, spec, layout);
   write_file(draft() / "config.json", files::output_config(model.checkpoint().config, layout, naming,
-                                                           scales_for(model, layout, power_of_two_scales)));
+                                                           scales_for(model.layout(), layout, power_of_two_scales)));
   files::copy_companions(model.checkpoint().assets, draft());
   if (naming.is_engine) files::write_shard_manifest(draft(), layout, naming, spec.text());
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "api/stored_model.h"
+#include "backends/files/output_config.h"
 #include "backends/files/output_folder.h"
 #include "backends/files/safetensors_writer.h"
 
@@ -13,6 +14,9 @@ struct Destination {
   std::filesystem::path folder;
   bool overwrite = false;
 };
+
+/// How the target comes by its block scales. Throws InputError if they are to be powers of two, but none is worked out.
+files::Scales scales_for(const Layout& source, const Layout& target, bool power_of_two);
 
 /// Throws InputError for a trainer's layout, which has no files of ours.
 [[nodiscard]] files::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout);

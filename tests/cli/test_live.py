@@ -53,6 +53,13 @@ class AloneTest(LiveTest):
         done = self.reshard("sync", critic, "--from", "fsdp2:shard=2", "--to", "hf", status=BAD_INPUT)
         self.assertRegex(done.stderr, "as 'fsdp2:shard=2'.*v_head.bias")
 
+    def test_the_last_update_has_seconds_and_whole_counts(self):
+        times = [f"{name}_seconds" for name in ("prepare", "stream", "commit", "pause", "lag")]
+        counts = ["slowest_process", "bytes_sent", "bytes_received", "buckets_sent", "working_bytes", "device_bytes"]
+        figures = self.json_of("sync", LLAMA, "--to", "hf")["last_update"]
+        types = {name: type(value) for name, value in figures.items()}
+        self.assertEqual(types, dict.fromkeys(times, float) | dict.fromkeys(counts, int))
+
     def test_what_cannot_be_done_is_refused(self):
         for words, mention in ((("--deliver", "tensors"), "hf"), (("--placement", "separate"), "mpirun")):
             done = self.reshard("sync", LLAMA, "--to", "vllm", "-o", self.out, *words, status=BAD_INPUT)

@@ -74,6 +74,23 @@ class UsageTest(ProgramTest):
                 self.assertIn(mention, self.reshard(*words, status=BAD_INPUT).stderr)
                 self.assert_no_output()
 
+    def test_an_option_that_would_have_no_effect_is_refused(self):
+        for command in ("sync", LLAMA), ("bench", LLAMA, "--from", "fsdp2"):
+            for words, need in (
+                (("--power-of-two-scales",), "--dtype fp8-block"),
+                (("--device-memory", "512MiB"), "--device cuda"),
+                (("--free-device-memory", "--device", "cpu"), "--device cuda"),
+                (("--delta", *(["0.1"] if "bench" in command else []), "--updates", 1), "--updates 2"),
+            ):
+                with self.subTest((command, words)):
+                    done = self.reshard(*command, "--to", "hf", *words, status=BAD_INPUT)
+                    self.assertIn(f"{words[0]} needs {need}", done.stderr)
+
+    def test_a_flag_has_no_value(self):
+        self.assertNotIn("{", self.reshard("sync", "--help").stdout)
+        for flag in "--no-digest", "--floor":
+            self.reshard("sync", LLAMA, "--to", "hf", f"{flag}=false", status=BAD_INPUT)
+
     @unittest.skipUnless(Path("/dev/full").exists(), "there is no /dev/full")
     def test_losing_the_report_is_a_failure(self):
         with Path("/dev/full").open("w") as full:

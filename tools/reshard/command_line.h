@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -62,8 +63,19 @@ class Command {
   }
 
   CLI::Option* flag(const char* name, const char* help, bool& target) const {
-    return app_.add_flag(name, target, help);
+    return app_.add_flag(name, target, help)->disable_flag_override();
   }
+
+  /// A flag that turns `target` off.
+  CLI::Option* negation(const char* name, const char* help, bool& target) const {
+    return app_
+        .add_flag_callback(
+            name, [&target] { target = false; }, help)
+        ->disable_flag_override();
+  }
+
+  /// Runs once all the words are stored, to refuse combinations of values. A command can have only one.
+  void check(std::function<void()> combinations) const { app_.callback(std::move(combinations)); }
 
  private:
   CLI::App& app_;

@@ -87,9 +87,11 @@ void add_live(const Command& command, LiveArguments& live) {
   command.parsed("--device", "cpu|cuda|cuda:N",
                  "Where the ranks' weights are (default: cpu); cuda deals the GPUs out in turn", live.device,
                  parse_device);
-  command.parsed("--device-memory", "SIZE", "The most GPU memory for a process's buckets (default: 512MiB)",
-                 options.device_bytes, parse_size);
-  command.flag("--free-device-memory{false}", "Free that memory between updates", options.keep_device_memory);
+  const CLI::Option* memory =
+      command.parsed("--device-memory", "SIZE", "The most GPU memory for a process's buckets (default: 512MiB)",
+                     options.device_bytes, parse_size);
+  const CLI::Option* freeing =
+      command.negation("--free-device-memory", "Free that memory between updates", options.keep_device_memory);
   command.parsed("--bucket-size", "SIZE", "The size of a bucket and of a group of tensors, such as 4KiB or 512MiB",
                  options.bucket_bytes, [&](const std::string& word) { return options.group_bytes = parse_size(word); });
   command.choice<Delivery>("--deliver", "In place (the default), or for hf as groups of whole tensors", live.delivery,
@@ -100,9 +102,16 @@ void add_live(const Command& command, LiveArguments& live) {
                  parse_count);
   command.parsed("--timeout", "SECONDS", "How long to wait for other processes (default: 300)", options.timeout,
                  [](const std::string& word) { return Seconds(parse_real(word)); });
-  command.flag("--no-digest{false}", "Do not prove each update by its digest", options.digest);
+  command.negation("--no-digest", "Do not prove each update by its digest", options.digest);
   command.flag("--compare-replicas", "Refuse an update if the source's replicas differ", options.compare_replicas);
   command.flag("--json", "Print the figures as JSON", live.json);
+  command.check([&live, memory, freeing] {
+    for (const CLI::Option* option : {memory, freeing}) {
+      if (!option->empty() && !live.device.is_gpu) fail("{} needs --device cuda", option->get_name());
+    }
+    if (live.options.delta && live.updates < 2)
+      fail("--delta needs --updates 2 or more, since the first sends everything");
+  });
 }
 
 Command declare(CLI::App& program, ConvertArguments& arguments) {

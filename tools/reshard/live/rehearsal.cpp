@@ -32,6 +32,15 @@ Hosting deal(const Layout& source, const Layout& target, Placement placement, in
   return Hosting::separate(source.ranks(), target.ranks(), processes - processes / 2, processes / 2);
 }
 
+/// A logger's metrics are all real numbers, but in JSON a count is an integer.
+Json describe(const Report& report) {
+  Json figures;
+  for (const auto& [name, value] : report.metrics()) {
+    figures[name] = name.ends_with("_seconds") ? Json(value) : Json(static_cast<std::int64_t>(value));
+  }
+  return figures;
+}
+
 }  // namespace
 
 Rehearsal::Rehearsal(const LiveArguments& arguments, const ProcessGroup& group)
@@ -58,6 +67,7 @@ void Rehearsal::choose_gpu() {
 std::string Rehearsal::broadcast(std::string_view text) { return agreement_.gather("sharing a path", text).front(); }
 
 std::vector<int> Rehearsal::place(const Layout& source, const Layout& target) {
+  scales_for(source, target, arguments_.options.power_of_two_scales);  // Refuses that option where it has no effect.
   const Hosting hosting =
       deal(source_.emplace(source), target_.emplace(target), arguments_.placement, group_.processes());
   for (const int rank : ranks_on(group_.process(), hosting.target_process))
@@ -149,7 +159,7 @@ void Rehearsal::report() {
                  {"working_bytes", working_bytes}};
     figures["digest"] = last_.digest ? Json(to_string(*last_.digest)) : Json();
     if (gpu_ != nullptr) figures.update({{"device", gpu_->facts().name}, {"device_bytes", device_bytes}});
-    figures["last_update"] = last_.metrics();
+    figures["last_update"] = describe(last_);
     if (arguments_.floor) figures["floor_seconds"] = floor_seconds_;
     return fmt::print("{}\n", figures.dump());
   }
