@@ -1,10 +1,10 @@
 """Moves a trainer's weights to an inference engine, shard to shard. docs/python.md is the manual."""
 
 from reshard._core import __version__
-from reshard._endpoints import Group, Sink, Source
+from reshard._endpoints import Aftermath, Group, Sink, Source
 from reshard._errors import Error, InputError, PeerError, SystemError
-from reshard._layout import Buffer, Offer, Piece, TensorInfo
-from reshard._options import Options
+from reshard._layout import Box, Buffer, Delivery, Offer, Piece, Shape, TensorInfo
+from reshard._options import Options, Transport
 from reshard._receiver import Receiver
 from reshard._report import Audit, Report
 from reshard._sender import Sender
@@ -12,8 +12,11 @@ from reshard._sending import Sending
 from reshard._tensor_receiver import TensorReceiver
 
 __all__ = [
+    "Aftermath",
     "Audit",
+    "Box",
     "Buffer",
+    "Delivery",
     "Error",
     "Group",
     "InputError",
@@ -25,10 +28,12 @@ __all__ = [
     "Report",
     "Sender",
     "Sending",
+    "Shape",
     "Sink",
     "Source",
     "SystemError",
     "TensorInfo",
     "TensorReceiver",
+    "Transport",
     "__version__",
 ]

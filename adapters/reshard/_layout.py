@@ -66,6 +66,8 @@ class Buffer:
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """A whole logical tensor, in the trainer's type."""
+
     shape: Shape
     dtype: torch.dtype
 

@@ -30,6 +30,7 @@ class Sending:
             raise
 
     def done(self) -> bool:
+        """Whether the update has ended, well or not, so that `result` will not wait."""
         return self._future.done()
 
     def result(self) -> Report:

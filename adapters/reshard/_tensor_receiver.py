@@ -99,8 +99,12 @@ class TensorReceiver:
         )
         self._sink.mailbox = self._receiver._port.mailbox
         self._loop: tuple[Hatch, Future[Report]] | None = None
-        self.report: Report | None = None
+        self._report: Report | None = None
+
+    @property
+    def report(self) -> Report | None:
         """Of the last update, if it succeeded."""
+        return self._report
 
     @property
     def version(self) -> int | None:
@@ -119,7 +123,7 @@ class TensorReceiver:
         # An earlier loop may have been left without being closed: a traceback can keep its generator alive.
         if self._loop:
             self._leave(*self._loop)
-        self.report = None
+        self._report = None
         self._sink.taker = threading.current_thread()
         self._sink.open_hatch = hatch = Hatch()
 
@@ -135,7 +139,7 @@ class TensorReceiver:
                 yield group
                 finish(gpu_among([group.flat]))  # The update may be on another stream than the loop's reads.
                 hatch.wants_more.put(True)
-            self.report = update.result()
+            self._report = update.result()
         except GeneratorExit:
             raise
         except BaseException:  # Such as from a signal handler.

@@ -28,6 +28,13 @@ from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
 
 _log = logging.getLogger("reshard")
+_BUCKET_MEGABYTES = 256
+
+
+def _bytes_of(bucket_megabytes: float) -> int:
+    if bucket_megabytes <= 0:
+        raise InputError(f"bucket_megabytes must be greater than 0, got {bucket_megabytes}")
+    return max(1, int(bucket_megabytes * (1 << 20)))
 
 
 def _fleet_of(engines: object, options: Options, cuda_ipc: bool) -> Fleet[Replica]:
@@ -58,7 +65,7 @@ def update_weights(
     engines: Any,
     version: int,
     *,
-    bucket_megabytes: float = 512,
+    bucket_megabytes: float = _BUCKET_MEGABYTES,
     asleep: bool = False,
     checkpoint: str | Path | None = None,
     validate: bool = True,
@@ -71,6 +78,7 @@ def update_weights(
     """
     options = options or Options()
     version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
+    bucket_bytes = _bytes_of(bucket_megabytes)
     fleet = _fleet_of(engines, options, cuda_ipc)
     expected = _checkpoints(fleet, checkpoint, validate)
     fleet.ask(lambda replica: replica.expect(asleep, version))
@@ -88,7 +96,7 @@ def update_weights(
 
     def write(replicas: list[Replica]) -> str:
         digest = hashlib.sha256()
-        for group in groups(named_tensors, int(bucket_megabytes * (1 << 20))):
+        for group in groups(named_tensors, bucket_bytes):
             digest.update(repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in group]).encode())
             names.update(name for name, _ in group)
             whole = [(name, t.full_tensor() if isinstance(t, DTensor) else t) for name, t in group]
@@ -141,7 +149,7 @@ class Updater(_driving.Updater[Replica]):
         level: int | None = None,
         check: bool = False,
         staged: bool = False,
-        bucket_megabytes: float = 256,
+        bucket_megabytes: float = _BUCKET_MEGABYTES,
         checkpoint: str | Path | None = None,
         validate: bool = True,
         cuda_ipc: bool = False,
@@ -151,8 +159,7 @@ class Updater(_driving.Updater[Replica]):
     ) -> None:
         if level not in (None, 2, 3):
             raise InputError(f"the level is 2 or 3, not {level!r}; level 1 is the function update_weights")
-        if bucket_megabytes <= 0:
-            raise InputError(f"bucket_megabytes must be greater than 0, got {bucket_megabytes}")
+        bucket_bytes = _bytes_of(bucket_megabytes)
         if staged and level == 2:
             raise InputError("a staged update needs level 3")
         options = options or Options()
@@ -162,7 +169,7 @@ class Updater(_driving.Updater[Replica]):
             raise InputError(f"level 3 cannot be had: {obstacle}")
         chosen = level or (2 if obstacle else 3)
         if chosen == 2:
-            options = replace(options, group_bytes=max(1, int(bucket_megabytes * (1 << 20))))
+            options = replace(options, group_bytes=bucket_bytes)
         super().__init__(
             model, fleet, level=chosen, check=check, staged=staged, address=address, config=config, options=options
         )

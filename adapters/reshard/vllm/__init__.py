@@ -1,9 +1,10 @@
 """Updates the weights of an unpatched vLLM. A trainer that talks to it over HTTP need not have vLLM installed."""
 
+from reshard._driving import EngineReport
 from reshard.vllm._extension import WorkerExtension
-from reshard.vllm._updater import Updater
+from reshard.vllm._updater import Requests, Updater
 
-__all__ = ["Updater", "WorkerExtension"]
+__all__ = ["EngineReport", "Requests", "Updater", "WorkerExtension"]
 
 
 def _register() -> None:

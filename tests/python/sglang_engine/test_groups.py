@@ -7,7 +7,8 @@ import pytest
 import torch
 from verl.workers.rollout.sglang_rollout import utils as verl
 
-from reshard.sglang import get_named_tensor_buckets
+from reshard import InputError
+from reshard.sglang import get_named_tensor_buckets, update_weights
 
 
 def buckets(function, *arguments, **keywords):
@@ -60,3 +61,8 @@ def test_what_sglang_joins_shares_a_bucket_however_small():
     tensors = [(name, torch.ones(4)) for name in (q, "norm", kv, "head")]
     assert names(get_named_tensor_buckets, tensors, 1) == [["norm"], [q, kv], ["head"]]
     assert names(get_named_tensor_buckets, tensors[1:], 1) == [["norm"], ["head"], [kv]]
+
+
+def test_a_bad_size_is_refused_before_the_engines_are_looked_at():
+    with pytest.raises(InputError, match="bucket_megabytes must be greater than 0"):
+        update_weights([], None, 1, bucket_megabytes=0)
