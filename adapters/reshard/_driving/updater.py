@@ -15,7 +15,7 @@ from reshard._report import Audit, Report
 from reshard._sender import Sender
 from reshard._sending import Sending
 from reshard._tracing import Settings
-from reshard._trainer_ranks import default_address
+from reshard._trainer_ranks import RankGoneError, default_address
 
 Self = TypeVar("Self", bound="Updater[Any]")
 
@@ -130,7 +130,8 @@ class Updater(Generic[R]):
         except BaseException as error:
             if not sent.exception():
                 sent.result()._stop()
-            if round_.failures and isinstance(error, Exception):
+            # Without a rank, nobody knows what has become of the replicas that had not failed.
+            if round_.failures and isinstance(error, Exception) and not isinstance(error, RankGoneError):
                 return None
             raise
         if len(pauses) < len(chosen):

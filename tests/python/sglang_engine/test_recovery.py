@@ -1,5 +1,6 @@
 """Staged updates, audits, engines with no weights, and engines that die."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,10 @@ from sglang.srt.managers.tp_worker import TpModelWorker
 
 import cpu_sglang
 import reshard
-from checkpoints import Trainer, assert_serves, read, versions
+from checkpoints import Trainer, assert_serves, read, versions, write
 from jobs import Job, run
 from reshard._link import EngineLink
+from reshard._patch import Patch
 from reshard._staged import StagedSink
 from reshard._tracing import EngineSink
 from reshard.sglang import LOADER, Updater
@@ -54,7 +56,12 @@ def running(folders, faults):
                     file.write(str(dist.get_rank()))
             original(link, session, seconds)
 
-        EngineLink._listen = listen
+        def apply(patch, original=Patch.apply):
+            with (faults / "patched").open("a") as file:
+                print(is_patched := original(patch), file=file)
+            return is_patched
+
+        EngineLink._listen, Patch.apply = listen, apply
 
     with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as started:
         yield started
@@ -96,6 +103,27 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
     run(Job(train, 2))
     assert running.version() == "2"
     assert_serves(running, folders[2])
+
+
+def test_a_staged_delta_swaps_in_only_the_changes(running, folders, faults, tmp_path):
+    tensors = read(folders[1])
+    for tensor in tensors.values():
+        tensor.view(-1)[0] += 1
+    nudged = write(tmp_path / "nudged", json.loads((folders[1] / "config.json").read_text()), tensors)
+
+    def train(rank):
+        steps = [folders[1], nudged, folders[2]]
+        with Updater(Trainer(steps), server(running), staged=True, options=reshard.Options(delta=True)) as updater:
+            sizes = []
+            for version, folder in enumerate(steps):
+                (faults / "patched").write_text("")
+                sizes.append(updater.update(version).bytes_sent)
+                assert (faults / "patched").read_text().split() == ["True"] * 2 or folder != nudged
+                assert updater.audit().version == version
+                assert_serves(running, folder)
+        assert sizes[1] < sizes[0] / 4
+
+    run(Job(train))
 
 
 def test_a_staged_engine_waits_longer_than_the_timeout_and_wakes_from_sleep(running, folders, faults):
@@ -309,14 +337,38 @@ def test_a_replica_that_freezes_is_given_up(folders):
         run(Job(train))
 
 
+class Dying(Trainer):
+    def acquire(self, version):
+        if (version, dist.get_rank()) == (2, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().acquire(version)
+
+
+def test_a_trainer_rank_dies_while_an_engine_is_down(running, spare, folders):
+    def train(rank):
+        def greet(replica, original=Replica.greet):
+            if str(replica) != str(updater._fleet.replicas.get(0)):
+                raise reshard.PeerError("it is down")
+            original(replica)
+
+        def acquire(version, original=source.acquire):
+            updater._fleet.timeout = 1  # Only from here, where a rank that is merely slow gives the same error.
+            return original(version)
+
+        with Updater(source, [server(running), server(spare)]) as updater:
+            updater.update(1)
+            Replica.greet, source.acquire = greet, acquire
+            with pytest.raises(reshard.PeerError, match="trainer rank 1") as caught:
+                updater.update(2)
+            assert "now have version" not in str(caught.value)
+
+    source = Dying(folders)
+    run(Job(train, 2))
+    assert generate(running)["weight_version"] == "1"
+
+
 @pytest.mark.parametrize("staged", [False, True])
 def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, folders, staged):
-    class Dying(Trainer):
-        def acquire(self, version):
-            if (version, dist.get_rank()) == (2, 1):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return super().acquire(version)
-
     def train(rank):
         with Updater(Dying(folders), server(running), staged=staged) as updater:
             updater.update(1)

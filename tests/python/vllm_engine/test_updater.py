@@ -11,11 +11,13 @@ import os
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 from vllm import LLM
 from vllm.device_allocator import AllocationData
 from vllm.device_allocator.sleep_mode_backend import CuMemBackend
@@ -27,6 +29,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 import reshard
 from checkpoints import MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
+from reshard._patch import Patch
 from reshard._staged import StagedSink
 from reshard._tracing import EngineSink
 from reshard.vllm import Updater, WorkerExtension
@@ -221,7 +224,7 @@ def test_an_engine_with_no_weights_needs_them_all_and_one_that_is_paused_stays_s
     run(Job(train, distributed=False))
 
 
-def test_staged_updates_their_failures_and_audits(tmp_path, monkeypatch, capfd):
+def test_staged_updates_their_failures_audits_and_deltas(tmp_path, monkeypatch, capfd):
     folders = versions(MODELS / "deepseek_v3", tmp_path)
     options = reshard.Options(timeout=60, token="a-secret-word")
     for kind in (StagedSink, EngineSink):
@@ -231,6 +234,28 @@ def test_staged_updates_their_failures_and_audits(tmp_path, monkeypatch, capfd):
             original(sink, version)
 
         monkeypatch.setattr(kind, "commit", commit)
+
+    def apply(patch, original=Patch.apply):
+        with (tmp_path / "patched").open("a") as file:
+            print(is_patched := original(patch), file=file)
+        return is_patched
+
+    monkeypatch.setattr(Patch, "apply", apply)
+    nudged = variant(folders[1], tmp_path / "nudged")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folders[1] / "model.safetensors").items()}
+    for tensor in tensors.values():
+        tensor.view(-1)[0] += 1
+    save_file(tensors, nudged / "model.safetensors")
+
+    def send_deltas(llm):
+        steps, sizes = [folders[1], nudged, folders[2]], []
+        with Updater(Files(steps), llm, staged=True, options=replace(options, delta=True)) as updater:
+            for version, folder in enumerate(steps):
+                (tmp_path / "patched").write_text("")
+                sizes.append(updater.update(version).bytes_sent)
+                assert (tmp_path / "patched").read_text().split() == ["True"] * 2 or folder != nudged
+                assert state_of(llm, folder) == (str(version), True, True)
+        assert sizes[1] < sizes[0] / 4
 
     def fail(updater, kind):
         (tmp_path / kind).touch()
@@ -269,6 +294,7 @@ def test_staged_updates_their_failures_and_audits(tmp_path, monkeypatch, capfd):
             with pytest.raises(reshard.SystemError, match=r"the vllm\.LLM: .*model\.norm\.weight"):
                 updater.audit()
             assert state_of(llm, folders[1]) == ("incomplete", False, False)
+            send_deltas(llm)
 
     run(Job(train, distributed=False))
     logged = "".join(capfd.readouterr())
