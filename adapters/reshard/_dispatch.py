@@ -117,8 +117,8 @@ class Dispatch:
             source.release()
 
     def _board(self, party: Party) -> Convoy:
-        # A rank that froze in an earlier convoy's room may still be there.
-        tickets = hashlib.sha256(" ".join(link.ticket for link in party).encode()).hexdigest()
+        # A rank that froze in an earlier convoy's room may still be there. Those that shared a convoy have one ticket.
+        tickets = hashlib.sha256(" ".join(f"{link.replica}:{link.ticket}" for link in party).encode()).hexdigest()
         order = Board(LOWEST_ROOM + int(tickets, 16) % (CREW - LOWEST_ROOM), [link.replica for link in party])
         ends = min((link.ends for link in party), key=lambda ends: ends.options.timeout)
         convoy = Convoy(self._venue, ends, order.room, order.replicas, uses_nccl(party))

@@ -1,6 +1,7 @@
 """What joins a trainer to one engine replica. The trainer's end leads, and the engine's follows its orders."""
 
 import json
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -126,6 +127,7 @@ class TrainerLink(Link):
     def __init__(self, venue: Venue, replica: int, options: Options, trainer: TrainerRank) -> None:
         super().__init__(venue, replica, options, trainer)
         self._last_order = 0.0
+        self.last_step = 0.0  # When an order other than Hold was last due.
 
     def meet(self) -> None:
         self.delays = Delays()
@@ -179,6 +181,8 @@ class TrainerLink(Link):
 
     def _tell(self, order: Order) -> None:
         """If the link has ended, that shows in what follows."""
+        if not isinstance(order, Hold):
+            self.last_step = time.monotonic()
         with self._lock, suppress(PeerError):
             if self._session and self._met and (meeting := self._met[0]).process == 0:
                 engines = range(meeting.roster.trainer_ranks, len(meeting.roster.names))
@@ -224,9 +228,13 @@ class EngineLink(Link):
         return order
 
     def _listen(self, session: Session, seconds: float) -> None:
+        # Rank 0 has a timeout in which to leave a failed convoy. Its Holds come from another thread, and prove nothing.
+        deadline = time.monotonic() + seconds + self.ends.options.timeout if self._setback else math.inf
         while self._next is None and (text := session.await_announcement(seconds)) is not None:
             if not isinstance(order := _orders.decode(text), Hold):
                 self._next = order
+            elif time.monotonic() > deadline:
+                return
 
     def _obey(self, session: Session, order: Order) -> Report | None:
         def watch() -> None:

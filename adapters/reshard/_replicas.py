@@ -1,6 +1,7 @@
 """A trainer rank's links to the replicas, which come and go."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -9,13 +10,16 @@ from typing import Any
 from reshard._crew import Crew, Latecomer, View
 from reshard._dispatch import Cargo, Dispatch
 from reshard._errors import Error, InputError, PeerError
-from reshard._link import TrainerLink
+from reshard._link import OVERTIME_SECONDS, TrainerLink
 from reshard._lodgers import EngineSeat
 from reshard._meeting.venue import Venue
 from reshard._options import Options
 from reshard._patience import POLL_SECONDS
 from reshard._ports import Loan, SourcePort, TrainerRank
 from reshard._report import Report, combine
+
+# Between two orders to replicas, a rank waits for others a few times at most: as in the three phases of an update.
+MOST_TIMEOUTS_IN_A_STEP = 4
 
 
 class Replicas:
@@ -34,6 +38,7 @@ class Replicas:
         self._moved_out: dict[int, str] = {}
         self._latecomer = Latecomer("", 0.0)  # To the last roll call.
         self._is_stopping = False
+        self._busy_since: float | None = None
 
     def __getitem__(self, replica: int) -> TrainerLink:
         return self._links.get(replica) or self._links.setdefault(
@@ -52,7 +57,7 @@ class Replicas:
 
     def connect(self, chosen: Sequence[int] | None) -> None:
         outcomes: dict[int, Future[None]] = {}
-        with self._holding(chosen, outcomes):
+        with self._busy(), self._holding(chosen, outcomes):
             wanted, gone = self._call_roll(chosen)
             self._run(self._dispatch(wanted, None), gone, outcomes)
 
@@ -60,7 +65,7 @@ class Replicas:
         self, version: int, loan: Loan, chosen: Sequence[int] | None, outcomes: dict[int, Future[Report]]
     ) -> Report:
         """Each replica's part is put in `outcomes` as soon as it ends. Other threads may add futures to wait on."""
-        with ExitStack() as stack:
+        with self._busy(), ExitStack() as stack:
             try:
                 with ExitStack() as held:
                     held.callback(SourcePort(loan).release)
@@ -72,6 +77,13 @@ class Replicas:
                     future.set_exception(error)
                 raise
             return combine(self._run(dispatch, gone, outcomes))
+
+    def is_stuck(self) -> bool:
+        """From any thread: whether the call under way has outlasted all its deadlines, as in a source that hangs."""
+        if (since := self._busy_since) is None:
+            return False
+        last_step = max([since, *(link.last_step for _, link in self.items())])
+        return time.monotonic() - last_step > MOST_TIMEOUTS_IN_A_STEP * self._options.timeout + OVERTIME_SECONDS
 
     def interrupt(self) -> None:
         """From any thread. What is under way fails, and so does whatever follows until `close`."""
@@ -87,6 +99,14 @@ class Replicas:
         self._is_stopping = False
 
     @contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._busy_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._busy_since = None
+
+    @contextmanager
     def _holding(self, chosen: Sequence[int] | None, outcomes: Mapping[int, Future[Any]]) -> Iterator[None]:
         """A replica is not to give up on rank 0 while that waits for another trainer rank, or another replica."""
         if self._trainer.rank != 0:
@@ -96,7 +116,7 @@ class Replicas:
 
         def hold() -> None:
             while not is_over.wait(POLL_SECONDS):
-                for replica, link in self.items():
+                for replica, link in () if self.is_stuck() else self.items():
                     has_ended = replica in outcomes and outcomes[replica].done()
                     if not has_ended and (chosen is None or replica in chosen):
                         link.hold()

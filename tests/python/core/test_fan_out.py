@@ -14,7 +14,7 @@ import torch
 import reshard
 from jobs import Job, assert_same_bits, run
 from quantised import quantise_model
-from reshard import _convoy
+from reshard import _convoy, _ports, _replicas
 from test_fp8 import InBlocks
 from toys import SHAPE, Columns, Rows, alone, failure_of, module, part, until, weights
 
@@ -138,6 +138,18 @@ def test_replicas_at_different_versions_get_what_they_need(delta):
                 assert [receiver.audit().version for receiver in receivers] == held
                 assert all(map(Columns.holds, sinks, held))
         assert connects == [True, True, False, True, False, True, True, False, True, True]
+
+    alone(test)
+
+
+def test_no_two_convoys_meet_in_one_room():
+    def test():
+        with fleet(Rows(), [Columns() for _ in range(4)]) as (update, receivers):
+            rooms = set()
+            for chosen in (0, 1, 2, 3), (0, 1), (2, 3), (0, 1, 2, 3):
+                update(1, chosen)
+                rooms.add(receivers[chosen[0]]._link.convoy._room)
+        assert len(rooms) == 4
 
     alone(test)
 
@@ -356,6 +368,32 @@ def test_a_lost_replica_does_not_fail_the_others(fate, moment, address, tmp_path
             assert (len(taken), receiver.version) == (1 + (version == 1 and moment == "commit"), version)
 
     run(Job(trainer, 2), Job(engine, 3, distributed=False), seconds=60)
+
+
+@pytest.mark.parametrize("call", ["lend", "release"])
+def test_replicas_give_up_on_a_trainer_that_is_stuck_in_a_call(call, address, tmp_path):
+    def trainer(rank):
+        def hang(*_):
+            until(lambda: len(list(tmp_path.glob("gave up*"))) == 2)
+            os._exit(0)
+
+        source = Rows()
+        if call == "lend":  # Within the convoy's update, so the replicas know that it is overdue.
+            _ports.SourcePort.lend, _replicas.MOST_TIMEOUTS_IN_A_STEP = hang, 1000
+        else:  # After the commit, while one replica has yet to be let go of.
+            source.release, _replicas.MOST_TIMEOUTS_IN_A_STEP, _replicas.OVERTIME_SECONDS = hang, 1, 0
+        until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+        reshard.Sender(source, address, replicas=2, options=fanning(timeout=2)).send(1)
+
+    def engine(replica):
+        receiver = reshard.Receiver(Columns(), address, replica=replica, options=reshard.Options(timeout=2))
+        (tmp_path / f"ready{replica}").touch()
+        with pytest.raises(reshard.PeerError, match="trainer rank 0"):
+            while True:
+                receiver.receive()
+        (tmp_path / f"gave up {replica}").touch()
+
+    run(Job(trainer), Job(engine, 2, distributed=False), seconds=40)
 
 
 def test_replicas_outwait_one_that_never_comes(address):
