@@ -67,7 +67,7 @@ def describe(
 
     gpu_hosts = session.gather("listing GPUs", tell_host)
     # Another replica's failure would leave this one incomplete, and an update of only some tensors cannot mend that.
-    stays_apart = any(trainer or port.damage.is_partial for port in sinks)
+    stays_apart = any(trainer or port.stays_apart or port.damage.is_partial for port in sinks)
     kind = None
     if options.fan_out and not any(session.share("listing who stays apart", "apart" * stays_apart)):
         # The planner proves only that the target as a whole lacks nothing. For equal layouts, that proves it of each.

@@ -122,6 +122,7 @@ class SinkPort:
         self._earlier: int | None = None  # The version, while an update is under way.
         self.mailbox = Mailbox(timeout)
         self.damage = Damage()
+        self.stays_apart = False  # From convoys, in which an update may begin twice.
         self.audit: Callable[[int], Audit] | None = None  # From the link that has updated it, while that is connected.
         self._buffers: Sequence[Buffer] = ()
         self._lender = Lender([], [])

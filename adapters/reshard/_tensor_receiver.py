@@ -118,7 +118,8 @@ class TensorReceiver:
         """Yields the groups of the trainer's next update. Each is valid until the next is asked for.
 
         The loop ends when every rank has taken all of them. Leaving it early fails the update on every rank.
-        With `fan_out`, the groups begin again from the first if another replica fails.
+        With `fan_out`, the groups begin again from the first if another replica fails, as no digest has vouched for
+        them. The ranks may then differ in how many they have been given.
         """
         # An earlier loop may have been left without being closed: a traceback can keep its generator alive.
         if self._loop:
@@ -161,6 +162,10 @@ class TensorReceiver:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _stay_apart(self) -> None:
+        """Before it connects: gives up fan-out, so that each group comes exactly once."""
+        self._receiver._port.stays_apart = True
 
     def _leave(self, hatch: Hatch, update: Future[Report]) -> None:
         if self._sink.open_hatch is hatch:

@@ -47,20 +47,8 @@ class Colocated:
 
     async def step(self, work: Callable[[], Awaitable[Any]], after: "asyncio.Future[Any] | None" = None) -> None:
         """Does this rank's part for its replica, unless that has failed. All ranks then know which have."""
-        timeout, is_out = self._settings.timeout, self._replica in self._failures
-        # The engine's own deadlines are to run out first, as their errors say more.
-        own = asyncio.ensure_future(asyncio.sleep(0) if is_out else attempt(work(), 2 * timeout, after))
-
-        def state() -> tuple[int, Failure | None] | None:
-            return (self._replica, own.result()) if own.done() else None
-
-        states: list[Any] = [None]
-        while None in states:  # A rank whose engine is slow says so in time, and is not taken for dead.
-            await asyncio.wait([own], timeout=timeout / 4)
-            states = await asyncio.to_thread(together, state, timeout)
-        for replica, failure in states:
-            if failure:
-                self._failures.setdefault(replica, Failure(*failure))
+        own = asyncio.sleep(0) if self._replica in self._failures else work()
+        self._failures |= await self._on_all_ranks(own, after)
 
     async def write(self, receive: Callable[[], Awaitable[None]]) -> dict[str, float]:
         """Sends while the replicas receive. Returns the metrics, unless that fails."""
@@ -84,14 +72,35 @@ class Colocated:
         sizes = await asyncio.to_thread(together, lambda: report.bytes_sent, self._settings.timeout)
         return account(report, sizes, aloud=dist.get_rank() == 0)
 
-    def conclude(self) -> None:
-        """Raises on every rank for the replicas that have failed."""
+    async def conclude(self, pause: Callable[[], Awaitable[None]]) -> None:
+        """Raises on every rank for the replicas that have failed, once they are paused."""
+        if self._failures:
+            for replica in await self._on_all_ranks(pause() if self._replica in self._failures else asyncio.sleep(0)):
+                kind, message = self._failures[replica]
+                self._failures[replica] = Failure(kind, f"{message}; it could not be paused, and must not serve")
         self.is_under_way = False
         if self._failures or self._unchecked:  # A connection that checks carries every tensor twice.
             self._hang_up()
         if self._failures:
             raise error_of(self._failures, self._replicas, self._global_steps)
         self._unchecked = False
+
+    async def _on_all_ranks(
+        self, work: Awaitable[Any], after: "asyncio.Future[Any] | None" = None
+    ) -> dict[int, Failure]:
+        """Returns each replica's first failure."""
+        timeout = self._settings.timeout
+        # The engine's own deadlines are to run out first, as their errors say more.
+        own = asyncio.ensure_future(attempt(work, 2 * timeout, after))
+
+        def state() -> tuple[int, Failure | None] | None:
+            return (self._replica, own.result()) if own.done() else None
+
+        states: list[Any] = [None]
+        while None in states:  # A rank whose engine is slow says so in time, and is not taken for dead.
+            await asyncio.wait([own], timeout=timeout / 4)
+            states = await asyncio.to_thread(together, state, timeout)
+        return {replica: Failure(*failure) for replica, failure in reversed(states) if failure}
 
     def _hang_up(self) -> None:
         sender, self._sender = self._sender, None

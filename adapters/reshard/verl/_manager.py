@@ -1,6 +1,7 @@
 """The driver's side of a standalone update: verl's order of steps, for each replica at its own pace."""
 
 import asyncio
+import contextlib
 import functools
 import time
 import uuid
@@ -107,17 +108,28 @@ class _Update:
         """What StandaloneEngine.send_weights returns on each rank."""
         calls = self._trainers.update_weights(global_steps=self._global_steps, mode=BACKEND)
         ranks = [asyncio.ensure_future(call) for call in calls]
-        first = asyncio.ensure_future(asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED))
+        watch = asyncio.ensure_future(self._watch_trainer())
+        first = asyncio.ensure_future(asyncio.wait([*ranks, watch], return_when=asyncio.FIRST_COMPLETED))
         outcomes: list[dict[str, Any]] = []
 
         async def gather() -> None:
             outcomes.extend(await asyncio.gather(*ranks))
 
-        if failure := await attempt(gather(), self._timeout, first):
+        failure = await attempt(gather(), self._timeout, first)
+        watch.cancel()
+        if failure:
             failure = failure._replace(message=f"a trainer rank failed: {failure.message}")
             told = [rank.result() for rank in ranks if rank.done() and not (rank.cancelled() or rank.exception())]
             return [*told, {"failures": dict.fromkeys(range(len(self._members)), failure)}]
         return outcomes
+
+    async def _watch_trainer(self) -> None:
+        """Returns once a rank is silent or stuck. If all are, none is left to say so."""
+        with contextlib.suppress(Exception):
+            while True:
+                await asyncio.sleep(self._timeout / 4)
+                if any(await in_time(_call_engines(self._trainers, "is_stuck"), self._timeout)):
+                    return
 
     async def _deliver(self, replica: Any, sent: "asyncio.Future[list[dict[str, Any]]]", is_new: bool) -> None:
         number, staged = self._members.index(replica), self._settings.staged

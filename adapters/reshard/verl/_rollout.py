@@ -1,6 +1,7 @@
 """What the rollout adapters share: choosing a level, and the steps of an update."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import AsyncIterator, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +35,7 @@ class Rollout:
         self._level = 0
         self._failed_to_wake: Failure | None = None
         self._explained = False
+        self._is_paused = False  # By us, after a failure. verl's colocated update neither pauses nor resumes.
         if self._settings.staged and config.checkpoint_engine.backend != BACKEND:
             raise InputError(f"{KEY}.staged needs the backend {BACKEND}: colocated replicas do not serve in an update")
 
@@ -43,7 +45,8 @@ class Rollout:
         if tags == ["weights"]:  # Even if this fails, the other replicas need this rank's shards.
             self._failed_to_wake = await attempt(wake(), 2 * self._settings.timeout)
         elif self._colocated.is_under_way:
-            await self._colocated.step(wake)
+            async with self._pausing_on_failure():
+                await self._colocated.step(wake)
             await self._conclude()
         else:
             await wake()
@@ -61,9 +64,17 @@ class Rollout:
             return await self._update_standalone(weights.order, global_steps)
         else:
             return await self._update_colocated(weights, global_steps)
-        if not (isinstance(weights, Incoming) and weights.order.step == "look"):
+        if isinstance(weights, Weights) and not self.config.free_cache_engine:  # Or else a failure leaves it asleep.
+            async with self._pausing_on_failure():
+                await in_groups(weights, global_steps, **kwargs)
+            await self._end_pause()
+        elif not (isinstance(weights, Incoming) and weights.order.step == "look"):
             self._require_awake()
             await in_groups(weights, global_steps, **kwargs)
+
+    async def _server(self) -> Any:
+        """verl's server actor on a replica's first rank, and None on the others."""
+        raise NotImplementedError
 
     def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
         """All ranks say the same."""
@@ -149,12 +160,36 @@ class Rollout:
             await self._choose_level(order.why_exported)
             await self._prepare(order)
 
-        await update.step(prepare)
-        weights.actor.metrics = await update.write(partial(self._carry_out, order, global_steps))
+        async with self._pausing_on_failure():
+            await update.step(prepare)
+            weights.actor.metrics = await update.write(partial(self._carry_out, order, global_steps))
         if not self.config.free_cache_engine:  # Or else verl is yet to make room for the KV cache, and wake it.
             await self._conclude()
 
     async def _conclude(self) -> None:
-        if self._settings.audit:
-            await self._colocated.step(partial(self._carry_out, self._colocated.order("audit"), None))
-        self._colocated.conclude()
+        update = self._colocated
+        async with self._pausing_on_failure():
+            if self._settings.audit:
+                await update.step(partial(self._carry_out, update.order("audit"), None))
+            await update.step(self._end_pause)
+        await update.conclude(self._pause)
+
+    @contextlib.asynccontextmanager
+    async def _pausing_on_failure(self) -> AsyncIterator[None]:
+        """For a failure that the ranks have not agreed on, after which there is no telling what the replica holds."""
+        try:
+            yield
+        except Exception:
+            if failure := await attempt(self._pause(), 2 * self._settings.timeout):
+                log.error("Replica %s could not be paused, and must not serve: %s", self.replica_rank, failure.message)
+            raise
+
+    async def _pause(self) -> None:
+        if (server := await self._server()) is not None:
+            self._is_paused = True
+            await server.abort_all_requests.remote()
+
+    async def _end_pause(self) -> None:
+        if self._is_paused:
+            await (await self._server()).resume_generation.remote()
+            self._is_paused = False

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class _Replica(Replica):
-    """One that verl pauses, wakes and resumes."""
+    """One that is paused, woken and resumed through verl's server actor."""
 
     def meet(self, *, is_paused: bool, has_slept: bool) -> None:
         self.expect(has_slept)
@@ -56,6 +56,10 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
     _replica: _Replica | None = None  # On a replica's first rank.
     _flat: tuple[Route, Receiver] | None = None
     _surveyed = False
+
+    async def _server(self) -> Any:
+        await self._init_server_adapter()
+        return None if self._engine is None else self.server_actor
 
     def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
         # Groups that come whole from another job are what level 2 is.

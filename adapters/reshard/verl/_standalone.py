@@ -78,6 +78,9 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
                     failures[replica] = Failure.of(error)
             return {"failures": failures}
 
+    def is_stuck(self) -> bool:
+        return self._sender is not None and self._sender._links.is_stuck()
+
     def give_up(self, replica: int) -> None:
         assert self._sender is not None
         self._sender._interrupt(replica)
@@ -100,6 +103,7 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
             receiver = TensorReceiver(
                 route.address, rank=rank, world_size=size, replica=route.replica, options=self._settings.options
             )
+            receiver._stay_apart()  # An adapter may run a collective for each bucket, so all ranks need the same.
             self._receiver = route, receiver
         for group in self._receiver[1].receive():
             # An adapter fills its own buckets with these, and the group's memory is used again before it is done.

@@ -37,7 +37,8 @@ def _heed_answers(server: Any, heed: bool) -> None:
     async def call_or_raise(method: Any, *args: Any, **kwargs: Any) -> Any:
         replies = await call_workers(method, *args, **kwargs)
         if method == STEP and (failure := failure_in(replies)):
-            is_torn = any(reply["is_torn"] for reply in replies)
+            is_spoilt = kwargs["args"][0] == "audit" and failure.kind == SystemError.__name__
+            is_torn = is_spoilt or any(reply["is_torn"] for reply in replies)
             raise failure.error("; vLLM's weights are incomplete until an update succeeds" if is_torn else "")
         return replies
 
@@ -51,6 +52,9 @@ class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
         for name in "audit", "staged":
             if getattr(self._settings, name) and self.config.data_parallel_size > 1:
                 raise InputError(f"{KEY}.{name} cannot be had: a data-parallel vLLM tells only of its first engine")
+
+    async def _server(self) -> Any:
+        return self.server_handle if self._ensure_server_handle() else None
 
     def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
         if why := self._why_no_shards():

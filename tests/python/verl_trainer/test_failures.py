@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 from unittest import mock
 
 import pytest
@@ -30,6 +31,7 @@ from verl_jobs import (
 from sglang.srt.managers.scheduler import Scheduler
 
 import reshard
+from reshard import _ports, _replicas
 from reshard._staged import StagedSink
 from reshard._tracing import EngineSink
 
@@ -50,7 +52,7 @@ def test_a_failed_flush_sets_no_version(model):
         replica = run.add_replica(before=break_the_flush)
         with pytest.raises(ActorError, match=r"SystemError: .* failed /flush_cache"):
             run.manager.update_weights(1)
-        assert replica.events()[-3:] == ["end_weight_update", "flush_cache", "update_weight_version"]
+        assert replica.events()[-4:] == ["end_weight_update", "flush_cache", "update_weight_version", "abort"]
         assert replica.running.version() == "incomplete"
 
 
@@ -72,26 +74,31 @@ def test_a_failure_part_way_is_repaired_by_the_next_update(model, engine, placem
         fault.touch()
         with pytest.raises(FAILURE, match=r"(?s)a fault.*are incomplete until an update succeeds"):
             run.update()
-        assert not {"step=2", "resume_generation"} & set(replica.events())
+        assert {"abort", "step=2", "resume_generation"} & set(replica.events()) == {"abort"}
         fault.unlink()
         run.update()
+        assert replica.events()[-1] == "resume_generation"
         run.assert_engines_hold_the_weights()
         assert engine is VLLM or replica.running.version() == "3"
 
 
-def break_vllms_flush(server):
-    server.engine.can_flush = False
+def let_vllm_flush(server, can_flush):
+    server.engine.can_flush = can_flush
 
 
 @pytest.mark.parametrize("engine", [VLLM, STOCK_VLLM], ids=["level 3", "level 1"])
 def test_a_flush_that_vllm_turns_down_sets_no_version(model, engine):
     with job(model, *PLUG_IN, *FSDP2, *engine, AWAKE, ranks=1, tp=1) as run:
         (replica,) = run.manager.replicas
-        replica.server.apply(break_vllms_flush).result()
+        replica.server.apply(let_vllm_flush, False).result()
         with pytest.raises(ActorError, match=r"(?s)SystemError: .*vLLM could not flush"):
             run.manager.update_weights(1)
-        assert replica.events()[-1] == "flush"
+        assert replica.events()[-2:] == ["flush", "abort"]
         replica.server.clear_kv_cache.remote().result()  # verl's own calls are as they were.
+        replica.server.apply(let_vllm_flush, True).result()
+        for step, last in (2, "resume_generation"), (3, "step=3"):
+            run.manager.update_weights(step)
+            assert replica.events()[-1] == last
 
 
 def test_level_1_checks_every_tensor_before_it_sends_one(model):
@@ -104,7 +111,7 @@ def test_level_1_checks_every_tensor_before_it_sends_one(model):
         for result in run.trainers.update_weights(global_steps=1):
             with pytest.raises(ActorError, match=r"has model\.extra\.weight, but the trainer does not"):
                 result.result(60)
-        assert run.manager.replicas[0].events() == []
+        assert run.manager.replicas[0].events() == ["abort"]
 
 
 def test_an_engine_that_cannot_be_called_is_not_waited_for(model):
@@ -175,9 +182,25 @@ def test_an_audit_finds_what_waking_has_spoilt(model, placement):
     with job(model, *PLUG_IN, *FSDP2, *VLLM, *placement, setting("audit", True), ranks=1, tp=1) as run:
         (replica,) = run.manager.replicas
         replica.server.apply(spoil_on_waking).result()
-        with pytest.raises(FAILURE, match=r"SystemError: .*\.weight"):
+        with pytest.raises(FAILURE, match=r"SystemError: .*\.weight.*are incomplete"):
             run.update()
-        assert replica.events()[-1] == "audit"
+        events = replica.events()
+        assert "abort" in events and events[-1] == ("audit" if placement else "abort")
+
+
+def fail_in_the_next_update(trainer):
+    def start(*_):
+        raise reshard.SystemError("the trainer's own fault")
+
+    reshard.Sender._start = start
+
+
+def test_a_colocated_replica_is_paused_when_the_trainer_fails(model):
+    with job(model, *PLUG_IN, *FSDP2, *VLLM, AWAKE, ranks=1, tp=1) as run:
+        run.trainers.apply(fail_in_the_next_update)
+        with pytest.raises(ActorError, match="own fault"):
+            run.update()
+        assert run.manager.replicas[0].events() == ["abort"]
 
 
 async def freeze(*_, **__):
@@ -218,3 +241,29 @@ def test_a_trainer_rank_dies(model, placement):
         with pytest.raises(reshard.Error, match="trainer rank"):
             run.update()
         assert replica.events() == ([] if placement is STAGED else ["abort", "release_kv_cache", "receive:3"])
+
+
+def freeze_in_the_next_update(trainer):
+    trainer.actor._actor.settle = lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hang_in_the_next_update(trainer):
+    """Its process still answers."""
+    _ports.SourcePort.lend = lambda *_: threading.Event().wait()
+    _replicas.MOST_TIMEOUTS_IN_A_STEP = _replicas.OVERTIME_SECONDS = 0
+
+
+@pytest.mark.parametrize("fate", [freeze_in_the_next_update, hang_in_the_next_update])
+def test_a_trainer_with_no_rank_left_to_tell_is_given_up(model, fate):
+    with job(model, PLUG_IN[0], setting("timeout", 3600), *FSDP2, *VLLM, *STAGED, ranks=1, tp=1) as run:
+        from reshard.verl._manager import _Update
+
+        def send(update, original=_Update._send):
+            update._timeout = 0.5  # Only from here, so a slow machine fails nothing.
+            return original(update)
+
+        run.update()
+        run.trainers.apply(fate)
+        _Update._send = send
+        with pytest.raises(reshard.PeerError, match="a trainer rank failed: no answer"):
+            run.update()

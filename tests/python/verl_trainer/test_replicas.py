@@ -2,7 +2,7 @@
 
 import pytest
 
-from verl_jobs import FSDP2, PLUG_IN, SGLANG, STANDALONE, VLLM, job, make_model, setting
+from verl_jobs import FSDP2, PLUG_IN, SGLANG, STANDALONE, STOCK_VLLM, VLLM, job, make_model, setting
 
 # isort: split
 from reshard._convoy import Convoy
@@ -22,3 +22,12 @@ def test_two_rollouts_share_a_connection(tmp_path, overrides):
             run.update()
             run.assert_engines_hold_the_weights()
             assert (tmp_path / f"(0, 1) got {step}").exists()
+
+
+def test_verls_own_adapter_stays_out_as_it_must_get_each_tensor_once(tmp_path):
+    Convoy.connect = lambda *_: (tmp_path / "shared").touch()
+    overrides = [*STOCK_VLLM, *STANDALONE, setting("fan_out", True)]
+    with job(make_model(tmp_path / "model", "qwen2"), *PLUG_IN, *FSDP2, *overrides, ranks=1, tp=1, replicas=2) as run:
+        run.update()
+        run.assert_engines_hold_the_weights()
+    assert not (tmp_path / "shared").exists()
