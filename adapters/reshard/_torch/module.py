@@ -27,9 +27,9 @@ class ModuleSource(Source):
         return Inventory(self._model)
 
     @cached_property
-    def _fp32_buffers(self) -> list[int]:
+    def _float_buffers(self) -> list[tuple[int, torch.dtype]]:
         slots = enumerate(self._inventory.slots, len(self._inventory.units))
-        return [place for place, slot in slots if slot.is_buffer and slot.dtype == torch.float32]
+        return [(place, slot.dtype) for place, slot in slots if slot.is_buffer and slot.dtype.is_floating_point]
 
     def describe(self) -> Sequence[Buffer]:
         buffers = self._inventory.describe()
@@ -43,9 +43,9 @@ class ModuleSource(Source):
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
         self._inventory = self._inventory.current()
         tensors = self._inventory.tensors()
-        # FSDP1's mixed precision narrows buffers for good at the first forward, and its state dict widens them again.
-        for place in self._fp32_buffers if self._inventory.units else ():
-            tensors[place] = tensors[place].detach().float()
+        # FSDP1's mixed precision casts buffers for good at the first forward, and its state dict casts copies back.
+        for place, dtype in self._float_buffers if self._inventory.units else ():
+            tensors[place] = tensors[place].detach().to(dtype)
         return tensors
 
     def _gpu(self) -> int | None:

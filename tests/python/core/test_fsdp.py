@@ -264,6 +264,27 @@ def test_engine_in_the_trainers_processes(address):
     run(Job(both, 2))
 
 
+def test_fsdp1_widens_a_buffer_after_the_first_update(address):
+    def make():
+        model = torch.nn.Linear(4, 4)
+        model.register_buffer("scores", torch.zeros(4))
+        return model.bfloat16()
+
+    def both(rank):
+        precision = MixedPrecision(torch.bfloat16, buffer_dtype=torch.float32)
+        model = FullyShardedDataParallel(make(), device_id=torch.device("cpu"), mixed_precision=precision)
+        engine = make()
+        with reshard.Sender(model, address) as sender, reshard.Receiver(engine, address):
+            sender.send(0)
+            with torch.no_grad():
+                model(torch.ones(4))
+            assert model.scores.add_(0.1).dtype == torch.float32
+            sender.send(1)
+        assert_same_bits(held(engine), model.state_dict())
+
+    run(Job(both))
+
+
 def test_fsdp1_runs_its_first_forward_during_the_first_update(address):
     def both(rank):
         precision = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
