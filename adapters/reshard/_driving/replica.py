@@ -33,7 +33,16 @@ class Replica(ABC):
         self.has_changed |= changed
         self._look(changed)
 
+    @property
+    def must_forget(self) -> bool:
+        """Whether to tell its ranks, before a write, that their weights are lost.
+
+        They alone know whether `only` leaves out any that they hold, but may not know of a sleep or of a failure.
+        """
+        return self.options.only is not None and not self.intact
+
     def check_subset(self) -> None:
+        """For a write that none of our sinks sees in the engine, so that any `only` must be taken for partial."""
         if self.options.only is not None and not self.has_weights:
             raise InputError(
                 f"{self} has no version, as it slept, started with dummy weights or was left incomplete: it needs the "

@@ -99,10 +99,16 @@ class _Planner:
         self._list_reads()
         self._spread_reasons()
         self.plan.fallbacks = {name: self._reasons[name] for name in trace.names if name in self._reasons and level > 2}
-        self.plan.layers = [layer for layer in layers if not self.plan.written.isdisjoint(layer.weights)]
-        for layer in self.plan.layers:
+        if check and (left_out := [name for name in (*self._targets, *self._reasons) if not self._is_sent(name)]):
+            raise InputError(f"the check needs an update of the whole model, but `only` leaves out {min(left_out)}")
+        self.plan.layers = loaded = [layer for layer in layers if not self.plan.written.isdisjoint(layer.weights)]
+        for layer in loaded:
             self._check_layer(layer)
-        self._list_buffers(check)
+        # Also of layers that `only` leaves alone: their buffers are how the core knows that the update is partial.
+        self._list_buffers(loaded, check)
+
+    def _is_sent(self, name: str) -> bool:
+        return self._offer.only is None or self._trace.names[name] in self._offer.only
 
     def _read_weights(self) -> None:
         unwritten = []
@@ -217,13 +223,15 @@ class _Planner:
             if weight.form.numel() and not has_values:
                 raise InputError(f"the engine needs {weight.name} to repack {name}, and nothing supplies it")
 
-    def _list_buffers(self, check: bool) -> None:
+    def _list_buffers(self, loaded: Sequence[Layer], check: bool) -> None:
         """Buffers of one layer come together, so that few layers are in their loaded form at a time."""
         plan, names = self.plan, self._trace.names
         place = {name: index for index, name in enumerate(names)}
         grouped: list[tuple[int, Buffer]] = []
-        for layer in plan.layers:
+        for layer in loaded:
             for weight in filter(self._shards.__contains__, layer.weights):
+                if not self._shards[weight].pieces and layer not in plan.layers:
+                    continue  # The core writes mere zeros in every update.
                 if layer.in_place:
                     plan.direct.append(weight)
                     plan.buffers.append(self._shards[weight])
@@ -233,7 +241,7 @@ class _Planner:
                     grouped.append((first, replace(self._shards[weight], delivery="tensors")))
 
         for bundle in clusters(names, self._trace.ties):
-            bundle = [name for name in bundle if check or name in self._reasons]
+            bundle = [name for name in bundle if name in self._reasons or (check and self._is_sent(name))]
             for name in bundle:
                 info, targets = self._offer.tensors[names[name]], self._targets.get(name, ())
                 dtypes = {weight.form.dtype for weight in targets}

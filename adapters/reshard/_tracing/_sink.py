@@ -40,8 +40,6 @@ class EngineSink(Sink):
         return self._plan.fallbacks
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
-        if self._check and offer.only is not None:
-            raise InputError("the check needs an update of the whole model, not of only some tensors")
         self._require_awake()
         layers = layers_of(self._engine)
         offer = as_quantised(self._engine, layers, offer)
@@ -79,6 +77,9 @@ class EngineSink(Sink):
 
     def has_weights(self) -> bool:
         return self._holding.has_weights(self._engine.model)
+
+    def note_loss(self) -> None:
+        self._holding.note_loss()
 
     def weights(self) -> Sequence[torch.Tensor | None]:
         self._require_awake()

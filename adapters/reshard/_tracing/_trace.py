@@ -1,5 +1,6 @@
 """Runs an engine's loader on stand-ins, to see what it would do with the trainer's tensors."""
 
+import contextlib
 import math
 import mmap
 import re
@@ -30,21 +31,44 @@ class Trace:
 
 
 def trace(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Trace:
-    """Leaves the model as it was. If the loader rejects a tensor, raises InputError."""
-    modules = {module: name for name, module in engine.model.named_modules()}
-    snapshot = Snapshot(modules)
+    """Leaves the model as it was. If the loader rejects a tensor that is to be sent, raises InputError.
+
+    Those that `only` leaves out are traced too, to see whether the engine holds them.
+    """
+    try:
+        return _trace(engine, layers, offer, rejected=set())
+    except InputError:
+        if offer.only is None:
+            raise
+        names = {name: name for name in offer.tensors} | dict(offer.aliases)
+        with _running(engine, layers, offer) as run:
+            rejected = run.find_rejected([pair for pair in names.items() if pair[1] not in offer.only])
+        if not rejected:
+            raise
+    return _trace(engine, layers, offer, rejected)
+
+
+def _trace(engine: Engine, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> Trace:
+    with _running(engine, layers, offer) as run:
+        run.load({name: name for name in offer.tensors if name not in rejected})
+        aliases = {alias: name for alias, name in offer.aliases.items() if alias not in rejected}
+        if aliases and run.leaves_weights_unwritten():
+            run.load(aliases)
+        run.find_rebound()
+    return run.result()
+
+
+@contextlib.contextmanager
+def _running(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
     run = _Run(engine, offer)
+    snapshot = Snapshot(run.modules)
     try:
         with torch.inference_mode(False), torch.no_grad():
             for layer in layers:
                 run.twins |= layer.install(run.stand_in_for)
-            run.load({name: name for name in offer.tensors})
-            if offer.aliases and run.leaves_weights_unwritten():
-                run.load(offer.aliases)
-            run.find_rebound(modules)
+            yield run
     finally:
         snapshot.restore()
-    return run.result()
 
 
 def _untouched_zeros(info: TensorInfo) -> torch.Tensor:
@@ -63,6 +87,7 @@ class _Run:
         self._unseen: list[str] = []
         self._threads = threading.active_count()
         self._threaded = False
+        self.modules = {module: name for name, module in engine.model.named_modules()}
         self.twins: dict[Weight, torch.Tensor] = {}
 
     def stand_in_for(self, weight: Weight) -> torch.Tensor:
@@ -97,6 +122,16 @@ class _Run:
                 if is_known:
                     continue
             return
+
+    def find_rejected(self, names: Sequence[tuple[str, str]]) -> set[str]:
+        """By halves, as a loader that drains its input does not show where it stopped."""
+        try:
+            self.load(dict(names))
+        except InputError:
+            if half := len(names) // 2:
+                return self.find_rejected(names[:half]) | self.find_rejected(names[half:])
+            return {name for name, _ in names}
+        return set()
 
     def _feed(
         self, stand_ins: Iterator[tuple[str, torch.Tensor]], taken: list[str]
@@ -135,7 +170,7 @@ class _Run:
             return isinstance(error, UntraceableError) or bool(_NO_VALUES.search(str(error)))
         return bool(names)
 
-    def find_rebound(self, modules: Mapping[torch.nn.Module, str]) -> None:
+    def find_rebound(self) -> None:
         """Assignments, as in `parameter.data = tensor`, are no operators."""
         for weight, twin in self.twins.items():
             for module, attribute in weight.holders:
@@ -146,7 +181,7 @@ class _Run:
                     ours.sources |= found.sources if found else set()
                     ours.doubt = f"the loader replaces {weight.name}"
                     ours.blocks += Contents.of_source("", ours.shape, ours.dtype).blocks
-        for module in modules:
+        for module in self.modules:
             for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
                 found = self._recorder.contents(value) if isinstance(value, torch.Tensor) and value.is_meta else None
                 if found and not (found.is_derived or found.is_parameter):

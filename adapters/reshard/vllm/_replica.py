@@ -96,6 +96,8 @@ class Replica(_driving.Replica):
         return json.dumps(asdict(replace(settings, world_size=self._size)))
 
     def _write(self, step: str, argument: str) -> None:
+        if self.must_forget:
+            self._step("forget")
         was_intact, self.intact = self.intact, False
         replies = self._controls.call_workers(step, argument)
         if failure := failure_in(replies):

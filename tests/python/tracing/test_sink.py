@@ -287,7 +287,7 @@ def test_a_subset_cannot_be_checked():
     sink = EngineSink(Engine(Toy(by_name, a=(3,), b=(3,))), check=True)
     with (
         connected(sink, random_tensors(a=(3,), b=(3,)), only=["a"]) as sender,
-        pytest.raises(reshard.InputError, match="whole model"),
+        pytest.raises(reshard.InputError, match="whole model, but `only` leaves out b"),
     ):
         sender.send(1)
 
@@ -369,6 +369,66 @@ def test_a_model_with_no_weights_takes_no_subset_on_any_connection(loss):
     tensors["b"].normal_()
     send(only=["b"])
     assert torch.equal(model.b.weight, tensors["b"])
+
+
+def without_weights(engine):
+    return type("Dummy", (engine,), {"is_loaded": lambda _: False})
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("drains", [False, True])
+def test_only_may_leave_out_what_the_engine_does_not_hold(drains, settings):
+    class Strict(Toy):
+        def load_weights(self, weights):
+            for name, tensor in list(weights) if drains else weights:
+                if name != "mtp":
+                    self.get_submodule(name).weight.data.copy_(tensor)
+
+    def send(*only):
+        with connected(sink, tensors, only=only) as sender:
+            sender.send(1)
+
+    built, engine = Strict(None, a=(4, 6), b=(4, 6)), repacking(quantise)
+    tensors = random_tensors(value=(3,), a=(4, 6), mtp=(3,), reward=(3,), b=(4, 6))
+    model = cold_start(built, random_tensors(a=(4, 6), b=(4, 6)), engine)
+    sink = EngineSink(without_weights(engine)(model), **settings)
+    with pytest.raises(reshard.InputError, match="loader rejects"):
+        send("a", "b", "value")
+    send("a", "b")
+    assert sink.has_weights() and not sink.fallbacks
+    assert state_of(model) == state_of(cold_start(built, {name: tensors[name] for name in "ab"}, engine))
+
+
+@pytest.mark.parametrize("level", [2, 3])
+@pytest.mark.parametrize("process", [swap_halves, quantise])
+def test_leaving_out_a_repacked_layer_is_partial(process, level):
+    def send(**options):
+        with connected(EngineSink(without_weights(engine)(model), level=level), tensors, **options) as sender:
+            sender.send(1)
+
+    def load(model, name, tensor):  # Repacking moves weights to where the padding was.
+        by_name(model, name, torch.nn.functional.pad(tensor, (0, 0, 0, 1)))
+
+    tensors, built, engine = random_tensors(a=(3, 6), b=(3, 6)), Toy(load, a=(4, 6), b=(4, 6)), repacking(process)
+    model = cold_start(built, tensors, engine)
+    with pytest.raises(reshard.InputError, match="has no weights"):
+        send(only=["a"])
+    send()
+    tensors["a"].normal_()
+    send(only=["a"])
+    assert state_of(model) == state_of(cold_start(built, tensors, engine))
+
+
+def test_a_subset_does_not_write_the_zeros_of_a_repacked_layer_that_it_leaves_out():
+    def load(model, name, tensor):
+        by_name(model, name, tensor if name == "a" else torch.zeros_like(tensor))
+
+    tensors, built = random_tensors(a=(4, 6), b=(4, 6)), Toy(load, a=(4, 6), b=(4, 6))
+    engine = repacking(lambda layer: layer.weight.data.add_(1))
+    model = cold_start(built, tensors, engine)
+    with connected(EngineSink(engine(model)), tensors, only=["a"]) as sender:
+        sender.send(1)
+    assert state_of(model) == state_of(cold_start(built, tensors, engine))
 
 
 def test_an_audit_skips_just_the_weights_that_post_processing_changes():
