@@ -10,10 +10,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import reshard
 from checkpoints import DATA, FAMILIES, MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
+from reshard._tracing import EngineSink
+from reshard.vllm._model import VllmModel
 from vllm_ranks import configure, drop_weights, fresh_load, tensors_of, workers
 
 OPTIONS = reshard.Options(timeout=60, group_bytes=4096)
@@ -116,6 +120,36 @@ def test_a_checkpoint_in_block_fp8(tmp_path, address):
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     folders = versions(plain, tmp_path, quantization_config=fp8)
     assert update_twice(folders, address, prepare=assert_has_fp8, tp=2).fallbacks == {}
+
+
+class Allocations(TorchDispatchMode):
+    """Adds up the memory of every tensor that an operator makes."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def storages(values):
+            tensors = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor) and not one.is_meta]
+            return {tensor.untyped_storage() for tensor in tensors}
+
+        result = func(*args, **kwargs or {})
+        self.total += sum(storage.nbytes() for storage in storages(result) - storages([args, kwargs]))
+        return result
+
+
+@pytest.mark.parametrize(("family", "arguments"), [("qwen3_moe", {}), ("qwen3", {"quantization": "fp8"})])
+def test_tracing_allocates_no_weights(family, arguments):
+    tensors = load_file(MODELS / family / "model.safetensors")
+    offer = reshard.Offer({name: reshard.TensorInfo(tuple(one.shape), one.dtype) for name, one in tensors.items()})
+
+    def engine(worker):
+        sink = EngineSink(VllmModel(worker.model_runner.get_model(), worker.vllm_config, worker.device))
+        with Allocations() as allocations:
+            buffers = sink.describe(offer)
+        assert {piece.name for buffer in buffers for piece in buffer.pieces} == tensors.keys()
+        assert allocations.total < sum(tensor.nbytes for tensor in tensors.values()) / 100
+
+    run(workers(configure(MODELS / family, **arguments), engine))
 
 
 def assert_has_fp8(worker):
