@@ -94,7 +94,6 @@ class Updater(Generic[R]):
 
     def _greet(self, replica: R) -> bool:
         replica.greet()
-        replica.check_subset()
         changed, replica.has_changed = replica.has_changed, False
         return changed
 

@@ -53,6 +53,8 @@ class _Rank:
         Outcome(sink.untouched, failure, audit).post(request, dist.get_rank())
 
     def _take_step(self, sink: ModelSink, request: Request) -> dict[str, Any] | None:
+        if request.forget:
+            sink.note_loss()
         if self._station is None:
             if request.step not in ("receive", "listen"):
                 raise InputError("this rank of SGLang is not connected; was it started anew?")

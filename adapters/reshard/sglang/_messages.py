@@ -22,6 +22,7 @@ class Request:
     version: int  # To swap in.
     bracketed: bool  # Whether SGLang will post-process the weights afterwards, in end_weight_update.
     key: str  # Unique.
+    forget: bool = False  # The weights are lost, though a rank may not see that.
 
     def encode(self, wait: bool) -> str:
         """Without `wait` the ranks only start on it, and the same request must follow with it."""

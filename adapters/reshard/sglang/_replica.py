@@ -146,7 +146,6 @@ class Replica(_driving.Replica):
             self._call("end_weight_update")
             self._call("begin_weight_update")
         self._begun, self._called = True, False
-        self.check_subset()
 
     def end(self) -> None:
         """The engine post-processes its weights."""
@@ -171,6 +170,7 @@ class Replica(_driving.Replica):
     def load(self, tensors: Group | Sequence[tuple[str, torch.Tensor]]) -> None:
         payloads = self.bucket.payloads(tensors if isinstance(tensors, Group) else self.bucket.pack(tensors))
         self.begin()
+        self.check_subset()
         self.intact = False
         self._update(payloads, "flattened_bucket")
         if self.bucket.gpu is not None:
@@ -181,7 +181,7 @@ class Replica(_driving.Replica):
         if why := self.why_no_shards():
             raise InputError(why)  # SGLang dies of a loader that it does not know.
         self.begin()
-        request = Request(step, settings, version, self._bracketed, uuid.uuid4().hex)
+        request = Request(step, settings, version, self._bracketed, uuid.uuid4().hex, self.must_forget)
         was_intact, self.intact = self.intact, False
         for wait in (False, True) if self._staggered else (True,):
             self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)

@@ -201,6 +201,12 @@ class Updater(_driving.Updater[Replica]):
         super().wake_up()
         _conclude(self._fleet)
 
+    def _greet(self, replica: Replica) -> bool:
+        changed = super()._greet(replica)
+        if self._level == 2:
+            replica.check_subset()
+        return changed
+
     def _prepare(self, replica: Replica) -> None:
         super()._prepare(replica)
         if self._level == 3 and not self._staged and not replica.why_no_shards():

@@ -162,7 +162,7 @@ def test_a_failure_is_repaired_by_the_next_update(running, folders, faults, stag
             else:
                 assert "is left paused, and its weights are incomplete" in str(caught.value)
                 assert running.version() == "incomplete" and "continue_generation" not in running.requests()
-                with pytest.raises(reshard.InputError, match="has no version"):
+                with pytest.raises(reshard.InputError, match="has no weights"):
                     update(3, folders[2], server(running), 2, options=reshard.Options(only=[NORM]))
             updater.update(2)
 
@@ -243,6 +243,28 @@ def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, 
     assert [generate(engine)["weight_version"] for engine in (running, spare)] == ["1", "1"]
 
 
+@pytest.mark.parametrize("staged", [False, True])
+def test_only_repairs_an_engine_if_it_names_all_that_the_engine_holds(running, folders, staged):
+    def send(version, only):
+        options = reshard.Options(only=only)
+        with Updater(Trainer(folders), server(running), staged=staged, options=options) as updater:
+            updater.update(version)
+
+    def train(rank):
+        send(1, None)
+        # The ranks know nothing of this failure.
+        with mock.patch.object(Replica, "flush", side_effect=OSError), pytest.raises(reshard.SystemError):
+            send(1, [NORM])
+        with pytest.raises(reshard.InputError, match=r"has no weights.* is left paused"):
+            send(2, [NORM])
+        assert running.version() == "incomplete"
+        send(2, list(read(folders[2])))
+
+    run(Job(train))
+    assert generate(running)["weight_version"] == "2"
+    assert_serves(running, folders[2])
+
+
 @pytest.mark.parametrize("level", [1, 2, 3])
 def test_an_engine_with_no_weights_needs_them_all(folders, level):
     options = reshard.Options(only=[NORM])
@@ -252,13 +274,15 @@ def test_an_engine_with_no_weights_needs_them_all(folders, level):
         update(level, norm if level == 1 else folders[2], server(empty), 2, options=options, **keywords)
 
     def train(rank):
-        with pytest.raises(reshard.InputError, match="has no version"):
+        refusal = "has no weights" if level == 3 else "has no version"
+        with pytest.raises(reshard.InputError, match=refusal):
             update_the_norm()
-        assert empty.requests() == []
+        assert level == 3 or empty.requests() == []
         update(level, folders[1], server(empty), 1)
-        with pytest.raises(reshard.InputError, match="has no version"):
-            update_the_norm(asleep=True)
         update_the_norm()
+        with pytest.raises(reshard.InputError, match=refusal):
+            update_the_norm(asleep=True)
+        assert empty.version() == ("incomplete" if level == 3 else "2")
 
     with cpu_sglang.server(folders[0], load_format="dummy", weight_version="0", custom_weight_loader=[LOADER]) as empty:
         run(Job(train))

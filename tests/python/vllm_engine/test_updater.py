@@ -197,7 +197,7 @@ def test_an_engine_with_no_weights_needs_them_all_and_one_that_is_paused_stays_s
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         with started(folders[0], load_format="dummy") as llm:
             for version in (1, 2):
-                with pytest.raises(reshard.InputError, match="has no version"):
+                with pytest.raises(reshard.InputError, match="has no weights"):
                     Updater(Files(folders), llm, **subset).update(version)
                 Updater(Files(folders), llm, **HERE).update(version)
                 Updater(Files(folders), llm, **subset).update(version)
@@ -220,6 +220,43 @@ def test_an_engine_with_no_weights_needs_them_all_and_one_that_is_paused_stays_s
             llm.sleep(level=2)
             Updater(Files(folders), llm, staged=True, **HERE).update(2)
             assert state_of(llm, folders[2]) == ("2", True, True)
+
+    run(Job(train, distributed=False))
+
+
+def test_only_repairs_an_engine_if_it_names_all_that_the_engine_holds(tmp_path):
+    folders = versions(MODELS / "qwen3", tmp_path)
+    trained = [variant(folder, tmp_path / f"trained{folder.name}") for folder in folders]
+    for folder, extended in zip(folders, trained, strict=True):
+        held = load_file(folder / "model.safetensors")
+        save_file(held | {"v_head.weight": held["model.norm.weight"].clone()}, extended / "model.safetensors")
+    # vLLM post-processes this layer, so a partial update does not touch it at all.
+    most = [name for name in held if name != "model.layers.0.mlp.down_proj.weight"]
+
+    def update(llm, version, only, **settings):
+        with Updater(Files(trained), llm, options=reshard.Options(timeout=60, only=list(only)), **settings) as updater:
+            updater.update(version)
+
+    def fail(llm):
+        """The workers know nothing of this failure."""
+        with mock.patch.object(llm, "reset_prefix_cache", return_value=False), pytest.raises(reshard.SystemError):
+            update(llm, 0, most)
+
+    def sleep(llm):
+        llm.sleep(level=2)
+
+    def train(rank):
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        with started(folders[0], load_format="dummy") as llm:
+            update(llm, 1, held, check=True)
+            assert state_of(llm, folders[1]) == ("1", True, True)
+            for lose, settings in (sleep, {}), (sleep, {"level": 2}), (fail, {}), (fail, {"staged": True}):
+                lose(llm)
+                with pytest.raises(reshard.InputError, match=r"(has no|lost its) weights.* is left paused"):
+                    update(llm, 2, most, **settings)
+                assert llm.get_weight_version() == "incomplete" and llm.llm_engine.is_sleeping()
+                update(llm, 2, held, **settings)
+                assert state_of(llm, folders[2]) == ("2", True, True)
 
     run(Job(train, distributed=False))
 
