@@ -36,7 +36,7 @@ class NoKernels(CpuPlatform):
 platforms.current_platform = NoKernels()
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
-from vllm import _custom_ops  # noqa: E402
+from vllm import _cpu_ops, _custom_ops  # noqa: E402
 from vllm.model_executor.kernels.linear.scaled_mm import cpu as cpu_fp8  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
@@ -47,6 +47,9 @@ system_utils.cuda_is_in_bad_fork = lambda: False
 
 # vLLM would import each model's class in a fresh process, to keep CUDA out of this one.
 registry._run_in_subprocess = lambda function: function()
+
+# vLLM would call this kernel on a CPU that has AVX-512 BF16.
+del _cpu_ops.causal_conv1d_weight_pack
 
 # Like the kernel that packs experts, this keeps their shape, and spoils them if it runs twice or not at all.
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.data.roll(1, dims=-1)
