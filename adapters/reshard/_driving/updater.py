@@ -19,6 +19,8 @@ from reshard._trainer_ranks import RankGoneError, default_address
 
 Self = TypeVar("Self", bound="Updater[Any]")
 
+EVERY_TENSOR = "*"  # Among a report's fallbacks.
+
 
 class Updater(Generic[R]):
     def __init__(
@@ -137,7 +139,8 @@ class Updater(Generic[R]):
             return None
         self._unchecked = False
         report = replace(report, pause=max(pauses.values()), fallbacks={**report.fallbacks, **self._fallbacks})
-        return EngineReport(**vars(report), level=self._level, checked=self._checks)
+        level = 2 if EVERY_TENSOR in report.fallbacks else self._level  # An engine may find that out as it connects.
+        return EngineReport(**vars(report), level=level, checked=self._checks and level == 3)
 
     def _deliver(self, sent: Future[Sending], version: int, resume: bool, index: int, replica: R) -> float:
         """Each replica goes at its own pace. Returns how long it was paused."""

@@ -40,6 +40,18 @@ def find_folder(model_path: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def is_quantized(model_path: str | Path) -> bool | None:
+    """None if its config cannot be read on this host."""
+    if (folder := find_folder(str(model_path))) is None:
+        return None
+    try:
+        settings = json.loads((folder / "config.json").read_text())
+        settings = (settings.get("text_config") or {}) | settings
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
+    return "quantization_config" in settings or (folder / "hf_quant_config.json").exists()
+
+
 def _read_header(path: Path) -> dict[str, tuple[Shape, str]]:
     with path.open("rb") as file:
         (size,) = struct.unpack("<Q", file.read(8))
@@ -78,7 +90,6 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, TypeError, struct.error) as error:
             raise InputError(f"cannot read the checkpoint at {model_path}: {error!r}") from error
         settings = (settings.get("text_config") or {}) | settings
-        self.is_quantized = "quantization_config" in settings or (folder / "hf_quant_config.json").exists()
         self._layers = settings.get("num_hidden_layers")
         embedding = next((name for name in self._tensors if name.endswith("embed_tokens.weight")), None)
         self._stored = frozenset(self._tensors)

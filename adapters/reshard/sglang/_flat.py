@@ -12,7 +12,7 @@ from reshard._options import Options
 from reshard._receiver import Receiver
 from reshard.sglang._bucket import private_bytes
 from reshard.sglang._checkpoint import Checkpoint
-from reshard.sglang._groups import pair_of
+from reshard.sglang._groups import check_only, pair_of
 from reshard.sglang._replica import Replica
 
 
@@ -30,6 +30,8 @@ class FlatSink(Sink):
         return Receiver(self, address, replica=replica, options=replace(options, device=None))
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
+        if offer.only is not None:
+            check_only(offer.only, offer.tensors.keys() | offer.aliases.keys())
         buffers = {buffer.name: buffer for buffer in whole_tensors(offer, together=())}
         if (checkpoint := self._checkpoint) is not None:
             buffers |= {alias: buffers[name] for alias, name in offer.aliases.items() if alias in checkpoint}

@@ -1,7 +1,7 @@
 """Whole tensors in groups of a bounded size, one for each call to the engine."""
 
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Hashable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -25,6 +25,16 @@ def pair_of(name: str) -> Hashable | None:
         if match := pattern.fullmatch(name):
             return (index, *match.groups())
     return None
+
+
+def check_only(only: Collection[str], names: Collection[str]) -> None:
+    """Raises InputError unless `only` is some of the trainer's `names`, and parts no pair."""
+    if absent := [name for name in only if name not in names]:
+        raise InputError(f"the option 'only' has {min(absent)}, but the trainer does not")
+    pairs = {pair: name for name in only if (pair := pair_of(name))}
+    for name in names:
+        if name not in only and (pair := pair_of(name)) in pairs:
+            raise InputError(f"the option 'only' has {pairs[pair]}, so it needs {name} too: SGLang joins them")
 
 
 class _Grouper:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from reshard._driving.updater import EVERY_TENSOR
 from reshard._endpoints import Aftermath, Group
 from reshard._errors import InputError
-from reshard._layout import Buffer, Offer
 from reshard._tracing import Engine, EngineSink
 from reshard.sglang._checkpoint import find_folder
 
@@ -204,7 +204,6 @@ class ModelSink(EngineSink):
         self._was_untouched = True  # Before its current try. With fan-out it may take several.
         self._sglang = _SGLang(model, bracketed)
         self._bracketed = bracketed
-        self._offered: Sequence[str] = ()
         # A model says so if its loader does more than write parameters.
         self._needs_loader = next(
             filter(None, (getattr(m, "_direct_weight_update_error", None) for m in model.modules())), None
@@ -212,11 +211,7 @@ class ModelSink(EngineSink):
         super().__init__(self._sglang, level=2 if self._needs_loader else 3, check=check)
 
     def _fallbacks(self) -> Mapping[str, str]:
-        return dict.fromkeys(self._offered, self._needs_loader) if self._needs_loader else self.fallbacks
-
-    def describe(self, offer: Offer) -> Sequence[Buffer]:
-        self._offered = list(offer.tensors)
-        return super().describe(offer)
+        return {EVERY_TENSOR: self._needs_loader} if self._needs_loader else self.fallbacks
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         memory = super().begin(version)

@@ -1,10 +1,11 @@
 """One SGLang engine, as the one process that drives it sees it."""
 
 import contextlib
+import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from reshard._options import Options
 from reshard._report import Audit
 from reshard._tracing import Settings
 from reshard.sglang._bucket import Bucket, text_payload
-from reshard.sglang._checkpoint import Checkpoint, find_folder
+from reshard.sglang._checkpoint import find_folder, is_quantized
 from reshard.sglang._clients import NoSuchRoute, client_of
 from reshard.sglang._messages import Outcome, Request, Step
 
@@ -60,10 +61,10 @@ class Replica(_driving.Replica):
         self._stages: int = info.get("pp_size") or 1
         self.ranks: int = info["tp_size"] * self._stages
         self.model_path: str = info["model_path"]
-        self._quantization: str | None = None if info.get("load_format") == "flash_rl" else info.get("quantization")
+        self._quantization = _quantization_of(info)
         self._started_empty = info.get("load_format") == "dummy"
         self._is_old = str(info.get("version")).startswith("0.")
-        self._obstacle = _obstacle_to_shards(info)
+        self._obstacle = obstacle_to_shards(info)
         # These ranks see a request only once others have answered it, so its answer must not wait for them.
         self._staggered = self._stages > 1 or bool(info.get("enable_dp_attention_local_control_broadcast"))
         if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
@@ -90,15 +91,19 @@ class Replica(_driving.Replica):
         folder = find_folder(self.model_path)
         return (folder / "config.json").read_text() if folder and (folder / "config.json").exists() else None
 
-    def checkpoint(self, path: str | Path | None = None) -> Checkpoint:
-        """What whole tensors must be checked against before they are sent."""
-        checkpoint = Checkpoint(path or self.model_path)
-        if self._quantization and not checkpoint.is_quantized:
+    def check_takes_whole_tensors(self, checkpoint: str | Path | None) -> None:
+        path = checkpoint or self.model_path
+        if not self._quantization or (was_quantized := is_quantized(path)):
+            return
+        if was_quantized is None:
             raise InputError(
-                f"{self} quantized its weights to {self._quantization} after loading them, and its loader would die "
-                "of whole tensors: use level 3"
+                f"{self} is quantized to {self._quantization}, and would die of whole tensors unless its checkpoint is "
+                f"too, but {path} has no readable config.json here: name a copy with checkpoint=, or use level 3"
             )
-        return checkpoint
+        raise InputError(
+            f"{self} quantized its weights to {self._quantization} after loading them, and its loader would die "
+            "of whole tensors: use level 3"
+        )
 
     def expect(self, asleep: bool = False, version: int | None = None) -> None:
         """On the user's thread, before other threads make calls."""
@@ -277,7 +282,17 @@ class Replica(_driving.Replica):
         return self._client._call(route, self.options.timeout, **fields)
 
 
-def _obstacle_to_shards(info: dict[str, Any]) -> str | None:
+def _quantization_of(info: Mapping[str, Any]) -> str | None:
+    """That which its arguments ask for, unless its loader also quantizes each update."""
+    if info.get("load_format") == "flash_rl":
+        return None
+    override = json.loads(info.get("json_model_override_args") or "{}").get("quantization_config") or {}
+    method: str | None = info.get("quantization") or override.get("quant_method")
+    return method
+
+
+def obstacle_to_shards(info: Mapping[str, Any]) -> str | None:
+    """`info` has the server's arguments."""
     if LOADER not in (info.get("custom_weight_loader") or ()):
         return f"was not started with --custom-weight-loader {LOADER}"
     if info.get("device") not in ("cpu", "cuda"):

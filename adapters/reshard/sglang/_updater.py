@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from reshard import _driving
 from reshard._arguments import whole_number
 from reshard._driving.fleet import Candidate, Fleet, Round, listed
 from reshard._driving.report import EngineReport
+from reshard._driving.updater import EVERY_TENSOR
 from reshard._errors import InputError
 from reshard._options import Options
 from reshard._receiver import Receiver
@@ -24,7 +25,7 @@ from reshard._trainer_ranks import own_rank
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import client_of
 from reshard.sglang._flat import FlatSink
-from reshard.sglang._groups import groups
+from reshard.sglang._groups import Named, check_only, groups
 from reshard.sglang._replica import Replica
 
 _log = logging.getLogger("reshard")
@@ -49,10 +50,21 @@ def _fleet_of(engines: object, options: Options, cuda_ipc: bool) -> Fleet[Replic
 
 
 def _checkpoints(fleet: Fleet[Replica], path: str | Path | None, validate: bool) -> dict[Replica, Checkpoint]:
+    """What whole tensors are to be compared with. An engine that can take none is refused, even without `validate`."""
+    fleet.ask(lambda replica: replica.check_takes_whole_tensors(path))
     found: dict[Replica, Checkpoint] = {}
     if validate:
-        fleet.ask(lambda replica: found.update({replica: replica.checkpoint(path)}))
+        fleet.ask(lambda replica: found.update({replica: Checkpoint(path or replica.model_path)}))
     return found
+
+
+def _chosen(named_tensors: Iterable[Named], only: Collection[str]) -> Iterator[Named]:
+    names = set()
+    for name, tensor in named_tensors:
+        names.add(name)
+        if name in only:
+            yield name, tensor
+    check_only(only, names)
 
 
 def _conclude(fleet: Fleet[Replica]) -> None:
@@ -81,6 +93,12 @@ def update_weights(
     bucket_bytes = _bytes_of(bucket_megabytes)
     fleet = _fleet_of(engines, options, cuda_ipc)
     expected = _checkpoints(fleet, checkpoint, validate)
+    if options.only is not None:
+        chosen = _chosen(named_tensors, frozenset(options.only))
+        listed_early: list[Named] = []
+        is_collection = isinstance(named_tensors, Collection)
+        fleet.together(lambda: listed_early.extend(chosen if is_collection else ()))  # Before anything is paused.
+        named_tensors = listed_early if is_collection else chosen
     fleet.ask(lambda replica: replica.expect(asleep, version))
     names: set[str] = set()
     errors: dict[Replica, Exception] = {}
@@ -174,10 +192,11 @@ class Updater(_driving.Updater[Replica]):
             model, fleet, level=chosen, check=check, staged=staged, address=address, config=config, options=options
         )
         if obstacle and level is None:
-            self._fallbacks = {"*": obstacle}
+            self._fallbacks = {EVERY_TENSOR: obstacle}
             if own_rank() == 0:
                 _log.warning("Sending whole tensors (level 2), since %s", obstacle)
-        self._expected = _checkpoints(fleet, checkpoint, validate and chosen == 2)
+        self._checkpoint = checkpoint
+        self._expected = _checkpoints(fleet, checkpoint, validate) if chosen == 2 else {}
         self._receivers: list[Receiver] = []  # At level 2 they are here, and the Sender drives them.
 
     def update(self, version: int, *, asleep: bool = False, resume: bool = True) -> EngineReport:
@@ -208,6 +227,8 @@ class Updater(_driving.Updater[Replica]):
         return changed
 
     def _prepare(self, replica: Replica) -> None:
+        if self._level == 2:  # It may have been started anew, with other arguments.
+            replica.check_takes_whole_tensors(self._checkpoint)
         super()._prepare(replica)
         if self._level == 3 and not self._staged and not replica.why_no_shards():
             replica.begin()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from reshard import Options, Report
+from reshard._driving.updater import EVERY_TENSOR
 from reshard._tracing import Settings
 
 log = logging.getLogger("reshard")
@@ -45,6 +46,6 @@ def account(report: Report, bytes_sent: Sequence[int], *, aloud: bool) -> dict[s
     metrics = replace(report, bytes_sent=sum(bytes_sent)).metrics()
     if aloud:
         for name, why in report.fallbacks.items() if report.connect else ():
-            log.warning("%s travels whole: %s", name, why)
+            log.warning("%s travels whole: %s", "Every tensor" if name == EVERY_TENSOR else name, why)
         log.info("Updated to step %s: %s", report.version, metrics)
     return metrics

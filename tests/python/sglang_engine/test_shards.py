@@ -15,7 +15,7 @@ import reshard
 from checkpoints import Trainer, assert_serves, read, versions
 from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, run
-from reshard.sglang import LOADER, Server, Updater
+from reshard.sglang import LOADER, Server, Updater, update_weights
 
 TEXT = dict(vocab_size=150, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 TEXT |= dict(max_position_embeddings=64, bos_token_id=1, eos_token_id=2)
@@ -77,8 +77,13 @@ def test_fp8_layers_are_repacked_once_into_the_same_memory(tmp_path):
     folders = versions("deepseek_v3", tmp_path)
 
     def train(rank):
-        with pytest.raises(reshard.InputError, match="quantized its weights to fp8 after loading them"):
-            Updater(Trainer(folders), server(running), level=2)
+        for validate in (True, False):
+            with pytest.raises(reshard.InputError, match="quantized its weights to fp8 after loading them"):
+                Updater(Trainer(folders), server(running), level=2, validate=validate)
+            with pytest.raises(reshard.InputError, match="quantized its weights to fp8 after loading them"):
+                update_weights(read(folders[1]).items(), server(running), 1, validate=validate)
+        with pytest.raises(reshard.InputError, match=r"no readable config\.json"):
+            Updater(Trainer(folders), server(running), level=2, validate=False, checkpoint=tmp_path)
         with pytest.raises(reshard.InputError, match="extra"):
             Updater(Trainer([read(folders[1]) | {"extra": torch.ones(2)}]), server(running)).update(0)
         with pytest.raises(reshard.InputError):  # This one fails before SGLang's ranks hear of it.
@@ -138,6 +143,7 @@ def test_the_padding_of_sglangs_cpu_edition_is_learnt_and_derived_state_is_rebui
 def test_a_loader_that_computes_is_reported_and_one_that_misleads_fails_the_check(tmp_path):
     folders = versions("qwen3", tmp_path)
     norm, up, misleads = "model.norm.weight", "model.layers.1.mlp.up_proj.weight", tmp_path / "misleads"
+    insists = tmp_path / "insists"
 
     def before():
         load = Qwen3ForCausalLM.load_weights
@@ -148,6 +154,7 @@ def test_a_loader_that_computes_is_reported_and_one_that_misleads_fails_the_chec
             return tensor + 1 if name == norm else tensor
 
         Qwen3ForCausalLM.load_weights = lambda model, weights: load(model, ((n, changed(n, t)) for n, t in weights))
+        Qwen3ForCausalLM._direct_weight_update_error = property(lambda _: "it caches" if insists.exists() else None)
 
     def train(rank):
         with Updater(Trainer(folders), server(running)) as updater:
@@ -156,6 +163,13 @@ def test_a_loader_that_computes_is_reported_and_one_that_misleads_fails_the_chec
                 assert (report.level, list(report.fallbacks)) == (3, [norm])
                 assert "add" in report.fallbacks[norm]
                 assert_serves(running, folders[version])
+        insists.touch()  # On its own loader for every tensor, which leaves nothing to compare.
+        with Updater(Trainer(folders), server(running), check=True) as updater:
+            report = updater.update(1)
+            assert (report.level, report.checked, dict(report.fallbacks)) == (2, False, {"*": "it caches"})
+            if rank == 0:
+                insists.unlink()
+            assert_serves(running, folders[1])
         misleads.touch()
         with pytest.raises(reshard.InputError, match=r"check failed.*layers\.1\.mlp\.gate_up_proj.*left paused"):
             Updater(Trainer(folders), server(running), check=True).update(1)

@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import cpu_sglang
 import reshard
-from checkpoints import Trainer, assert_serves, read, versions
+from checkpoints import Trainer, assert_serves, read, versions, write
 from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, free_address, run
 from reshard.sglang import LOADER, Server, Updater, update_weights
@@ -136,6 +136,87 @@ def test_level_1_gathers_dtensors_and_calls_once_for_each_group(sharded, folders
     run(Job(train, 2))
     assert sharded.requests() == [*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER]
     assert_serves(sharded, folders[1])
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_level_1_sends_only_what_is_named(sharded, folders, tmp_path, kind):
+    new = read(folders[2]) | {"value_head.weight": torch.ones(2)}
+
+    def send(*only):
+        update_weights(kind(new.items()), server(sharded), 2, options=reshard.Options(only=only))
+
+    def train(rank):
+        update(1, folders[1], server(sharded), 1)
+        with pytest.raises(reshard.InputError, match="'only' has absent, but the trainer does not") as caught:
+            send(UP, "absent")
+        assert "paused" not in str(caught.value)
+        send(NORM)
+
+    run(Job(train, 2))
+    config = json.loads((folders[1] / "config.json").read_text())
+    assert_serves(sharded, write(tmp_path / "mixed", config, read(folders[1]) | {NORM: new[NORM]}))
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_only_cannot_part_what_sglang_joins(sharded, level):
+    names = [f"model.layers.0.self_attn.{name}.weight" for name in ("q_a_proj", "kv_a_proj_with_mqa")]
+
+    def train(rank):
+        tensors, options = {name: torch.ones(2, 2) for name in names}, reshard.Options(only=names[:1])
+        with pytest.raises(reshard.InputError, match=f"needs {names[1]} too"):
+            update(level, tensors, server(sharded), 1, validate=False, options=options)
+
+    run(Job(train))
+
+
+def as_if_started_with(**arguments):
+    """Most of these need a GPU, so only what the server says of itself is changed."""
+
+    def call(replica, route, original=Replica._call, **fields):
+        reply = original(replica, route, **fields)
+        if route != "server_info":
+            return reply
+        assert arguments.keys() <= reply.keys()
+        return reply | arguments
+
+    return mock.patch.object(Replica, "_call", call)
+
+
+def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
+    obstacles = [
+        ("device", "xpu", "runs on xpu"),
+        ("speculative_algorithm", "EAGLE", "has a draft model"),
+        ("enable_eplb", True, "moves experts"),
+        ("elastic_ep_backend", "mooncake", "moves experts"),
+        ("cpu_offload_gb", 1, "offloads parameters"),
+        ("offload_group_size", 2, "offloads parameters"),
+    ]
+
+    def train(rank):
+        for name, value, why in obstacles:
+            with as_if_started_with(**{name: value}):
+                with pytest.raises(reshard.InputError, match=f"level 3 cannot be had: .*{why}"):
+                    Updater(Trainer(folders), server(sharded), level=3)
+                report = update(None, folders[1], server(sharded), 1, check=True)
+            assert (report.level, report.checked) == (2, False) and why in report.fallbacks["*"]
+
+    run(Job(train))
+    assert_serves(sharded, folders[1])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"quantization": "fp8"}, {"json_model_override_args": '{"quantization_config": {"quant_method": "fp8"}}'}],
+)
+def test_a_server_that_comes_back_quantized_gets_no_whole_tensors(sharded, folders, arguments):
+    def train(rank):
+        with Updater(Trainer(folders), server(sharded), level=2, validate=False) as updater:
+            sharded.requests()
+            with as_if_started_with(**arguments), pytest.raises(reshard.InputError, match="quantized its weights"):
+                updater.update(1)
+
+    run(Job(train))
+    assert sharded.requests() == []
 
 
 def test_replicas_get_the_highest_level_that_all_have(sharded, stock, folders):
