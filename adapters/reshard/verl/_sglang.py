@@ -16,7 +16,7 @@ from reshard.sglang import LOADER, Server
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import groups
-from reshard.sglang._replica import Replica
+from reshard.sglang._replica import Replica, obstacle_to_shards
 from reshard.verl._actor import Named, Weights
 from reshard.verl._rollout import Rollout
 from reshard.verl._route import WRITES, Order, Route
@@ -66,8 +66,10 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         return self._settings.level == 1 and isinstance(weights, Weights)
 
     def _why_no_shards(self) -> str | None:
-        has_loader = LOADER in (self._launch.get("custom_weight_loader") or ())
-        return None if has_loader else f"rollout.engine_kwargs.sglang.custom_weight_loader lacks {LOADER}"
+        if LOADER not in (self._launch.get("custom_weight_loader") or ()):
+            return f"rollout.engine_kwargs.sglang.custom_weight_loader lacks {LOADER}"
+        obstacle = obstacle_to_shards({**self._launch, "device": self._launch.get("device") or "cuda"})
+        return obstacle and f"SGLang {obstacle}"
 
     async def _obstacle(self) -> str | None:
         replica = await self._find_replica()
@@ -96,6 +98,7 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
             return
         with replica.recovering():
             replica.meet(is_paused=True, has_slept=self.config.free_cache_engine)
+            replica.check_takes_whole_tensors(self.model_config.local_path)
             replica.pause()
             for group in groups(weights, self.config.checkpoint_engine.update_weights_bucket_megabytes << 20):
                 self._checkpoint.check(group)
@@ -112,6 +115,8 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         def prepare() -> None:
             with replica.recovering():
                 replica.meet(is_paused=order.is_paused, has_slept=order.has_slept)
+                if self._level == 2:
+                    replica.check_takes_whole_tensors(self.model_config.local_path)
                 if order.step in WRITES:
                     replica.pause()
                     if self._level == 3:

@@ -1,11 +1,15 @@
 """verl's adapter for vLLM, with our way of writing the weights."""
 
 import contextlib
+import importlib
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
+import vllm
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.vllm_rollout import ServerAdapter
 
@@ -20,6 +24,27 @@ from reshard.vllm._controls import STEP
 from reshard.vllm._replica import failure_in
 
 EXTENSION = "reshard.verl.vllm.WorkerExtension"
+
+# With any of these arguments, vLLM's workers refuse levels 2 and 3: see reshard.vllm._model.
+_OBSTACLES = {
+    "enable_lora": "hides the base weights from the loader",
+    "enable_eplb": "moves experts between updates",
+    "cpu_offload_gb": "moves parameters",
+    "offload_group_size": "moves parameters",
+}
+
+
+@cache
+def _why_unsupported() -> str | None:
+    """verl runs its workers and the engine with the same packages, so this process's vLLM is the engine's."""
+    why = f"reshard supports vLLM 0.35, and this is {vllm.__version__}"
+    if tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2])) < (0, 35):
+        return why
+    try:
+        importlib.import_module("reshard.vllm._model")
+    except ImportError as error:
+        return f"{why}: {error}"
+    return None
 
 
 def _heed_answers(server: Any, heed: bool) -> None:
@@ -63,9 +88,18 @@ class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
 
     def _why_no_shards(self) -> str | None:
         extension = self._launch.get("worker_extension_cls")
-        if extension and issubclass(load_class_from_fqn(extension), WorkerExtension):
-            return None
-        return f"rollout.engine_kwargs.vllm.worker_extension_cls is not {EXTENSION}"
+        if not (extension and issubclass(load_class_from_fqn(extension), WorkerExtension)):
+            return f"rollout.engine_kwargs.vllm.worker_extension_cls is not {EXTENSION}"
+        # They become flags, which vLLM takes in either spelling.
+        arguments = {name.replace("-", "_"): value for name, value in self._launch.items()}
+        for name, effect in _OBSTACLES.items():
+            if arguments.get(name):
+                return f"rollout.engine_kwargs.vllm.{name} is set, which {effect}"
+        if (arguments.get("load_format") or self.config.load_format) == "ipc_cache":
+            return "vLLM's weights are from a cache, which other processes share"
+        if "humming" in (arguments.get("linear_backend"), arguments.get("moe_backend")):
+            return "Humming kernels repack a layer only once"
+        return _why_unsupported()
 
     async def _update_in_groups(self, weights: Iterator[Named], global_steps: int | None, **kwargs: Any) -> None:
         async with self._heeding_answers():  # verl makes one call for each bucket, and flushes once.

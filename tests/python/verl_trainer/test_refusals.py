@@ -1,5 +1,6 @@
 """What is refused, and what is left to verl."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from verl_jobs import (
     AWAKE,
     FSDP2,
     PLUG_IN,
+    SGLANG,
     STANDALONE,
     STOCK_VLLM,
     VLLM,
@@ -18,6 +20,7 @@ from verl_jobs import (
 )
 
 # isort: split
+from verl.workers.rollout.sglang_rollout import sglang_rollout
 from verl.workers.rollout.vllm_rollout import ServerAdapter
 
 LORA = "model.lora_rank=4"
@@ -28,14 +31,14 @@ def model(tmp_path):
     return make_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)
 
 
-async def given_to_verl(worker):
+async def given_to_verl(worker, adapter=ServerAdapter):
     """What verl's own adapter gets in an update: the last tensor's name, and whether it is an adapter's."""
     given = []
 
     async def note(self, weights, peft_config, **_):
         given.append(([name for name, _ in weights][-1], peft_config is not None))
 
-    with mock.patch.object(ServerAdapter, "update_weights", note):
+    with mock.patch.object(adapter, "update_weights", note):
         await worker.update_weights(global_steps=1)
     return given[-1]
 
@@ -52,6 +55,39 @@ async def given_to_verl(worker):
 def test_is_left_to_verl(model, overrides, name, is_adapter):
     with job(model, *PLUG_IN, *FSDP2, *VLLM, AWAKE, *overrides, ranks=1, tp=1, replicas=0) as run:
         assert run.trainers.apply(given_to_verl) == [(name, is_adapter)]
+
+
+async def reasons_for_level_1(worker, cases):
+    """For each of vLLM's arguments, the last tensor that verl's adapter gets, and the warning."""
+    rollout, found = worker.rollout, []
+    launch, rollout._heeding_answers = rollout._launch, contextlib.nullcontext  # It has no server.
+    for arguments in cases:
+        rollout._launch, rollout._explained = {**launch, **arguments}, False
+        with mock.patch("reshard.verl._rollout.log") as log:
+            name, _ = await given_to_verl(worker)
+        found.append((name, *log.warning.call_args.args[1:]))
+    return found
+
+
+def test_what_vllms_workers_would_refuse_goes_at_level_1(model):
+    cases = {
+        "enable_eplb is set": {"enable_eplb": True},
+        "cpu_offload_gb is set": {"cpu-offload-gb": 4},
+        "offload_group_size is set": {"offload_group_size": 2},
+        "enable_lora is set": {"enable_lora": True},
+        "from a cache": {"load_format": "ipc_cache"},
+        "Humming": {"moe_backend": "humming"},
+    }
+    with job(model, *PLUG_IN, *FSDP2, *VLLM, AWAKE, ranks=1, tp=1, replicas=0) as run:
+        [found] = run.trainers.apply(reasons_for_level_1, list(cases.values()))
+    for wanted, (name, level, why) in zip(cases, found, strict=True):
+        assert (name, level) == ("lm_head.weight", "at level 1") and wanted in why
+
+
+def test_fp8_is_left_to_verl_if_sglang_cannot_have_level_3(model):
+    overrides = [*SGLANG, "rollout.quantization=fp8", "+rollout.engine_kwargs.sglang.enable_eplb=true"]
+    with job(model, *PLUG_IN, *FSDP2, AWAKE, *overrides, ranks=1, tp=1, replicas=0) as run:
+        assert run.trainers.apply(given_to_verl, sglang_rollout.ServerAdapter) == [("lm_head.weight", False)]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from verl_jobs import (
 )
 
 # isort: split
+import vllm
+
 from reshard._staged import StagedSink
 
 TIED = dict(family="qwen2", tie_word_embeddings=True)
@@ -73,16 +75,20 @@ def test_colocated(tmp_path, model, overrides, tp, calls, exported):
     is_vllm = "flush" in calls
     weights, kv_cache = ("wake:weights", "wake:kv_cache") if is_vllm else ["resume_memory_occupation"] * 2
     with job(make_model(tmp_path / "model", **model), *PLUG_IN, *overrides, tp=tp, replicas=2 // tp) as run:
+        sizes = []
         for step in (1, 2):
             run.update()
             assert run.exported() == exported
             for replica in run.manager.replicas:
                 assert replica.events() == [weights, *calls, f"step={step}", kv_cache]
             run.assert_engines_hold_the_weights()
-        if setting("level", 1) not in overrides:
-            metrics = run.metrics_of_next_step()
-            assert metrics["loss"] == 1 and metrics["reshard/version"] == 2 and metrics["reshard/replicas"] == 2 // tp
-            assert run.metrics_of_next_step() == {"loss": 1}
+            if setting("level", 1) not in overrides:
+                metrics = run.metrics_of_next_step()
+                assert (metrics["loss"], metrics["reshard/version"], metrics["reshard/replicas"]) == (1, step, 2 // tp)
+                assert run.metrics_of_next_step() == {"loss": 1}
+                sizes.append(metrics["reshard/bytes_sent"])
+        if setting("check", True) in overrides:
+            assert sizes[0] > 2 * sizes[1]  # The whole tensors came too, for the engine's own loader.
 
 
 @pytest.mark.parametrize(
@@ -111,16 +117,28 @@ def test_standalone(tmp_path, model, overrides, calls, exported):
             run.assert_engines_hold_the_weights()
 
 
+@pytest.mark.parametrize("placement", [[], STANDALONE], ids=["colocated", "standalone"])
+def test_a_vllm_that_is_too_old_gets_level_1(tmp_path, placement):
+    vllm.__version__ = "0.24.0"
+    with job(make_model(tmp_path / "model", **TIED), *PLUG_IN, *FSDP2, *VLLM, *placement, ranks=1, tp=1) as run:
+        run.update()
+        assert "update_weights_from_ipc" in run.manager.replicas[0].events()
+        run.assert_engines_hold_the_weights()
+
+
 def test_replicas_come_and_go(tmp_path):
     folder = make_model(tmp_path / "model", **TIED)
     with job(folder, *PLUG_IN, *STANDALONE, *FSDP1, *VLLM, setting("check", True), tp=1) as run:
+        sizes = []
 
         def connects():
             metrics = run.update()
+            sizes.append(metrics["reshard/bytes_sent"])
             run.assert_engines_hold_the_weights()
             return metrics["reshard/connect_seconds"] > 0
 
         assert [connects(), connects(), connects()] == [True, True, False]  # The first connection is for the check.
+        assert sizes[0] > 2 * sizes[1]  # The whole tensors came too, for the engine's own loader.
         first, second = run.manager.replicas[0], run.add_replica()
         assert connects()
         run.manager.remove_replicas([second])
