@@ -15,6 +15,10 @@ from reshard.sglang._neighbours import shares_memory
 _QUERIES = ("server_info", "model_info")
 
 
+class WrongKey(InputError):
+    pass
+
+
 class NoSuchRoute(InputError):
     """The release is too old to know the request, or it is not SGLang that answers."""
 
@@ -94,7 +98,7 @@ class Server:
             return reply
         if status == 401:
             wanted = "api_key" if route in _QUERIES else "admin_api_key (or api_key, if the server has only that)"
-            raise InputError(f"{self} refused /{route}: {wanted} is missing or wrong")
+            raise WrongKey(f"{self} refused /{route}: {wanted} is missing or wrong")
         if status == 403:
             raise InputError(f"{self} refused /{route}: start it with --admin-api-key, and give that key to Server")
         if status == 404:

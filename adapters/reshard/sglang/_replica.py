@@ -21,7 +21,7 @@ from reshard._report import Audit
 from reshard._tracing import Settings
 from reshard.sglang._bucket import Bucket, text_payload
 from reshard.sglang._checkpoint import find_folder, is_quantized
-from reshard.sglang._clients import NoSuchRoute, client_of
+from reshard.sglang._clients import NoSuchRoute, WrongKey, client_of
 from reshard.sglang._messages import Outcome, Request, Step
 
 LOADER = "reshard.sglang.load_weights"
@@ -279,7 +279,13 @@ class Replica(_driving.Replica):
         )
 
     def _call(self, route: str, **fields: Any) -> dict[str, Any]:
-        return self._client._call(route, self.options.timeout, **fields)
+        try:
+            return self._client._call(route, self.options.timeout, **fields)
+        except WrongKey:
+            # With both keys, 0.5 turns the admin's away from a route that it lacks. A wrong key fails the other calls.
+            if route in ("begin_weight_update", "end_weight_update") and self._is_old:
+                raise NoSuchRoute(f"{self} has no /{route}") from None
+            raise
 
 
 def _quantization_of(info: Mapping[str, Any]) -> str | None:

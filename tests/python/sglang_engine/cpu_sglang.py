@@ -5,12 +5,15 @@ What differs from a user's SGLang:
 - Heads and widths are not padded as the CPU edition pads them, unless a test asks: the layouts are those of a GPU.
 - Processes are forked and not spawned, and only the models in MODULES are imported, to save time.
 - /get_weights_by_name makes each rank save its tensors, and requests are noted in a file.
+
+It runs 1.0, and for tools/test-old-sglang also 0.5.12.
 """
 
 import contextlib
 import copy
 import functools
 import gc
+import importlib.metadata
 import importlib.util
 import json
 import multiprocessing
@@ -29,6 +32,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+IS_OLD = importlib.metadata.version("sglang").startswith("0.")
 MODULES = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "glm4_moe"]
 MODULES += ["gpt_oss", "qwen2_5_vl"]
 ALL_MODULES = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
@@ -57,12 +61,14 @@ class AbsentKernels(types.ModuleType):
         return absent
 
 
-sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
-sys.modules["sgl_kernel"].__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
+for package in ["sgl_kernel"] + ["sgl_kernel.kvcacheio"] * IS_OLD:
+    sys.modules[package] = AbsentKernels(package)
+    sys.modules[package].__spec__ = importlib.machinery.ModuleSpec(package, None)
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     import psutil
+    import pytest
     import sglang.srt.models.registry  # noqa: F401
     import torch
     from sglang.srt.configs.device_config import DeviceConfig
@@ -71,17 +77,24 @@ with warnings.catch_warnings():
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.managers import tokenizer_manager
-    from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor import model_runner
     from sglang.srt.model_loader import get_model
-    from sglang.srt.runtime_context import get_parallel
     from sglang.srt.server_args import ServerArgs
+
+    if IS_OLD:
+        from sglang.srt.managers import scheduler_update_weights_mixin as weight_updater
+    else:
+        from sglang.srt.managers.scheduler_components import weight_updater  # noqa: F401
+        from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
+        from sglang.srt.runtime_context import get_parallel
 
 API_KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
 NOTED = ["pause_generation", "resume_memory_occupation", "begin_weight_update", "update_weights_from_tensor"]
 NOTED += ["end_weight_update", "flush_cache", "update_weight_version", "continue_generation"]
+ABSENT = ["begin_weight_update", "end_weight_update", "update_weight_version"] * IS_OLD  # From its TokenizerManager.
+needs_1_0 = pytest.mark.skipif(IS_OLD, reason="it needs SGLang 1.0")
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 DEFAULTS = dict(
     device="cpu",
@@ -94,6 +107,16 @@ DEFAULTS = dict(
     skip_tokenizer_init=True,
     sleep_on_idle=True,
 )
+
+
+def as_noted(requests):
+    """Those of them that this release's log can show."""
+    return [name for name in requests if name not in ABSENT]
+
+
+def when_tensors_come(action):
+    """For `before`: in each rank, `action` takes the place of reading an update's request."""
+    setattr(TpModelWorker, "update_weights_from_tensor" if IS_OLD else "deserialize_own_rank", action)
 
 
 def tensors_of(model):
@@ -112,7 +135,7 @@ def save_tensors(worker, request):
     if folder:
         config = copy.copy(runner.model_config)
         config.model_path = folder
-        with runner.weight_update_scope():
+        with contextlib.nullcontext() if IS_OLD else runner.weight_update_scope():
             model = get_model(
                 model_config=config, load_config=LoadConfig(load_format), device_config=DeviceConfig("cpu")
             )
@@ -134,15 +157,15 @@ def prepare(log, cpu_padding=False):
 
         return note
 
-    for name in NOTED:
+    for name in as_noted(NOTED):
         setattr(TokenizerManager, name, noted(name, getattr(TokenizerManager, name)))
     if not cpu_padding:
         model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])  # The CPU's knows only DeepSeek's YaRN.
-    for name in ("import_processors", "get_processor_wrapper", "get_mm_processor"):  # No test sends an image.
+    for name in ("import_processors", "_" * IS_OLD + "get_processor_wrapper", "get_mm_processor"):  # No image is sent.
         setattr(tokenizer_manager, name, lambda *arguments, **keywords: None)
-    # Data-parallel ranks wait for each other, and each would sleep for a second.
-    IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30 if get_parallel().attn_dp_size > 1 else 1000)
+    if not IS_OLD:  # Data-parallel ranks wait for each other, and each would sleep for a second.
+        IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30 if get_parallel().attn_dp_size > 1 else 1000)
     sys.modules.setdefault("megatron", None)  # A debugging aid would import it, for seconds.
     TpModelWorker.get_weights_by_name = save_tensors
     multiprocessing.set_start_method("fork", force=True)
@@ -237,11 +260,15 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     """An HTTP server on loopback, with both keys unless `arguments` say otherwise. `before` runs in its process."""
     port = arguments.get("port") or free_port()
     arguments = DEFAULTS | dict(api_key=API_KEY, admin_api_key=ADMIN_KEY, host="127.0.0.1", port=port) | arguments
+    if IS_OLD and "attn_dp_size" in arguments:
+        arguments.update(dp_size=arguments.pop("attn_dp_size"), enable_dp_attention=True)
 
     def launch():
         # Not a session of its own: Linux would then not let a waiting trainer yield its core to the server.
         os.setpgid(0, 0)
         multiprocessing.current_process().authkey = os.urandom(32)  # As in a program that we did not start.
+        if IS_OLD:  # It wants just one entry for each rank.
+            os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * arguments.get("tp_size", 1))
         prepare(running.log, cpu_padding)
         before()
         try:
@@ -253,6 +280,8 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     def is_up():
         assert process.is_alive(), "the server did not start"
         with contextlib.suppress(OSError):
+            if IS_OLD:
+                return running.version() is not None
             return OPENER.open(f"{running.url}/ready", timeout=5).close() is None
 
     with tempfile.NamedTemporaryFile() as log:

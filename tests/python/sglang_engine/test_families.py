@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 from safetensors.torch import load_file
 from sglang.srt.models.glm4_moe import Glm4MoeForCausalLM
-from sglang.srt.runtime_context import get_parallel
 
 import cpu_sglang
 from checkpoints import Trainer, assert_ranks_equal, assert_serves, read, versions
@@ -34,7 +33,7 @@ CASES = [
 
 def fuse_as_on_a_gpu():
     Glm4MoeForCausalLM.shared_experts_fusion_disable_reason = lambda *_: (
-        "EP" if get_parallel().moe_ep_size > 1 else None
+        "EP" if cpu_sglang.get_parallel().moe_ep_size > 1 else None
     )
 
 
@@ -71,6 +70,7 @@ def test_each_level_gives_what_a_fresh_load_gives(case):
     assert case.running.addresses() == addresses
 
 
+@cpu_sglang.needs_1_0
 def test_sharded_state_loads_what_convert_writes(case, tmp_path):
     subprocess.run(
         [PROGRAM, "convert", case.folders[1], "--to", f"sglang:{case.spec}", "-o", tmp_path / "out"], check=True

@@ -10,11 +10,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from sglang.srt.managers.tp_worker import TpModelWorker
 
 import cpu_sglang
 import reshard
 from checkpoints import Trainer, assert_serves, read, versions, write
+from cpu_sglang import as_noted, needs_1_0, when_tensors_come
 from jobs import Job, run
 from reshard._link import EngineLink
 from reshard._patch import Patch
@@ -90,13 +90,13 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
             if rank == 0:
                 # Connecting holds it still for a moment, and flushes nothing.
                 connecting = [CALL[0], *CALL[2:], "end_weight_update", "continue_generation"]
-                assert running.requests() == [*connecting, *CALL, *AFTER]
+                assert running.requests() == as_noted([*connecting, *CALL, *AFTER])
                 generate(running)
                 old = generate(running)["output_token_logprobs"]
             with mock.patch.object(Replica, "pause", still_serves):
                 assert updater.update(2).pause > 0
             if rank == 0:
-                assert running.requests() == [*CALL, *AFTER]
+                assert running.requests() == as_noted([*CALL, *AFTER])
                 assert generate(running)["output_token_logprobs"] != old
 
     old = None
@@ -193,6 +193,7 @@ def test_an_audit_reads_the_live_weights(running, folders, settings):
     assert generate(running)["weight_version"] == "1"
 
 
+@needs_1_0
 def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
     def train(rank):
         with Updater(Trainer(folders), server(running)) as updater:
@@ -200,7 +201,7 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
             running.http("pause_generation", {"mode": "in_place"})
             running.requests()
             assert updater.audit().version == 1
-            assert running.requests() == [*CALL[2:], "end_weight_update"]
+            assert running.requests() == as_noted([*CALL[2:], "end_weight_update"])
             running.http("continue_generation", {})
             updater.audit()
             assert running.requests()[-1] == "continue_generation"
@@ -208,7 +209,7 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
     run(Job(train))
 
 
-@pytest.mark.parametrize("is_old", [False, True], ids=["1.0", "as if 0.5"])
+@pytest.mark.parametrize("is_old", [pytest.param(False, marks=needs_1_0), True], ids=["1.0", "as if 0.5"])
 def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, faults, is_old):
     def survey(replica, original=Replica._survey):
         original(replica)
@@ -294,7 +295,7 @@ def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folde
     port = cpu_sglang.free_port()
 
     def die_when_called():
-        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGKILL)  # The server's own group.
+        when_tensors_come(lambda *_: os.killpg(0, signal.SIGKILL))  # The server's own group.
 
     def train(rank):
         # One dies in the midst of an update, and is then not there for the next.
@@ -329,7 +330,7 @@ def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders,
         os.killpg(0, signal.SIGSTOP)  # The server's own group.
 
     def freeze_when_called():
-        TpModelWorker.deserialize_own_rank = freeze
+        when_tensors_come(freeze)
 
     def resume(replica, original=Replica._resume):
         original(replica)
@@ -351,7 +352,7 @@ def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders,
 
 def test_a_replica_that_freezes_is_given_up(folders):
     def freeze_when_called():
-        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGSTOP)  # The server's own group.
+        when_tensors_come(lambda *_: os.killpg(0, signal.SIGSTOP))  # The server's own group.
 
     def train(rank):
         with pytest.raises(reshard.PeerError):  # If the machine is slow, an earlier deadline passes.

@@ -38,7 +38,7 @@ def qwen_vl():
     return Qwen2_5_VLForConditionalGeneration(config)
 
 
-@pytest.mark.parametrize("build", [gpt_oss, qwen_vl])
+@pytest.mark.parametrize("build", [pytest.param(gpt_oss, marks=cpu_sglang.needs_1_0), qwen_vl])
 def test_fsdp_trains_a_model_that_is_in_no_table(build, tmp_path):
     def save(state, folder):
         model = build()

@@ -13,14 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.utils import MultiprocessingSerializer
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import cpu_sglang
 import reshard
 from checkpoints import Trainer, assert_serves, read, versions, write
-from cpu_sglang import ADMIN_KEY, API_KEY
+from cpu_sglang import ADMIN_KEY, API_KEY, as_noted, needs_1_0, when_tensors_come
 from jobs import Job, free_address, run
 from reshard.sglang import LOADER, Server, Updater, update_weights
 from reshard.sglang._flat import FlatSink
@@ -85,20 +84,14 @@ def generate(running, timeout=60):
 def test_the_order_of_an_update(sharded, folders, level):
     sharded.requests()
     run(Job(lambda rank: update(level, folders[1], server(sharded), 1), 2))
-    assert sharded.requests() == [*BEFORE, "update_weights_from_tensor", *AFTER]
+    assert sharded.requests() == as_noted([*BEFORE, "update_weights_from_tensor", *AFTER])
 
     sharded.http("release_memory_occupation", {})
     run(Job(lambda rank: update(level, folders[2], server(sharded), 2, asleep=True), 2))
     wake = "resume_memory_occupation"
-    assert sharded.requests() == [
-        *BEFORE[:2],
-        wake,
-        BEFORE[2],
-        "update_weights_from_tensor",
-        AFTER[0],
-        wake,
-        *AFTER[1:],
-    ]
+    assert sharded.requests() == as_noted(
+        [*BEFORE[:2], wake, BEFORE[2], "update_weights_from_tensor", AFTER[0], wake, *AFTER[1:]]
+    )
     assert sharded.version() == "2"
     assert_serves(sharded, folders[2])
 
@@ -134,7 +127,7 @@ def test_level_1_gathers_dtensors_and_calls_once_for_each_group(sharded, folders
         update_weights(named, server(sharded), 1, bucket_megabytes=2 * size / 2**20, options=options)
 
     run(Job(train, 2))
-    assert sharded.requests() == [*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER]
+    assert sharded.requests() == as_noted([*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER])
     assert_serves(sharded, folders[1])
 
 
@@ -286,6 +279,7 @@ def test_whole_tensors_that_are_refused_have_nothing_post_processed(sharded, fol
     assert "begin_weight_update" not in sharded.requests()
 
 
+@needs_1_0
 def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folders):
     def train(rank):
         with pytest.raises(reshard.InputError, match=r"left paused.*incomplete"):
@@ -300,6 +294,7 @@ def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folder
     run(Job(train))
 
 
+@needs_1_0
 def test_a_server_that_turns_the_request_down_is_not_waited_for(sharded, folders, monkeypatch):
     monkeypatch.setattr(Replica, "begin", lambda replica: None)  # SGLang takes no tensors without that.
 
@@ -365,6 +360,7 @@ def test_an_engine_that_fails_to_resume_keeps_its_new_version(sharded, folders):
     assert_serves(sharded, folders[2])
 
 
+@needs_1_0
 def test_an_update_follows_one_that_a_trainer_left_open_or_another_made(sharded, folders):
     def train(rank):
         with Updater(Trainer(folders), server(sharded), options=reshard.Options(timeout=30)) as updater:
@@ -386,11 +382,35 @@ def test_ranks_with_different_tensors_are_told_so(sharded, folders):
     run(Job(train, 2))
 
 
+@needs_1_0
 def test_the_loader_survives_a_request_that_is_not_ours(sharded):
     payload = MultiprocessingSerializer.serialize([], output_str=True)
     sharded.http("begin_weight_update", {})
     sharded.http("update_weights_from_tensor", {"serialized_named_tensors": [payload] * 2, "load_format": LOADER})
     assert sharded.http("end_weight_update", {})["success"]
+
+
+def test_a_server_with_both_keys_and_no_begin_weight_update(sharded, folders):
+    """As 0.5.12 answers. tools/test-old-sglang runs the real one."""
+
+    def exchange(client, route, *rest, original=Server._exchange):
+        if route.endswith("_weight_update"):
+            return 401, ""
+        status, text = original(client, route, *rest)
+        return status, json.dumps(json.loads(text) | {"version": "0.5.12"}) if route == "server_info" else text
+
+    def train(rank):
+        update(1, folders[1], server(sharded), 1)
+        with mock.patch.object(Server, "_exchange", exchange):
+            replica = Replica(server(sharded))
+            replica.greet()
+            replica.pause()
+            assert replica.recover(resume=True) == ""
+            replica.begin()
+            replica.end()
+
+    run(Job(train))
+    assert sharded.version() == "1"
 
 
 def test_keys_are_asked_for_and_never_shown(sharded, folders):
@@ -439,6 +459,7 @@ def test_a_missing_engine_or_checkpoint_is_an_error_on_every_rank(stock, folders
     assert_serves(stock, folders[1])
 
 
+@needs_1_0
 def test_an_engine_in_the_trainers_process_beside_a_server(sharded, folders, tmp_path):
     def steps(engines, running):
         for level, version in [(3, 1), (3, 2), (2, 1), (1, 2)]:
@@ -487,7 +508,7 @@ def test_level_2_assembles_every_group_in_the_one_buffer_that_the_engine_reads(s
 
 def test_a_server_that_dies_is_named_on_every_rank_at_once(folders):
     def before():
-        TpModelWorker.deserialize_own_rank = lambda *_: os.killpg(0, signal.SIGKILL)  # The server's own group.
+        when_tensors_come(lambda *_: os.killpg(0, signal.SIGKILL))  # The server's own group.
 
     def train(rank):
         with pytest.raises(reshard.PeerError, match=f"{running.url} did not answer /update_weights_from_tensor"):
@@ -498,10 +519,12 @@ def test_a_server_that_dies_is_named_on_every_rank_at_once(folders):
 
 
 def test_the_cache_can_sleep_on_until_the_trainer_has_made_room(sharded, folders):
+    last = as_noted(AFTER[:3])
+
     def train(rank):
         with Updater(Trainer(folders), server(sharded)) as updater:
             updater.update(1, asleep=True, resume=False)
-            assert sharded.requests()[-3:] == AFTER[:3]
+            assert sharded.requests()[-len(last) :] == last
             updater.wake_up()
             assert sharded.requests() == ["resume_memory_occupation", "continue_generation"]
 
