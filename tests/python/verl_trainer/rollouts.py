@@ -23,7 +23,6 @@ import verl_on_sglang  # noqa: F401
 import verl.workers.rollout.vllm_rollout.utils  # noqa: F401
 from omegaconf import OmegaConf
 from sglang.srt.layers.quantization import fp8
-from sglang.srt.managers.scheduler_components import weight_updater
 from transformers import AutoConfig
 from verl.utils.sglang.sglang_fp8_utils import build_sglang_fp8_quant_config
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
@@ -130,14 +129,14 @@ class Replica:
         return events
 
 
-def going_to_sleep(model, export=weight_updater._export_static_state):
+def going_to_sleep(model, export=cpu_sglang.weight_updater._export_static_state):
     """On a CPU, SGLang releases nothing. On a GPU its parameters come back blank."""
     for parameter in model.parameters():
         parameter.data.zero_()
     return export(model)
 
 
-weight_updater._export_static_state = going_to_sleep
+cpu_sglang.weight_updater._export_static_state = going_to_sleep
 
 
 class SglangReplica(Replica):

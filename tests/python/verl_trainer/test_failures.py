@@ -52,7 +52,8 @@ def test_a_failed_flush_sets_no_version(model):
         replica = run.add_replica(before=break_the_flush)
         with pytest.raises(ActorError, match=r"SystemError: .* failed /flush_cache"):
             run.manager.update_weights(1)
-        assert replica.events()[-4:] == ["end_weight_update", "flush_cache", "update_weight_version", "abort"]
+        last = rollouts.cpu_sglang.as_noted(["end_weight_update", "flush_cache", "update_weight_version", "abort"])
+        assert replica.events()[-len(last) :] == last
         assert replica.running.version() == "incomplete"
 
 

@@ -23,6 +23,7 @@ from verl_jobs import (
 # isort: split
 import vllm
 
+from cpu_sglang import as_noted
 from reshard._staged import StagedSink
 
 TIED = dict(family="qwen2", tie_word_embeddings=True)
@@ -38,9 +39,12 @@ FP8 = "rollout.quantization=fp8"
 MERGED_LORA = ["model.lora_rank=4", "model.lora.merge=true"]
 
 
+def sglang_writing(count):
+    return as_noted(["begin_weight_update", *["update_weights_from_tensor"] * count, "end_weight_update"])
+
+
 def sglang_calls(count):
-    writing = ["begin_weight_update", *["update_weights_from_tensor"] * count, "end_weight_update"]
-    return ["update_weight_version", *writing, "flush_cache", "update_weight_version"]
+    return as_noted(["update_weight_version", *sglang_writing(count), "flush_cache", "update_weight_version"])
 
 
 def vllm_calls(method):
@@ -169,7 +173,7 @@ def test_a_staged_delta_arrives_before_the_pause_and_is_audited(tmp_path, engine
     with job(make_model(tmp_path / "model", **TIED), *PLUG_IN, *STANDALONE, *FSDP2, *engine, *settings) as run:
         (replica,) = run.manager.replicas
         (tmp_path / "log").symlink_to(replica.log)
-        call = sglang_calls(1)[1:4]
+        call = sglang_writing(1)
         connecting = ["listen"] if engine is VLLM else ["pause_generation", *call, "continue_generation"]
         swap, audit = (["forget", "swap", "flush"], ["audit"]) if engine is VLLM else (sglang_calls(1), call)
         sizes = []

@@ -49,8 +49,7 @@ STOCK_VLLM = ["rollout.name=vllm"]
 VLLM = [*STOCK_VLLM, "+rollout.engine_kwargs.vllm.worker_extension_cls=reshard.verl.vllm.WorkerExtension"]
 STOCK_SGLANG = [
     "rollout.name=sglang",
-    f"+rollout.engine_kwargs.sglang.api_key={rollouts.cpu_sglang.API_KEY}",
-    f"+rollout.engine_kwargs.sglang.admin_api_key={rollouts.cpu_sglang.ADMIN_KEY}",
+    *(f"+rollout.engine_kwargs.sglang.{name}={key}" for name, key in verl_on_sglang.KEYS.items()),
 ]
 SGLANG = [*STOCK_SGLANG, "+rollout.engine_kwargs.sglang.custom_weight_loader=[reshard.sglang.load_weights]"]
 FSDP1 = ["actor.strategy=fsdp", "actor.fsdp_config.param_offload=true"]
