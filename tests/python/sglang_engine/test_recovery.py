@@ -281,6 +281,8 @@ def test_an_engine_with_no_weights_needs_them_all(folders, level):
         assert level == 3 or empty.requests() == []
         update(level, folders[1], server(empty), 1)
         update_the_norm()
+        if level == 3:  # It is woken before its ranks refuse, and 0.5.12 dies of that unless it sleeps.
+            empty.http("release_memory_occupation", {})
         with pytest.raises(reshard.InputError, match=refusal):
             update_the_norm(asleep=True)
         assert empty.version() == ("incomplete" if level == 3 else "2")
