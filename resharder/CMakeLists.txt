@@ -3,7 +3,7 @@ reshard_layer(resharder
           emitter.cpp frozen_check.cpp grouping.cpp ledger.cpp local_ranks.cpp planner.cpp proof.cpp relay.cpp
           replica_check.cpp running_digest.cpp schedule.cpp staging.cpp survey.cpp tasks.cpp trips.cpp updater.cpp
           cpu/batch.cpp cpu/cpu_device.cpp cpu/differences.cpp cpu/digest_kernels.cpp cpu/kernels.cpp cpu/meter.cpp
-          cpu/pack_tuner.cpp cpu/prefetcher.cpp cpu/reading.cpp
+          cpu/pack_tuner.cpp cpu/prefetcher.cpp cpu/reading.cpp cpu/tally_sheet.cpp
   PUBLIC reshard_interface
   PRIVATE hwy::hwy)
 

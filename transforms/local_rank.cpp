@@ -113,7 +113,8 @@ void LocalRank::Made::make(std::int64_t offset, Memory into, Outlet& outlet) con
 void LocalRank::read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const {
   if (buffer < own_.size()) return readable_->read(buffer, offset, into);
   const Copy untallied;
-  Outlet plain{Stores::cached, {untallied, {}}};
+  TallySheet none;
+  Outlet plain{Stores::cached, {untallied, none}};
   made(buffer).make(offset, into, plain);
 }
 
@@ -122,7 +123,8 @@ bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, bool by
   if (buffer < own_.size()) return readable_->run(buffer, copy, to, bypass_cache, tallies);
   const DType dtype = made(buffer).dtype;
   const std::int64_t size = size_of(dtype);
-  Outlet outlet{bypass_cache ? Stores::streaming : Stores::cached, {copy, tallies}};
+  TallySheet sheet(tallies);
+  Outlet outlet{bypass_cache ? Stores::streaming : Stores::cached, {copy, sheet}};
   if (copy.rows == 1) {
     made(buffer).make(copy.from.offset, Memory(to, copy.columns * size), outlet);
     return true;

@@ -15,7 +15,7 @@ constexpr std::int64_t kBandBytes = 16 << 10;
 class Runner {
  public:
   Runner(const Batch& batch, std::span<std::byte> scratch, Stores into_bucket)
-      : batch_(batch), scratch_(scratch), into_bucket_(into_bucket), ahead_(batch) {}
+      : batch_(batch), scratch_(scratch), into_bucket_(into_bucket), ahead_(batch), sheet_(batch.tallies) {}
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner() { flush_streaming_stores(); }
@@ -38,7 +38,7 @@ class Runner {
     const Stores elsewhere = batch_.bypass_cache ? Stores::streaming : Stores::cached;
     const Stores stores = copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere;
     if (is_read(copy)) return read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.tallies, stores);
-    run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, batch_.tallies);
+    run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, sheet_);
   }
 
   void run_in_bands(std::span<const Copy> pair) {
@@ -55,6 +55,7 @@ class Runner {
   std::span<std::byte> scratch_;
   Stores into_bucket_;
   Prefetcher ahead_;
+  TallySheet sheet_;
 };
 
 }  // namespace

@@ -288,14 +288,14 @@ void copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
 }
 
 /// Tallies a copy in a pass of its own, which goes along the tensor's rows however the copy does.
-void tally_apart(Copy copy, const std::byte* from, std::span<Tally> tallies, Prefetcher& ahead) {
+void tally_apart(Copy copy, const std::byte* from, TallySheet& sheet, Prefetcher& ahead) {
   constexpr std::int64_t kStretch = 512;
   if (copy.place.column_stride != 1 && copy.place.row_stride == 1 && copy.place.tally_stride == 0) {
     std::swap(copy.rows, copy.columns);
     std::swap(copy.from.row_stride, copy.from.column_stride);
     std::swap(copy.place.row_stride, copy.place.column_stride);
   }
-  Meter meter(copy, tallies);
+  Meter meter(copy, sheet);
   const std::int64_t size = copy.to.column_stride = size_of(copy.to.dtype);
   const bool as_it_lies = from != nullptr && copy.from.dtype == copy.to.dtype && copy.from.column_stride == size;
   std::array<std::byte, kStretch * sizeof(double)> converted;
@@ -313,7 +313,7 @@ void tally_apart(Copy copy, const std::byte* from, std::span<Tally> tallies, Pre
 }  // namespace
 
 void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead,
-              std::span<Tally> tallies) {
+              TallySheet& sheet) {
   const std::int64_t to_size = size_of(copy.to.dtype);
   if (to == nullptr) {
     // Nothing is written.
@@ -321,12 +321,12 @@ void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores sto
     // Padding is one run.
     std::memset(to, 0, copy.columns * to_size);
   } else if (copy.from.column_stride == size_of(copy.from.dtype) && copy.to.column_stride == to_size) {
-    Meter meter(copy, tallies);
+    Meter meter(copy, sheet);
     return HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead, meter);
   } else {
     copy_scattered(copy, from, to);
   }
-  if (!tallies.empty() && copy.place.tally != Copy::Place::kNoTally) tally_apart(copy, from, tallies, ahead);
+  if (sheet.has_tallies() && copy.place.tally != Copy::Place::kNoTally) tally_apart(copy, from, sheet, ahead);
 }
 
 void flush_streaming_stores() { hwy::FlushStream(); }

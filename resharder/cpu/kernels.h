@@ -4,6 +4,7 @@
 
 #include "interface/device.h"
 #include "resharder/cpu/prefetcher.h"
+#include "resharder/cpu/tally_sheet.h"
 
 namespace reshard {
 
@@ -16,13 +17,14 @@ enum class Stores {
 /// A null `from` gives zeros, and a null `to` only tallies. No alignment is needed. Casts round to nearest even, as
 /// PyTorch's do.
 void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead,
-              std::span<Tally> tallies = {});
+              TallySheet& sheet);
 
 /// The same, for a source that is in the cache already.
 inline void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
                      std::span<Tally> tallies = {}) {
   Prefetcher idle;
-  run_copy(copy, from, to, stores, idle, tallies);
+  TallySheet sheet(tallies);
+  run_copy(copy, from, to, stores, idle, sheet);
 }
 
 /// Orders this thread's streaming stores before its later stores.

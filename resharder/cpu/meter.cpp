@@ -1,7 +1,6 @@
 #include "resharder/cpu/meter.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 
 #include "interface/digest.h"
@@ -13,18 +12,13 @@ namespace {
 // Part of a row is left for later while it is shorter than this, which spares the slow ends of short runs.
 constexpr std::int64_t kMinPartBytes = 960;
 
-template <class Number>
-void add_atomically(Number& sum, Number term) {
-  std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
-}
-
 }  // namespace
 
-Meter::Meter(const Copy& copy, std::span<Tally> tallies) : copy_(copy), tally_(copy.place.tally) {
-  if (tally_ == Copy::Place::kNoTally) return;
-  tallies_ = tallies;
-  size_ = size_of(copy.to.dtype);
-}
+Meter::Meter(const Copy& copy, TallySheet& sheet)
+    : copy_(copy),
+      sheet_(sheet),
+      is_idle_(copy.place.tally == Copy::Place::kNoTally || !sheet.has_tallies()),
+      size_(size_of(copy.to.dtype)) {}
 
 void Meter::add(const std::byte* elements, std::size_t bytes) {
   if (!is_idle() && bytes > 0)
@@ -74,26 +68,14 @@ void Meter::follow(const std::byte* source, const std::byte* end) {
 void Meter::take(const std::byte* first, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
   Copy::Place place = copy_.place;
   place.position += row_ * place.row_stride + column_ * place.column_stride;
-  if (const std::int64_t tally = place.tally + row_ * place.tally_stride; tally != tally_) {
-    flush();
-    tally_ = tally;
-  }
-  unflushed_.digest += digest_of({copy_.to.dtype, first, rows, columns, stride}, tallies_[tally_].key, place);
-  unflushed_.elements += rows * columns;
+  const std::int64_t tally = place.tally + row_ * place.tally_stride;
+  sheet_.add(tally, digest_of({copy_.to.dtype, first, rows, columns, stride}, sheet_.key_of(tally), place),
+             rows * columns);
   column_ += columns;
   if (column_ == copy_.columns) {
     column_ = 0;
     row_ += rows;
   }
-}
-
-void Meter::flush() {
-  if (unflushed_.elements == 0) return;
-  Tally& tally = tallies_[tally_];
-  add_atomically(tally.digest.high, unflushed_.digest.high);
-  add_atomically(tally.digest.low, unflushed_.digest.low);
-  add_atomically(tally.elements, unflushed_.elements);
-  unflushed_ = {};
 }
 
 }  // namespace reshard

@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "interface/device.h"
+#include "resharder/cpu/tally_sheet.h"
 
 namespace reshard {
 
@@ -12,13 +12,10 @@ namespace reshard {
 /// those are in the nearest cache and the next are on their way from memory.
 class Meter {
  public:
-  /// It counts nothing if the copy has no tally, or `tallies` is empty. It keeps a reference to `copy`.
-  Meter(const Copy& copy, std::span<Tally> tallies);
-  Meter(const Meter&) = delete;
-  Meter& operator=(const Meter&) = delete;
-  ~Meter() { flush(); }
+  /// It counts nothing if the copy has no tally, or the sheet has none. It keeps references to both.
+  Meter(const Copy& copy, TallySheet& sheet);
 
-  [[nodiscard]] bool is_idle() const { return tallies_.empty(); }
+  [[nodiscard]] bool is_idle() const { return is_idle_; }
 
   /// The next `bytes` of the current row, in whole elements of the target's type.
   void add(const std::byte* elements, std::size_t bytes);
@@ -32,15 +29,13 @@ class Meter {
 
  private:
   void take(const std::byte* first, std::int64_t rows, std::int64_t columns, std::int64_t stride);
-  void flush();
 
   const Copy& copy_;
-  std::span<Tally> tallies_;
-  std::int64_t size_ = 1;
+  TallySheet& sheet_;
+  bool is_idle_;
+  std::int64_t size_;
   std::int64_t row_ = 0;
   std::int64_t column_ = 0;
-  std::int64_t tally_;
-  Tally unflushed_;
 };
 
 }  // namespace reshard

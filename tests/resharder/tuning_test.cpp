@@ -81,8 +81,9 @@ TEST_CASE("pairs of copies, streaming and prefetching change no byte") {
   for (const Prefetcher::Style& style : {Prefetcher::Style{1, 8192, true}, Prefetcher::Style{8, 32768, false}}) {
     CHECK(packing.works([&](const Batch& batch) {
       Prefetcher ahead(batch, style);
+      TallySheet none;
       for (const Copy& copy : batch.copies) {
-        run_copy(copy, batch.address_of(copy.from), batch.address_of(copy.to), Stores::cached, ahead);
+        run_copy(copy, batch.address_of(copy.from), batch.address_of(copy.to), Stores::cached, ahead, none);
       }
     }));
   }
