@@ -182,7 +182,7 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
   Words total_low = total_high;
   Sums high = hn::Zero(SumTag());
   Sums low = high;
-  std::int64_t block = place.position / kBlock;
+  std::int64_t block = place.position >> kBlockBits;
   const auto close_block = [&]() HWY_ATTR {
     const Digest multiplier = digest::multiplier(key, block);
     total_high = add_multiple(total_high, high, multiplier.high);
@@ -195,26 +195,31 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
     low = add_products(low, halves, Keys::kLow + at * Reading::kHalves);
   };
 
-  // Most short rows are whole vectors within the block that is open.
-  const std::int64_t easy_places =
-      columns % per_vector == 0 && columns <= (std::is_same_v<Reading, E4M3AsHalves> ? 1 : 8) * per_vector
-          ? kBlock - columns + 1
-          : 0;
-  const std::byte* from = nullptr;
+  const auto enter_block_of = [&](std::int64_t position) HWY_ATTR {
+    if (position >> kBlockBits == block) return;
+    close_block();
+    block = position >> kBlockBits;
+  };
+
+  // Most short rows lie within one block. Their last vector ends with the row, so it may overlap the one before it.
+  constexpr std::int64_t kShortVectors = std::is_same_v<Reading, E4M3AsHalves> ? 1 : 8;
+  const std::int64_t easy_places = columns <= kShortVectors * per_vector ? kBlock - columns + 1 : 0;
+  const std::int64_t last = columns - per_vector;
+  const auto overlap = hn::FirstN(HalfTag(), (-columns & (per_vector - 1)) * Reading::kHalves);
+  const std::byte* from = elements.first;
   const auto halves_at = [&](std::int64_t column)
                              HWY_ATTR { return hn::Xor(Reading::next(from + column * Reading::kSize), flips); };
   for (std::int64_t row = 0; row < elements.rows; ++row) {
     from = elements.first + row * elements.row_bytes;
     const std::int64_t position = place.position + row * place.row_stride;
-    if (const std::int64_t first = position - block * kBlock; first >= 0 && first < easy_places) {
-      for (std::int64_t column = 0; column < columns; column += per_vector) add(halves_at(column), first + column);
+    if (const std::int64_t first = position & (kBlock - 1); HWY_LIKELY(first < easy_places)) {
+      enter_block_of(position);
+      for (std::int64_t column = 0; column < last; column += per_vector) add(halves_at(column), first + column);
+      add(hn::IfThenZeroElse(overlap, halves_at(last)), first + last);
       continue;
     }
     for (std::int64_t column = 0; column < columns;) {
-      if (const std::int64_t own = (position + column) >> kBlockBits; own != block) {
-        close_block();
-        block = own;
-      }
+      enter_block_of(position + column);
       const std::int64_t first = position - block * kBlock;  // The place in this block of column 0.
       const std::int64_t end = std::min(columns, kBlock - first);
       for (; column + 2 * per_vector <= end; column += 2 * per_vector) {
@@ -234,7 +239,7 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
       }
       if (column < end) {
         // This vector stays within the row, so it may overlap the one before it.
-        const std::int64_t start = std::min(column, columns - per_vector);
+        const std::int64_t start = std::min(column, last);
         add(hn::IfThenZeroElse(hn::FirstN(HalfTag(), (column - start) * Reading::kHalves), halves_at(start)),
             first + start);
         column = end;
