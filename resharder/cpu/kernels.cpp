@@ -24,6 +24,8 @@ namespace {
 
 // How much is written between two calls on the prefetcher.
 constexpr std::size_t kBlock = 16 * kLine;
+// Short rows are shown to the meter after so many blocks.
+constexpr int kBlocksPerTally = 4;
 // Below this, the partial lines at a run's ends cost more than streaming saves.
 constexpr std::size_t kMinStreamedBytes = 1024;
 constexpr std::size_t kHalfLine = kLine / 2;
@@ -44,16 +46,19 @@ struct Rows {
   std::size_t bytes;  // Of each, once converted.
   std::int64_t stride;
 
-  /// For short rows, which read `input_bytes` each. It prefetches a block at a time, and tells `finish` the block's
-  /// first row and its count, which keeps the inner loop bare.
+  /// For short rows, which read `input_bytes` each. It prefetches a block at a time, and after some blocks tells
+  /// `finish` their first row and their count, which keeps the inner loop bare.
   template <class Visit, class Finish>
   HWY_INLINE void for_each(Prefetcher& ahead, std::size_t input_bytes, Visit visit, Finish finish) const {
     const std::int64_t per_block = kBlock / bytes;
-    for (std::int64_t begin = 0; begin < count; begin += per_block) {
-      const std::int64_t end = std::min(count, begin + per_block);
-      ahead.advance(input_bytes * (end - begin));
-      for (std::int64_t row = begin; row < end; ++row) visit(first + row * stride);
-      finish(begin, end - begin);
+    for (std::int64_t row = 0; row < count;) {
+      const std::int64_t begin = row;
+      for (int block = 0; block < kBlocksPerTally && row < count; ++block) {
+        const std::int64_t end = std::min(count, row + per_block);
+        ahead.advance(input_bytes * (end - row));
+        for (; row < end; ++row) visit(first + row * stride);
+      }
+      finish(begin, row - begin);
     }
   }
 };

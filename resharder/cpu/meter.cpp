@@ -10,7 +10,7 @@ namespace reshard {
 namespace {
 
 // Part of a row is left for later while it is shorter than this, which spares the slow ends of short runs.
-constexpr std::int64_t kMinPartBytes = 960;
+constexpr std::int64_t kMinPartBytes = 4032;
 
 }  // namespace
 
