@@ -31,7 +31,7 @@ constexpr std::int64_t kLineValues = kLine / kValueBytes;
 // How far ahead of the kernels memory is fetched.
 constexpr std::int64_t kLeadBytes = 4096;
 // The meter gets so many codes at a time, and works on them while the next values are on their way.
-constexpr std::int64_t kMeteredCodes = 2048;
+constexpr std::int64_t kMeteredCodes = 4096;
 
 using SignedTag = hn::Repartition<std::int16_t, ByteTag>;
 using Shorts = hn::Vec<ShortTag>;

@@ -52,7 +52,8 @@ std::string first_wrong_code(int least, int largest, float multiplier) {
   with_each_instruction_set([&] {
     std::vector<std::uint8_t> codes(values.size());
     const Copy untallied;
-    transforms::Outlet outlet{Stores::cached, {untallied, {}}};
+    TallySheet none;
+    transforms::Outlet outlet{Stores::cached, {untallied, none}};
     encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
                          Tile::packed(rect, DType::f8_e4m3, codes.data()), outlet);
     if (codes != expected) wrong = std::to_string(std::ranges::mismatch(codes, expected).in1 - codes.begin());
@@ -106,7 +107,8 @@ TEST_CASE("codes are tallied as they are written, through the cache or past it")
     const Mapping codes = Mapping::anonymous(values.size());
     std::array tallies{Tally{7}};
     {
-      transforms::Outlet outlet{stores, {copy, tallies}};
+      TallySheet sheet(tallies);
+      transforms::Outlet outlet{stores, {copy, sheet}};
       encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
                            Tile::packed(rect, DType::f8_e4m3, codes.bytes().data()), outlet);
     }
