@@ -11,7 +11,10 @@
 namespace reshard {
 namespace {
 
-using Spot = std::tuple<int, int, const Part*>;  // A rank, a row and a part.
+using Spot = std::tuple<int, int, std::int64_t>;
+
+/// A part is known by its offset, since an account may name an equal one of another rank. Null stands for the padding.
+Spot spot_of(int rank, int row, const Part* part) { return {rank, row, part == nullptr ? -1 : part->offset}; }
 
 /// What the update left in each piece and each buffer's padding.
 std::map<Spot, Digest> expectations(const Schedule& schedule, const Ledger& ledger) {
@@ -20,11 +23,12 @@ std::map<Spot, Digest> expectations(const Schedule& schedule, const Ledger& ledg
   for (std::size_t index = 0; index < books.accounts.size(); ++index) {
     const Account& account = books.accounts[index];
     if (account.kind == Account::Kind::sent) continue;
-    expected[{books.audiences[account.audience].front(), account.row, account.part}] += ledger.tallies()[index].digest;
+    const int rank = books.audiences[account.audience].front();
+    expected[spot_of(rank, account.row, account.part)] += ledger.tallies()[index].digest;
   }
   for (const std::vector<int>& rows : schedule.steps) {
     for (const auto& [rank, local] : schedule.targets.ranks()) {
-      for (const int row : rows) expected[{rank, row, nullptr}] = {};
+      for (const int row : rows) expected[spot_of(rank, row, nullptr)] = {};
     }
   }
   return expected;
@@ -46,7 +50,7 @@ Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* cons
       for (std::size_t index = 0; index < memory.size(); ++index) {
         const Holding& holding = local.holdings[index];
         if (holding.bytes() == 0) continue;
-        if (memory[index].empty() || !expected.contains({sink->rank(), holding.index, nullptr})) {
+        if (memory[index].empty() || !expected.contains(spot_of(sink->rank(), holding.index, nullptr))) {
           result.skipped.push_back(holding.row->label.name);
           continue;
         }
@@ -60,14 +64,14 @@ Audit audit(const Schedule& schedule, const Ledger& ledger, std::span<Sink* cons
 
   Survey survey(schedule.targets, [&](const Survey::Item& item) {
     return locations[schedule.targets.number(item.rank, item.row)].address != nullptr &&
-           expected.contains({item.rank, item.row, item.part});
+           expected.contains(spot_of(item.rank, item.row, item.part));
   });
   bind(locations);
   survey.run(device, locations);
   const LayoutTables& tables = schedule.targets.tables();
   for (std::size_t index = 0; index < survey.items().size(); ++index) {
     const auto& [rank, row, part] = survey.items()[index];
-    const Digest written = expected.at({rank, row, part});
+    const Digest written = expected.at(spot_of(rank, row, part));
     if (survey.digest_of(index) == written) continue;
     const BufferRow& buffer = tables.buffers[row];
     if (part == nullptr)

@@ -46,6 +46,20 @@ Planner::Pattern Planner::pattern(const BufferRow& row, int member) const {
   return {source_.form_of(source_tensor(row.tensors[member])), row.cut, member};
 }
 
+std::vector<Planner::Landing> Planner::landings_of(const BufferRow& row, int member) const {
+  std::vector<Landing> landings;
+  std::map<std::tuple<const Box&, const std::int64_t&, const Strides&>, std::size_t> numbers;
+  for (const auto& [share, part] : target_.parts_of(row.cut, member)) {
+    const auto [number, is_new] =
+        numbers.try_emplace(std::tie(part->box, part->offset, part->strides), landings.size());
+    if (is_new) landings.push_back({part, {}});
+    std::vector<int>& ranks = landings[number->second].ranks;
+    ranks.insert(ranks.end(), share->ranks.begin(), share->ranks.end());
+  }
+  for (Landing& landing : landings) std::ranges::sort(landing.ranks);
+  return landings;
+}
+
 /// A replica in the reader's process, or else one on its host. The search starts at `turn`, which spreads the work over
 /// equally near replicas.
 std::optional<std::size_t> Planner::nearby(std::span<const Catalog::Replica> replicas, int target_rank,
@@ -61,8 +75,8 @@ std::optional<std::size_t> Planner::nearby(std::span<const Catalog::Replica> rep
   return on_host;
 }
 
-void Planner::append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,
-                            const Catalog::PartOfShare& target, std::vector<Route>& routes) const {
+void Planner::append_routes(const Box& box, const Catalog::Region& region, std::size_t turn, const Landing& target,
+                            std::vector<Route>& routes) const {
   const auto append = [&](const Box& part, const Catalog::Replica& replica, std::vector<int> ranks) {
     Path path{hosting_.source_process[replica.rank], {}};
     for (const int rank : ranks) {
@@ -79,7 +93,7 @@ void Planner::append_routes(const Box& box, const Catalog::Region& region, std::
       box.empty() ? 1 : std::min({std::ssize(replicas), box[0].size(), element_count(box) / kMinSharedElements});
   std::map<std::size_t, std::vector<int>> ranks_by_replica;
   std::vector<int> far;
-  for (const int rank : target.share->ranks) {
+  for (const int rank : target.ranks) {
     if (hosting_.target_process[rank] == Hosting::kAbsent) continue;
     const std::optional<std::size_t> near = nearby(replicas, rank, turn);
     (near || shares < 2 ? ranks_by_replica[near.value_or(turn % replicas.size())] : far).push_back(rank);
@@ -103,8 +117,8 @@ std::vector<Route> Planner::routes(const BufferRow& row, int member, std::option
   }
 
   std::vector<Route> found;
-  for (const Catalog::PartOfShare& target : target_.parts_of(row.cut, member)) {
-    const std::vector<int>& ranks = target.share->ranks;
+  for (const Landing& target : landings_of(row, member)) {
+    const std::vector<int>& ranks = target.ranks;
     const bool reads = std::ranges::any_of(ranks, [&](int rank) { return wanted(hosting_.target_process[rank]); });
     for (std::size_t index = 0; index < regions.size(); ++index) {
       if (!reads && !sends[index]) continue;

@@ -81,10 +81,18 @@ class Planner {
   [[nodiscard]] std::vector<Flow> flows(std::optional<int> process = {}, Traffic* traffic = nullptr) const;
 
  private:
+  /// The target ranks that have a box in the same place of a buffer, whatever else is in it, as with a KV head that is
+  /// fused with different query heads. `part` is the first share's.
+  struct Landing {
+    const Part* part = nullptr;
+    std::vector<int> ranks;
+  };
+
+  [[nodiscard]] std::vector<Landing> landings_of(const BufferRow& row, int member) const;
   [[nodiscard]] std::optional<std::size_t> nearby(std::span<const Catalog::Replica> replicas, int target_rank,
                                                   std::size_t turn) const;
-  void append_routes(const Box& box, const Catalog::Region& region, std::size_t turn,
-                     const Catalog::PartOfShare& target, std::vector<Route>& routes) const;
+  void append_routes(const Box& box, const Catalog::Region& region, std::size_t turn, const Landing& target,
+                     std::vector<Route>& routes) const;
 
   Catalog source_;
   Catalog target_;

@@ -1,5 +1,6 @@
 // How many bytes travel, and by which way: deltas, relays, and a source's replicas.
 
+#include <array>
 #include <stdexcept>
 
 #include <fmt/format.h>
@@ -9,6 +10,7 @@
 #include "support/job.h"
 #include "support/layouts.h"
 #include "support/tampering.h"
+#include "support/transformed.h"
 
 namespace reshard::test {
 namespace {
@@ -33,6 +35,26 @@ TEST_CASE("a bucket enters each host once, and hosts pass it on") {
   const Side engine(Ranks(5, {all_of(tensor, DType::f32, delivery)}));
   CHECK(bytes_sent(job, Side(Ranks{{all_of(tensor)}}).on({0}), engine.on({1, 2, 3, 4, 5})) ==
         Names{"200000", "400000", "0", "200000", "200000", "0"});
+}
+
+TEST_CASE("a head that two ranks fuse with different others crosses once, and is audited on both") {
+  const Tensor queries{"q", {2, 1024}};
+  const Tensor key{"k", {1, 1024}};
+  const auto fused = [&](std::int64_t head) {
+    const Box box{{head, head + 1}, {0, 1024}};
+    return Buffer{"qk", DType::f32, {2, 1024}, {{queries, box}, {key, {{0, 1}, {0, 1024}}, 1024}}};
+  };
+  const Side trainer(Ranks{{all_of(queries), all_of(key)}});
+  const Side engine(Ranks{{fused(0)}, {fused(1)}});
+  CHECK(bytes_sent({3, TransportChoice::automatic, {0, 1, 1}}, trainer.on({0}), engine.on({1, 2})).front() == "12288");
+
+  Site site(trainer, engine);
+  Connection connection = site.connect();
+  site.train(1);
+  connection.update(1);
+  const int rank = GENERATE(0, 1);
+  site.sinks[rank].shards.memory(0).back() ^= std::byte{1};
+  CHECK_THROWS_WITH(connection.audit(), mentions(fmt::format("k has changed in qk on target rank {}", rank)));
 }
 
 TEST_CASE("a source's replicas share what goes to another host evenly") {
@@ -108,6 +130,33 @@ TEST_CASE("a delta on the wrong base is an error that names the tensor, and the 
   });
   CHECK_THAT(seen[1], mentions("SystemError: a did not reach target rank 1"));
   CHECK(seen[1].ends_with("; incomplete; 64000"));
+}
+
+TEST_CASE("a delta of merged and quantised weights is small, and enters each host once") {
+  const Job job{5, TransportChoice::automatic, {0, 1, 1, 2, 2}};
+  const Tensor matrix{"w", {256, 400}};
+  const Side trainer =
+      Side(Ranks{{rows_of(matrix, {0, 100}), all_of({"w.lora_A", {1, 400}})},
+                 {rows_of(matrix, {100, 256}), all_of({"w.lora_B", {256, 1}}), all_of({"w.lora_scale", {}})}})
+          .on({0});
+  const Side engine =
+      Side(Ranks(4, {all_of(matrix, DType::f8_e4m3), all_of({"w_scale_inv", {2, 4}})})).on({1, 2, 3, 4});
+  const std::array versions{Transformed(trainer, engine, kNearlySettled),
+                            Transformed(trainer, engine, kNearlySettled + 1)};
+  const std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
+    Site site(trainer, engine, process.group);
+    Connection connection = site.connect({.threads = 1, .delta = true});
+    std::string outcome;
+    for (const Transformed& reference : versions) {
+      reference.train(site);
+      const std::int64_t sent = connection.update(reference.version()).bytes_sent;
+      outcome += fmt::format("{}, {}; ", reference.verdict(site),
+                             sent < 25'000 ? "little" : fmt::format("{} times", sent / (256 * 400)));
+    }
+    return outcome;
+  });
+  CHECK(outcomes.front() == "right, 1 times; right, little; ");
+  for (const std::string& outcome : outcomes) CHECK_THAT(outcome, mentions("; right, little; "));
 }
 
 }  // namespace

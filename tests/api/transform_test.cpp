@@ -73,33 +73,6 @@ TEST_CASE("random layouts are dequantised, merged and quantised into random layo
   }
 }
 
-TEST_CASE("a delta of merged and quantised weights is small, and enters each host once") {
-  const Job job{5, TransportChoice::automatic, {0, 1, 1, 2, 2}};
-  const Tensor matrix{"w", {256, 400}};
-  const Side trainer =
-      Side(Ranks{{rows_of(matrix, {0, 100}), all_of({"w.lora_A", {1, 400}})},
-                 {rows_of(matrix, {100, 256}), all_of({"w.lora_B", {256, 1}}), all_of({"w.lora_scale", {}})}})
-          .on({0});
-  const Side engine =
-      Side(Ranks(4, {all_of(matrix, DType::f8_e4m3), all_of({"w_scale_inv", {2, 4}})})).on({1, 2, 3, 4});
-  const std::array versions{Transformed(trainer, engine, kNearlySettled),
-                            Transformed(trainer, engine, kNearlySettled + 1)};
-  const std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
-    Site site(trainer, engine, process.group);
-    Connection connection = site.connect({.threads = 1, .delta = true});
-    std::string outcome;
-    for (const Transformed& reference : versions) {
-      reference.train(site);
-      const std::int64_t sent = connection.update(reference.version()).bytes_sent;
-      outcome += fmt::format("{}, {}; ", reference.verdict(site),
-                             sent < 25'000 ? "little" : fmt::format("{} times", sent / (256 * 400)));
-    }
-    return outcome;
-  });
-  CHECK(outcomes.front() == "right, 1 times; right, little; ");
-  for (const std::string& outcome : outcomes) CHECK_THAT(outcome, mentions("; right, little; "));
-}
-
 TEST_CASE("a value that cannot be quantised fails the update everywhere, before a byte is written") {
   FOR_EACH_JOB(job);
   const Side trainer = straddling_trainer();
