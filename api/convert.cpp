@@ -5,6 +5,7 @@
 #include <reshard/connection.h>
 
 #include "backends/files/file_sink.h"
+#include "backends/files/output_config.h"
 #include "interface/fail.h"
 #include "resharder/proof.h"
 #include "transforms/transform.h"
@@ -40,6 +41,9 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
         std::make_unique<files::FileSink>(slabs, rank, files::RankWriter(output.draft(), target, rank, naming), count));
   }
   const std::vector<std::unique_ptr<ShardSource>> sources = model.sources();
+  // Where an adapter changes matrices that were quantised already, their new scales must fit the config too.
+  power_of_two_scales = power_of_two_scales || (!files::block_scales(model.layout()).empty() &&
+                                                files::has_power_of_two_scales(model.checkpoint().config));
   Connection(ProcessGroup::alone(), pointers_to(sources), pointers_to(sinks),
              {.group_bytes = slab_bytes, .digest = false, .power_of_two_scales = power_of_two_scales})
       .update(0);

@@ -66,6 +66,11 @@ std::set<std::string> block_scales(const Layout& layout) {
   return names;
 }
 
+bool has_power_of_two_scales(const Config& config) {
+  const Json settings = parse_json(config.text_for(std::nullopt)).value("quantization_config", Json());
+  return settings.contains("scale_fmt") && settings["scale_fmt"] == "ue8m0";
+}
+
 bool may_be_quantised(const Layout& layout) {
   // Four-bit formats pack their weights into bytes or 32-bit words.
   const auto is_packed = [](DType type) {

@@ -16,6 +16,9 @@ namespace reshard::files {
 /// The names of the scales of a layout in block FP8. None, unless each tensor in e4m3 is a matrix that has them.
 [[nodiscard]] std::set<std::string> block_scales(const Layout& layout);
 
+/// Whether a config says that its block scales are powers of two.
+[[nodiscard]] bool has_power_of_two_scales(const Config& config);
+
 /// Where the scales of a written checkpoint come from.
 enum class Scales : std::uint8_t { as_stored, exact, powers_of_two };
 

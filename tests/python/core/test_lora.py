@@ -82,6 +82,17 @@ def test_the_result_does_not_depend_on_the_cut_and_can_be_quantised(tmp_path):
     assert_same_bits(read(quantised)[1], quantise_model(merged))
 
 
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_a_base_in_fp8_keeps_its_kind_of_scales(power_of_two, tmp_path):
+    base, adapter = saved(tmp_path, "llama", {"target_modules": ATTENTION})
+    fp8 = convert(base, tmp_path / "fp8", "--dtype", "fp8-block", *["--power-of-two-scales"] * power_of_two)
+    config, got = read(convert(fp8, tmp_path / "out", "--lora", adapter))
+    merged = read(convert(fp8, tmp_path / "merged", "--lora", adapter, "--dtype", "fp32"))[1]
+    changed = {name: tensor for name, tensor in merged.items() if name.split(".")[-2] in ATTENTION}
+    assert config == read(fp8)[0]
+    assert_same_bits(got, read(fp8)[1] | quantise_model(changed, power_of_two))
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
