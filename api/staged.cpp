@@ -191,8 +191,9 @@ struct StagedSink::State {
   std::vector<Memory> shards = {};  ///< For each of `held`.
   std::optional<ShardCopier> copier = {};
   KeptGroups groups{held.size(), room_for(held, Delivery::tensors)};
-  std::mutex mutex = {};  ///< Guards `staged`. A swap holds it throughout.
+  std::mutex mutex = {};  ///< Guards the two versions. A swap holds it throughout.
   std::optional<Version> staged = {};
+  std::optional<Version> unswapped = {};  ///< The last one staged, even if it has been discarded since.
 
   void check(std::span<const Memory> live) const {
     if (sink.layout() != layout || sink.rank() != rank) fail("its layout or rank has changed since it was wrapped");
@@ -206,6 +207,7 @@ struct StagedSink::State {
   void set_staged(std::optional<Version> version) {
     const std::scoped_lock lock(mutex);
     staged = version;
+    if (version) unswapped = version;
   }
 };
 
@@ -257,7 +259,7 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
     state.sink.abort(aftermath);
     throw;
   }
-  state.staged.reset();
+  state.staged = state.unswapped = std::nullopt;
   return staged;
 }
 
@@ -281,6 +283,9 @@ bool StagedSink::has_weights() const {
 std::span<const ConstMemory> StagedSink::weights() {
   const std::scoped_lock lock(state_->mutex);
   if (state_->staged) fail("version {} is staged, and must be swapped in before an audit", *state_->staged);
+  if (state_->unswapped) {
+    fail("version {} was discarded before its swap, so an audit has to wait for the next one", *state_->unswapped);
+  }
   return state_->sink.weights();
 }
 
@@ -288,7 +293,8 @@ void StagedSink::take(const TensorGroup& group) { state_->groups.keep(group, sta
 
 void StagedSink::commit(Version version) {
   // Nothing is staged, so no swap can run, and the engine's threads need not wait for this.
-  const auto show = [&] { return has_weights() ? weights() : std::span<const ConstMemory>(); };
+  Sink& sink = state_->sink;
+  const auto show = [&] { return sink.has_weights() ? sink.weights() : std::span<const ConstMemory>(); };
   if (state_->copier) state_->copier->compare_with(show, state_->held.size());
   state_->set_staged(version);
 }

@@ -231,6 +231,14 @@ TEST_CASE("an audit reads the wrapped sink, once the version is swapped in") {
   CHECK_THAT(audit(), mentions("version 1 is staged, and must be swapped in before an audit"));
   site.swap_all();
   CHECK(audit() == "1");
+
+  site.stage(2);
+  // As when the next update fails in preparing, on another rank.
+  for (StagedSink& stage : site.stages) stage.abort(Aftermath::untouched);
+  CHECK_THAT(audit(), mentions("InputError: ") && mentions("version 2 was discarded before its swap"));
+  site.stage(3);
+  site.swap_all();
+  CHECK(audit() == "3");
   site.sinks.back().shards.memory(0).front() ^= std::byte{1};
   CHECK_THAT(audit(), mentions("SystemError: "));
 }
