@@ -184,8 +184,13 @@ void Emitter::check_header(const Bucket& bucket, int slot, std::span<const std::
         wiring_.control->name_of(bucket.path.sender), bucket.id, version_, wiring_.epoch, sizeof(header) + bucket.bytes,
         header.id, header.version, header.epoch, arrived.size());
   }
+  if (header.encoding == BucketHeader::Encoding::plain) return;
+  if (header.encoding != BucketHeader::Encoding::withheld) {
+    fail<PeerError>("{} sent a bucket in encoding {}, which this connection does not use",
+                    wiring_.control->name_of(bucket.path.sender), static_cast<std::uint64_t>(header.encoding));
+  }
   // The sender reports its own failure when the update is verified.
-  if (header.encoding != BucketHeader::Encoding::plain) withheld_ = true;
+  withheld_ = true;
 }
 
 bool Emitter::healthy() {

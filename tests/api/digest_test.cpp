@@ -1,10 +1,14 @@
 // What the digest catches in an update, and an audit after one.
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <stdexcept>
 
 #include <fmt/core.h>
 
 #include "interface/transport.h"
+#include "resharder/bucket_header.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -105,6 +109,28 @@ TEST_CASE("data that is spoilt on its way is not committed, and the error names 
   CHECK(seen.front().ends_with(" when written; right"));
 }
 
+TEST_CASE("a bucket in an encoding that is not in use is refused, even with no digest") {
+  using Encoding = BucketHeader::Encoding;
+  const Encoding encoding = GENERATE(Encoding::base, Encoding::changes, Encoding{9});
+  const Job job{2, TransportChoice::network};
+  const Side side(Ranks{{all_of(kFirst)}});
+  Options options = job.options();
+  options.digest = false;
+  options.timeout = std::chrono::seconds(1);
+  Tampering tampering;
+  tampering.on_bucket = [&](Memory bucket) {
+    std::memcpy(&bucket[offsetof(BucketHeader, encoding)], &encoding, sizeof(encoding));
+    return true;
+  };
+  const std::vector<std::string> seen = run_each(job, [&](const Process& process) {
+    Site site(side.on({1}), side.on({0}),
+              process.number == 1 ? tampered_with(process.group, tampering) : process.group);
+    Connection connection = site.connect(options);
+    return outcome_of([&] { return site.update(connection, 1); });
+  });
+  CHECK_THAT(seen[0], mentions("PeerError") && mentions("which this connection does not use"));
+}
+
 TEST_CASE("replicas in the source are compared on request, before any byte moves") {
   FOR_EACH_JOB(job);
   const Side both(Ranks(job.processes, {all_of(kFirst), all_of(kSecond)}));
@@ -179,6 +205,15 @@ TEST_CASE("an engine without weights is refused an update of only some") {
   site.connect({.only = Names{"first", "second"}}).update(1);
   partial.update(2);
   CHECK(site.sinks[0].version() == 2);
+
+  site.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
+  CHECK_THROWS_AS(partial.update(3), SystemError);
+  site.sinks[0].on_commit = [] {};
+  CHECK_THROWS_WITH(partial.update(3), mentions("it has no weights"));
+  site.sinks[0].trust_weights();
+  CHECK(!site.sinks[0].version());
+  partial.update(3);
+  CHECK(site.sinks[0].version() == 3);
 }
 
 }  // namespace

@@ -129,7 +129,7 @@ class Scenario {
       site.group = process.group;
       // What an update of only some tensors has left incomplete, the same update mends.
       for (TestSink& sink : site.sinks) {
-        if (pairing_.only) sink.commit(0);
+        if (pairing_.only) sink.trust_weights();
       }
       site.connect(options_).update(next_);
       return site.verdict(next_);

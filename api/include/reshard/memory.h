@@ -46,6 +46,9 @@ class MemorySink : public Sink {
     version_.reset();
     has_weights_ = false;
   }
+  /// Between updates: the memory is whole but for what the next update writes, so that may be of only some tensors.
+  /// So it is when the engine has loaded weights by itself, or when an update of those same tensors has failed.
+  void trust_weights() noexcept { has_weights_ = true; }
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return rank_; }
