@@ -169,6 +169,15 @@ HWY_INLINE Words add_multiple(Words total, Sums sums, std::uint32_t multiplier) 
   return hn::Add(total, hn::Mul(hn::BitCast(WordTag(), sums), hn::Set(WordTag(), multiplier)));
 }
 
+/// Not SumOfLanes: with AVX-512, GCC adds those as signed numbers, which must not overflow.
+HWY_INLINE std::uint32_t sum_of(Words words) {
+  std::array<std::uint32_t, hn::MaxLanes(WordTag())> lanes{};
+  hn::StoreU(words, WordTag(), lanes.data());
+  std::uint32_t sum = 0;
+  for (const std::uint32_t lane : lanes) sum += lane;
+  return sum;
+}
+
 template <class Reading>
 HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, const Copy::Place& place) {
   using Keys = PlaceKeys<Reading::kHalves>;
@@ -247,7 +256,7 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
     }
   }
   close_block();
-  return {hn::GetLane(hn::SumOfLanes(WordTag(), total_high)), hn::GetLane(hn::SumOfLanes(WordTag(), total_low))};
+  return {sum_of(total_high), sum_of(total_low)};
 }
 
 }  // namespace
