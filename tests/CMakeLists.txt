@@ -26,6 +26,9 @@ set(quick_to_compile -O0)
 set_source_files_properties(support/runner.cpp PROPERTIES COMPILE_OPTIONS ${quick_to_compile})
 
 add_custom_target(thread_tests)
+if(RESHARD_SANITIZE STREQUAL "thread")
+  set(test_filter "~[serial]")  # Long cases that start no thread.
+endif()
 
 # reshard_test(NAME [THREADS] SOURCES ... LINK ...): one Catch2 program, run by CTest.
 # THREADS marks one that is worth running under ThreadSanitizer: it gets the label `threads`, and `thread_tests` builds it.
@@ -34,7 +37,7 @@ function(reshard_test name)
   add_executable(${name}_test ${test_SOURCES})
   target_link_libraries(${name}_test PRIVATE test_support ${test_LINK})
   target_compile_options(${name}_test PRIVATE ${quick_to_compile})
-  add_test(NAME ${name} COMMAND ${name}_test)
+  add_test(NAME ${name} COMMAND ${name}_test ${test_filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
   if(test_THREADS)
     set_tests_properties(${name} PROPERTIES LABELS threads)

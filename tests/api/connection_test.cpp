@@ -18,7 +18,7 @@ Side one_tensor(Delivery delivery = Delivery::shards) {
 }
 
 TEST_CASE("random layouts arrive as random layouts in one process") {
-  for (int seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < rounds(300); ++seed) {
     CAPTURE(seed);
     Random random(seed);
     const Pairing pairing = random_pairing(random, 1);

@@ -29,7 +29,7 @@ void spoil_sinks(Site& site, const Names& kept) {
 
 TEST_CASE("whichever tensors of random layouts are frozen, the rest arrives and the digest is of all") {
   FOR_EACH_JOB(job);
-  for (int round = 0; round < 15; ++round) {
+  for (int round = 0; round < rounds(15); ++round) {
     const int seed = (round * 10 + job.processes) * 10 + static_cast<int>(job.transport);
     CAPTURE(seed);
     Random random(seed);

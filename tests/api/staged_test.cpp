@@ -56,7 +56,7 @@ std::string outcome_of_swap(StagedSink& stage, std::optional<Version> version = 
 }
 
 TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
-  for (int seed = 0; seed < 200; ++seed) {
+  for (int seed = 0; seed < rounds(200); ++seed) {
     CAPTURE(seed);
     Random random(seed);
     const Pairing pairing = random_pairing(random, 1);
@@ -79,7 +79,7 @@ TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
 }
 
 TEST_CASE("staged deltas arrive between processes, through relays, and beside frozen tensors") {
-  for (int seed = 0; seed < 40; ++seed) {
+  for (int seed = 0; seed < rounds(40); ++seed) {
     CAPTURE(seed);
     Random random(seed);
     const Job job{3, TransportChoice::automatic, {0, 1, random.between(1, 2)}};

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "interface/geometry.h"
 #include "interface/transport.h"
 #include "support/catch.h"
 #include "support/job.h"
@@ -151,7 +152,7 @@ TEST_CASE("a delta of merged and quantised weights is small, and enters each hos
       reference.train(site);
       const std::int64_t sent = connection.update(reference.version()).bytes_sent;
       outcome += fmt::format("{}, {}; ", reference.verdict(site),
-                             sent < 25'000 ? "little" : fmt::format("{} times", sent / (256 * 400)));
+                             sent < 25'000 ? "little" : fmt::format("{} times", sent / element_count(matrix.shape)));
     }
     return outcome;
   });

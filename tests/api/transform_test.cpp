@@ -43,7 +43,7 @@ std::string refusal_of(const Side& source, const Side& target) {
 
 TEST_CASE("random layouts are dequantised, merged and quantised into random layouts") {
   FOR_EACH_JOB(job);
-  for (int round = 0; round < 12; ++round) {
+  for (int round = 0; round < rounds(12); ++round) {
     const int seed = (round * 10 + job.processes) * 10 + static_cast<int>(job.transport);
     CAPTURE(seed);
     Random random(seed);

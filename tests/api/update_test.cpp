@@ -42,7 +42,7 @@ TEST_CASE("each trainer updates an engine, colocated and separate") {
 
 TEST_CASE("random layouts arrive as random layouts") {
   FOR_EACH_JOB(job);
-  for (int round = 0; round < 60; ++round) {
+  for (int round = 0; round < rounds(60); ++round) {
     const int seed = (round * 10 + job.processes) * 10 + static_cast<int>(job.transport);
     CAPTURE(seed);
     Random random(seed);

@@ -139,7 +139,7 @@ std::string hash_with_one_nan(Memory values, DType dtype) {
   return hash_of(values);
 }
 
-TEST_CASE("casts equal PyTorch's, bit for bit on everything but NaN payloads") {
+TEST_CASE("casts equal PyTorch's, bit for bit on everything but NaN payloads", "[serial]") {
   const auto [from, to] = GENERATE(from_range(casts()));
   const std::string recorded = read_bytes(data("recorded/casts.json"));
   Bytes input = cast_inputs(from);
@@ -157,27 +157,27 @@ TEST_CASE("casts equal PyTorch's, bit for bit on everything but NaN payloads") {
   }
 }
 
-TEST_CASE("rows of every short length are copied") {
+TEST_CASE("rows of every short length are copied", "[serial]") {
   const auto [from, to] = GENERATE(from_range(casts_and_copies()));
   for (std::int32_t columns = 1; columns <= 140; ++columns) {
     check_copy(40, columns, {from, {columns + 3, 1}}, {to, {columns, 1}, columns % 64});
   }
 }
 
-TEST_CASE("a row is copied to every alignment") {
+TEST_CASE("a row is copied to every alignment", "[serial]") {
   const auto [from, to] = GENERATE(from_range(casts_and_copies()));
   for (std::size_t skew = 0; skew < 64; ++skew)
     check_copy(1, 4200, {from, {0, 1}, 0, 63 - skew}, {to, {0, 1}, 0, skew});
 }
 
-TEST_CASE("rows of several MiB are copied") {
+TEST_CASE("rows of several MiB are copied", "[serial]") {
   const auto [from, to] =
       GENERATE(Types{DType::f64, DType::f64}, Types{DType::f32, DType::bf16}, Types{DType::f16, DType::f32});
   const auto columns = static_cast<std::int32_t>((3 << 20) / std::max(size_of(from), size_of(to)) + 37);
   check_copy(2, columns, {from, {columns + 1, 1}, 3}, {to, {columns + 5, 1}, 1});
 }
 
-TEST_CASE("random strided views are copied to one another") {
+TEST_CASE("random strided views are copied to one another", "[serial]") {
   const std::vector<Types> types = casts_and_copies();
   for (int seed = 0; seed < 800; ++seed) {
     CAPTURE(seed);

@@ -8,6 +8,15 @@
 
 namespace reshard::test {
 
+/// How many of `all` random cases to run. ThreadSanitizer is ten times as slow, and races do not need rare layouts.
+constexpr int rounds(int all) {
+#ifdef __SANITIZE_THREAD__
+  return (all + 3) / 4;
+#else
+  return all;
+#endif
+}
+
 /// Draws the same values from a seed with every standard library, which <random>'s distributions do not.
 class Random {
  public:
