@@ -12,6 +12,8 @@ namespace {
 // enough to hide the latency of a message.
 constexpr std::int64_t kSharedMemoryBucketBytes = std::int64_t{256} << 10;
 constexpr std::int64_t kNetworkBucketBytes = std::int64_t{1} << 20;
+// A delta is a small part of its bucket, so there the cost of a message counts for more.
+constexpr std::int64_t kDeltaBucketBytes = std::int64_t{4} << 20;
 // Each bucket has an entry in the tables, so those of a very large model grow until there are about this many.
 constexpr std::int64_t kBucketsPerRank = 1 << 15;
 constexpr std::int64_t kMaxGrownBucketBytes = std::int64_t{4} << 20;
@@ -55,7 +57,7 @@ std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, c
          stranger - hosting.host.begin());
   }
   const bool networked = options.transport == TransportChoice::network || !is_one_host(hosting);
-  std::int64_t usual = networked ? kNetworkBucketBytes : kSharedMemoryBucketBytes;
+  std::int64_t usual = !networked ? kSharedMemoryBucketBytes : options.delta ? kDeltaBucketBytes : kNetworkBucketBytes;
   const std::int64_t most = std::ranges::max(bytes_by_rank(target));
   while (usual < kMaxGrownBucketBytes && most / usual > kBucketsPerRank) usual *= 2;
   if (has_any_gpu(gpus)) usual = usual_gpu_bucket_bytes(options, hosting, gpus);
