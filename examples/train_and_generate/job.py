@@ -10,5 +10,10 @@ if __name__ == "__main__":
     options.add_argument("address", help="host:port, where trainer rank 0 will listen")
     arguments = options.parse_args()
     dist.init_process_group("gloo")
-    (train if arguments.side == "trainer" else generate)(arguments.model, arguments.address, arguments.steps)
+    settings = arguments.model, arguments.address, arguments.steps
+    if arguments.side == "trainer":
+        train(*settings)
+    else:
+        for line in generate(*settings):
+            print(line, flush=True)
     dist.destroy_process_group()

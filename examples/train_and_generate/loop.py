@@ -4,6 +4,7 @@ FSDP2 teaches the model one answer. A tensor-parallel copy of it receives each v
 """
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ def train(name: str, address: str, steps: int) -> None:
             sender.send(version=step)
 
 
-def generate(name: str, address: str, steps: int) -> None:
+def generate(name: str, address: str, steps: int) -> Iterator[str]:
+    """Yields a line for each version, on rank 0."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     prompt = torch.tensor([prompt_for(tokenizer)])
     parallel = DistributedConfig(tp_plan="auto")
@@ -60,4 +62,4 @@ def generate(name: str, address: str, steps: int) -> None:
             tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, do_sample=False)
             text = tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True)
             if dist.get_rank() == 0:
-                print(f"Version {report.version}, streamed in {report.stream:.2f} s: {text!r}", flush=True)
+                yield f"Version {report.version}, streamed in {report.stream:.2f} s: {text!r}"

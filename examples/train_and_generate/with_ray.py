@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,11 @@ class Rank:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
         dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=world_size)
 
-    def run(self, side: Callable[..., None], *arguments: object) -> None:
-        side(*arguments)
+    def train(self, name: str, address: str, steps: int) -> None:
+        train(name, address, steps)
+
+    def generate(self, name: str, address: str, steps: int) -> Iterator[str]:
+        yield from generate(name, address, steps)
 
 
 def start_job(ranks: int) -> list[Any]:
@@ -40,8 +43,11 @@ if __name__ == "__main__":
     ray.init("local", include_dashboard=False, runtime_env={"py_modules": [str(Path(__file__).with_name("loop.py"))]})
     trainers, engines = start_job(2), start_job(3)  # SmolLM2 has 3 KV heads.
     settings = arguments.model, ray.get(trainers[0].free_address.remote()), arguments.steps
-    ray.get(
-        [actor.run.remote(train, *settings) for actor in trainers]
-        + [actor.run.remote(generate, *settings) for actor in engines]
-    )
+    training = [actor.train.remote(*settings) for actor in trainers]
+    generating = [actor.generate.remote(*settings) for actor in engines]
+    # What an actor prints arrives late, and may be lost at shutdown.
+    for lines in generating:
+        for line in lines:
+            print(ray.get(line), flush=True)
+    ray.get(training)
     ray.shutdown()
