@@ -1,6 +1,7 @@
 """A trainer and an engine whose ranks are processes that do as they are told. kills.py and endurance.py drive them."""
 
 import ctypes
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -130,6 +131,7 @@ class Engine(Rank, reshard.Sink):
 
 def obey(pipe, make):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable(sys.__stderr__)
     torch.set_num_threads(1)
     gc.freeze()
     rank = make()
@@ -167,7 +169,8 @@ class Process:
         try:
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise AssertionError(f"{self.name} has crashed") from None
+            self._process.join()
+            raise AssertionError(f"{self.name} has crashed, with status {self._process.exitcode}") from None
         assert not isinstance(answer, RuntimeError), f"{self.name}: {answer}"
         return answer
 
