@@ -8,8 +8,10 @@ from weakref import WeakSet
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention.attention import set_default_quant_scales
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod, KVCacheScaleParameter
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import layerwise, lifecycle, meta
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
@@ -30,6 +32,11 @@ _cleared: WeakSet[torch.nn.Module] = WeakSet()  # Of their dummy scales.
 
 def _has_cache_scales(module: torch.nn.Module) -> bool:
     return isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
+
+
+def _has_stock_bias(module: torch.nn.Module) -> bool:
+    """A model that wants another kind puts in a bare parameter."""
+    return isinstance(module, LinearBase | ParallelLMHead) and hasattr(getattr(module, "bias", None), "weight_loader")
 
 
 def _obstacle(model: torch.nn.Module, config: Any) -> str | None:
@@ -81,6 +88,10 @@ class VllmModel(Engine):
         for name, live in super().as_loaded(module).items():
             if name in meta.SKIP_TENSORS or not self._is_recorded(module):
                 forms[name] = meta.to_meta_tensor(live)
+        if _has_stock_bias(module):  # It is in no record, though AMX kernels widen it and Marlin pads it.
+            layer: Any = module
+            size = getattr(layer, "output_size_per_partition", None) or layer.output_size
+            forms["bias"].data = torch.empty(size, dtype=layer.params_dtype, device="meta")
         if "input_scale_ub" in forms:  # It comes from the config, and sleep may have dropped it.
             method: Any = module.quant_method
             bound = method.quant_config.input_scale_ub

@@ -51,6 +51,9 @@ registry._run_in_subprocess = lambda function: function()
 # vLLM would call this kernel on a CPU that has AVX-512 BF16.
 del _cpu_ops.causal_conv1d_weight_pack
 
+# With AMX, vLLM keeps weights where most tests would not see them. One that looks there turns it on, on any CPU.
+torch.cpu._is_amx_tile_supported = lambda: False
+
 # Like the kernel that packs experts, this keeps their shape, and spoils them if it runs twice or not at all.
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight.data.roll(1, dims=-1)
 cpu_moe.CPUUnquantizedExperts._supports_grouped_gemm = classmethod(lambda cls, config: (True, None))
