@@ -1,6 +1,7 @@
 """Runs jobs of several ranks, as torchrun would, but forked: PyTorch is imported once, and closures can be jobs."""
 
 import atexit
+import contextlib
 import ctypes
 import faulthandler
 import multiprocessing
@@ -50,6 +51,26 @@ def run_rank(job, rank, store, result):
         os._exit(1)
 
 
+def descendants_of(pid):
+    with contextlib.suppress(OSError):  # A process or a thread may end meanwhile.
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, children.read_text().split()):
+                yield child
+                yield from descendants_of(child)
+
+
+def end_hung(process):
+    """It writes down its stacks first. What it started ends too, as CTest would wait for their output."""
+    descendants = list(descendants_of(process.pid))
+    os.kill(process.pid, signal.SIGRTMIN)
+    process.join(1)
+    process.kill()
+    process.join()
+    for pid in descendants:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def run(*jobs, seconds=120):
     """Runs the jobs side by side. Returns, for each, a list of what its ranks returned, or None for one that died."""
     with tempfile.TemporaryDirectory() as name:
@@ -69,10 +90,7 @@ def run(*jobs, seconds=120):
             time.sleep(0.02)
         hung = [process for process in processes if process.is_alive()]
         for process in hung:
-            os.kill(process.pid, signal.SIGRTMIN)
-            process.join(1)
-            process.kill()
-            process.join()
+            end_hung(process)
         errors = [f"{path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.error"), key=os.path.getmtime)]
         assert not errors, "\n".join(errors)
         stacks = "".join(path.read_text() for path in sorted(folder.glob("*.stacks")))
