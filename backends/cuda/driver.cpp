@@ -1,3 +1,4 @@
+#include <atomic>
 #include <bit>
 #include <map>
 #include <mutex>
@@ -145,6 +146,7 @@ class DrivenGpu final : public Gpu {
   }
 
   [[nodiscard]] const GpuFacts& facts() const override { return facts_; }
+  [[nodiscard]] MemoryCalls memory_calls() const override { return {allocations_, imports_}; }
 
   [[nodiscard]] Allocation allocate(std::size_t bytes) const override {
     if (bytes == 0) return {};
@@ -153,6 +155,7 @@ class DrivenGpu final : public Gpu {
     if (const CUresult result = driver().cuMemAlloc(&address, bytes); result != CUDA_SUCCESS) {
       driver().check(fmt::format("allocating {} bytes on GPU {}", bytes, facts_.ordinal), result);
     }
+    ++allocations_;
     return own(address, bytes, driver().cuMemFree);
   }
 
@@ -161,6 +164,7 @@ class DrivenGpu final : public Gpu {
     const Visit visit(*this);
     void* address = nullptr;
     RESHARD_CALL(cuMemHostAlloc, &address, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    ++allocations_;
     return {{static_cast<std::byte*>(address), bytes}, own(address, driver().cuMemFreeHost)};
   }
 
@@ -168,6 +172,7 @@ class DrivenGpu final : public Gpu {
     if (memory.empty()) return nullptr;
     const Visit visit(*this);
     RESHARD_CALL(cuMemHostRegister, memory.data(), memory.size(), CU_MEMHOSTREGISTER_DEVICEMAP);
+    ++allocations_;
     return own(static_cast<void*>(memory.data()), driver().cuMemHostUnregister);
   }
 
@@ -183,6 +188,7 @@ class DrivenGpu final : public Gpu {
     CUdeviceptr address = 0;
     RESHARD_CALL(cuIpcOpenMemHandle, &address, std::bit_cast<CUipcMemHandle>(handle),
                  CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    ++imports_;
     return own(address, bytes, driver().cuIpcCloseMemHandle);
   }
 
@@ -308,6 +314,8 @@ class DrivenGpu final : public Gpu {
   GpuFacts facts_;
   CUcontext context_ = nullptr;
   std::array<CUfunction, kKernelNames.size()> kernels_{};
+  mutable std::atomic<std::int64_t> allocations_ = 0;
+  mutable std::atomic<std::int64_t> imports_ = 0;
 };
 
 }  // namespace

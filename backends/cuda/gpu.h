@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -51,6 +52,12 @@ struct Region {
   }
 };
 
+/// How often this process has taken memory for a GPU, whether or not it still has it.
+struct MemoryCalls {
+  std::int64_t allocations = 0;  ///< On the device, or pinned.
+  std::int64_t imports = 0;
+};
+
 /// One GPU's primary context, which PyTorch and every other user of the CUDA runtime share. No call changes which
 /// device is current for its caller. Failures are SystemErrors that name the call.
 class Gpu {
@@ -74,6 +81,7 @@ class Gpu {
   virtual ~Gpu() = default;
 
   [[nodiscard]] virtual const GpuFacts& facts() const = 0;
+  [[nodiscard]] virtual MemoryCalls memory_calls() const = 0;
 
   // These, and freeing what they return, may wait for the whole device. Sizes may be 0.
 

@@ -241,6 +241,27 @@ TEST_CASE("two ends in one process pass pointers, which CUDA IPC would refuse") 
         }) == "rightright");
 }
 
+TEST_CASE("100 updates on one GPU open the ring once and take no more memory, unless it is freed between them") {
+  const bool keep = GENERATE(true, false);
+  const Tensor tensor{"w", {64, 64}};
+  const Side trainer = Side(Ranks{{all_of(tensor)}}).on({0});
+  const Side engine = Side(Ranks{{all_of(tensor, DType::bf16)}}).on({1});
+  const std::vector<std::string> outcomes = run_each_on({{}, {}}, [&](const Node& node) {
+    GpuSite site(trainer, engine, node);
+    Options options = node.options;
+    options.keep_device_memory = keep;
+    Connection connection = site.site.connect(options);
+    site.train(1);
+    connection.update(1);
+    const std::int64_t before = site.gpu->memory_calls().allocations;
+    for (int update = 1; update < 100; ++update) connection.update(1);
+    const cuda::MemoryCalls calls = site.gpu->memory_calls();
+    return fmt::format("{}, {} opens, {} allocations", site.verdict(1), calls.imports, calls.allocations - before);
+  });
+  CHECK(outcomes == (keep ? Names{"right, 0 opens, 0 allocations", "right, 1 opens, 0 allocations"}
+                          : Names{"right, 0 opens, 99 allocations", "right, 101 opens, 0 allocations"}));
+}
+
 TEST_CASE("100 updates open each peer's ring once, never wait for the whole device, and allocate nothing",
           "[simulated]") {
   const Tensor tensor{"w", {64, 64}};
