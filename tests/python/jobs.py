@@ -52,9 +52,10 @@ def run_rank(job, rank, store, result):
 
 
 def descendants_of(pid):
-    with contextlib.suppress(OSError):  # A process or a thread may end meanwhile.
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in map(int, children.read_text().split()):
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # A process may end meanwhile.
+            if f"\nPPid:\t{pid}\n" in status.read_text():
+                child = int(status.parent.name)
                 yield child
                 yield from descendants_of(child)
 
