@@ -1,6 +1,14 @@
 import gc
 
-import cpu_sglang  # noqa: F401  It must be the first to import SGLang.
+import pytest
+
+import cpu_sglang  # It must be the first to import SGLang.
+
+# isort: split
+from sglang.srt.managers.scheduler import Scheduler
+
+from checkpoints import versions
+from reshard.sglang import LOADER
 
 
 def pytest_collection_finish():
@@ -9,3 +17,31 @@ def pytest_collection_finish():
 
 def pytest_unconfigure():
     gc.unfreeze()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return versions("qwen3", tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="module")
+def no_flush(tmp_path_factory):
+    """While this file exists, `sharded` fails to flush, as it does when it holds requests."""
+    return tmp_path_factory.mktemp("switches") / "no_flush"
+
+
+@pytest.fixture(scope="module")
+def sharded(folders, no_flush):
+    def before():
+        flush = Scheduler.flush_cache
+        Scheduler.flush_cache = lambda *arguments, **keywords: not no_flush.exists() and flush(*arguments, **keywords)
+
+    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def stock(folders):
+    """It has no loader of ours, and starts with random weights, as under verl."""
+    with cpu_sglang.server(folders[0], load_format="dummy", api_key=None) as running:
+        yield running

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import cpu_sglang
 import reshard
-from checkpoints import Trainer, assert_serves, read, versions, write
+from checkpoints import Trainer, assert_serves, read, write
 from cpu_sglang import as_noted, needs_1_0, when_tensors_come
 from jobs import Job, run
 from reshard._link import EngineLink
@@ -22,14 +22,9 @@ from reshard._staged import StagedSink
 from reshard._tracing import EngineSink
 from reshard.sglang import LOADER, Updater
 from reshard.sglang._replica import Replica
-from test_updates import AFTER, BEFORE, NORM, generate, server, update
+from updating import AFTER, BEFORE, NORM, generate, server, update
 
 CALL = [*BEFORE, "update_weights_from_tensor"]
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return versions("qwen3", tmp_path_factory.mktemp("qwen3"))
 
 
 @pytest.fixture(scope="module")

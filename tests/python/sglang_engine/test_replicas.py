@@ -12,7 +12,7 @@ from checkpoints import Trainer, assert_serves, versions
 from jobs import Job, run
 from reshard._ports import SinkPort
 from reshard.sglang import LOADER, Updater
-from test_updates import generate, server
+from updating import generate, server
 
 
 @pytest.mark.parametrize("staged", [False, True])

@@ -1,0 +1,126 @@
+"""The ways to reach SGLang: addresses, keys, shared memory, and an engine in this process."""
+
+import json
+import socket
+import traceback
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import cpu_sglang
+import reshard
+from checkpoints import Trainer, assert_serves, read
+from cpu_sglang import ADMIN_KEY, API_KEY, needs_1_0
+from jobs import Job, free_address, run
+from reshard.sglang import LOADER, Server, Updater
+from reshard.sglang._replica import Replica
+from updating import AFTER, BEFORE, server, update
+
+
+def test_a_server_that_cannot_share_memory_gets_the_bytes_in_the_request(sharded, folders, monkeypatch):
+    monkeypatch.setattr(torch.storage, "_load_from_bytes", read)  # Importing Megatron replaces it too.
+    for level in (1, 2):
+        options = reshard.Options(transport="network")
+        run(Job(lambda rank: update(level, folders[level], server(sharded), 1, bucket_megabytes=0.02, options=options)))  # noqa: B023
+        assert_serves(sharded, folders[level])
+
+
+def test_only_the_port_of_sglang_itself_counts_as_sharing_memory(sharded):
+    assert server(sharded)._shares_memory()
+    with socket.create_server(("127.0.0.1", 0)) as tunnel:
+        assert not Server(f"127.0.0.1:{tunnel.getsockname()[1]}")._shares_memory()
+
+
+def test_a_server_with_both_keys_and_no_begin_weight_update(sharded, folders):
+    """As 0.5.12 answers. tools/test-old-sglang runs the real one."""
+
+    def exchange(client, route, *rest, original=Server._exchange):
+        if route.endswith("_weight_update"):
+            return 401, ""
+        status, text = original(client, route, *rest)
+        return status, json.dumps(json.loads(text) | {"version": "0.5.12"}) if route == "server_info" else text
+
+    def train(rank):
+        update(1, folders[1], server(sharded), 1)
+        with mock.patch.object(Server, "_exchange", exchange):
+            replica = Replica(server(sharded))
+            replica.greet()
+            replica.pause()
+            assert replica.recover(resume=True) == ""
+            replica.begin()
+            replica.end()
+
+    run(Job(train))
+    assert sharded.version() == "1"
+
+
+def test_keys_are_asked_for_and_never_shown(sharded, folders):
+    def train(rank):
+        texts = []
+        for keys, message in [
+            (dict(admin_api_key=ADMIN_KEY), "/server_info: api_key is missing or wrong"),
+            (dict(api_key=API_KEY), "/pause_generation: admin_api_key"),
+            (dict(api_key=API_KEY, admin_api_key=ADMIN_KEY + "!"), "/pause_generation: admin_api_key"),
+        ]:
+            engine = Server(sharded.url, **keys)
+            with pytest.raises(reshard.InputError, match=message) as caught:
+                update(3, folders[1], engine, 1)
+            assert "paused" not in str(caught.value)
+            texts += [repr(engine), str(engine), *traceback.format_exception(caught.value)]
+        return "".join(texts)
+
+    for text in run(Job(train, 2))[0]:
+        assert API_KEY not in text
+        assert ADMIN_KEY not in text
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [("http://user:secret@host", None), ("host:secret", None), ("ftp://host", None), ("host", "secret\n")],
+)
+def test_a_bad_url_or_key_is_refused_without_being_quoted(url, key):
+    with pytest.raises(reshard.InputError) as caught:
+        Server(url, api_key=key)
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_missing_engine_or_checkpoint_is_an_error_on_every_rank(stock, folders, tmp_path):
+    nowhere = free_address()
+
+    def train(rank):
+        with pytest.raises(reshard.PeerError, match=f"{nowhere} did not answer"):
+            Updater(Trainer(folders), nowhere if rank == 1 else None)
+        with pytest.raises(reshard.InputError, match="no trainer rank was given an engine"):
+            Updater(Trainer(folders), None)
+        with pytest.raises(reshard.InputError, match=f"no safetensors checkpoint at {tmp_path}"):
+            Updater(Trainer(folders), server(stock), checkpoint=tmp_path)
+        update(2, folders[1], server(stock), 1, checkpoint=tmp_path, validate=False)
+
+    run(Job(train, 2))
+    assert_serves(stock, folders[1])
+
+
+@needs_1_0
+def test_an_engine_in_the_trainers_process_beside_a_server(sharded, folders, tmp_path):
+    def steps(engines, running):
+        for level, version in [(3, 1), (3, 2), (2, 1), (1, 2)]:
+            update(level, folders[version], engines, version)
+            assert_serves(running, folders[version])
+            assert_serves(sharded, folders[version])
+
+    def join(rank):
+        dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store")), rank=rank, world_size=2)
+
+    def train(rank):
+        if rank == 1:
+            join(rank)
+            return steps(server(sharded), None)
+        with cpu_sglang.engine(folders[0], tp_size=2, custom_weight_loader=[LOADER]) as running:
+            join(rank)  # Only now, as the engine's ranks are forked from this process.
+            steps(running.engine, running)
+            assert running.requests() == [*BEFORE, "update_weights_from_tensor", *AFTER] * 4
+            assert running.version() == "2"
+
+    run(Job(train, 2, distributed=False))
