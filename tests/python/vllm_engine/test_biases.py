@@ -12,9 +12,9 @@ from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLine
 from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_pad_dim, marlin_permute_bias
 from vllm.model_executor.utils import replace_parameter
 
-import reshard
 from checkpoints import Files, versions
 from jobs import Job, assert_same_bits, run
+from test_workers import send
 from vllm_ranks import configure, drop_weights, fresh_load, tensors_of, workers
 
 
@@ -67,9 +67,7 @@ def test_biases_from_fp32_masters_are_as_in_a_fresh_load(change, level, monkeypa
     folders = versions(tmp_path / "masters", tmp_path)
 
     def train(rank):
-        with reshard.Sender(Files(folders), address, options=reshard.Options(timeout=60)) as sender:
-            for version in (1, 2):
-                assert sender.send(version).fallbacks == {}
+        assert [report.fallbacks for report in send(Files(folders), address)] == [{}, {}]
 
     def engine(worker):
         model = worker.model_runner.get_model()
