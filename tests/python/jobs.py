@@ -52,6 +52,7 @@ def run_rank(job, rank, store, result):
 
 
 def descendants_of(pid):
+    """Not through psutil, which the machine that runs tools/test-gpu need not have."""
     for status in Path("/proc").glob("[0-9]*/status"):
         with contextlib.suppress(OSError):  # A process may end meanwhile.
             if f"\nPPid:\t{pid}\n" in status.read_text():
