@@ -1,0 +1,6 @@
+import os
+
+# Usage reports are off, and each server is told that loopback is all there is.
+os.environ.update(HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", RAY_USAGE_STATS_ENABLED="0", VLLM_NO_USAGE_STATS="1")
+os.environ.update(WANDB_MODE="disabled", GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", SGLANG_HOST_IP="127.0.0.1")
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TORCHDYNAMO_DISABLE="1")
