@@ -104,12 +104,15 @@ class Connection:
         shown = [port.show() for port in ends.sinks]
         try:
             size, skipped = self._session.audit(version, [addresses for addresses, _ in shown], stream_handle(ends.gpu))
+            derived = [port.audit_derived() for port in ends.sinks]
         except SystemError as error:
             # It stops at the first fault, so none of the ranks here is known to be whole.
             for port in ends.sinks:
                 port.lose_version()
             error.args = (in_own_ranks(str(error), self._replicas, ends.engine_processes),)
             raise
+        size += sum(count for sizes in derived for count in sizes.values())
+        skipped = [name for name in skipped if not any(name in sizes for sizes in derived)]
         return Audit(version=version, bytes=size, skipped=tuple(skipped))
 
 

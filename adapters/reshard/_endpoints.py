@@ -107,6 +107,10 @@ class Sink(ABC):
         """
         raise InputError(f"{type(self).__name__} does not override weights(), so it cannot be audited")
 
+    def _audit_derived(self) -> Mapping[str, int]:
+        """For an audit: reads again what no digest covers, and returns the bytes by name. Raises SystemError."""
+        return {}
+
     def _wants_power_of_two_scales(self) -> bool:
         """Whether it sets the option `power_of_two_scales` by itself."""
         return False

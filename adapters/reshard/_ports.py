@@ -9,7 +9,7 @@ from reshard._core import Addresses
 from reshard._cuda import GpuChoice, finish, gpu_among
 from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Sink, Source
-from reshard._errors import InputError
+from reshard._errors import InputError, SystemError
 from reshard._group_views import GroupViews
 from reshard._layout import Buffer, Offer
 from reshard._lender import Lender, check_tensors
@@ -173,6 +173,12 @@ class SinkPort:
             check_tensors(tensors, [self._buffers[place] for place in shown])
             tensors = [tensor.detach().cpu() for tensor in tensors]
         return Lender(self._buffers, list(shown), self.gpu).lend(tensors), tensors
+
+    def audit_derived(self) -> Mapping[str, int]:
+        try:
+            return self.sink._audit_derived()
+        except SystemError as error:
+            raise SystemError(f"engine rank {self.rank}: {error}") from None
 
     def lend(self, version: int) -> Addresses:
         self.mailbox.await_permission()

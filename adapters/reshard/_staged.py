@@ -132,6 +132,9 @@ class StagedSink(Sink):
             self.damage.mend()
             return replace(report, pause=time.perf_counter() - start)
 
+    def _audit_derived(self) -> Mapping[str, int]:
+        return self._sink._audit_derived()
+
     def _wants_power_of_two_scales(self) -> bool:
         return self._sink._wants_power_of_two_scales()
 

@@ -28,12 +28,11 @@ class Contents:
     sources: set[str] = field(default_factory=set)  # Every offered tensor that it depends on.
     doubt: str | None = None  # Why the blocks tell only where it was written, and not with what.
     is_parameter: bool = False
-    is_derived: bool = True  # Nothing reached it but through a parameter.
 
     @staticmethod
     def of_source(name: str, shape: Shape, dtype: torch.dtype) -> "Contents":
         block = Block(Patch(whole(shape), 0, row_major(shape)), name, (dtype,))
-        return Contents(shape, dtype, [block], {name}, is_derived=False)
+        return Contents(shape, dtype, [block], {name})
 
     def visible(self) -> tuple[list[Block], tuple[Box, ...]]:
         """The blocks as far as they show, and the boxes that nothing has written."""

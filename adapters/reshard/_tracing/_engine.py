@@ -39,6 +39,10 @@ class Engine:
         """Whether all that the loader leaves unwritten in this parameter of `as_loaded` should be zero."""
         return False
 
+    def is_known_release(self) -> bool:
+        """Whether this adapter was written for the engine's release. If not, the first update is checked."""
+        return True
+
     def is_loaded(self) -> bool:
         """Whether the engine started with real weights."""
         return True

@@ -1,6 +1,6 @@
 """Decides from a trace how each tensor travels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
@@ -28,13 +28,26 @@ class Whole:
     is_proved: bool  # The loader only copies from it.
 
 
+@dataclass(frozen=True)
+class Unit:
+    """Tensors that travel as shards, and the weights that they make up. No other tensor reaches those layers so."""
+
+    tensors: Mapping[str, str]  # The loader's names, in order, each with the offered tensor behind it.
+    layers: Sequence[Layer]
+    buffers: Mapping[Weight, Buffer]
+
+
 @dataclass
 class Plan:
+    offer: Offer = field(default_factory=lambda: Offer({}))
     buffers: list[Buffer] = field(default_factory=list)
     direct: list[Weight] = field(default_factory=list)  # One for each buffer with the delivery "shards".
     staged: dict[str, tuple[Layer, Weight]] = field(default_factory=dict)  # By buffer name, as is the next.
     wholes: dict[str, Whole] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)  # Those that an update writes to.
+    read_layers: list[Layer] = field(default_factory=list)  # Those that any call of the loader may read.
+    units: list[Unit] = field(default_factory=list)  # What a check goes through, if there is to be one.
+    loaded: list[Weight] = field(default_factory=list)  # Those that the loader writes.
     written: set[Weight] = field(default_factory=set)
     padding: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What the loader is known to leave out.
     unproved: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What it must be seen to write.
@@ -84,7 +97,7 @@ class _Planner:
         self, engine: Engine, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
     ) -> None:
         self._engine, self._offer, self._trace, self._level = engine, offer, trace, level
-        self.plan = Plan()
+        self.plan = Plan(offer)
         self._layer_of = {weight: layer for layer in layers for weight in layer.weights}
         self._writers = {weight: set(contents.sources) for weight, contents in trace.contents.items()}
         self._shards: dict[Weight, Buffer] = {}
@@ -99,16 +112,17 @@ class _Planner:
         self._list_reads()
         self._spread_reasons()
         self.plan.fallbacks = {name: self._reasons[name] for name in trace.names if name in self._reasons and level > 2}
-        if check and (left_out := [name for name in (*self._targets, *self._reasons) if not self._is_sent(name)]):
-            raise InputError(f"the check needs an update of the whole model, but `only` leaves out {min(left_out)}")
         self.plan.layers = loaded = [layer for layer in layers if not self.plan.written.isdisjoint(layer.weights)]
         for layer in loaded:
             self._check_layer(layer)
         # Also of layers that `only` leaves alone: their buffers are how the core knows that the update is partial.
-        self._list_buffers(loaded, check)
-
-    def _is_sent(self, name: str) -> bool:
-        return self._offer.only is None or self._trace.names[name] in self._offer.only
+        self._list_buffers(loaded)
+        self._list_read_layers()
+        self.plan.loaded = [
+            weight for weight in self._writers if weight in self.plan.written and weight not in self._shards
+        ]
+        if check:
+            self._list_units()
 
     def _read_weights(self) -> None:
         unwritten = []
@@ -223,7 +237,7 @@ class _Planner:
             if weight.form.numel() and not has_values:
                 raise InputError(f"the engine needs {weight.name} to repack {name}, and nothing supplies it")
 
-    def _list_buffers(self, loaded: Sequence[Layer], check: bool) -> None:
+    def _list_buffers(self, loaded: Sequence[Layer]) -> None:
         """Buffers of one layer come together, so that few layers are in their loaded form at a time."""
         plan, names = self.plan, self._trace.names
         place = {name: index for index, name in enumerate(names)}
@@ -241,16 +255,42 @@ class _Planner:
                     grouped.append((first, replace(self._shards[weight], delivery="tensors")))
 
         for bundle in clusters(names, self._trace.ties):
-            bundle = [name for name in bundle if name in self._reasons or (check and self._is_sent(name))]
+            bundle = [name for name in bundle if name in self._reasons]
             for name in bundle:
                 info, targets = self._offer.tensors[names[name]], self._targets.get(name, ())
                 dtypes = {weight.form.dtype for weight in targets}
                 is_proved = name not in self._doubted
                 # Where the loader would only round master weights, half the bytes need travel.
-                is_rounded = is_proved and not check and info.dtype == torch.float32 and len(dtypes) == 1
+                is_rounded = is_proved and info.dtype == torch.float32 and len(dtypes) == 1
                 buffer = Buffer.holding(names[name], info.shape, dtypes.pop() if is_rounded else info.dtype)
                 buffer = replace(buffer, name=f"{name} (whole)", delivery="tensors", with_previous=name != bundle[0])
                 layers = list(dict.fromkeys(self._layer_of[weight] for weight in targets))
                 plan.wholes[buffer.name] = Whole(name, layers, bundle, is_proved)
                 grouped.append((place[bundle[0]], buffer))
         plan.buffers += [buffer for _, buffer in sorted(grouped, key=lambda pair: pair[0])]
+
+    def _list_read_layers(self) -> None:
+        """A loader that ends each call by deriving something must find those layers as it loaded them."""
+        layer_of = {contents: self._layer_of[weight] for weight, contents in self._trace.contents.items()}
+        readers: dict[Layer, set[str | None]] = {}
+        for contents, in_hand in self._trace.reads:
+            readers.setdefault(layer_of[contents], set()).add(in_hand)
+        for layer in dict.fromkeys(self._layer_of.values()):
+            own = {name for weight in layer.weights for name in self._writers[weight]}
+            if own and not readers.get(layer, own) <= own:
+                if layer not in self.plan.layers:
+                    raise InputError(f"the loader derives other tensors from {min(own)}, so `only` cannot leave it out")
+                self.plan.read_layers.append(layer)
+
+    def _list_units(self) -> None:
+        names = {name: offered for name, offered in self._trace.names.items() if name not in self._reasons}
+        shards = [weight for weight in self._shards if self._writers[weight] <= names.keys()]
+        links: list[tuple[str | Layer, str | Layer]] = [pair for pair in self._trace.ties if set(pair) <= names.keys()]
+        links += [(name, self._layer_of[weight]) for name in names for weight in self._targets.get(name, ())]
+        checked = {weight: self._shards[weight] for weight in shards if self._writers[weight]}
+        items: list[str | Layer] = [*names, *dict.fromkeys(self._layer_of.values())]
+        for cluster in clusters(items, links):
+            layers = [item for item in cluster if isinstance(item, Layer)]
+            if buffers := {weight: checked[weight] for one in layers for weight in one.weights if weight in checked}:
+                tensors = {item: names[item] for item in cluster if isinstance(item, str)}
+                self.plan.units.append(Unit(tensors, layers, buffers))

@@ -1,24 +1,27 @@
 """Follows a loader's PyTorch operations on meta tensors, and keeps them away from real ones."""
 
+import gc
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reshard._errors import InputError
 from reshard._layout import whole
 from reshard._tracing._contents import Block, Contents
 from reshard._tracing._geometry import MAX_BOXES, Patch, TooScatteredError
+from reshard._tracing._operators import Operator, tensors_in, written_by
 
 aten = torch.ops.aten
-Operator = Any  # A torch._ops.OpOverload.
 
 SCATTERED = f"the loader scatters it in more than {MAX_BOXES} parts"
 READ = "the loader reads its values"
-KEPT = "the loader keeps it outside the parameters"
+KEPT = "the loader keeps it, or what it derives from it, outside the parameters"
+SIDE_EFFECT = "the loader also writes outside the parameters"
 
 
 class UntraceableError(Exception):
@@ -35,6 +38,8 @@ class Recorder(TorchDispatchMode):
         self.drained = False  # It has asked for one more than there are.
         self.doubts: dict[str, str] = {}  # Tensors that cannot be proved, wherever they went.
         self.ties: set[tuple[str, str]] = set()  # Tensors that the loader has to see in one call.
+        self.has_side_effects = False  # Each call writes a real tensor, whatever it is given.
+        self.reads: set[tuple[Contents, str | None]] = set()  # Of parameters, each with the tensor then in hand.
         self._contents: dict[torch.UntypedStorage, Contents] = {}
         self._scratch: set[torch.UntypedStorage] = set()  # Real memory that the loader itself allocated.
 
@@ -55,6 +60,20 @@ class Recorder(TorchDispatchMode):
         for name in names:
             self.doubts.setdefault(name, reason)
 
+    def distrust_survivors(self) -> None:
+        """Ends the recording. A stand-in that outlives it is held by the loader, in whatever object."""
+        made = [(StorageWeakRef(storage), one) for storage, one in self._contents.items() if not one.is_parameter]
+        self._contents.clear()
+        if any(contents.sources and not storage.expired() for storage, contents in made):
+            gc.collect()
+        for storage, contents in made:
+            if not storage.expired():
+                self.distrust(contents.sources, KEPT)
+
+    @property
+    def _in_hand(self) -> str | None:
+        return None if self.drained else self.turn
+
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = _handler_of(func)
         if handler is None:
@@ -64,7 +83,7 @@ class Recorder(TorchDispatchMode):
     def _depend(self, target: Contents, on: Contents | None) -> None:
         if on is not None and on is not target:
             target.sources |= on.sources
-            target.is_derived &= on.is_derived or on.is_parameter
+            self._note_read(on)
         if self.turn is None or not target.is_parameter:
             return
         if on is None or not on.sources:
@@ -95,11 +114,21 @@ class Recorder(TorchDispatchMode):
             doubt = doubt or SCATTERED
         target.doubt = target.doubt or doubt
 
-    def _escape(self, origins: Iterable[Contents | None]) -> None:
-        """A write to a real tensor is dropped. What comes from parameters is derived state, and is rebuilt anyway."""
-        for origin in origins:
-            if origin and not (origin.is_derived or origin.is_parameter):
-                self.distrust(origin.sources, KEPT)
+    def _note_read(self, origin: Contents) -> None:
+        if origin.is_parameter:
+            self.reads.add((origin, self._in_hand))
+
+    def _escape(self, origins: Sequence[Contents | None]) -> None:
+        """A write to a real tensor is dropped, so the loader must make it again in every update."""
+        for origin in filter(None, origins):
+            self._note_read(origin)
+            self.distrust(origin.sources, KEPT)
+        if any(origin and origin.sources for origin in origins):
+            return
+        if self._in_hand:
+            self.distrust([self._in_hand], SIDE_EFFECT)
+        else:
+            self.has_side_effects = True
 
     def _assign(self, view: torch.Tensor, value: torch.Tensor) -> None:
         if value.shape != view.shape:
@@ -217,14 +246,14 @@ class Recorder(TorchDispatchMode):
 
     def _value(self, func: Operator, *args: Any, **kwargs: Any) -> Any:
         """Answers anything, so that the loader goes on to show which parameters the tensor reaches."""
-        stand_ins = [tensor for tensor in _tensors_in(args) if tensor.is_meta]
+        stand_ins = [tensor for tensor in tensors_in(args) if tensor.is_meta]
         if not stand_ins:
             return func(*args, **kwargs)
         for origin in filter(None, map(self.contents, stand_ins)):
-            if not origin.sources or not (origin.is_derived or origin.is_parameter):
-                self.distrust(origin.sources, READ)
+            self._note_read(origin)
+            self.distrust(origin.sources, READ)
         # The answer may steer what happens to the tensor in hand.
-        self.distrust([self.turn] if self.turn and not self.drained else [], READ)
+        self.distrust([self._in_hand] if self._in_hand else [], READ)
         dtype = args[0].dtype if func is aten._local_scalar_dense.default else torch.bool
         return True if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
 
@@ -237,14 +266,12 @@ class Recorder(TorchDispatchMode):
             return func.decompose(*args, **kwargs)
 
     def _other(self, func: Operator, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = list(_tensors_in([args, list(kwargs.values())]))
-        given = dict(zip((formal.name for formal in func._schema.arguments), args, strict=False)) | kwargs
-        changed = [f.name for f in func._schema.arguments if f.alias_info and f.alias_info.is_write]
-        written = list(_tensors_in([given.get(name) for name in changed]))
+        inputs = list(tensors_in([args, list(kwargs.values())]))
+        written = written_by(func, args, kwargs)
         if not any(tensor.is_meta for tensor in inputs) and all(map(self._is_scratch, written)):
             result = func(*args, **kwargs)
             old = {tensor.untyped_storage() for tensor in inputs}
-            self._scratch |= {tensor.untyped_storage() for tensor in _tensors_in([result])} - old
+            self._scratch |= {tensor.untyped_storage() for tensor in tensors_in([result])} - old
             return result
 
         earlier = (origin.doubt for origin in map(self.contents, inputs) if origin and origin.doubt)
@@ -257,21 +284,13 @@ class Recorder(TorchDispatchMode):
             result = func(*_on_meta(args), **{key: _on_meta(value) for key, value in kwargs.items()})
         except Exception as error:
             raise UntraceableError(doubt) from error
-        for tensor in _tensors_in([result]):
+        for tensor in tensors_in([result]):
             storage = tensor.untyped_storage()
             if storage not in self._contents:
                 self._contents[storage] = Contents((storage.nbytes() // tensor.itemsize,), tensor.dtype, doubt=doubt)
                 for origin in map(self.contents, inputs):
                     self._depend(self._contents[storage], origin)
         return result
-
-
-def _tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
 
 
 def _on_meta(value: Any) -> Any:

@@ -6,6 +6,7 @@ from reshard._cuda import gpu_at
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
+from reshard._tracing._derived import Derived
 from reshard._tracing._engine import Engine
 from reshard._tracing._fates import Fates
 from reshard._tracing._fp8 import as_quantised
@@ -20,19 +21,22 @@ class EngineSink(Sink):
     """One rank of an engine, whose layout is learnt from its own loader when connecting.
 
     At level 3 it gets only its shards, but for the tensors in `fallbacks`. At level 2 all go whole through the loader.
-    With `check`, every update is loaded both ways, and fails unless the bits agree.
+    With `check`, or on a release of the engine that we do not know, the first update of each connection fails unless
+    the loader puts real tensors where the trace says.
     """
 
     def __init__(self, engine: Engine, *, level: int = 3, check: bool = False) -> None:
         if level not in (2, 3):
             raise InputError(f"the level is 2 (whole tensors) or 3 (shard to shard), not {level!r}")
-        self._engine, self._level, self._check = engine, level, check and level == 3
+        self._engine, self._level = engine, level
+        self.checks = level == 3 and (check or not engine.is_known_release())
         self._plan = Plan()
         self._before: Snapshots | None = None
         self._memory: list[torch.Tensor] = []
         self._update: Update | None = None
         self._holding = Holding.of(engine.model, engine.is_loaded())
         self._fates = Fates()
+        self._derived = Derived(engine.model, [], None)
 
     @property
     def fallbacks(self) -> Mapping[str, str]:
@@ -44,8 +48,9 @@ class EngineSink(Sink):
         layers = layers_of(self._engine)
         offer = as_quantised(self._engine, layers, offer)
         traced = trace(self._engine, layers, offer)
-        self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
+        self._plan = make_plan(self._engine, layers, offer, traced, self._level, self.checks)
         self._before, self._fates = None, Fates()
+        self._derived = Derived(self._engine.model, layers, self._plan.loaded if self._level == 3 else None)
         return self._plan.buffers
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
@@ -53,7 +58,7 @@ class EngineSink(Sink):
         if self._before is None or not self._before.model.is_current():
             self._memory = self._find_memory()
             self._before = Snapshots(self._engine.model, self._plan.layers)
-        self._update = Update(self._engine, self._plan, self._before, self._fates, self._check)
+        self._update = Update(self._engine, self._plan, self._before, self._fates, self._derived)
         return self._memory
 
     # Inference mode, as an engine may have made its tensors in it.
@@ -67,6 +72,7 @@ class EngineSink(Sink):
         assert self._update is not None
         self._update.commit()
         self._update = None
+        self._derived.note_update()
         self._holding.note_update(self._engine.model)
 
     def abort(self, aftermath: Aftermath) -> None:
@@ -92,9 +98,10 @@ class EngineSink(Sink):
             raise InputError("the engine is asleep, and its weights have no GPU memory; wake them first")
 
     def _find_memory(self) -> list[torch.Tensor]:
+        modules = set(self._engine.model.modules())
         for layer in self._plan.layers:
             for weight in layer.weights:
-                if weight.live is not None and getattr(*weight.holders[0], None) is not weight.live:
+                if weight.live is not None and not weight.is_in_model(modules):
                     raise InputError(f"the engine has replaced {weight.name} since connecting; connect anew")
         memory = []
         for weight in self._plan.direct:
@@ -102,6 +109,11 @@ class EngineSink(Sink):
                 raise InputError(f"the engine has changed the layout of {weight.name} since connecting; connect anew")
             memory.append(data)
         return memory
+
+    def _audit_derived(self) -> Mapping[str, int]:
+        sizes = self._derived.audit()
+        # A tensor that goes whole has been read if every weight that it reaches has.
+        return sizes | dict.fromkeys(self._plan.wholes if self._level == 3 else (), 0)
 
     def _fallbacks(self) -> Mapping[str, str]:
         return self.fallbacks

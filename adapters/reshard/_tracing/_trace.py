@@ -14,8 +14,8 @@ from reshard._errors import InputError
 from reshard._layout import Offer, TensorInfo
 from reshard._tracing._contents import Contents
 from reshard._tracing._engine import Engine
-from reshard._tracing._recorder import KEPT, READ, Recorder, UntraceableError
-from reshard._tracing._weights import Layer, Snapshot, Weight
+from reshard._tracing._recorder import KEPT, READ, SIDE_EFFECT, Recorder, UntraceableError
+from reshard._tracing._weights import Layer, Snapshot, Weight, tensors_of
 
 # How PyTorch words its refusals to get at the values of a meta tensor, outside of any operator.
 _NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type", re.IGNORECASE)
@@ -28,6 +28,7 @@ class Trace:
     doubts: Mapping[str, str]  # Tensors that cannot be proved, whatever the contents say, and why.
     ties: set[tuple[str, str]]
     unseen: Sequence[str]  # Tensors whose loading was not seen to its end: they may write to anything.
+    reads: set[tuple[Contents, str | None]]  # Parameters that the loader reads, each with the tensor then in hand.
 
 
 def trace(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Trace:
@@ -62,12 +63,21 @@ def _trace(engine: Engine, layers: Sequence[Layer], offer: Offer, rejected: set[
 def _running(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
     run = _Run(engine, offer)
     snapshot = Snapshot(run.modules)
+    containers = [
+        (value, value.copy())
+        for module in run.modules
+        for value in vars(module).values()
+        if type(value) in (list, dict)
+    ]
     try:
         with torch.inference_mode(False), torch.no_grad():
             for layer in layers:
                 run.twins |= layer.install(run.stand_in_for)
             yield run
     finally:
+        for container, items in containers:
+            container.clear()
+            container.extend(items) if isinstance(container, list) else container.update(items)
         snapshot.restore()
 
 
@@ -181,16 +191,20 @@ class _Run:
                     ours.sources |= found.sources if found else set()
                     ours.doubt = f"the loader replaces {weight.name}"
                     ours.blocks += Contents.of_source("", ours.shape, ours.dtype).blocks
-        for module in self.modules:
-            for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
-                found = self._recorder.contents(value) if isinstance(value, torch.Tensor) and value.is_meta else None
-                if found and not (found.is_derived or found.is_parameter):
-                    self._recorder.distrust(found.sources, KEPT)
+        holders = {holder for weight in self.twins for holder in weight.holders}
+        for module, attribute, value in tensors_of(self.modules):
+            if value.is_meta and (module, attribute) not in holders and (found := self._recorder.contents(value)):
+                self._recorder.distrust(found.sources, KEPT)
+        self._recorder.distrust_survivors()
 
     def result(self) -> Trace:
+        recorder = self._recorder
+        seen = set().union(*(contents.sources for contents in self._contents.values()))
+        if recorder.has_side_effects:  # Any call of the loader will do.
+            sizes = {name: math.prod(self._offer.tensors[self._names[name]].shape) for name in sorted(seen)}
+            recorder.distrust(sorted(sizes, key=sizes.__getitem__)[:1], SIDE_EFFECT)
         if self._threaded and self.leaves_weights_unwritten():
             # A recorder sees one thread only.
-            seen = set().union(*(contents.sources for contents in self._contents.values()))
             missed = [name for name in self._names if name not in seen]
             self._stopped(missed, UntraceableError("the loader works on other threads"))
-        return Trace(self._names, self._contents, self._recorder.doubts, self._recorder.ties, self._unseen)
+        return Trace(self._names, self._contents, recorder.doubts, recorder.ties, self._unseen, recorder.reads)

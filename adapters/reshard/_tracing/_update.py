@@ -1,7 +1,5 @@
 """One update of an engine's model, as a plan lays it out."""
 
-import ctypes
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +8,8 @@ import torch
 from reshard._cuda import finish, gpu_at
 from reshard._endpoints import Group
 from reshard._errors import InputError
+from reshard._tracing._check import check
+from reshard._tracing._derived import Derived
 from reshard._tracing._engine import Engine
 from reshard._tracing._fates import Fates
 from reshard._tracing._plan import Plan, Whole, index_of
@@ -21,13 +21,11 @@ class Update:
     their form. If not they get memory of their own, and the layer is repacked and closed as soon as it is complete.
     """
 
-    def __init__(self, engine: Engine, plan: Plan, before: Snapshots, fates: Fates, check: bool) -> None:
-        self._engine, self._plan, self._check = engine, plan, check
-        self._before, self._fates = before, fates
+    def __init__(self, engine: Engine, plan: Plan, before: Snapshots, fates: Fates, derived: Derived) -> None:
+        self._engine, self._plan = engine, plan
+        self._before, self._fates, self._derived = before, fates, derived
         self._open: dict[Layer, dict[Weight, torch.Tensor]] = {}
         self._awaited: Counter[Layer] = Counter()
-        self._digests: dict[Weight, bytes] = {}  # For the check: of what came shard to shard.
-        self._loaded_digests: dict[Weight, bytes] = {}
         self._device = engine.device()
         self._started = False
 
@@ -40,9 +38,6 @@ class Update:
                 wholes.append((self._plan.wholes[name], tensor))
                 continue
             layer, weight = self._plan.staged[name]
-            if self._check:
-                self._digests[weight] = _digest(tensor)
-                continue
             # A copy, since repacking may change it or keep it, and a group's memory is only lent.
             self._opened(layer)[weight].data.copy_(tensor)
             self._arrived(layer)
@@ -55,20 +50,15 @@ class Update:
         for layer in self._plan.layers:
             if layer in self._open:
                 self._close(layer)
-            elif layer.repacked and layer.is_as_loaded and not self._check:
+            elif layer.repacked and layer.is_as_loaded:
                 self._repack(layer)
             elif layer.repacked and layer.in_place:
                 self._close(layer)
-        self._engine.finish()
+        with self._derived.watching():
+            self._engine.finish()
+        self._derived.find()
         self._before.model.keep_addresses()
         self._fates.note_end()
-        wrong = [weight.name for weight, digest in self._digests.items() if self._loaded_digests.get(weight) != digest]
-        if wrong:
-            more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
-            raise InputError(
-                f"the check failed: shard to shard, {', '.join(wrong[:3])}{more} got other bits than from the "
-                "engine's loader; use level 2 for this model"
-            )
 
     def abandon(self) -> None:
         self._before.model.restore_tensors()
@@ -81,10 +71,14 @@ class Update:
         for weight, values in self._plan.kept.items():
             _memory_of(weight).copy_(values)
         self._awaited.update(layer for whole in self._plan.wholes.values() for layer in whole.layers)
-        if self._check:
-            self._digests |= {weight: _digest(_memory_of(weight)) for weight in self._plan.direct}
-        else:
-            self._awaited.update(layer for layer, _ in self._plan.staged.values())
+        self._awaited.update(layer for layer, _ in self._plan.staged.values())
+        for layer in self._plan.read_layers:  # They stay open until the commit.
+            self._opened(layer)
+            self._awaited[layer] += 1
+        if self._plan.units:
+            # Before any real tensor goes through the loader, which then mends what it has derived from random ones.
+            check(self._engine, self._plan)
+            self._plan.units = []
 
     def _load(self, wholes: Sequence[tuple[Whole, torch.Tensor]]) -> None:
         names = {whole.name for whole, _ in wholes}
@@ -96,7 +90,9 @@ class Update:
         if wholes[0][1].is_cpu:  # SGLang loads those on other threads, whose streams would overtake ours.
             finish(gpu_at(self._device))
         # A loader that does more than copy might change a tensor or keep it.
-        self._engine.load_weights(iter([(w.name, tensor if w.is_proved else tensor.clone()) for w, tensor in wholes]))
+        given = {whole.name: tensor if whole.is_proved else tensor.clone() for whole, tensor in wholes}
+        with self._derived.watching(given.values()):
+            self._engine.load_weights(iter(given.items()))
         for whole, _ in wholes:
             for layer in whole.layers:
                 self._arrived(layer)
@@ -120,8 +116,6 @@ class Update:
             data = _memory_of(weight)
         else:
             data = torch.empty(weight.form.shape, dtype=weight.form.dtype, device=self._device)
-        if self._check:
-            _spoil(data)
         for box in self._plan.padding.get(weight, ()):
             data[index_of(box)].zero_()
         for box in self._plan.unproved.get(weight, ()):
@@ -135,12 +129,11 @@ class Update:
             for box in self._plan.unproved.get(weight, ()):
                 if loaded.data[index_of(box)].float().isnan().any():
                     raise InputError(f"the trainer's tensors leave {weight.name} unwritten, or partly so")
-            if self._check:
-                self._loaded_digests[weight] = _digest(loaded)
         self._repack(layer)
         del self._open[layer]
 
     def _repack(self, layer: Layer) -> None:
+        self._derived.find(layer.modules)
         for module in layer.repacked:
             self._engine.repack(module)
         self._before.layers[layer].keep_addresses()
@@ -150,13 +143,3 @@ def _memory_of(weight: Weight) -> torch.Tensor:
     memory = weight.memory
     assert memory is not None, weight.name
     return memory
-
-
-def _spoil(tensor: torch.Tensor) -> None:
-    """So that nothing matches by having been left alone."""
-    tensor.view(-1).view(torch.uint8).fill_(0xFF)
-
-
-def _digest(tensor: torch.Tensor) -> bytes:
-    host = tensor.detach().cpu().contiguous()
-    return hashlib.sha256((ctypes.c_char * host.nbytes).from_address(host.data_ptr()) if host.nbytes else b"").digest()

@@ -1,6 +1,6 @@
 """A live model's weights, and how to show them to its loader as they were before post-processing."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -53,6 +53,14 @@ class Weight:
         live = self.live
         fits = live is not None and (live.shape, live.dtype) == (self.form.shape, self.form.dtype)
         return live.data if live is not None and fits and live.is_contiguous() and not live.is_meta else None
+
+    def is_in_model(self, modules: Container[torch.nn.Module]) -> bool:
+        """Whether every place that held it still does, as when a head has not been untied."""
+        assert self.live is not None
+        held = [getattr(module, attribute, None) if module in modules else None for module, attribute in self.holders]
+        return held[0] is self.live and all(
+            one is not None and place_of(one) == place_of(self.live) for one in held[1:]
+        )
 
     def install(self, data: torch.Tensor) -> torch.Tensor:
         """Puts `data` in the model, dressed as the loader expects."""
@@ -121,6 +129,13 @@ def layers_of(engine: Engine) -> list[Layer]:
 
 def _tables_of(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
     return module._parameters, module._buffers, module.__dict__
+
+
+def tensors_of(modules: Iterable[torch.nn.Module]) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
+    """Their parameters, buffers and plain attributes."""
+    for module in modules:
+        for table in _tables_of(module):
+            yield from ((module, name, value) for name, value in table.items() if isinstance(value, torch.Tensor))
 
 
 class Snapshot:

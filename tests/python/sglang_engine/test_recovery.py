@@ -173,7 +173,7 @@ def test_an_audit_reads_the_live_weights(running, folders, settings):
             updater.update(1)
             audit = updater.audit()
             assert audit.version == 1
-            assert all("check" in settings and name.endswith("(whole)") for name in audit.skipped)
+            assert not audit.skipped
             assert audit.bytes >= sum(tensor.nbytes for tensor in read(folders[1]).values())
             assert_serves(running, folders[1])
             wrong = read(folders[1])

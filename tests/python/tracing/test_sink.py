@@ -123,37 +123,6 @@ def test_a_loader_that_rebinds_a_parameter_keeps_its_address(settings):
     assert list(sink.fallbacks) == ([] if "level" in settings else ["a", "b"])
 
 
-def test_a_tensor_that_is_kept_outside_the_parameters_falls_back():
-    def load(model, name, tensor):
-        (model.table if name == "table" else model.w.weight).copy_(tensor)
-
-    model = Toy(load, w=(3,))
-    model.table = torch.zeros(3)
-    sink = update_twice(model, random_tensors(w=(3,), table=(3,)))
-    assert sink.fallbacks == {"table": "the loader keeps it outside the parameters"}
-
-
-class Deriving(Toy):
-    def load_weights(self, weights):
-        super().load_weights(weights)
-        self.derive()
-
-    def derive(self):
-        self.rebound = self.w.weight.t() * 2
-        self.refilled.copy_(self.w.weight[0])
-
-
-@EVERY_WAY
-def test_derived_state_is_rebuilt_at_its_address(settings):
-    class Finishing(Engine):
-        def finish(self):
-            self.model.derive()
-
-    model = Deriving(by_name, w=(4, 3))
-    model.refilled = torch.zeros(3)
-    assert update_twice(model, random_tensors(w=(4, 3)), engine=Finishing, **settings).fallbacks == {}
-
-
 def swap_halves(layer):
     layer.weight.data.copy_(torch.cat(layer.weight.data.chunk(2)[::-1]))
 
@@ -260,18 +229,6 @@ def test_a_subset_leaves_other_repacked_layers_alone_and_may_not_split_one():
         sender.send(1)
 
 
-def test_the_check_catches_a_loader_that_treats_stand_ins_differently():
-    def load(model, name, tensor):
-        by_name(model, name, tensor if tensor.is_meta or name == "a" else tensor.t())
-
-    tensors = random_tensors(a=(3, 3), b=(3, 3))
-    with (
-        connected(EngineSink(Engine(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
-        pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, b\.weight got other bits"),
-    ):
-        sender.send(1)
-
-
 @pytest.mark.parametrize("level", [2, 3])
 def test_what_does_not_match_is_refused_before_any_write(level):
     def refused(**shapes):
@@ -281,15 +238,6 @@ def test_what_does_not_match_is_refused_before_any_write(level):
     assert "loaded into fused.weight[2:4, 0:3]" in refused(gate=(2, 3), norm=(3,))
     assert "no place for it: v_head" in refused(gate=(2, 3), up=(2, 3), norm=(3,), v_head=(3,))
     assert "rejects up of shape [3, 3]" in refused(gate=(2, 3), up=(3, 3), norm=(3,))
-
-
-def test_a_subset_cannot_be_checked():
-    sink = EngineSink(Engine(Toy(by_name, a=(3,), b=(3,))), check=True)
-    with (
-        connected(sink, random_tensors(a=(3,), b=(3,)), only=["a"]) as sender,
-        pytest.raises(reshard.InputError, match="whole model, but `only` leaves out b"),
-    ):
-        sender.send(1)
 
 
 def test_a_missing_expert_is_not_taken_for_padding():
@@ -450,3 +398,17 @@ def test_an_audit_skips_just_the_weights_that_post_processing_changes():
         model.plain.weight.data[1, 2] += 1
         with pytest.raises(reshard.SystemError, match="plain"):
             receiver.audit()
+
+
+@pytest.mark.parametrize("change", ["untied", "replaced"])
+def test_a_layer_that_has_left_the_model_is_refused(change):
+    model = Toy(by_name, embed=(4, 3), head=(4, 3))
+    model.head.weight = model.embed.weight
+    with connected(EngineSink(Engine(model)), random_tensors(embed=(4, 3)), {"head": "embed"}) as sender:
+        sender.send(1)
+        if change == "untied":
+            model.head.weight = torch.nn.Parameter(model.head.weight.clone())
+        else:
+            model.embed = torch.nn.Embedding(4, 3)
+        with pytest.raises(reshard.InputError, match=r"replaced embed\.weight"):
+            sender.send(2)
