@@ -67,7 +67,8 @@ class Options:
     power_of_two_scales: bool = False
     """When quantising to block FP8, round each scale up to a power of two. vLLM and SGLang set it if they need it."""
     token: str | None = field(default=None, repr=False)
-    """A secret that every rank must have in order to join. The default is the environment's RESHARD_TOKEN, if any."""
+    """A secret that every rank must have in order to join. The default is the environment's RESHARD_TOKEN; or else one
+    that an updater makes for its job; or else the user's own, in ~/.config/reshard/token."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 365 * 24 * 3600:

@@ -10,7 +10,7 @@ from reshard._errors import InputError, PeerError
 from reshard._link import EngineLink
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
-from reshard._meeting.handshake import key_for
+from reshard._meeting.token import Token
 from reshard._options import Options
 from reshard._ports import SinkPort
 from reshard._report import Audit, Report
@@ -52,7 +52,7 @@ class Receiver:
         connected = GpuChoice("cpu") if staged else choice
         self._port = SinkPort(self._staged or sink, *rank_among(rank, world_size), self._options.timeout, connected)
         replica = whole_number("replica", replica, 0, MOST_REPLICAS - 1)
-        self._link = EngineLink(Guest(place, key_for(self._options.token)), replica, self._options)
+        self._link = EngineLink(Guest(place, Token.find(self._options.token)), replica, self._options)
         self._link.host({self._port: self._options})
         self._seat = _lodgers.EngineSeat(place, replica=replica, port=self._port, options=self._options)
         self._closed = False

@@ -12,7 +12,7 @@ from reshard._cuda import GpuChoice, forked_stream
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._meeting.address import Address
-from reshard._meeting.handshake import key_for
+from reshard._meeting.token import Token
 from reshard._meeting.venue import open_alone, open_together
 from reshard._options import Options
 from reshard._ports import Loan, TrainerRank
@@ -54,10 +54,11 @@ class Sender:
         self._trainer = TrainerRank(
             source_for(model, config, lora), *rank_among(rank, world_size), GpuChoice(options.device)
         )
-        place, key = Address.parse(address), key_for(options.token)
-        self._venue = (
-            open_together(place, key, options.timeout) if is_whole_job else open_alone(place, self._trainer.rank, key)
-        )
+        place, token = Address.parse(address), Token.find(options.token)
+        if is_whole_job:
+            self._venue = open_together(place, token, options.timeout)
+        else:
+            self._venue = open_alone(place, self._trainer.rank, token)
         self._links = Replicas(self._venue, replicas, options, self._trainer)
         self._closed = False
         self._sending: Sending | None = None

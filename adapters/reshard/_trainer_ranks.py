@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from reshard._errors import Error, InputError, PeerError, SystemError
 from reshard._meeting.address import Address
+from reshard._meeting.token import REMEDY, new_token, token_in_environment
 
 _KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
 _calls = itertools.count()
@@ -71,6 +73,25 @@ def default_address(engines_are_local: bool, timeout: float) -> str:
         return "127.0.0.1:0"
     host = name if master in (None, "", "localhost", "127.0.0.1", "::1") else master
     return str(Address(host.strip("[]"), 0))
+
+
+def job_token(given: str | None, timeout: float) -> str:
+    """The token that was given, or the environment's, or else a new one that all ranks share. Every rank calls it."""
+    has_own = together(lambda: bool(given or token_in_environment()), timeout)
+    if any(has_own) and not all(has_own):
+        ranks = has_own.index(True), has_own.index(False)
+        raise InputError(f"trainer rank {ranks[0]} has a token, but rank {ranks[1]} has none; {REMEDY}")
+    token = given or token_in_environment() or new_token()
+    if any(has_own) or len(has_own) == 1:
+        return token
+    # Anyone who can reach the store can read it, so this alone goes by the process group.
+    device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+    characters = torch.tensor(list(token.encode()), dtype=torch.uint8, device=device)
+    try:
+        dist.broadcast(characters, 0)
+    except RuntimeError as error:
+        raise RankGoneError(f"the trainer's ranks could not share a token: {error}") from error
+    return bytes(characters.tolist()).decode()
 
 
 def _gather(text: str, timeout: float) -> str:

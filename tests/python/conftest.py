@@ -11,6 +11,9 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parents[2] / "adapters")
 # The engines never remove their sockets and caches, so all temporary files go in one folder that is removed at the end.
 SCRATCH = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="reshard-")
 os.chmod(SCRATCH, 0o1777)
+# The user's token is made there too, and not in the real home folder.
+os.environ["XDG_CONFIG_HOME"] = tempfile.mkdtemp()
+os.environ.pop("RESHARD_TOKEN", None)
 
 import pytest  # noqa: E402
 

@@ -15,7 +15,7 @@ from reshard._report import Audit, Report
 from reshard._sender import Sender
 from reshard._sending import Sending
 from reshard._tracing import Settings
-from reshard._trainer_ranks import RankGoneError, default_address
+from reshard._trainer_ranks import RankGoneError, default_address, job_token
 
 Self = TypeVar("Self", bound="Updater[Any]")
 
@@ -35,6 +35,7 @@ class Updater(Generic[R]):
         config: Any,
         options: Options,
     ) -> None:
+        options = replace(options, token=job_token(options.token, fleet.timeout))
         self._model, self._fleet, self._address, self._config, self._options = model, fleet, address, config, options
         self._level, self._unchecked, self._staged = level, check and level == 3, staged
         self._fallbacks: Mapping[str, str] = {}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from reshard._errors import PeerError
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest, SilenceError, next_message
-from reshard._meeting.handshake import key_for
+from reshard._meeting.token import Token
 from reshard._meeting.wire import MOST_BYTES, Wire, checked, text_of
 from reshard._patience import Patience
 
@@ -38,7 +38,7 @@ def collect(address: str, token: str | None, keys: Sequence[str], timeout: float
 
 @contextmanager
 def _calling(address: str, token: str | None, patience: Patience) -> Iterator[Wire]:
-    wire, _ = Guest(Address.parse(address), key_for(token)).find_host(patience)
+    wire, _ = Guest(Address.parse(address), Token.find(token)).find_host(patience)
     with wire.socket:
         try:
             yield wire

@@ -11,6 +11,7 @@ from reshard._meeting.address import Address
 from reshard._meeting.cards import CREW, Card, Meeting, Roster
 from reshard._meeting.handshake import GuestHandshake
 from reshard._meeting.porter import REPEAT_SECONDS
+from reshard._meeting.token import Token
 from reshard._meeting.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._patience import POLL_SECONDS, Patience
 from reshard._trainer_ranks import Failure
@@ -19,10 +20,10 @@ CALL_OFF_SECONDS = 2.0
 
 
 class Guest:
-    def __init__(self, address: Address, key: bytes, sender: str | None = None) -> None:
+    def __init__(self, address: Address, token: Token, sender: str | None = None) -> None:
         """A trainer rank belongs to one `sender`, which by default is the first that it meets."""
         self.address = address
-        self._key = key
+        self._token = token
         self._sender = sender
 
     def meet(self, card: Card, patience: Patience) -> Meeting:
@@ -90,9 +91,11 @@ class Guest:
         return meeting
 
     def _shake_hands(self, wire: Wire, patience: Patience) -> str:
-        hands = GuestHandshake(self._key, self.address)
-        wire.send(hands.reply(next_message(wire, patience, handshake.MOST_BYTES)))
-        return hands.sender_of(next_message(wire, patience, handshake.MOST_BYTES))
+        dialled = Address(*wire.socket.getpeername()[:2])
+        hands = GuestHandshake(self._token, self.address, dialled, next_message(wire, patience, handshake.MOST_BYTES))
+        wire.send(hands.reply())
+        hands.check(next_message(wire, patience, handshake.MOST_BYTES))
+        return hands.sender
 
     def _await_roster(self, wire: Wire, card: Card, patience: Patience) -> Meeting:
         usual = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a {card.name}"

@@ -1,76 +1,77 @@
-"""The first three messages. Each end checks the other's protocol, and then that it has the same token, or none.
+"""The first three messages. Each end checks the other's protocol, and then that it has the same token.
 
-host:  protocol, challenge
-guest: protocol, challenge, proof
-host:  proof, and the name of this sender; or an empty proof
+host:  protocol, challenge, and the name of this sender
+guest: protocol, challenge, the address that it has dialled, proof
+host:  proof; or why there is none
 """
 
 import hmac
-import os
 import secrets
 
 from reshard._errors import InputError
 from reshard._meeting.address import Address
+from reshard._meeting.token import REMEDY, Token
 from reshard._meeting.wire import MalformedError, Message, checked, text_of
 
 # Raised with any change to what the Python package says to a peer.
-PROTOCOL = 4
+PROTOCOL = 5
 # Of a message from someone who has proved nothing yet.
 MOST_BYTES = 1024
-TOKEN_VARIABLE = "RESHARD_TOKEN"
 
 
-def key_for(token: str | None) -> bytes:
-    if token is None and (token := os.environ.get(TOKEN_VARIABLE)) == "":
-        raise InputError(f"{TOKEN_VARIABLE} is set, but empty")
-    return (token or "").encode(errors="surrogatepass")
+def proof(token: Token, role: str, *facts: str) -> str:
+    return hmac.new(token.key, repr([PROTOCOL, role, *map(str.encode, facts)]).encode(), "sha256").hexdigest()
 
 
-class Handshake:
-    def __init__(self, key: bytes) -> None:
-        self._key = key
-        self._own = secrets.token_hex(32)
-        self._theirs = ""
+def has_proof(message: Message, wanted: str) -> bool:
+    return hmac.compare_digest(wanted.encode(), text_of(message.get("proof")).encode())
+
+
+class HostHandshake:
+    def __init__(self, token: Token, sender: str, reached: Address) -> None:
+        """`reached` is the host's end of the socket."""
+        self._token = token
+        self._sender = sender
+        self._reached = reached
+        self._challenge = secrets.token_hex(32)
 
     def greeting(self) -> Message:
-        return {"reshard": PROTOCOL, "challenge": self._own}
+        return {"reshard": PROTOCOL, "challenge": self._challenge, "sender": self._sender}
 
-    def _proof(self, role: str, first: str, second: str) -> str:
-        return hmac.new(self._key, f"reshard {PROTOCOL} {role} {first} {second}".encode(), "sha256").hexdigest()
-
-    def _prove(self, role: str) -> str:
-        return self._proof(role, self._own, self._theirs)
-
-    def _is_proved(self, role: str, message: Message) -> bool:
-        wanted = self._proof(role, self._theirs, self._own)
-        return hmac.compare_digest(wanted.encode(), text_of(message.get("proof")).encode())
-
-
-class HostHandshake(Handshake):
-    def answer(self, reply: Message, sender: str) -> Message | None:
-        """None if the guest has another token."""
+    def answer(self, reply: Message) -> Message:
+        """Its proof is empty if the guest is refused."""
         if reply.get("reshard") != PROTOCOL:
             raise MalformedError("the guest speaks another protocol")
-        self._theirs = text_of(reply.get("challenge"))
-        return {"proof": self._prove("host"), "sender": sender} if self._is_proved("guest", reply) else None
+        facts = self._challenge, self._sender, text_of(reply.get("challenge")), text_of(reply.get("dialled"))
+        if not has_proof(reply, proof(self._token, "guest", *facts)):
+            return {"proof": ""}
+        # A user's jobs share the file, so a stranger at the old port of one could pass its engine's answer to another.
+        if self._token.file and reply["dialled"] != str(self._reached):
+            return {"proof": "", "relayed": True}
+        return {"proof": proof(self._token, "host", *facts)}
 
 
-class GuestHandshake(Handshake):
-    def __init__(self, key: bytes, address: Address) -> None:
-        super().__init__(key)
-        self._address = address
-
-    def reply(self, greeting: Message) -> Message:
+class GuestHandshake:
+    def __init__(self, token: Token, address: Address, dialled: Address, greeting: Message) -> None:
+        """`address` is as the user gave it, and `dialled` is the host's end of the socket."""
         if (protocol := checked(greeting.get("reshard"), int)) != PROTOCOL:
             raise InputError(
-                f"the sender at {self._address} speaks protocol {protocol}, and this process {PROTOCOL}; "
+                f"the sender at {address} speaks protocol {protocol}, and this process {PROTOCOL}; "
                 "install the same release of reshard on both sides"
             )
-        self._theirs = text_of(greeting.get("challenge"))
-        return self.greeting() | {"proof": self._prove("guest")}
+        self.sender = text_of(greeting.get("sender"))
+        self._token = token
+        self._address = address
+        self._facts = text_of(greeting.get("challenge")), self.sender, secrets.token_hex(32), str(dialled)
 
-    def sender_of(self, answer: Message) -> str:
-        if not self._is_proved("host", answer):
-            theirs = "another token than this process, or none" if self._key else "a token, and this process has none"
-            raise InputError(f"the sender at {self._address} has {theirs}")
-        return text_of(answer.get("sender"))
+    def reply(self) -> Message:
+        *_, challenge, dialled = self._facts
+        own = proof(self._token, "guest", *self._facts)
+        return {"reshard": PROTOCOL, "challenge": challenge, "dialled": dialled, "proof": own}
+
+    def check(self, answer: Message) -> None:
+        if answer.get("relayed"):
+            raise InputError(f"{self._address} leads to a sender through a proxy or NAT; for that, {REMEDY}")
+        if not has_proof(answer, proof(self._token, "host", *self._facts)):
+            ours = f"the one in {self._token.file}" if self._token.file else "this process"
+            raise InputError(f"the sender at {self._address} has another token than {ours}; {REMEDY}")

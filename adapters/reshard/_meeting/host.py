@@ -9,6 +9,7 @@ from reshard._errors import Error, InputError, PeerError, SystemError
 from reshard._meeting.address import Address
 from reshard._meeting.cards import CREW, Card, Meeting, Roster, absentees, check_ranks
 from reshard._meeting.porter import Porter
+from reshard._meeting.token import REMEDY, Token
 from reshard._patience import POLL_SECONDS, Patience
 from reshard._trainer_ranks import Failure
 
@@ -19,7 +20,7 @@ STRAGGLER_SECONDS = 2.0
 class Host:
     """Listens at the address, and on that interface alone, from when it is made."""
 
-    def __init__(self, address: Address, key: bytes) -> None:
+    def __init__(self, address: Address, token: Token) -> None:
         try:
             listener = address.listen()
         except OSError as error:
@@ -30,7 +31,7 @@ class Host:
         self._ip, port = listener.getsockname()[:2]
         self.address = Address(address.host, port)
         self.sender = secrets.token_hex(16)  # Tells it from an earlier or a later one at the same address.
-        self._porter = Porter(listener, key, self.sender)
+        self._porter = Porter(listener, token, self.sender)
         self.close = weakref.finalize(self, self._porter.stop)
 
     def meet(self, card: Card, patience: Patience) -> Meeting:
@@ -54,7 +55,9 @@ class Host:
                 porter.called.remove(card.room)
                 porter.departed = [other for other in porter.departed if other.room != card.room]
             wires = [porter.hand_over(visit) for visit, _ in guests]
-            if card.room == CREW:
+            if card.room > CREW:
+                porter.refused = ""
+            elif card.room == CREW:
                 porter.tell(porter.rooms(), "")
         fields = asdict(roster)
         for process, wire in enumerate(wires, 1):
@@ -98,6 +101,8 @@ class Host:
             news = (
                 f"{never} never joined {self.address}" if never else f"{absent} joined {self.address}, but left again"
             )
+            if porter.refused:
+                news += f"; a process at {porter.refused} was refused for its token, so perhaps {REMEDY}"
             if not patience.lasts():
                 raise PeerError(f"{news} (waited {patience.seconds:g} s)")
             # A guest's patience may end first, and then it too can say whom it waited for.

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from reshard._arguments import MOST_REPLICAS
 from reshard._errors import PeerError
 from reshard._meeting import handshake
+from reshard._meeting.address import Address
 from reshard._meeting.cards import Card
 from reshard._meeting.handshake import HostHandshake
 from reshard._meeting.notes import Notes
+from reshard._meeting.token import Token
 from reshard._meeting.wire import MalformedError, Message, Wire, number_of, text_of
 from reshard._patience import POLL_SECONDS
 from reshard._trainer_ranks import Failure
@@ -29,6 +31,7 @@ REPEAT_SECONDS = 0.5
 class Visit:
     wire: Wire
     handshake: HostHandshake
+    ip: str
     news: str = ""  # What it was last told.
     told_at: float = 0.0
 
@@ -36,15 +39,16 @@ class Visit:
 class Porter:
     """Whoever calls a method other than `stop` must hold `desk`."""
 
-    def __init__(self, listener: socket.socket, key: bytes, sender: str) -> None:
+    def __init__(self, listener: socket.socket, token: Token, sender: str) -> None:
         listener.setblocking(False)
         self.desk = threading.Condition()  # Waiting on it lets the porter work.
         self.trouble: OSError | None = None  # Why it could not take the last guest in.
+        self.refused = ""  # The IP address of the last guest that had another token.
         self.departed: list[Card] = []  # Of those who left the rooms that are being called.
         self.called: set[int] = set()
         self.called_off: dict[int, Failure] = {}  # The rooms that a trainer rank has given up on, in this update.
         self._listener = listener
-        self._key = key
+        self._token = token
         self._sender = sender
         self._strangers: dict[Visit, None] = {}  # In the order of their coming.
         self._trusted: set[Visit] = set()
@@ -131,7 +135,9 @@ class Porter:
         if len(self._strangers) >= MOST_STRANGERS:
             self.hand_over(next(iter(self._strangers))).socket.close()
         try:
-            visit = Visit(Wire(self._listener.accept()[0]), HostHandshake(self._key))
+            connection, (ip, *_) = self._listener.accept()
+            hands = HostHandshake(self._token, self._sender, Address(*connection.getsockname()[:2]))
+            visit = Visit(Wire(connection), hands, ip)
             self._selector.register(visit.wire.socket, selectors.EVENT_READ, visit)
         except (BlockingIOError, ConnectionError):
             return
@@ -164,12 +170,13 @@ class Porter:
     def _examine(self, visit: Visit) -> None:
         if (reply := visit.wire.try_receive(handshake.MOST_BYTES)) is None:
             return
-        if answer := visit.handshake.answer(reply, self._sender):
+        if (answer := visit.handshake.answer(reply))["proof"]:
             del self._strangers[visit]
             self._trusted.add(visit)
             visit.wire.send(answer)
         else:
-            self.turn_away(visit, {"proof": ""})
+            self.refused = visit.ip
+            self.turn_away(visit, answer)
 
     def _seat(self, visit: Visit, card: Card) -> None:
         if visit in self._cards:

@@ -9,6 +9,7 @@ from reshard._errors import Error, InputError, PeerError
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
 from reshard._meeting.host import Host
+from reshard._meeting.token import Token
 from reshard._patience import Patience
 from reshard._trainer_ranks import Failure
 
@@ -19,15 +20,15 @@ FAREWELL_SECONDS = 10.0
 _senders_made: defaultdict[Address, Iterator[int]] = defaultdict(itertools.count)
 
 
-def open_alone(address: Address, rank: int, key: bytes) -> Venue:
+def open_alone(address: Address, rank: int, token: Token) -> Venue:
     if rank == 0:
-        return Host(address, key)
+        return Host(address, token)
     if address.port == 0:
         raise InputError(f"trainer rank {rank} needs the port that rank 0 listens at, not 0")
-    return Guest(address, key)
+    return Guest(address, token)
 
 
-def open_together(address: Address, key: bytes, timeout: float) -> Venue:
+def open_together(address: Address, token: Token, timeout: float) -> Venue:
     """For a trainer that is the default process group. Its ranks learn from its store whether rank 0 got the address.
 
     Otherwise they would go and join whoever has it. No collective is run, so the group's own order is not disturbed.
@@ -36,7 +37,7 @@ def open_together(address: Address, key: bytes, timeout: float) -> Venue:
     entry = f"reshard/{address}/{next(_senders_made[address])}"
     if dist.get_rank() == 0:
         try:
-            host = Host(address, key)
+            host = Host(address, token)
         except Error as error:
             store.set(entry, json.dumps({"failure": Failure.of(error)}))
             # The store may end with this process.
@@ -56,4 +57,4 @@ def open_together(address: Address, key: bytes, timeout: float) -> Venue:
         raise PeerError(f"trainer rank 0 never joined, and the job's store is gone: {error}") from error
     if "failure" in notice:
         raise Failure(*notice["failure"]).error()
-    return Guest(Address(address.host, notice["port"]), key, notice["sender"])
+    return Guest(Address(address.host, notice["port"]), token, notice["sender"])

@@ -1,12 +1,11 @@
 """One engine rank's end of a connection."""
 
 import contextlib
-import os
 import threading
 from dataclasses import dataclass, field
 
 from reshard._errors import Error
-from reshard._meeting.handshake import TOKEN_VARIABLE
+from reshard._meeting.token import token_in_environment
 from reshard._options import Options
 from reshard._patience import in_background
 from reshard._receiver import Receiver
@@ -31,8 +30,8 @@ class Settings:
 
     @staticmethod
     def of(address: str, replica: int, level: int, check: bool, options: Options) -> "Settings":
-        """The engine gets the trainer's token, wherever that came from."""
-        token = options.token or os.environ.get(TOKEN_VARIABLE)
+        """The engine gets the job's token. The one in the user's file is never passed on."""
+        token = options.token or token_in_environment()
         return Settings(address, replica, level, check, options.timeout, threads=options.threads, token=token)
 
 
@@ -41,6 +40,7 @@ class Station:
 
     def __init__(self, sink: EngineSink, settings: Settings, rank: int, world_size: int) -> None:
         self.sink, self.settings = sink, settings
+        token = token_in_environment() or settings.token  # Whoever can call the engine can name a token.
         self._receiver = Receiver(
             sink,
             settings.address,
@@ -48,7 +48,7 @@ class Station:
             world_size=world_size,
             replica=settings.replica,
             staged=settings.staged,
-            options=Options(timeout=settings.timeout, threads=settings.threads, token=settings.token),
+            options=Options(timeout=settings.timeout, threads=settings.threads, token=token),
         )
         self._changed = threading.Condition()
         self._is_listening = False

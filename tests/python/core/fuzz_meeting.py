@@ -25,12 +25,13 @@ from reshard._meeting.address import Address
 from reshard._meeting.cards import Card, Roster
 from reshard._meeting.guest import Guest, next_message
 from reshard._meeting.handshake import GuestHandshake, HostHandshake
+from reshard._meeting.token import Token
 from reshard._meeting.wire import MOST_BYTES, MalformedError, Wire
 from reshard._patience import Patience
 from reshard._report import COUNTS, TIMES
 from toys import framed
 
-KEY = b"key"
+TOKEN = Token(b"key")
 OPTIONS = {"timeout": 5.0, "bucket_bytes": 128, "only": ["w"], "transport": "network"}
 TRAINER = Card(0, {"trainer": [(0, 1)], "engine": []}, "here", {"timeout": 5.0}, None)
 ENGINE = Card(0, {"trainer": [], "engine": [(0, 2), (1, 2)]}, "there", OPTIONS, "{}")
@@ -97,13 +98,14 @@ def guest_says(host, chance):
     patience = Patience(30)
     host.reopen()
     with socket.create_connection((host.address.host, host.address.port)) as connection:
-        wire, hands = Wire(connection), GuestHandshake(KEY, host.address)
-        reply = hands.reply(next_message(wire, patience, MOST_BYTES))
+        wire = Wire(connection)
+        hands = GuestHandshake(TOKEN, host.address, host.address, next_message(wire, patience, MOST_BYTES))
+        reply = hands.reply()
         requests = {"post": "a", "text": "b"}, {"collect": ["a", "c"]}, {"call_off": 0, "reason": "d"}
         message = chance.choice([reply, *requests, *[asdict(ENGINE)] * 4])
         if message is not reply:
             wire.send(reply)
-            hands.sender_of(next_message(wire, patience, MOST_BYTES))
+            hands.check(next_message(wire, patience, MOST_BYTES))
         connection.settimeout(30)
         # The porter answers the last message only if it has kept the guest after the damaged one.
         with suppress(ConnectionError):
@@ -124,20 +126,21 @@ def host_says(listener, chance):
     turn = chance.choice([0, 1, 2, 2, 2, 2])
 
     def play():
-        connection, hands, patience = listener.accept()[0], HostHandshake(KEY), Patience(30)
+        connection, patience = listener.accept()[0], Patience(30)
+        hands = HostHandshake(TOKEN, "sender", Address(*connection.getsockname()))
         with connection, suppress(OSError):
             wire, message = Wire(connection), hands.greeting()
             for step in range(turn):
                 wire.send(message)
                 heard = next_message(wire, patience, MOST_BYTES)
-                message = hands.answer(heard, "sender") if step == 0 else last
+                message = hands.answer(heard) if step == 0 else last
             connection.sendall(damaged_frame(message, chance))
         is_over.set()
 
     is_over = threading.Event()
     player = threading.Thread(target=play)
     player.start()
-    guest = Guest(Address(*listener.getsockname()), KEY)
+    guest = Guest(Address(*listener.getsockname()), TOKEN)
     outcome = outcome_of(lambda: use(guest.meet(ENGINE, mock.Mock(seconds=30, lasts=lambda: not is_over.wait(0.001)))))
     player.join()
     return outcome
@@ -157,7 +160,7 @@ def run(rounds, seed):
     """Counts the outcomes of each target."""
     chance, counts = random.Random(seed), Counter()
     with (
-        closing(hosting.Host(Address("127.0.0.1", 0), KEY)) as host,
+        closing(hosting.Host(Address("127.0.0.1", 0), TOKEN)) as host,
         socket.create_server(("127.0.0.1", 0)) as listener,
         mock.patch.object(hosting, "STRAGGLER_SECONDS", 0),
     ):

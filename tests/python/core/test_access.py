@@ -13,9 +13,11 @@ import pytest
 import reshard
 from jobs import Job, run
 from reshard._meeting import drop_box, handshake, porter
+from reshard._tracing import Settings, Station
 from toys import Columns, Rows, alone, failure_of, framed
 
 TOKEN = "correct horse battery staple"
+GREETING = {"reshard": handshake.PROTOCOL, "challenge": "0", "sender": "0"}
 
 
 def dial(address):
@@ -35,9 +37,9 @@ def update(sender, address, version=1, **settings):
 @pytest.mark.parametrize(
     ("ours", "theirs", "phrase"),
     [
-        (TOKEN, TOKEN + "s", "has another token than this process, or none"),
-        (TOKEN, None, "has a token, and this process has none"),
-        (None, TOKEN, "has another token than this process, or none"),
+        (TOKEN, TOKEN + "s", "has another token than this process; set RESHARD_TOKEN"),
+        (TOKEN, None, "has another token than the one in /"),
+        (None, TOKEN, "has another token than this process; set RESHARD_TOKEN"),
     ],
 )
 def test_a_rank_with_another_token_is_refused_and_disturbs_nobody(ours, theirs, phrase, address):
@@ -47,7 +49,7 @@ def test_a_rank_with_another_token_is_refused_and_disturbs_nobody(ours, theirs, 
             receiver = other.submit(
                 reshard.Receiver, Columns(), address, options=reshard.Options(token=theirs)
             ).result()
-        assert failure_of(receiver.receive) == f"InputError: the sender at {address} {phrase}"
+        assert failure_of(receiver.receive).startswith(f"InputError: the sender at {address} {phrase}")
         update(sender, address, options=reshard.Options(token=ours))
 
     alone(both)
@@ -56,11 +58,12 @@ def test_a_rank_with_another_token_is_refused_and_disturbs_nobody(ours, theirs, 
 def test_a_trainer_rank_needs_the_token_too(address):
     def trainer(rank):
         options = reshard.Options(token=TOKEN if rank == 0 else None, timeout=2)
-        return failure_of(reshard.Sender(Rows(rank, 2), address, options=options).connect)
+        return failure_of(lambda: reshard.Sender(Rows(rank, 2), address, options=options).connect())
 
     ((first, second),) = run(Job(trainer, 2))
     assert "trainer rank 1 never joined" in first
-    assert "has a token, and this process has none" in second
+    assert "a process at 127.0.0.1 was refused for its token, so perhaps set RESHARD_TOKEN" in first
+    assert "has another token" in second
 
 
 def test_the_token_comes_from_the_environment(address):
@@ -114,7 +117,7 @@ def test_the_token_is_not_sent_and_a_recorded_answer_is_of_no_use(address):
     [
         (framed({"reshard": 99}), f"speaks protocol 99, and this process {handshake.PROTOCOL}"),
         (b"SSH-2.0-OpenSSH\r\n", "is taken by something other than a reshard sender"),
-        (framed({"reshard": handshake.PROTOCOL, "challenge": "0"}) + framed({"proof": "0" * 64}), "another token"),
+        (framed(GREETING) + framed({"proof": "0" * 64}), "another token"),
     ],
     ids=["release", "program", "token"],
 )
@@ -144,7 +147,7 @@ def test_strangers_at_the_door_change_nothing(address):
             stranger = dial(address)
             stranger.sendall(words)
             with suppress(ConnectionResetError):
-                assert list(json.loads(stranger.makefile("rb").read()[4:])) == ["reshard", "challenge"]
+                assert list(json.loads(stranger.makefile("rb").read()[4:])) == list(GREETING)
         silent = [dial(address) for _ in range(porter.MOST_STRANGERS + 1)]
         assert silent[0].makefile("rb").read()  # It ends, as the first has been put out.
         update(sender, address)
@@ -155,9 +158,9 @@ def test_strangers_at_the_door_change_nothing(address):
 def test_the_drop_box_takes_the_token_and_gives_each_note_once(address):
     def both():
         _sender = reshard.Sender(Rows(), address, options=reshard.Options(token=TOKEN))
-        assert "has a token" in failure_of(lambda: drop_box.post(address, None, "a", "forged", 5))
+        assert "another token" in failure_of(lambda: drop_box.post(address, None, "a", "forged", 5))
         drop_box.post(address, TOKEN, "a", "first", 5)
-        assert "has a token" in failure_of(lambda: drop_box.collect(address, None, ["a"], 5))
+        assert "another token" in failure_of(lambda: drop_box.collect(address, None, ["a"], 5))
         threading.Timer(0.1, drop_box.post, (address, TOKEN, "b", "x" * (4 << 20), 5)).start()
         assert drop_box.collect(address, TOKEN, ["a", "b"], 20) == ["first", "x" * (4 << 20)]
         assert "nothing was left" in failure_of(lambda: drop_box.collect(address, TOKEN, ["a"], 1))
@@ -193,5 +196,16 @@ def test_nothing_listens_but_at_the_address_given(transport, monkeypatch):
             assert {address.split(":")[0] for address in listening() + seen} == {"0100007F"}
             receiver.close()
         assert not listening()
+
+    alone(both)
+
+
+def test_an_engines_own_token_wins_over_a_callers(address):
+    def both():
+        _sender = reshard.Sender(Rows(), address, options=reshard.Options(token="the caller's"))
+        os.environ["RESHARD_TOKEN"] = TOKEN
+        with ThreadPoolExecutor(1) as engine:
+            station = engine.submit(Station, Columns(), Settings(address, token="the caller's"), 0, 1).result()
+        assert "has another token" in failure_of(station.receive)
 
     alone(both)
