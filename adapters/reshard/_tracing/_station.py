@@ -4,13 +4,13 @@ import contextlib
 import threading
 from dataclasses import dataclass, field
 
+from reshard._endpoints import Sink
 from reshard._errors import Error
 from reshard._meeting.token import token_in_environment
 from reshard._options import Options
 from reshard._patience import in_background
 from reshard._receiver import Receiver
 from reshard._report import Audit
-from reshard._tracing._sink import EngineSink
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ class Settings:
 class Station:
     """Its methods are for the thread that runs the model, between two steps."""
 
-    def __init__(self, sink: EngineSink, settings: Settings, rank: int, world_size: int) -> None:
+    def __init__(
+        self, sink: Sink, settings: Settings, rank: int, world_size: int, *, keep_device_memory: bool = True
+    ) -> None:
         self.sink, self.settings = sink, settings
         token = token_in_environment() or settings.token  # Whoever can call the engine can name a token.
         self._receiver = Receiver(
@@ -48,7 +50,9 @@ class Station:
             world_size=world_size,
             replica=settings.replica,
             staged=settings.staged,
-            options=Options(timeout=settings.timeout, threads=settings.threads, token=token),
+            options=Options(
+                timeout=settings.timeout, threads=settings.threads, token=token, keep_device_memory=keep_device_memory
+            ),
         )
         self._changed = threading.Condition()
         self._is_listening = False

@@ -1,5 +1,7 @@
 """Updates the weights of an unpatched vLLM. A trainer that talks to it over HTTP need not have vLLM installed."""
 
+import contextlib
+
 from reshard._driving import EngineReport
 from reshard.vllm._extension import WorkerExtension
 from reshard.vllm._updater import Requests, Updater
@@ -11,5 +13,5 @@ def _register() -> None:
     """Adds the weight-transfer backend "reshard". vLLM calls this by itself, as a plug-in."""
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
-    if "reshard" not in WeightTransferEngineFactory._registry:
+    with contextlib.suppress(ValueError):  # It is there already.
         WeightTransferEngineFactory.register_engine("reshard", "reshard.vllm._backend", "Backend")

@@ -1,13 +1,21 @@
-"""The weight-transfer backend "reshard", for a framework that makes vLLM's own calls. Only vLLM imports this."""
+"""The weight-transfer backend "reshard", for a framework that makes vLLM's own calls. Only vLLM imports this.
 
+vLLM's worker guards those calls, and lends memory for them.
+"""
+
+import inspect
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 
 from reshard._errors import InputError
 from reshard._tracing import Settings, Station
 from reshard.vllm._station import station_for
+
+if not hasattr(WeightTransferEngine, "start_weight_update"):
+    raise InputError('the backend "reshard" needs vLLM 0.26 or later; use reshard.vllm.WorkerExtension instead')
 
 
 @dataclass
@@ -38,7 +46,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         self.shutdown()
-        self._station = station_for(self.model, self.vllm_config, self.device, Settings(**asdict(init_info)))
+        self._station = station_for(self._worker(), Settings(**asdict(init_info)))
 
     def start_weight_update(self) -> None:
         self._received = False
@@ -50,7 +58,10 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
     def receive_weights(self, update_info: _Nothing) -> None:
         if self._station is None:
             raise InputError("call init_weight_transfer_engine first, with the address of the trainer's Sender")
-        self._station.receive()
+        try:
+            self._station.receive()
+        finally:
+            torch.cuda.empty_cache()  # The scratch memory of repacking.
         self._received = True
 
     def finish_weight_update(self) -> None:
@@ -61,3 +72,14 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
         if self._station is not None:
             self._station.close()
         self._station = None
+
+    @staticmethod
+    def trainer_send_weights(*arguments: Any, **options: Any) -> None:
+        raise InputError("the trainer sends with reshard.Sender")
+
+    def _worker(self) -> Any:
+        """Only the worker knows of sleep and of a draft model, and vLLM does not hand it over. But it is the caller."""
+        for caller in (call.frame.f_locals.get("self") for call in inspect.stack(0)):
+            if getattr(caller, "weight_transfer_engine", None) is self:
+                return caller
+        raise InputError("only vLLM's worker can set up this backend; call init_weight_transfer_engine")

@@ -1,18 +1,25 @@
+import contextlib
 import json
 import socket
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from reshard._errors import InputError
+import torch
+
+from reshard._errors import InputError, SystemError
 from reshard._tracing import Holding, Settings, Station
 from reshard._trainer_ranks import Failure
-from reshard.vllm._station import station_for
+from reshard.vllm import _releases
+from reshard.vllm._draft import has_draft
+from reshard.vllm._station import holding_of, obstacle_of, station_for, warnings_of
 
 
 class WorkerExtension:
     """For vLLM's `worker_extension_cls`, alone or as a base of your own. `Updater` calls it."""
 
     _reshard_station: Station | None = None
+    _reshard_label = "default"  # The version of the weights, for a vLLM that keeps none.
 
     def reshard_receive(
         self,
@@ -27,9 +34,8 @@ class WorkerExtension:
         """For a caller that pauses and flushes the engine itself: takes one update from the Sender at `address`, and
         returns its version. The connection is kept while the arguments stay the same."""
         settings = Settings(address, replica, level, check, timeout, world_size, token=token)
-        version = _connected(self, settings).receive()
-        _tell_runner(self)
-        return version
+        with _writing(self):
+            return _connected(self, settings).receive()
 
     def reshard_close(self) -> None:
         """Frees the connection and its memory."""
@@ -40,10 +46,11 @@ class WorkerExtension:
     def _reshard_step(self, step: str, argument: str = "") -> dict[str, Any]:
         """For `Updater`. It never raises: after an exception, vLLM leaves the other workers' replies unread, and would
         take them for the replies to its next call."""
-        reply: dict[str, Any] = {"failure": None, "is_torn": True}
+        reply: dict[str, Any] = {"failure": None, "is_torn": True, "warnings": []}
         try:
             holding = _holding(self)
             try:
+                reply["warnings"] = [] if step == "close" else warnings_of(self)
                 reply |= _take_step(self, step, argument) or {}
             finally:
                 reply["is_torn"] = holding.is_torn
@@ -56,15 +63,18 @@ def _take_step(worker: Any, step: str, argument: str) -> dict[str, Any] | None:
     if step == "look":
         return _look(worker)
     if step == "audit":
-        return {"audit": asdict(_station(worker).audit())}
+        return _audit(worker)
+    if step == "label":
+        worker._reshard_label = argument or worker._reshard_label
+        return {"label": worker._reshard_label}
     if step == "listen":
         _connected(worker, Settings(**json.loads(argument))).listen()
     elif step == "receive":
-        _connected(worker, Settings(**json.loads(argument))).receive()
-        _tell_runner(worker)
+        with _writing(worker):
+            _connected(worker, Settings(**json.loads(argument))).receive()
     elif step == "swap":
-        _station(worker).swap(int(argument))
-        _tell_runner(worker)
+        with _writing(worker):
+            _station(worker).swap(int(argument))
     elif step == "forget":
         _holding(worker).note_loss()
     elif step == "close":
@@ -76,41 +86,54 @@ def _take_step(worker: Any, step: str, argument: str) -> dict[str, Any] | None:
 
 
 def _look(worker: Any) -> dict[str, Any]:
-    is_asleep, is_dropped = _sleep_of(worker)
+    is_asleep, is_dropped = _releases.sleep_of(worker) or (True, True)
     holding, station = _holding(worker), worker._reshard_station
     return {
         "host": socket.gethostname(),
         "connection": station.settings.connection if station else "",
+        "obstacle": obstacle_of(worker),
+        "has_draft": has_draft(worker.vllm_config),
+        "lends_memory": _releases.lends_memory(worker),
         "is_asleep": is_asleep,
         # Memory that sleeps cannot be read. If it has a copy, the sink will look at it once it is back.
         "has_weights": not is_dropped if is_asleep else holding.has_weights(worker.model_runner.get_model()),
     }
 
 
-def _sleep_of(worker: Any) -> tuple[bool, bool]:
-    """Whether the weights sleep, and whether any has no copy on the host. vLLM's API tells neither from a pause."""
-    if (backend := getattr(worker, "_sleep_mode_backend", None)) is None:  # It has never slept.
-        return False, False
+def _audit(worker: Any) -> dict[str, Any]:
     try:
-        allocations = backend._get_allocator().pointer_to_data.values()
-    except AttributeError:  # A backend of another kind.
-        return True, True
-    asleep = [one for one in allocations if one.tag == "weights" and one.is_asleep]
-    return bool(asleep), any(one.cpu_backup_tensor is None for one in asleep)
+        return {"audit": asdict(_station(worker).audit())}
+    except SystemError:
+        _releases.set_incomplete(worker, True)
+        raise
 
 
 def _holding(worker: Any) -> Holding:
-    has_slept = getattr(worker, "_sleep_mode_backend", None) is not None
-    is_loaded = not has_slept and worker.vllm_config.load_config.load_format != "dummy"
-    return Holding.of(worker.model_runner.get_model(), is_loaded)
+    holding = holding_of(worker)
+    holding.is_torn |= _releases.is_incomplete(worker)  # Perhaps by one of vLLM's own updates.
+    return holding
+
+
+@contextlib.contextmanager
+def _writing(worker: Any) -> Iterator[None]:
+    """What vLLM does around its own updates."""
+    holding = _holding(worker)
+    _releases.set_incomplete(worker, True)
+    try:
+        with _releases.loan(worker) or contextlib.nullcontext():
+            yield
+            holding.is_torn = True  # The old weights are gone, so there is no going back to them.
+            _releases.tell_runner(worker)
+        holding.is_torn = False
+    finally:
+        _releases.set_incomplete(worker, holding.is_torn)
+        torch.cuda.empty_cache()  # The scratch memory of repacking.
 
 
 def _connected(worker: Any, settings: Settings) -> Station:
     if worker._reshard_station is None or worker._reshard_station.settings != settings:
         worker.reshard_close()
-        _holding(worker)  # The sink cannot tell whether the worker has slept.
-        model = worker.model_runner.get_model()
-        worker._reshard_station = station_for(model, worker.vllm_config, worker.device, settings)
+        worker._reshard_station = station_for(worker, settings)
     return _station(worker)
 
 
@@ -119,11 +142,3 @@ def _station(worker: Any) -> Station:
     if station is None:
         raise InputError("this vLLM worker is not connected; was it started anew?")
     return station
-
-
-def _tell_runner(worker: Any) -> None:
-    try:
-        worker.model_runner.on_target_weights_replaced()
-    except BaseException:
-        _holding(worker).is_torn = True  # The old weights are gone, so there is no going back to them.
-        raise

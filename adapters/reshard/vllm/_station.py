@@ -1,23 +1,68 @@
 """One vLLM worker's end of a connection."""
 
+import logging
+from functools import cache
 from typing import Any
 
 import torch
 
 from reshard._errors import InputError
-from reshard._tracing import EngineSink, Settings, Station
+from reshard._tracing import Holding, Settings, Station
+from reshard.vllm import _draft, _releases
+from reshard.vllm._obstacles import obstacle_in
+
+log = logging.getLogger("reshard")
 
 
-def station_for(model: torch.nn.Module, config: Any, device: torch.device, settings: Settings) -> Station:
+def station_for(worker: Any, settings: Settings) -> Station:
+    if obstacle := obstacle_of(worker):
+        raise InputError(obstacle)
+    from reshard.vllm._sinks import ReloadSink, TracedSink
+
+    holding, why = holding_of(worker), _why_untraceable()  # First, as a sink cannot tell whether the worker has slept.
+    sink = ReloadSink(worker, holding, why) if why else TracedSink(worker, settings)
+    place = _place(worker.vllm_config.parallel_config, settings.world_size)
+    for warning in warnings_of(worker):
+        log.warning(warning)
+    # vLLM has measured what is free on the GPU, and counts on it.
+    return Station(sink, settings, *place, keep_device_memory=False)
+
+
+def holding_of(worker: Any) -> Holding:
+    is_loaded = worker.vllm_config.load_config.load_format != "dummy" and not _releases.may_have_slept(worker)
+    return Holding.of(worker.model_runner.get_model(), is_loaded)
+
+
+def obstacle_of(worker: Any) -> str | None:
+    """Why neither level 2 nor level 3 can be had."""
     try:
-        from reshard.vllm._model import VllmModel
-    except ImportError as error:
-        from vllm import __version__
+        import vllm.model_executor.model_loader.reload  # noqa: F401
 
-        raise InputError(f"reshard supports vLLM 0.35, and cannot work with {__version__}: {error}") from error
+        import reshard.vllm._sinks  # noqa: F401
 
-    sink = EngineSink(VllmModel(model, config, device), level=settings.level, check=settings.check)
-    return Station(sink, settings, *_place(config.parallel_config, settings.world_size))
+        return obstacle_in(worker.model_runner.get_model(), worker.vllm_config)
+    except (AttributeError, ImportError) as error:
+        return f"reshard cannot work with vLLM {_releases.version()}: {error}"
+
+
+def warnings_of(worker: Any) -> list[str]:
+    warnings = _releases.losses(worker)
+    if _draft.has_draft(worker.vllm_config):
+        warnings.append(_draft.STALE)
+    if why := _why_untraceable():
+        warnings.append(f"{why}, so every tensor travels whole")
+    return warnings
+
+
+@cache
+def _why_untraceable() -> str | None:
+    try:
+        import reshard.vllm._model  # noqa: F401
+
+        _releases.require_attributes()
+    except (ImportError, OSError) as error:
+        return f"reshard cannot trace the loader of vLLM {_releases.version()} ({error})"
+    return None
 
 
 def _place(parallel: Any, world_size: int | None) -> tuple[int, int]:

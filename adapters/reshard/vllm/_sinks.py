@@ -1,0 +1,109 @@
+"""The two ways to write a worker's model. Only vLLM's workers import this."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from reshard._cuda import gpu_at
+from reshard._driving.updater import EVERY_TENSOR
+from reshard._endpoints import Aftermath, Group, Sink
+from reshard._errors import InputError
+from reshard._groups import CASTABLE, whole_tensors
+from reshard._layout import Buffer, Offer
+from reshard._tracing import EngineSink, Holding, Settings
+from reshard._tracing._holding import sleeps
+from reshard.vllm import _releases
+from reshard.vllm._draft import refuse_blank_draft
+from reshard.vllm._loading import as_at_start, config_text
+
+
+class TracedSink(EngineSink):
+    def __init__(self, worker: Any, settings: Settings) -> None:
+        from reshard.vllm._model import VllmModel
+
+        model = VllmModel(worker.model_runner.get_model(), worker.vllm_config, worker.device)
+        super().__init__(model, level=settings.level, check=settings.check)
+        self._worker = worker
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        self._require_awake()
+        refuse_blank_draft(self._worker)
+        return super().begin(version)
+
+
+class ReloadSink(Sink):
+    """Level 2 with nothing but vLLM's public functions for reloading, for a release that cannot be traced.
+
+    vLLM's loader alone judges the tensors, as they come. What they have left out is known only at the end.
+    """
+
+    def __init__(self, worker: Any, holding: Holding, reason: str) -> None:
+        self._worker, self._holding, self._reason = worker, holding, reason
+        self._model, self._vllm_config, self._device = (
+            worker.model_runner.get_model(),
+            worker.vllm_config,
+            worker.device,
+        )
+        self._awaited: set[str] | None = None  # While vLLM is reloading.
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        if offer.only is not None:
+            raise InputError(f"{self._reason}, so an update cannot have `only`")
+        is_quantised = getattr(self._vllm_config.model_config.hf_config, "quantization_config", None)
+        if is_quantised and all(info.dtype in CASTABLE for info in offer.tensors.values() if len(info.shape) > 1):
+            raise InputError(f"{self._reason}, so the trainer's weights cannot be quantised for it")
+        return whole_tensors(offer)
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        if sleeps(self._model):
+            raise InputError("the engine is asleep, and its weights have no GPU memory; wake them first")
+        refuse_blank_draft(self._worker)
+        return ()
+
+    def take(self, group: Group) -> None:
+        with self._loading():
+            if self._awaited is None:
+                self._awaited = set()
+                before = {name for name, one in self._model.named_parameters() if one.dim() and one.numel()}
+                _releases.start_reload(self._model)
+                # Not those that post-processing has made, nor scales that have a default.
+                self._awaited = before & {name for name, _ in self._model.named_parameters()}
+            # Copies, as vLLM keeps them until their layer is complete.
+            loaded = self._model.load_weights((name, tensor.clone()) for name, tensor in group)
+            self._awaited -= self._awaited if loaded is None else set(loaded)
+
+    def commit(self, version: int) -> None:
+        missing = sorted(self._awaited or ())
+        self._finish()
+        if missing:
+            raise InputError(f"none of the trainer's tensors is loaded into {', '.join(missing[:3])}")
+        self._holding.note_update(self._model)
+
+    def abort(self, aftermath: Aftermath) -> None:
+        self._holding.is_torn |= aftermath == "incomplete"
+        self._finish()  # Until then, the model's own tensors are put aside.
+
+    def has_weights(self) -> bool:
+        return self._holding.has_weights(self._model)
+
+    def _finish(self) -> None:
+        if self._awaited is not None:
+            self._awaited = None
+            with self._loading():
+                _releases.finish_reload(self._model, self._vllm_config, self._device)
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        with torch.no_grad(), torch.device(self._device), as_at_start(self._vllm_config):
+            yield
+
+    def _fallbacks(self) -> Mapping[str, str]:
+        return {EVERY_TENSOR: self._reason}
+
+    def _gpu(self) -> int | None:
+        return gpu_at(self._device)
+
+    def _config(self) -> str | None:
+        return config_text(self._vllm_config)
