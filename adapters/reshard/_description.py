@@ -11,7 +11,7 @@ from reshard._layout import Offer
 from reshard._lora import once_merged
 from reshard._meeting.cards import Card, Roster
 from reshard._meeting.wire import checked, parse, text_of
-from reshard._options import SHARED, Options
+from reshard._options import ON_BY_DEFAULT, SHARED, Options
 from reshard._oversize import refuse_oversize
 from reshard._ports import SinkPort, TrainerRank
 
@@ -46,7 +46,7 @@ def describe(
 ) -> Description:
     """Collective."""
     trainers = [trainer] if trainer else []
-    options = replace(own, **roster.options)
+    options = replace(own, **(ON_BY_DEFAULT | roster.options))
     source = Layout.from_json(
         session.assemble("describing the trainer", lambda: {one.rank: one.describe(roster.config) for one in trainers})
     )

@@ -23,6 +23,8 @@ SHARED = (
     "device_bytes",
     "keep_device_memory",
 )
+# None stands for True, which the other side may then turn off. It may not turn off a True that was given.
+ON_BY_DEFAULT = {"digest": True, "keep_device_memory": True}
 LIMITS = (
     ("threads", 1, 256),
     ("bucket_bytes", 64, 1 << 30),
@@ -51,12 +53,13 @@ class Options:
     """The GPU that copies, and that tensors may be on as well as on the host; or "cpu". The default is the model's."""
     device_bytes: int | None = None
     """The most GPU memory that a process's buckets take, for each connection. The default is 512 MiB."""
-    keep_device_memory: bool = True
-    """If not, that memory is freed after each update."""
+    keep_device_memory: bool | None = None
+    """If False, that memory is freed after each update. The default is True."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
-    digest: bool = True
-    """Commit only if each engine rank's digest of what it wrote is the trainer's digest of what it packed."""
+    digest: bool | None = None
+    """Commit only if each engine rank's digest of what it wrote is the trainer's digest of what it packed. The default
+    is True."""
     compare_replicas: bool = False
     """Before each update, read all replicas in the trainer, and refuse it if they differ."""
     delta: bool = False
@@ -77,8 +80,9 @@ class Options:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
         for name in "digest", "compare_replicas", "delta", "fan_out", "power_of_two_scales", "keep_device_memory":
-            if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            value = getattr(self, name)
+            if not isinstance(value, bool) and not (value is None and name in ON_BY_DEFAULT):
+                raise InputError(f"{name} must be True or False, not {value!r}")
         if self.transport not in get_args(Transport):
             raise InputError(f"transport must be one of {', '.join(get_args(Transport))}, not {self.transport!r}")
         if self.device is not None:

@@ -52,7 +52,7 @@ class Settings:
         chosen: dict[str, Any] = {"keep_device_memory": False}
         chosen |= {name: given[name] for name in _OPTIONS if name in given}
         settings = Settings(Options(group_bytes=bucket_bytes, **chosen), level, **flags)
-        if settings.audit and not settings.given_options.digest:
+        if settings.audit and settings.given_options.digest is False:
             raise InputError(f"{KEY}.audit compares digests, so it cannot go with digest=false")
         settings.require(level or 3, f"the level is set to {level}")
         return settings
