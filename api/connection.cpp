@@ -230,4 +230,6 @@ Audit Connection::audit(Stream stream) { return state_->updater->audit(stream); 
 
 std::vector<std::string> Connection::warnings() const { return state_->data_plane->warnings(); }
 
+std::set<std::string> Connection::transports() const { return state_->data_plane->transports(); }
+
 }  // namespace reshard

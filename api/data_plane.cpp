@@ -97,11 +97,16 @@ void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hostin
   std::vector<int> near;
   std::vector<int> far;
   for (const int peer : peers_of(schedule)) {
-    if (gpu_plane_ && gpu_plane_->transport_to(peer) != nullptr) continue;
-    (options.transport != TransportChoice::network && hosting.host[peer] == hosting.host[control.process()] ? near
-                                                                                                            : far)
-        .push_back(peer);
+    if (gpu_plane_ && gpu_plane_->transport_to(peer) != nullptr) {
+      transports_.insert(gpu_plane_->use_ipc(peer) ? "CUDA IPC" : "NCCL");
+      continue;
+    }
+    const bool is_near =
+        options.transport != TransportChoice::network && hosting.host[peer] == hosting.host[control.process()];
+    (is_near ? near : far).push_back(peer);
+    transports_.insert(is_near ? "shared memory" : "network");
   }
+  if (!schedule.local.empty() && !schedule.sources.ranks().empty()) transports_.insert("direct copies");
   const std::size_t ring_bytes = near.empty() && far.empty() ? 0 : wiring_.slots * slot_bytes(schedule.outgoing);
   const std::size_t incoming = slot_bytes(schedule.incoming);
   host_bytes_ = static_cast<std::int64_t>(ring_bytes + (far.empty() ? 0 : wiring_.slots * incoming));

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
+#include <string>
 
 #include <reshard/connection.h>
 
@@ -28,6 +30,7 @@ class DataPlane {
   /// The memory that this process sets aside for buckets.
   [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] std::vector<std::string> warnings() const;
+  [[nodiscard]] const std::set<std::string>& transports() const { return transports_; }
 
   /// Around each update. Unless the options keep the ring on the GPU, the first makes it, collectively, and the second
   /// frees it.
@@ -45,6 +48,7 @@ class DataPlane {
   std::optional<GpuPlane> gpu_plane_;
   bool keeps_gpu_ring_;
   Wiring wiring_;
+  std::set<std::string> transports_;  ///< The names of those in use.
   std::int64_t host_bytes_ = 0;
 };
 

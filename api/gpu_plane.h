@@ -32,6 +32,7 @@ class GpuPlane {
 
   /// Null if buckets go through host memory.
   [[nodiscard]] Transport* transport_to(int peer) const;
+  [[nodiscard]] bool use_ipc(int peer) const;
   [[nodiscard]] int slots() const { return plan_.slots; }
   /// Given the wiring of the host transports, makes it that of the GPU.
   void rewire(Wiring& wiring);
@@ -54,7 +55,6 @@ class GpuPlane {
   void open_transports(std::unique_ptr<cuda::Communicator> communicator);
   void explain_detours(TransportChoice choice);
 
-  [[nodiscard]] bool use_ipc(int peer) const;
   [[nodiscard]] std::optional<int> landlord() const;
   /// The processes whose rings this one reads.
   [[nodiscard]] std::vector<int> lenders() const;

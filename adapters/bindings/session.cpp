@@ -6,6 +6,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -128,6 +129,8 @@ class Session {
     return warnings;
   }
 
+  [[nodiscard]] std::set<std::string> transports() const { return connection_.value().transports(); }
+
   /// Lets go of what connect() has made, which can then be called again.
   void disconnect() {
     const std::scoped_lock lock(connection_mutex_);
@@ -225,6 +228,7 @@ void bind_session(nb::module_& module) {
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
            "carrier"_a.none(), "frozen"_a)
+      .def("transports", &Session::transports)
       .def("disconnect", &Session::disconnect)
       .def("announce", &Session::announce, "text"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement, "timeout"_a)

@@ -37,6 +37,8 @@ class Connection:
         self._uses_nccl = uses_nccl
         self._names: Sequence[str] = ()
         self._gloo: _gloo.Gloo | None = None
+        self._transports: tuple[str, ...] = ()
+        self._is_new = True
 
     def open(self, meeting: Meeting, interrupted: threading.Event) -> None:
         """Collective."""
@@ -61,6 +63,8 @@ class Connection:
             self._gloo,
             agree_on_frozen(session, ends.source, [trainer.source for trainer in trainers if options.digest]),
         )
+        used = session.share("listing transports", ",".join(session.transports()))
+        self._transports = tuple(sorted({name for names in used for name in names.split(",") if name}))
         for detour in detours:
             warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)
         for port in ends.sinks:
@@ -77,7 +81,17 @@ class Connection:
         if ends.is_staged:
             fields["pause"] = 0.0
         replicas = self._replicas if source else (ends.replica,)
-        return Report(version=version, replicas=replicas, connect=0.0, fallbacks=ends.fallbacks, **fields)
+        is_new, self._is_new = self._is_new, False
+        return Report(
+            version=version,
+            replicas=replicas,
+            connect=0.0,
+            fallbacks=ends.fallbacks,
+            trainer_ranks=ends.roster.trainer_ranks,
+            joined=dict.fromkeys(replicas, ends.engine_ranks) if is_new else {},
+            transports=self._transports,
+            **fields,
+        )
 
     def close(self) -> None:
         """The session can then have another."""

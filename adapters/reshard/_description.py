@@ -26,6 +26,7 @@ class Description:
     source: Layout
     target: Layout | None  # Only where there are sinks.
     fallbacks: dict[str, str]
+    engine_ranks: int
     is_staged: bool  # On every rank of the engine.
     gpu: int | None
     gpu_hosts: list[str]  # For each process, its host if it has a GPU.
@@ -57,7 +58,9 @@ def describe(
     fallbacks = merged(
         session.gather("listing fallbacks", lambda: json.dumps([dict(port.sink._fallbacks()) for port in sinks]))
     )
-    is_staged = all(session.share("listing stages", "staged" * all(port.is_staged for port in sinks)))
+    # A letter for each engine rank.
+    stages = "".join(session.share("listing stages", "".join("s" if port.is_staged else "-" for port in sinks)))
+    is_staged = "-" not in stages
     gpus = {end.gpu for end in (trainer, *sinks) if end and end.gpu is not None}
 
     def tell_host() -> str:
@@ -82,6 +85,7 @@ def describe(
         source=source,
         target=Layout.from_json(target) if sinks else None,
         fallbacks=fallbacks,
+        engine_ranks=len(stages),
         is_staged=is_staged,
         gpu=min(gpus, default=None),
         gpu_hosts=gpu_hosts,

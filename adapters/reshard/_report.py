@@ -1,6 +1,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+EVERY_TENSOR = "*"  # Among a report's fallbacks.
 TIMES = ("connect", "prepare", "stream", "commit", "pause", "lag")
 COUNTS = ("version", "bytes_sent", "bytes_received", "buckets_sent", "working_bytes", "device_bytes")
 
@@ -37,6 +38,11 @@ class Report:
     """Of the tensors that were updated, in the engine's types. Replicas that differ in those have none in common."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """The tensors that an engine takes whole because it cannot take them as shards, each with the reason."""
+    trainer_ranks: int = 1
+    joined: Mapping[int, int] = field(default_factory=dict)
+    """The replicas whose connection has carried no update before this one, each with its number of ranks."""
+    transports: tuple[str, ...] = ()
+    """Those that any rank uses: "direct copies", "shared memory", "network", "CUDA IPC" or "NCCL"."""
 
     @property
     def seconds(self) -> float:
@@ -86,4 +92,7 @@ def combine(reports: Sequence[Report]) -> Report:
         device_bytes=sum(report.device_bytes for report in traffic),
         digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
+        trainer_ranks=slowest.trainer_ranks,
+        joined={replica: ranks for report in reports for replica, ranks in report.joined.items()},
+        transports=tuple(sorted({name for report in reports for name in report.transports})),
     )

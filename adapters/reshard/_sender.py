@@ -1,5 +1,5 @@
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -10,7 +10,8 @@ from reshard import _lodgers
 from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._cuda import GpuChoice, forked_stream
 from reshard._endpoints import Source
-from reshard._errors import InputError
+from reshard._errors import Error, InputError
+from reshard._log import log_update
 from reshard._meeting.address import Address
 from reshard._meeting.token import Token
 from reshard._meeting.venue import open_alone, open_together
@@ -90,7 +91,7 @@ class Sender:
         `replicas` names exactly those to update. The default is those that are there, as docs/failures.md has it.
         On a GPU, the weights are read after the work that is now on the current stream.
         """
-        sending = self._send(version, replicas, blocking=blocking, trains_on=not blocking)
+        sending = self._send(version, replicas, blocking=blocking, trains_on=not blocking, logs=self._trainer.rank == 0)
         return sending.result() if blocking else sending
 
     def close(self) -> None:
@@ -116,10 +117,12 @@ class Sender:
         self.close()
 
     def _start(self, version: int, replicas: Iterable[int]) -> Sending:
-        """A send in the background, for a caller that leaves the GPU alone until it has ended."""
-        return self._send(version, replicas, blocking=False, trains_on=False)
+        """A send in the background, for a caller that leaves the GPU alone until it has ended, and logs it."""
+        return self._send(version, replicas, blocking=False, trains_on=False, logs=False)
 
-    def _send(self, version: int, replicas: Iterable[int] | None, *, blocking: bool, trains_on: bool) -> Sending:
+    def _send(
+        self, version: int, replicas: Iterable[int] | None, *, blocking: bool, trains_on: bool, logs: bool
+    ) -> Sending:
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
         chosen = numbers_of(replicas)
         self._get_ready()
@@ -129,9 +132,10 @@ class Sender:
         for replica, link in self._links.items():
             for sink in link.sinks if chosen is None or replica in chosen else ():
                 sink.mailbox.post(sending._future_of(replica))
+        send = partial(self._links.send, version, loan, chosen, sending._outcomes)
         # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
         with forked_stream(self._trainer.gpu if trains_on else None):
-            sending._start(partial(self._links.send, version, loan, chosen, sending._outcomes), blocking)
+            sending._start(partial(_logged, send) if logs else send, blocking)
         return sending
 
     def _interrupt(self, replica: int) -> None:
@@ -148,6 +152,17 @@ class Sender:
             raise InputError("the sender is closed")
         self._finish_sending()
         self._links.host(_lodgers.lodgers_of(self._seat))
+
+
+def _logged(send: Callable[[], Report]) -> Report:
+    try:
+        report = send()
+    except Error as error:
+        if error.report:  # Other replicas have been updated.
+            log_update(error.report)
+        raise
+    log_update(report)
+    return report
 
 
 def numbers_of(replicas: Iterable[int] | None) -> list[int] | None:

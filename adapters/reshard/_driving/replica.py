@@ -20,13 +20,14 @@ class Replica(ABC):
         self.is_local = False  # All its ranks are on this host.
         self.was_serving = True  # When this update began.
         self.paused_seconds = 0.0  # In this update.
+        self.warnings: list[str] = []  # What its ranks have told in this update, for the trainer's log.
         self._version: str | None = None  # As we last saw or set it.
         self._whole_version: str | None = None  # What it has while it is intact, and labelled incomplete.
         self._paused_since: float | None = None
 
     def greet(self) -> None:
         """Begins every dealing with the engine."""
-        self._paused_since, self.paused_seconds = None, 0.0
+        self._paused_since, self.paused_seconds, self.warnings = None, 0.0, []
         version = self._served_version()
         changed, self._version = version != self._version, version
         self.intact = (self.intact or changed) and version != INCOMPLETE

@@ -9,17 +9,16 @@ from reshard._arguments import whole_number
 from reshard._driving.fleet import Fleet, R, Round
 from reshard._driving.report import EngineReport
 from reshard._errors import InputError, SystemError
+from reshard._log import log_update
 from reshard._options import Options
 from reshard._patience import fulfil, in_background
-from reshard._report import Audit, Report
+from reshard._report import EVERY_TENSOR, Audit, Report
 from reshard._sender import Sender
 from reshard._sending import Sending
 from reshard._tracing import Settings
-from reshard._trainer_ranks import RankGoneError, default_address, job_token
+from reshard._trainer_ranks import RankGoneError, default_address, job_token, own_rank
 
 Self = TypeVar("Self", bound="Updater[Any]")
-
-EVERY_TENSOR = "*"  # Among a report's fallbacks.
 
 
 class Updater(Generic[R]):
@@ -43,6 +42,7 @@ class Updater(Generic[R]):
         self._connection = ""
         self._checks = False  # Such a connection carries every tensor twice, so it serves for one update.
         self._listening: set[int] = set()
+        self._warned: set[str] = set()  # On this connection.
 
     def update(self, version: int, *, resume: bool = True) -> EngineReport:
         """Pauses the engines and wakes their weights, writes, flushes their caches, sets `version`, and resumes.
@@ -125,8 +125,8 @@ class Updater(Generic[R]):
         started = round_.start(partial(self._deliver, sent, version, resume))
         fulfil(sent, lambda: sender._start(version, chosen))
         try:
-            pauses = round_.collect(started)
-            for index in set(chosen) - set(pauses):
+            delivered = round_.collect(started)
+            for index in set(chosen) - set(delivered):
                 sender._interrupt(index)  # Or it might wait out its timeout for ranks that will never come.
             report: Report = sent.result().result()
         except BaseException as error:
@@ -136,15 +136,22 @@ class Updater(Generic[R]):
             if round_.failures and isinstance(error, Exception) and not isinstance(error, RankGoneError):
                 return None
             raise
-        if len(pauses) < len(chosen):
+        if len(delivered) < len(chosen):
             return None
         self._unchecked = False
-        report = replace(report, pause=max(pauses.values()), fallbacks={**report.fallbacks, **self._fallbacks})
+        pauses, warnings = zip(*delivered.values(), strict=True)
+        report = replace(report, pause=max(pauses), fallbacks={**report.fallbacks, **self._fallbacks})
         level = 2 if EVERY_TENSOR in report.fallbacks else self._level  # An engine may find that out as it connects.
+        if own_rank() == 0:
+            unheard = [warning for some in warnings for warning in some if warning not in self._warned]
+            self._warned.update(unheard)
+            log_update(report, level, unheard)
         return EngineReport(**vars(report), level=level, checked=self._checks and level == 3)
 
-    def _deliver(self, sent: Future[Sending], version: int, resume: bool, index: int, replica: R) -> float:
-        """Each replica goes at its own pace. Returns how long it was paused."""
+    def _deliver(
+        self, sent: Future[Sending], version: int, resume: bool, index: int, replica: R
+    ) -> tuple[float, list[str]]:
+        """Each replica goes at its own pace. Returns how long it was paused, and its warnings."""
         settings = self._settings(index)
         if not self._staged:
             self._beside_sending(sent, index, partial(self._receive, replica, settings))
@@ -155,7 +162,7 @@ class Updater(Generic[R]):
             replica.pause()
             replica.swap(settings, version)
         replica.finish(version, resume)
-        return replica.paused_seconds
+        return replica.paused_seconds, replica.warnings
 
     def _prepare(self, replica: R) -> None:
         """Before the trainer's weights are lent."""
@@ -202,7 +209,7 @@ class Updater(Generic[R]):
 
     def _hang_up(self) -> bool:
         sender, self._sender = self._sender, None
-        self._listening = set()
+        self._listening, self._warned = set(), set()
         if sender is not None:
             sender.close()
         return sender is not None

@@ -1,7 +1,6 @@
 """The trainer's side: the updates of levels 1, 2 and 3."""
 
 import hashlib
-import logging
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,11 +14,10 @@ from reshard import _driving
 from reshard._arguments import whole_number
 from reshard._driving.fleet import Candidate, Fleet, Round, listed
 from reshard._driving.report import EngineReport
-from reshard._driving.updater import EVERY_TENSOR
 from reshard._errors import InputError
 from reshard._options import Options
 from reshard._receiver import Receiver
-from reshard._report import Audit
+from reshard._report import EVERY_TENSOR, Audit
 from reshard._tracing import Settings
 from reshard._trainer_ranks import own_rank
 from reshard.sglang._checkpoint import Checkpoint
@@ -28,7 +26,6 @@ from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import Named, check_only, groups
 from reshard.sglang._replica import Replica
 
-_log = logging.getLogger("reshard")
 _BUCKET_MEGABYTES = 256
 
 
@@ -193,8 +190,6 @@ class Updater(_driving.Updater[Replica]):
         )
         if obstacle and level is None:
             self._fallbacks = {EVERY_TENSOR: obstacle}
-            if own_rank() == 0:
-                _log.warning("Sending whole tensors (level 2), since %s", obstacle)
         self._checkpoint = checkpoint
         self._expected = _checkpoints(fleet, checkpoint, validate) if chosen == 2 else {}
         self._receivers: list[Receiver] = []  # At level 2 they are here, and the Sender drives them.

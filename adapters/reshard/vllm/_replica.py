@@ -99,15 +99,20 @@ class Replica(_driving.Replica):
         if self.must_forget:
             self._step("forget")
         was_intact, self.intact = self.intact, False
-        replies = self._controls.call_workers(step, argument)
+        replies = self._call_workers(step, argument)
         if failure := failure_in(replies):
             self.intact = was_intact and not any(reply["is_torn"] or not reply["failure"] for reply in replies)
             raise failure.error()
 
     def _step(self, step: str, argument: str = "", prefix: str = "") -> list[Any]:
-        replies = self._controls.call_workers(step, argument)
+        replies = self._call_workers(step, argument)
         if failure := failure_in(replies):
             raise failure._replace(message=prefix + failure.message).error()
+        return replies
+
+    def _call_workers(self, step: str, argument: str) -> list[Any]:
+        replies = self._controls.call_workers(step, argument)
+        self.warnings += [warning for reply in replies for warning in reply.get("warnings", ())]
         return replies
 
 

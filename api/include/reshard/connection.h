@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -111,6 +112,9 @@ class Connection {
 
   /// What this process should tell its user: each slower way that it had to take, and why.
   [[nodiscard]] std::vector<std::string> warnings() const;
+
+  /// How this process's bytes travel: "direct copies", "shared memory", "network", "CUDA IPC" or "NCCL".
+  [[nodiscard]] std::set<std::string> transports() const;
 
  private:
   struct State;

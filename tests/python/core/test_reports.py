@@ -1,5 +1,7 @@
 """What a report says of the other ranks, and a receiver of its version."""
 
+import logging
+import re
 import time
 from unittest import mock
 
@@ -42,6 +44,34 @@ def test_the_slowest_rank_is_named(slow, name, address):
         assert all(type(value) in (int, float) for value in metrics.values())
     assert len({report.pause for report in trainers + engines}) == 1
     assert trainers[0].pause > 0
+
+
+@pytest.mark.parametrize(("transport", "name"), [("automatic", "shared memory"), ("network", "network")])
+def test_rank_0_logs_the_connection_once_and_each_update(transport, name, address, caplog):
+    caplog.set_level(logging.INFO, "reshard")
+
+    def trainer(rank):
+        sender = reshard.Sender(Rows(rank, 2), address, options=reshard.Options(transport=transport))
+        sender.connect()
+        sender.send(1)
+        report = sender.send(2, blocking=False).result()
+        return report, [(record.levelname, record.getMessage()) for record in caplog.records]
+
+    def engine(rank):
+        sink = Columns(rank, 3)
+        sink._fallbacks = lambda: {"a": "it is odd", "b": "it is odd"}
+        receiver = reshard.Receiver(sink, address, rank=rank, world_size=3)
+        receiver.receive(), receiver.receive()
+        return caplog.messages
+
+    ((report, lines), (_, others)), engines = run(Job(trainer, 2), Job(engine, 3, distributed=False))
+    assert not others and not any(engines)
+    assert lines[:2] == [
+        ("INFO", f"Connected 2 trainer ranks to replica 0 (3 ranks), by {name}; 2 tensors sent whole"),
+        ("WARNING", "a and 1 more sent whole: it is odd"),
+    ]
+    assert [re.match(r"Updated to version (\d) in ", line)[1] for _, line in lines[2:]] == ["1", "2"]
+    assert lines[3][1].endswith(f"digest {report.digest}") and report.transports == (name,)
 
 
 def test_a_staged_engine_has_no_pause_in_the_trainers_report(address):
