@@ -39,7 +39,8 @@ def _check_unit(engine: Engine, plan: Plan, unit: Unit, flow: DataFlow) -> list[
     def scratch(weight: Weight) -> torch.Tensor:
         data = torch.zeros(weight.form.shape, dtype=weight.form.dtype, device=device)
         if weight in unit.buffers:
-            _bytes_of(data).fill_(0xFF)  # So that nothing matches by having been left alone.
+            # So that nothing matches by having been left alone. Mere zeros may come with a tensor of another unit.
+            _bytes_of(data).fill_(0xFF if unit.buffers[weight].pieces else 0)
             for box in plan.padding.get(weight, ()):
                 data[index_of(box)].zero_()
         elif not weight.form.is_meta:
