@@ -1,39 +1,33 @@
-"""The two ways to reach SGLang, behind one method whose requests are named like the HTTP routes."""
+"""The ways to reach SGLang, behind one method whose requests are named like the HTTP routes."""
 
-import asyncio
 import base64
 import http.client
 import json
 import socket
-from collections.abc import Coroutine
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+from reshard._driving.actors import is_actor
 from reshard._errors import InputError, PeerError, SystemError
+from reshard.sglang._engine import Actor, InProcess
 from reshard.sglang._neighbours import shares_memory
 
 _QUERIES = ("server_info", "model_info")
-
-
-class WrongKey(InputError):
-    pass
-
-
-class NoSuchRoute(InputError):
-    """The release is too old to know the request, or it is not SGLang that answers."""
 
 
 class Client(Protocol):
     def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
         """Raises unless the request succeeded."""
 
-    def _identity(self) -> str | None:
-        """Equal on all ranks that were given the same engine. None if no other rank can have been."""
+    def _identity(self) -> str:
+        """Equal on all ranks that were given the same engine."""
+
+    def _has_route(self, route: str, timeout: float) -> bool: ...
 
     def _is_ready(self, timeout: float) -> bool:
         """Whether it takes requests, and so is not paused."""
 
-    def _shares_memory(self) -> bool: ...
+    def _shares_memory(self, timeout: float) -> bool: ...
 
     def _check_thread(self) -> None:
         """Raises if this thread must not wait for a call."""
@@ -76,10 +70,13 @@ class Server:
         is_loopback = self._host in ("localhost", "::1", "0.0.0.0") or self._host.startswith("127.")
         return f"{socket.gethostname()}:{self._port}{self._prefix}" if is_loopback else self._url
 
+    def _has_route(self, route: str, timeout: float) -> bool:
+        return self._exchange(route, timeout, None)[0] != 404  # By GET, which has no effect.
+
     def _is_ready(self, timeout: float) -> bool:
         return self._exchange("ready", timeout, None)[0] != 503
 
-    def _shares_memory(self) -> bool:
+    def _shares_memory(self, timeout: float) -> bool:
         return shares_memory(self._host, self._port)
 
     def _check_thread(self) -> None:
@@ -98,11 +95,11 @@ class Server:
             return reply
         if status == 401:
             wanted = "api_key" if route in _QUERIES else "admin_api_key (or api_key, if the server has only that)"
-            raise WrongKey(f"{self} refused /{route}: {wanted} is missing or wrong")
+            raise InputError(f"{self} refused /{route}: {wanted} is missing or wrong")
         if status == 403:
             raise InputError(f"{self} refused /{route}: start it with --admin-api-key, and give that key to Server")
         if status == 404:
-            raise NoSuchRoute(f"{self} has no /{route}")
+            raise InputError(f"{self} has no /{route}: is it SGLang 0.5.12 or later?")
         message = str(reply.get("message", text))
         for key in filter(None, (self._api_key, self._admin_api_key)):
             message = message.replace(key, "<key>")
@@ -126,63 +123,9 @@ class Server:
             connection.close()
 
 
-class InProcess:
-    """An `sglang.Engine`. Its own methods cannot pause it, set a version or give each rank its payload, so this asks
-    its tokenizer manager, as the HTTP routes do."""
-
-    def __init__(self, engine: Any) -> None:
-        if getattr(engine, "tokenizer_manager", None) is None:
-            raise InputError(f"expected a Server, a URL or the sglang.Engine of node 0, got {type(engine).__name__}")
-        if not hasattr(engine, "begin_weight_update"):
-            raise InputError("this release of sglang.Engine is too old: use SGLang 1.0, or its HTTP server")
-        self._engine = engine
-
-    def __str__(self) -> str:
-        return "the sglang.Engine"
-
-    def _identity(self) -> None:
-        return None
-
-    def _is_ready(self, timeout: float) -> bool:
-        return not self._engine.tokenizer_manager.is_pause
-
-    def _shares_memory(self) -> bool:
-        return True
-
-    def _check_thread(self) -> None:
-        if asyncio._get_running_loop() is not None:
-            raise InputError("an update of an sglang.Engine would block this event loop: call it by asyncio.to_thread")
-
-    def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
-        from sglang.srt.managers import io_struct
-
-        self._check_thread()
-        manager = self._engine.tokenizer_manager
-        if route == "server_info":
-            return dict(self._run(route, manager.get_internal_state(), timeout)[0])
-        if route == "model_info":
-            return dict(self._engine.get_model_info())
-        if route == "flush_cache":
-            reply = self._run(route, manager.flush_cache(), timeout)
-            outcome = (reply.success, reply.message or "requests are running or waiting")
-        else:
-            request = getattr(io_struct, route.title().replace("_", "") + "ReqInput")(**fields)
-            outcome = self._run(route, getattr(manager, route)(request), timeout)
-        if isinstance(outcome, tuple) and not outcome[0]:
-            raise SystemError(f"{self} failed {route}: {outcome[1]}")
-        return {}
-
-    def _run(self, route: str, work: Coroutine[Any, Any, Any], timeout: float) -> Any:
-        loop = self._engine.loop
-        try:
-            if loop.is_running():
-                return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, timeout), loop).result()
-            return loop.run_until_complete(asyncio.wait_for(work, timeout))
-        except asyncio.TimeoutError:
-            raise PeerError(f"{self} did not answer {route} within {timeout} s") from None
-
-
 def client_of(engine: object) -> Client:
     if isinstance(engine, str):
         return Server(engine)
-    return engine if isinstance(engine, Server) else InProcess(engine)
+    if isinstance(engine, Server):
+        return engine
+    return Actor(engine) if is_actor(engine) else InProcess(engine)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,18 +12,13 @@ from reshard._driving.updater import EVERY_TENSOR
 from reshard._endpoints import Aftermath, Group
 from reshard._errors import InputError
 from reshard._tracing import Engine, EngineSink
+from reshard.sglang import _releases
 from reshard.sglang._checkpoint import find_folder
 
 _POST_PROCESS = "process_weights_after_loading"
 _CACHE_SCALES = ("k_scale", "v_scale")
-
-
-def _server_args() -> Any:
-    try:
-        from sglang.srt.runtime_context import get_server_args
-    except ImportError:  # Before 1.0.
-        from sglang.srt.server_args import get_global_server_args as get_server_args
-    return get_server_args()
+# Models whose loader changes what is in no tensor, so that a trace cannot see it.
+_UNTRACEABLE = {"sglang.srt.models.deepseek_ocr": "the loader clears a cache of the vision encoder's position tables"}
 
 
 def _own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -37,8 +32,12 @@ def _forms(parameters: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Size
 def _is_plain(module: torch.nn.Module) -> bool:
     """Whether its parameters are still those that it was built with."""
     method = getattr(module, "quant_method", None)
-    is_unquantized = method is None or type(method).__name__.startswith("Unquantized")
-    return is_unquantized and not getattr(module, "use_intel_amx_backend", False)
+    if getattr(module, "use_intel_amx_backend", False):
+        return False
+    if method is None:
+        return True
+    # TRT-LLM's kernels have even unquantized experts cut into blocks, along a fourth axis.
+    return type(method).__name__.startswith("Unquantized") and all(p.dim() < 4 for p in module.parameters(False))
 
 
 def _is_computed(module: torch.nn.Module, name: str) -> bool:
@@ -47,12 +46,13 @@ def _is_computed(module: torch.nn.Module, name: str) -> bool:
     return name.endswith("weight_scale") and not getattr(config, "is_checkpoint_fp8_serialized", True)
 
 
-def _outermost(module: torch.nn.Module, attribute: str) -> Iterator[Any]:
-    if hasattr(module, attribute):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost(child, attribute)
+def _why_only_the_loader(model: torch.nn.Module) -> str | None:
+    if missing := _releases.missing_convention():
+        return f"SGLang {_releases.installed()} has no {missing}, so there is no telling which writes are safe"
+    for module in model.modules():
+        if why := getattr(module, "_direct_weight_update_error", None) or _UNTRACEABLE.get(type(module).__module__):
+            return str(why)
+    return None
 
 
 class _SGLang(Engine):
@@ -61,14 +61,13 @@ class _SGLang(Engine):
         self._bracketed = bracketed
         self._names = {module: name for name, module in model.named_modules()}
         self._derived_early: set[str] = set()
-        self._deriving = list(_outermost(model, "post_load_weights"))
-        self._pairing = list(_outermost(model, "discard_pending_weight_halves"))
+        self._deriving: dict[Any, None] = {}  # The modules whose post_load_weights the loader calls, in its order.
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        # A loader ends by rebuilding derived state, which is to happen once, when all has arrived.
+        # A loader ends by rebuilding derived state. That is put off until `finish`, when all has arrived.
         deriving = [module for module in self._names if hasattr(type(module), "post_load_weights")]
         for module in deriving:
-            vars(module)["post_load_weights"] = lambda *_, **__: None
+            vars(module)["post_load_weights"] = partial(self._put_off, module)
         self._forget()
         try:
             super().load_weights(weights)
@@ -77,11 +76,14 @@ class _SGLang(Engine):
             for module in deriving:
                 del vars(module)["post_load_weights"]
 
+    def _put_off(self, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
+        self._deriving[module] = None
+
     def _forget(self) -> None:
         for module in self._names:
             vars(module).pop("_cached_params_dict", None)
-        for module in self._pairing:
-            module.discard_pending_weight_halves()
+            if discard := getattr(type(module), "discard_pending_weight_halves", None):
+                discard(module)
 
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
         if _is_plain(module) or not _own_parameters(module):
@@ -92,7 +94,7 @@ class _SGLang(Engine):
             built[name] = torch.nn.Parameter(ones, requires_grad=False)
         for name in filter(built.__contains__, _CACHE_SCALES):
             # Sleep blanks the parameter, and a trainer seldom has one. SGLang keeps its value on the host too.
-            if (value := getattr(module, f"{name}_float", None)) is not None:
+            if (value := getattr(module, f"{name}_float")) is not None:
                 scale = torch.full_like(built[name], value, device=self.device())
                 built[name] = torch.nn.Parameter(scale, requires_grad=False)
         return built
@@ -107,9 +109,11 @@ class _SGLang(Engine):
         from sglang.srt.model_loader.utils import set_default_torch_dtype
 
         try:
-            config, load_config = ModelConfig.from_server_args(_server_args()), LoadConfig()
+            config, load_config = ModelConfig.from_server_args(_releases.server_args()), LoadConfig()
             if self.device().type == "cpu":
-                config = model_runner.adjust_config_with_unaligned_cpu_tp(config, load_config, _server_args().tp_size)
+                config = model_runner.adjust_config_with_unaligned_cpu_tp(
+                    config, load_config, _releases.server_args().tp_size
+                )
             quantization = loader._get_quantization_config(config, load_config)
             with set_default_torch_dtype(config.dtype), torch.device("meta"):
                 twin: torch.nn.Module = loader._initialize_model(config, load_config, quantization)
@@ -164,8 +168,11 @@ class _SGLang(Engine):
     def is_padded(self, parameter: torch.Tensor) -> bool:
         return False  # SGLang's loaders write the zeros themselves.
 
+    def is_known_release(self) -> bool:
+        return _releases.is_known()
+
     def is_loaded(self) -> bool:
-        return bool(_server_args().load_format != "dummy")
+        return bool(_releases.server_args().load_format != "dummy")
 
     def wants_power_of_two_scales(self) -> bool:
         from sglang.srt.layers import deep_gemm_wrapper
@@ -173,7 +180,7 @@ class _SGLang(Engine):
         return super().wants_power_of_two_scales() or bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
 
     def config(self) -> str | None:
-        folder = find_folder(_server_args().model_path)
+        folder = find_folder(_releases.server_args().model_path)
         return (folder / "config.json").read_text() if folder else None
 
 
@@ -204,10 +211,7 @@ class ModelSink(EngineSink):
         self._was_untouched = True  # Before its current try. With fan-out it may take several.
         self._sglang = _SGLang(model, bracketed)
         self._bracketed = bracketed
-        # A model says so if its loader does more than write parameters.
-        self._needs_loader = next(
-            filter(None, (getattr(m, "_direct_weight_update_error", None) for m in model.modules())), None
-        )
+        self._needs_loader = _why_only_the_loader(model)
         super().__init__(self._sglang, level=2 if self._needs_loader else 3, check=check)
 
     def _fallbacks(self) -> Mapping[str, str]:

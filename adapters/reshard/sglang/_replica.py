@@ -1,11 +1,10 @@
 """One SGLang engine, as the one process that drives it sees it."""
 
 import contextlib
-import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,12 @@ from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
 from reshard._tracing import Settings
+from reshard.sglang._arguments import LOADER, obstacle_to_shards, quantization_of, unreported
 from reshard.sglang._bucket import Bucket, text_payload
 from reshard.sglang._checkpoint import find_folder, is_quantized
-from reshard.sglang._clients import NoSuchRoute, WrongKey, client_of
+from reshard.sglang._clients import client_of
 from reshard.sglang._messages import Outcome, Request, Step
-
-LOADER = "reshard.sglang.load_weights"
+from reshard.sglang._releases import Features
 
 
 @dataclass
@@ -44,7 +43,7 @@ class Replica(_driving.Replica):
         self._cuda_ipc = cuda_ipc
         self._gpu = gpu_at(torch.device(self.options.device or "cuda")) if cuda_ipc else None
         self._client = client_of(engine)
-        self._history = _histories[str(self)]
+        self._history = _histories[self._client._identity()]
         self._asleep = False  # As the user says. SGLang does not.
         self._coming: str | None = None  # The version of this update.
         self._half_awake = False
@@ -55,23 +54,23 @@ class Replica(_driving.Replica):
 
     def _survey(self) -> None:
         # Only these are kept, since some releases put their API keys among the rest.
-        info = self._call("server_info")
+        info, client, timeout = self._call("server_info"), self._client, self.options.timeout
         if "tp_size" not in info:
             raise InputError(f"{self} does not describe itself as an SGLang server does; is it a router?")
         self._stages: int = info.get("pp_size") or 1
         self.ranks: int = info["tp_size"] * self._stages
         self.model_path: str = info["model_path"]
-        self._quantization = _quantization_of(info)
+        self._quantization = quantization_of(info)
         self._started_empty = info.get("load_format") == "dummy"
-        self._is_old = str(info.get("version")).startswith("0.")
-        self._obstacle = obstacle_to_shards(info)
+        self._features = Features.of(str(info.get("version")), lambda route: client._has_route(route, timeout))
+        self._obstacle = obstacle_to_shards(info) or unreported(info)
         # These ranks see a request only once others have answered it, so its answer must not wait for them.
         self._staggered = self._stages > 1 or bool(info.get("enable_dp_attention_local_control_broadcast"))
         if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
             raise InputError(f"{self} has --dp-size {info['dp_size']} and so takes no tensors: run separate servers")
 
         on_one_host = info.get("nnodes", 1) == 1 and not info.get("use_ray")
-        self.is_local = on_one_host and self._client._shares_memory()
+        self.is_local = on_one_host and client._shares_memory(timeout)
         shared = self.is_local and self.options.transport != "network"
         if self._cuda_ipc and not (shared and info.get("device") == "cuda" and self._gpu is not None):
             raise InputError(
@@ -79,7 +78,6 @@ class Replica(_driving.Replica):
             )
         # A pipeline answers when its first stage has read a group, and the others may yet have to.
         self.bucket = Bucket(self.ranks, shared=shared, reused=self._stages == 1, gpu=self._gpu)
-        self._bracketed = True
 
     def __str__(self) -> str:
         return str(self._client)
@@ -141,9 +139,8 @@ class Replica(_driving.Replica):
         if self._begun:
             return
         try:
-            self._call("begin_weight_update")
-        except NoSuchRoute:
-            self._bracketed = False
+            if self._features.has_sessions:
+                self._call("begin_weight_update")
         except SystemError as error:
             if "already open" not in str(error):
                 raise
@@ -155,19 +152,19 @@ class Replica(_driving.Replica):
     def end(self) -> None:
         """The engine post-processes its weights."""
         begun, self._begun = self._begun, False
-        if begun and self._bracketed:
+        if begun and self._features.has_sessions:
             self._call("end_weight_update")
 
     def _abandon(self) -> None:
         """After a failure, ends the update that is open. If that is a dead trainer's, the weights are incomplete."""
         begun, self._begun = self._begun, False
-        if not self._bracketed or not (begun or self.intact):
+        if not self._features.has_sessions or not (begun or self.intact):
             return
         try:
             self._call("end_weight_update")
             self.intact &= begun and self._called
         except Error as error:
-            self.intact &= isinstance(error, NoSuchRoute) or "no weight-update session" in str(error)
+            self.intact &= "no weight-update session" in str(error)
 
     def flush(self) -> None:
         self._call("flush_cache")
@@ -186,7 +183,7 @@ class Replica(_driving.Replica):
         if why := self.why_no_shards():
             raise InputError(why)  # SGLang dies of a loader that it does not know.
         self.begin()
-        request = Request(step, settings, version, self._bracketed, uuid.uuid4().hex, self.must_forget)
+        request = Request(step, settings, version, self._features.has_sessions, uuid.uuid4().hex, self.must_forget)
         was_intact, self.intact = self.intact, False
         for wait in (False, True) if self._staggered else (True,):
             self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
@@ -229,8 +226,10 @@ class Replica(_driving.Replica):
         self._begun = False
         if self.intact and self._version != self._coming:  # Then this is no repetition.
             self._history.woken.clear()
-        # Before 1.0, SGLang does not tell whether it is paused.
-        is_paused = self._held and not changed if self._is_old else not self._client._is_ready(self.options.timeout)
+        if self._features.tells_of_pause:
+            is_paused = not self._client._is_ready(self.options.timeout)
+        else:
+            is_paused = self._held and not changed
         self.was_serving = self.intact and not (self._asleep or is_paused)
         # A server can be started with any version, so only one that this process has set shows that dummies are gone.
         is_dummy = self._started_empty and self._history.version != self._version
@@ -251,8 +250,7 @@ class Replica(_driving.Replica):
             self._half_awake = False
 
     def _wake(self, *tags: str) -> None:
-        """Before 1.0, SGLang dies of being woken twice. Since then it wakes just what sleeps."""
-        if not (self._is_old and self._history.woken.issuperset(tags)):
+        if self._features.can_wake_twice or not self._history.woken.issuperset(tags):
             self._call("resume_memory_occupation", tags=list(tags))
             self._history.woken.update(tags)
 
@@ -279,34 +277,4 @@ class Replica(_driving.Replica):
         )
 
     def _call(self, route: str, **fields: Any) -> dict[str, Any]:
-        try:
-            return self._client._call(route, self.options.timeout, **fields)
-        except WrongKey:
-            # With both keys, 0.5 turns the admin's away from a route that it lacks. A wrong key fails the other calls.
-            if route in ("begin_weight_update", "end_weight_update") and self._is_old:
-                raise NoSuchRoute(f"{self} has no /{route}") from None
-            raise
-
-
-def _quantization_of(info: Mapping[str, Any]) -> str | None:
-    """That which its arguments ask for, unless its loader also quantizes each update."""
-    if info.get("load_format") == "flash_rl":
-        return None
-    override = json.loads(info.get("json_model_override_args") or "{}").get("quantization_config") or {}
-    method: str | None = info.get("quantization") or override.get("quant_method")
-    return method
-
-
-def obstacle_to_shards(info: Mapping[str, Any]) -> str | None:
-    """`info` has the server's arguments."""
-    if LOADER not in (info.get("custom_weight_loader") or ()):
-        return f"was not started with --custom-weight-loader {LOADER}"
-    if info.get("device") not in ("cpu", "cuda"):
-        return f"runs on {info.get('device')}, and shards can be written only to host memory and CUDA's"
-    if info.get("speculative_algorithm"):
-        return "has a draft model, which only its own loader updates"
-    if info.get("enable_eplb") or info.get("elastic_ep_backend"):
-        return "moves experts between ranks as it runs"
-    if (info.get("cpu_offload_gb") or 0) > 0 or (info.get("offload_group_size") or 0) > 0:
-        return "offloads parameters as it runs"
-    return None
+        return self._client._call(route, self.options.timeout, **fields)

@@ -19,7 +19,6 @@ from reshard._options import Options
 from reshard._receiver import Receiver
 from reshard._report import EVERY_TENSOR, Audit
 from reshard._tracing import Settings
-from reshard._trainer_ranks import own_rank
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import client_of
 from reshard.sglang._flat import FlatSink
@@ -40,8 +39,8 @@ def _fleet_of(engines: object, options: Options, cuda_ipc: bool) -> Fleet[Replic
 
     def candidate(engine: object) -> Candidate:
         client = client_of(engine)
-        key = client._identity() or f"engine {id(engine)} of rank {own_rank()}"
-        return Candidate(key, client._shares_memory(), partial(Replica, engine, options, cuda_ipc=cuda_ipc))
+        make = partial(Replica, engine, options, cuda_ipc=cuda_ipc)
+        return Candidate(client._identity(), client._shares_memory(options.timeout), make)
 
     return Fleet(lambda: list(map(candidate, listed(engines))), options.timeout)
 
@@ -145,8 +144,9 @@ def update_weights(
 class Updater(_driving.Updater[Replica]):
     """Keeps SGLang engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
-    `engines` is a `Server`, a URL, an `sglang.Engine`, or a list of them; a rank that has none passes None. The
-    default `level` is 3, shard to shard, if every engine can do that, and else 2, whole tensors in one flat buffer.
+    `engines` is a `Server`, a URL, an `sglang.Engine`, a Ray actor that is or holds one, or a list of them; a rank that
+    has none passes None. The default `level` is 3, shard to shard, if every engine can do that, and else 2, whole
+    tensors in one flat buffer.
 
     At level 3, `check` compares the first update with the engine's own loader, bit for bit; and with `staged`, the
     engines receive into host memory while they serve, and pause only to swap. At level 2, tensors go in groups of

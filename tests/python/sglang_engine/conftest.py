@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-import cpu_sglang  # It must be the first to import SGLang.
+import launching  # It must be the first to import SGLang.
 
 # isort: split
 from sglang.srt.managers.scheduler import Scheduler
@@ -36,12 +36,12 @@ def sharded(folders, no_flush):
         flush = Scheduler.flush_cache
         Scheduler.flush_cache = lambda *arguments, **keywords: not no_flush.exists() and flush(*arguments, **keywords)
 
-    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
+    with launching.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def stock(folders):
     """It has no loader of ours, and starts with random weights, as under verl."""
-    with cpu_sglang.server(folders[0], load_format="dummy", api_key=None) as running:
+    with launching.server(folders[0], load_format="dummy", api_key=None) as running:
         yield running

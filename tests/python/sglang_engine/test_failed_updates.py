@@ -8,11 +8,11 @@ import pytest
 import torch
 from sglang.srt.utils import MultiprocessingSerializer
 
-import cpu_sglang
+import launching
 import reshard
 from checkpoints import Trainer, assert_serves, read
-from cpu_sglang import needs_1_0, when_tensors_come
 from jobs import Job, run
+from launching import when_tensors_come
 from reshard.sglang import LOADER, Updater, update_weights
 from reshard.sglang._replica import Replica
 from updating import NORM, UP, generate, server, update
@@ -64,7 +64,6 @@ def test_whole_tensors_that_are_refused_have_nothing_post_processed(sharded, fol
     assert "begin_weight_update" not in sharded.requests()
 
 
-@needs_1_0
 def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folders):
     def train(rank):
         with pytest.raises(reshard.InputError, match=r"left paused.*incomplete"):
@@ -79,7 +78,6 @@ def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folder
     run(Job(train))
 
 
-@needs_1_0
 def test_a_server_that_turns_the_request_down_is_not_waited_for(sharded, folders, monkeypatch):
     monkeypatch.setattr(Replica, "begin", lambda replica: None)  # SGLang takes no tensors without that.
 
@@ -145,7 +143,6 @@ def test_an_engine_that_fails_to_resume_keeps_its_new_version(sharded, folders):
     assert_serves(sharded, folders[2])
 
 
-@needs_1_0
 def test_an_update_follows_one_that_a_trainer_left_open_or_another_made(sharded, folders):
     def train(rank):
         with Updater(Trainer(folders), server(sharded), options=reshard.Options(timeout=30)) as updater:
@@ -167,7 +164,6 @@ def test_ranks_with_different_tensors_are_told_so(sharded, folders):
     run(Job(train, 2))
 
 
-@needs_1_0
 def test_the_loader_survives_a_request_that_is_not_ours(sharded):
     payload = MultiprocessingSerializer.serialize([], output_str=True)
     sharded.http("begin_weight_update", {})
@@ -183,5 +179,5 @@ def test_a_server_that_dies_is_named_on_every_rank_at_once(folders):
         with pytest.raises(reshard.PeerError, match=f"{running.url} did not answer /update_weights_from_tensor"):
             update(3, folders[1], server(running), 1, options=reshard.Options(timeout=3600))
 
-    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=before) as running:
+    with launching.server(folders[0], custom_weight_loader=[LOADER], before=before) as running:
         run(Job(train, 2))

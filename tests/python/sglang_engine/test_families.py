@@ -7,10 +7,10 @@ import pytest
 from safetensors.torch import load_file
 from sglang.srt.models.glm4_moe import Glm4MoeForCausalLM
 
-import cpu_sglang
+import launching
 from checkpoints import Trainer, assert_ranks_equal, assert_serves, read, versions
-from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import PROGRAM, Job, assert_same_bits, run
+from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
 
 TP2 = dict(tp_size=2)
@@ -33,7 +33,7 @@ CASES = [
 
 def fuse_as_on_a_gpu():
     Glm4MoeForCausalLM.shared_experts_fusion_disable_reason = lambda *_: (
-        "EP" if cpu_sglang.get_parallel().moe_ep_size > 1 else None
+        "EP" if launching.get_parallel().moe_ep_size > 1 else None
     )
 
 
@@ -41,7 +41,7 @@ def fuse_as_on_a_gpu():
 def case(request, tmp_path_factory):
     name, changes, arguments, spec = request.param
     folders = versions(name, tmp_path_factory.mktemp(name), 7, **changes)
-    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=fuse_as_on_a_gpu, **arguments) as running:
+    with launching.server(folders[0], custom_weight_loader=[LOADER], before=fuse_as_on_a_gpu, **arguments) as running:
         server = Server(running.url, api_key=API_KEY, admin_api_key=ADMIN_KEY)
         yield SimpleNamespace(folders=folders, running=running, server=server, spec=spec)
 
@@ -70,7 +70,6 @@ def test_each_level_gives_what_a_fresh_load_gives(case):
     assert case.running.addresses() == addresses
 
 
-@cpu_sglang.needs_1_0
 def test_sharded_state_loads_what_convert_writes(case, tmp_path):
     subprocess.run(
         [PROGRAM, "convert", case.folders[1], "--to", f"sglang:{case.spec}", "-o", tmp_path / "out"], check=True

@@ -4,10 +4,10 @@ import pytest
 import torch
 from sglang.srt.layers.quantization import fp8
 
-import cpu_sglang
+import launching
 from checkpoints import Trainer, assert_serves
-from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, run
+from launching import ADMIN_KEY, API_KEY
 from quantised import versions
 from reshard.sglang import LOADER, Server, Updater
 
@@ -25,6 +25,6 @@ def test_a_trainer_in_fp32(family, power_of_two, tmp_path):
     def before():
         fp8._is_cpu = False  # Its last step on a CPU needs AMX. That on a GPU is plain PyTorch.
 
-    with cpu_sglang.server(wanted[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
+    with launching.server(wanted[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
         assert running.tensors()[0]["model.layers.0.self_attn.o_proj.weight"].dtype == torch.float8_e4m3fn
         run(Job(train, 3))

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -11,11 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import cpu_sglang
+import launching
 import reshard
 from checkpoints import Trainer, assert_serves, read, write
-from cpu_sglang import as_noted, needs_1_0, when_tensors_come
 from jobs import Job, run
+from launching import when_tensors_come
 from reshard._link import EngineLink
 from reshard._patch import Patch
 from reshard._staged import StagedSink
@@ -58,13 +59,13 @@ def running(folders, faults):
 
         EngineLink._listen, Patch.apply = listen, apply
 
-    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as started:
+    with launching.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as started:
         yield started
 
 
 @pytest.fixture(scope="module")
 def spare(folders):
-    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER]) as started:
+    with launching.server(folders[0], custom_weight_loader=[LOADER]) as started:
         yield started
 
 
@@ -85,13 +86,13 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
             if rank == 0:
                 # Connecting holds it still for a moment, and flushes nothing.
                 connecting = [CALL[0], *CALL[2:], "end_weight_update", "continue_generation"]
-                assert running.requests() == as_noted([*connecting, *CALL, *AFTER])
+                assert running.requests() == ([*connecting, *CALL, *AFTER])
                 generate(running)
                 old = generate(running)["output_token_logprobs"]
             with mock.patch.object(Replica, "pause", still_serves):
                 assert updater.update(2).pause > 0
             if rank == 0:
-                assert running.requests() == as_noted([*CALL, *AFTER])
+                assert running.requests() == ([*CALL, *AFTER])
                 assert generate(running)["output_token_logprobs"] != old
 
     old = None
@@ -126,7 +127,7 @@ def test_a_staged_engine_waits_longer_than_the_timeout_and_wakes_from_sleep(runn
         with Updater(Trainer(folders), server(running), staged=True) as updater:
             updater.update(1, asleep=True)
             waits.write_text("")
-            cpu_sglang.wait_until(lambda: min(map(waits.read_text().count, "01")) > 2, "each rank's wait to run out")
+            launching.wait_until(lambda: min(map(waits.read_text().count, "01")) > 2, "each rank's wait to run out")
             assert updater.update(2).connect == 0
 
     waits = faults / "waits"
@@ -188,7 +189,6 @@ def test_an_audit_reads_the_live_weights(running, folders, settings):
     assert generate(running)["weight_version"] == "1"
 
 
-@needs_1_0
 def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
     def train(rank):
         with Updater(Trainer(folders), server(running)) as updater:
@@ -196,7 +196,7 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
             running.http("pause_generation", {"mode": "in_place"})
             running.requests()
             assert updater.audit().version == 1
-            assert running.requests() == as_noted([*CALL[2:], "end_weight_update"])
+            assert running.requests() == ([*CALL[2:], "end_weight_update"])
             running.http("continue_generation", {})
             updater.audit()
             assert running.requests()[-1] == "continue_generation"
@@ -204,11 +204,11 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
     run(Job(train))
 
 
-@pytest.mark.parametrize("is_old", [pytest.param(False, marks=needs_1_0), True], ids=["1.0", "as if 0.5"])
+@pytest.mark.parametrize("is_old", [False, True], ids=["1.0", "as if 0.5"])
 def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, faults, is_old):
     def survey(replica, original=Replica._survey):
         original(replica)
-        replica._is_old = is_old
+        replica._features = replace(replica._features, can_wake_twice=not is_old)
 
     def wakings():
         return [engine.requests().count("resume_memory_occupation") for engine in (running, spare)]
@@ -276,20 +276,18 @@ def test_an_engine_with_no_weights_needs_them_all(folders, level):
         assert level == 3 or empty.requests() == []
         update(level, folders[1], server(empty), 1)
         update_the_norm()
-        if level == 3:  # It is woken before its ranks refuse, and 0.5.12 dies of that unless it sleeps.
-            empty.http("release_memory_occupation", {})
         with pytest.raises(reshard.InputError, match=refusal):
             update_the_norm(asleep=True)
         assert empty.version() == ("incomplete" if level == 3 else "2")
 
-    with cpu_sglang.server(folders[0], load_format="dummy", weight_version="0", custom_weight_loader=[LOADER]) as empty:
+    with launching.server(folders[0], load_format="dummy", weight_version="0", custom_weight_loader=[LOADER]) as empty:
         run(Job(train))
         assert torch.equal(empty.tensors()[0][NORM], norm[NORM])
 
 
 @pytest.mark.parametrize(("level", "staged"), [(1, False), (2, False), (3, False), (3, True)])
 def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folders, tmp_path, level, staged):
-    port = cpu_sglang.free_port()
+    port = launching.free_port()
 
     def die_when_called():
         when_tensors_come(lambda *_: os.killpg(0, signal.SIGKILL))  # The server's own group.
@@ -305,18 +303,18 @@ def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folde
             assert_serves(running, folders[version])
         if (level, staged) == (3, False):
             (tmp_path / "dead").touch()
-            cpu_sglang.wait_until((tmp_path / "back").exists, "the restart")
+            launching.wait_until((tmp_path / "back").exists, "the restart")
             assert updater.update(1).replicas == (0, 1)
             assert_serves(doomed, folders[1])
             (tmp_path / "done").touch()
 
     def restart(rank):
-        cpu_sglang.wait_until((tmp_path / "dead").exists, "the death")
-        with cpu_sglang.server(folders[0], port=port, custom_weight_loader=[LOADER]):
+        launching.wait_until((tmp_path / "dead").exists, "the death")
+        with launching.server(folders[0], port=port, custom_weight_loader=[LOADER]):
             (tmp_path / "back").touch()
-            cpu_sglang.wait_until((tmp_path / "done").exists, "the update")
+            launching.wait_until((tmp_path / "done").exists, "the update")
 
-    with cpu_sglang.server(folders[0], port=port, custom_weight_loader=[LOADER], before=die_when_called) as doomed:
+    with launching.server(folders[0], port=port, custom_weight_loader=[LOADER], before=die_when_called) as doomed:
         run(Job(train, 2), *[Job(restart, distributed=False)] * ((level, staged) == (3, False)))
 
 
@@ -331,7 +329,7 @@ def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders,
 
     def resume(replica, original=Replica._resume):
         original(replica)
-        cpu_sglang.wait_until((tmp_path / "frozen").exists, "the other to freeze")
+        launching.wait_until((tmp_path / "frozen").exists, "the other to freeze")
         assert not updater._sender._sending.done()  # The other's update is still under way.
         os.killpg(int((tmp_path / "frozen").read_text()), signal.SIGKILL)  # In the place of an hour's wait.
 
@@ -342,7 +340,7 @@ def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders,
             updater.update(1)
 
     updater = None
-    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
+    with launching.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
         run(Job(train, 2))
     assert generate(running)["weight_version"] == "1"
 
@@ -355,7 +353,7 @@ def test_a_replica_that_freezes_is_given_up(folders):
         with pytest.raises(reshard.PeerError):  # If the machine is slow, an earlier deadline passes.
             Updater(Trainer(folders), server(frozen), options=reshard.Options(timeout=0.5)).update(1)
 
-    with cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
+    with launching.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
         run(Job(train))
 
 
@@ -439,9 +437,7 @@ def test_the_token_reaches_the_ranks_and_no_log(folders, capfd):
             update(3, read(folders[2]) | {NORM: torch.ones(21)}, server(talkative), 2, options=options)
         print(caught.getrepr(funcargs=False, style="native"), flush=True)
 
-    with cpu_sglang.server(
-        folders[0], custom_weight_loader=[LOADER], log_level="debug", log_requests=True
-    ) as talkative:
+    with launching.server(folders[0], custom_weight_loader=[LOADER], log_level="debug", log_requests=True) as talkative:
         run(Job(train, 2))
     logged = "".join(capfd.readouterr())
     assert "update_weights_from_tensor" in logged and NORM in logged

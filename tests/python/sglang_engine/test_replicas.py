@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-import cpu_sglang
+import launching
 import reshard
 from checkpoints import Trainer, assert_serves, versions
 from jobs import Job, run
@@ -42,7 +42,7 @@ def test_servers_share_an_update_and_outlast_one_that_dies_in_it(staged, tmp_pat
 
     with ExitStack() as stack:
         servers = [
-            stack.enter_context(cpu_sglang.server(folders[0], custom_weight_loader=[LOADER], **more))
+            stack.enter_context(launching.server(folders[0], custom_weight_loader=[LOADER], **more))
             for more in ({"before": die_in_version_2}, {}, {})
         ]
         run(Job(train, 2))

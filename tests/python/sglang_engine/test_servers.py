@@ -1,21 +1,22 @@
 """The ways to reach SGLang: addresses, keys, shared memory, and an engine in this process."""
 
-import json
+import os
+import signal
 import socket
 import traceback
-from unittest import mock
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
+from sglang.srt.managers.io_struct import SlowDownReqInput
 
-import cpu_sglang
+import launching
 import reshard
 from checkpoints import Trainer, assert_serves, read
-from cpu_sglang import ADMIN_KEY, API_KEY, needs_1_0
 from jobs import Job, free_address, run
+from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater
-from reshard.sglang._replica import Replica
 from updating import AFTER, BEFORE, server, update
 
 
@@ -28,32 +29,16 @@ def test_a_server_that_cannot_share_memory_gets_the_bytes_in_the_request(sharded
 
 
 def test_only_the_port_of_sglang_itself_counts_as_sharing_memory(sharded):
-    assert server(sharded)._shares_memory()
+    assert server(sharded)._shares_memory(60)
     with socket.create_server(("127.0.0.1", 0)) as tunnel:
-        assert not Server(f"127.0.0.1:{tunnel.getsockname()[1]}")._shares_memory()
+        assert not Server(f"127.0.0.1:{tunnel.getsockname()[1]}")._shares_memory(60)
 
 
-def test_a_server_with_both_keys_and_no_begin_weight_update(sharded, folders):
-    """As 0.5.12 answers. tools/test-old-sglang runs the real one."""
-
-    def exchange(client, route, *rest, original=Server._exchange):
-        if route.endswith("_weight_update"):
-            return 401, ""
-        status, text = original(client, route, *rest)
-        return status, json.dumps(json.loads(text) | {"version": "0.5.12"}) if route == "server_info" else text
-
-    def train(rank):
-        update(1, folders[1], server(sharded), 1)
-        with mock.patch.object(Server, "_exchange", exchange):
-            replica = Replica(server(sharded))
-            replica.greet()
-            replica.pause()
-            assert replica.recover(resume=True) == ""
-            replica.begin()
-            replica.end()
-
-    run(Job(train))
-    assert sharded.version() == "1"
+@pytest.mark.parametrize("keys", [{}, dict(api_key=None)], ids=["both keys", "the admin's alone"])
+def test_routes_are_found_whatever_the_keys(sharded, stock, keys):
+    client = Server((stock if keys else sharded).url, **dict(api_key=API_KEY, admin_api_key=ADMIN_KEY) | keys)
+    routes = "begin_weight_update", "ready", "a_route_of_a_later_release"
+    assert [client._has_route(route, 60) for route in routes] == [True, True, False]
 
 
 def test_keys_are_asked_for_and_never_shown(sharded, folders):
@@ -102,7 +87,6 @@ def test_a_missing_engine_or_checkpoint_is_an_error_on_every_rank(stock, folders
     assert_serves(stock, folders[1])
 
 
-@needs_1_0
 def test_an_engine_in_the_trainers_process_beside_a_server(sharded, folders, tmp_path):
     def steps(engines, running):
         for level, version in [(3, 1), (3, 2), (2, 1), (1, 2)]:
@@ -117,10 +101,32 @@ def test_an_engine_in_the_trainers_process_beside_a_server(sharded, folders, tmp
         if rank == 1:
             join(rank)
             return steps(server(sharded), None)
-        with cpu_sglang.engine(folders[0], tp_size=2, custom_weight_loader=[LOADER]) as running:
+        with launching.engine(folders[0], tp_size=2, custom_weight_loader=[LOADER]) as running:
             join(rank)  # Only now, as the engine's ranks are forked from this process.
             steps(running.engine, running)
             assert running.requests() == [*BEFORE, "update_weights_from_tensor", *AFTER] * 4
             assert running.version() == "2"
 
     run(Job(train, 2, distributed=False))
+
+
+def test_an_engine_that_generates_on_another_thread_and_then_freezes(folders):
+    def train(rank):
+        with launching.engine(folders[0], custom_weight_loader=[LOADER]) as running, ThreadPoolExecutor() as pool:
+            engine = running.engine
+            engine.loop.run_until_complete(engine.tokenizer_manager.slow_down(SlowDownReqInput(forward_sleep_time=0.5)))
+            updater = Updater(Trainer(folders), engine)
+            answer = pool.submit(
+                engine.generate, input_ids=[5], sampling_params=dict(max_new_tokens=50, ignore_eos=True)
+            )
+            launching.wait_until(lambda: engine.tokenizer_manager.rid_to_state, "the request to start")
+            updater.update(1)  # That thread leaves the engine's event loop as soon as its request is aborted.
+            assert answer.result()["meta_info"]["finish_reason"]["type"] == "abort"
+            assert_serves(running, folders[1])
+
+            for pid in engine.get_all_child_pids():
+                os.kill(pid, signal.SIGSTOP)
+            with pytest.raises(reshard.PeerError, match=r"the sglang\.Engine did not answer .* within 0\.5 s"):
+                Updater(Trainer(folders), engine, options=reshard.Options(timeout=0.5))
+
+    run(Job(train, distributed=False))

@@ -10,11 +10,11 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 from transformers import GptOssForCausalLM, Qwen2_5_VLForConditionalGeneration
 
-import cpu_sglang
+import launching
 import reshard
 from checkpoints import Trainer, assert_serves, read, versions
-from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, run
+from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
 
 TEXT = dict(vocab_size=150, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
@@ -38,7 +38,7 @@ def qwen_vl():
     return Qwen2_5_VLForConditionalGeneration(config)
 
 
-@pytest.mark.parametrize("build", [pytest.param(gpt_oss, marks=cpu_sglang.needs_1_0), qwen_vl])
+@pytest.mark.parametrize("build", [gpt_oss, qwen_vl])
 def test_fsdp_trains_a_model_that_is_in_no_table(build, tmp_path):
     def save(state, folder):
         model = build()
@@ -68,7 +68,7 @@ def test_fsdp_trains_a_model_that_is_in_no_table(build, tmp_path):
 
     run(Job(lambda rank: save(build().state_dict(), tmp_path / "0")))
     arguments = dict(tp_size=2, custom_weight_loader=[LOADER], load_format="dummy", dtype="bfloat16")
-    with cpu_sglang.server(tmp_path / "0", **arguments) as running:
+    with launching.server(tmp_path / "0", attention_backend="intel_amx", **arguments) as running:
         run(Job(train, 2))
 
 
@@ -102,7 +102,7 @@ def test_fp8_layers_are_repacked_once_into_the_same_memory(tmp_path):
         fp8._is_cpu = False  # Its last step on a CPU needs AMX. That on a GPU is plain PyTorch.
         fp8.scaled_fp8_quant = fp8.input_to_float8  # For a compiled kernel that does the same.
 
-    with cpu_sglang.server(
+    with launching.server(
         folders[0], tp_size=2, custom_weight_loader=[LOADER], quantization="fp8", before=before
     ) as running:
         assert running.tensors()[0]["model.layers.0.self_attn.kv_b_proj.weight"].dtype == torch.float8_e4m3fn
@@ -133,7 +133,7 @@ def test_the_padding_of_sglangs_cpu_edition_is_learnt_and_derived_state_is_rebui
                 assert log.read_text() == "." * running.ranks
                 assert_serves(running, folders[version])
 
-    with cpu_sglang.server(
+    with launching.server(
         folders[0], tp_size=2, custom_weight_loader=[LOADER], cpu_padding=True, before=before
     ) as running:
         assert running.tensors()[0]["model.layers.0.mlp.down_proj.weight"].shape == (26, 32)  # And not 44 / 2.
@@ -174,6 +174,6 @@ def test_a_loader_that_computes_is_reported_and_one_that_misleads_fails_the_chec
         with pytest.raises(reshard.InputError, match=r"check failed.*layers\.1\.mlp\.gate_up_proj.*left paused"):
             Updater(Trainer(folders), server(running), check=True).update(1)
 
-    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
+    with launching.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
         run(Job(train, 2))
         assert running.version() == "incomplete"

@@ -7,12 +7,12 @@ import pytest
 import torch
 from sglang.srt.managers.scheduler import Scheduler
 
-import cpu_sglang
+import launching
 import reshard
 import simulated_cuda
 from checkpoints import Trainer, assert_ranks_equal, read, versions
-from cpu_sglang import ADMIN_KEY, API_KEY
 from jobs import Job, run
+from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
 from reshard.sglang._replica import Replica
 
@@ -27,7 +27,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(folders):
     def before():
-        loop, tensors_of = Scheduler.run_event_loop, cpu_sglang.tensors_of
+        loop, tensors_of = Scheduler.run_event_loop, launching.tensors_of
 
         def on_a_gpu(scheduler):
             simulated_cuda.install(visible="3,2")
@@ -41,9 +41,9 @@ def running(folders):
             opens = {"ipc opens": torch.tensor(simulated_cuda.count("ipc opens"))}
             return {name: tensor.cpu() for name, tensor in tensors_of(model).items()} | opens
 
-        Scheduler.run_event_loop, cpu_sglang.tensors_of = on_a_gpu, saved
+        Scheduler.run_event_loop, launching.tensors_of = on_a_gpu, saved
 
-    with cpu_sglang.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
+    with launching.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as running:
         yield running
 
 

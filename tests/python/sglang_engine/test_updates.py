@@ -13,8 +13,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import reshard
 from checkpoints import Trainer, assert_serves, read, write
-from cpu_sglang import ADMIN_KEY, API_KEY, as_noted
 from jobs import Job, run
+from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._replica import Replica
@@ -25,12 +25,12 @@ from updating import AFTER, BEFORE, NORM, UP, generate, server, update
 def test_the_order_of_an_update(sharded, folders, level):
     sharded.requests()
     run(Job(lambda rank: update(level, folders[1], server(sharded), 1), 2))
-    assert sharded.requests() == as_noted([*BEFORE, "update_weights_from_tensor", *AFTER])
+    assert sharded.requests() == ([*BEFORE, "update_weights_from_tensor", *AFTER])
 
     sharded.http("release_memory_occupation", {})
     run(Job(lambda rank: update(level, folders[2], server(sharded), 2, asleep=True), 2))
     wake = "resume_memory_occupation"
-    assert sharded.requests() == as_noted(
+    assert sharded.requests() == (
         [*BEFORE[:2], wake, BEFORE[2], "update_weights_from_tensor", AFTER[0], wake, *AFTER[1:]]
     )
     assert sharded.version() == "2"
@@ -68,7 +68,7 @@ def test_level_1_gathers_dtensors_and_calls_once_for_each_group(sharded, folders
         update_weights(named, server(sharded), 1, bucket_megabytes=2 * size / 2**20, options=options)
 
     run(Job(train, 2))
-    assert sharded.requests() == as_noted([*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER])
+    assert sharded.requests() == ([*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER])
     assert_serves(sharded, folders[1])
 
 
@@ -124,6 +124,18 @@ def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
 
     run(Job(train))
     assert_serves(sharded, folders[1])
+
+
+def test_an_argument_that_is_no_longer_reported_leads_to_level_2(sharded, folders):
+    def call(replica, route, original=Replica._call, **fields):
+        return {name: value for name, value in original(replica, route, **fields).items() if name != "enable_eplb"}
+
+    def train(rank):
+        with mock.patch.object(Replica, "_call", call):
+            report = update(None, folders[1], server(sharded), 1)
+        assert report.level == 2 and "does not report its argument enable_eplb" in report.fallbacks["*"]
+
+    run(Job(train))
 
 
 @pytest.mark.parametrize(
@@ -184,7 +196,7 @@ def test_level_2_assembles_every_group_in_the_one_buffer_that_the_engine_reads(s
 
 
 def test_the_cache_can_sleep_on_until_the_trainer_has_made_room(sharded, folders):
-    last = as_noted(AFTER[:3])
+    last = AFTER[:3]
 
     def train(rank):
         with Updater(Trainer(folders), server(sharded)) as updater:

@@ -1,7 +1,7 @@
 """What the tests of updates do to a running server, and the requests that they expect of it."""
 
 from checkpoints import Trainer
-from cpu_sglang import ADMIN_KEY, API_KEY
+from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import Server, Updater, update_weights
 
 NORM, UP = "model.norm.weight", "model.layers.3.mlp.up_proj.weight"

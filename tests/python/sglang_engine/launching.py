@@ -1,20 +1,14 @@
 """Runs the real SGLang on CPU: its HTTP server or its Engine, with their schedulers, loaders and model classes.
 
-What differs from a user's SGLang:
-- The compiled kernels (`sgl_kernel`) are absent, so layers run their PyTorch forms.
-- Heads and widths are not padded as the CPU edition pads them, unless a test asks: the layouts are those of a GPU.
-- Processes are forked and not spawned, and only the models in MODULES are imported, to save time.
+The device and its kernels are those of tests/stacks/no_gpu. Besides:
+- Processes are forked and not spawned, so that a test can put faults into them, and starts a server in seconds.
 - /get_weights_by_name makes each rank save its tensors, and requests are noted in a file.
-
-It runs 1.0, and for tools/test-old-sglang also 0.5.12.
 """
 
 import contextlib
 import copy
 import functools
 import gc
-import importlib.metadata
-import importlib.util
 import json
 import multiprocessing
 import os
@@ -26,102 +20,61 @@ import sys
 import tempfile
 import time
 import traceback
-import types
 import urllib.request
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-IS_OLD = importlib.metadata.version("sglang").startswith("0.")
+sys.path.append(str(Path(__file__).parents[2] / "stacks" / "no_gpu"))
+import cpu_sglang
+
 MODULES = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "glm4_moe"]
-MODULES += ["gpt_oss", "qwen2_5_vl"]
-ALL_MODULES = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-os.environ.update(
-    GLOO_SOCKET_IFNAME="lo",
-    HF_HUB_OFFLINE="1",
-    OMP_NUM_THREADS="1",
-    SGLANG_CPU_OMP_THREADS_BIND="|".join("0" * 8),
-    SGLANG_DISABLED_MODEL_ARCHS=",".join({path.stem for path in ALL_MODULES.glob("*.py")} - set(MODULES)),
-    SGLANG_HOST_IP="127.0.0.1",
-    SGLANG_NCCL_SO_PATH=os.devnull,  # PyPI's PyTorch brings NCCL, which SGLang would then start even on CPU.
-    SGLANG_USE_CPU_ENGINE="1",
-    TORCHDYNAMO_DISABLE="1",
-    TQDM_DISABLE="1",
-)
-
-
-class AbsentKernels(types.ModuleType):
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-
-        def absent(*arguments, **keywords):
-            raise NotImplementedError(f"sgl_kernel.{name} is not installed")
-
-        return absent
-
-
-for package in ["sgl_kernel"] + ["sgl_kernel.kvcacheio"] * IS_OLD:
-    sys.modules[package] = AbsentKernels(package)
-    sys.modules[package].__spec__ = importlib.machinery.ModuleSpec(package, None)
+MODULES += ["gpt_oss", "qwen2_5_vl", "qwen3_next"]
+os.environ.update(cpu_sglang.ENVIRONMENT, **cpu_sglang.only_models(*MODULES))
+os.environ.update(GLOO_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1")
+os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", TQDM_DISABLE="1")
+os.environ["SGLANG_PLUGINS"] = "none"  # `prepare` installs ours, whether or not SGLang can find it.
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     import psutil
-    import pytest
     import sglang.srt.models.registry  # noqa: F401
     import torch
     from sglang.srt.configs.device_config import DeviceConfig
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.entrypoints import http_server
     from sglang.srt.entrypoints.engine import Engine
-    from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.managers import tokenizer_manager
+    from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor import model_runner
     from sglang.srt.model_loader import get_model
+    from sglang.srt.runtime_context import get_parallel
     from sglang.srt.server_args import ServerArgs
-
-    if IS_OLD:
-        from sglang.srt.managers import scheduler_update_weights_mixin as weight_updater
-    else:
-        from sglang.srt.managers.scheduler_components import weight_updater  # noqa: F401
-        from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
-        from sglang.srt.runtime_context import get_parallel
 
 API_KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
 NOTED = ["pause_generation", "resume_memory_occupation", "begin_weight_update", "update_weights_from_tensor"]
 NOTED += ["end_weight_update", "flush_cache", "update_weight_version", "continue_generation"]
-ABSENT = ["begin_weight_update", "end_weight_update", "update_weight_version"] * IS_OLD  # From its TokenizerManager.
-needs_1_0 = pytest.mark.skipif(IS_OLD, reason="it needs SGLang 1.0")
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-DEFAULTS = dict(
-    device="cpu",
-    disable_overlap_schedule=True,
-    grammar_backend="none",
+DEFAULTS = cpu_sglang.ARGUMENTS | dict(
+    enable_memory_saver=True,
     log_level="error",
     max_total_tokens=128,
     max_running_requests=4,
     skip_server_warmup=True,
     skip_tokenizer_init=True,
-    sleep_on_idle=True,
 )
-
-
-def as_noted(requests):
-    """Those of them that this release's log can show."""
-    return [name for name in requests if name not in ABSENT]
 
 
 def when_tensors_come(action):
     """For `before`: in each rank, `action` takes the place of reading an update's request."""
-    setattr(TpModelWorker, "update_weights_from_tensor" if IS_OLD else "deserialize_own_rank", action)
+    TpModelWorker.deserialize_own_rank = action
 
 
 def tensors_of(model):
-    """Parameters, and the derived state that lies in plain attributes."""
-    found = dict(model.named_parameters(remove_duplicate=False))
+    """Parameters, buffers, and the derived state that lies in plain attributes."""
+    found = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     for prefix, module in model.named_modules():
         found |= {f"{prefix}.{name}": value for name, value in vars(module).items() if isinstance(value, torch.Tensor)}
     return {name: tensor.data for name, tensor in found.items()}
@@ -135,7 +88,7 @@ def save_tensors(worker, request):
     if folder:
         config = copy.copy(runner.model_config)
         config.model_path = folder
-        with contextlib.nullcontext() if IS_OLD else runner.weight_update_scope():
+        with runner.weight_update_scope():
             model = get_model(
                 model_config=config, load_config=LoadConfig(load_format), device_config=DeviceConfig("cpu")
             )
@@ -157,15 +110,16 @@ def prepare(log, cpu_padding=False):
 
         return note
 
-    for name in as_noted(NOTED):
+    for name in NOTED:
         setattr(TokenizerManager, name, noted(name, getattr(TokenizerManager, name)))
-    if not cpu_padding:
-        model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
-    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])  # The CPU's knows only DeepSeek's YaRN.
-    for name in ("import_processors", "_" * IS_OLD + "get_processor_wrapper", "get_mm_processor"):  # No image is sent.
+    pad = model_runner.adjust_config_with_unaligned_cpu_tp
+    cpu_sglang.install()
+    if cpu_padding:
+        model_runner.adjust_config_with_unaligned_cpu_tp = pad
+    for name in ("import_processors", "get_processor_wrapper", "get_mm_processor"):  # The models have none.
         setattr(tokenizer_manager, name, lambda *arguments, **keywords: None)
-    if not IS_OLD:  # Data-parallel ranks wait for each other, and each would sleep for a second.
-        IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30 if get_parallel().attn_dp_size > 1 else 1000)
+    # Data-parallel ranks wait for each other, and each would sleep for a second.
+    IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30 if get_parallel().attn_dp_size > 1 else 1000)
     sys.modules.setdefault("megatron", None)  # A debugging aid would import it, for seconds.
     TpModelWorker.get_weights_by_name = save_tensors
     multiprocessing.set_start_method("fork", force=True)
@@ -260,15 +214,11 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     """An HTTP server on loopback, with both keys unless `arguments` say otherwise. `before` runs in its process."""
     port = arguments.get("port") or free_port()
     arguments = DEFAULTS | dict(api_key=API_KEY, admin_api_key=ADMIN_KEY, host="127.0.0.1", port=port) | arguments
-    if IS_OLD and "attn_dp_size" in arguments:
-        arguments.update(dp_size=arguments.pop("attn_dp_size"), enable_dp_attention=True)
 
     def launch():
         # Not a session of its own: Linux would then not let a waiting trainer yield its core to the server.
         os.setpgid(0, 0)
         multiprocessing.current_process().authkey = os.urandom(32)  # As in a program that we did not start.
-        if IS_OLD:  # It wants just one entry for each rank.
-            os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * arguments.get("tp_size", 1))
         prepare(running.log, cpu_padding)
         before()
         try:
@@ -280,8 +230,6 @@ def server(folder, *, before=lambda: None, cpu_padding=False, **arguments):
     def is_up():
         assert process.is_alive(), "the server did not start"
         with contextlib.suppress(OSError):
-            if IS_OLD:
-                return running.version() is not None
             return OPENER.open(f"{running.url}/ready", timeout=5).close() is None
 
     with tempfile.NamedTemporaryFile() as log:
