@@ -13,11 +13,14 @@ from reshard._meeting.address import Address
 from reshard._patience import in_background
 from reshard._trainer_ranks import Failure, together
 from reshard.sglang import LOADER, Server
+from reshard.sglang._arguments import obstacle_to_shards
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import groups
-from reshard.sglang._replica import Replica, obstacle_to_shards
+from reshard.sglang._replica import Replica
+from reshard.verl import _sglang_server
 from reshard.verl._actor import Named, Weights
+from reshard.verl._attempts import in_time
 from reshard.verl._rollout import Rollout
 from reshard.verl._route import WRITES, Order, Route
 from reshard.verl._standalone import Incoming
@@ -56,6 +59,14 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
     _replica: _Replica | None = None  # On a replica's first rank.
     _flat: tuple[Route, Receiver] | None = None
     _surveyed = False
+    _engine: Any
+
+    async def _init_server_adapter(self) -> None:
+        """Comes before each of verl's calls to the server, and each of ours."""
+        if self._engine is None:
+            await in_time(super()._init_server_adapter(), self._settings.timeout)
+            if self._engine is not None:
+                await in_time(self.server_actor.__ray_call__.remote(_sglang_server.mend), self._settings.timeout)
 
     async def _server(self) -> Any:
         await self._init_server_adapter()
@@ -68,7 +79,7 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
     def _why_no_shards(self) -> str | None:
         if LOADER not in (self._launch.get("custom_weight_loader") or ()):
             return f"rollout.engine_kwargs.sglang.custom_weight_loader lacks {LOADER}"
-        obstacle = obstacle_to_shards({**self._launch, "device": self._launch.get("device") or "cuda"})
+        obstacle = obstacle_to_shards(self._launch)
         return obstacle and f"SGLang {obstacle}"
 
     async def _obstacle(self) -> str | None:
@@ -78,7 +89,7 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
     async def _find_replica(self) -> _Replica | None:
         await self._init_server_adapter()
         if self._engine is not None and self._replica is None:
-            host, port = await self.server_actor.get_server_address.remote()
+            host, port = await in_time(self.server_actor.get_server_address.remote(), self._settings.timeout)
             keys = {name: self._launch.get(name) for name in ("api_key", "admin_api_key")}
             server = Server(f"http://{Address(host, port)}", **keys)
             make = partial(_Replica, server, self._settings.options, cuda_ipc=self._settings.cuda_ipc)
