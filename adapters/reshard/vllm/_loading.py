@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import set_current_vllm_config
+from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -24,6 +25,12 @@ def as_at_start(config: Any) -> Iterator[None]:
             yield
     finally:
         log.removeFilter(_is_no_cast)
+
+
+def ready_for_repacking(module: Any) -> None:
+    """On vLLM's CPU platform, only a new kernel packs the experts."""
+    if current_platform.is_cpu() and getattr(getattr(module, "quant_method", None), "moe_kernel", None) is not None:
+        module.quant_method.moe_kernel = None
 
 
 def config_text(config: Any) -> str | None:

@@ -13,12 +13,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.model_executor.model_loader.reload.meta import capture_layer_to_meta, to_meta_tensor
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
-from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 from reshard._tracing import Engine
 from reshard.vllm import _releases
-from reshard.vllm._loading import as_at_start, config_text
+from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
 
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 
@@ -92,8 +91,7 @@ class VllmModel(Engine):
         self._clear_dummy_scales(module)
         vars(module).pop(_releases.REPACKED_FLAG, None)
         kernel = getattr(method, "moe_kernel", None)
-        if current_platform.is_cpu() and kernel is not None:
-            method.moe_kernel = None  # Only a new kernel packs the experts.
+        ready_for_repacking(module)
         with as_at_start(self._config):
             if (shared_experts := getattr(module, "shared_expert_online_loader", None)) is not None:
                 shared_experts.finalize(module)

@@ -91,7 +91,7 @@ def finalize(model: Any, config: Any, device: torch.device) -> None:
         _module(f"{_LOADER}.weight_utils").finalize_model_weights(model, device)
         return
     with_model = getattr(_module(f"{_LOADER}.utils"), "HpcModule", ())  # Only from 0.25 to 0.29.
-    for module in filter(_is_attention, model.modules()):
+    for module in filter(is_attention, model.modules()):
         module.process_weights_after_loading(config.model_config.dtype)
     for module in model.modules():
         _refresh_sinks(module)
@@ -101,7 +101,7 @@ def finalize(model: Any, config: Any, device: torch.device) -> None:
         model.process_weights_after_loading()
 
 
-def _is_attention(module: torch.nn.Module) -> bool:
+def is_attention(module: torch.nn.Module) -> bool:
     layers = _module("vllm.model_executor.layers.attention")
     if hasattr(layers, "is_deferred_attention_layer"):  # From 0.28.
         return bool(layers.is_deferred_attention_layer(module))
@@ -110,7 +110,7 @@ def _is_attention(module: torch.nn.Module) -> bool:
 
 def _refresh_sinks(parent: torch.nn.Module) -> None:
     """Before 0.26, FlashInfer widens the attention sinks at start-up, and forgets the parameter that they are from."""
-    for layer in filter(_is_attention, parent.children()):
+    for layer in filter(is_attention, parent.children()):
         kernel = getattr(layer, "impl", None)
         sinks = getattr(kernel, "sinks", None)
         if type(sinks) is torch.Tensor and not hasattr(kernel, "_sinks_source"):

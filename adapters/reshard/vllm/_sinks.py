@@ -14,9 +14,10 @@ from reshard._groups import CASTABLE, whole_tensors
 from reshard._layout import Buffer, Offer
 from reshard._tracing import EngineSink, Holding, Settings
 from reshard._tracing._holding import sleeps
+from reshard._tracing._weights import Snapshot
 from reshard.vllm import _releases
 from reshard.vllm._draft import refuse_blank_draft
-from reshard.vllm._loading import as_at_start, config_text
+from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
 
 
 class TracedSink(EngineSink):
@@ -46,7 +47,8 @@ class ReloadSink(Sink):
             worker.vllm_config,
             worker.device,
         )
-        self._awaited: set[str] | None = None  # While vLLM is reloading.
+        self._before: Snapshot | None = None  # While vLLM is reloading.
+        self._awaited: set[str] = set()
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         if offer.only is not None:
@@ -64,35 +66,45 @@ class ReloadSink(Sink):
 
     def take(self, group: Group) -> None:
         with self._loading():
-            if self._awaited is None:
-                self._awaited = set()
-                before = {name for name, one in self._model.named_parameters() if one.dim() and one.numel()}
-                _releases.start_reload(self._model)
-                # Not those that post-processing has made, nor scales that have a default.
-                self._awaited = before & {name for name, _ in self._model.named_parameters()}
+            if self._before is None:
+                self._start()
             # Copies, as vLLM keeps them until their layer is complete.
             loaded = self._model.load_weights((name, tensor.clone()) for name, tensor in group)
             self._awaited -= self._awaited if loaded is None else set(loaded)
 
     def commit(self, version: int) -> None:
-        missing = sorted(self._awaited or ())
-        self._finish()
-        if missing:
+        if missing := sorted(self._awaited):
             raise InputError(f"none of the trainer's tensors is loaded into {', '.join(missing[:3])}")
+        self._finish()
         self._holding.note_update(self._model)
 
     def abort(self, aftermath: Aftermath) -> None:
         self._holding.is_torn |= aftermath == "incomplete"
-        self._finish()  # Until then, the model's own tensors are put aside.
+        with contextlib.suppress(Exception):  # It puts the model's own tensors back, and then may miss some.
+            self._finish()
 
     def has_weights(self) -> bool:
         return self._holding.has_weights(self._model)
 
+    def _start(self) -> None:
+        self._before = Snapshot({module: name for name, module in self._model.named_modules()})
+        before = {name for name, one in self._model.named_parameters() if one.dim() and one.numel()}
+        for module in self._model.modules():
+            ready_for_repacking(module)
+        _releases.start_reload(self._model)
+        # Not those that post-processing makes, nor the scales of the KV cache, which have defaults.
+        self._awaited = {
+            name
+            for name, _ in self._model.named_parameters()
+            if name in before and not _releases.is_attention(self._model.get_submodule(name.rpartition(".")[0]))
+        }
+
     def _finish(self) -> None:
-        if self._awaited is not None:
-            self._awaited = None
+        before, self._before = self._before, None
+        if before is not None:
             with self._loading():
                 _releases.finish_reload(self._model, self._vllm_config, self._device)
+                before.keep_addresses()
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
