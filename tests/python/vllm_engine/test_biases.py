@@ -14,8 +14,7 @@ from vllm.model_executor.utils import replace_parameter
 
 from checkpoints import Files, versions
 from jobs import Job, assert_same_bits, run
-from test_workers import send
-from vllm_ranks import configure, drop_weights, fresh_load, tensors_of, workers
+from vllm_ranks import configure, drop_weights, fresh_load, send, tensors_of, workers
 
 
 def widened_for_amx(monkeypatch):

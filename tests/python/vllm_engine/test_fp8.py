@@ -8,8 +8,8 @@ import pytest
 from checkpoints import Files
 from jobs import Job, assert_same_bits, run
 from quantised import FAMILIES, convert, versions
-from test_workers import assert_has_fp8, send, update_twice
-from vllm_ranks import configure, fresh_load, tensors_of, workers
+from test_workers import assert_has_fp8
+from vllm_ranks import configure, fresh_load, send, tensors_of, update_twice, workers
 
 
 def in_use(model):

@@ -12,19 +12,15 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from vllm import LLM
-from vllm.device_allocator import AllocationData
-from vllm.device_allocator.sleep_mode_backend import CuMemBackend
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.worker.cpu_worker import CPUWorker
 
 import reshard
 from checkpoints import MODELS, Files, variant, versions
@@ -33,7 +29,7 @@ from reshard._patch import Patch
 from reshard._staged import StagedSink
 from reshard._tracing import EngineSink
 from reshard.vllm import Updater, WorkerExtension
-from vllm_ranks import SMALL, drop_weights, fresh_load, tensors_of
+from vllm_ranks import SMALL, fresh_load, tensors_of
 
 HERE = {"options": reshard.Options(timeout=60)}
 
@@ -49,26 +45,6 @@ class Probe(WorkerExtension):
     def spoil(self, rank):
         if self.rank == int(rank):
             self.model_runner.get_model().model.norm.weight.data[3] += 1
-
-
-@pytest.fixture(autouse=True)
-def sleep_drops_the_weights(monkeypatch):
-    """On CPU it does nothing. Waking spoils them too, as it would any that had been written too early."""
-
-    def sleep(worker, level):
-        allocation = AllocationData(None, "weights", is_asleep=True)
-        worker._sleep_mode_backend = CuMemBackend()
-        worker._sleep_mode_backend._get_allocator = lambda: SimpleNamespace(pointer_to_data={0: allocation})
-        worker.allocation = allocation
-        drop_weights(worker.model_runner.get_model())
-
-    def wake_up(worker, tags):
-        if (tags is None or "weights" in tags) and worker.allocation.is_asleep:
-            worker.allocation.is_asleep = False
-            drop_weights(worker.model_runner.get_model())
-
-    monkeypatch.setattr(CPUWorker, "sleep", sleep)
-    monkeypatch.setattr(CPUWorker, "wake_up", wake_up)
 
 
 @contextlib.contextmanager
@@ -110,7 +86,7 @@ def test_an_llm(tmp_path):
             llm.sleep(level=2)
             assert state_of(llm, folders[1]) == ("1", False, False)
             unchecked = updater.update(2, resume=False)
-            assert not unchecked.checked and unchecked.bytes_sent < report.bytes_sent
+            assert not unchecked.checked and unchecked.bytes_sent == report.bytes_sent
             assert state_of(llm, folders[2]) == ("2", False, True)
             updater.wake_up()
 

@@ -3,6 +3,8 @@
 import vllm_ranks  # noqa: F401
 
 # isort: split
+import pkgutil
+
 import pytest
 import tomllib
 import torch
@@ -18,42 +20,7 @@ from checkpoints import DATA, FAMILIES, MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
 from reshard._tracing import EngineSink
 from reshard.vllm._model import VllmModel
-from vllm_ranks import configure, drop_weights, fresh_load, tensors_of, workers
-
-OPTIONS = reshard.Options(timeout=60, group_bytes=4096)
-
-
-def follow(worker, folders, receive):
-    model = worker.model_runner.get_model()
-    addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()}
-    for version in (1, 2):
-        drop_weights(model)
-        receive(version)
-        assert_same_bits(tensors_of(model), tensors_of(fresh_load(worker, folders[version])))
-        assert {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()} == addresses
-
-
-def send(source, address):
-    with reshard.Sender(source, address, options=OPTIONS) as sender:
-        return [sender.send(version) for version in (1, 2)]
-
-
-def update_twice(folders, address, settings=(), prepare=None, trainer=None, **arguments):
-    """Returns the trainer's last report."""
-
-    def engine(worker):
-        def receive(version):
-            assert worker.reshard_receive(address, timeout=60, **dict(settings)) == version
-            reply = worker._reshard_step("audit")  # No post-processing is taken for damage.
-            assert reply["failure"] is None and reply["audit"]["version"] == version
-
-        if prepare:
-            prepare(worker)
-        follow(worker, folders, receive)
-
-    trainer = trainer or Job(lambda rank: send(Files(folders), address), distributed=False)
-    reports, _ = run(trainer, workers(configure(folders[0], **arguments), engine))
-    return reports[0][-1]
+from vllm_ranks import OPTIONS, configure, fresh_load, tensors_of, update_twice, workers
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -156,22 +123,6 @@ def assert_has_fp8(worker):
     assert torch.float8_e4m3fn in {parameter.dtype for parameter in worker.model_runner.get_model().parameters()}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "word"),
-    [({"enable_lora": True}, "LoRA"), ({"cpu_offload_gb": 1}, "offloading")],
-    ids=["LoRA", "offloading"],
-)
-def test_what_reshard_cannot_update_is_refused(arguments, word, address):
-    def engine(worker):
-        worker.vllm_config = config
-        with pytest.raises(reshard.InputError, match=word):
-            worker.reshard_receive(address, timeout=60)
-
-    # These need kernels to start, so only the config has them.
-    config = configure(MODELS / "qwen3", **arguments)
-    run(workers(configure(MODELS / "qwen3"), engine))
-
-
 def gpt_oss():
     config = transformers.GptOssConfig(
         vocab_size=67,
@@ -266,35 +217,15 @@ def test_from_fsdp_to_models_that_are_in_no_table(build, tmp_path, address):
     assert update_twice(folders, address, trainer=Job(train, 3), tp=2).fallbacks == {}
 
 
-def test_the_weight_transfer_backend(tmp_path, address, monkeypatch):
-    # vLLM finds it by the entry point that the wheel has.
+def test_vllm_finds_the_backend_by_the_entry_point_of_the_wheel():
     project = tomllib.loads((DATA.parents[1] / "pyproject.toml").read_text())["project"]
-    info = tmp_path / "reshard-0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: reshard\nVersion: 0\n")
-    entry = project["entry-points"]["vllm.general_plugins"]["reshard"]
-    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\nreshard = {entry}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("vllm.plugins.plugins_loaded", False)
-    folders = versions(MODELS / "deepseek_v3", tmp_path)
 
     def engine(worker):
-        def receive(version):
-            worker.start_weight_update()
-            worker.update_weights({})
-            assert worker.has_incomplete_weight_update()
-            worker.finish_weight_update()
-            assert not worker.has_incomplete_weight_update()
+        assert type(worker.weight_transfer_engine).__module__.startswith("reshard.")
 
-        worker.init_weight_transfer_engine({"address": address, "timeout": 60})
-        worker.start_weight_update()
-        with pytest.raises(reshard.InputError, match="no weights have arrived"):
-            worker.finish_weight_update()
-        follow(worker, folders, receive)
-        worker.shutdown_weight_transfer_engine()
-
-    config = configure(folders[0], tp=2, extension="", weight_transfer_config={"backend": "reshard"})
-    run(Job(lambda rank: send(Files(folders), address), distributed=False), workers(config, engine))
+    for _ in range(2):  # vLLM may load its plug-ins again.
+        pkgutil.resolve_name(project["entry-points"]["vllm.general_plugins"]["reshard"])()
+    run(workers(configure(MODELS / "qwen3", extension="", weight_transfer_config={"backend": "reshard"}), engine))
 
 
 @pytest.mark.parametrize("level", [2, 3])

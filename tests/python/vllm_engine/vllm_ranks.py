@@ -1,5 +1,6 @@
 """vLLM's real workers, one in each process of a job, with no executor or scheduler above them."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -7,17 +8,23 @@ import os
 import no_gpu  # noqa: F401
 
 # isort: split
+import cpu_vllm.worker  # noqa: F401
 import torch
-import vllm.v1.worker.cpu.standalone_model_runner
-import vllm.v1.worker.cpu_worker  # noqa: F401
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from jobs import Job, free_address
+import reshard
+from checkpoints import Files
+from jobs import Job, assert_same_bits, free_address, run
+
+with contextlib.suppress(ImportError):  # Once, for all the workers that are forked.
+    import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
 
 SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "kv_cache_memory_bytes": 1 << 22}
+SMALL["enable_sleep_mode"] = True
+OPTIONS = reshard.Options(timeout=60, group_bytes=4096)
 EXTENSION = "reshard.vllm.WorkerExtension"
 
 # vLLM collects garbage around every load, which is slow with all that it has imported.
@@ -89,3 +96,43 @@ def drop_weights(model):
     """As sleep level 2 does: every parameter keeps its address, and loses its bytes."""
     for parameter in model.parameters():
         torch.empty(0, dtype=torch.uint8).set_(parameter.untyped_storage()).fill_(0x55)
+
+
+def step(worker, name):
+    reply = worker._reshard_step(name)
+    assert reply["failure"] is None, reply["failure"]
+    return reply
+
+
+def follow(worker, folders, receive):
+    model = worker.model_runner.get_model()
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()}
+    for version in (1, 2):
+        worker.sleep(2)
+        worker.wake_up(["weights"])
+        assert all(one.float().isnan().all() for one in model.parameters() if one.dim() > 1)
+        receive(version)
+        assert_same_bits(tensors_of(model), tensors_of(fresh_load(worker, folders[version])))
+        assert {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()} == addresses
+
+
+def send(source, address, versions=(1, 2)):
+    with reshard.Sender(source, address, options=OPTIONS) as sender:
+        return [sender.send(version) for version in versions]
+
+
+def update_twice(folders, address, settings=(), prepare=None, trainer=None, **arguments):
+    """Returns the trainer's last report."""
+
+    def engine(worker):
+        def receive(version):
+            assert worker.reshard_receive(address, timeout=60, **dict(settings)) == version
+            assert step(worker, "audit")["audit"]["version"] == version  # No post-processing is taken for damage.
+
+        if prepare:
+            prepare(worker)
+        follow(worker, folders, receive)
+
+    trainer = trainer or Job(lambda rank: send(Files(folders), address), distributed=False)
+    reports, _ = run(trainer, workers(configure(folders[0], **arguments), engine))
+    return reports[0][-1]

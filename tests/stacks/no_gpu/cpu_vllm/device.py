@@ -5,6 +5,7 @@ import os
 import torch
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 # With these, vLLM would pick kernels for which there is no stand-in.
 torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
@@ -28,6 +29,17 @@ class Platform(CpuPlatform):
         super().check_and_update_config(config)
         parallel.distributed_executor_backend = executor
         os.environ.update(LD_PRELOAD=preload, VLLM_WORKER_MULTIPROC_METHOD="fork")
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **others):
+        """Latent attention is built and loaded, but cannot generate. vLLM 0.24 has it only for GPUs."""
+        if not attn_selector_config.use_mla or hasattr(AttentionBackendEnum, "CPU_MLA"):
+            return super().get_attn_backend_cls(selected_backend, attn_selector_config, **others)
+        from vllm.v1.attention.backends.mla.prefill import flash_attn
+
+        flash_attn.flash_attn_varlen_func = NotImplemented
+        flash_attn.get_flash_attn_version = lambda **_: None
+        return AttentionBackendEnum.TRITON_MLA.get_path()
 
     @classmethod
     def import_kernels(cls):
