@@ -27,20 +27,28 @@ class Settings:
     token: str | None = field(default=None, repr=False)
     staged: bool = False
     connection: str = ""  # Tells apart Senders that have had the same address.
+    keep_device_memory: bool | None = None
 
     @staticmethod
     def of(address: str, replica: int, level: int, check: bool, options: Options) -> "Settings":
         """The engine gets the job's token. The one in the user's file is never passed on."""
         token = options.token or token_in_environment()
-        return Settings(address, replica, level, check, options.timeout, threads=options.threads, token=token)
+        return Settings(
+            address,
+            replica,
+            level,
+            check,
+            options.timeout,
+            threads=options.threads,
+            token=token,
+            keep_device_memory=options.keep_device_memory,
+        )
 
 
 class Station:
     """Its methods are for the thread that runs the model, between two steps."""
 
-    def __init__(
-        self, sink: Sink, settings: Settings, rank: int, world_size: int, *, keep_device_memory: bool = True
-    ) -> None:
+    def __init__(self, sink: Sink, settings: Settings, rank: int, world_size: int) -> None:
         self.sink, self.settings = sink, settings
         token = token_in_environment() or settings.token  # Whoever can call the engine can name a token.
         self._receiver = Receiver(
@@ -51,7 +59,10 @@ class Station:
             replica=settings.replica,
             staged=settings.staged,
             options=Options(
-                timeout=settings.timeout, threads=settings.threads, token=token, keep_device_memory=keep_device_memory
+                timeout=settings.timeout,
+                threads=settings.threads,
+                token=token,
+                keep_device_memory=settings.keep_device_memory,
             ),
         )
         self._changed = threading.Condition()

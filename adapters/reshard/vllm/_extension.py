@@ -12,7 +12,7 @@ from reshard._tracing import Holding, Settings, Station
 from reshard._trainer_ranks import Failure
 from reshard.vllm import _releases
 from reshard.vllm._draft import has_draft
-from reshard.vllm._station import holding_of, obstacle_of, station_for, warnings_of
+from reshard.vllm._station import holding_of, obstacle_of, station_for, warnings_of, with_defaults
 
 
 class WorkerExtension:
@@ -131,7 +131,7 @@ def _writing(worker: Any) -> Iterator[None]:
 
 
 def _connected(worker: Any, settings: Settings) -> Station:
-    if worker._reshard_station is None or worker._reshard_station.settings != settings:
+    if worker._reshard_station is None or worker._reshard_station.settings != with_defaults(settings):
         worker.reshard_close()
         worker._reshard_station = station_for(worker, settings)
     return _station(worker)

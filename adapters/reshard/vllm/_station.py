@@ -1,6 +1,7 @@
 """One vLLM worker's end of a connection."""
 
 import logging
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -24,8 +25,12 @@ def station_for(worker: Any, settings: Settings) -> Station:
     place = _place(worker.vllm_config.parallel_config, settings.world_size)
     for warning in warnings_of(worker):
         log.warning(warning)
-    # vLLM has measured what is free on the GPU, and counts on it.
-    return Station(sink, settings, *place, keep_device_memory=False)
+    return Station(sink, with_defaults(settings), *place)
+
+
+def with_defaults(settings: Settings) -> Settings:
+    """vLLM has measured what is free on the GPU, and counts on it. So by default, ours is given back."""
+    return replace(settings, keep_device_memory=bool(settings.keep_device_memory))
 
 
 def holding_of(worker: Any) -> Holding:
