@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from reshard._cuda import gpu_at
-from reshard._driving.updater import EVERY_TENSOR
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._groups import CASTABLE, whole_tensors
 from reshard._layout import Buffer, Offer
+from reshard._report import EVERY_TENSOR
 from reshard._tracing import EngineSink, Holding, Settings
 from reshard._tracing._holding import sleeps
 from reshard._tracing._weights import Snapshot
