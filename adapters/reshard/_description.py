@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from reshard._core import Layout, Session
 from reshard._errors import InputError
 from reshard._layout import Offer
+from reshard._log import log
 from reshard._lora import once_merged
 from reshard._meeting.cards import Card, Roster
 from reshard._meeting.wire import checked, parse, text_of
@@ -54,6 +55,8 @@ def describe(
     aliases = merged(session.gather("listing ties", lambda: json.dumps([dict(one.aliases) for one in trainers])))
     offer = Offer(once_merged(source.tensors()) if sinks else {}, aliases, frozenset(options.only or ()) or None)
     target = session.assemble("describing the engine", lambda: {port.rank: port.describe(offer) for port in sinks})
+    if options.skip_unused:
+        options = without_unused(options, source, Layout.from_json(target), aloud=bool(trainer and trainer.rank == 0))
     refuse_oversize(session, offer, [port.sink for port in sinks])
     fallbacks = merged(
         session.gather("listing fallbacks", lambda: json.dumps([dict(port.sink._fallbacks()) for port in sinks]))
@@ -91,6 +94,18 @@ def describe(
         gpu_hosts=gpu_hosts,
         kind=kind,
     )
+
+
+def without_unused(options: Options, source: Layout, target: Layout, *, aloud: bool) -> Options:
+    held = target.tensors()
+    unused = [name for name in options.only or once_merged(source.tensors()) if name not in held]
+    kept = [name for name in options.only or held if name in held]
+    if not (unused and kept):
+        return options
+    if aloud:
+        more = f" and {len(unused) - 1} more" * (len(unused) > 1)
+        log.warning("The engine has no place for %s%s, so updates leave that out", unused[0], more)
+    return replace(options, only=kept)
 
 
 def may_use_nccl(party: Sequence[Description]) -> bool:

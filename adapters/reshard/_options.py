@@ -15,6 +15,7 @@ SHARED = (
     "group_bytes",
     "transport",
     "only",
+    "skip_unused",
     "digest",
     "compare_replicas",
     "delta",
@@ -57,6 +58,8 @@ class Options:
     """If False, that memory is freed after each update. The default is True."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
+    skip_unused: bool = False
+    """Leave out, with a warning, the tensors that the engine has no place for. Otherwise they are refused."""
     digest: bool | None = None
     """Commit only if each engine rank's digest of what it wrote is the trainer's digest of what it packed. The default
     is True."""
@@ -79,7 +82,7 @@ class Options:
         for name, least, most in LIMITS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
-        for name in "digest", "compare_replicas", "delta", "fan_out", "power_of_two_scales", "keep_device_memory":
+        for name in (*ON_BY_DEFAULT, "skip_unused", "compare_replicas", "delta", "fan_out", "power_of_two_scales"):
             value = getattr(self, name)
             if not isinstance(value, bool) and not (value is None and name in ON_BY_DEFAULT):
                 raise InputError(f"{name} must be True or False, not {value!r}")

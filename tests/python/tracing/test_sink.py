@@ -412,3 +412,29 @@ def test_a_layer_that_has_left_the_model_is_refused(change):
             model.embed = torch.nn.Embedding(4, 3)
         with pytest.raises(reshard.InputError, match=r"replaced embed\.weight"):
             sender.send(2)
+
+
+@EVERY_WAY
+def test_unused_tensors_can_be_skipped_and_missing_ones_cannot(settings, caplog):
+    built, engine = Toy(by_name, a=(4, 6), b=(4, 6)), repacking(quantise)
+    tensors = random_tensors(value=(3,), a=(4, 6), mtp=(3,), b=(4, 6))
+    model = cold_start(built, random_tensors(a=(4, 6), b=(4, 6)), engine)
+    sink = EngineSink(without_weights(engine)(model), **settings)
+    with connected(sink, tensors, skip_unused=True) as sender:
+        sender.send(1)
+    assert sink.has_weights() and state_of(model) == state_of(cold_start(built, tensors, engine))
+    assert caplog.messages == ["The engine has no place for value and 1 more, so updates leave that out"]
+
+    tensors["misnamed"] = tensors.pop("b")
+    with connected(sink, tensors, skip_unused=True) as sender, pytest.raises(reshard.InputError, match=r"b\.weight"):
+        sender.send(2)
+
+
+def test_a_module_that_skips_unused_tensors_still_needs_all_its_own():
+    model = Toy(None, a=(3,), b=(3,))
+    tensors = {"a.weight": torch.ones(3), "value.weight": torch.ones(3)}
+    with connected(model, tensors, skip_unused=True) as sender, pytest.raises(reshard.InputError, match=r"b\.weight"):
+        sender.send(1)
+    with connected(model, tensors | {"b.weight": torch.ones(3)}, skip_unused=True) as sender:
+        sender.send(1)
+    assert model.a.weight.all() and model.b.weight.all()
