@@ -1,63 +1,95 @@
-"""Times verl's update of SGLang by its own path and at our three levels, the third between two runs of `reshard bench`.
+"""Times verl's update of a colocated vLLM, inside a real `main_ppo`: at our levels 3 and 2, and by verl's own path.
 
-It needs the environment of the Python tests, whose stand-ins let verl and SGLang run without a GPU.
+It runs in the stack verl-vllm of tools/test-stacks, and starts the job as the tests there do.
 """
 
 import argparse
 import json
-import os
-import sys
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
 
-from measure import CONFIGS, HERE, native, print_head, print_row, run
+import transformers
+from safetensors.torch import save_file
 
-TESTS = HERE.parent / "tests/python"
-FOLDERS = [HERE.parent / "adapters", TESTS, TESTS / "verl_trainer"]
-PHASES = {
-    "gather": "verl's gather",
-    "rest": "Grouping, packing, handles",
-    "load": "Engine calls",
-    "end": "Finish, flush",
-}
-REPORTED = ("prepare", "stream", "commit")
-METHODS = {"3": "Level 3", "2": "Level 2", "1": "Level 1", "verl": "verl"}
-TYPES = ["bf16", "fp32"]
+import inside
+import main_ppo
+import on_vllm
+import tiny
+from measure import CONFIGS, native, print_head, print_row
+from package_job import values
+from shapes import shapes
+
+METHODS = {"3": "Level 3", "2": "Level 2", "verl": "verl"}
+MOST_UPDATES = 15
+ARGUMENTS = """
+    @rollout.dtype=bfloat16 @actor.fsdp_config.model_dtype=bf16 @rollout.tensor_model_parallel_size=2
+    @rollout.free_cache_engine=false @rollout.checkpoint_engine.update_weights_bucket_megabytes=512
+"""
+
+
+def save_model(config: Path, folder: Path) -> None:
+    transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM2).save_pretrained(folder)
+    (folder / "config.json").write_text(config.read_text())
+    tensors = {shape.name: values(shape, number) for number, shape in enumerate(shapes(json.loads(config.read_text())))}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def use_verls_adapter(worker: Any) -> None:
+    from verl.workers.rollout.vllm_rollout import ServerAdapter
+
+    ours = worker.rollout
+    worker.rollout = ServerAdapter(ours.config, ours.model_config, ours.device_mesh)
+
+
+def blank(model: Any) -> None:
+    """So that a method cannot pass for right by what the last one wrote."""
+    for parameter in model.parameters():
+        parameter.data.zero_()
+
+
+def time_updates(trainer: Any, method: str, seconds: float) -> list[float]:
+    """The first also connects."""
+    inside.configure_reshard(trainer, **({} if method == "verl" else {"level": int(method)}))
+    if method == "verl":
+        inside.on_trainer_ranks(trainer, use_verls_adapter)
+    inside.on_engine_ranks(trainer, 0, blank)
+    times: list[float] = []
+    while len(times) < 4 or (len(times) <= MOST_UPDATES and sum(times[1:]) < seconds):
+        start = time.perf_counter()
+        trainer.checkpoint_manager.update_weights(len(times))
+        times.append(time.perf_counter() - start)
+    wrong = on_vllm.differences(trainer.checkpoint_manager.replicas[0], trainer.config.actor_rollout_ref.model.path)
+    assert not wrong, f"{METHODS[method]} leaves {wrong[:3]} other than a fresh load"
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--configs", nargs="+", default=["dense", "moe"])
-    parser.add_argument("--master-dtype", choices=TYPES, default="bf16")
-    parser.add_argument("--bucket-megabytes", type=int, default=512)
-    parser.add_argument("--seconds", type=float, default=4, help="for each method's updates, of which 1 to 15 run")
+    parser.add_argument("--config", default="dense")
+    parser.add_argument("--seconds", type=float, default=4, help="for each method's updates, of which 3 to 15 count")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     arguments = parser.parse_args()
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, FOLDERS))
+    config = CONFIGS / f"{arguments.config}.json"
 
-    for name in arguments.configs:
-        master = arguments.master_dtype
-        config = CONFIGS / f"{name}.json"
-        floor = native(config, 2, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2")["floor_seconds"]
-        job = [HERE / "levels_job.py", config, master, arguments.bucket_megabytes, arguments.seconds]
-        results = json.loads(run(sys.executable, *job, *arguments.methods).output.splitlines()[-1])
+    with tempfile.TemporaryDirectory() as scratch:
+        save_model(config, model := Path(scratch, "model"))
+        words = main_ppo.recipe(*on_vllm.RECIPE), on_vllm.ARGUMENTS, main_ppo.FSDP2, ARGUMENTS
+        with main_ppo.start(model, *words, environment=on_vllm.ENVIRONMENT) as job:
+            next(job.updates())  # It stays there, and never trains.
+            times = {method: job.run(time_updates, method, arguments.seconds) for method in arguments.methods}
+            floor = native(config, 2, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2")["floor_seconds"]
 
-        methods = results["methods"]
-        print_head(f"`{name}`", "Update (runs)", *PHASES.values(), "Against verl", "Over floor", "First update")
-        for title, times in methods.items():
-            print_row(
-                METHODS[title],
-                f"{times['total']:.3f} s ({times['runs']})",
-                *(f"{times[phase]:.3f} s" if times[phase] >= 0.0005 else "" for phase in PHASES),
-                f"{methods['verl']['total'] / times['total']:.1f}x" if "verl" in methods else "",
-                f"{times['total'] / floor:.1f}",
-                f"{times['first']:.1f} s",
-            )
-        if "3" not in methods:
-            continue
-        print_head("Floor", "C++", "1.1 x C++ + 2 µs a tensor", "Level 3's `Report`", *REPORTED, "Tracing")
-        apart = methods["3"]["native"]
-        phases = [methods["3"][phase] for phase in REPORTED]
-        figures = floor, apart, 1.1 * apart + 2e-6 * results["tensors"], sum(phases), *phases, results["tracing"]
-        print_row(*(f"{seconds:.3f} s" for seconds in figures))
+    medians = {method: statistics.median(runs[1:]) for method, runs in times.items()}
+    print_head(
+        f"`{arguments.config}`", "Update (runs)", "Against verl", f"Over floor ({floor:.3f} s)", "First"
+    )
+    for method, median in medians.items():
+        against = f"{medians['verl'] / median:.1f}x" if "verl" in medians else ""
+        first, *runs = times[method]
+        print_row(METHODS[method], f"{median:.3f} s ({len(runs)})", against, f"{median / floor:.1f}", f"{first:.1f} s")
 
 
 if __name__ == "__main__":

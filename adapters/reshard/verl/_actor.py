@@ -1,20 +1,18 @@
 """The trainer's side: verl's training engine, and the one Sender that reads it."""
 
-import os
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from verl.utils import tensordict_utils
 from verl.utils.device import get_device_name, get_torch_device
-from verl.workers.engine_workers import TrainingWorker
 
 from reshard import InputError, Options, Sender, TensorInfo
-from reshard._config import config_text
-from reshard._meeting.address import Address
-from reshard._torch.lora import MergingSource
+from reshard._torch.hub import NO_HUB_FORM
+from reshard._trainer_ranks import default_address, job_token, together
+from reshard._trainers import source_for
 from reshard.verl._exported import ExportedSource
 
 Named = tuple[str, torch.Tensor]
@@ -29,22 +27,30 @@ class Actor:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         model = engine.model_config
-        self._has_lora = bool(model.lora_rank > 0 or model.lora.get("rank", 0) > 0)
-        self.serves_adapters = self._has_lora and not model.lora.get("merge", False)
+        has_lora = bool(model.lora_rank > 0 or model.lora.get("rank", 0) > 0)
+        self.serves_adapters = has_lora and not model.lora.get("merge", False)
         self.metrics: dict[str, float] = {}  # Of the last colocated update, until verl has been given them.
         self._exported = ExportedSource(
             dist.get_rank(), dist.get_world_size(), tied_head=getattr(model.hf_config, "tie_word_embeddings", False)
         )
+        self._token: str | None = None
 
     @cached_property
     def why_exported(self) -> str | None:
-        return _obstacle_to_shards(self._engine) or (_obstacle_to_merging(self._engine) if self._has_lora else None)
+        """Collective, the first time."""
+        return next(filter(None, together(lambda: _obstacle_to_shards(self._engine), Options.timeout)), None)
 
-    def sender(self, replicas: int, options: Options) -> Sender:
-        """Collective. Rank 0 listens on a free port."""
-        address = str(Address(os.environ["MASTER_ADDR"].strip("[]"), 0))
-        model = self._exported if self.why_exported else self._engine.module
-        return Sender(model, address, replicas=replicas, config=self._engine.model_config.hf_config, options=options)
+    def listen(self, replicas: int, options: Options, *, engines_are_local: bool) -> tuple[Sender, str]:
+        """Collective. Rank 0 listens on a free port. Returns the job's token too."""
+        self._token = job_token(self._token, options.timeout)
+        sender = Sender(
+            self._exported if self.why_exported else self._engine.module,
+            default_address(engines_are_local, options.timeout),
+            replicas=replicas,
+            config=self._engine.model_config.hf_config,
+            options=replace(options, token=self._token),
+        )
+        return sender, self._token
 
     def settle(self, exported: Iterator[Named]) -> None:
         """Collective, before each `send`."""
@@ -60,25 +66,16 @@ def _obstacle_to_shards(engine: Any) -> str | None:
         return f"the strategy is {settings.strategy}"
     if getattr(settings.qat, "enable", False):
         return "quantization-aware training sends quantized weights"
-    if settings.strategy == "megatron":
-        from reshard._megatron import has_family
-
-        config = engine.model_config.hf_config
-        if settings.use_megatron_fsdp:
-            return "the model is sharded by Megatron-FSDP"
-        if not has_family(config_text(config) or ""):
-            return f"{config.model_type} is not in reshard's table of Megatron's names"
-    return None
-
-
-def _obstacle_to_merging(engine: Any) -> str | None:
-    if engine.engine_config.strategy == "megatron":
-        return "Megatron's LoRA must be merged"
+    if settings.strategy == "megatron" and settings.use_megatron_fsdp:
+        return "the model is sharded by Megatron-FSDP"
     try:
-        MergingSource(engine.module).describe()
+        buffers = source_for(engine.module, engine.model_config.hf_config, "merged").describe()
     except InputError as error:
-        return f"its LoRA cannot be merged in shards: {error}"
-    return None
+        return f"its shards cannot be read in place: {error}"
+    names = (piece.name for buffer in buffers for piece in buffer.pieces)
+    return next(
+        (f"{name} is no view of the checkpoint's tensors" for name in names if name.endswith(NO_HUB_FORM)), None
+    )
 
 
 class Weights(Iterator[Named]):
@@ -98,26 +95,3 @@ class Weights(Iterator[Named]):
     def survey(self) -> dict[str, TensorInfo]:
         """Collective. It runs verl's exporter once more, and keeps no tensor."""
         return {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in self._export()[0]}
-
-
-class ActorWorker(TrainingWorker):  # type: ignore[misc, unused-ignore]
-    """verl passes on only what `get_per_tensor_param` returns, so that is made to lead to the shards."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        actor = self._actor = Actor.current = Actor(self.engine)
-        export = self.engine.get_per_tensor_param
-
-        def get_per_tensor_param(*args: Any, **kwargs: Any) -> tuple[Weights, None]:
-            return Weights(actor, partial(export, *args, **kwargs)), None
-
-        if not actor.serves_adapters:
-            self.engine.get_per_tensor_param = get_per_tensor_param
-
-    def train_mini_batch(self, data: Any) -> Any:
-        """verl takes no metrics from a colocated update, so they go with those of the next training step."""
-        output = super().train_mini_batch(data)
-        metrics, self._actor.metrics = self._actor.metrics, {}
-        if output is not None:
-            tensordict_utils.get(output, "metrics").update({name: [value] for name, value in metrics.items()})
-        return output

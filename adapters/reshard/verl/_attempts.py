@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from ray.exceptions import RayActorError
 
 from reshard import Error, PeerError
-from reshard._trainer_ranks import Failure
+from reshard._trainer_ranks import Failure, together
 
 T = TypeVar("T")
 
@@ -32,6 +32,24 @@ async def attempt(work: Awaitable[Any], timeout: float, after: "asyncio.Future[A
     except Exception as error:
         return Failure.of(error)
     return None
+
+
+async def on_all_ranks(
+    work: Awaitable[Any], timeout: float, after: "asyncio.Future[Any] | None" = None
+) -> list[tuple[Any, Failure | None]]:
+    """Collective. Returns each rank's result, as JSON gives it back, or its failure."""
+    task = asyncio.ensure_future(work)
+    # The engine's own deadlines are to run out first, as their errors say more.
+    own = asyncio.ensure_future(attempt(task, 2 * timeout, after))
+
+    def state() -> tuple[Any, Failure | None] | None:
+        return (None if own.result() else task.result(), own.result()) if own.done() else None
+
+    states: list[Any] = [None]
+    while None in states:  # A rank whose engine is slow says so in time, and is not taken for dead.
+        await asyncio.wait([own], timeout=timeout / 4)
+        states = await asyncio.to_thread(together, state, timeout)
+    return [(result, failure and Failure(*failure)) for result, failure in states]
 
 
 def error_of(failures: Mapping[int, Failure], replicas: int, global_steps: int | None) -> Error:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from reshard import Error, Sender
 from reshard._trainer_ranks import Failure, together
 from reshard.verl._actor import Weights
-from reshard.verl._attempts import attempt, error_of
-from reshard.verl._route import Order, Route, Step, account
+from reshard.verl._attempts import error_of, on_all_ranks
+from reshard.verl._route import Order, Route, Status, Step, account
 from reshard.verl._settings import Settings
 
 
@@ -23,8 +23,7 @@ class Colocated:
 
     def __init__(self, settings: Settings, replica: int, replica_size: int, *, sleeps: bool) -> None:
         self._settings, self._replica, self._sleeps = settings, replica, sleeps
-        self._replicas = dist.get_world_size() // replica_size
-        self._unchecked = settings.check
+        self._replica_size, self._replicas = replica_size, dist.get_world_size() // replica_size
         self._sender: Sender | None = None
         self._route = Route()
         self._why_exported: str | None = None
@@ -41,8 +40,8 @@ class Colocated:
         self.is_under_way, self._failures = True, {}
         self._why_exported, self._global_steps = weights.why_exported, global_steps
         if self._sender is None:
-            self._sender = weights.actor.sender(self._replicas, self._settings.options)
-            self._route = Route(self._sender.address, uuid.uuid4().hex, self._replica, self._unchecked)
+            self._sender, token = weights.actor.listen(self._replicas, self._settings.options, engines_are_local=True)
+            self._route = Route(self._sender.address, token, uuid.uuid4().hex, self._replica, self._settings.check)
         weights.actor.settle(weights)
 
     async def step(self, work: Callable[[], Awaitable[Any]], after: "asyncio.Future[Any] | None" = None) -> None:
@@ -50,7 +49,7 @@ class Colocated:
         own = asyncio.sleep(0) if self._replica in self._failures else work()
         self._failures |= await self._on_all_ranks(own, after)
 
-    async def write(self, receive: Callable[[], Awaitable[None]]) -> dict[str, float]:
+    async def write(self, receive: Callable[[], Awaitable[None]], status: Callable[[], Status]) -> dict[str, float]:
         """Sends while the replicas receive. Returns the metrics, unless that fails."""
         sender, chosen = self._sender, set(range(self._replicas)) - self._failures.keys()
         assert sender is not None
@@ -69,8 +68,9 @@ class Colocated:
                 raise
         if lost:
             return {}
-        sizes = await asyncio.to_thread(together, lambda: report.bytes_sent, self._settings.timeout)
-        return account(report, sizes, aloud=dist.get_rank() == 0)
+        ranks = await asyncio.to_thread(together, lambda: (report.bytes_sent, status()), self._settings.timeout)
+        sizes, statuses = [size for size, _ in ranks], [Status(*fields) for _, fields in ranks]
+        return account(report, sizes, statuses, aloud=dist.get_rank() == 0)
 
     async def conclude(self, pause: Callable[[], Awaitable[None]]) -> None:
         """Raises on every rank for the replicas that have failed, once they are paused."""
@@ -79,28 +79,16 @@ class Colocated:
                 kind, message = self._failures[replica]
                 self._failures[replica] = Failure(kind, f"{message}; it could not be paused, and must not serve")
         self.is_under_way = False
-        if self._failures or self._unchecked:  # A connection that checks carries every tensor twice.
-            self._hang_up()
         if self._failures:
+            self._hang_up()
             raise error_of(self._failures, self._replicas, self._global_steps)
-        self._unchecked = False
 
     async def _on_all_ranks(
         self, work: Awaitable[Any], after: "asyncio.Future[Any] | None" = None
     ) -> dict[int, Failure]:
         """Returns each replica's first failure."""
-        timeout = self._settings.timeout
-        # The engine's own deadlines are to run out first, as their errors say more.
-        own = asyncio.ensure_future(attempt(work, 2 * timeout, after))
-
-        def state() -> tuple[int, Failure | None] | None:
-            return (self._replica, own.result()) if own.done() else None
-
-        states: list[Any] = [None]
-        while None in states:  # A rank whose engine is slow says so in time, and is not taken for dead.
-            await asyncio.wait([own], timeout=timeout / 4)
-            states = await asyncio.to_thread(together, state, timeout)
-        return {replica: Failure(*failure) for replica, failure in reversed(states) if failure}
+        outcomes = reversed(list(enumerate(await on_all_ranks(work, self._settings.timeout, after))))
+        return {rank // self._replica_size: failure for rank, (_, failure) in outcomes if failure}
 
     def _hang_up(self) -> None:
         sender, self._sender = self._sender, None

@@ -10,13 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from verl.checkpoint_engine import base
+import ray
+from verl.checkpoint_engine import CheckpointEngineWorker
+from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 from verl.utils.ray_utils import auto_await
 
 from reshard import Report
 from reshard._trainer_ranks import Failure
 from reshard.verl._attempts import attempt, error_of, in_time
-from reshard.verl._route import Order, Route, Step, account
+from reshard.verl._route import Order, Route, Status, Step, account
 from reshard.verl._settings import BACKEND, Settings
 
 
@@ -24,13 +26,15 @@ from reshard.verl._settings import BACKEND, Settings
 class _Memory:
     """What lasts from one of a manager's updates to the next."""
 
-    unchecked: bool
     route: Route = field(default_factory=Route)
-    members: list[list[Any]] = field(default_factory=list)  # Each replica's helpers, while that route is good.
-    paused: set[Any] = field(default_factory=set)  # Replicas, each until it is resumed.
+    members: list[list[Any]] = field(default_factory=list)  # Each replica's actors, while that route is good.
+    statuses: list[Status] = field(default_factory=list)  # Their helpers', after the first update by that route.
+    # These have each replica's first server, since a replica may be given new ones.
+    paused: set[Any] = field(default_factory=set)  # Each until it is resumed.
     released: set[Any] = field(default_factory=set)  # Their KV caches. SGLang 0.5.12 cannot release one twice.
 
 
+_Helper = ray.remote(CheckpointEngineWorker)
 _memories: "WeakKeyDictionary[Any, _Memory]" = WeakKeyDictionary()
 
 
@@ -46,6 +50,10 @@ def for_our_backend(stock: Callable[..., Any]) -> Any:
     return auto_await(update_weights)
 
 
+def _group_of(helpers: list[Any]) -> Any:
+    return RayWorkerGroup(worker_handles=helpers, ray_cls_with_init=RayClassWithInitArgs(cls=_Helper))
+
+
 def _call_engines(group: Any, method: str, **arguments: Any) -> "asyncio.Future[list[Any]]":
     """The checkpoint engine on each worker of a group."""
     each = {name: [value] * group.world_size for name, value in arguments.items()}
@@ -59,7 +67,7 @@ class _Update:
         self._trainers, self._replicas, self._global_steps = manager.actor_wg, list(manager.replicas), global_steps
         self._settings = Settings.of(manager.config)
         self._timeout = self._settings.timeout
-        self._memory = _memories.setdefault(manager, _Memory(self._settings.check))
+        self._memory = _memories.setdefault(manager, _Memory())
         self._why_exported: str | None = None
         self._members: list[Any] = []  # The replicas, by their numbers on the route.
         self._failures: dict[Any, Failure] = {}
@@ -84,13 +92,15 @@ class _Update:
         self._members = [replica for replica in self._members if replica not in self._failures]
 
     async def _update(self) -> dict[str, float]:
-        memory, helpers = self._memory, [list(replica.workers) for replica in self._members]
-        is_new = (memory.members, memory.route.check) != (helpers, memory.unchecked)
+        memory, actors = self._memory, [[*replica.workers, *replica.servers] for replica in self._members]
+        is_new = memory.members != actors
         memory.members = []  # After a failure there is no telling what is left of the connection.
         if is_new:
-            opening = _call_engines(self._trainers, "init_process_group", replicas=len(helpers))
-            address = (await in_time(opening, self._timeout))[0]
-            memory.route = Route(address, uuid.uuid4().hex, check=memory.unchecked, staged=self._settings.staged)
+            hosts = set(await self._ask_helpers("host"))
+            opening = _call_engines(self._trainers, "init_process_group", replicas=len(actors), hosts=hosts)
+            address, token = (await in_time(opening, self._timeout))[0]
+            settings = self._settings
+            memory.route = Route(address, token, uuid.uuid4().hex, check=settings.check, staged=settings.staged)
 
         sent = asyncio.ensure_future(self._send())
         await asyncio.gather(*(self._deliver(replica, sent, is_new) for replica in self._members))
@@ -100,9 +110,16 @@ class _Update:
                 self._failures.setdefault(replica, failure)
         if self._failures.keys() & self._members:
             return {}
-        memory.members, memory.unchecked = helpers, False
+        if is_new:
+            memory.statuses = await self._ask_helpers("status")
+        memory.members = actors
         reports: list[Report] = [outcome["report"] for outcome in outcomes]
-        return account(replace(reports[0], pause=self._longest_pause), [one.bytes_sent for one in reports], aloud=True)
+        sizes = [report.bytes_sent for report in reports]
+        return account(replace(reports[0], pause=self._longest_pause), sizes, memory.statuses, aloud=True)
+
+    async def _ask_helpers(self, question: str) -> list[Any]:
+        helpers = _group_of([worker for replica in self._members for worker in replica.workers])
+        return await in_time(_call_engines(helpers, question), self._timeout)
 
     async def _send(self) -> list[dict[str, Any]]:
         """What StandaloneEngine.send_weights returns on each rank."""
@@ -144,11 +161,11 @@ class _Update:
 
     async def _pause(self, replica: Any) -> None:
         self._paused_since[replica] = time.perf_counter()
-        self._memory.paused.add(replica)
+        self._memory.paused.add(replica.servers[0])
         await replica.abort_all_requests()
-        if replica not in self._memory.released:
+        if replica.servers[0] not in self._memory.released:
             await replica.release_kv_cache()
-            self._memory.released.add(replica)
+            self._memory.released.add(replica.servers[0])
 
     async def _swap(self, replica: Any) -> None:
         await self._pause(replica)
@@ -156,20 +173,18 @@ class _Update:
 
     async def _resume(self, replica: Any) -> None:
         await replica.resume_kv_cache()
-        self._memory.released.discard(replica)
+        self._memory.released.discard(replica.servers[0])
         if self._settings.audit:
             await self._order(replica, "audit")
         await replica.resume_generation()
-        self._memory.paused.discard(replica)
+        self._memory.paused.discard(replica.servers[0])
         self._longest_pause = max(self._longest_pause, time.perf_counter() - self._paused_since[replica])
 
     async def _order(self, replica: Any, step: Step) -> None:
         """verl lets only `update_weights` reach a helper's rollout adapter, so every step goes by that."""
-        helpers = base.RayWorkerGroup(
-            worker_handles=replica.workers, ray_cls_with_init=base.RayClassWithInitArgs(cls=base._worker_cls)
-        )
+        helpers = _group_of(replica.workers)
         route = Route() if step == "look" else replace(self._memory.route, replica=self._members.index(replica))
-        order = Order(step, route, self._why_exported, is_paused=replica in self._memory.paused)
+        order = Order(step, route, self._why_exported, is_paused=replica.servers[0] in self._memory.paused)
         await _call_engines(helpers, "expect", order=order)
         await asyncio.gather(*helpers.update_weights(global_steps=self._global_steps))
 

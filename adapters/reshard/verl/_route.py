@@ -1,18 +1,17 @@
 """What the two sides of an update tell each other, and verl."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from reshard import Options, Report
-from reshard._driving.updater import EVERY_TENSOR
+from reshard._log import log_update
+from reshard._report import EVERY_TENSOR
 from reshard._tracing import Settings
-
-log = logging.getLogger("reshard")
 
 Step = Literal["look", "receive", "listen", "swap", "audit"]
 WRITES = ("receive", "swap")
+LEVEL = "reshard/level"  # The metric. It is 0 for verl's own path.
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,17 @@ class Route:
     """Where one replica meets the trainer. An equal route means the same connection."""
 
     address: str = ""
+    token: str | None = field(default=None, repr=False)
     connection: str = ""  # Tells apart Senders that have had the same address.
     replica: int = 0
-    check: bool = False  # Whether to compare the shards with what the engine's own loader makes.
+    check: bool = False  # Whether to compare the first update with what the engine's own loader does.
     staged: bool = False
 
+    def options(self, own: Options) -> Options:
+        return replace(own, token=self.token)
+
     def settings(self, level: int, options: Options) -> Settings:
-        settings = Settings.of(self.address, self.replica, level, self.check and level == 3, options)
+        settings = Settings.of(self.address, self.replica, level, self.check and level == 3, self.options(options))
         return replace(settings, staged=self.staged, connection=self.connection)
 
 
@@ -41,11 +44,16 @@ class Order:
     has_slept: bool = False  # And so lost its weights.
 
 
-def account(report: Report, bytes_sent: Sequence[int], *, aloud: bool) -> dict[str, float]:
+class Status(NamedTuple):
+    """Of a replica, as the rank that talks to it knows it."""
+
+    level: int
+    warnings: Sequence[str] = ()
+
+
+def account(report: Report, bytes_sent: Sequence[int], replicas: Sequence[Status], *, aloud: bool) -> dict[str, float]:
     """The metrics of an update, from one trainer rank's report and the bytes that each has sent."""
-    metrics = replace(report, bytes_sent=sum(bytes_sent)).metrics()
+    level = min(2 if EVERY_TENSOR in report.fallbacks else 3, *(replica.level for replica in replicas))
     if aloud:
-        for name, why in report.fallbacks.items() if report.connect else ():
-            log.warning("%s travels whole: %s", "Every tensor" if name == EVERY_TENSOR else name, why)
-        log.info("Updated to step %s: %s", report.version, metrics)
-    return metrics
+        log_update(report, level, [text for replica in replicas if report.joined for text in replica.warnings])
+    return replace(report, bytes_sent=sum(bytes_sent)).metrics() | {LEVEL: level}

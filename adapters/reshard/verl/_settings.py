@@ -16,6 +16,7 @@ _FLAGS = ("check", "audit", "staged", "cuda_ipc")
 _OPTIONS = (
     "delta",
     "fan_out",
+    "skip_unused",
     "digest",
     "compare_replicas",
     "timeout",
@@ -48,8 +49,8 @@ class Settings:
                 raise InputError(f"{KEY}.{name} is {value!r}, but must be true or false")
         if bucket_bytes <= 0:
             raise InputError(f"update_weights_bucket_megabytes is {bucket_bytes >> 20}, but must be positive")
-        # Training and the KV cache each want all of the GPU's memory.
-        chosen: dict[str, Any] = {"keep_device_memory": False}
+        # Training and the KV cache each want all of the GPU's memory. verl's own path, too, lets a loader skip tensors.
+        chosen: dict[str, Any] = {"keep_device_memory": False, "skip_unused": True}
         chosen |= {name: given[name] for name in _OPTIONS if name in given}
         settings = Settings(Options(group_bytes=bucket_bytes, **chosen), level, **flags)
         if settings.audit and settings.given_options.digest is False:

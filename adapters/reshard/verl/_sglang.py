@@ -72,6 +72,9 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         await self._init_server_adapter()
         return None if self._engine is None else self.server_actor
 
+    def _forget_server(self) -> None:
+        self._engine = self._replica = None
+
     def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
         # Groups that come whole from another job are what level 2 is.
         return self._settings.level == 1 and isinstance(weights, Weights)
@@ -167,7 +170,7 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
             if self._flat is not None:
                 self._flat[1].close()
             sink = FlatSink(replica, self._checkpoint)
-            self._flat = route, sink.receiver(route.address, route.replica, self._settings.options)
+            self._flat = route, sink.receiver(route.address, route.replica, route.options(self._settings.options))
 
     async def _set_version(self, global_steps: int | None) -> None:
         if global_steps is not None:

@@ -5,6 +5,7 @@ verl has one on each trainer rank, and one in a helper process beside each engin
 
 import asyncio
 import os
+import socket
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from verl.checkpoint_engine import CheckpointEngine
 from reshard import Error, InputError, Sender, TensorReceiver
 from reshard._trainer_ranks import Failure
 from reshard.verl._actor import Actor, Named, Weights
-from reshard.verl._route import Order, Route
+from reshard.verl._route import Order, Route, Status
 from reshard.verl._settings import Settings
 
 
@@ -23,6 +24,7 @@ class Incoming(Iterator[Named]):
     def __init__(self, order: Order, tensors: Iterator[Named]) -> None:
         self.order = order
         self.why_exported = order.why_exported
+        self.status = Status(0)  # Ours put theirs here.
         self._tensors = tensors
 
     def __next__(self) -> Named:
@@ -35,7 +37,7 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         self._is_trainer = is_master is not None
         self._sender: Sender | None = None
         self._replicas = 0
-        self._order: Order | None = None
+        self._incoming: Incoming | None = None
         self._receiver: tuple[Route, TensorReceiver] | None = None
 
     @classmethod
@@ -51,13 +53,16 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         """Refuses a trainer that cannot send, before any replica is paused."""
         return _actor().why_exported if self._is_trainer else None
 
-    def init_process_group(self, replicas: int) -> str:
-        """Begins a new connection, and returns its address."""
+    def init_process_group(self, replicas: int, hosts: set[str]) -> tuple[str, str]:
+        """Begins a new connection to replicas on these hosts, and returns its address and token."""
         sender, self._sender = self._sender, None
         if sender is not None:
             sender.close()
-        self._sender, self._replicas = _actor().sender(replicas, self._settings.options), replicas
-        return self._sender.address
+        self._sender, token = _actor().listen(
+            replicas, self._settings.options, engines_are_local=hosts == {self.host()}
+        )
+        self._replicas = replicas
+        return self._sender.address, token
 
     async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, Any]:
         assert self._sender is not None
@@ -88,11 +93,17 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     # In a helper.
 
     def expect(self, order: Order) -> None:
-        self._order = order
+        self._incoming = Incoming(order, self._whole_tensors(order.route))
 
     def receive_weights(self, global_steps: int | None = None) -> Incoming:
-        assert self._order is not None
-        return Incoming(self._order, self._whole_tensors(self._order.route))
+        assert self._incoming is not None
+        return self._incoming
+
+    def host(self) -> str:
+        return socket.gethostname()
+
+    def status(self) -> Status:
+        return self.receive_weights().status
 
     def _whole_tensors(self, route: Route) -> Iterator[Named]:
         if self._receiver is None or self._receiver[0] != route:
@@ -100,9 +111,8 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
                 self._receiver[1].close()
             # verl makes a worker group of each replica's helpers.
             rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            receiver = TensorReceiver(
-                route.address, rank=rank, world_size=size, replica=route.replica, options=self._settings.options
-            )
+            options = route.options(self._settings.options)
+            receiver = TensorReceiver(route.address, rank=rank, world_size=size, replica=route.replica, options=options)
             receiver._stay_apart()  # An adapter may run a collective for each bucket, so all ranks need the same.
             self._receiver = route, receiver
         for group in self._receiver[1].receive():

@@ -3,16 +3,10 @@
 import pytest
 import torch
 
-import verl_host  # noqa: F401
 from reshard import InputError
+from reshard.verl._exported import ExportedSource
 
 EMBEDDING = "model.embed_tokens.weight"
-
-
-def make_source(*args, **kwargs):
-    from reshard.verl._exported import ExportedSource  # Importing it turns the plug-in on.
-
-    return ExportedSource(*args, **kwargs)
 
 
 def exported(sizes):
@@ -25,7 +19,7 @@ def test_each_tensor_is_kept_once_and_the_shares_are_even():
     sizes = [(EMBEDDING, 9), ("a", 4), ("b", 5), ("c", 2), ("d", 3), (EMBEDDING, 9), ("lm_head.weight", 9)]
     shares = []
     for rank in range(2):
-        source = make_source(rank, 2, tied_head=True)
+        source = ExportedSource(rank, 2, tied_head=True)
         source.refill(exported(sizes))
         shares.append({b.name: t.tolist() for b, t in zip(source.describe(), source.acquire(1), strict=True)})
         assert source.aliases() == {"lm_head.weight": EMBEDDING}
@@ -40,7 +34,7 @@ def test_each_tensor_is_kept_once_and_the_shares_are_even():
     ],
 )
 def test_a_change_between_updates_is_refused(second, message):
-    source = make_source(0, 1, tied_head=False)
+    source = ExportedSource(0, 1, tied_head=False)
     source.refill(exported([("a", 4), ("b", 5)]))
     with pytest.raises(InputError, match=message):
         source.refill(exported(second))

@@ -1,0 +1,97 @@
+"""Everything that the plug-in changes in verl.
+
+All of a job's processes import the plug-in, vLLM's workers too. So each change waits until its process imports the
+module that it is for, and none brings verl's training stack to a process that has no use for it.
+"""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from reshard._errors import InputError
+from reshard._log import log
+
+
+def install() -> None:
+    if log.level == logging.NOTSET:  # As verl's own loggers do, under a root that shows only warnings.
+        log.setLevel(os.environ.get("VERL_LOGGING_LEVEL", "INFO"))
+    sys.meta_path.insert(0, _Finder())
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            _require(_exists(name), name)
+
+
+def _patch_worker(module: Any) -> None:
+    _require(hasattr(module.ActorRolloutRefWorker, "actor_worker_cls"), "ActorRolloutRefWorker.actor_worker_cls")
+    _require(hasattr(module.TrainingWorker, "train_mini_batch"), "TrainingWorker.train_mini_batch")
+    from reshard.verl._worker import ActorWorker
+
+    module.ActorRolloutRefWorker.actor_worker_cls = ActorWorker
+
+
+def _patch_checkpoint_engines(module: Any) -> None:
+    from reshard.verl._manager import for_our_backend
+    from reshard.verl._settings import BACKEND
+    from reshard.verl._standalone import StandaloneEngine
+
+    module.CheckpointEngineRegistry.register(BACKEND)(StandaloneEngine)
+    # Most of verl's trainers do not read `checkpoint_manager_class`, so a subclass would not be used.
+    module.CheckpointEngineManager.update_weights = for_our_backend(module.CheckpointEngineManager.update_weights)
+
+
+def _patch_rollouts(module: Any) -> None:
+    """By name, so that only the engine in use is imported."""
+    registry = getattr(module, "_ROLLOUT_REGISTRY", {})
+    for engine, adapter in ("sglang", "_sglang.SglangRollout"), ("vllm", "_vllm.VllmRollout"):
+        _require((engine, "async") in registry, f"the entry for {engine} in _ROLLOUT_REGISTRY")
+        registry[engine, "async"] = f"reshard.verl.{adapter}"
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "verl.workers.rollout.base": _patch_rollouts,
+    "verl.checkpoint_engine": _patch_checkpoint_engines,
+    "verl.workers.engine_workers": _patch_worker,
+}
+
+
+def _require(is_there: bool, what: str) -> None:
+    if not is_there:
+        raise InputError(
+            f"reshard's plug-in needs {what}, which this verl lacks; install verl 0.9.1, or leave out reshard.verl"
+        )
+
+
+def _exists(name: str) -> bool:
+    """Without importing the packages above it."""
+    top, *steps = name.split(".")
+    spec = importlib.util.find_spec(top)
+    for step in steps:
+        spec = spec and importlib.machinery.PathFinder.find_spec(step, spec.submodule_search_locations or [])
+    return spec is not None
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Has a module's patch follow its import."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _PATCHES:
+            return None
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if not isinstance(finder, _Finder))
+        spec: Any = next(filter(None, others))
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: Any) -> None:
+            execute(module)
+            _PATCHES[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec  # type: ignore[no-any-return]

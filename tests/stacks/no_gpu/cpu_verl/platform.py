@@ -1,0 +1,47 @@
+import torch
+import wrapt
+from verl.plugin.platform.platform_cuda import PlatformCUDA
+from verl.plugin.platform.platform_manager import set_platform
+
+
+class DeviceModule:
+    """In the place of `torch.cuda`: it has no memory, and nothing to wait for."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: 0
+
+    def mem_get_info(self, device=None):
+        return 0, 0
+
+    def get_device_name(self, device=None):
+        return "CPU"
+
+
+class Platform(PlatformCUDA):
+    device_name = "cpu"
+    device_module = DeviceModule()
+
+    def current_device(self):
+        return torch.device("cpu")
+
+    def communication_backend_name(self):
+        return "gloo"
+
+    def is_ipc_supported(self):
+        return False
+
+    def set_device(self, device_index):
+        pass
+
+    def set_allocator_settings(self, settings):
+        pass
+
+
+set_platform(Platform())
+
+
+@wrapt.when_imported("verl.utils.distributed")
+def name_each_backend_once(module):
+    module.get_device_name = lambda: "cuda"  # PyTorch refuses "cpu:gloo,cpu:gloo".

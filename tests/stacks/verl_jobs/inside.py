@@ -1,0 +1,181 @@
+"""What tests do inside a job. Each public function takes verl's trainer, and runs by main_ppo.Job.run."""
+
+import importlib
+import shutil
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import ray
+import torch
+import transformers
+from omegaconf import OmegaConf, open_dict
+from safetensors.torch import save_file
+
+PROMPT = list(range(100, 170))  # Longer than a block of the KV cache, so that a prefix cache has something to keep.
+FRESH, STALE = 1e-3, 2e-2  # An fp32 engine is within the first of the trainer, and one step away is beyond the second.
+
+
+def manager_of(trainer):
+    return getattr(trainer, "standalone_checkpoint_manager", trainer.checkpoint_manager)
+
+
+def on_workers(handles, function, *arguments):
+    """Calls `function(worker, ...)` on verl's workers, of which one actor may hold several."""
+
+    def call(actor):
+        (worker,) = getattr(actor, "worker_dict", {"": actor}).values()
+        return function(worker, *arguments)
+
+    return ray.get([handle.__ray_call__.remote(call) for handle in handles])
+
+
+def on_trainer_ranks(trainer, function, *arguments):
+    return on_workers(trainer.actor_rollout_wg.workers, function, *arguments)
+
+
+def change_weights(trainer):
+    """As a training step would. Colocated replicas stay awake, with the old weights."""
+
+    def change(worker):
+        module = worker.actor.engine.module
+        for parameter in torch.nn.ModuleList(module if isinstance(module, list) else [module]).parameters():
+            if parameter.requires_grad:
+                parameter.data.mul_(0.9 if step % 2 else 1.1).add_(0.0003 * step)
+
+    step = trainer.global_steps = trainer.global_steps + 1
+    on_trainer_ranks(trainer, change)
+
+
+def update(trainer, awake=None):
+    """Returns the metrics. `awake` are the colocated replicas to put to sleep first, if not all."""
+    manager = manager_of(trainer)
+    if manager.backend != "naive":
+        return manager.update_weights(trainer.global_steps)
+    for index in range(len(manager.replicas)) if awake is None else awake:
+        _run(manager.replicas[index].sleep())
+    manager.update_weights(trainer.global_steps)
+    return on_trainer_ranks(trainer, lambda worker: worker.actor._actor.metrics)[0]
+
+
+def step_and_update(trainer, awake=None):
+    """Returns the metrics, once every replica has been seen to serve the new weights."""
+    change_weights(trainer)
+    metrics = update(trainer, awake)
+    assert_fresh(trainer)
+    return metrics
+
+
+def on_engine_ranks(trainer, index, function, *arguments):
+    """Calls `function(model, ...)` in each of a replica's own processes."""
+    return _engine_of(trainer).on_ranks(manager_of(trainer).replicas[index], function, *arguments)
+
+
+def look(trainer, replicas=None):
+    """For each replica: the step that it says it serves, the largest gap between its log-probabilities and those of the
+    trainer's weights, and the tensors in which it differs from a fresh load of those."""
+    engine = _engine_of(trainer)
+    chosen = [one for index, one in enumerate(manager_of(trainer).replicas) if replicas is None or index in replicas]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        shutil.copytree(trainer.config.actor_rollout_ref.model.path, folder)
+        on_trainer_ranks(trainer, _save_gathered, folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return [(*_generate(replica, model), engine.differences(replica, folder)) for replica in chosen]
+
+
+def assert_fresh(trainer, replicas=None):
+    found = look(trainer, replicas)
+    assert found
+    for step, gap, differences in found:
+        assert (step, differences) == (trainer.global_steps, []) and gap < FRESH, found
+
+
+def assert_stale(trainer, replicas=None):
+    """The control: each oracle notices an update that was left out."""
+    found = look(trainer, replicas)
+    assert found
+    for step, gap, differences in found:
+        assert step < trainer.global_steps and gap > STALE and differences, found
+
+
+def kill_server(trainer, index):
+    for server in manager_of(trainer).replicas[index].servers:
+        ray.kill(server)
+        name = _name_of(trainer, index)
+        while name in ray.util.list_named_actors():
+            time.sleep(0.1)
+
+
+def restart_server(trainer, index):
+    """It comes up with dummy weights."""
+    replica = manager_of(trainer).replicas[index]
+    replica.servers = []
+    _run(replica.launch_servers())
+
+
+def reconfigure(trainer, changes):
+    """Has the trainer's workers start anew with these settings, which are below actor_rollout_ref. The servers stay."""
+
+    def start_anew(worker):
+        with open_dict(worker.config):
+            for key, value in changes.items():
+                OmegaConf.update(worker.config, key, value, merge=False, force_add=True)
+        worker.set_dispatch_collect = lambda **_: None  # It is registered already.
+        worker.init_model()
+
+    on_trainer_ranks(trainer, start_anew)
+
+
+def configure_reshard(trainer, **settings):
+    """In the place of those under rollout.checkpoint_engine.engine_kwargs.reshard."""
+
+    def start_anew(helper):
+        helper.rollout_config.checkpoint_engine.engine_kwargs["reshard"] = settings
+        helper.__init__(helper.rollout_config, helper.model_config, **helper.extra_rollout_kwargs)
+
+    reconfigure(trainer, {"rollout.checkpoint_engine.engine_kwargs.reshard": settings})
+    if (old := manager_of(trainer)).backend != "naive":
+        on_workers([helper for replica in old.replicas for helper in replica.workers], start_anew)
+        old.config.engine_kwargs["reshard"] = settings
+        trainer.standalone_checkpoint_manager = type(old)(old.config, old.actor_wg, old.replicas)
+
+
+def _engine_of(trainer):
+    return importlib.import_module(f"on_{trainer.config.actor_rollout_ref.rollout.name}")
+
+
+def _name_of(trainer, index):
+    return (
+        f"{trainer.config.actor_rollout_ref.rollout.name}_server_{manager_of(trainer).replicas[index].replica_rank}_0"
+    )
+
+
+def _run(work):
+    from verl.utils.ray_utils import auto_await
+
+    async def wait():
+        return await work
+
+    return auto_await(wait)()
+
+
+def _save_gathered(worker, folder):
+    """By verl's own exporter."""
+    engine = worker.actor.engine
+    tensors = {name: tensor.detach().clone() for name, tensor in type(engine).get_per_tensor_param(engine)[0]}
+    if worker.rank == 0:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@torch.no_grad()
+def _generate(replica, model):
+    sampling = dict(temperature=1.0, top_p=1.0, top_k=-1, max_new_tokens=8, logprobs=True, ignore_eos=True)
+    request = dict(prompt_ids=PROMPT, sampling_params=sampling, request_id=uuid.uuid4().hex)
+    output = ray.get(replica.server_handle.generate.remote(**request), timeout=300)
+    tokens = torch.tensor(output.token_ids)
+    assert len(tokens) == 8, output
+    logits = model(torch.tensor([PROMPT + output.token_ids[:-1]]), logits_to_keep=len(tokens)).logits[0]
+    gaps = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0] - torch.tensor(output.log_probs)
+    return output.extra_fields["global_steps"], gaps.abs().max().item()

@@ -1,0 +1,105 @@
+"""verl's trainer `separate_async`: FSDP2 on two ranks, and two replicas that generate while it trains.
+
+The tests follow one job, in order.
+"""
+
+import re
+
+import pytest
+import ray
+
+import faults
+import inside
+import main_ppo
+from breakpoints import JobError
+
+
+@pytest.fixture(scope="module")
+def job(engine, tmp_path_factory):
+    model = main_ppo.save_model(tmp_path_factory.mktemp("standalone"), "standalone")
+    recipe = main_ppo.recipe(*engine.RECIPE), main_ppo.recipe("docs/verl.md", "backend=", "custom_backend_module")
+    arguments = engine.ARGUMENTS, main_ppo.FSDP2, main_ppo.STANDALONE, "@rollout.tensor_model_parallel_size=1"
+    with main_ppo.start(model, *recipe, *arguments, environment=engine.ENVIRONMENT) as started:
+        started.steps = [(step, started.run(inside.look)) for step in started.updates()]
+        yield started
+
+
+def test_both_replicas_follow_each_step_of_training(job):
+    assert [(step, len(replicas)) for step, replicas in job.steps] == [(0, 2), (1, 2), (2, 2)]
+    for step, replicas in job.steps:
+        for served, gap, differences in replicas:
+            assert (served, differences) == (step, []) and gap < inside.FRESH
+    output = job.await_output("Updated to version 2")
+    assert len(re.findall(r"Connected 2 trainer ranks to replicas 0, 1 .* at level 3", output)) == 1
+    assert re.findall(r"Updated to version (\d) at level 3", output) == ["0", "1", "2"]
+    assert re.search(r" reshard/level:3", output)
+
+
+def test_an_update_that_is_left_out_is_noticed(job):
+    job.run(inside.change_weights)
+    job.run(inside.assert_stale)
+    assert job.run(inside.update)["reshard/connect_seconds"] == 0
+    job.run(inside.assert_fresh)
+
+
+def test_a_failure_part_way_stops_only_its_replica_and_is_repaired(job):
+    job.run(inside.on_engine_ranks, 1, faults.fail_the_next_commit)
+    with pytest.raises(JobError, match=r"replica 1: .*a fault.*are incomplete.*1 of the 2 replicas now serve"):
+        job.run(inside.step_and_update)
+    job.run(inside.assert_fresh, [0])
+    job.run(inside.step_and_update)
+
+
+def test_a_killed_replica_does_not_stop_the_other_and_is_repaired(job):
+    job.run(inside.kill_server, 0)
+    with pytest.raises(JobError, match=r"(?s)replica 0: .*1 of the 2 replicas now serve"):
+        job.run(inside.step_and_update)
+    job.run(inside.assert_fresh, [1])
+    job.run(inside.restart_server, 0)
+    assert job.run(inside.step_and_update)["reshard/level"] == 3
+
+
+def test_replicas_come_and_go(job):
+    def without_the_first(trainer):
+        manager = inside.manager_of(trainer)
+        first = manager.replicas[:1]
+        manager.remove_replicas(first)
+        metrics = inside.step_and_update(trainer)
+        manager.add_replicas(first)
+        inside.assert_stale(trainer, [1])
+        return metrics
+
+    assert job.run(without_the_first)["reshard/replicas"] == 1
+    assert job.run(inside.step_and_update)["reshard/replicas"] == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(staged=True, delta=True, audit=True),
+        dict(fan_out=True, check=True),
+        dict(level=2),
+        pytest.param(dict(level=1), marks=main_ppo.needs_dense("standalone")),
+    ],
+)
+def test_settings(job, settings):
+    job.run(inside.configure_reshard, **settings)
+    for _ in range(2):
+        assert job.run(inside.step_and_update)["reshard/level"] >= settings.get("level", 3)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["plain", "merged LoRA"])
+def test_fsdp1(job, lora):
+    changes = {"actor.strategy": "fsdp", "model.lora_rank": 4 * lora, "model.lora.merge": lora}
+    job.run(inside.reconfigure, changes)
+    job.run(inside.configure_reshard)
+    job.run(inside.change_weights)
+    assert job.run(inside.update)["reshard/level"] == 3
+    for _, gap, differences in job.run(inside.look):
+        assert gap < inside.FRESH and (lora or not differences)  # PEFT's merge rounds otherwise.
+
+
+def test_a_trainer_rank_that_dies_fails_the_update(job):
+    job.run(lambda trainer: ray.kill(trainer.actor_rollout_wg.workers[1]))
+    with pytest.raises(JobError, match="ActorDiedError"):
+        job.run(inside.update)
