@@ -18,14 +18,24 @@ from reshard._log import log
 
 
 def install() -> None:
-    if log.level == logging.NOTSET:  # As verl's own loggers do, under a root that shows only warnings.
-        log.setLevel(os.environ.get("VERL_LOGGING_LEVEL", "INFO"))
+    _show_our_log()
     sys.meta_path.insert(0, _Finder())
     for name, patch in _PATCHES.items():
         if name in sys.modules:
             patch(sys.modules[name])
         else:
             _require(_exists(name), name)
+
+
+def _show_our_log() -> None:
+    """As verl does for its own: the root logger shows only warnings, and in some of its workers nothing."""
+    if log.level == logging.NOTSET:
+        log.setLevel(os.environ.get("VERL_LOGGING_LEVEL", "INFO"))
+    if not log.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s:%(asctime)s:%(name)s: %(message)s"))
+        log.addHandler(handler)
+        log.propagate = False
 
 
 def _patch_worker(module: Any) -> None:
