@@ -93,6 +93,7 @@ def finalize(model: Any, config: Any, device: torch.device) -> None:
     with_model = getattr(_module(f"{_LOADER}.utils"), "HpcModule", ())  # Only from 0.25 to 0.29.
     for module in filter(is_attention, model.modules()):
         module.process_weights_after_loading(config.model_config.dtype)
+        _refill_constants(module)
     for module in model.modules():
         _refresh_sinks(module)
         if isinstance(module, with_model):
@@ -106,6 +107,15 @@ def is_attention(module: torch.nn.Module) -> bool:
     if hasattr(layers, "is_deferred_attention_layer"):  # From 0.28.
         return bool(layers.is_deferred_attention_layer(module))
     return isinstance(module, layers.Attention | layers.MLAAttention | layers.MMEncoderAttention)
+
+
+def _refill_constants(layer: Any) -> None:
+    """Before 0.34, sleep discards all but buffers. For a quantised model, vLLM does not make these again."""
+    for part in "qkv":
+        if (limit := getattr(layer, f"{part}_range", None)) is not None:
+            limit.fill_(getattr(_module("vllm.envs"), f"{part.upper()}_SCALE_CONSTANT"))
+        if (scale := getattr(layer, f"_{part}_scale_cpu", None)) is not None:  # On the GPU, for all its name.
+            scale.fill_(getattr(layer, f"_{part}_scale_float"))
 
 
 def _refresh_sinks(parent: torch.nn.Module) -> None:

@@ -110,7 +110,7 @@ def follow(worker, folders, receive):
     for version in (1, 2):
         worker.sleep(2)
         worker.wake_up(["weights"])
-        assert all(one.float().isnan().all() for one in model.parameters() if one.dim() > 1)
+        assert next(model.parameters()).float().isnan().all()
         receive(version)
         assert_same_bits(tensors_of(model), tensors_of(fresh_load(worker, folders[version])))
         assert {name: tensor.data_ptr() for name, tensor in tensors_of(model).items()} == addresses

@@ -36,8 +36,9 @@ def test_from_a_dummy_start_and_from_sleep(family, ep, level, tmp_path, address)
     assert update_twice(folders, address, {"level": level}, tp=2, ep=ep, load_format="dummy").fallbacks == {}
 
 
-def test_experts_in_block_fp8_from_a_trainer_in_fp32(tmp_path, address):
-    masters, wanted = quantised_versions("deepseek_v3", tmp_path, False)
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_block_fp8_from_a_trainer_in_fp32(family, tmp_path, address):
+    masters, wanted = quantised_versions(family, tmp_path, False)
     trainer = Job(lambda rank: send(Files(masters), address), distributed=False)
     assert update_twice(wanted, address, trainer=trainer).fallbacks == {}
 
