@@ -135,6 +135,7 @@ struct Connection::State {
   std::optional<Updater> updater = {};
   Report report = {};  ///< The figures that are the same for every update.
   bool pauses = false;
+  bool keeps_device_memory = true;
 };
 
 Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
@@ -149,6 +150,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     if (options.device) gpu = cuda::open_gpu(*options.device).facts().uuid;
   });
 
+  state_->keeps_device_memory = options.keep_device_memory;
   state_->pauses = std::ranges::any_of(sinks, [](Sink* sink) { return dynamic_cast<StagedSink*>(sink) == nullptr; });
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Roster& roster = state_->roster.emplace(meet(agreement, endpoints, gpu));
@@ -204,6 +206,7 @@ Report Connection::update(Version version, Stream stream) {
     outcome.prepare += beforehand;
   });
   state_->data_plane->after_update();
+  if (!state_->keeps_device_memory) state_->updater->release_groups();
   if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
   report.bytes_sent = outcome.volume.bytes_sent;

@@ -39,7 +39,7 @@ Staging::Staging(const Schedule& schedule, std::span<Sink* const> sinks, std::sp
     std::byte* next = memory_.data() + step % areas_ * area_bytes;
     auto sink = sinks.begin();
     for (const auto& [rank, local] : schedule.targets.ranks()) {
-      Parcel parcel{*sink++, fmt::format("target rank {}", rank), {}, {}};
+      Parcel parcel{*sink++, fmt::format("target rank {}", rank), local.first_number, {}, {}};
       std::byte* const start = next;
       for (const int row : schedule.steps[step]) {
         const std::optional<std::size_t> index = LocalRanks::find(local, row);
@@ -73,6 +73,31 @@ void Staging::find_memory(std::span<Sink* const> sinks, std::int64_t area_bytes)
     own_ = mapping;
   }
   is_on_gpu_ = device_.is_on_gpu(memory_.data());
+}
+
+void Staging::release() noexcept {
+  if (!is_on_gpu_ || !own_) return;
+  own_.reset();
+  is_released_ = true;
+}
+
+void Staging::renew(std::span<Location> locations) {
+  if (!is_released_) return;
+  const Allocation allocation = device_.allocate(memory_.size());
+  const auto moved = [&](ConstMemory old) { return allocation.bytes.subspan(old.data() - memory_.data(), old.size()); };
+  for (std::vector<Parcel>& parcels : parcels_) {
+    for (Parcel& parcel : parcels) {
+      parcel.flat = moved(parcel.flat);
+      for (TensorGroup::Entry& entry : parcel.entries) {
+        const Memory bytes = moved(entry.bytes);
+        entry.bytes = bytes;
+        locations[parcel.first_number + entry.index].address = bytes.data();
+      }
+    }
+  }
+  memory_ = allocation.bytes;
+  own_ = allocation.owner;
+  is_released_ = false;
 }
 
 Footprint Staging::footprint() const {

@@ -22,12 +22,18 @@ class Staging final : public GroupReceiver {
   /// The stream on which the sinks will read this update's groups.
   void use_stream(Stream stream) { stream_ = stream; }
 
+  /// Frees the memory if it is our own, and on a GPU.
+  void release() noexcept;
+  /// Allocates it again, if it was freed, and points the `locations` at it.
+  void renew(std::span<Location> locations);
+
   [[nodiscard]] Footprint footprint() const;
 
  private:
   struct Parcel {
     Sink* sink = nullptr;
-    std::string name;  // "target rank 3"
+    std::string name;      // "target rank 3"
+    int first_number = 0;  // Of its rank's buffers.
     ConstMemory flat;
     std::vector<TensorGroup::Entry> entries;
   };
@@ -37,6 +43,7 @@ class Staging final : public GroupReceiver {
   Device& device_;
   Stream stream_ = nullptr;
   bool is_on_gpu_ = false;
+  bool is_released_ = false;
   int areas_ = 2;
   Memory memory_;
   std::shared_ptr<const void> own_;           ///< Null if the sink has lent the memory.

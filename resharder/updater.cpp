@@ -67,6 +67,7 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
     agreement_.together(Terms("preparing", version), [&] {
       acquire_sources(version);
       if (pauses) paused_since = Clock::now();
+      staging_.renew(locations_);
       begin_sinks(version);
       bind(locations_, stream);
       staging_.use_stream(stream);

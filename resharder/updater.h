@@ -43,6 +43,8 @@ class Updater {
   Outcome update(Version version, Stream stream = nullptr, bool pauses = false);
   /// Involves no other process.
   Audit audit(Stream stream = nullptr);
+  /// Frees the GPU memory in which groups are assembled. The next update allocates it again.
+  void release_groups() noexcept { staging_.release(); }
 
   [[nodiscard]] Footprint footprint() const { return staging_.footprint(); }
 

@@ -69,6 +69,7 @@ class Connection:
             warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)
         for port in ends.sinks:
             port.audit = self._audit
+            port.keeps_groups = bool(options.keep_device_memory)
             port.expect_deltas(options.delta)
 
     def update(self, version: int, source: SourcePort | None) -> Report:

@@ -55,7 +55,7 @@ class Options:
     device_bytes: int | None = None
     """The most GPU memory that a process's buckets take, for each connection. The default is 512 MiB."""
     keep_device_memory: bool | None = None
-    """If False, that memory is freed after each update. The default is True."""
+    """If False, that memory and the groups' are freed after each update. The default is True."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
     skip_unused: bool = False

@@ -127,6 +127,7 @@ class SinkPort:
         self._buffers: Sequence[Buffer] = ()
         self._lender = Lender([], [])
         self._tensors: Sequence[torch.Tensor] = ()
+        self.keeps_groups = True  # If not, their GPU memory is freed after each update, and a view would hold it.
         self._groups: dict[int, GroupViews] = {}
         self._group_memory: torch.Tensor | None = None  # Kept alive for the connection.
 
@@ -209,15 +210,20 @@ class SinkPort:
         self.sink.take(self._groups[key].current())
 
     def commit(self, version: int) -> None:
-        self._tensors = ()
+        self._let_go()
         self.sink.commit(version)
         self.finish_work()  # What it has queued must be done, and must not have failed, before any rank serves.
         self.version = version
         self.damage.mend()
 
     def abort(self, aftermath: Aftermath) -> None:
-        self._tensors = ()
+        self._let_go()
         self.version = self._earlier if aftermath == "untouched" else None
         if aftermath == "incomplete":
             self.damage.spoil()
         self.sink.abort(aftermath)
+
+    def _let_go(self) -> None:
+        self._tensors = ()
+        if self.gpu is not None and not self.keeps_groups:
+            self._groups = {}

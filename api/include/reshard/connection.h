@@ -55,7 +55,7 @@ struct Options {
   /// The most GPU memory that a process's buckets take, from 2 MiB. LoRA's factors and FP8's scales may take as much
   /// again.
   std::int64_t device_bytes = std::int64_t{512} << 20;
-  /// If not, that memory is freed after each update, and the next allocates and shares it again.
+  /// If not, that memory and the groups' are freed after each update, and the next allocates them again.
   bool keep_device_memory = true;
 };
 

@@ -299,6 +299,30 @@ def test_the_ring_is_capped_and_kept_or_freed(simulated, address, keep):
     assert_same_bits({"weight": received}, {"weight": sent})
 
 
+@pytest.mark.parametrize("keep", [True, False])
+def test_the_memory_of_groups_is_kept_or_freed(simulated, address, keep):
+    sizes = {"first": 1 << 20, "second": 1 << 19}
+
+    def trainer(rank):
+        model = torch.nn.ParameterDict({name: torch.zeros(size).to("cuda") for name, size in sizes.items()})
+        with reshard.Sender(model.requires_grad_(False), address, options=options(group_bytes=64)) as sender:
+            for version in VERSIONS:
+                for parameter in model.values():
+                    parameter.fill_(version)
+                sender.send(version)
+
+    def engine(rank):
+        def values(group):
+            return [(name, tensor.cpu().unique().tolist()) for name, tensor in group]
+
+        with reshard.TensorReceiver(address, options=options(device="cuda", keep_device_memory=keep)) as receiver:
+            for version in VERSIONS:
+                assert list(map(values, receiver.receive())) == [[(name, [version])] for name in sizes]
+                assert (simulated_cuda.count("device bytes") >= 4 * sizes["first"]) == keep
+
+    run(simulated.job(trainer), simulated.job(engine))
+
+
 def test_ordinals_may_differ_between_processes(simulated, address):
     trainer = simulated.job(train(address, transport="nccl"), first=2)
     engine = simulated.job(serve(address, then=lambda: simulated_cuda.count("ipc opens")), visible="2")

@@ -44,6 +44,6 @@ def test_workers_on_gpus(family, level, tmp_path, address):
             worker.reshard_receive(address, level=level, timeout=60)
             assert_same_bits({name: tensor.cpu() for name, tensor in tensors_of(model).items()}, wanted[version])
         assert worker._reshard_step("audit")["failure"] is None
-        assert simulated_cuda.count("ipc opens") == 2  # The ring is given back after each update.
+        assert simulated_cuda.count("ipc opens") == 3  # When connecting, and again for each update.
 
     run(Job(trainer, distributed=False), workers(configure(folders[0], tp=2), engine))
