@@ -30,7 +30,7 @@ import cpu_sglang
 
 MODULES = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "glm4_moe"]
 MODULES += ["gpt_oss", "qwen2_5_vl", "qwen3_next"]
-os.environ.update(cpu_sglang.ENVIRONMENT, **cpu_sglang.only_models(*MODULES))
+os.environ.update(cpu_sglang.ENVIRONMENT, **cpu_sglang.FORK, **cpu_sglang.only_models(*MODULES))
 os.environ.update(GLOO_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1")
 os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", TQDM_DISABLE="1")
 os.environ["SGLANG_PLUGINS"] = "none"  # `prepare` installs ours, whether or not SGLang can find it.
@@ -122,8 +122,6 @@ def prepare(log, cpu_padding=False):
     IdleSleeper.maybe_sleep = lambda sleeper: sleeper.poller.poll(30 if get_parallel().attn_dp_size > 1 else 1000)
     sys.modules.setdefault("megatron", None)  # A debugging aid would import it, for seconds.
     TpModelWorker.get_weights_by_name = save_tensors
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *arguments, **keywords: None
     gc.freeze()  # SGLang collects garbage often, and would walk through all that was imported.
 
 
