@@ -18,9 +18,14 @@ class Seat:
 
     address: Address
     thread: threading.Thread = field(default_factory=threading.current_thread)
+    hosted: frozenset[int] = frozenset()  # The replicas whose receivers a sender drives, whichever thread made them.
 
     def is_beside(self, other: "Seat") -> bool:
-        return self.thread is other.thread and self.address.is_same_as(other.address)
+        is_near = self.thread is other.thread or self._hosts(other) or other._hosts(self)
+        return is_near and self.address.is_same_as(other.address)
+
+    def _hosts(self, other: "Seat") -> bool:
+        return isinstance(other, EngineSeat) and other.replica in self.hosted
 
 
 @dataclass(eq=False, kw_only=True)

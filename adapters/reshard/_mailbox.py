@@ -13,6 +13,7 @@ class Mailbox:
         self._changed = threading.Condition()
         self._update: Future[Report] | None = None
         self._dismissals = 0
+        self.is_awaited = False  # A collect() is waiting.
         self._sender: threading.Thread | None = None
         # An engine with a thread of its own may be generating, so its weights are written only while it waits for them.
         self.engine: threading.Thread | None = None
@@ -35,8 +36,9 @@ class Mailbox:
 
     def collect(self) -> Future[Report] | None:
         with self._changed:
-            dismissals = self._dismissals
+            dismissals, self.is_awaited = self._dismissals, True
             self._changed.wait_for(lambda: self._update or self._dismissals > dismissals, self._timeout)
+            self.is_awaited = False
             if self._dismissals > dismissals:
                 raise PeerError("this process was interrupted")
             update, self._update = self._update, None

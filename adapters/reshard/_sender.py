@@ -142,6 +142,20 @@ class Sender:
         """From any thread: fails this replica's part of the update that is under way, or else of the next."""
         self._links[replica].interrupt()
 
+    def _host(self, replicas: Iterable[int]) -> None:
+        """Has it write these replicas' ranks in this process directly, although other threads make their receivers."""
+        self._seat.hosted = frozenset(replicas)
+
+    def _is_awaited_by(self, replica: int) -> bool:
+        """Whether a receiver of this replica, in this process, is waiting for an update."""
+        return any(seat.port.mailbox.is_awaited for seat in _lodgers.lodgers_of(self._seat) if seat.replica == replica)
+
+    def _dismiss(self, replica: int) -> None:
+        """Ends that wait."""
+        for seat in _lodgers.lodgers_of(self._seat):
+            if seat.replica == replica:
+                seat.port.mailbox.dismiss()
+
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None
         if sending:

@@ -1,4 +1,7 @@
-"""Several replicas, each driven by one trainer rank. Every rank calls the same methods, and gets the same answers."""
+"""Several replicas, and the trainer ranks that drive them. All ranks call the same methods, and get the same answers.
+
+One rank drives a replica, unless that is shared: it then has a rank in every trainer process, and each drives its own.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +11,7 @@ from types import TracebackType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from reshard._driving.replica import Replica
-from reshard._errors import Error, InputError
+from reshard._errors import Error, InputError, PeerError
 from reshard._patience import in_background
 from reshard._trainer_ranks import Failure, RankGoneError, own_rank, together
 
@@ -22,6 +25,7 @@ class Candidate(NamedTuple):
     key: str  # Equal on all ranks that were given the same engine.
     is_near: bool
     make: Callable[[], Replica]
+    is_shared: bool = False
 
 
 def listed(engines: object) -> list[Any]:
@@ -33,17 +37,18 @@ class Fleet(Generic[R]):
         self.timeout = timeout
         makers: dict[str, Callable[[], Any]] = {}
 
-        def offer() -> list[tuple[str, bool]]:
+        def offer() -> list[tuple[str, bool, bool]]:
             candidates = find()
             makers.update((one.key, one.make) for one in candidates)
-            return [(one.key, one.is_near) for one in candidates]
+            return [(one.key, one.is_near, one.is_shared) for one in candidates]
 
         drivers = _choose_drivers(self.together(offer))
         if not drivers:
             raise InputError("no trainer rank was given an engine")
         self.size = len(drivers)
         self.replicas: dict[int, R] = {}  # Those that this rank drives, by their numbers among all.
-        own = {index: makers[key] for index, (key, rank) in enumerate(drivers.items()) if rank == own_rank()}
+        self.shared = {index for index, ranks in enumerate(drivers.values()) if len(ranks) > 1}
+        own = {index: makers[key] for index, (key, ranks) in enumerate(drivers.items()) if own_rank() in ranks}
         self.together(lambda: self.replicas.update({index: make() for index, make in own.items()}))
 
     def together(self, work: Callable[[], T]) -> list[T]:
@@ -68,18 +73,18 @@ class Round(Generic[R]):
     def alive(self) -> list[int]:
         return [index for index in range(self._fleet.size) if index not in self.failures]
 
-    def each(self, action: Callable[[R], T]) -> dict[int, T]:
-        """Runs `action` on the replicas side by side, and returns the results of those that are still in."""
+    def each(self, action: Callable[[R], T]) -> dict[int, list[T]]:
+        """Runs `action` on the replicas side by side. Returns, for those that are still in, each driver's result."""
         return self.collect(self.start(lambda _, replica: action(replica)))
 
     def start(self, action: Callable[[int, R], object]) -> dict[int, Future[Any]]:
         return {
-            index: in_background(partial(self._attempt, partial(action, index), replica), daemon=True)
-            for index, replica in self._fleet.replicas.items()
+            index: in_background(partial(self._attempt, index, action), daemon=True)
+            for index in self._fleet.replicas
             if index not in self.failures
         }
 
-    def collect(self, started: Mapping[int, Future[Any]]) -> dict[int, Any]:
+    def collect(self, started: Mapping[int, Future[Any]]) -> dict[int, list[Any]]:
         def outcomes() -> list[Any] | None:
             # A rank whose engine is slow says so in time, and is not taken for dead.
             is_done = not wait(started.values(), self._fleet.timeout / 4).not_done
@@ -91,12 +96,17 @@ class Round(Generic[R]):
         except RankGoneError:
             wait(started.values())
             raise
-        results = {}
+        results: dict[int, list[Any]] = {}
+        failures: dict[int, list[tuple[Failure, str]]] = {}
         for index, result, failure, remark in (outcome for answer in answers for outcome in answer or ()):
+            results.setdefault(index, []).append(result)
             if failure:
-                self.failures[index] = Failure(*failure), remark
-            else:
-                results[index] = result
+                failures.setdefault(index, []).append((Failure(*failure), remark))
+        for index, some in failures.items():
+            # The other ranks of a shared replica only see that the one at fault has left.
+            failure, remark = min(some, key=lambda one: one[0].kind == PeerError.__name__)
+            self.failures[index] = failure, self._recover_shared(index) if index in self._fleet.shared else remark
+            del results[index]
         return results
 
     def __enter__(self) -> "Round[R]":
@@ -117,27 +127,40 @@ class Round(Generic[R]):
             remarks += f"; {len(self.alive)} of the {self._fleet.size} engines {self._success}"
         raise failures[0][0]._replace(message=message).error(remarks) from (self._cause or error)
 
-    def _attempt(self, action: Callable[[R], object], replica: R) -> tuple[object, Failure | None, str]:
+    def _attempt(self, index: int, action: Callable[[int, R], object]) -> tuple[object, Failure | None, str]:
+        replica = self._fleet.replicas[index]
         try:
-            return action(replica), None, ""
+            return action(index, replica), None, ""
         except Exception as error:
             self._cause = self._cause or error
-            return None, Failure.of(error), replica.recover(self._resume)
+            return None, Failure.of(error), "" if index in self._fleet.shared else replica.recover(self._resume)
+
+    def _recover_shared(self, index: int) -> str:
+        """Its ranks generate together, so none may serve unless all have the same weights."""
+        replica = self._fleet.replicas[index]
+        if len(set(self._fleet.together(lambda: replica.held_version))) > 1:
+            replica.withdraw()
+        return str(self._fleet.together(lambda: replica.recover(self._resume))[0])
 
 
 def _fail(error: Error, replica: Replica) -> None:
     raise error
 
 
-def _choose_drivers(offers: Sequence[Sequence[tuple[str, bool]]]) -> dict[str, int]:
-    """For each engine, a rank that is near it if there is one, and else the least busy."""
-    candidates: dict[str, list[tuple[bool, int]]] = {}
+def _choose_drivers(offers: Sequence[Sequence[tuple[str, bool, bool]]]) -> dict[str, list[int]]:
+    """For each engine, a rank that is near it if there is one, and else the least busy. For a shared one, all ranks."""
+    candidates: dict[tuple[str, bool], dict[int, bool]] = {}
     for rank, offered in enumerate(offers):
-        for key, is_near in offered:
-            candidates.setdefault(key, []).append((is_near, rank))
+        for key, is_near, is_shared in offered:
+            candidates.setdefault((key, is_shared), {})[rank] = is_near
     load: Counter[int] = Counter()
     drivers = {}
-    for key, choices in candidates.items():
-        drivers[key] = min((not is_near, load[rank], rank) for is_near, rank in choices)[2]
-        load[drivers[key]] += 1
+    for (key, is_shared), choices in candidates.items():
+        if is_shared and (lacking := [rank for rank in range(len(offers)) if rank not in choices]):
+            raise InputError(
+                f"{key} has a rank in every trainer process, but trainer rank {lacking[0]} did not pass it"
+            )
+        best = min((not is_near, load[rank], rank) for rank, is_near in choices.items())[2]
+        drivers[key] = list(choices) if is_shared else [best]
+        load.update(drivers[key])
     return drivers

@@ -1,3 +1,4 @@
+import contextlib
 import time
 from abc import ABC, abstractmethod
 
@@ -18,6 +19,7 @@ class Replica(ABC):
         self.has_weights = True  # False if they are also merely dummies, or were dropped in sleep.
         self.has_changed = False  # It is new, restarted or updated by another, and so needs a new connection.
         self.is_local = False  # All its ranks are on this host.
+        self.is_in_process = False  # One of its ranks is in this process, and can get its bytes by direct copies.
         self.was_serving = True  # When this update began.
         self.paused_seconds = 0.0  # In this update.
         self.warnings: list[str] = []  # What its ranks have told in this update, for the trainer's log.
@@ -41,6 +43,17 @@ class Replica(ABC):
         They alone know whether `only` leaves out any that they hold, but may not know of a sleep or of a failure.
         """
         return self.options.only is not None and not self.intact
+
+    @property
+    def held_version(self) -> str | None:
+        """That of its weights, whatever its label says during a pause."""
+        if not self.intact:
+            return INCOMPLETE
+        return self._version if self._paused_since is None else self._whole_version
+
+    def needs_this_thread(self) -> bool:
+        """Whether the engine cannot answer while the calling thread waits."""
+        return False
 
     def check_subset(self) -> None:
         """For a write that none of our sinks sees in the engine, so that any `only` must be taken for partial."""
@@ -75,6 +88,12 @@ class Replica(ABC):
         if not self.intact:
             raise InputError(f"{self} must stay paused, as its weights are incomplete")
         self._resume()
+
+    def withdraw(self) -> None:
+        """Stops an engine that may be serving, as its weights are not what they should be. `recover` follows."""
+        self.intact = False
+        with contextlib.suppress(Exception):
+            self.pause()
 
     def recover(self, resume: bool) -> str:
         """After a failure, resumes the engine if it can serve as before. Returns what the user must know."""

@@ -1,3 +1,4 @@
+import time
 import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -19,6 +20,8 @@ from reshard._tracing import Settings
 from reshard._trainer_ranks import RankGoneError, default_address, job_token, own_rank
 
 Self = TypeVar("Self", bound="Updater[Any]")
+
+_POLL_SECONDS = 0.001
 
 
 class Updater(Generic[R]):
@@ -43,6 +46,8 @@ class Updater(Generic[R]):
         self._checks = False  # Such a connection carries every tensor twice, so it serves for one update.
         self._listening: set[int] = set()
         self._warned: set[str] = set()  # On this connection.
+        self._hosted: list[int] = []  # The replicas that any trainer rank writes itself, as they are in its process.
+        self._answers: dict[int, Future[Any]] = {}  # Of the calls in which the replicas receive this update.
 
     def update(self, version: int, *, resume: bool = True) -> EngineReport:
         """Pauses the engines and wakes their weights, writes, flushes their caches, sets `version`, and resumes.
@@ -51,11 +56,11 @@ class Updater(Generic[R]):
         still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
-        with Round(self._fleet, resume=resume, success=f"now have version {version}") as round_:
+        with self._round(f"now have version {version}", resume) as round_:
             changed = round_.each(self._greet)
             try:
                 if round_.alive:
-                    report = self._update(round_, version, resume, any(changed.values()))
+                    report = self._update(round_, version, resume, any(map(any, changed.values())))
             except BaseException:
                 self.close()
                 raise
@@ -71,9 +76,9 @@ class Updater(Generic[R]):
             raise InputError("an audit needs level 3: whole tensors go through the engine's loader, and are not kept")
         if self._sender is None:
             raise InputError("there is nothing to audit: no update has succeeded since the last failure or close()")
-        with Round(self._fleet, success="passed the audit") as round_:
+        with self._round("passed the audit") as round_:
             answers = round_.collect(round_.start(self._audit))
-        audits = [one for some in answers.values() for one in some]
+        audits = [one for drivers in answers.values() for some in drivers for one in some]
         if len(versions := sorted({one["version"] for one in audits})) > 1:
             raise InputError(f"the engines have passed the audit, but at different versions: {versions}")
         skipped = dict.fromkeys(name for one in audits for name in one["skipped"])
@@ -81,19 +86,23 @@ class Updater(Generic[R]):
 
     def wake_up(self) -> None:
         """Follows an update that did not resume, once the trainer has made room for the KV caches."""
-        with Round(self._fleet, success="are serving") as round_:
+        with self._round("are serving") as round_:
             round_.each(lambda replica: replica.wake_up())
 
     def close(self) -> None:
         """Frees the connection and its memory. A later update connects anew."""
         if self._hang_up():
-            wait([in_background(replica.disconnect, daemon=True) for replica in self._fleet.replicas.values()])
+            calls = {one: in_background(one.disconnect, daemon=True) for one in self._fleet.replicas.values()}
+            wait([call for replica, call in calls.items() if not replica.needs_this_thread()])
 
     def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _round(self, success: str, resume: bool = True) -> Round[R]:
+        return Round(self._fleet, resume=resume, success=success)
 
     def _greet(self, replica: R) -> bool:
         replica.greet()
@@ -107,8 +116,7 @@ class Updater(Generic[R]):
         try:
             return [asdict(one) for one in replica.audit(self._settings(index))]
         except SystemError:
-            replica.intact = False
-            replica.pause()
+            replica.withdraw()
             raise
 
     def _update(self, round_: Round[R], version: int, resume: bool, changed: bool) -> EngineReport | None:
@@ -122,8 +130,9 @@ class Updater(Generic[R]):
             return None
 
         sent: Future[Sending] = Future()
+        self._answers = {}
         started = round_.start(partial(self._deliver, sent, version, resume))
-        fulfil(sent, lambda: sender._start(version, chosen))
+        fulfil(sent, lambda: sender._start(version, self._ready(chosen)))
         try:
             delivered = round_.collect(started)
             for index in set(chosen) - set(delivered):
@@ -139,7 +148,7 @@ class Updater(Generic[R]):
         if len(delivered) < len(chosen):
             return None
         self._unchecked = False
-        pauses, warnings = zip(*delivered.values(), strict=True)
+        pauses, warnings = zip(*(one for drivers in delivered.values() for one in drivers), strict=True)
         report = replace(report, pause=max(pauses), fallbacks={**report.fallbacks, **self._fallbacks})
         level = 2 if EVERY_TENSOR in report.fallbacks else self._level  # An engine may find that out as it connects.
         if own_rank() == 0:
@@ -147,6 +156,30 @@ class Updater(Generic[R]):
             self._warned.update(unheard)
             log_update(report, level, unheard)
         return EngineReport(**vars(report), level=level, checked=self._checks and level == 3)
+
+    def _ready(self, chosen: list[int]) -> list[int]:
+        """Waits until the ranks in the trainer's processes are about to receive. Leaves out replicas that failed.
+
+        The Sender writes those ranks itself, which it may do only while the engine has made ready for that.
+        """
+        sender, hosted = self._sender, [index for index in self._hosted if index in chosen]
+        assert sender is not None
+
+        def fails(index: int) -> bool:
+            deadline = time.monotonic() + self._options.timeout
+            while not sender._is_awaited_by(index):
+                if (index in self._answers and self._answers[index].done()) or time.monotonic() > deadline:
+                    return True
+                time.sleep(_POLL_SECONDS)
+            return False
+
+        if not hosted:
+            return chosen
+        own = [index for index in hosted if index in self._fleet.replicas]
+        failed = set().union(*self._fleet.together(lambda: list(filter(fails, own))))
+        for index in failed:
+            sender._dismiss(index)
+        return [index for index in chosen if index not in failed]
 
     def _deliver(
         self, sent: Future[Sending], version: int, resume: bool, index: int, replica: R
@@ -176,7 +209,7 @@ class Updater(Generic[R]):
         """Makes a call that the engine answers as the trainer sends. If one fails, the other is not waited out."""
         sender = self._sender
         assert sender is not None
-        answer: Future[Any] = in_background(call, daemon=True)
+        answer = self._answers[index] = in_background(call, daemon=True)
         outcome: Future[Any] = in_background(lambda: sent.result()._outcome(index), daemon=True)
         wait([answer, outcome], return_when=FIRST_EXCEPTION)
         # The answer says whether the engine was written to.
@@ -198,6 +231,11 @@ class Updater(Generic[R]):
         default = default_address(self._are_engines_local(), fleet.timeout)  # On every rank, whichever have an address.
         address, self._connection = fleet.together(lambda: (self._address or default, uuid.uuid4().hex))[0]
         fleet.together(partial(self._open, address))
+        # A staged engine receives on a thread of its own, and into host memory, wherever it is.
+        own = [index for index, replica in fleet.replicas.items() if replica.is_in_process and not self._staged]
+        assert self._sender is not None
+        self._sender._host(own)
+        self._hosted = sorted(set().union(*fleet.together(lambda: own)))
 
     def _are_engines_local(self) -> bool:
         return all(replica.is_local for replica in self._fleet.replicas.values())

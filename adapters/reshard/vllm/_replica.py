@@ -1,4 +1,4 @@
-"""One vLLM engine, as trainer rank 0 sees it."""
+"""One vLLM engine, as the trainer rank that drives it sees it."""
 
 import contextlib
 import json
@@ -19,13 +19,19 @@ class Replica(_driving.Replica):
     def __init__(self, controls: Controls, requests: str, options: Options) -> None:
         super().__init__(options)
         self._controls, self._requests = controls, requests
+        self.is_in_process = controls.is_in_process
         self._size = 0
+        self._has_version = True  # If not, as in 0.24, its workers keep one for us.
+        self._lends_memory = False
         self._hears_all = True  # A data-parallel server passes on only its first engine's replies.
         self._is_asleep = False
         self._connection = ""  # That which we last gave its workers.
 
     def __str__(self) -> str:
         return str(self._controls)
+
+    def needs_this_thread(self) -> bool:
+        return self._controls.needs_this_thread()
 
     def receive(self, settings: Settings) -> None:
         self._write("receive", self._encode(settings))
@@ -52,22 +58,22 @@ class Replica(_driving.Replica):
                 self._step("close", connection)
 
     def _served_version(self) -> str:
-        return self._controls.version()
+        version = self._controls.version()
+        self._has_version = version is not None
+        return str(self._ask_workers("label")[0]["label"]) if version is None else version
 
     def _serve_version(self, version: str) -> None:
-        self._controls.set_version(version)
+        if self._has_version:
+            self._controls.set_version(version)
+        else:
+            self._step("label", version)
 
     def _look(self, changed: bool) -> None:
         if changed:
             self._size = self._controls.world_size()
         self.was_serving = not self._controls.is_sleeping()
-        try:
-            replies = self._step("look")
-        except (InputError, PeerError):
-            raise
-        except Exception as error:
-            hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
-            raise SystemError(f"{self} cannot connect: {error}; {hint}") from error
+        replies = self._ask_workers("look")
+        self._lends_memory = all(reply["lends_memory"] for reply in replies)
         self.is_local = [reply["host"] for reply in replies] == [socket.gethostname()] * self._size
         self._hears_all = len(replies) == self._size
         self._is_asleep = not self.was_serving and any(reply["is_asleep"] for reply in replies)
@@ -80,16 +86,33 @@ class Replica(_driving.Replica):
     def _pause(self) -> None:
         # Waking resumes an engine that has nothing else asleep, so it comes first, and only if it must.
         if self._is_asleep:
-            self._controls.wake_weights()
+            self._controls.wake_up("weights")
             self._is_asleep = False
-        self._controls.pause(self._requests)
+        try:
+            # Only a cache that is cleared can be lent. Releases that lend none would clear their multimodal cache too,
+            # under the requests that are still to run.
+            self._controls.pause(self._requests, clear_cache=self._lends_memory)
+        except PeerError as error:
+            raise PeerError(f"{error}; it has its old weights, and may yet pause") from error
 
     def _settle(self, resume: bool) -> None:
         if not self._controls.flush():
             raise SystemError(f"{self} could not flush its prefix cache, which is of the old weights")
 
     def _resume(self) -> None:
-        self._controls.resume()
+        self._controls.wake_up("scheduling")
+        if self._controls.is_sleeping():  # vLLM warns if it is to wake memory, and none sleeps.
+            self._controls.wake_up(None)
+
+    def _ask_workers(self, step: str) -> list[Any]:
+        """For the first steps that an engine is asked to take."""
+        try:
+            return self._step(step)
+        except (InputError, PeerError):
+            raise
+        except Exception as error:
+            hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
+            raise SystemError(f"{self} cannot connect: {error}; {hint}") from error
 
     def _encode(self, settings: Settings) -> str:
         self._connection = settings.connection

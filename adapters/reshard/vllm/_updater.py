@@ -2,12 +2,16 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 from reshard import _driving
-from reshard._driving.fleet import Candidate, Fleet, listed
+from reshard._driving.actors import is_actor
+from reshard._driving.fleet import Candidate, Fleet, Round, listed
 from reshard._errors import InputError
 from reshard._options import Options
 from reshard._trainer_ranks import own_rank
-from reshard.vllm._controls import Local, Remote
+from reshard.vllm._controls import Controls
+from reshard.vllm._llm import Local, is_engine, is_launched_externally
+from reshard.vllm._ray import Actor
 from reshard.vllm._replica import Replica
+from reshard.vllm._server import Server
 
 Requests = Literal["abort", "wait", "keep"]
 
@@ -15,7 +19,8 @@ Requests = Literal["abort", "wait", "keep"]
 class Updater(_driving.Updater[Replica]):
     """Keeps vLLM engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
-    `engines` is a vllm.LLM, the URL of a server, or a list of them. Rank 0 drives them all; other ranks may pass None.
+    `engines` is a vllm.LLM, an AsyncLLM, a Ray actor that is or has one, the URL of a server, or a list of them. A rank
+    that has none passes None. Under vLLM's executor external_launcher, every rank passes its own vllm.LLM.
     `level` is 3, shard to shard, or 2, whole tensors. At level 3, `check` compares the first update with vLLM's own
     loader, bit for bit. With `staged`, the engines receive into host memory while they serve, and pause only to swap.
     `requests` says what becomes of those in flight. `model`, `address`, `config` and `options` are as for `Sender`, but
@@ -45,13 +50,40 @@ class Updater(_driving.Updater[Replica]):
             model, fleet, level=level, check=check, staged=staged, address=address, config=config, options=options
         )
 
+    def _round(self, success: str, resume: bool = True) -> Round[Replica]:
+        self._fleet.ask(_refuse_to_block)
+        return super()._round(success, resume)
+
+
+def _refuse_to_block(replica: Replica) -> None:
+    if replica.needs_this_thread():
+        raise InputError(
+            f"{replica} cannot answer while its event loop waits for the Updater; call that on another thread, as with "
+            "`await asyncio.to_thread(updater.update, version)`"
+        )
+
 
 def _candidates(engines: list[Any], requests: Requests, options: Options) -> list[Candidate]:
-    if own_rank() != 0:
-        return []
-    if not engines:
-        raise InputError("trainer rank 0 was given no engine")
-    if len(set(engines)) != len(engines):
+    candidates = [_candidate(engine, requests, options) for engine in engines]
+    if len({one.key for one in candidates}) < len(candidates):
         raise InputError("an engine is listed twice")
-    controls = [Remote(one, options.timeout) if isinstance(one, str) else Local(one) for one in engines]
-    return [Candidate(str(index), True, partial(Replica, one, requests, options)) for index, one in enumerate(controls)]
+    return candidates
+
+
+def _candidate(engine: Any, requests: Requests, options: Options) -> Candidate:
+    """A server or an actor that several ranks name is one replica, and rank 0 drives it if that is among them."""
+    controls: Controls
+    if isinstance(engine, str) or is_actor(engine):
+        controls = (Server if isinstance(engine, str) else Actor)(engine, options.timeout)
+        key, is_shared = str(controls), False
+    elif is_engine(engine):
+        controls = local = Local(engine, options.timeout)
+        if requests == "wait" and not local.has_own_core:
+            raise InputError('requests="wait" cannot be had, as this vllm.LLM runs none while we wait; use "keep"')
+        is_shared = is_launched_externally(engine)
+        key = "a vllm.LLM under external_launcher" if is_shared else f"{id(engine)} of rank {own_rank()}"
+    else:
+        raise InputError(
+            f"an engine is a vllm.LLM, an AsyncLLM, a Ray actor or the URL of a server, not a {type(engine).__name__}"
+        )
+    return Candidate(key, own_rank() == 0, partial(Replica, controls, requests, options), is_shared)

@@ -1,4 +1,4 @@
-"""The Updater drives a real vllm.LLM and a real server, each with its engine core, scheduler and executor."""
+"""The Updater's failures and repairs, with real engines. tests/stacks/vllm_updater has the rest."""
 
 import vllm_ranks  # noqa: F401
 
@@ -62,52 +62,6 @@ def state_of(llm, folder):
     return llm.get_weight_version(), not llm.llm_engine.is_sleeping(), holds
 
 
-def test_an_llm(tmp_path):
-    folders = versions(MODELS / "qwen3_moe", tmp_path)
-    lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
-
-    def train(rank):
-        with (
-            started(folders[0], tensor_parallel_size=2) as llm,
-            Updater(Files(folders), llm, check=True, **HERE) as updater,
-        ):
-            spy = mock.Mock()
-            with contextlib.ExitStack() as stack:
-                for name in ("sleep", "collective_rpc", "reset_prefix_cache", "update_weight_version", "wake_up"):
-                    spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
-                report = updater.update(1)
-            steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
-            label = "update_weight_version"
-            assert steps == ["look", "sleep", label, "receive", "reset_prefix_cache", label, "wake_up"]
-            assert report.pause > report.stream
-            assert (report.version, report.level, report.checked, report.fallbacks) == (1, 3, True, {})
-            assert state_of(llm, folders[1]) == ("1", True, True)
-
-            llm.sleep(level=2)
-            assert state_of(llm, folders[1]) == ("1", False, False)
-            unchecked = updater.update(2, resume=False)
-            assert not unchecked.checked and unchecked.bytes_sent == report.bytes_sent
-            assert state_of(llm, folders[2]) == ("2", False, True)
-            updater.wake_up()
-
-            # A refusal leaves the old weights whole, so the engine goes on.
-            with pytest.raises(reshard.InputError, match=r"loaded into model\.norm\.weight$"):
-                Updater(Files([lacking]), llm, **HERE).update(0)
-            assert state_of(llm, folders[2]) == ("2", True, True)
-
-            updater.close()
-            failing = mock.patch.object(llm, "reset_prefix_cache", return_value=False)
-            with failing, pytest.raises(reshard.SystemError, match=r"could not flush .* is left paused"):
-                updater.update(1)
-            assert state_of(llm, folders[1])[:2] == ("incomplete", False)
-            with pytest.raises(reshard.InputError, match="must stay paused"):
-                updater.wake_up()
-            updater.update(0)
-            assert state_of(llm, folders[0]) == ("0", True, True)
-
-    run(Job(train, distributed=False))
-
-
 def test_two_engines_of_which_one_is_in_the_trainers_process(tmp_path):
     folders = versions(MODELS / "qwen3", tmp_path)
 
@@ -144,6 +98,15 @@ def test_an_incomplete_engine_never_serves_whoever_comes_next(tmp_path):
     def train(rank):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         with started(folders[0]) as llm:
+            spy = mock.Mock()
+            with contextlib.ExitStack() as stack:
+                for name in ("sleep", "collective_rpc", "reset_prefix_cache", "update_weight_version", "wake_up"):
+                    spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
+                Updater(Files(folders), llm, **HERE).update(2)
+            steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
+            label = "update_weight_version"  # It comes before the write too, in case the trainer is killed.
+            assert steps == ["look", "sleep", label, "receive", "reset_prefix_cache", label, "wake_up"]
+
             (runner,) = llm.collective_rpc(lambda worker: type(worker.model_runner))
             failing = mock.patch.object(runner, "on_target_weights_replaced", side_effect=RuntimeError("the last step"))
             with failing, pytest.raises(reshard.SystemError, match=r"the last step.* is left paused"):
@@ -345,43 +308,6 @@ def served(folder, *flags):
         server.join()
 
 
-def test_a_server_and_two_trainer_ranks(tmp_path):
-    folders = versions(MODELS / "deepseek_v3", tmp_path)
-    lacking = variant(folders[1], tmp_path / "lacking", without=["model.norm.weight"])
-
-    def assert_state(version, serves, folder):
-        dist.barrier()
-        if dist.get_rank() == 0:
-            assert ask(url, "weight_info")["weight_version"] == version
-            assert ask(url, "is_sleeping")["is_sleeping"] != serves
-            assert ask(url, "collective_rpc", {"method": "holds", "args": [str(folder)]})["results"] == [[True]] * 2
-        dist.barrier()
-
-    def train(rank):
-        with Updater(Files(folders), url if rank == 0 else None, requests="keep", **HERE) as updater:
-            assert updater.update(1).version == 1
-            assert_state("1", True, folders[1])
-            if rank == 0:
-                ask(url, "sleep?level=2", {})
-            updater.update(2)
-            assert_state("2", True, folders[2])
-        with pytest.raises(reshard.InputError, match=r"loaded into model\.norm\.weight$"):
-            Updater(Files([lacking]), url, **HERE).update(0)
-        with pytest.raises(reshard.InputError, match="has no /weight_info; start it with VLLM_SERVER_DEV_MODE=1"):
-            Updater(Files(folders), f"{url}/elsewhere", **HERE).update(0)
-        assert_state("2", True, folders[2])
-        with Updater(Files(folders), [nowhere, url], staged=True, **HERE) as updater:
-            for version in (0, 1):
-                with pytest.raises(reshard.PeerError, match=f"{nowhere} did not answer.*1 of the 2 engines now have"):
-                    updater.update(version)
-                assert_state(str(version), True, folders[version])
-
-    nowhere = free_address()
-    flags = ["--tensor-parallel-size=2", f"--worker-extension-cls={__name__}.Probe", "--api-key=only-for-inference"]
-    with served(folders[0], *flags) as url:
-        run(Job(train, 2))
-
-
 def test_an_llm_without_the_extension(tmp_path):
     def train(rank):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -396,7 +322,7 @@ def test_an_llm_without_the_extension(tmp_path):
 @pytest.mark.parametrize(
     ("engines", "arguments", "message"),
     [
-        (None, {}, "was given no engine"),
+        (None, {}, "was given an engine"),
         (object(), {}, "not a object"),
         (["127.0.0.1:1", "127.0.0.1:1"], {}, "listed twice"),
         ("http://user:secret@127.0.0.1:1", {}, "with no user, password or query"),
@@ -408,11 +334,6 @@ def test_bad_arguments(engines, arguments, message):
     with pytest.raises(reshard.InputError, match=message) as error:
         Updater(Files([]), engines, **arguments)
     assert "secret" not in str(error.value)
-
-
-def test_a_server_that_is_not_there():
-    with pytest.raises(reshard.PeerError, match="did not answer"):
-        Updater(Files([MODELS / "qwen3"]), free_address(), **HERE).update(0)
 
 
 def test_a_data_parallel_server_of_a_dense_model(tmp_path, monkeypatch):

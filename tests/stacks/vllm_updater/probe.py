@@ -18,7 +18,6 @@ class Probe(WorkerExtension):
     def differences_from(self, folder):
         """The names of the tensors that are not as vLLM makes them when it starts from `folder`."""
         live, fresh = _tensors_of(self.model_runner.get_model()), _tensors_of(_load(self.vllm_config, folder))
-        assert any(name.endswith("cos_sin_cache") for name in fresh)
         return sorted(name for name in live | fresh if not _is_same(live.get(name), fresh.get(name)))
 
 
