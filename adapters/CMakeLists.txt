@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(python NB_SUPPRESS_WARNINGS
+nanobind_add_module(python NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/carrier.cpp bindings/fingerprints.cpp bindings/interpreter.cpp bindings/layout.cpp bindings/megatron.cpp
   bindings/memory.cpp bindings/module.cpp bindings/session.cpp)
 target_compile_options(nanobind-static PRIVATE -w)

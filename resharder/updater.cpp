@@ -104,8 +104,10 @@ void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& out
   if (wiring_.deltas != nullptr) wiring_.deltas->begin(committed_.has_value(), tallies);
   committed_.reset();
   const Deadline deadline = agreement_.deadline();
-  const std::exception_ptr failure =
-      Agreement::failure_of([&] { emitter_.run(version, locations_, tallies, deadline, skips_frozen); });
+  const std::exception_ptr failure = Agreement::failure_of([&] {
+    emitter_.run(version, locations_, tallies, deadline, skips_frozen);
+    confirm_sources();
+  });
   release_sources();
   outcome.volume = emitter_.volume() - (wiring_.deltas != nullptr ? wiring_.deltas->finish() : Volume());
   Ledger::Balance balance = ledger_ ? ledger_->balance() : Ledger::Balance();
@@ -197,6 +199,12 @@ std::string Updater::name_of(std::size_t number) const {
     }
   }
   return fmt::format("buffer {}", number);
+}
+
+void Updater::confirm_sources() {
+  for (std::size_t index = 0; index < acquired_; ++index) {
+    on_behalf_of(source_promises_[index].name, [&] { endpoints_.sources[index]->confirm(); });
+  }
 }
 
 void Updater::release_sources() noexcept {

@@ -64,6 +64,7 @@ class Updater {
   [[nodiscard]] bool can_skip_frozen();
   void stream_and_verify(Version version, bool skips_frozen, Outcome& outcome);
   [[nodiscard]] Pace commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
+  void confirm_sources();
   void release_sources() noexcept;
   void abort_sinks(Aftermath aftermath) noexcept;
 

@@ -30,6 +30,7 @@ class LocalRank final : public ReadableSource {
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] std::span<const ConstMemory> acquire(Version /*version*/) override { return memory_; }
+  void confirm() override { origin_.confirm(); }
   void release() noexcept override;
   void read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const override;
   [[nodiscard]] bool run(std::size_t buffer, const Copy& copy, std::byte* to, bool bypass_cache,

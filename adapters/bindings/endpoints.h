@@ -54,6 +54,9 @@ class PythonSource final : public Endpoint<ShardSource> {
   using Endpoint::Endpoint;
 
   [[nodiscard]] std::span<const ConstMemory> acquire(Version version) override { return lend(version).readable(); }
+  void confirm() override {
+    call([](nb::handle port) { port.attr("confirm")(); });
+  }
   void release() noexcept override {
     notify([](nb::handle port) { port.attr("release")(); });
   }

@@ -1,13 +1,15 @@
 #include "fingerprints.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <nanobind/ndarray.h>
-
-#include "interface/hasher.h"
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 namespace reshard::python {
 namespace {
@@ -17,6 +19,9 @@ using namespace nb::literals;
 
 // A large model's objects have all left the cache since the last update, so they are asked for this far ahead.
 constexpr std::size_t kAhead = 8;
+// Where a TensorImpl points to its storage and its count of writes. They are only hints, and do no harm if wrong.
+constexpr std::size_t kStorageWord = 2;
+constexpr std::size_t kVersionWord = 5;
 
 /// The start of DLPack's table of C functions, through which a library shows a tensor with no Python call and no
 /// allocation. PyTorch has it from 2.10, but the headers that systems ship are older.
@@ -35,64 +40,345 @@ const ExchangeTable* table_of(nb::handle tensor_type) {
   return table->major_version == 1 && table->view != nullptr ? table : nullptr;
 }
 
-std::optional<std::uint64_t> fingerprint(const ExchangeTable& table, nb::handle object) {
-  nb::dlpack::dltensor tensor;
-  if (table.view(object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
+/// Digests a few words at a time, for which Hasher's calls would take longer than all the rest.
+class Mixer {
+ public:
+  template <class... Words>
+  Mixer& add(Words... words) {
+    (mix(static_cast<std::uint64_t>(words)), ...);
+    return *this;
   }
-  const std::array<std::int64_t, 6> fields{reinterpret_cast<std::intptr_t>(tensor.data),
-                                           static_cast<std::int64_t>(tensor.byte_offset),
-                                           tensor.device.device_type,
-                                           tensor.device.device_id,
-                                           tensor.dtype.code,
-                                           tensor.dtype.bits};
-  const std::span strides(tensor.strides, tensor.strides == nullptr ? 0 : tensor.ndim);
-  return Hasher().add(fields, std::span(tensor.shape, tensor.ndim), strides).digest();
+
+  [[nodiscard]] std::uint64_t digest() const { return state_; }
+
+ private:
+  void mix(std::uint64_t word) {
+    state_ = (state_ ^ word) * 0x9E3779B97F4A7C15;
+    state_ ^= state_ >> 32;
+  }
+
+  std::uint64_t state_ = 0x243F6A8885A308D3;
+};
+
+std::uintptr_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+std::span<PyObject*> items_of(const nb::list& list) { return {PySequence_Fast_ITEMS(list.ptr()), list.size()}; }
+
+nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+/// What a call into Python gave, or None if it raised.
+nb::object or_none(PyObject* result) {
+  if (result != nullptr) return nb::steal(result);
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return nb::none();
 }
 
-nb::list fingerprints(const nb::list& tensors, nb::handle tensor_type) {
-  const ExchangeTable* table = table_of(tensor_type);
-  const std::span objects(PySequence_Fast_ITEMS(tensors.ptr()), tensors.size());
-  nb::list found;
+nb::object ask(nb::handle object, nb::handle method) {
+  return or_none(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+}
+
+std::uint64_t number_in(nb::handle object) { return object.is_none() ? 0 : nb::cast<std::uint64_t>(object); }
+
+/// Whether a tensor's first field points to its TensorImpl, as it does in recent releases of PyTorch.
+bool shows_state(nb::handle object) {
+  const nb::object state = nb::getattr(object, "_cdata", nb::none());
+  return nb::isinstance<nb::int_>(state) && Py_TYPE(object.ptr())->tp_basicsize > Py_ssize_t{sizeof(PyObject)} &&
+         *reinterpret_cast<const std::uintptr_t*>(object.ptr() + 1) == nb::cast<std::uintptr_t>(state);
+}
+
+/// Calls `visit` with each index, until it returns true. Waiting for memory would take most of the time, so it asks
+/// ahead for each object, then for its TensorImpl, and then for what the first words of that may point to.
+template <typename Visit>
+void for_each_tensor(const nb::list& tensors, Visit visit) {
+  const std::span objects = items_of(tensors);
+  const PyTypeObject* known = !objects.empty() && shows_state(objects.back()) ? Py_TYPE(objects.back()) : nullptr;
+  const auto state_at = [&](std::size_t index) -> const void* const* {
+    if (index >= objects.size() || Py_TYPE(objects[index]) != known) return nullptr;
+    return *reinterpret_cast<const void* const* const*>(objects[index] + 1);
+  };
   for (std::size_t index = 0; index < objects.size(); ++index) {
-    if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead]);
-    const bool is_known =
-        table != nullptr && PyObject_TypeCheck(objects[index], reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
-    const std::optional<std::uint64_t> digest = is_known ? fingerprint(*table, objects[index]) : std::nullopt;
-    found.append(digest ? nb::cast(*digest) : nb::none());
+    if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead] + 1);
+    if (const void* const* state = state_at(index + kAhead / 2)) {
+      for (const int word : {0, 8, 16, 21}) __builtin_prefetch(state + word);
+    }
+    if (const void* const* state = state_at(index + kAhead / 4)) {
+      for (const char* storage = static_cast<const char*>(state[kStorageWord]); const int offset : {0, 64}) {
+        __builtin_prefetch(storage + offset);
+      }
+      __builtin_prefetch(state[kVersionWord]);
+    }
+    if (visit(index, nb::handle(objects[index]))) return;
   }
+}
+
+/// Tells where tensors lie.
+class Locator {
+ public:
+  explicit Locator(nb::handle tensor_type) : table_(table_of(tensor_type)), type_(nb::borrow(tensor_type)) {}
+
+  /// A digest of its address, device, type, shape and strides, unless that cannot be had quickly.
+  [[nodiscard]] std::optional<std::uint64_t> fingerprint(nb::handle object) const {
+    if (table_ == nullptr || PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr())) == 0) {
+      return std::nullopt;
+    }
+    nb::dlpack::dltensor tensor;
+    if (table_->view(object.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      return std::nullopt;
+    }
+    // DLPack does not show that a tensor is conjugated.
+    if (tensor.dtype.code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Complex)) return std::nullopt;
+    Mixer mixer;
+    mixer.add(address_of(tensor.data), tensor.byte_offset, tensor.device.device_type, tensor.device.device_id,
+              tensor.dtype.code, tensor.dtype.bits, tensor.ndim);
+    for (int axis = 0; axis < tensor.ndim; ++axis) {
+      mixer.add(tensor.shape[axis], tensor.strides == nullptr ? 0 : tensor.strides[axis]);
+    }
+    return mixer.digest();
+  }
+
+  [[nodiscard]] std::uint64_t address(nb::handle object) const { return number_in(ask(object, data_ptr_)); }
+
+ private:
+  const ExchangeTable* table_;
+  nb::object type_;
+  nb::object data_ptr_ = interned("data_ptr");
+};
+
+/// Reads how often PyTorch has written tensors in place. It keeps no count for those made in inference mode.
+class WriteCounter {
+ public:
+  std::uint64_t operator()(nb::handle tensor) {
+    // Asking lets go of the GIL, but is far quicker than another exception.
+    if (has_failed_ && ask(tensor, is_inference_).ptr() != Py_False) return 0;
+    const nb::object count = or_none(PyObject_GetAttr(tensor.ptr(), version_.ptr()));
+    has_failed_ |= count.is_none();
+    return number_in(count);
+  }
+
+ private:
+  nb::object version_ = interned("_version");
+  nb::object is_inference_ = interned("is_inference");
+  bool has_failed_ = false;
+};
+
+/// Some tensors as they were at one moment. It keeps their storages alive.
+class Marks {
+ public:
+  Marks(nb::list tensors, nb::handle tensor_type, bool counts_writes)
+      : tensors_(std::move(tensors)), locator_(tensor_type), counts_writes_(counts_writes) {
+    const nb::object untyped_storage = interned("untyped_storage");
+    const nb::object nbytes = interned("nbytes");
+    marks_.reserve(tensors_.size());
+    fingerprints_.reserve(tensors_.size());
+    for_each_tensor(tensors_, [&](std::size_t, nb::handle tensor) {
+      const std::optional<std::uint64_t> fingerprint = locator_.fingerprint(tensor);
+      const nb::object storage = ask(tensor, untyped_storage);
+      storages_.append(storage);
+      marks_.push_back({fingerprint ? *fingerprint : locator_.address(tensor), counts_writes ? counter_(tensor) : 0});
+      fingerprints_.push_back(fingerprint ? Mixer().add(*fingerprint, number_in(ask(storage, nbytes))).digest() : 0);
+      return false;
+    });
+  }
+
+  /// These cover the size of the storage too. Zero stands for none.
+  [[nodiscard]] nb::bytes fingerprints() const { return packed(fingerprints_); }
+  [[nodiscard]] nb::list storages() const { return storages_; }
+
+  /// The first tensor that has moved or been written since, and whether it has moved.
+  std::optional<std::pair<std::size_t, bool>> first_change() {
+    std::optional<std::pair<std::size_t, bool>> change;
+    for_each_tensor(tensors_, [&](std::size_t index, nb::handle tensor) {
+      const Mark& mark = marks_.at(index);
+      const std::optional<std::uint64_t> fingerprint = locator_.fingerprint(tensor);
+      const bool has_moved = (fingerprint ? *fingerprint : locator_.address(tensor)) != mark.place;
+      if (has_moved || (counts_writes_ && counter_(tensor) != mark.writes)) change.emplace(index, has_moved);
+      return change.has_value();
+    });
+    return change;
+  }
+
+ private:
+  struct Mark {
+    std::uint64_t place;
+    std::uint64_t writes;
+  };
+
+  nb::list tensors_;
+  Locator locator_;
+  WriteCounter counter_;
+  bool counts_writes_;
+  nb::list storages_;
+  std::vector<Mark> marks_;
+  std::vector<std::uint64_t> fingerprints_;
+};
+
+nb::list fingerprints(const nb::list& tensors, nb::handle tensor_type) {
+  const Locator locator(tensor_type);
+  nb::list found;
+  for_each_tensor(tensors, [&](std::size_t, nb::handle tensor) {
+    found.append(locator.fingerprint(tensor));
+    return false;
+  });
   return found;
 }
 
+nb::bytes write_counts(const nb::list& tensors) {
+  WriteCounter counter;
+  std::vector<std::uint64_t> counts(tensors.size());
+  for_each_tensor(tensors, [&](std::size_t index, nb::handle tensor) {
+    counts[index] = counter(tensor);
+    return false;
+  });
+  return packed(counts);
+}
+
 template <typename Visit>
-void for_each_value(const nb::list& dicts, Visit visit) {
-  const std::span objects(PySequence_Fast_ITEMS(dicts.ptr()), dicts.size());
+void for_each_entry(PyObject* dict, Visit visit) {
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t place = 0; PyDict_Next(dict, &place, &key, &value) != 0;) visit(key, value);
+}
+
+/// Tells which objects some dicts hold, without touching those objects as Python would.
+std::uint64_t digest_of_values(const nb::list& dicts) {
+  const std::span objects = items_of(dicts);
+  Mixer mixer;
   for (std::size_t index = 0; index < objects.size(); ++index) {
     if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead]);
-    PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(objects[index], &place, nullptr, &value) != 0;) visit(value);
+    for_each_entry(objects[index], [&](PyObject*, PyObject* value) { mixer.add(address_of(value)); });
   }
+  return mixer.digest();
 }
 
-std::uint64_t digest_of_values(const nb::list& dicts) {
-  std::vector<std::uintptr_t> values;
-  for_each_value(dicts, [&](PyObject* value) { values.push_back(reinterpret_cast<std::uintptr_t>(value)); });
-  return Hasher().add(values).digest();
-}
+/// Which children some modules have, and the names of their tensors. It keeps the modules alive, so that no other can
+/// come to have the address of one.
+class Outline {
+ public:
+  explicit Outline(nb::list modules) : modules_(std::move(modules)), tables_(find_tables()), last_(read()) {}
 
-std::size_t count_values(const nb::list& dicts) {
-  std::size_t count = 0;
-  for_each_value(dicts, [&](PyObject* value) { count += value == Py_None ? 0 : 1; });
-  return count;
+  /// Whether those are as at first. FSDP replaces tensors and reorders them in each forward pass, so neither counts.
+  bool is_current() {
+    const Digests now = read();
+    // A table that its module has replaced has lost a reference. To ask every module would take three times as long.
+    if (now.names != last_.names || (now.references != last_.references && !has_own_tables())) return false;
+    last_ = now;
+    return true;
+  }
+
+  /// A digest of which tensors they had at the last is_current() that was true.
+  [[nodiscard]] std::uint64_t tensors() const { return last_.tensors; }
+
+  /// For Python's collector, since a module may refer to its own Sender.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    const Outline& outline = *nb::inst_ptr<Outline>(self);
+    Py_VISIT(outline.modules_.ptr());
+    for (const nb::object& table : outline.tables_) Py_VISIT(table.ptr());
+    return 0;
+  }
+
+ private:
+  enum Table : std::uint8_t { kChildren, kParameters, kBuffers, kNotPersistent, kTables };
+
+  struct Digests {
+    std::uint64_t names;
+    std::uint64_t references;
+    std::uint64_t tensors;
+  };
+
+  [[nodiscard]] std::vector<nb::object> find_tables() const {
+    const std::array names{interned("_modules"), interned("_parameters"), interned("_buffers"),
+                           interned("_non_persistent_buffers_set")};
+    std::vector<nb::object> tables;
+    for (const nb::handle module : modules_) {
+      for (const nb::object& name : names) tables.push_back(module.attr(name));
+    }
+    return tables;
+  }
+
+  [[nodiscard]] bool has_own_tables() const {
+    return std::ranges::equal(tables_, find_tables(), [](nb::handle one, nb::handle other) { return one.is(other); });
+  }
+
+  [[nodiscard]] Digests read() const {
+    Mixer names;
+    Mixer references;
+    Mixer tensors;
+    for (std::size_t first = 0; first < tables_.size(); first += kTables) {
+      prefetch(first);
+      for (const Table kind : {kChildren, kParameters, kBuffers}) {
+        PyObject* table = tables_[first + kind].ptr();
+        references.add(Py_REFCNT(table));
+        if (!PyDict_Check(table) || PyDict_GET_SIZE(table) == 0) continue;
+        std::uint64_t sum = 0;
+        for_each_entry(table, [&](PyObject* key, PyObject* value) {
+          if (value == Py_None) return;
+          const bool is_left_out =
+              kind == kBuffers && PySequence_Contains(tables_[first + kNotPersistent].ptr(), key) == 1;
+          if (is_left_out) return;
+          sum += Mixer().add(PyObject_Hash(key), kind == kChildren ? address_of(value) : 0).digest();
+          tensors.add(address_of(value));
+        });
+        if (sum != 0) names.add(first + kind, sum);
+      }
+    }
+    return {names.digest(), references.digest(), tensors.digest()};
+  }
+
+  void prefetch(std::size_t first) const {
+    if (first + (2 * kAhead + 1) * kTables > tables_.size()) return;
+    for (const Table kind : {kChildren, kParameters, kBuffers}) {
+      const auto* later = reinterpret_cast<const PyDictObject*>(tables_[first + 2 * kAhead * kTables + kind].ptr());
+      __builtin_prefetch(later);
+      __builtin_prefetch(&later->ma_keys);
+      PyObject* table = tables_[first + kAhead * kTables + kind].ptr();
+      if (!PyDict_Check(table) || PyDict_GET_SIZE(table) == 0) continue;
+      const auto* entries = reinterpret_cast<const char*>(reinterpret_cast<const PyDictObject*>(table)->ma_keys);
+      for (const int offset : {0, 64}) __builtin_prefetch(entries + offset);
+    }
+  }
+
+  nb::list modules_;
+  std::vector<nb::object> tables_;
+  Digests last_;
+};
+
+/// The value of each key in its dict, or None. Unlike Python, it has asked for each before it touches it.
+nb::list look_up(const nb::list& dicts, const nb::list& keys) {
+  std::vector<PyObject*> values(dicts.size());
+  const std::span tables = items_of(dicts);
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    PyObject* value = PyDict_GetItem(tables[index], items_of(keys)[index]);
+    values[index] = value == nullptr ? Py_None : value;
+  }
+  nb::list found;
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    if (index + 2 * kAhead < values.size()) __builtin_prefetch(values[index + 2 * kAhead], 1);
+    found.append(nb::handle(values[index]));
+  }
+  return found;
 }
 
 }  // namespace
 
 void bind_fingerprints(nb::module_& module) {
+  nb::class_<Marks>(module, "Marks")
+      .def(nb::init<nb::list, nb::handle, bool>(), "tensors"_a, "tensor_type"_a, "counts_writes"_a)
+      .def_prop_ro("fingerprints", &Marks::fingerprints)
+      .def_prop_ro("storages", &Marks::storages)
+      .def("first_change", &Marks::first_change);
+  static const std::array<PyType_Slot, 2> slots{{{Py_tp_traverse, reinterpret_cast<void*>(&Outline::traverse)}, {}}};
+  nb::class_<Outline>(module, "Outline", nb::type_slots(slots.data()))
+      .def(nb::init<nb::list>(), "modules"_a)
+      .def("is_current", &Outline::is_current)
+      .def_prop_ro("tensors", &Outline::tensors);
   module.def("fingerprints", &fingerprints, "tensors"_a, "tensor_type"_a);
+  module.def("write_counts", &write_counts, "tensors"_a);
   module.def("digest_of_values", &digest_of_values, "dicts"_a);
-  module.def("count_values", &count_values, "dicts"_a);
+  module.def("look_up", &look_up, "dicts"_a, "keys"_a);
 }
 
 }  // namespace reshard::python

@@ -1,13 +1,19 @@
 #pragma once
 
+#include <cstdint>
+#include <span>
+
 #include <nanobind/nanobind.h>
 
 namespace reshard::python {
 
-/// Binds the checks that an update makes for each tensor and module.
-/// fingerprints() gives a digest of each tensor's address, device, type, shape and strides, or None if that cannot be
-/// had quickly. digest_of_values() tells which objects some dicts hold, without touching those objects as Python would.
-/// count_values() counts them likewise, leaving out None.
+/// One number for each of many tensors, in the form that Python compares fastest.
+[[nodiscard]] inline nanobind::bytes packed(std::span<const std::uint64_t> numbers) {
+  return nanobind::bytes(numbers.data(), numbers.size_bytes());
+}
+
+/// Binds the checks that an update makes for each tensor and module. None lets go of the GIL for each tensor, since
+/// a busy trainer would take milliseconds to give it back.
 void bind_fingerprints(nanobind::module_& module);
 
 }  // namespace reshard::python

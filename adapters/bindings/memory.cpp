@@ -1,15 +1,39 @@
 #include "memory.h"
 
+#include <algorithm>
+#include <array>
+
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 
 #include "api/patch.h"
 #include "backends/cuda/gpu.h"
+#include "fingerprints.h"
+#include "interface/hasher.h"
 #include "interpreter.h"
 
 namespace reshard::python {
 
 using namespace nb::literals;
+
+std::vector<std::uint64_t> Addresses::samples() const {
+  static constexpr std::size_t kBytes = 64;
+  constexpr std::size_t kAhead = 8;
+  const auto parts_of = [](ConstMemory memory) {
+    const std::size_t size = std::min(memory.size(), kBytes);
+    return std::array{memory.first(size), memory.subspan((memory.size() - size) / 2 / kBytes * kBytes, size),
+                      memory.last(size)};
+  };
+  std::vector<std::uint64_t> digests(readable_.size());
+  for (std::size_t index = 0; index < digests.size(); ++index) {
+    for (const ConstMemory part : parts_of(readable_[std::min(index + kAhead, digests.size() - 1)])) {
+      __builtin_prefetch(part.data());
+    }
+    const auto [first, middle, last] = parts_of(readable_[index]);
+    digests[index] = Hasher().add(first, middle, last).digest();
+  }
+  return digests;
+}
 
 nb::object tensor_over(ConstMemory bytes, std::optional<int> gpu, std::shared_ptr<const void> owner) {
   using Owner = std::shared_ptr<const void>;
@@ -30,7 +54,8 @@ void bind_memory(nb::module_& module) {
             addresses.set(buffer, {static_cast<std::byte*>(array.data()), array.nbytes()});
           },
           // A converted array would be a copy.
-          "buffer"_a, "array"_a.noconvert());
+          "buffer"_a, "array"_a.noconvert())
+      .def("samples", [](const Addresses& addresses) { return packed(addresses.samples()); });
   nb::class_<Patch>(module, "Patch")
       .def(
           "__init__",

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -24,6 +25,9 @@ class Addresses {
 
   [[nodiscard]] std::span<const Memory> writable() const { return writable_; }
   [[nodiscard]] std::span<const ConstMemory> readable() const { return readable_; }
+
+  /// A digest of a few bytes from the start, the middle and the end of each buffer. All must be on the host.
+  [[nodiscard]] std::vector<std::uint64_t> samples() const;
 
  private:
   std::vector<Memory> writable_;

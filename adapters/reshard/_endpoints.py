@@ -51,7 +51,8 @@ class Source(ABC):
         """Waits until the weights have settled, and returns a contiguous tensor for each buffer, of its type and shape.
 
         It is called on the thread that called `send`. The tensors may be elsewhere in each update. Work that
-        writes them may still be queued on the current CUDA stream, but on no other.
+        writes them may still be queued on the current CUDA stream, but on no other. The update fails if they are
+        seen to change before `release`.
         """
 
     def release(self) -> None:  # noqa: B027
@@ -64,6 +65,17 @@ class Source(ABC):
     def _gpu(self) -> int | None:
         """The GPU that it trains on, even while it is offloaded. It never raises."""
         return None
+
+    def _views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
+        """After `acquire`: the names and objects through which its memory is written, if those are not what it gave."""
+        return (), []
+
+    def _state_places(self) -> Sequence[int]:
+        """After `acquire`: which of its tensors are no parameters, so that a forward pass may write them."""
+        return ()
+
+    def _confirm(self) -> None:  # noqa: B027
+        """On any thread, once the tensors have been read: raises if anything else that `acquire` read has changed."""
 
     def _meet_engine(self, config: str | None) -> None:  # noqa: B027
         """Before `describe`: the text of the engine's config.json, if it has one."""

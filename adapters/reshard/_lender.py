@@ -1,13 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from reshard._core import Addresses, fingerprints
+from reshard._core import Addresses
 from reshard._errors import InputError
+from reshard._guard import Guard
 from reshard._layout import Buffer
-
-UNKNOWN = -1
 
 
 class Lender:
@@ -19,16 +19,18 @@ class Lender:
         self._addresses = Addresses(len(buffers))
         self._places = lent
         self._buffers = [buffers[place] for place in lent]
-        self._seen = [UNKNOWN] * len(lent)
+        self._seen = bytes(8 * len(lent))
 
-    def lend(self, tensors: Sequence[torch.Tensor]) -> Addresses:
-        check_count(tensors, self._buffers)
-        marks = fingerprints(tensors if isinstance(tensors, list) else list(tensors), torch.Tensor)
-        if marks != self._seen:
-            for index, mark in enumerate(marks):
-                if mark != self._seen[index]:
-                    self._export(index, tensors[index])
-                    self._seen[index] = UNKNOWN if mark is None else mark
+    def lend(self, guard: Guard) -> Addresses:
+        """They hold for as long as the guard is open."""
+        check_count(guard.tensors, self._buffers)
+        seen, self._seen = self._seen, bytes(len(self._seen))
+        for index in (indices := moved(seen, guard.fingerprints)):
+            self._export(index, guard.tensors[index])
+        # The guard does not keep memory that another thread has given a tensor since.
+        if indices:
+            check_unmoved(guard, self._buffers)
+        self._seen = guard.fingerprints
         return self._addresses
 
     def _export(self, index: int, tensor: torch.Tensor) -> None:
@@ -44,6 +46,40 @@ class Lender:
         plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
         if tensor.numel() > 0:
             self._addresses.set(self._places[index], to_dlpack(plain))
+
+
+def differences(before: bytes, after: bytes) -> Iterator[int]:
+    """The places at which two lists of packed numbers differ."""
+    if before != after:
+        pairs = zip(memoryview(before).cast("Q"), memoryview(after).cast("Q"), strict=True)
+        yield from (index for index, (old, new) in enumerate(pairs) if old != new)
+
+
+def moved(before: bytes, after: bytes) -> list[int]:
+    """The same for fingerprints, of which zero is unknown."""
+    if before == after and bytes(8) not in after:
+        return []
+    unknown = (index for index, number in enumerate(memoryview(after).cast("Q")) if not number)
+    return sorted({*differences(before, after), *unknown})
+
+
+def check_unmoved(guard: Guard, buffers: Sequence[Buffer]) -> None:
+    if change := guard.first_change():
+        raise InputError(f"{buffers[change[0]].name} {change[1]} during the update; leave it alone until that ends")
+
+
+def check_apart(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:
+    """For tensors that are written from Python. An update in C++ checks its own."""
+    spans = sorted(
+        (tensor.get_device(), tensor.data_ptr(), tensor.nbytes, buffer.name)
+        for tensor, buffer in zip(tensors, buffers, strict=True)
+        if tensor.numel()
+    )
+    for (device, start, size, name), (next_device, next_start, _, next_name) in pairwise(spans):
+        if device == next_device and next_start < start + size:
+            raise InputError(
+                f"{name} and {next_name} share memory, so one would overwrite the other; give each its own"
+            )
 
 
 def check_count(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:
@@ -74,7 +110,12 @@ def flaw_of(tensor: object, buffer: Buffer) -> str | None:
         return f"is on the device {tensor.device}, and reshard moves only host memory and CUDA's"
     if not tensor.is_contiguous():
         return f"has the strides {list(tensor.stride())}, but was described as contiguous when connecting"
-    needed = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
+    return why_freed(tensor, tensor.numel())
+
+
+def why_freed(tensor: torch.Tensor, extent: int) -> str | None:
+    """`extent` counts the elements from its first to its last."""
+    needed = (int(tensor.storage_offset()) + extent) * tensor.element_size()
     if (held := tensor.untyped_storage().nbytes()) < needed:
         return f"has been freed or offloaded: its storage has {held} bytes, and it needs {needed}"
     return None

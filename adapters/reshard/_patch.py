@@ -8,6 +8,7 @@ import torch
 from reshard import _core
 from reshard._cuda import stream_handle
 from reshard._errors import InputError
+from reshard._guard import Guard
 from reshard._layout import Buffer
 from reshard._lender import Lender
 
@@ -17,23 +18,29 @@ class Patch:
         self._buffers = buffers
         self._staged = staged  # C++ has only their addresses.
         self._gpu = gpu
-        self._core = _core.Patch(Lender(buffers, range(len(buffers))).lend(staged), gpu)
+        self._core = _core.Patch(Lender(buffers, range(len(buffers))).lend(Guard(staged)), gpu)
         self._lender = Lender(buffers, range(len(buffers)), gpu)
         self._live: _core.Addresses | None = None
+        self._compared: list[torch.Tensor] = []
+        self._counts = b""  # Of the writes to those.
 
     def find(self, weights: Sequence[torch.Tensor | None]) -> None:
         shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
         lender = self._lender if len(shown) == len(weights) else Lender(self._buffers, list(shown), self._gpu)
-        self._core.find(lender.lend(list(shown.values())))
+        with Guard(shown.values()) as guard:
+            self._compared, self._counts = guard.tensors, _core.write_counts(guard.tensors)
+            self._core.find(lender.lend(guard))
 
     def clear(self) -> None:
+        self._compared, self._counts = [], b""
         self._core.clear()
 
-    def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def accepts(self, guard: Guard) -> bool:
         """Takes note of where the engine wants the update, without writing."""
-        self._live = None
-        with suppress(InputError):
-            self._live = self._lender.lend(tensors)
+        compared, self._compared, self._live = self._compared, [], None
+        if _core.write_counts(compared) == self._counts:
+            with suppress(InputError):
+                self._live = self._lender.lend(guard)
         return self._live is not None
 
     def apply(self) -> bool:

@@ -2,20 +2,26 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import torch
 
 from reshard._core import Addresses
-from reshard._cuda import GpuChoice, finish, gpu_among
+from reshard._cuda import GpuChoice, finish, gpu_among, is_asleep
 from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError, SystemError
 from reshard._group_views import GroupViews
+from reshard._guard import Guard
 from reshard._layout import Buffer, Offer
-from reshard._lender import Lender, check_tensors
+from reshard._lender import Lender, check_count, check_tensors, check_unmoved, flaw_of
 from reshard._mailbox import Mailbox
 from reshard._report import Audit
 from reshard._staged import StagedSink
+from reshard._writes import WriteWatch, watch_optimizers
+
+# Running statistics and the like are far smaller. What is larger is a weight.
+MOST_COPIED_BYTES = 1 << 20
 
 
 class TrainerRank:
@@ -30,24 +36,25 @@ class TrainerRank:
         self.world_size = world_size
         self.aliases: Mapping[str, str] = {}
         self.lock = threading.Lock()
-        self._buffers: Sequence[Buffer] | None = None
+        self.buffers: Sequence[Buffer] | None = None
         self.lender = Lender([], [])
+        watch_optimizers()
 
     def find_gpu(self, acquired: Sequence[torch.Tensor] = ()) -> None:
         """On the trainer's thread. It stays as it is once the rank has been described."""
-        if self._buffers is None:
+        if self.buffers is None:
             own = self.source._gpu
             self.gpu = self._choice.or_else(lambda: gpu_among(acquired) if (gpu := own()) is None else gpu)
 
     def describe(self, engine_config: str | None) -> Sequence[Buffer]:
         with self.lock:
-            if self._buffers is None:
+            if self.buffers is None:
                 self.source._meet_engine(engine_config)
                 buffers = list(self.source.describe())
                 self.aliases = dict(self.source.aliases())
                 self.lender = Lender(buffers, range(len(buffers)), self.gpu)
-                self._buffers = buffers
-            return self._buffers
+                self.buffers = buffers
+            return self.buffers
 
 
 class Loan:
@@ -57,22 +64,46 @@ class Loan:
         self._trainer = trainer
         self._holders = 0
         self._addresses: Addresses | None = None
-        self._tensors: Sequence[torch.Tensor] = ()
+        self._is_acquired = False
+        self._watch: WriteWatch | None = None
         self._failure: Exception | None = None
         self.released = threading.Event()
+        tensors: Sequence[torch.Tensor] = ()
         try:
-            self._tensors = trainer.source.acquire(version)
+            tensors = trainer.source.acquire(version)
+            self._is_acquired = True
+            self._guard = Guard(self._with_copied_state(tensors) if trainer.trains_on else tensors, counts_writes=True)
+            self._watch = WriteWatch(self._guard, *trainer.source._views())
         except Exception as error:
             # It is raised from within the update, where the other ranks hear of it.
             self._failure = error
-        trainer.find_gpu(self._tensors if isinstance(self._tensors, Sequence) else ())
+        trainer.find_gpu(tensors if isinstance(tensors, Sequence) else ())
+        if self._watch:
+            with suppress(Exception):  # `addresses` meets it again.
+                self._look(self._watch)
 
     def addresses(self) -> Addresses:
+        """Raises if the weights have changed already, as the engine is then spared."""
         if self._failure:
             raise self._failure
-        with self._trainer.lock:
-            self._addresses = self._addresses or self._trainer.lender.lend(self._tensors)
+        trainer = self._trainer
+        check_count(self._guard.tensors, trainer.buffers or ())
+        if self._addresses is None or trainer.trains_on:
+            self.confirm()
+        with trainer.lock:
+            self._addresses = self._addresses or trainer.lender.lend(self._guard)
             return self._addresses
+
+    def confirm(self) -> None:
+        """Raises if the weights have changed since they were acquired, and then does so for every later replica."""
+        assert self._watch
+        try:
+            self._watch.check(self._trainer.buffers or ())
+            self._trainer.source._confirm()
+        except InputError as error:
+            self._failure = error
+        if self._failure:
+            raise self._failure
 
     def hold(self) -> None:
         with self._trainer.lock:
@@ -83,12 +114,35 @@ class Loan:
             self._holders -= 1
             if self._holders > 0:
                 return
-        self._tensors = ()
         try:
-            if not self._failure:
+            if self._watch:
+                self._watch.close()
+            if self._is_acquired:
                 self._trainer.source.release()
         finally:
             self.released.set()
+
+    def _with_copied_state(self, acquired: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = list(acquired)
+        for place in self._trainer.source._state_places():
+            tensor = tensors[place]
+            if tensor.nbytes <= MOST_COPIED_BYTES and not flaw_of(tensor, as_it_is(tensor)) and not is_asleep(tensor):
+                tensors[place] = tensor.detach().clone()
+        return tensors
+
+    def _look(self, watch: WriteWatch) -> None:
+        """Finds the addresses and takes the samples now, before the trainer can go on."""
+        trainer, guard = self._trainer, self._guard
+        if trainer.buffers is not None:
+            addresses = self._addresses = trainer.lender.lend(guard)
+        elif trainer.gpu is None:
+            addresses = Lender(list(map(as_it_is, guard.tensors)), range(len(guard.tensors))).lend(guard)
+        if trainer.gpu is None:
+            watch.sample(addresses)
+
+
+def as_it_is(tensor: torch.Tensor) -> Buffer:
+    return Buffer("", tensor.dtype, tuple(tensor.shape), ())
 
 
 class SourcePort:
@@ -104,6 +158,9 @@ class SourcePort:
         if self.objection:
             raise InputError(self.objection)
         return self._loan.addresses()
+
+    def confirm(self) -> None:
+        self._loan.confirm()
 
     def release(self) -> None:
         if not self._released:
@@ -126,8 +183,9 @@ class SinkPort:
         self.audit: Callable[[int], Audit] | None = None  # From the link that has updated it, while that is connected.
         self._buffers: Sequence[Buffer] = ()
         self._lender = Lender([], [])
-        self._tensors: Sequence[torch.Tensor] = ()
         self.keeps_groups = True  # If not, their GPU memory is freed after each update, and a view would hold it.
+        self._shards: Sequence[Buffer] = ()
+        self._guard = Guard(())  # Of the tensors that an update is writing.
         self._groups: dict[int, GroupViews] = {}
         self._group_memory: torch.Tensor | None = None  # Kept alive for the connection.
 
@@ -135,6 +193,7 @@ class SinkPort:
         self._buffers = buffers = list(self.sink.describe(offer))
         self.gpu = self._choice.or_else(self.sink._gpu)
         shards = [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"]
+        self._shards = [buffers[place] for place in shards]
         self._lender = Lender(buffers, shards, self.gpu)
         self._groups = {}
         self.damage.expect(buffers, offer)
@@ -163,8 +222,8 @@ class SinkPort:
         holder.version = None
         holder.damage.spoil_all()
 
-    def show(self) -> tuple[Addresses, Sequence[torch.Tensor]]:
-        """For an audit: where the weights are, and the tensors that keep them there."""
+    def show(self) -> tuple[Addresses, Guard]:
+        """For an audit: where the weights are, and what keeps them there."""
         weights = self.sink.weights()
         if len(weights) != len(self._buffers):
             raise InputError(f"weights() gave {len(weights)} entries for {len(self._buffers)} buffers")
@@ -173,7 +232,8 @@ class SinkPort:
         if self.gpu is None and gpu_among(tensors) is not None:  # As under a staged receiver.
             check_tensors(tensors, [self._buffers[place] for place in shown])
             tensors = [tensor.detach().cpu() for tensor in tensors]
-        return Lender(self._buffers, list(shown), self.gpu).lend(tensors), tensors
+        guard = Guard(tensors)
+        return Lender(self._buffers, list(shown), self.gpu).lend(guard), guard
 
     def audit_derived(self) -> Mapping[str, int]:
         try:
@@ -183,21 +243,20 @@ class SinkPort:
 
     def lend(self, version: int) -> Addresses:
         self.mailbox.await_permission()
-        self._tensors = self.sink.begin(version)
+        tensors = self.sink.begin(version)
         self._earlier, self.version = self.version, None
         try:
-            return self._lender.lend(self._tensors)
+            self._guard = Guard(tensors)
+            return self._lender.lend(self._guard)
         except BaseException:
             self.abort("untouched")
             raise
 
     def lend_for_groups(self, size: int) -> Addresses | None:
         self._group_memory = memory = self.sink._group_memory(size)
-        return (
-            None
-            if memory is None
-            else Lender([Buffer("its memory for groups", torch.uint8, (size,), ())], [0], self.gpu).lend([memory])
-        )
+        if memory is None:
+            return None
+        return Lender([Buffer("its memory for groups", torch.uint8, (size,), ())], [0], self.gpu).lend(Guard([memory]))
 
     def knows(self, key: int) -> bool:
         return key in self._groups
@@ -210,6 +269,7 @@ class SinkPort:
         self.sink.take(self._groups[key].current())
 
     def commit(self, version: int) -> None:
+        check_unmoved(self._guard, self._shards)
         self._let_go()
         self.sink.commit(version)
         self.finish_work()  # What it has queued must be done, and must not have failed, before any rank serves.
@@ -224,6 +284,6 @@ class SinkPort:
         self.sink.abort(aftermath)
 
     def _let_go(self) -> None:
-        self._tensors = ()
+        self._guard.close()
         if self.gpu is not None and not self.keeps_groups:
             self._groups = {}

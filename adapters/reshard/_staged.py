@@ -13,8 +13,9 @@ from reshard._damage import Damage
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import Error, InputError
 from reshard._group_views import GroupViews
+from reshard._guard import Guard
 from reshard._layout import Buffer, Offer
-from reshard._lender import check_tensors
+from reshard._lender import check_apart, check_count, check_tensors, check_unmoved, moved
 from reshard._patch import Patch
 from reshard._report import Report
 
@@ -29,6 +30,7 @@ class StagedSink(Sink):
         self._shards: Sequence[Buffer] = ()
         self._memory: Sequence[torch.Tensor] = ()  # For each of the shards.
         self._groups: list[tuple[torch.Tensor, GroupViews]] = []
+        self._checked = b""  # The fingerprints of the engine's tensors, when they last passed.
         self._taken = 0
         self._lent: torch.Tensor | None = None  # Where the inner sink wants its groups.
         self._committed: int | None = None
@@ -45,7 +47,7 @@ class StagedSink(Sink):
             self._groups, self._lent = [], None
             # Describing may disturb an engine, which is serving when a lost connection is made again.
             if offer != self._offer:
-                self._offer, self._memory, self._patch = None, (), None
+                self._offer, self._memory, self._patch, self._checked = None, (), None, b""
                 self._buffers = list(self._sink.describe(offer))
                 self._shards = [buffer for buffer in self._buffers if buffer.delivery == "shards"]
                 self._memory = [host_memory(one.shape, one.dtype, is_covered(one, offer.only)) for one in self._shards]
@@ -113,15 +115,16 @@ class StagedSink(Sink):
             tensors = self._sink.begin(report.version)
             aftermath: Aftermath = "untouched"
             try:
-                patch = self._patch if has_weights else None
-                if not (patch and patch.accepts(tensors)):
-                    check_tensors(tensors, self._shards)
-                # A loader may change the groups that it is given, so there is no second try from here on.
-                self._discard()
-                aftermath, self.version = "incomplete", None
-                self.damage.spoil()
-                if not (patch and patch.apply()):
-                    self._write_shards(tensors)
+                with Guard(tensors) as guard:
+                    self._check(guard)
+                    patch = self._patch if has_weights and self._patch and self._patch.accepts(guard) else None
+                    # A loader may change the groups that it is given, so there is no second try from here on.
+                    self._discard()
+                    aftermath, self.version = "incomplete", None
+                    self.damage.spoil()
+                    if not (patch and patch.apply()):
+                        self._write_shards(tensors)
+                    check_unmoved(guard, self._shards)
                 self._hand_over_groups()
                 self._sink.commit(report.version)
                 finish(self._choice.or_else(self._sink._gpu))
@@ -153,6 +156,13 @@ class StagedSink(Sink):
 
     def _discard(self) -> None:
         self._committed = self.report = None
+
+    def _check(self, guard: Guard) -> None:
+        check_count(guard.tensors, self._shards)
+        if not self._checked or moved(self._checked, guard.fingerprints):
+            check_tensors(guard.tensors, self._shards)
+            check_apart(guard.tensors, self._shards)
+            self._checked = guard.fingerprints
 
     def _find_patch(self) -> None:
         if not self._patch:

@@ -13,7 +13,7 @@ from reshard._cuda import gpu_among, join_streams
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
-from reshard._megatron.data_parallel import DataParallel, is_parallel
+from reshard._megatron.data_parallel import DataParallel, data_parallel_of
 from reshard._megatron.inventory import Inventory, wrappers
 from reshard._megatron.offload import HostViews, is_freed
 
@@ -36,9 +36,8 @@ class MegatronSource(Source):
     """One rank's chunks. `config` is the text of the model's Hugging Face config.json; the default is the engine's."""
 
     def __init__(self, chunks: nn.Module | Sequence[nn.Module], config: str | None = None) -> None:
-        nests = [wrappers(chunk) for chunk in _listed(chunks)]
-        self._chunks = [nest[-1] for nest in nests]
-        self._data_parallel = [DataParallel(module) for nest in nests for module in nest[:-1] if is_parallel(module)]
+        self._model = chunks
+        self._data_parallel: list[DataParallel] = []
         self._config = config
         self._engine_config: str | None = None
         self._aliases: Mapping[str, str] = {}
@@ -66,17 +65,30 @@ class MegatronSource(Source):
         return self._aliases
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        self._data_parallel = [one for chunk in _listed(self._model) for one in data_parallel_of(wrappers(chunk))]
         # This comes before any refusal that only some ranks would make, since the others would wait in it.
         for wrapper in self._data_parallel:
             wrapper.finish_gather()
         join_streams(group for wrapper in self._data_parallel for group in wrapper.bucket_groups())
-        tensors = self._inventory.current()
+        self._inventory = self._inventory.current(self._chunks)
+        tensors = self._inventory.tensors()
         flats = [flat for wrapper in self._data_parallel for flat in wrapper.flat_buffers()]
         offloaded = [flat for flat in flats if is_freed(flat.param_data)]
         return self._host_views.replace(self._inventory.weights, tensors, offloaded) if offloaded else tensors
 
+    def _views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
+        flats = [flat.param_data for wrapper in self._data_parallel for flat in wrapper.quiet_buffers()]
+        return ["a flat buffer of DistributedDataParallel"] * len(flats), flats
+
+    def _state_places(self) -> Sequence[int]:
+        return self._inventory.state_places
+
     def _gpu(self) -> int | None:
         return gpu_among(parameter for chunk in self._chunks for parameter in chunk.parameters())
+
+    @property
+    def _chunks(self) -> list[nn.Module]:
+        return [wrappers(chunk)[-1] for chunk in _listed(self._model)]
 
     @cached_property
     def _inventory(self) -> Inventory:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,16 @@ from reshard._errors import InputError
 from reshard._megatron.offload import is_freed
 
 
-def is_parallel(wrapper: nn.Module) -> bool:
+def data_parallel_of(nest: Sequence[nn.Module]) -> list["DataParallel"]:
+    """Among a chunk's wrappers. If it was given without them, the hook of overlap_param_gather still leads there."""
+    *wrappers, chunk = nest
+    cells = (cell for hook in chunk._forward_pre_hooks.values() for cell in getattr(hook, "__closure__", None) or ())
+    hooked = [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, nn.Module)]
+    found = [one for one in wrappers if _is_parallel(one)] or [one for one in hooked if hasattr(one, "bucket_groups")]
+    return [DataParallel(wrapper) for wrapper in found]
+
+
+def _is_parallel(wrapper: nn.Module) -> bool:
     return "ddp_config" in vars(wrapper) or "FullySharded" in type(wrapper).__name__
 
 
@@ -20,6 +30,12 @@ class DataParallel:
     def flat_buffers(self) -> list[Any]:
         buffers = (*self._wrapper.buffers, *self._wrapper.expert_parallel_buffers)
         return [buffer for buffer in buffers if buffer.param_data is not None]
+
+    def quiet_buffers(self) -> list[Any]:
+        """Those that a forward pass does not write. With overlap_param_gather, it gathers the same values again."""
+        if self._wrapper.ddp_config.overlap_param_gather:
+            return []
+        return [buffer for buffer in self.flat_buffers() if not is_freed(buffer.param_data)]
 
     def bucket_groups(self) -> list[Any]:
         return [*self._wrapper.bucket_groups, *self._wrapper.expert_parallel_bucket_groups]

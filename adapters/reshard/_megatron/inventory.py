@@ -1,7 +1,6 @@
 """Which tensors a rank's chunks have, and which part of the whole model each is."""
 
 import dataclasses
-import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from reshard._core import count_values
+from reshard._core import Outline, look_up
 from reshard._errors import InputError
 from reshard._layout import Box, Shape
 
@@ -39,29 +38,14 @@ class Weight(NamedTuple):
     shards: list[Shard]
 
 
-class _Lookups:
-    """Entries of many dictionaries, read with no Python loop: a model may have tens of thousands."""
-
-    def __init__(self) -> None:
-        self._tables: list[Mapping[str, Any]] = []
-        self._keys: list[str] = []
-
-    def add(self, table: Mapping[str, Any], key: str) -> None:
-        self._tables.append(table)
-        self._keys.append(sys.intern(key))
-
-    def values(self) -> list[Any]:
-        return list(map(operator.getitem, self._tables, self._keys))
-
-
 class Inventory:
     """The chunks' weights, and where to look each up: they may be rebound or replaced between updates."""
 
     def __init__(self, chunks: Sequence[Any]) -> None:
         self.weights: list[Weight] = []
-        self._tensors = _Lookups()
-        self._modules = _Lookups()
-        self._known_modules: dict[str, nn.Module] = {}
+        self._tables: list[Mapping[str, Any]] = []
+        self._keys: list[str] = []
+        self.state_places: list[int] = []  # Of the weights that are no parameters.
         stages = chunks[0].config.virtual_pipeline_model_parallel_size or 1
         if len(chunks) != stages:
             raise InputError(
@@ -70,34 +54,27 @@ class Inventory:
             )
         for index, chunk in enumerate(chunks):
             self._add_chunk(chunk, f"model{index}." if len(chunks) > 1 else "")
-        self._chunks = chunks
-        self._survey()
-        self._names = self._parameter_names()
+        self._chunks = list(chunks)
+        self._outline = Outline([module for chunk in chunks for module in chunk.modules()])
 
-    def current(self) -> list[torch.Tensor]:
-        known, modules = self._known_modules, self._modules.values()
-        if not all(map(operator.is_, modules, known.values())):
-            path = next(path for path, module in zip(known, modules, strict=True) if module is not known[path])
-            raise InputError(f"the module {path} was replaced after the first update; make a new Sender")
-        if count_values(self._all_tables) != self._count:
-            if changed := self._parameter_names() ^ self._names:
-                raise InputError(f"{min(changed)} was added or removed after the first update; make a new Sender")
-            self._survey()
-        tensors = self._tensors.values()
+    def current(self, chunks: Sequence[Any]) -> "Inventory":
+        """Another one if the modules have changed, provided that they have the same weights."""
+        if list(chunks) == self._chunks and self._outline.is_current():
+            return self
+        fresh = Inventory(chunks)
+        if changed := {weight.name for weight in self.weights} ^ {weight.name for weight in fresh.weights}:
+            raise InputError(f"{min(changed)} was added or removed after the first update; make a new Sender")
+        for old, new in zip(self.weights, fresh.weights, strict=True):
+            if old != new:
+                raise InputError(f"{old.name} has another type, shape or place than at first; make a new Sender")
+        return fresh
+
+    def tensors(self) -> list[torch.Tensor]:
+        tensors = look_up(self._tables, self._keys)
         if not _PLAIN_TYPES.issuperset(map(type, tensors)):
             for weight, tensor in zip(self.weights, tensors, strict=True):
                 _require_plain(weight.name, tensor)
         return tensors
-
-    def _survey(self) -> None:
-        """Notes where a new parameter, or a module that brings one, would show."""
-        modules = [module for chunk in self._chunks for module in chunk.modules()]
-        self._all_tables = [table for module in modules for table in (module._parameters, module._modules)]
-        self._count = count_values(self._all_tables)
-
-    def _parameter_names(self) -> set[str]:
-        prefix = "model{}." if len(self._chunks) > 1 else ""
-        return {prefix.format(i) + name for i, chunk in enumerate(self._chunks) for name, _ in chunk.named_parameters()}
 
     def _add_chunk(self, chunk: Any, prefix: str) -> None:
         from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -115,30 +92,29 @@ class Inventory:
                 continue
             if not record.data.numel():
                 continue
-            table, leaf = self._locate(chunk, prefix, name)
+            table, leaf = _locate(chunk, name)
             tensor = table.get(leaf)
             if tensor is None or not _same_memory(tensor, record.data):
                 raise InputError(f"sharded_state_dict() has {prefix}{name}, which is not the model's own tensor")
             unseen.pop(id(tensor), None)
             shards = list(_shards(prefix + name, record))
+            self.state_places += [] if isinstance(tensor, nn.Parameter) else [len(self.weights)]
             self.weights.append(Weight(prefix + name, tensor.dtype, tuple(tensor.shape), shards))
-            self._tensors.add(table, leaf)
+            self._tables.append(table)
+            self._keys.append(sys.intern(leaf))
         for name in unseen.values():
             raise InputError(f"{prefix}{name} is a parameter, but sharded_state_dict() does not say how it is cut")
 
-    def _locate(self, module: nn.Module, path: str, name: str) -> tuple[Mapping[str, Any], str]:
-        """The dictionary that should hold the tensor `name`, and its key there."""
-        *steps, leaf = name.split(".")
-        for step in steps:
-            child = module._modules.get(step)
-            if child is None:
-                return {}, leaf
-            if path + step not in self._known_modules:
-                self._known_modules[path + step] = child
-                self._modules.add(module._modules, step)
-            path += step + "."
-            module = child if "_orig_mod" in steps else wrappers(child)[-1]
-        return (module._buffers if leaf in module._buffers else module._parameters), leaf
+
+def _locate(module: nn.Module, name: str) -> tuple[Mapping[str, Any], str]:
+    """The dictionary that should hold the tensor `name`, and its key there."""
+    *steps, leaf = name.split(".")
+    for step in steps:
+        child = module._modules.get(step)
+        if child is None:
+            return {}, leaf
+        module = child if "_orig_mod" in steps else wrappers(child)[-1]
+    return (module._buffers if leaf in module._buffers else module._parameters), leaf
 
 
 def _require_plain(name: str, tensor: object) -> None:

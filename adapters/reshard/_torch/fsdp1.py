@@ -10,12 +10,20 @@ from reshard._core import flat_range
 from reshard._errors import InputError
 from reshard._layout import Buffer, Piece, row_major
 from reshard._torch.placements import check_local_shape, held_by, no_piece, pieces_of
+from reshard._torch.slot import local_part, same_values
+
+# Where FSDP keeps what it has cast or gathered.
+COPIES = ("_mp_shard", "_full_param_padded", "_full_prec_full_param_padded")
 
 
 class Unit:
     def __init__(self, handle: Any, prefixes: Mapping[torch.nn.Module, str]) -> None:
         self._handle = handle
         flat = handle.flat_param
+        if lost := [info for info in (*flat._param_infos, *flat._shared_param_infos) if info.module not in prefixes]:
+            raise InputError(
+                f"{lost[0].module_name} was replaced or removed after FSDP flattened it; wrap the model anew"
+            )
         self.names = [prefixes[info.module] + info.param_name for info in flat._param_infos]
         self.aliases = {
             prefixes[info.module] + info.param_name: prefixes[info.prim_module] + info.prim_param_name
@@ -30,15 +38,35 @@ class Unit:
         ]
 
     def shard(self) -> torch.Tensor:
-        shard = self._shard()
-        # FSDP takes up a parameter that was given new memory only at the next forward.
-        base = shard.data_ptr()
-        if self._views and self._handle.flat_param.data_ptr() == base:
+        handle, shard = self._handle, self._shard()
+        if handle._training_state.name == "SUMMON_FULL_PARAMS" and handle.uses_sharded_strategy:
+            if handle.flat_param.data_ptr() == handle.flat_param._local_shard.data_ptr():
+                raise InputError(
+                    "summon_full_params(rank0_only=True) keeps rank 0's changes from the other ranks; send outside it"
+                )
+            # What is changed there reaches the shard only at the end of the context.
+            return self._cut_from_gathered()
+        if handle._skipped_use_sharded_views:
+            if not same_values(self._cut_from_gathered(), shard):
+                raise InputError(
+                    f"the flat parameter of {self.names[0]} was changed while a forward pass had left it gathered, "
+                    "which FSDP does not keep; change it within summon_full_params()"
+                )
+        elif self._views and handle.flat_param.data_ptr() == (base := shard.data_ptr()):
+            # FSDP takes up a parameter that was given new memory only at the next forward.
             for parameters, name, offset in self._views:
                 if name in parameters and parameters[name].data_ptr() != base + offset:
-                    self._handle._writeback_orig_params()
+                    handle._writeback_orig_params()
+                    handle._use_sharded_views()
                     break
         return shard
+
+    def views(self) -> tuple[list[str], list[torch.Tensor]]:
+        """The names and the objects through which the shard is written."""
+        flat = self._handle.flat_param
+        names = [f"the flat parameter of {self.names[0]}"] * 2
+        tensors = [flat, getattr(flat, "_local_shard", flat)]
+        return (names + self.names, tensors + flat._params) if self._handle._use_orig_params else (names, tensors)
 
     def describe(self) -> Buffer:
         shard = self._shard()
@@ -46,9 +74,26 @@ class Unit:
         return Buffer(f"the flat parameter of {self.names[0]}", shard.dtype, tuple(shard.shape), pieces)
 
     def _shard(self) -> torch.Tensor:
+        """From the first forward on, the flat parameter is at times a copy, even while an update runs."""
         flat = self._handle.flat_param
-        # From the first forward on, the parameter itself is at times the gathered one, even while an update runs.
-        shard: torch.Tensor = getattr(flat, "_local_shard", flat.data)
+        own: torch.Tensor = flat.data
+        kept: torch.Tensor = getattr(flat, "_local_shard", own)
+        if own.shape != kept.shape:
+            return kept
+        copies = (getattr(flat, name).untyped_storage() for name in COPIES if hasattr(flat, name))
+        return kept if any(copy is own.untyped_storage() for copy in copies) else own
+
+    def _cut_from_gathered(self) -> torch.Tensor:
+        """A copy of this rank's part of the whole parameters that the modules have."""
+        flat = self._handle.flat_param
+        wholes = [local_part(getattr(info.module, info.param_name)).detach() for info in flat._param_infos]
+        shard: torch.Tensor = flat._local_shard.to(wholes[0].dtype, copy=True)
+        for name, whole, shape, part in zip(self.names, wholes, flat._shapes, flat._shard_param_infos, strict=True):
+            if whole.shape != shape:
+                raise InputError(f"{name} has the shape {list(whole.shape)}, but FSDP flattened it as {list(shape)}")
+            if part.in_shard:
+                own = whole.reshape(-1)[part.intra_param_start_idx : part.intra_param_end_idx + 1]
+                shard.narrow(0, part.offset_in_shard, part.numel_in_shard).copy_(own)
         return shard
 
     def _pieces(self, index: int) -> Iterator[Piece]:

@@ -1,17 +1,18 @@
 from collections.abc import Hashable
-from itertools import repeat, zip_longest
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from reshard._core import count_values, digest_of_values
+from reshard._core import Outline, look_up
 from reshard._cuda import join_streams
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._torch.fsdp1 import Unit
 from reshard._torch.gpu import stream_holders
-from reshard._torch.slot import Slot, identity
+from reshard._torch.slot import Slot, geometry, identity
 from reshard._torch.tree import walk
 
 # Older models store these, though they follow from the config.
@@ -25,15 +26,11 @@ class Inventory:
     def __init__(self, root: torch.nn.Module) -> None:
         modules = list(walk(root))
         prefixes = {module: prefix for prefix, module in reversed(modules)}
-        self._root = root
-        self._parents = [module for module in prefixes if module._modules]
-        self._members = list(prefixes)  # Kept, so that no other module can come to have the address of one.
-        self._all_tables = [table for module in prefixes for table in (module._parameters, module._buffers)]
-        self._fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
+        self.fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
         self._settle()
-        self._outline = self._sketch()
+        self._outline = Outline(list(prefixes))
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
-        self._fsdp = [*wrappers, *self._fsdp2]
+        self._fsdp = [*wrappers, *self.fsdp2]
         self.units = [Unit(wrapper._handle, prefixes) for wrapper in wrappers if wrapper._handle]
         self.aliases = {alias: name for unit in self.units for alias, name in unit.aliases.items()}
         self.slots: list[Slot] = []
@@ -60,29 +57,20 @@ class Inventory:
         self._keys = [slot.key for slot in self.slots]
         self._specs = [slot.spec for slot in self.slots]
         self._strided = [index for index, slot in enumerate(self.slots) if slot.strides]
+        indirect = [slot for slot in self.slots if slot.spec or slot.strides]
+        self._indirect = [slot.table for slot in indirect], [slot.key for slot in indirect]
+        self._indirect_names = [slot.name for slot in indirect]
 
     def describe(self) -> list[Buffer]:
-        return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self._fsdp2)) for slot in self.slots)]
+        return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self.fsdp2)) for slot in self.slots)]
 
-    def current(self) -> "Inventory":
-        """Another one if a module has been replaced or given a tensor, which this one would not see."""
-        if self._sketch() == self._outline:
-            return self
-        fresh = Inventory(self._root)
-        known, found = ({slot.name for slot in inventory.slots} for inventory in (self, fresh))
-        if changed := known ^ found:
-            name = min(changed)
-            what = "removed" if name in known else "added"
-            raise InputError(
-                f"{name} has been {what}, so the model has changed since it was connected; close and begin anew"
-            )
-        for old, new in zip_longest(self.describe(), fresh.describe()):
-            if old != new:
-                names = " or ".join(dict.fromkeys(buffer.name for buffer in (new, old) if buffer))
-                raise InputError(f"the model has changed since it was connected, at {names}; close and begin anew")
-        if untied := self.aliases.items() ^ fresh.aliases.items():
-            raise InputError(f"the tie of {min(untied)[0]} has changed since connecting; close and begin anew")
-        return fresh
+    def is_current(self) -> bool:
+        """False once a module has been replaced, or has gained or lost a child or a tensor."""
+        return self._outline.is_current()
+
+    def stamp(self) -> int | None:
+        """After `is_current`: the same for as long as tensors() gives the same objects, if that is quick to tell."""
+        return None if self._indirect_names else self._outline.tensors
 
     def tensors(self) -> list[torch.Tensor]:
         """One for each of describe()'s buffers, as they are now."""
@@ -91,25 +79,40 @@ class Inventory:
         for alias, first in self._ties:
             if identity(alias.tensor()) != identity(first.tensor()):
                 raise InputError(f"{alias.name} was tied to {first.name} at first, but is no longer")
-        return [*(unit.shard() for unit in self.units), *(self._quickly() or (slot.tensor() for slot in self.slots))]
+        tensors = self._quickly() or [slot.tensor() for slot in self.slots]
+        tensors[:0] = [unit.shard() for unit in self.units]
+        return tensors
+
+    def views(self) -> tuple[list[str], list[torch.Tensor]]:
+        """The names and the objects through which tensors() are written, where those count their own writes."""
+        names, tensors = list(self._indirect_names), look_up(*self._indirect)
+        for unit_names, unit_tensors in map(Unit.views, self.units):
+            names += unit_names
+            tensors += unit_tensors
+        for alias, _ in self._ties:
+            names.append(alias.name)
+            tensors.append(alias.table[alias.key])
+        return names, tensors
 
     def _quickly(self) -> list[torch.Tensor] | None:
         """The slots' tensors, unless one is unusual. This runs in every update, so the loops are left to map()."""
-        held = list(map(dict.get, self._tables, self._keys))
+        held = look_up(self._tables, self._keys)
+        if not self._indirect_names:
+            return held if PLAIN.issuperset(map(type, held)) else None
         specs = list(map(getattr, held, repeat("_spec"), repeat(None)))
         tensors: list[Any] = list(map(getattr, held, repeat("_local_tensor"), held))
-        if specs != self._specs or not PLAIN.issuperset(map(type, tensors)):
+        if not PLAIN.issuperset(map(type, tensors)):
             return None
-        # Equal specs are slow to compare, unless they are the same objects.
+        # Specs are slow to compare, and are nearly always the same objects.
+        for new, old in compress(zip(specs, self._specs, strict=True), map(is_not, specs, self._specs)):
+            if geometry(new) != geometry(old):
+                return None
         self._specs = specs
         for index in self._strided:
             tensors[index] = self.slots[index].tensor()
         return tensors
 
-    def _sketch(self) -> tuple[int, int]:
-        return digest_of_values([parent._modules for parent in self._parents]), count_values(self._all_tables)
-
     def _settle(self) -> None:
         # After a forward with no backward, FSDP2 leaves gathered tensors in the modules. This does not communicate.
-        for module in self._fsdp2:
+        for module in self.fsdp2:
             module.reshard()

@@ -2,10 +2,11 @@
 
 import math
 import sys
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
+from weakref import ref
 
 import torch
 
@@ -13,6 +14,8 @@ from reshard._errors import InputError
 from reshard._layout import Buffer, Piece
 from reshard._lora import SCALE, A, B
 from reshard._torch.hub import HubNames
+from reshard._torch.inventory import Inventory
+from reshard._torch.matching import REMEDY
 from reshard._torch.module import ModuleSource
 from reshard._torch.tree import walk
 
@@ -78,13 +81,13 @@ class Adapters:
         plain = self._prefixes[prefix]
         return None if plain is None else plain + live[len(prefix) :]
 
-    def check(self) -> None:
-        """Before each update."""
-        for name, module, active in self._active:
+    def is_current(self) -> bool:
+        return all(module.active_adapters == active for _, module, active in self._active)
+
+    def check_enabled(self) -> None:
+        for name, module, _ in self._active:
             if module.disable_adapters:
-                raise InputError(f"the adapter of {name} is disabled")
-            if module.active_adapters != active:
-                raise InputError(f"{name} has changed its adapter from {active}; close and begin anew")
+                raise InputError(f"the adapter of {name} is disabled; send outside disable_adapter()")
 
     def _choose(self, module: Any, name: str, available: Any) -> str | None:
         self._active.append((name, module, list(module.active_adapters)))
@@ -100,6 +103,8 @@ class Adapters:
         if not isinstance(layer, Linear | Embedding):
             kind = next(kind for kind in type(layer).__mro__ if not kind.__module__.startswith("torch."))
             raise InputError(f"{name} is a {kind.__module__}.{kind.__name__}, and not plain LoRA on a matrix")
+        if layer.base_layer is not layer.get_base_layer():
+            raise InputError(f"{name} has one LoRA layer within another, and only one can be sent")
         self._prefixes |= {prefix: None, prefix + "base_layer.": plain}
         if (adapter := self._choose(layer, name, layer.r)) is None:
             return
@@ -126,42 +131,41 @@ class Adapters:
 
 
 class PeftSource(ModuleSource):
-    @cached_property
-    def _adapters(self) -> Adapters:
-        return Adapters(self._model)
-
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
-        self._adapters.check()
-        return super().acquire(version)
+        tensors = super().acquire(version)
+        self._adapters.check_enabled()
+        return tensors
 
-    def _name_tensors(self, names: Mapping[str, str | None]) -> dict[str, str]:
-        """Gives each tied tensor the first of its new names. Sets the aliases, and drops what has no name."""
-        groups = {name: [name] for name in names if name not in self._inventory.aliases}
-        for alias, first in self._inventory.aliases.items():
-            groups[first].append(alias)
-        kept = {first: [new for name in group if (new := names[name])] for first, group in groups.items()}
-        self._aliases = {alias: new[0] for new in kept.values() for alias in new[1:]}
-        return {first: new[0] for first, new in kept.items() if new}
+    def _is_current(self) -> bool:
+        return super()._is_current() and self._adapters.is_current()
 
-    def _live_names(self, buffers: Sequence[Buffer]) -> list[str]:
-        return [*(piece.name for buffer in buffers for piece in buffer.pieces), *self._inventory.aliases]
+    def _survey(self) -> None:
+        inventory, adapters = Inventory(self._model), Adapters(self._model)
+        self._adopt(inventory, *self._offer(inventory, adapters))
+        self._adapters = adapters
+
+    @abstractmethod
+    def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
+        """The buffers and the aliases."""
 
 
 class MergingSource(PeftSource):
     """Offers the plain model's tensors, and beside them the factors that the core merges into them as it sends."""
 
-    def describe(self) -> Sequence[Buffer]:
-        live, adapted = self._inventory.describe(), self._adapters.adapted
-        names = self._name_tensors({name: self._adapters.plain(name) for name in self._live_names(live)})
+    def frozen(self) -> Set[str]:
+        return self._frozen_names
+
+    def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
+        live = inventory.describe()
+        names, aliases = with_ties(inventory, {name: adapters.plain(name) for name in live_names(inventory, live)})
         plain = [replace(buffer, pieces=list(renamed(buffer, names))) for buffer in live]
-        hub = HubNames(self._adapters.base, plain, self._aliases)
-        tied = {*self._aliases, *self._aliases.values()}
-        self._aliases = {hub.name(alias): hub.name(name) for alias, name in self._aliases.items()}
+        hub = HubNames(adapters.base, plain, aliases)
+        tied = {*aliases, *aliases.values()}
 
         straight: dict[str, str] = {}
         turned: dict[str, str] = {}
         scales: list[Piece] = []
-        for one in adapted:
+        for one in adapters.adapted:
             weight = one.module + "weight"
             if weight in tied:
                 raise InputError(f"{weight} has an adapter and is tied to another tensor, so it cannot be merged")
@@ -178,35 +182,51 @@ class MergingSource(PeftSource):
         for buffer, base in zip(live, map(hub.translate, plain), strict=True):
             factors = [*renamed(buffer, straight), *map(transposed, renamed(buffer, turned))]
             buffers.append(replace(base, pieces=[*base.pieces, *factors]))
-        self._frozen_names = self._find_frozen(live, names, hub)
-        return [*buffers, Buffer("the adapters' scales", torch.float32, (len(scales),), scales)]
+        if self._described is None:
+            self._frozen_names = find_frozen(inventory, adapters, live, names, hub)
+        buffers.append(Buffer("the adapters' scales", torch.float32, (len(scales),), scales))
+        return buffers, {hub.name(alias): hub.name(name) for alias, name in aliases.items()}
 
-    def acquire(self, version: int) -> Sequence[torch.Tensor]:
-        tensors = super().acquire(version)
+    def _tensors(self) -> list[torch.Tensor]:
+        self._merged = [one.layer.merged for one in self._adapters.adapted]
         scales = [one.scale() for one in self._adapters.adapted]
-        return [*tensors, torch.tensor(scales, dtype=torch.float32, device="cpu")]
+        return [*super()._tensors(), torch.tensor(scales, dtype=torch.float32, device="cpu")]
 
-    def frozen(self) -> Set[str]:
-        return self._frozen_names
-
-    def _find_frozen(self, live: Sequence[Buffer], names: Mapping[str, str], hub: HubNames) -> set[str]:
-        """Vectors are too small to matter, and some of them change without a gradient."""
-        trained = {one.module + "weight" for one in self._adapters.adapted}
-        trained |= {names.get(slot.name, "") for slot in self._inventory.slots if slot.table[slot.key].requires_grad}
-        replaced = tuple(self._adapters.replaced)
-        untrained = {
-            live: name for live, name in names.items() if name not in trained and not live.startswith(replaced)
-        }
-        buffers = (hub.translate(replace(buffer, pieces=list(renamed(buffer, untrained)))) for buffer in live)
-        return {piece.name for buffer in buffers for piece in buffer.pieces if len(piece.shape) > 1}
+    def _confirm(self) -> None:
+        """PEFT merges through `.data`, which PyTorch does not count."""
+        for one, merged in zip(self._adapters.adapted, self._merged, strict=True):
+            if one.layer.merged != merged:
+                raise InputError(
+                    f"the adapter of {one.module}weight was merged or unmerged while the weights were being sent. Let "
+                    "send() or wait_released() return before that, and send again"
+                )
 
 
 class AdapterSource(PeftSource):
     """Offers only what PEFT would save, under the names of its file."""
 
-    def describe(self) -> Sequence[Buffer]:
-        live, adapters = self._inventory.describe(), self._adapters
-        names: dict[str, str | None] = dict.fromkeys(self._live_names(live))
+    def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        """The engine keeps the base and the scales that it has, so those must stay as they were."""
+        tensors = super().acquire(version)
+        for one in self._adapters.adapted:
+            layer, scale = self._at_first[one.module]
+            if layer() is not one.layer:
+                raise InputError(
+                    f"the LoRA layer of {one.module}weight has been replaced, so its base may have changed, which the "
+                    f'adapters alone do not show; send with lora="merged", or give the engine that base, {REMEDY}'
+                )
+            if (now := one.layer.scaling[one.adapter]) != scale:
+                raise InputError(
+                    f"the scale of {one.module}weight was {scale:g} and is now {now:g}, which the adapters alone do "
+                    f'not show; send with lora="merged", or give the engine that scale, {REMEDY}'
+                )
+        return tensors
+
+    def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
+        if self._described is None:
+            self._at_first = {one.module: (ref(one.layer), one.layer.scaling[one.adapter]) for one in adapters.adapted}
+        live = inventory.describe()
+        names: dict[str, str | None] = dict.fromkeys(live_names(inventory, live))
         for one in adapters.adapted:
             pattern = "lora_embedding_{}" if one.is_embedding else "lora_{}.weight"
             for letter, name in ("A", one.down), ("B", one.up):
@@ -218,8 +238,34 @@ class AdapterSource(PeftSource):
             for config in vars(module).get("peft_config", {}).values():
                 if config.bias != "none":
                     raise InputError(f"with bias={config.bias!r} the base model is trained too, so send it merged")
-        kept = self._name_tensors(names)
-        return [replace(buffer, pieces=list(renamed(buffer, kept))) for buffer in live]
+        kept, aliases = with_ties(inventory, names)
+        return [replace(buffer, pieces=list(renamed(buffer, kept))) for buffer in live], aliases
+
+
+def live_names(inventory: Inventory, buffers: Sequence[Buffer]) -> list[str]:
+    return [*(piece.name for buffer in buffers for piece in buffer.pieces), *inventory.aliases]
+
+
+def with_ties(inventory: Inventory, names: Mapping[str, str | None]) -> tuple[dict[str, str], dict[str, str]]:
+    """Gives each tied tensor the first of its new `names`, and drops what has none. Also returns the aliases."""
+    groups = {name: [name] for name in names if name not in inventory.aliases}
+    for alias, first in inventory.aliases.items():
+        groups[first].append(alias)
+    kept = {first: [new for name in group if (new := names[name])] for first, group in groups.items()}
+    aliases = {alias: new[0] for new in kept.values() for alias in new[1:]}
+    return {first: new[0] for first, new in kept.items() if new}, aliases
+
+
+def find_frozen(
+    inventory: Inventory, adapters: Adapters, live: Sequence[Buffer], names: Mapping[str, str], hub: HubNames
+) -> set[str]:
+    """Vectors are too small to matter, and some of them change without a gradient."""
+    trained = {one.module + "weight" for one in adapters.adapted}
+    trained |= {names.get(slot.name, "") for slot in inventory.slots if slot.table[slot.key].requires_grad}
+    replaced = tuple(adapters.replaced)
+    untrained = {live: name for live, name in names.items() if name not in trained and not live.startswith(replaced)}
+    buffers = (hub.translate(replace(buffer, pieces=list(renamed(buffer, untrained)))) for buffer in live)
+    return {piece.name for buffer in buffers for piece in buffer.pieces if len(piece.shape) > 1}
 
 
 def renamed(buffer: Buffer, names: Mapping[str, str]) -> Iterator[Piece]:

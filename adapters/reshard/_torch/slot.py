@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from reshard._errors import InputError
 from reshard._layout import Buffer, row_major, whole
-from reshard._lender import why_not_plain
+from reshard._lender import why_freed, why_not_plain
 from reshard._torch.placements import check_local_shape, held_by, no_piece, pieces_of
 
 
@@ -23,6 +23,12 @@ def identity(tensor: torch.Tensor) -> Hashable:
     placements = tensor.placements if isinstance(tensor, DTensor) else None
     memory = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
     return memory, tensor.shape, tensor.dtype, placements
+
+
+def same_values(gathered: torch.Tensor, shard: torch.Tensor) -> bool:
+    """Whether part of a gathered parameter is what FSDP would make of `shard`."""
+    one, other = gathered.detach(), shard.detach().to(gathered.device, gathered.dtype)
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 class Slot:
@@ -80,8 +86,12 @@ class Slot:
                 f"{self.name} has the shape {list(local.shape)} and strides {list(local.stride())}, but had "
                 f"{list(self.local_shape)} and {list(self.strides)} at first"
             )
+        if flaw := why_not_plain(local) or why_freed(local, self.extent()):
+            raise InputError(f"{self.name} {flaw}")
         return local.detach().as_strided((self.extent(),), (1,))
 
 
 def geometry(spec: Any) -> Hashable:
-    return spec and (spec.mesh, spec.placements, spec.shape, getattr(spec, "shard_order", None))
+    """With the placements' types, since in PyTorch 2.6 a Shard equals a strided one."""
+    kinds = spec and tuple(map(type, spec.placements))
+    return spec and (spec.mesh, spec.placements, kinds, spec.shape, getattr(spec, "shard_order", None))

@@ -27,6 +27,9 @@ class ShardSource {
   /// The list and the bytes must stay as they are until release(); the next update may find them elsewhere.
   [[nodiscard]] virtual std::span<const ConstMemory> acquire(Version version) = 0;
 
+  /// Every byte has been read. Throws if it can tell that they changed meanwhile, and no sink then commits.
+  virtual void confirm() {}
+
   /// The weights may change again. Follows every acquire() that returned.
   virtual void release() noexcept {}
 };

@@ -243,8 +243,8 @@ def test_what_peft_does_to_a_connected_model_is_followed_or_refused(address):
         with model.disable_adapter(), pytest.raises(reshard.InputError, match="q_proj is disabled"):
             sender.send(3)
         model.set_adapter("second")
-        with pytest.raises(reshard.InputError, match="q_proj has changed its adapter"):
-            sender.send(4)
+        sender.send(4)
+        assert_same_bits(held(engine), held(model.unload()))
 
 
 @pytest.mark.parametrize(

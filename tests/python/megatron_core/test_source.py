@@ -1,13 +1,17 @@
 """What the source does when the trainer's memory changes under it, and what it refuses."""
 
+import copy
 import functools
 import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from megatron.core.transformer.moe import experts
 from torch._dynamo.eval_frame import OptimizedModule
 
@@ -103,19 +107,65 @@ def test_chunks_are_read_in_place_through_any_wrappers():
 
 
 @on_ranks(1)
-def test_tensors_may_be_rebound_or_replaced_but_modules_may_not():
+def test_tensors_and_modules_may_be_replaced_but_not_added():
     trainer = Trainer("glm4_moe")
     source, layer = source_of(trainer.chunks, "glm4_moe"), trainer.bare[0].decoder.layers[1]
     assert_reads(source, trainer, trainer.gather())
     layer.self_attention.linear_qkv.weight.data = layer.self_attention.linear_qkv.weight + 1
     layer.input_layernorm.weight = torch.nn.Parameter(layer.input_layernorm.weight + 1)
     layer.mlp.router.expert_bias = layer.mlp.router.expert_bias + 1 + 2**-12
-    trainer.bare[0].sharded_state_dict = None
+    with mock.patch.object(trainer.bare[0], "sharded_state_dict", None):
+        assert_reads(source, trainer, trainer.gather())
+    layer.input_layernorm = copy.deepcopy(layer.input_layernorm)
+    layer.input_layernorm.weight.data += 1
+    assert_reads(source, trainer, trainer.gather())
+    layer.input_layernorm._parameters = {"weight": torch.nn.Parameter(layer.input_layernorm.weight + 1)}
     assert_reads(source, trainer, trainer.gather())
     layer.mlp.gain = torch.nn.Parameter(torch.ones(1))
-    assert_refused(source, "decoder.layers.1.mlp.gain was added")
+    assert_refused(source, "decoder.layers.1.mlp.gain")
+    del layer.mlp.gain
+    layer.input_layernorm.register_buffer("count", torch.ones(1))
+    assert_refused(source, "decoder.layers.1.input_layernorm.count was added")
     layer.input_layernorm = torch.nn.RMSNorm(14)
-    assert_refused(source, "the module decoder.layers.1.input_layernorm was replaced")
+    assert_refused(source, "decoder.layers.1.input_layernorm.weight has another type, shape or place")
+
+
+@on_ranks(2)
+def test_a_chunk_without_its_wrappers_is_still_gathered():
+    trainer = Trainer("mistral", "dp=2", distributed=True, overlap=True)
+    source = source_of(trainer.bare, "mistral")
+    for _ in range(2):
+        trainer.step()
+        hub = hub_of(source)
+        wanted = trainer.gather()
+        assert_same_bits(trainer.as_megatron(hub, wanted), wanted)
+
+
+@pytest.mark.parametrize("settings", [{}, {"distributed": True}, {"distributed": True, "overlap": True}], ids=str)
+@on_ranks(2)
+def test_a_step_or_an_offload_during_a_send_fails_it_and_a_forward_pass_does_not(settings):
+    trainer = Trainer("mistral", "dp=2", **settings)
+    trainer.step()
+    sender = reshard.Sender(trainer.chunks, "127.0.0.1:0", config=model_folder("mistral"))
+    engine = ThreadPoolExecutor(1)
+    receiver = engine.submit(reshard.TensorReceiver, sender.address, rank=dist.get_rank(), world_size=2).result()
+
+    def send_around(action):
+        sending = sender.send(1, blocking=False)
+        action()
+        received = engine.submit(lambda: {name: t.clone() for group in receiver.receive() for name, t in group})
+        received.exception()
+        sending.result()
+        return received.result()
+
+    hub = send_around(lambda: trainer.logits(torch.arange(TOKENS)[None]))
+    wanted = trainer.gather()
+    assert_same_bits(trainer.as_megatron(hub, wanted), wanted)
+    with pytest.raises(reshard.InputError, match="took a step"):
+        send_around(trainer.step)
+    if settings:
+        with pytest.raises(reshard.InputError, match="was freed"):
+            send_around(lambda: offload_as_megatron(trainer.chunks[0]))
 
 
 @pytest.mark.parametrize("offload", [offload_as_megatron, offload_as_verl])
