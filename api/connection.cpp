@@ -139,7 +139,7 @@ struct Connection::State {
 };
 
 Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
-                       const Options& options)
+                       const Options& options) try
     : state_(new State{group, Agreement(control_of(group), options.timeout)}) {
   Agreement& agreement = state_->agreement;
   Schedule& schedule = state_->schedule;
@@ -188,13 +188,15 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     state_->report = {
         .threads = threads, .working_bytes = footprint.host + table_bytes(schedule), .device_bytes = footprint.gpu};
   });
+} catch (...) {
+  rethrow_explained();
 }
 
 Connection::Connection(Connection&& other) noexcept = default;
 Connection& Connection::operator=(Connection&& other) noexcept = default;
 Connection::~Connection() = default;
 
-Report Connection::update(Version version, Stream stream) {
+Report Connection::update(Version version, Stream stream) try {
   const Clock::time_point start = Clock::now();
   Outcome outcome;
   const std::exception_ptr failure = Agreement::failure_of([&] {
@@ -227,9 +229,13 @@ Report Connection::update(Version version, Stream stream) {
   report.lag = outcome.pace.lag();
   report.digest = outcome.digest;
   return report;
+} catch (...) {
+  rethrow_explained();
 }
 
-Audit Connection::audit(Stream stream) { return state_->updater->audit(stream); }
+Audit Connection::audit(Stream stream) try { return state_->updater->audit(stream); } catch (...) {
+  rethrow_explained();
+}
 
 std::vector<std::string> Connection::warnings() const { return state_->data_plane->warnings(); }
 

@@ -36,7 +36,7 @@ std::vector<TensorSummary> summarise(const Layout& layout) {
 Inspection inspect(const files::Checkpoint& checkpoint, const std::filesystem::path& folder) {
   Inspection inspection;
   inspection.tensors = summarise(checkpoint.layout);
-  if (checkpoint.format == files::kEngineShardsFormat) inspection.spec = files::read_shard_spec(checkpoint.assets);
+  if (checkpoint.format == files::kEngineShardsFormat) inspection.spec = files::read_shard_spec(checkpoint.folder);
   try {
     const StoredModel model(checkpoint, {folder});
     inspection.checked_against_config = model.is_of_known_family();

@@ -160,11 +160,13 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
   });
 }
 
-Layout make_layout(std::string_view spec, const std::filesystem::path& config, const SpecOptions& options) {
+Layout make_layout(std::string_view spec, const std::filesystem::path& config, const SpecOptions& options) try {
   const LayoutSpec parsed(spec);
   Model model(Config::read(config), parsed.mtp_layers());
   if (options.dtype) model.set_dtype(*options.dtype);
   return parsed.layout(model, options.delivery);
+} catch (...) {
+  rethrow_explained();
 }
 
 }  // namespace reshard

@@ -13,6 +13,7 @@ namespace {
 /// The weights may lie in a folder below the one that was named, or be links to files elsewhere.
 std::vector<std::filesystem::path> inputs_of(const StoredModel& model) {
   std::vector<std::filesystem::path> inputs = model.inputs();
+  inputs.insert(inputs.end(), {model.checkpoint().assets, model.checkpoint().config.origin()});
   std::unordered_set<const InputFile*> seen;
   for (const std::vector<files::Place>& places : model.checkpoint().places) {
     for (const files::Place& place : places) {
@@ -49,11 +50,12 @@ void check_destination(const Destination& destination, const StoredModel& model,
 
 Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
                bool power_of_two_scales)
-    : folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model)}) {
+    : companions_(files::list_companions(model.checkpoint().assets)),
+      folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model), companions_}) {
   const files::Naming naming = naming_for(model, spec, layout);
   write_file(draft() / "config.json", files::output_config(model.checkpoint().config, layout, naming,
                                                            scales_for(model.layout(), layout, power_of_two_scales)));
-  files::copy_companions(model.checkpoint().assets, draft());
+  files::copy_companions(model.checkpoint().assets, companions_, draft());
   if (naming.is_engine) files::write_shard_manifest(draft(), layout, naming, spec.text());
 }
 

@@ -35,6 +35,7 @@ class Output {
   void commit() { folder_.commit(); }
 
  private:
+  std::vector<std::filesystem::path> companions_;
   files::OutputFolder folder_;
 };
 

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <map>
 #include <mutex>
+#include <tuple>
 #include <unordered_set>
 
 #include <reshard/memory.h>
@@ -14,6 +16,7 @@
 #include "resharder/agreement.h"
 #include "resharder/grouping.h"
 #include "resharder/memory_checks.h"
+#include "resharder/overlap_check.h"
 #include "resharder/planner.h"
 
 namespace reshard {
@@ -34,6 +37,8 @@ WrittenShards written_shards(const Layout& layout, std::span<const Holding> held
   WrittenShards shards;
   std::vector<std::string> written;
   bool leaves_some_out = false;
+  // Buffers with the same contents get the same names, so that they may share memory here too.
+  std::map<std::tuple<std::vector<int>, const Share*, DType>, std::size_t> firsts;
   for (std::size_t place = 0; place < held.size(); ++place) {
     const auto& [label, cut, tensors] = *held[place].row;
     const Share& share = *held[place].share;
@@ -41,10 +46,11 @@ WrittenShards written_shards(const Layout& layout, std::span<const Holding> held
     if (!tensors.empty() && std::ranges::none_of(tensors, is_covered)) continue;
     shards.places.push_back(place);
     Buffer& buffer = shards.buffers.emplace_back(Buffer{label.name, label.dtype, share.shape, {}});
+    const std::size_t first = firsts.try_emplace({tensors, &share, label.dtype}, place).first->second;
     const auto add = [&](const Shape& shape, std::int64_t offset, const Strides& strides, bool is_written) {
-      const Tensor tensor{fmt::format("{}/{}", place, buffer.pieces.size()), shape};
+      const Tensor tensor{fmt::format("{}/{}", first, buffer.pieces.size()), shape};
       buffer.pieces.push_back({tensor, whole(shape), offset, strides});
-      if (is_written) written.push_back(tensor.name);
+      if (is_written && first == place) written.push_back(tensor.name);
       leaves_some_out |= !is_written;
     };
     if (std::ranges::all_of(tensors, is_covered)) {
@@ -194,14 +200,17 @@ struct StagedSink::State {
   std::mutex mutex = {};  ///< Guards the two versions. A swap holds it throughout.
   std::optional<Version> staged = {};
   std::optional<Version> unswapped = {};  ///< The last one staged, even if it has been discarded since.
+  OverlapCheck overlap_check = {};
 
-  void check(std::span<const Memory> live) const {
+  void check(std::span<const Memory> live) {
     if (sink.layout() != layout || sink.rank() != rank) fail("its layout or rank has changed since it was wrapped");
     for (std::size_t index = 0; index < held.size(); ++index) {
       if (held[index].row->label.delivery != Delivery::shards) continue;
       check_count(live.size(), held.size());
       check_memory(live[index], std::ssize(shards[index]), held[index]);
+      overlap_check.place(index, live[index].data());
     }
+    overlap_check.run();
   }
 
   void set_staged(std::optional<Version> version) {
@@ -211,16 +220,19 @@ struct StagedSink::State {
   }
 };
 
-StagedSink::StagedSink(Sink& sink, const Options& options) : state_(new State{sink, options.only, options.device}) {
+StagedSink::StagedSink(Sink& sink, const Options& options) try : state_(new State{sink, options.only, options.device}) {
   Memory room = state_->shard_memory.bytes();
   for (const Holding& holding : state_->held) {
     const std::int64_t bytes = holding.row->label.delivery == Delivery::shards ? holding.bytes() : 0;
     state_->shards.push_back(room.first(bytes));
+    state_->overlap_check.add("the engine", state_->layout, holding, true);
     room = room.subspan(round_up(bytes, kAlignment));
   }
   const WrittenShards written = written_shards(state_->layout, state_->held, options.only);
   if (!written.buffers.empty()) state_->copier.emplace(written, state_->shards, options);
   if (options.device) state_->pin = cuda::open_gpu(*options.device).pin(state_->shard_memory.bytes());
+} catch (...) {
+  rethrow_explained();
 }
 
 StagedSink::~StagedSink() = default;

@@ -39,6 +39,7 @@ Digest digest_of(const files::Checkpoint& checkpoint) {
     return item.part != nullptr && ranks.catalog.find(item.rank, item.row, *item.part).replica == 0;
   });
   survey.run(ranks.device, ranks.locations);
+  checkpoint.confirm();
   Digest digest;
   for (std::size_t item = 0; item < survey.items().size(); ++item) digest += survey.digest_of(item);
   return digest;
@@ -51,8 +52,10 @@ std::optional<std::string> replicas_problem(const files::Checkpoint& checkpoint)
   try {
     ReplicaCheck(ranks.catalog, ranks.local).run(ranks.device, ranks.locations, agreement);
   } catch (const InputError& error) {
+    checkpoint.confirm();
     return error.what();
   }
+  checkpoint.confirm();
   return std::nullopt;
 }
 

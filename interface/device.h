@@ -90,7 +90,8 @@ class Device {
   /// Returns when no batch is left that could touch memory.
   virtual void drain() noexcept = 0;
 
-  /// The first failure since the last call, such as a source that could not be read. That batch counts as finished.
+  /// The first failure since the last call, such as a source that could not be read, or an OverflowError. That batch
+  /// counts as finished.
   [[nodiscard]] virtual std::exception_ptr take_failure() noexcept = 0;
 
   // The rest is for a device with memory and streams of its own.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <exception>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -18,11 +19,29 @@ template <class Kind = InputError, class... Args>
   throw Kind(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// Throws `Kind` with a formatted message, followed by what `errno` says.
+/// Whether the process has run out of memory or descriptors, which is no fault of its input.
+[[nodiscard]] bool is_exhaustion(std::error_code cause);
+
+/// What `cause` says and, if something has run out, the remedy.
+[[nodiscard]] std::string explain(std::error_code cause);
+/// Likewise for what the standard library throws, whose own texts are such as "std::bad_alloc".
+[[nodiscard]] std::string explain(const std::exception& error);
+
+/// In a handler: throws the same again, but what the standard library has thrown for a shortage as a SystemError.
+[[noreturn]] void rethrow_explained();
+
+/// Throws `Kind` with a formatted message, followed by the `cause`. Exhaustion is always a SystemError.
+template <class Kind = SystemError, class... Args>
+[[noreturn]] void fail_with(std::error_code cause, fmt::format_string<Args...> format, Args&&... args) {
+  const std::string message = fmt::format(format, std::forward<Args>(args)...) + ": " + explain(cause);
+  if (is_exhaustion(cause)) throw SystemError(message);
+  throw Kind(message);
+}
+
+/// The same, with `errno` as the cause.
 template <class Kind = SystemError, class... Args>
 [[noreturn]] void fail_with_errno(fmt::format_string<Args...> format, Args&&... args) {
-  const std::string cause = std::generic_category().message(errno);
-  fail<Kind>("{}: {}", fmt::format(format, std::forward<Args>(args)...), cause);
+  fail_with<Kind>({errno, std::generic_category()}, format, std::forward<Args>(args)...);
 }
 
 /// Runs `action`, and puts "`place`: " in front of any InputError that it throws.

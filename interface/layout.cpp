@@ -39,7 +39,10 @@ std::int64_t Buffer::bytes() const { return element_count(shape) * size_of(dtype
 
 std::int64_t Holding::bytes() const { return element_count(share->shape) * size_of(row->label.dtype); }
 
-Layout::Layout(const std::vector<std::vector<Buffer>>& ranks) : Layout(line_up(ranks)) {}
+Layout::Layout(const std::vector<std::vector<Buffer>>& ranks) try : Layout(line_up(ranks)) {
+} catch (...) {
+  rethrow_explained();
+}
 
 Layout::Layout(std::shared_ptr<const LayoutTables> tables) : tables_(std::move(tables)) {}
 

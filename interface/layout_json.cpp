@@ -116,8 +116,10 @@ std::string Layout::to_json() const {
   });
 }
 
-Layout Layout::from_json(std::string_view text) {
+Layout Layout::from_json(std::string_view text) try {
   return reading_json([&] { return read_layout(parse_json(text)); });
+} catch (...) {
+  rethrow_explained();
 }
 
 }  // namespace reshard

@@ -55,7 +55,7 @@ std::string encode(const std::exception_ptr& failure) {
   } catch (const PeerError& error) {
     return char{kPeerError} + std::string(error.what());
   } catch (const std::exception& error) {
-    return char{kSystemError} + std::string(error.what());
+    return char{kSystemError} + explain(error);
   } catch (...) {
     return char{kSystemError} + std::string("an exception that is not a std::exception");
   }

@@ -16,7 +16,7 @@ void on_behalf_of(std::string_view name, Action action) {
   } catch (const InputError& error) {
     fail("{}: {}", name, error.what());
   } catch (const std::exception& error) {
-    fail<SystemError>("{}: {}", name, error.what());
+    fail<SystemError>("{}: {}", name, explain(error));
   }
 }
 

@@ -5,6 +5,7 @@
 #include "interface/fail.h"
 #include "resharder/audit.h"
 #include "resharder/delta_transport.h"
+#include "resharder/element_at.h"
 #include "resharder/memory_checks.h"
 #include "resharder/on_behalf_of.h"
 
@@ -50,6 +51,13 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Wiring& wi
   };
   record("source", endpoints_.sources, schedule.sources, source_promises_);
   record("target", endpoints_.sinks, schedule.targets, sink_promises_);
+  for (const std::vector<Promise>* promises : {&source_promises_, &sink_promises_}) {
+    for (const Promise& promise : *promises) {
+      for (const Holding& holding : promise.buffers->holdings) {
+        overlap_check_.add(promise.name, promise.layout, holding, promises == &sink_promises_);
+      }
+    }
+  }
 }
 
 Outcome Updater::update(Version version, Stream stream, bool pauses) {
@@ -69,6 +77,7 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
       if (pauses) paused_since = Clock::now();
       staging_.renew(locations_);
       begin_sinks(version);
+      overlap_check_.run();
       bind(locations_, stream);
       staging_.use_stream(stream);
       ready = Clock::now();
@@ -98,6 +107,14 @@ bool Updater::can_skip_frozen() {
   return frozen_check_->run(device_, locations_, committed_ ? &*ledger_ : nullptr, agreement_);
 }
 
+void Updater::emit(Version version, std::span<Tally> tallies, Deadline deadline, bool skips_frozen) {
+  try {
+    emitter_.run(version, locations_, tallies, deadline, skips_frozen);
+  } catch (const OverflowError& error) {
+    refuse(error);
+  }
+}
+
 void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& outcome) {
   if (ledger_) ledger_->clear(skips_frozen);
   const std::span<Tally> tallies = ledger_ ? ledger_->tallies() : std::span<Tally>();
@@ -105,7 +122,7 @@ void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& out
   committed_.reset();
   const Deadline deadline = agreement_.deadline();
   const std::exception_ptr failure = Agreement::failure_of([&] {
-    emitter_.run(version, locations_, tallies, deadline, skips_frozen);
+    emit(version, tallies, deadline, skips_frozen);
     confirm_sources();
   });
   release_sources();
@@ -159,6 +176,7 @@ void Updater::acquire_sources(Version version) {
         const std::byte* address = lent_by(readable, memory, holdings, index, sizes_[number]).data();
         // No copy has a source's buffer as its target.
         locations_[number] = {const_cast<std::byte*>(address), address == nullptr ? readable : nullptr, index};
+        overlap_check_.place(number, address);
       }
     });
   }
@@ -180,6 +198,7 @@ void Updater::begin_sinks(Version version) {
         check_count(memory.size(), holdings.size());
         check_memory(memory[index], sizes_[number], holdings[index]);
         locations_[number].address = memory[index].data();
+        overlap_check_.place(number, memory[index].data());
       }
     });
   }
@@ -190,15 +209,26 @@ void Updater::bind(std::span<const Location> locations, Stream stream) {
       {locations, sizes_, [this](std::size_t number) { return name_of(number); }, stream, agreement_.deadline()});
 }
 
-std::string Updater::name_of(std::size_t number) const {
+std::pair<const Updater::Promise*, const Holding*> Updater::find(std::size_t number) const {
   for (const std::vector<Promise>* promises : {&source_promises_, &sink_promises_}) {
     for (const Promise& promise : *promises) {
       const std::size_t index = number - promise.buffers->first_number;
-      if (index >= promise.buffers->holdings.size()) continue;
-      return fmt::format("{}: {}", promise.name, promise.buffers->holdings[index].row->label.name);
+      if (index < promise.buffers->holdings.size()) return {&promise, &promise.buffers->holdings[index]};
     }
   }
-  return fmt::format("buffer {}", number);
+  fail<SystemError>("there is no buffer {}", number);
+}
+
+std::string Updater::name_of(std::size_t number) const {
+  const auto [promise, holding] = find(number);
+  return fmt::format("{}: {}", promise->name, holding->row->label.name);
+}
+
+void Updater::refuse(const OverflowError& error) const {
+  const auto [promise, holding] = find(error.where.buffer);
+  const std::optional<TensorElement> element = element_at(*holding, error.where.offset);
+  if (!element) fail("{}: {}", name_of(error.where.buffer), error.what());
+  throw InputError(describe_overflow(promise->layout.tensors()[element->tensor].name, element->index, error.where.to));
 }
 
 void Updater::confirm_sources() {

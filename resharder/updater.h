@@ -6,10 +6,12 @@
 #include <reshard/sink.h>
 #include <reshard/source.h>
 
+#include "interface/overflow.h"
 #include "resharder/agreement.h"
 #include "resharder/emitter.h"
 #include "resharder/frozen_check.h"
 #include "resharder/ledger.h"
+#include "resharder/overlap_check.h"
 #include "resharder/pace.h"
 #include "resharder/replica_check.h"
 #include "resharder/staging.h"
@@ -60,8 +62,12 @@ class Updater {
   void acquire_sources(Version version);
   void begin_sinks(Version version);
   void bind(std::span<const Location> locations, Stream stream);
+  /// The source or sink with the numbered buffer, and that buffer.
+  [[nodiscard]] std::pair<const Promise*, const Holding*> find(std::size_t number) const;
   [[nodiscard]] std::string name_of(std::size_t number) const;
+  [[noreturn]] void refuse(const OverflowError& error) const;
   [[nodiscard]] bool can_skip_frozen();
+  void emit(Version version, std::span<Tally> tallies, Deadline deadline, bool skips_frozen);
   void stream_and_verify(Version version, bool skips_frozen, Outcome& outcome);
   [[nodiscard]] Pace commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
   void confirm_sources();
@@ -77,6 +83,7 @@ class Updater {
   std::vector<Promise> sink_promises_;
   std::vector<std::int64_t> sizes_;  ///< Of each numbered buffer, in bytes.
   std::vector<Location> locations_;
+  OverlapCheck overlap_check_;
   Staging staging_;
   Emitter emitter_;
   std::optional<ReplicaCheck> replica_check_;

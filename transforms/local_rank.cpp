@@ -8,21 +8,6 @@
 namespace reshard::transforms {
 namespace {
 
-/// Makes the elements `range` of a patch: a row's tail, whole rows, and a row's head.
-void make_range(const Patch& patch, DType dtype, Interval range, std::byte* to, Outlet& outlet) {
-  const Rect& all = patch.rect();
-  const std::int64_t width = all.columns.size();
-  while (range.size() > 0) {
-    const std::int64_t row = all.rows.begin + range.begin / width;
-    const std::int64_t column = all.columns.begin + range.begin % width;
-    const Interval columns{column, std::min(all.columns.end, column + range.size())};
-    const Rect rect{{row, row + (columns.size() == width ? range.size() / width : 1)}, columns};
-    patch.make(Tile::packed(rect, dtype, to), outlet);
-    range.begin += rect.elements();
-    to += rect.elements() * size_of(dtype);
-  }
-}
-
 /// The one of `patches` that makes an `element` of their buffer, and the element's number in it.
 std::pair<const Patch&, std::int64_t> find_element(std::span<const Patch> patches, std::int64_t element) {
   auto patch = patches.begin();
@@ -47,9 +32,9 @@ LocalRank::LocalRank(ShardSource& origin, const Layout& layout, Workspace& works
   for (const Holding& holding : own_) sizes_.push_back(holding.bytes());
 }
 
-void LocalRank::add(DType dtype, std::vector<Patch> patches) {
+void LocalRank::add(std::string tensor, DType dtype, std::vector<Patch> patches) {
   const std::int64_t placed = workspace_.reserve_for_gpu<PlacedFormula>(std::ssize(patches));
-  made_.push_back({dtype, std::move(patches), placed});
+  made_.push_back({std::move(tensor), dtype, std::move(patches), placed});
   memory_.emplace_back();
 }
 
@@ -99,13 +84,27 @@ void LocalRank::release() noexcept {
   if (std::exchange(is_held_, false)) origin_.release();
 }
 
+void LocalRank::Made::make_range(const Patch& patch, Interval range, std::byte* to, Outlet& outlet) const {
+  const Rect& all = patch.rect();
+  const std::int64_t width = all.columns.size();
+  while (range.size() > 0) {
+    const std::int64_t row = all.rows.begin + range.begin / width;
+    const std::int64_t column = all.columns.begin + range.begin % width;
+    const Interval columns{column, std::min(all.columns.end, column + range.size())};
+    const Rect rect{{row, row + (columns.size() == width ? range.size() / width : 1)}, columns};
+    patch.make(Tile::packed(rect, dtype, to), outlet, tensor);
+    range.begin += rect.elements();
+    to += rect.elements() * size_of(dtype);
+  }
+}
+
 void LocalRank::Made::make(std::int64_t offset, Memory into, Outlet& outlet) const {
   const std::int64_t size = size_of(dtype);
   Interval wanted{offset / size, (offset + std::ssize(into)) / size};
   for (const Patch& patch : patches) {
     const std::int64_t elements = patch.rect().elements();
     const Interval range = intersect(wanted, {0, elements});
-    if (range.size() > 0) make_range(patch, dtype, range, &into[(range.begin - wanted.begin) * size], outlet);
+    if (range.size() > 0) make_range(patch, range, &into[(range.begin - wanted.begin) * size], outlet);
     wanted = {wanted.begin - elements, wanted.end - elements};
   }
 }
@@ -140,7 +139,7 @@ bool LocalRank::run(std::size_t buffer, const Copy& copy, std::byte* to, bool by
   if (copy.from.row_stride != width * size || rect.rows.end > all.rows.end || rect.columns.end > all.columns.end) {
     return false;
   }
-  patch.make({rect, dtype, to, copy.to.row_stride}, outlet);
+  patch.make({rect, dtype, to, copy.to.row_stride}, outlet, made(buffer).tensor);
   return true;
 }
 

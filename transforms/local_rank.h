@@ -15,7 +15,7 @@ class LocalRank final : public ReadableSource {
   LocalRank(ShardSource& origin, const Layout& layout, Workspace& workspace);
 
   /// Adds a buffer that is worked out as it is read: the results of `patches`, each row-major, end to end.
-  void add(DType dtype, std::vector<Patch> patches);
+  void add(std::string tensor, DType dtype, std::vector<Patch> patches);
   /// Adds one that is some bytes of the workspace.
   void add(Interval kept);
 
@@ -40,6 +40,7 @@ class LocalRank final : public ReadableSource {
  private:
   /// Its patches all read one of the rank's own buffers.
   struct Made {
+    std::string tensor = {};
     DType dtype = DType::f32;
     std::vector<Patch> patches = {};
     std::int64_t placed = 0;  ///< Where their formulas are in the workspace, for a GPU.
@@ -47,6 +48,8 @@ class LocalRank final : public ReadableSource {
 
     [[nodiscard]] bool is_on_gpu() const { return !patches.empty() && patches.front().is_on_gpu(); }
     void make(std::int64_t offset, Memory into, Outlet& outlet) const;
+    /// Makes the elements `range` of a patch: a row's tail, whole rows, and a row's head.
+    void make_range(const Patch& patch, Interval range, std::byte* to, Outlet& outlet) const;
   };
 
   [[nodiscard]] const Made& made(std::size_t buffer) const { return made_[buffer - own_.size()]; }

@@ -1,11 +1,14 @@
 #include "transforms/patch.h"
 
 #include <array>
+#include <bit>
+#include <cmath>
 #include <cstring>
 
 #include <Eigen/Core>
 
 #include "interface/block_fp8.h"
+#include "interface/digest.h"
 #include "interface/e4m3.h"
 #include "resharder/cpu/kernels.h"
 #include "resharder/cpu/reading.h"
@@ -74,7 +77,11 @@ void Patch::copy_held(const Tile& to) const {
   Copy copy = copy_into(to, formula_.held);
   copy.from.offset = formula_.byte_of(to.rect.rows.begin, to.rect.columns.begin);
   const Location& from = held_->location;
-  if (from.address != nullptr) return run_copy(copy, from.address + copy.from.offset, to.first, Stores::cached);
+  // Only quantising narrows what is held, and it refuses every infinity.
+  if (from.address != nullptr) {
+    run_copy(copy, from.address + copy.from.offset, to.first, Stores::cached);
+    return;
+  }
   std::array<std::byte, kTileElements * sizeof(float)> scratch;  // NOLINT(*-member-init)
   read_copy(copy, from, to.first, scratch);
 }
@@ -101,13 +108,49 @@ void Patch::add_adapter(const Tile& to) const {
   for (; column < to.rect.columns.end; ++column) add_to_columns<1>(formula_, *workspace_, to, column);
 }
 
-void Patch::make_values(const Tile& to) const {
-  if (formula_.leaves_values_as_held()) return copy_held(to);
+bool Patch::make_values(const Tile& to) const {
+  if (formula_.leaves_values_as_held()) {
+    copy_held(to);
+    return true;
+  }
   std::array<float, kTileElements> scratch;  // NOLINT(*-member-init)
   const Tile wide = Tile::packed(to.rect, DType::f32, scratch.data());
   formula_.scales == Formula::kNone ? copy_held(wide) : decode(wide);
   add_adapter(wide);
   run_copy(copy_into(to, {0, wide.stride, sizeof(float), 0, wide.dtype}), wide.first, to.first, Stores::cached);
+  const float largest =
+      Eigen::Map<const Eigen::ArrayXf>(scratch.data(), to.rect.elements()).abs().maxCoeff<Eigen::PropagateNaN>();
+  return stays_finite(std::bit_cast<std::uint32_t>(largest), to.dtype);
+}
+
+bool Patch::has_finite_operands(std::int64_t row, std::int64_t column) const {
+  const bool is_code = formula_.scales != Formula::kNone;
+  float held = 0;
+  std::uint8_t code = 0;
+  const Rect element{{row, row + 1}, {column, column + 1}};
+  copy_held(is_code ? Tile::packed(element, DType::f8_e4m3, &code) : Tile::packed(element, DType::f32, &held));
+  bool is_finite = std::isfinite(is_code ? kValues[code] : held);
+  if (is_code) is_finite &= std::isfinite(*of_block(formula_.scales, row / fp8::kBlock, column / fp8::kBlock));
+
+  const Formula::Adapter& adapter = formula_.adapter;
+  if (adapter.rank == 0 || *workspace_->at<float>(adapter.scale) == 0) return is_finite;
+  for (std::int64_t step = 0; step < adapter.rank; ++step) {
+    is_finite &= std::isfinite(workspace_->at<float>(adapter.b)[(row - rect().rows.begin) * adapter.rank + step]) &&
+                 std::isfinite(workspace_->at<float>(adapter.a)[step * adapter.width + column]);
+  }
+  return is_finite && std::isfinite(*workspace_->at<float>(adapter.scale));
+}
+
+void Patch::refuse_overflow(const Tile& made, std::string_view tensor) const {
+  const std::int64_t size = size_of(made.dtype);
+  for (std::int64_t row = made.rect.rows.begin; row < made.rect.rows.end; ++row) {
+    for (std::int64_t column = made.rect.columns.begin; column < made.rect.columns.end; ++column) {
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, made.row(row) + (column - made.rect.columns.begin) * size, size);
+      if (stays_finite(digest::word_of(made.dtype, bits)) || !has_finite_operands(row, column)) continue;
+      throw InputError(describe_overflow(tensor, {row, column}, made.dtype));
+    }
+  }
 }
 
 /// Calls `use` with tiles of the values that make up `rect`. They are to be read only.
@@ -143,11 +186,15 @@ void Patch::make_scales(const Tile& to) const {
   }
 }
 
-void Patch::make(const Tile& to, Outlet& outlet) const {
+void Patch::make(const Tile& to, Outlet& outlet, std::string_view tensor) const {
   if (formula_.result == Formula::Result::codes) return make_codes(to, outlet);
   for_each_tile(to.rect, [&](const Rect& rect) {
     const Tile part = to.part(rect);
-    formula_.result == Formula::Result::values ? make_values(part) : make_scales(part);
+    if (formula_.result == Formula::Result::scales) {
+      make_scales(part);
+    } else if (!make_values(part)) {
+      refuse_overflow(part, tensor);
+    }
     for (std::int64_t row = rect.rows.begin; row < rect.rows.end; ++row) {
       outlet.meter.add(part.row(row), rect.columns.size() * size_of(to.dtype));
     }

@@ -30,8 +30,8 @@ class Patch {
 
   // The CPU follows the formula in these two, which several threads may call at once.
 
-  /// Fills a tile with the result.
-  void make(const Tile& to, Outlet& outlet) const;
+  /// Fills a tile with the result. Throws InputError, with the name of the `tensor`, if a value overflows.
+  void make(const Tile& to, Outlet& outlet, std::string_view tensor) const;
   /// The largest magnitude of the values, as bf16, in some `columns` of blocks in one `row` of them.
   void find_maxima(std::int64_t row, Interval columns, std::uint16_t* maxima) const;
 
@@ -47,7 +47,10 @@ class Patch {
   void copy_held(const Tile& to) const;
   void decode(const Tile& to) const;       ///< To aligned fp32.
   void add_adapter(const Tile& to) const;  ///< Likewise.
-  void make_values(const Tile& to) const;
+  /// Returns false if some value that it has worked out is not finite in the tile's type.
+  bool make_values(const Tile& to) const;
+  void refuse_overflow(const Tile& made, std::string_view tensor) const;
+  [[nodiscard]] bool has_finite_operands(std::int64_t row, std::int64_t column) const;
   void make_scales(const Tile& to) const;
 
   void make_codes(const Tile& to, Outlet& outlet) const;

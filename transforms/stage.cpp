@@ -122,7 +122,7 @@ void Stage::make(const Entry& matrix, const Recipe& recipe, const std::function<
       formula.rect = Rect::of(recipe.boxes.apply(patch.rect().box()));
       patch = patch.with(formula);
     }
-    rank.add(recipe.dtype, std::move(patches));
+    rank.add(recipe.tensor.name, recipe.dtype, std::move(patches));
   });
 }
 

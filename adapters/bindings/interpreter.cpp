@@ -62,6 +62,10 @@ void translate_errors() {
       std::rethrow_exception(failure);
     } catch (const Error& error) {
       set_error(exception_for(error));
+    } catch (const std::bad_alloc& error) {
+      set_error(exception_for(SystemError(explain(error))));
+    } catch (const std::system_error& error) {
+      set_error(exception_for(SystemError(explain(error))));
     }
   });
 }

@@ -43,6 +43,7 @@ double from_e8m0(std::uint8_t bits) { return bits == 0xff ? kNan : std::ldexp(1.
 template <class Narrow>
 bool is_cast_to(std::span<const double> wide, std::span<const double> narrow) {
   return std::ranges::equal(wide, narrow, [](double from, double to) {
+    if (std::isfinite(from) && !std::isfinite(to)) return false;
     return static_cast<float>(Narrow(static_cast<float>(from))) == to || (std::isnan(from) && std::isnan(to));
   });
 }

@@ -141,9 +141,15 @@ Verdict verify(const Both<std::filesystem::path>& folders, const files::OpenOpti
                const Tolerance& tolerance, const Progress& progress) {
   const Both<files::Checkpoint> checkpoints = open_both(folders, options);
   const Both<TensorIndex> indices{TensorIndex(checkpoints[0]), TensorIndex(checkpoints[1])};
-  Verdict verdict{pair_up(indices), {}};
+  Verdict verdict{{checkpoints[0].folder, checkpoints[1].folder},
+                  {checkpoints[0].format, checkpoints[1].format},
+                  pair_up(indices),
+                  {}};
   compare_values(indices, verdict.tensors, tolerance, progress);
-  for (const files::Checkpoint& checkpoint : checkpoints) check_padding(checkpoint, verdict.padding);
+  for (const files::Checkpoint& checkpoint : checkpoints) {
+    check_padding(checkpoint, verdict.padding);
+    checkpoint.confirm();
+  }
   return verdict;
 }
 

@@ -64,7 +64,7 @@ struct TensorVerdict {
   Status status = Status::same;
   Both<std::optional<Form>> forms = {};
   ErrorStatistics errors = {};
-  bool rounded = false;  ///< The values differ, but one side is exactly the other cast to its type.
+  bool rounded = false;  ///< The values differ, but one side is exactly the other rounded to its type.
   std::optional<Mismatch> mismatch = {};
 
   [[nodiscard]] bool agrees() const { return status == Status::same || status == Status::close; }
@@ -79,6 +79,8 @@ struct DirtyPadding {
 };
 
 struct Verdict {
+  Both<std::filesystem::path> folders;  ///< Those that the weights were read from.
+  Both<std::string> formats;
   std::vector<TensorVerdict> tensors;  ///< In the first checkpoint's order, and then the second's.
   std::vector<DirtyPadding> padding;
 
@@ -88,7 +90,7 @@ struct Verdict {
 /// Compares every replica of every tensor by value, in a few MiB of memory for each thread. A head that only one
 /// side stores is compared with the other's embedding, if that side ties the two.
 /// `options.rename` applies to the first checkpoint only, and an excluded tensor need be in just one.
-/// Throws InputError if either cannot be read, or its shards leave a gap or overlap.
+/// Throws InputError if either cannot be read, or its shards leave a gap or overlap; SystemError if a file changes.
 [[nodiscard]] Verdict verify(const Both<std::filesystem::path>& folders, const files::OpenOptions& options,
                              const Tolerance& tolerance, const Progress& progress = {});
 

@@ -1,5 +1,7 @@
 #include "backends/cuda/cuda_device.h"
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -22,7 +24,9 @@ CudaDevice::CudaDevice(const Gpu& gpu, const Workload& workload, std::unique_ptr
       fence_(gpu.make_event()),
       reach_(gpu, workload.buffers),
       tallies_(gpu, workload.tallies * sizeof(Tally)),
+      overflow_(gpu.allocate_pinned(sizeof(std::uint64_t))),
       ferry_(gpu, reach_, std::move(cpu)) {
+  std::ranges::fill(overflow_.bytes, std::byte{0});
   // Other processes wait for buckets, and nobody waits for the rest.
   for (int index = 0; index < kStreams; ++index) {
     streams_[index] = gpu.make_stream(index < kStreams / 2 ? Gpu::Priority::high : Gpu::Priority::normal);
@@ -70,6 +74,7 @@ void CudaDevice::launch(const Batch& batch, int event) {
     launch.bucket = address_of(batch.bucket);
     launch.tallies = batch.tallies.empty() ? 0 : address_of(tallies_.device().data());
     launch.place_keys = address_of(image_.bytes.data());
+    launch.overflow = address_of(overflow_.bytes.data());
     if (uploaded == launches_.end() || !reach_.covers(batch.copies)) return ferry_.start(batch, event, launch);
 
     Stream stream = streams_[(batch.bucket == nullptr ? kStreams / 2 : 0) + event % (kStreams / 2)].get();
@@ -107,7 +112,15 @@ void CudaDevice::drain() noexcept {
 std::exception_ptr CudaDevice::take_failure() noexcept {
   const std::exception_ptr ferried = ferry_.take_failure();
   const std::exception_ptr direct = std::exchange(failure_, nullptr);
-  return direct ? direct : ferried;
+  const std::exception_ptr overflow = take_overflow();
+  return direct ? direct : ferried ? ferried : overflow;
+}
+
+std::exception_ptr CudaDevice::take_overflow() const noexcept {
+  // Kernels may be running.
+  const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(overflow_.bytes.data()));
+  if (word.load(std::memory_order_relaxed) == 0) return nullptr;
+  return std::make_exception_ptr(OverflowError(unpack(word.exchange(0))));
 }
 
 bool CudaDevice::is_on_gpu(const std::byte* address) const {

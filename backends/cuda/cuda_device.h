@@ -43,6 +43,7 @@ class CudaDevice final : public Device {
   /// Two for buckets and two for the rest. Launches take them in turn, so that one starts while the last tails off.
   static constexpr int kStreams = 4;
 
+  [[nodiscard]] std::exception_ptr take_overflow() const noexcept;
   void wait_for_fence();
   void upload_tallies(std::span<Tally> tallies);
   void download_tallies();
@@ -60,6 +61,7 @@ class CudaDevice final : public Device {
   Reach reach_;
   Mirror tallies_;
   std::span<Tally> open_tallies_;  ///< Those that the GPU is adding to, until drain().
+  Allocation overflow_;            ///< Launch::overflow.
   Ferry ferry_;
   std::exception_ptr failure_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unordered_set>
 
 #include "backends/files/catalogue.h"
 #include "backends/files/formats.h"
@@ -17,10 +18,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Each once.
+std::vector<const InputFile*> files_of(const std::vector<Place>& places) {
+  std::vector<const InputFile*> files;
+  std::unordered_set<const InputFile*> seen;
+  for (const Place& place : places) {
+    if (seen.insert(place.file.get()).second) files.push_back(place.file.get());
+  }
+  return files;
+}
+
 class FileSource final : public ReadableSource {
  public:
   FileSource(Layout layout, int rank, std::vector<Place> places)
-      : layout_(std::move(layout)), rank_(rank), places_(std::move(places)) {}
+      : layout_(std::move(layout)), rank_(rank), places_(std::move(places)), files_(files_of(places_)) {}
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return rank_; }
@@ -34,10 +45,15 @@ class FileSource final : public ReadableSource {
     place.file->read(place.offset + offset, into);
   }
 
+  void confirm() override {
+    for (const InputFile* file : files_) file->confirm();
+  }
+
  private:
   Layout layout_;
   int rank_;
   std::vector<Place> places_;
+  std::vector<const InputFile*> files_;
 };
 
 [[noreturn]] void fail_for_no_weights(const RunFolder& run) {
@@ -61,11 +77,20 @@ Config read_config(const RunFolder& run, const OpenOptions& options) {
   fail_for_no_weights(run);
 }
 
-Contents read_contents(const RunFolder& run, const Config& config) {
-  for (const fs::path& folder : run.weight_folders()) {
-    if (std::optional<Contents> contents = read_any_format(folder, config)) return std::move(*contents);
+/// Of the files that describe the weights, and may be closed before those are all open.
+std::vector<FileStamp> stamp_descriptions(const RunFolder& run, const OpenOptions& options) {
+  std::vector<FileStamp> stamps;
+  if (const std::optional<fs::path> path = options.config ? options.config : run.find_assets()) {
+    std::error_code ignored;
+    stamps.emplace_back(fs::is_directory(*path, ignored) ? *path / "config.json" : *path);
   }
-  fail_for_no_weights(run);
+  for (const fs::path& folder : run.weight_folders()) {
+    for (const std::string& name : list_folder(folder)) {
+      const bool is_description = name.ends_with(".json") || name.ends_with(".metadata");
+      if ((is_description && is_checkpoint_file(name)) || name == "common.pt") stamps.emplace_back(folder / name);
+    }
+  }
+  return stamps;
 }
 
 /// Whoever excludes an adapter's tensors has asked for the base model.
@@ -82,8 +107,11 @@ void require_no_adapter(const RunFolder& run, const std::set<std::string>& exclu
 
 Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) {
   const RunFolder run(folder);
+  const std::vector<FileStamp> stamps = stamp_descriptions(run, options);
   Config config = read_config(run, options);
-  Contents contents = read_contents(run, config);
+  std::optional<std::pair<fs::path, Contents>> found = run.read(config);
+  if (!found) fail_for_no_weights(run);
+  Contents& contents = found->second;
   allow_open_files(contents.ranks, run.save());
 
   const HubNames names(config);
@@ -112,7 +140,9 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
 
   auto [layout, places] = within(folder.string(), [&] { return std::move(catalogue).finish(); });
   if (layout.tensors().empty()) fail("{} holds no tensors", folder.string());
-  return {std::move(contents.format),
+  for (const FileStamp& stamp : stamps) stamp.require_unchanged();
+  return {std::move(found->first),
+          std::move(contents.format),
           std::move(config),
           run.find_assets().value_or(run.save()),
           std::move(layout),
@@ -123,6 +153,12 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
 
 std::unique_ptr<ReadableSource> Checkpoint::source(int rank) const {
   return std::make_unique<FileSource>(layout, rank, places.at(rank));
+}
+
+void Checkpoint::confirm() const {
+  for (const std::vector<Place>& of_rank : places) {
+    for (const InputFile* file : files_of(of_rank)) file->confirm();
+  }
 }
 
 }  // namespace reshard::files

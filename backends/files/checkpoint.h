@@ -26,6 +26,7 @@ struct OpenOptions {
 
 /// A checkpoint of any format that reshard reads, under hub names. Its tensors stay on disk until they are read.
 struct Checkpoint {
+  std::filesystem::path folder;  ///< That of the weights, which may lie below the one that was named.
   std::string format;
   Config config;
   std::filesystem::path assets;  ///< The folder with the tokenizer and the model's other small files.
@@ -39,6 +40,9 @@ struct Checkpoint {
 
   /// One rank of `layout`. It keeps its files open, and may outlive the checkpoint.
   [[nodiscard]] std::unique_ptr<ReadableSource> source(int rank) const;
+
+  /// InputFile::confirm() of every file. An update does that for the sources that it has read.
+  void confirm() const;
 };
 
 }  // namespace reshard::files

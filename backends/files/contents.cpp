@@ -65,7 +65,7 @@ std::vector<std::string> list_folder(const fs::path& folder) {
        entry.increment(error)) {
     names.push_back(entry->path().filename().string());
   }
-  if (error) fail("cannot read the folder {}: {}", folder.string(), error.message());
+  if (error) fail_with<InputError>(error, "cannot read the folder {}", folder.string());
   std::ranges::sort(names);
   return names;
 }
@@ -73,6 +73,10 @@ std::vector<std::string> list_folder(const fs::path& folder) {
 fs::path normal_folder(const fs::path& folder) {
   std::error_code ignored;
   return (fs::absolute(folder, ignored) / "").lexically_normal().parent_path();
+}
+
+bool is_within(const fs::path& inner, const fs::path& outer) {
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
 
 bool is_present(const fs::path& path) {

@@ -61,6 +61,9 @@ void read_or_refuse(std::vector<StoredBuffer>& buffers, const std::filesystem::p
 /// An absolute path whose filename() is the folder's own name, even for "." or "a/".
 [[nodiscard]] std::filesystem::path normal_folder(const std::filesystem::path& folder);
 
+/// Whether `inner` is `outer` or lies below it, by their names alone.
+[[nodiscard]] bool is_within(const std::filesystem::path& inner, const std::filesystem::path& outer);
+
 /// Whether there is such an entry. A dangling link counts, so that it is reported.
 [[nodiscard]] bool is_present(const std::filesystem::path& path);
 

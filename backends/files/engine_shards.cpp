@@ -19,7 +19,11 @@ std::vector<StoredBuffer> read_rank(const fs::path& folder, const Layout& layout
   std::map<std::string, StoredBuffer> found;
   std::size_t parts = 0;
   for (; parts == 0 || is_present(folder / file(parts)); ++parts) {
-    for (StoredBuffer& stored : read_safetensors_file(folder / file(parts))) {
+    const fs::path path = folder / file(parts);
+    if (const auto own = read_safetensors_metadata(InputFile(path), kOwnNameKey); own && *own != file(parts).string()) {
+      fail("{} was written as {}; give each file its own name again", path.string(), *own);
+    }
+    for (StoredBuffer& stored : read_safetensors_file(path)) {
       const std::string name = stored.buffer.name;
       if (!found.emplace(name, std::move(stored)).second) fail("{}: rank {} has {} twice", folder.string(), rank, name);
     }
@@ -68,7 +72,7 @@ void write_shard_manifest(const fs::path& folder, const Layout& layout, const Na
     const fs::path subfolder = (folder / naming.engine_file(rank, layout.ranks(), 0)).parent_path();
     std::error_code error;
     fs::create_directories(subfolder, error);
-    if (error) fail<SystemError>("cannot create {}: {}", subfolder.string(), error.message());
+    if (error) fail_with(error, "cannot create {}", subfolder.string());
   }
   // The manifest is a stored layout with more fields. The spec is for people to read.
   std::string fields = fmt::format("\"spec\":{},", Json(spec).dump());

@@ -31,30 +31,35 @@ std::optional<Contents> adapt(const fs::path& folder, const Config& config) {
   }
 }
 
-// A trainer's files come first: whole tensors beside them may be what the training started from.
-constexpr std::array kFormats{
+constexpr std::array kTrainerFormats{
     Format{is_fsdp_rank_file, adapt<read_fsdp>},
     Format{is_megatron_rank_folder, adapt<read_megatron_ranks>},
     Format{is_dcp_file, read_dcp},
     Format{is_dcp_safetensors_file, adapt<read_dcp_safetensors>},
-    Format{is_engine_shard_file, adapt<read_engine_shards>},
-    Format{is_safetensors_file, adapt<read_safetensors>},
-    Format{is_bin_file, adapt<read_bin>},
 };
 
 }  // namespace
 
-bool is_checkpoint_file(std::string_view name) {
-  return std::ranges::any_of(kFormats, [&](const Format& format) { return format.owns(name); });
+bool is_checkpoint_file(std::string_view name) { return is_trainer_file(name) || is_model_file(name); }
+
+bool is_trainer_file(std::string_view name) {
+  return std::ranges::any_of(kTrainerFormats, [&](const Format& format) { return format.owns(name); });
 }
 
-std::optional<Contents> read_any_format(const fs::path& folder, const Config& config) {
+std::optional<Contents> read_trainer_files(const fs::path& folder, const Config& config) {
   const std::vector<std::string> names = list_folder(folder);
-  for (const Format& format : kFormats) {
+  for (const Format& format : kTrainerFormats) {
     if (std::ranges::none_of(names, format.owns)) continue;
     if (std::optional<Contents> contents = format.read(folder, config)) return contents;
   }
   return std::nullopt;
+}
+
+bool is_model_file(std::string_view name) { return is_engine_shard_file(name) || is_hub_file(name); }
+
+Contents read_model_files(const fs::path& folder) {
+  if (std::ranges::any_of(list_folder(folder), is_engine_shard_file)) return read_engine_shards(folder);
+  return read_hub_file(choose_hub_file(folder));
 }
 
 }  // namespace reshard::files

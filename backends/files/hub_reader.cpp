@@ -1,5 +1,6 @@
 #include "backends/files/hub_reader.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -13,6 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kSafetensors = "model.safetensors";
 constexpr const char* kBin = "pytorch_model.bin";
 constexpr const char* kGatheredBin = "pytorch_model_fsdp.bin";  // accelerate's name for FSDP's full state dict.
 constexpr const char* kIndexEnding = ".index.json";
@@ -47,35 +49,49 @@ std::vector<StoredBuffer> read_indexed(const fs::path& folder, const fs::path& i
   return tensors;
 }
 
-Contents read_folder(std::string format, const fs::path& folder, const std::string& name, ReadFile read_file) {
-  return {std::move(format), 1, [=](int) {
-            // transformers prefers the single file too.
-            if (is_present(folder / name)) return read_file(folder / name);
-            return read_indexed(folder, folder / (name + kIndexEnding), read_file);
-          }};
+bool is_part(std::string_view name, std::string_view whole) {
+  return numbers_in(name, whole == kSafetensors ? "model-#-of-#.safetensors" : "pytorch_model-#-of-#.bin").has_value();
+}
+
+/// Whether `name` is the file `whole`, its index or one of its parts.
+bool belongs_to(std::string_view name, const std::string& whole) {
+  return name == whole || name == whole + kIndexEnding || is_part(name, whole);
 }
 
 }  // namespace
 
-bool is_safetensors_file(std::string_view name) {
-  return name == "model.safetensors" || name == "model.safetensors.index.json" ||
-         numbers_in(name, "model-#-of-#.safetensors");
+bool is_hub_file(std::string_view name) {
+  return belongs_to(name, kSafetensors) || belongs_to(name, kBin) || name == kGatheredBin;
 }
 
-bool is_bin_file(std::string_view name) {
-  return name == kBin || name == kGatheredBin || name == "pytorch_model.bin.index.json" ||
-         numbers_in(name, "pytorch_model-#-of-#.bin");
+fs::path choose_hub_file(const fs::path& folder) {
+  const std::vector<std::string> names = list_folder(folder);
+  for (const std::string whole : {kSafetensors, kBin}) {
+    if (std::ranges::none_of(names, [&](const std::string& name) { return belongs_to(name, whole); })) continue;
+    fs::path index = folder / (whole + kIndexEnding);
+    if (!is_present(folder / whole)) return index;
+    // A save in one file removes the parts of an earlier one, but not their index. A save in parts removes nothing.
+    if (is_present(index) &&
+        std::ranges::any_of(names, [&](const std::string& name) { return is_part(name, whole); })) {
+      fail("{} holds two saves; in place of the folder, name {} or {}", folder.string(), (folder / whole).string(),
+           index.string());
+    }
+    return folder / whole;
+  }
+  // transformers' Trainer writes this beside its own, and only those have the hub's names for certain.
+  return folder / kGatheredBin;
 }
 
-Contents read_safetensors(const fs::path& folder) {
-  return read_folder("safetensors", folder, "model.safetensors", read_safetensors_file);
-}
-
-Contents read_bin(const fs::path& folder) {
-  // transformers' Trainer writes both, and only its own has the hub's names for certain.
-  const bool gathered = is_present(folder / kGatheredBin) && !is_present(folder / kBin) &&
-                        !is_present(folder / (std::string(kBin) + kIndexEnding));
-  return read_folder("pytorch", folder, gathered ? kGatheredBin : kBin, read_state_dict);
+Contents read_hub_file(const fs::path& path) {
+  const std::string name = path.filename().string();
+  if (is_part(name, kSafetensors) || is_part(name, kBin)) {
+    fail("{} has only a part of a model; name its folder or its index", path.string());
+  }
+  const bool is_safetensors = name.starts_with(kSafetensors);
+  const ReadFile read_file = is_safetensors ? read_safetensors_file : read_state_dict;
+  return {is_safetensors ? "safetensors" : "pytorch", 1, [=](int) {
+            return name.ends_with(kIndexEnding) ? read_indexed(path.parent_path(), path, read_file) : read_file(path);
+          }};
 }
 
 }  // namespace reshard::files

@@ -9,10 +9,13 @@
 
 namespace reshard::files {
 
-[[nodiscard]] bool is_safetensors_file(std::string_view name);
-[[nodiscard]] Contents read_safetensors(const std::filesystem::path& folder);
+[[nodiscard]] bool is_hub_file(std::string_view name);
 
-[[nodiscard]] bool is_bin_file(std::string_view name);
-[[nodiscard]] Contents read_bin(const std::filesystem::path& folder);
+/// The file of `folder` to start from: its one file of weights, or its index. Throws InputError if it has both, of two
+/// saves.
+[[nodiscard]] std::filesystem::path choose_hub_file(const std::filesystem::path& folder);
+
+/// Throws InputError if `path` is one of several files, and not their index.
+[[nodiscard]] Contents read_hub_file(const std::filesystem::path& path);
 
 }  // namespace reshard::files

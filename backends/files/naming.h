@@ -8,6 +8,9 @@
 
 namespace reshard::files {
 
+/// Under this key of its metadata, an engine's file has its own name. Nothing else tells one rank's from another's.
+constexpr const char* kOwnNameKey = "reshard_file";
+
 /// How the files of a written checkpoint are named.
 struct Naming {
   /// If not, the one rank has model.safetensors, or numbered files with an index.

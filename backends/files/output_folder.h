@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <span>
+#include <vector>
 
 namespace reshard::files {
 
@@ -11,14 +11,15 @@ namespace reshard::files {
 class OutputFolder {
  public:
   struct Terms {
-    /// Replace an earlier checkpoint at the path. No other folder is ever replaced, unless it is empty.
+    /// Replace an earlier checkpoint at the path, if it has nothing but what we could have written.
     bool overwrite = false;
     std::int64_t bytes = 0;                              ///< The room that it will take.
-    std::span<const std::filesystem::path> inputs = {};  ///< What must not be replaced along with it.
+    std::vector<std::filesystem::path> inputs = {};      ///< What must not be replaced along with it.
+    std::vector<std::filesystem::path> companions = {};  ///< The small files that it will have.
   };
 
   /// Throws InputError if `path` cannot be used, and SystemError if the disk has too little room.
-  OutputFolder(const std::filesystem::path& path, const Terms& terms);
+  OutputFolder(const std::filesystem::path& path, Terms terms);
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
@@ -26,13 +27,13 @@ class OutputFolder {
   /// Where to write.
   [[nodiscard]] const std::filesystem::path& draft() const { return draft_; }
 
-  /// The files in it must already be on disk.
+  /// The files in it must already be on disk. Throws InputError if the path can no longer be used.
   void commit();
 
  private:
   std::filesystem::path path_;
   std::filesystem::path draft_;
-  bool replaces_ = false;
+  Terms terms_;
 };
 
 }  // namespace reshard::files

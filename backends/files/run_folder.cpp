@@ -7,6 +7,7 @@
 
 #include "backends/files/contents.h"
 #include "backends/files/formats.h"
+#include "backends/files/hub_reader.h"
 #include "interface/fail.h"
 
 namespace reshard::files {
@@ -47,6 +48,13 @@ fs::path tracked_step(const fs::path& folder) {
   } else if (text != "release") {
     fail("{} holds '{}', which is neither a number nor 'release'", tracker.string(), text);
   }
+  if (text == "release") {
+    for (const std::string& name : list_folder(folder)) {
+      if (name == text || !is_step(name)) continue;
+      fail("{} says release, which training starts from, but there is {} too; name one of the two", tracker.string(),
+           name);
+    }
+  }
   for (const std::string& name : names) {
     if (is_folder(folder / name)) return folder / name;
   }
@@ -57,8 +65,9 @@ fs::path tracked_step(const fs::path& folder) {
 std::optional<fs::path> find_step(const fs::path& folder) {
   std::vector<std::string> names = list_folder(folder);
   if (std::ranges::binary_search(names, kTracker)) return tracked_step(folder);
-  if (std::ranges::any_of(names, is_checkpoint_file)) return std::nullopt;
-  if (const fs::path branch = folder / "refs/main"; is_present(branch)) {
+  const bool is_trained = std::ranges::any_of(names, is_trainer_file);
+  if (const fs::path branch = folder / "refs/main";
+      is_present(branch) && std::ranges::none_of(names, is_checkpoint_file)) {
     return file_within(folder / "snapshots", read_word(branch), branch);
   }
   std::erase_if(names, [&](const std::string& name) { return !is_step(name) || !is_folder(folder / name); });
@@ -66,15 +75,55 @@ std::optional<fs::path> find_step(const fs::path& folder) {
   if (names.size() > 1) {
     fail("{} has no {}, so name one of its steps: {}", folder.string(), kTracker, fmt::join(names, ", "));
   }
-  return names.empty() ? std::nullopt : std::optional(folder / names.front());
+  if (names.empty()) return std::nullopt;
+  if (is_trained) {
+    fail("{} holds a trainer's files, and so may {}; name the latter, or move it away", folder.string(),
+         (folder / names.front()).string());
+  }
+  return folder / names.front();
+}
+
+/// A folder that cannot be listed has nothing that we could have read.
+std::vector<std::string> names_in(const fs::path& folder) {
+  try {
+    return list_folder(folder);
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+/// What other trainers call their steps. They may write the final model beside those, so neither wins.
+bool is_other_step(std::string_view name) {
+  constexpr std::array kPatterns{"checkpoint-#", "checkpoint_#", "step-#", "step_#", "epoch-#", "epoch_#"};
+  return is_step(name) ||
+         std::ranges::any_of(kPatterns, [&](const char* pattern) { return numbers_in(name, pattern).has_value(); });
+}
+
+/// A step or a trainer's files, up to `depth` levels below `folder`, but for those in `tried`.
+std::optional<fs::path> find_other_save(const fs::path& folder, int depth, const std::vector<fs::path>& tried) {
+  for (const std::string& name : names_in(folder)) {
+    const fs::path path = folder / name;
+    // An optimizer's state and a trainer's own are saved in the same formats as weights.
+    if (name.starts_with('.') || name.starts_with("optim") || name == "extra" || !is_folder(path)) continue;
+    const std::vector<std::string> inside = names_in(path);
+    if (is_other_step(name) && !inside.empty()) return path;
+    if (std::ranges::any_of(inside, is_trainer_file) && std::ranges::count(tried, path) == 0) return path;
+    if (auto deeper = depth > 1 ? find_other_save(path, depth - 1, tried) : std::nullopt) return deeper;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 RunFolder::RunFolder(const fs::path& folder) : way_{folder} {
-  if (const std::optional<fs::path> step = find_step(folder)) way_.push_back(*step);
-  if (is_folder(save() / "actor")) way_.push_back(save() / "actor");
-  for (fs::path above = normal_folder(folder); is_part_of_run(above.filename().string());) {
+  if (is_hub_file(folder.filename().string()) && !is_folder(folder)) {
+    way_ = {folder.has_parent_path() ? folder.parent_path() : "."};
+    file_ = save() / folder.filename();
+  } else {
+    if (const std::optional<fs::path> step = find_step(folder)) way_.push_back(*step);
+    if (is_folder(save() / "actor")) way_.push_back(save() / "actor");
+  }
+  for (fs::path above = normal_folder(way_.front()); is_part_of_run(above.filename().string());) {
     const bool was_step = is_step(above.filename().string());
     above = above.parent_path();
     way_.insert(way_.begin(), above);
@@ -88,6 +137,23 @@ std::vector<fs::path> RunFolder::weight_folders() const {
     if (is_folder(save() / name)) folders.push_back(save() / name);
   }
   return folders;
+}
+
+std::optional<std::pair<fs::path, Contents>> RunFolder::read(const Config& config) const {
+  if (file_) return {{save(), read_hub_file(*file_)}};
+  std::vector<fs::path> folders = weight_folders();
+  for (const fs::path& folder : folders) {
+    if (std::optional<Contents> contents = read_trainer_files(folder, config)) return {{folder, std::move(*contents)}};
+  }
+  std::erase_if(folders,
+                [](const fs::path& folder) { return std::ranges::none_of(list_folder(folder), is_model_file); });
+  if (folders.empty()) return std::nullopt;
+  const std::optional<fs::path> other = folders.size() > 1 ? folders[1] : find_other_save(save(), 3, weight_folders());
+  if (other && std::ranges::any_of(list_folder(folders.front()), is_hub_file)) {
+    fail("the weights in {} may be those that the training started from, as there is {} too; name that, or else {}",
+         folders.front().string(), other->string(), choose_hub_file(folders.front()).string());
+  }
+  return {{folders.front(), read_model_files(folders.front())}};
 }
 
 std::optional<fs::path> RunFolder::find_assets() const {

@@ -71,10 +71,13 @@ std::vector<StoredBuffer> read_safetensors_file(const fs::path& path) {
   return tensors;
 }
 
-std::string read_safetensors_metadata(const InputFile& file, const char* key) {
+std::optional<std::string> read_safetensors_metadata(const InputFile& file, const char* key) {
   const std::string header = header_of(file);
   return within(file.path().string(), [&] {
-    return reading_json([&] { return parse_json(header).at("__metadata__").at(key).get<std::string>(); });
+    return reading_json([&] {
+      const Json metadata = parse_json(header).value("__metadata__", Json());
+      return metadata.contains(key) ? std::optional(metadata.at(key).get<std::string>()) : std::nullopt;
+    });
   });
 }
 

@@ -17,7 +17,7 @@ constexpr std::int64_t kMaxSafetensorsHeaderBytes = 100'000'000;
 /// The tensors of one file, whole, in the order of their bytes. Throws InputError if it is malformed.
 [[nodiscard]] std::vector<StoredBuffer> read_safetensors_file(const std::filesystem::path& path);
 
-/// The text under `key` in a file's `__metadata__`. Throws InputError if there is none.
-[[nodiscard]] std::string read_safetensors_metadata(const InputFile& file, const char* key);
+/// The text under `key` in a file's `__metadata__`, if there is any.
+[[nodiscard]] std::optional<std::string> read_safetensors_metadata(const InputFile& file, const char* key);
 
 }  // namespace reshard::files

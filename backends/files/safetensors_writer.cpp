@@ -60,6 +60,7 @@ RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout
     const std::string name =
         naming.is_engine ? naming.engine_file(rank, layout.ranks(), part).string() : hub_file_name(part, parts.size());
     Json entries{{"__metadata__", {{"format", "pt"}}}};
+    if (naming.is_engine) entries["__metadata__"][kOwnNameKey] = name;
     std::int64_t end = 0;
     const std::span<const std::string> ones =
         part == 0 ? naming.ones_of(rank, layout.ranks()) : std::span<const std::string>();

@@ -12,7 +12,7 @@ namespace reshard::shm {
 std::string machine_identity() {
   constexpr const char* kPath = "/proc/sys/kernel/random/boot_id";
   std::string boot;
-  if (!(std::ifstream(kPath) >> boot)) fail<SystemError>("cannot read {}", kPath);
+  if (!(std::ifstream(kPath) >> boot)) fail_with_errno("cannot read {}", kPath);
   return boot;
 }
 

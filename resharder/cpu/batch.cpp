@@ -37,8 +37,10 @@ class Runner {
     std::byte* to = batch_.address_of(copy.to);
     const Stores elsewhere = batch_.bypass_cache ? Stores::streaming : Stores::cached;
     const Stores stores = copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere;
-    if (is_read(copy)) return read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.tallies, stores);
-    run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, sheet_);
+    const std::optional<Overflow> overflow =
+        is_read(copy) ? read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.tallies, stores)
+                      : run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, sheet_);
+    if (overflow) throw OverflowError(*overflow);
   }
 
   void run_in_bands(std::span<const Copy> pair) {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "interface/digest.h"
 #include "resharder/cpu/meter.h"
 
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
@@ -37,6 +38,7 @@ struct Escort {
   Prefetcher& ahead;
   Meter& meter;
   const std::byte* source;  // Of the copy's first element.
+  bool& may_have_overflowed;
 };
 
 /// Rows of a source. It is passed by value, since a store of bytes may change anything behind a reference.
@@ -88,30 +90,35 @@ struct Kernel {
   /// The source bytes behind so many bytes of output.
   static constexpr std::size_t input(std::size_t output) { return output / kTo * kFrom; }
 
+  static HWY_INLINE void note(const Escort escort, Peaks peaks) {
+    if (HWY_UNLIKELY(Conversion::may_have_overflowed(peaks))) escort.may_have_overflowed = true;
+  }
+
   /// Writes `bytes` bytes through the cache.
-  static HWY_INLINE void short_run(const std::byte* from, std::byte* to, std::size_t bytes) {
+  static HWY_INLINE void short_run(const std::byte* from, std::byte* to, std::size_t bytes, Peaks& peaks) {
     const std::size_t vector = hn::Lanes(ByteTag());
     const auto put = [](Bytes value, std::byte* at)
                          HWY_ATTR { hn::StoreU(value, ByteTag(), reinterpret_cast<std::uint8_t*>(at)); };
     if (bytes >= vector) {
-      for (std::size_t at = 0; at + vector < bytes; at += vector) put(Conversion::next(from + input(at)), to + at);
-      put(Conversion::next(from + input(bytes - vector)), to + bytes - vector);
+      for (std::size_t at = 0; at + vector < bytes; at += vector)
+        put(Conversion::next(from + input(at), peaks), to + at);
+      put(Conversion::next(from + input(bytes - vector), peaks), to + bytes - vector);
     } else if constexpr (!kCasts) {
       std::memcpy(to, from, bytes);
     } else if (bytes > 0) {
       std::array<std::byte, input(kLine)> before{};
       std::array<std::byte, kLine> after{};
       std::memcpy(before.data(), from, input(bytes));
-      put(Conversion::next(before.data()), after.data());
+      put(Conversion::next(before.data(), peaks), after.data());
       std::memcpy(to, after.data(), bytes);
     }
   }
 
   /// A cast that streams also leaves its result at `kept`, since the meter could not read it back from the target.
   template <bool kStreaming>
-  static HWY_INLINE void line(const std::byte* from, std::byte* to, std::byte* kept = nullptr) {
+  static HWY_INLINE void line(const std::byte* from, std::byte* to, Peaks& peaks, std::byte* kept = nullptr) {
     for (std::size_t at = 0; at < kLine; at += hn::Lanes(ByteTag())) {
-      const Bytes value = Conversion::next(from + input(at));
+      const Bytes value = Conversion::next(from + input(at), peaks);
       if constexpr (kStreaming) {
         hn::Stream(value, ByteTag(), reinterpret_cast<std::uint8_t*>(to + at));
         if constexpr (kCasts) hn::Store(value, ByteTag(), reinterpret_cast<std::uint8_t*>(kept + at));
@@ -134,9 +141,11 @@ struct Kernel {
     for (std::size_t done = 0; done < bytes; done += kBlock) {
       const std::size_t block = std::min(kBlock, bytes - done);
       escort.ahead.advance(input(block));
+      Peaks peaks = hn::Zero(PeakTag());
       for (std::size_t at = 0; at < block; at += kLine) {
-        line<kStreaming>(from + input(done + at), to + done + at, kept.data() + at);
+        line<kStreaming>(from + input(done + at), to + done + at, peaks, kept.data() + at);
       }
+      note(escort, peaks);
       show(escort, from + input(done), kStreaming ? kept.data() : to + done, block);
     }
   }
@@ -145,7 +154,9 @@ struct Kernel {
     const auto through_cache = [&](std::size_t at, std::size_t count) HWY_ATTR {
       if (count == 0) return;
       escort.ahead.advance(input(count));
-      short_run(from + input(at), to + at, count);
+      Peaks peaks = hn::Zero(PeakTag());
+      short_run(from + input(at), to + at, count, peaks);
+      note(escort, peaks);
       show(escort, from + input(at), to + at, count);
     };
     const std::size_t head = bytes_to_line(to);
@@ -163,14 +174,16 @@ struct Kernel {
   /// Short rows, through the cache.
   static HWY_INLINE void short_rows(const Rows rows, std::byte* to, std::int64_t to_stride, const Escort escort) {
     std::int64_t offset = 0;
+    Peaks peaks = hn::Zero(PeakTag());
     const auto write = [&](const std::byte* from) HWY_ATTR {
-      short_run(from, to + offset, rows.bytes);
+      short_run(from, to + offset, rows.bytes, peaks);
       offset += to_stride;
     };
     rows.for_each(escort.ahead, input(rows.bytes), write, [&](std::int64_t row, std::int64_t count) {
       const std::int64_t stride = kCasts ? to_stride : rows.stride;
       escort.meter.add_rows((kCasts ? to : rows.first) + row * stride, count, stride);
     });
+    note(escort, peaks);
   }
 
   /// Short rows that lie end to end in the target: gathers them in the cache, then streams whole lines.
@@ -198,7 +211,8 @@ struct Kernel {
   static HWY_INLINE void flush(const std::byte* from, std::byte* to, std::size_t bytes) {
     std::size_t at = std::min(bytes, bytes_to_line(to));
     if (at > 0) std::memcpy(to, from, at);
-    for (; at + kLine <= bytes; at += kLine) line<true>(from + at, to + at);
+    Peaks unused = hn::Zero(PeakTag());
+    for (; at + kLine <= bytes; at += kLine) line<true>(from + at, to + at, unused);
     if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
   }
 
@@ -240,13 +254,20 @@ void cast_rows(const Copy& copy, std::byte* to, Stores stores, const Escort esco
 
 }  // namespace
 
-/// Runs a copy whose rows have no gaps within them, on either side.
-void copy_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead, Meter& meter) {
-  const Escort escort{ahead, meter, from};
-  if (copy.from.dtype == copy.to.dtype) return Kernel<Unchanged>::rows(copy, to, stores, escort);
-  if (copy.from.dtype == DType::f32) return cast_rows<F32>(copy, to, stores, escort);
-  if (copy.from.dtype == DType::bf16) return cast_rows<BF16>(copy, to, stores, escort);
-  return cast_rows<F16>(copy, to, stores, escort);
+/// Runs a copy whose rows have no gaps within them, on either side. Returns whether an element may have overflowed.
+bool copy_rows(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead, Meter& meter) {
+  bool may_have_overflowed = false;
+  const Escort escort{ahead, meter, from, may_have_overflowed};
+  if (copy.from.dtype == copy.to.dtype) {
+    Kernel<Unchanged>::rows(copy, to, stores, escort);
+  } else if (copy.from.dtype == DType::f32) {
+    cast_rows<F32>(copy, to, stores, escort);
+  } else if (copy.from.dtype == DType::bf16) {
+    cast_rows<BF16>(copy, to, stores, escort);
+  } else {
+    cast_rows<F16>(copy, to, stores, escort);
+  }
+  return may_have_overflowed;
 }
 
 }  // namespace reshard::HWY_NAMESPACE
@@ -270,8 +291,8 @@ auto element_mover(std::int64_t size) {
 }
 
 /// Elements that lie apart, as in a transposed view. Goes tile by tile, so that a line is used up while
-/// it is in the cache.
-void copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
+/// it is in the cache. Returns whether an element has overflowed.
+bool copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
   constexpr std::int32_t kTile = 128;
   const std::int64_t from_size = size_of(copy.from.dtype);
   const std::int64_t to_size = size_of(copy.to.dtype);
@@ -280,16 +301,33 @@ void copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
   Copy dense{copy.from, copy.to};
   dense.from.column_stride = from_size;
   dense.to.column_stride = to_size;
+  bool has_overflowed = false;
   for (std::int64_t column = 0; column < copy.columns; column += kTile) {
     dense.columns = static_cast<std::int32_t>(std::min<std::int64_t>(kTile, copy.columns - column));
     for (std::int64_t row = 0; row < copy.rows; ++row) {
       element_mover(from_size)(from + row * copy.from.row_stride + column * copy.from.column_stride,
                                copy.from.column_stride, gathered.data(), from_size, dense.columns);
-      run_copy(dense, gathered.data(), converted.data(), Stores::cached);
+      has_overflowed |= run_copy(dense, gathered.data(), converted.data(), Stores::cached).has_value();
       element_mover(to_size)(converted.data(), to_size, to + row * copy.to.row_stride + column * copy.to.column_stride,
                              copy.to.column_stride, dense.columns);
     }
   }
+  return has_overflowed;
+}
+
+/// The kernels see only that they wrote an infinity or a NaN, and the source may have had that already.
+std::optional<Overflow> find_overflow(const Copy& copy, const std::byte* from) {
+  const std::int64_t size = size_of(copy.from.dtype);
+  for (std::int64_t row = 0; row < copy.rows; ++row) {
+    for (std::int64_t column = 0; column < copy.columns; ++column) {
+      const std::int64_t offset = row * copy.from.row_stride + column * copy.from.column_stride;
+      std::uint32_t bits = 0;
+      size == 2 ? std::memcpy(&bits, from + offset, 2) : std::memcpy(&bits, from + offset, 4);
+      if (!overflows(digest::word_of(copy.from.dtype, bits), copy.to.dtype)) continue;
+      return Overflow{copy.from.buffer, copy.from.offset + offset, copy.to.dtype};
+    }
+  }
+  return std::nullopt;
 }
 
 /// Tallies a copy in a pass of its own, which goes along the tensor's rows however the copy does.
@@ -317,9 +355,10 @@ void tally_apart(Copy copy, const std::byte* from, TallySheet& sheet, Prefetcher
 
 }  // namespace
 
-void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead,
-              TallySheet& sheet) {
+std::optional<Overflow> run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
+                                 Prefetcher& ahead, TallySheet& sheet) {
   const std::int64_t to_size = size_of(copy.to.dtype);
+  std::optional<Overflow> overflow;
   if (to == nullptr) {
     // Nothing is written.
   } else if (from == nullptr) {
@@ -327,11 +366,13 @@ void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores sto
     std::memset(to, 0, copy.columns * to_size);
   } else if (copy.from.column_stride == size_of(copy.from.dtype) && copy.to.column_stride == to_size) {
     Meter meter(copy, sheet);
-    return HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead, meter);
-  } else {
-    copy_scattered(copy, from, to);
+    if (HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead, meter)) return find_overflow(copy, from);
+    return std::nullopt;
+  } else if (copy_scattered(copy, from, to)) {
+    overflow = find_overflow(copy, from);
   }
   if (sheet.has_tallies() && copy.place.tally != Copy::Place::kNoTally) tally_apart(copy, from, sheet, ahead);
+  return overflow;
 }
 
 void flush_streaming_stores() { hwy::FlushStream(); }

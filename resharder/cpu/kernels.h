@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "interface/device.h"
+#include "interface/overflow.h"
 #include "resharder/cpu/prefetcher.h"
 #include "resharder/cpu/tally_sheet.h"
 
@@ -15,16 +17,16 @@ enum class Stores {
 
 /// Runs `copy` between the addresses of its first elements, with the best instructions that this CPU has.
 /// A null `from` gives zeros, and a null `to` only tallies. No alignment is needed. Casts round to nearest even, as
-/// PyTorch's do.
-void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores, Prefetcher& ahead,
-              TallySheet& sheet);
+/// PyTorch's do. Returns the first finite element that it has written as an infinity.
+std::optional<Overflow> run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
+                                 Prefetcher& ahead, TallySheet& sheet);
 
 /// The same, for a source that is in the cache already.
-inline void run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
-                     std::span<Tally> tallies = {}) {
+inline std::optional<Overflow> run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
+                                        std::span<Tally> tallies = {}) {
   Prefetcher idle;
   TallySheet sheet(tallies);
-  run_copy(copy, from, to, stores, idle, sheet);
+  return run_copy(copy, from, to, stores, idle, sheet);
 }
 
 /// Orders this thread's streaming stores before its later stores.

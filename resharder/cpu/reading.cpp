@@ -8,8 +8,8 @@ constexpr std::int64_t kMaxGapBytes = 4096;
 
 }  // namespace
 
-void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
-               std::span<Tally> tallies, Stores stores) {
+std::optional<Overflow> read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
+                                  std::span<Tally> tallies, Stores stores) {
   const Copy::End& source = copy.from;
   const std::int64_t size = size_of(source.dtype);
   const std::int64_t down = (copy.rows - 1) * source.row_stride;
@@ -21,7 +21,7 @@ void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<
   };
   if (to != nullptr && copy.to.dtype == source.dtype && source.column_stride == size && copy.to.column_stride == size &&
       from.source->run(from.index, copy, to, stores == Stores::streaming, tallies)) {
-    return;
+    return std::nullopt;
   }
   if (to != nullptr && is_one_run(source) && is_one_run(copy.to)) {
     from.source->read(from.index, source.offset, std::span(to, extent));
@@ -38,10 +38,14 @@ void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<
 
   // Halve the axis that reaches furthest in the source.
   const std::int64_t count = rows_outermost ? copy.rows : copy.columns;
+  std::optional<Overflow> first;
   for (const auto [begin, end] : {Interval{0, count / 2}, Interval{count / 2, count}}) {
     const Copy half = rows_outermost ? copy.some_rows(begin, end - begin) : copy.some_columns(begin, end - begin);
-    read_copy(half, from, to == nullptr ? nullptr : to + (half.to.offset - copy.to.offset), scratch, tallies, stores);
+    const std::optional<Overflow> overflow = read_copy(
+        half, from, to == nullptr ? nullptr : to + (half.to.offset - copy.to.offset), scratch, tallies, stores);
+    if (!first) first = overflow;
   }
+  return first;
 }
 
 }  // namespace reshard

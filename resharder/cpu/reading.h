@@ -11,7 +11,8 @@ namespace reshard {
 constexpr std::size_t kScratchBytes = std::size_t{256} << 10;
 
 /// Runs `copy` out of a buffer that has no address, through `scratch` where it must cast or gather.
-void read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
-               std::span<Tally> tallies = {}, Stores stores = Stores::cached);
+/// Returns what run_copy() does.
+std::optional<Overflow> read_copy(const Copy& copy, const Location& from, std::byte* to, std::span<std::byte> scratch,
+                                  std::span<Tally> tallies = {}, Stores stores = Stores::cached);
 
 }  // namespace reshard

@@ -3,5 +3,5 @@ add_library(job_tests OBJECT allocations.cpp failure_test.cpp frozen_test.cpp tr
 target_link_libraries(job_tests PUBLIC test_harness)
 target_compile_options(job_tests PRIVATE ${quick_to_compile})
 
-reshard_test(api THREADS SOURCES connection_test.cpp digest_test.cpp simulation_test.cpp traffic_test.cpp
+reshard_test(api THREADS SOURCES connection_test.cpp digest_test.cpp refusal_test.cpp simulation_test.cpp traffic_test.cpp
   report_test.cpp shm_test.cpp sockets_test.cpp staged_test.cpp LINK job_tests test_threads reshard_sockets)

@@ -92,7 +92,7 @@ class WeightsTest(ProgramTest):
         critic = self.make_variant("critic", "llama", {"v_head.weight": floats(1, 2), "v_head.bias": floats(3)})
         self.assert_refused(critic, to="vllm", mentions=r"v_head\.")
         printed = self.convert(critic, "--exclude", "v_head.*").stdout
-        self.assertEqual(printed.splitlines()[:-1], ["excluded v_head.bias", "excluded v_head.weight"])
+        self.assertEqual(printed.splitlines()[1:-1], ["excluded v_head.bias", "excluded v_head.weight"])
         self.assert_same(read_tensors(self.out), read_tensors(LLAMA))
 
     def test_a_value_head_stays_unless_it_is_excluded(self):

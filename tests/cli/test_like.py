@@ -55,7 +55,7 @@ class LikeTest(ProgramTest):
             ("omit", "omitted", WITHOUT_MTP),
         ):
             printed = self.convert(WITHOUT_MTP, "--like", WITH_MTP, "--dropped", choice, "--overwrite").stdout
-            self.assertEqual(printed.splitlines()[:-1], [f"{verb} {name}" for name in dropped])
+            self.assertEqual(printed.splitlines()[2:-1], [f"{verb} {name}" for name in dropped])
             self.assert_same(read_tensors(self.out), read_tensors(result))
 
     def test_dropped_tensors_join_a_sharded_checkpoint(self):

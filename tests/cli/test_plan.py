@@ -136,6 +136,20 @@ class PageTest(ProgramTest):
         data = json.loads(re.search(r'id="plan">(.*?)</script', self.page.read_text())[1])
         self.assertEqual((data["config"], data["bytes_moved"]), (str(self.config), self.plan["bytes_moved"]))
 
+    def test_it_replaces_only_a_page_or_an_empty_file(self):
+        (self.scratch / "index.html").write_text("<!doctype html><title>My results</title>")
+        (self.scratch / "link.html").symlink_to(self.config)
+        for path in self.config, self.scratch / "index.html", self.scratch / "link.html":
+            before = path.read_bytes()
+            done = self.reshard("plan", self.config, *PAIR, "--html", path, status=BAD_INPUT)
+            self.assertIn(f"{path.name} exists, and is not a page", done.stderr)
+            self.assertEqual(path.read_bytes(), before)
+        self.out.touch()
+        for path in self.page, self.out:
+            self.reshard("plan", LLAMA, *PAIR, "--html", path)
+            self.assertIn(str(LLAMA), path.read_text())
+        self.assertIn("<!doctype html>", self.reshard("plan", LLAMA, *PAIR, "--html", "/dev/stdout").stdout)
+
     def test_a_page_that_cannot_be_made_is_an_error(self):
         done = self.reshard("plan", LLAMA, *PAIR, "--html", self.scratch / "nowhere/plan.html", status=BAD_INPUT)
         self.assertIn("nowhere/plan.html", done.stderr)

@@ -23,7 +23,7 @@ class VerifyTest(ProgramTest):
     def test_the_same_weights_in_any_two_layouts(self):
         for first, second in (("fsdp1-s3", "vllm-tp2"), ("dcp-s3", "megatron-tp2-ep2-etp1")):
             done = self.reshard("verify", CHECKPOINTS / f"mixtral--{first}", CHECKPOINTS / f"mixtral--{second}")
-            self.assertEqual(done.stdout, f"same: all {len(read_tensors(MODELS / 'mixtral'))} tensors are equal\n")
+            self.assertIn(f"\nsame: all {len(read_tensors(MODELS / 'mixtral'))} tensors are equal\n", done.stdout)
 
     def test_a_changed_element_is_traced_to_its_tensor_rank_and_index(self):
         name = "model.layers.1.mlp.down_proj.weight"

@@ -25,6 +25,7 @@ struct Trial {
 struct Aftereffect {
   Bytes target;
   std::vector<Tally> tallies;
+  std::string failure;
 
   explicit Aftereffect(const Trial& trial) : target(trial.target_bytes + 1, std::byte{0xcc}) {
     for (std::int32_t number = 0; number < trial.tallies; ++number)
@@ -46,7 +47,8 @@ std::string compare_with_cpu(const cuda::Gpu& gpu, Trial trial, int ways = 4,
                              std::unique_ptr<Device> ferrying = std::make_unique<CpuDevice>(2)) {
   CpuDevice cpu(1);
   Aftereffect wanted(trial);
-  run_batch_on(cpu, trial.copies, trial.source, wanted.target, wanted.tallies);
+  wanted.failure =
+      message_of<OverflowError>([&] { run_batch_on(cpu, trial.copies, trial.source, wanted.target, wanted.tallies); });
 
   cuda::CudaDevice device(gpu, {{trial.copies}, 2, wanted.tallies.size()}, std::move(ferrying));
   for (int way = 0; way < ways; ++way) {
@@ -55,8 +57,11 @@ std::string compare_with_cpu(const cuda::Gpu& gpu, Trial trial, int ways = 4,
     const Allocation to = gpu.allocate(got.target.size());
     gpu.copy(from.bytes.data(), trial.source, nullptr);
     gpu.copy(to.bytes.data(), got.target, nullptr);
-    run_batch_on(device, trial.copies, (way & 1) != 0 ? Memory(trial.source) : from.bytes,
-                 (way & 2) != 0 ? Memory(got.target) : to.bytes, got.tallies);
+    got.failure = message_of<OverflowError>([&] {
+      run_batch_on(device, trial.copies, (way & 1) != 0 ? Memory(trial.source) : from.bytes,
+                   (way & 2) != 0 ? Memory(got.target) : to.bytes, got.tallies);
+    });
+    if (got.failure != wanted.failure) return fmt::format("way {}: {}", way, got.failure);
     if ((way & 2) == 0) gpu.copy(got.target.data(), to.bytes, nullptr);
     gpu.finish(nullptr);
     if (got.target != wanted.target) {
@@ -139,6 +144,14 @@ Trial random_trial(Random& random, int copies, int most_rows, int most_columns) 
     trial.copies.push_back(copy);
   }
   trial.source = finite_noise(random, source_bytes);
+  // The CPU would stop at an overflow, so what becomes fp16 is kept small.
+  for (const Copy& copy : trial.copies) {
+    for (std::int64_t at = 0;
+         copy.from.buffer == 0 && copy.to.dtype == DType::f16 && at < std::int64_t{copy.rows} * copy.columns; ++at) {
+      const Copy one = copy.some_rows(at / copy.columns, 1).some_columns(at % copy.columns, 1);
+      trial.source[one.from.offset + size_of(one.from.dtype) - 1] &= std::byte{0xbf};
+    }
+  }
   return trial;
 }
 
@@ -184,18 +197,61 @@ TEST_CASE("the kernel rounds and widens every value as the CPU does, in vectors 
             const auto count = static_cast<std::int32_t>(std::ssize(trial.source) / size_of(from));
             if (from != to && to == DType::f16 && !cpu_keeps_nan_payloads()) continue;
             for (const std::int32_t skew : {0, 1}) {
-              trial.copies.push_back({{0, 0, size_of(from), 0, from},
-                                      {trial.target_bytes + skew * size_of(to), 0, size_of(to), 1, to},
-                                      1,
-                                      count,
-                                      {0, 0, 1, skew}});
-              trial.target_bytes += (count + skew) * size_of(to);
+              trial.copies = {{{0, 0, size_of(from), 0, from},
+                               {skew * size_of(to), 0, size_of(to), 1, to},
+                               1,
+                               count,
+                               {0, 0, 1, skew}}};
+              trial.target_bytes = (count + skew) * size_of(to);
+              const std::string outcome = compare_with_cpu(gpu, trial, 1);
+              if (outcome != "same") return fmt::format("{} to {}: {}", to_string(from), to_string(to), outcome);
             }
-            const std::string outcome = compare_with_cpu(gpu, trial, 1);
-            if (outcome != "same") return fmt::format("{} to {}: {}", to_string(from), to_string(to), outcome);
           }
           return "same";
         }) == "same");
+}
+
+TEST_CASE("the kernel finds the one element that overflows, among infinities and NaNs") {
+  CHECK(on_a_gpu([](const cuda::Gpu& gpu) -> std::string {
+          using enum DType;
+          // The last value that fits, the first that does not, and infinity.
+          const std::vector<std::tuple<DType, DType, std::array<std::uint32_t, 3>>> casts{
+              {f32, bf16, {0x7f7f7fff, 0xff7f8000, 0x7f800000}},
+              {f32, f16, {0xc77fefff, 0x477ff000, 0xff800000}},
+              {bf16, f16, {0x477f, 0xc780, 0x7f80}}};
+          for (int seed = 0; seed < 24; ++seed) {
+            const auto& [from, to, bits] = casts[seed % 3];
+            const std::int64_t size = size_of(from);
+            const std::int64_t skew = std::int64_t{2} * (seed / 3 % 2);
+            const std::vector<Copy> copies{{{16, 416 * size, size, 0, from}, {skew, 816, 2, 1, to}, 3, 403}};
+            Bytes source(16 + size * 3 * 416);
+            const auto put = [&](int row, int column, std::uint32_t value) {
+              const std::int64_t offset = 16 + (row * 416 + column) * size;
+              std::memcpy(&source[offset], &value, size);
+              return offset;
+            };
+            const int column = 17 * seed + 11;
+            put(1, column - 1, bits[0]);
+            put(1, column - 2, bits[2]);
+            put(2, column, bits[2] + 1);
+            const std::int64_t wanted = seed % 4 == 0 ? -1 : put(1, column, bits[1]);
+
+            const Allocation on_gpu = gpu.allocate(source.size());
+            const Allocation target = gpu.allocate(2500);
+            gpu.copy(on_gpu.bytes.data(), source, nullptr);
+            cuda::CudaDevice device(gpu, {{copies}, 2, 0}, std::make_unique<CpuDevice>(1));
+            for (const Memory memory : {on_gpu.bytes, Memory(source)}) {
+              std::int64_t found = -1;
+              try {
+                run_batch_on(device, copies, memory, target.bytes, {});
+              } catch (const OverflowError& error) {
+                if (error.where.buffer == 0 && error.where.to == copies[0].to.dtype) found = error.where.offset;
+              }
+              if (found != wanted) return fmt::format("seed {}: {}, and not {}", seed, found, wanted);
+            }
+          }
+          return "found";
+        }) == "found");
 }
 
 TEST_CASE("the kernel's division by multiplying is exact") {

@@ -171,6 +171,43 @@ TEST_CASE("a value on a GPU that cannot be quantised fails the update everywhere
                  !mentions(" | "));
 }
 
+TEST_CASE("a value that is made on a GPU overflows only if all that it is made from is finite") {
+  CHECK(
+      run_on({{}}, [&](const Node& node) -> std::string {
+        const Side trainer = adapted_trainer(DType::f32, 1);
+        for (const DType to : {DType::f16, DType::bf16, DType::f32}) {
+          // Rows of 136 elements are made in vectors, and those of 3 and 133 one by one.
+          const Buffer left = Buffer::holding(adapted_matrix(), {{0, 200}, {0, 136}}, to);
+          const Side engine(Ranks{{left},
+                                  {Buffer::holding(adapted_matrix(), {{0, 200}, {136, 139}}, to)},
+                                  {Buffer::holding(adapted_matrix(), {{0, 200}, {139, 272}}, to)}});
+          const Transformed reference(trainer, engine, 1);
+          GpuSite site(trainer, engine, node);
+          Connection connection = site.site.connect(node.options);
+          for (const auto& trial : {std::pair(1e5F, 13), {1e5F, 150}, {3e38F, 13}, {3e38F, 150}, {HUGE_VALF, 13}}) {
+            const float factor = trial.first;
+            const std::int64_t column = trial.second;
+            give(site, reference, [&] {
+              const auto put = [&](int rank, int buffer, std::int64_t element, float value) {
+                const Memory memory = site.site.sources[rank].shards.memory(buffer);
+                std::ranges::fill(memory, std::byte{0});
+                std::memcpy(&memory[element * sizeof(value)], &value, sizeof(value));
+              };
+              put(0, 1, column, factor);
+              put(1, 1, 120, 2);
+              put(1, 2, 0, 1);
+            });
+            const std::string seen = outcome_of([&] { return connection.update(1), "committed"; });
+            const bool overflows = factor == 3e38F || (factor == 1e5F && to == DType::f16);
+            if (seen.starts_with(overflows ? fmt::format("InputError: w[120, {}] is too large", column) : "committed"))
+              continue;
+            return fmt::format("{} in column {}, to {}: {}", factor, column, to_string(to), seen);
+          }
+        }
+        return "right";
+      }) == "right");
+}
+
 TEST_CASE("weights that are on another GPU, or asleep, are refused before they are transformed", "[simulated]") {
   const bool asleep = GENERATE(false, true);
   CHECK_THAT(

@@ -130,7 +130,7 @@ TEST_CASE("Megatron's folders must be those of one save") {
     std::string bytes = read_bytes(last);
     // The key is followed by its place in the memo, and then by a one-byte integer.
     bytes[bytes.find("K\x01", bytes.find(std::string("\x09\0\0\0iteration", 13))) + 1] = 2;
-    write_bytes(last, bytes);
+    write_bytes(last, without_checksums(bytes));
     CHECK_THAT(copy.refusal(), mentions("mp_rank_00_002/model_optim_rng.pt: it is from iteration 2"));
   }
 }

@@ -124,10 +124,17 @@ void patch_json(const fs::path& path, std::string_view patch) {
   write_bytes(path, document.dump(2));
 }
 
+std::string without_checksums(std::string archive) {
+  for (std::size_t at = archive.find("PK\1\2"); at != std::string::npos; at = archive.find("PK\1\2", at + 1)) {
+    archive.replace(at + 16, 4, 4, '\0');
+  }
+  return archive;
+}
+
 void replace_in(const fs::path& path, std::string_view from, std::string_view to) {
   const std::string bytes = read_bytes(path);
   if (bytes.find(from) == std::string::npos) fail<std::logic_error>("{} has no '{}'", path.string(), from);
-  write_bytes(path, replace_all(bytes, from, to));
+  write_bytes(path, without_checksums(replace_all(bytes, from, to)));
 }
 
 std::string refusal(const fs::path& folder, const files::OpenOptions& options) {

@@ -34,6 +34,9 @@ void save_wholes(const std::filesystem::path& folder, const Wholes& wholes);
 /// Unlike a check of empty(), a comparison with this prints the names when it fails.
 constexpr const char* kSame = "";
 
+/// A zip archive as PyTorch saves it with its checksums off, so that it can be edited. Other bytes stay as they are.
+[[nodiscard]] std::string without_checksums(std::string archive);
+
 /// Applies a JSON merge patch, in which null removes a key.
 void patch_json(const std::filesystem::path& path, std::string_view patch);
 /// Replaces each `from` in a file. Throws std::logic_error if there is none.

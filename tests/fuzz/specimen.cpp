@@ -63,7 +63,8 @@ void use(const StoredModel& model) {
     const std::vector<Buffer> buffers = model.layout().buffers(rank);
     for (std::size_t index = 0; index < buffers.size(); ++index) {
       std::array<std::byte, 1> last{};
-      if (buffers[index].bytes() > 0) source->read(index, buffers[index].bytes() - 1, last);
+      // To read all of a record would check its CRC, which opening does not.
+      if (buffers[index].bytes() > 1) source->read(index, buffers[index].bytes() - 1, last);
     }
   }
   static_cast<void>(Layout::from_json(model.target_layout(LayoutSpec("hf"), std::nullopt).to_json()));

@@ -5,6 +5,7 @@
 #include <hwy/targets.h>
 
 #include "interface/fail.h"
+#include "interface/overflow.h"
 #include "resharder/cpu/cpu_device.h"
 #include "support/catch.h"
 #include "support/random.h"
@@ -24,8 +25,8 @@ struct Variant {
     return fmt::format("{}, {}", hwy::TargetName(instructions), bypass_cache ? "streaming" : "cached");
   }
 
-  /// The copy is from buffer 0 to buffer 1.
-  void run(const Copy& copy, Memory from, Memory to, std::span<Tally> tallies = {}) const {
+  /// The copy is from buffer 0 to buffer 1. Returns the offset of an element that has overflowed.
+  std::optional<std::int64_t> run(const Copy& copy, Memory from, Memory to, std::span<Tally> tallies = {}) const {
     static CpuDevice device(1);
     const std::array<Location, 2> buffers{Location{from.data()}, Location{to.data()}};
     hwy::SetSupportedTargetsForTest(instructions);
@@ -33,6 +34,12 @@ struct Variant {
                   0);
     device.drain();
     hwy::SetSupportedTargetsForTest(0);
+    try {
+      if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
+    } catch (const OverflowError& error) {
+      return error.where.offset;
+    }
+    return std::nullopt;
   }
 };
 
@@ -153,6 +160,45 @@ TEST_CASE("casts equal PyTorch's, bit for bit on everything but NaN payloads", "
       variant.run({View{from, strides}.end(0), View{to, strides}.end(1), count / columns, columns}, input, output);
       CHECK_THAT(recorded, mentions(fmt::format(R"("{}>{}": "{}")", to_string(from), to_string(to),
                                                 hash_with_one_nan(output, to))));
+    }
+  }
+}
+
+TEST_CASE("a finite value that a cast makes infinite is found wherever it lies, and no other is", "[serial]") {
+  using enum DType;
+  // The last value that fits, the first that does not, and infinity.
+  DType from{};
+  DType to{};
+  std::uint32_t fits = 0;
+  std::uint32_t too_large = 0;
+  std::uint32_t infinity = 0;
+  std::tie(from, to, fits, too_large, infinity) = GENERATE(
+      table<DType, DType, std::uint32_t, std::uint32_t, std::uint32_t>({{f32, bf16, 0x7f7f7fff, 0x7f7f8000, 0x7f800000},
+                                                                        {f32, f16, 0x477fefff, 0x477ff000, 0x7f800000},
+                                                                        {bf16, f16, 0x477f, 0x4780, 0x7f80}}));
+  const std::int64_t size = size_of(from);
+  for (int seed = 0; seed < 150; ++seed) {
+    Random random(seed);
+    const int columns = random.pick({random.between(1, 40), random.between(41, 500), random.between(501, 2000)});
+    const int rows = random.between(1, 4000 / columns);
+    const View source{from, random.one_in(5) ? Strides{1, rows} : Strides{columns + 1, 1}, 3};
+    const View target{to, {columns + random.pick({0, 5}), 1}, random.between(0, 31)};
+    Bytes input((source.offset + rows * (columns + 1)) * size);
+    Bytes output((target.offset + rows * target.strides[0]) * size_of(to));
+    const auto put = [&](std::uint32_t bits) {
+      const std::int64_t column = random.pick({0, columns - 1, random.between(0, columns - 1)});
+      const std::int64_t at =
+          source.offset + random.between(0, rows - 1) * source.strides[0] + column * source.strides[1];
+      if (random.one_in(2)) bits |= 1U << (8 * size - 1);
+      std::memcpy(&input[at * size], &bits, size);
+      return at * size;
+    };
+    put(fits);
+    if (random.one_in(2)) put(infinity + random.between(0, 1));
+    const std::optional<std::int64_t> wanted = random.one_in(3) ? std::nullopt : std::optional(put(too_large));
+    for (const Variant& variant : variants()) {
+      CAPTURE(seed, variant.name(), to_string(from), to_string(to));
+      REQUIRE(variant.run({source.end(0), target.end(1), rows, columns}, input, output) == wanted);
     }
   }
 }

@@ -31,6 +31,8 @@ void run_convert(const ConvertArguments& arguments) {
   if (base && spec.is_hf() && !arguments.dtype) target = with_types_of(*base, target);
 
   write(model, spec, target, arguments);
+  print_line("read {} ({})", model.checkpoint().folder.string(), model.checkpoint().format);
+  if (base) print_line("read the base model {} ({})", base->checkpoint().folder.string(), base->checkpoint().format);
   for (const std::string& name : model.checkpoint().excluded) print_line("excluded {}", name);
   for (const std::string& name : dropped) {
     print_line("{} {}", arguments.dropped == Dropped::copy ? "copied from the base model" : "omitted", name);

@@ -34,7 +34,8 @@ Json describe(const files::Checkpoint& checkpoint, const Inspection& inspection)
                        {"cut_axes", axes},
                        {"replicas", replicas}});
   }
-  return {{"format", checkpoint.format},
+  return {{"folder", checkpoint.folder.string()},
+          {"format", checkpoint.format},
           {"model_type", checkpoint.config.text("model_type")},
           {"layout",
            {{"spec", or_null(inspection.spec)},
@@ -78,6 +79,7 @@ void print(const files::Checkpoint& checkpoint, const Inspection& inspection) {
   const std::vector<std::int64_t> sizes = bytes_by_rank(layout);
   const std::string model_type = checkpoint.config.text("model_type");
   std::vector<std::vector<std::string>> rows{
+      {"folder", checkpoint.folder.string()},
       {"format", checkpoint.format},
       {"model", fmt::format("{}{}, {}", model_type.empty() ? "" : model_type + ": ",
                             count_of(layout.tensors().size(), "tensor"), count_of(parameters(layout), "parameter"))},
@@ -110,8 +112,13 @@ void run_inspect(const InspectArguments& arguments) {
     }
   }();
   Inspection inspection = inspect(checkpoint, arguments.model.folder);
-  if (arguments.compare_replicas && !inspection.problem) inspection.problem = replicas_problem(checkpoint);
-  if (arguments.digest && !inspection.problem) inspection.digest = digest_of(checkpoint);
+  try {
+    if (arguments.compare_replicas && !inspection.problem) inspection.problem = replicas_problem(checkpoint);
+    if (arguments.digest && !inspection.problem) inspection.digest = digest_of(checkpoint);
+    if (!inspection.problem) checkpoint.confirm();
+  } catch (const InputError& error) {
+    inspection.problem = error.what();
+  }
   if (arguments.json) {
     print_json(describe(checkpoint, inspection));
   } else {

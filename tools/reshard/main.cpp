@@ -1,5 +1,7 @@
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
+#include <exception>
 #include <functional>
 
 #include <sys/resource.h>
@@ -304,12 +306,29 @@ void allow_many_files() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+/// Memory can also run out where nothing may throw: JSON's destructors allocate.
+void fail_instead_of_aborting() {
+  static const std::string kMessage = "reshard: " + explain(std::bad_alloc()) + "\n";
+  static const std::terminate_handler kUsual = std::set_terminate([] {
+    try {
+      if (const std::exception_ptr failure = std::current_exception()) std::rethrow_exception(failure);
+    } catch (const std::bad_alloc&) {
+      std::fputs(kMessage.c_str(), stderr);
+      std::_Exit(kFailed);
+    } catch (...) {
+      kUsual();
+    }
+    kUsual();
+  });
+}
+
 }  // namespace
 }  // namespace reshard::cli
 
 int main(int argc, char** argv) {
   using namespace reshard::cli;
   allow_many_files();
+  fail_instead_of_aborting();
   // A file size limit should fail the write, so that there is a message and a clean-up.
   std::signal(SIGXFSZ, SIG_IGN);
   // Outlives the handlers below: mpirun ends every process when the first one leaves, so all must have spoken by then.
@@ -322,7 +341,7 @@ int main(int argc, char** argv) {
     say(error.what());
     return kBadInput;
   } catch (const std::exception& error) {
-    say(error.what());
+    say(reshard::explain(error));
     job.reset();  // Waits for the process that removes the unfinished output.
     resume_interruption();
     return kFailed;

@@ -3,6 +3,7 @@
 
 #include "api/data_plane.h"
 #include "commands.h"
+#include "interface/file.h"
 #include "interface/json.h"
 #include "links.h"
 #include "page/page.h"
@@ -130,10 +131,21 @@ void print(const Json& plan) {
   if (flows.size() > kFlowsShown) fmt::print("and {} more; --json lists them all\n", flows.size() - kFlowsShown);
 }
 
+/// A pipe or a terminal loses nothing by being written.
+void require_replaceable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const std::filesystem::file_status status = std::filesystem::status(path, ignored);
+  if (!exists(status) || is_fifo(status) || is_character_file(status)) return;
+  const InputFile file(path);
+  if (file.size() == 0 || is_page(file.read(0, std::min<std::int64_t>(file.size(), 1024)))) return;
+  fail("{} exists, and is not a page that reshard wrote; give --html another name", path.string());
+}
+
 void write_page(const std::filesystem::path& path, const Planner& planner, Json plan, const PlanArguments& arguments) {
   plan["config"] = arguments.config.string();
   plan["placement"] = arguments.placement == Placement::separate ? "in separate processes" : "colocated";
   const std::string page = make_page(planner, std::move(plan));
+  require_replaceable(path);
   std::ofstream file(path, std::ios::binary);
   if (!file) fail_with_errno<InputError>("cannot create {}", path.string());
   if (!(file << page).flush()) fail_with_errno("cannot write {}", path.string());

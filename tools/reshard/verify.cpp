@@ -64,7 +64,11 @@ Json describe(const Verdict& verdict) {
   for (const auto& [file, rank, buffer, element] : verdict.padding) {
     padding.push_back({{"file", file.string()}, {"rank", rank}, {"buffer", buffer}, {"element", element}});
   }
-  return {{"same", verdict.agrees()}, {"tensors", std::move(tensors)}, {"nonzero_padding", std::move(padding)}};
+  Json described{{"same", verdict.agrees()}, {"tensors", std::move(tensors)}, {"nonzero_padding", std::move(padding)}};
+  for (const int side : {0, 1}) {
+    described[kSides[side]] = {{"folder", verdict.folders[side].string()}, {"format", verdict.formats[side]}};
+  }
+  return described;
 }
 
 void print_mismatch(const TensorVerdict& tensor, const Mismatch& mismatch) {
@@ -146,10 +150,9 @@ ExitStatus run_verify(const VerifyArguments& arguments) {
   }();
   if (arguments.json) {
     print_json(describe(verdict));
-  } else if (verdict.agrees()) {
-    print_agreement(verdict.tensors);
   } else {
-    print_disagreement(verdict, arguments.folders);
+    for (const int side : {0, 1}) print_line("read {} ({})", verdict.folders[side].string(), verdict.formats[side]);
+    verdict.agrees() ? print_agreement(verdict.tensors) : print_disagreement(verdict, arguments.folders);
   }
   return verdict.agrees() ? kDone : kDifferent;
 }

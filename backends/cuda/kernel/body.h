@@ -23,6 +23,14 @@ struct alignas(kVectorBytes) Pending {
   std::uint32_t elements;
 };
 
+/// What a thread keeps in shared memory.
+struct Notes {
+  static constexpr std::uint32_t kNoUnit = ~0U;
+
+  Pending pending;
+  std::uint32_t suspect;  ///< The first unit of one of its runs that may have overflowed.
+};
+
 /// A sum of values times keys, kept apart by the keys' two bytes.
 struct Dot {
   std::uint32_t low = 0;
@@ -89,18 +97,22 @@ RESHARD_EVERYWHERE std::uint64_t load(Machine& machine, Address address, std::ui
 template <class Machine>
 class Worker {
  public:
-  RESHARD_EVERYWHERE Worker(Machine& machine, const Launch& launch, Pending& pending)
-      : machine_(machine), launch_(launch), pending_(pending) {}
+  RESHARD_EVERYWHERE Worker(Machine& machine, const Launch& launch, Notes& notes)
+      : machine_(machine), launch_(launch), pending_(notes.pending), suspect_(notes.suspect) {}
 
   RESHARD_EVERYWHERE void run(std::uint32_t tile, std::uint32_t thread) {
     for_each_run(tile, thread, [&](const Entry& entry, Run& run) {
       if (!is_made(run.from)) run_units(entry, run);
     });
+    const std::uint32_t suspect = suspect_;
+    if (suspect == Notes::kNoUnit) return;
+    // The same tile and thread. Named so, they would keep registers throughout the first pass, which has none to spare.
+    for_each_run(suspect / kTileUnits, suspect % kTileUnits / kStretch * kWarp + suspect % kWarp,
+                 [&](const Entry& entry, Run& run) { find_overflow(entry, run); });
   }
 
   template <class Action>
   RESHARD_EVERYWHERE void for_each_run(std::uint32_t tile, std::uint32_t thread, Action action) {
-    constexpr std::uint32_t kStretch = kTileUnits / (kThreads / kWarp);
     const std::uint32_t begin = tile * kTileUnits + thread / kWarp * kStretch;
     const std::uint32_t end = lesser(begin + kStretch, launch_.units);
     std::uint32_t first = at<std::uint32_t>(launch_.tiles, tile);
@@ -129,6 +141,7 @@ class Worker {
               is_tallied,
               is_tallied ? at<std::uint64_t>(launch_.tallies + sizeof(Tally) * tally + offsetof(Tally, key)) : 0};
       action(entry, run);
+      if (run.may_have_overflowed) suspect_ = unit;
       gather({tally, run.sum.high, run.sum.low, run.elements});
       unit += (stop - unit + kWarp - 1) / kWarp * kWarp;
     }
@@ -151,6 +164,8 @@ class Worker {
   }
 
  protected:
+  static constexpr std::uint32_t kStretch = kTileUnits / (kThreads / kWarp);
+
   /// This thread's units of one entry, and what they add to their tally.
   struct Run {
     Address from;  ///< Of the copy's first elements. Zeros and nowhere have the address 0.
@@ -161,6 +176,7 @@ class Worker {
     std::uint64_t key;
     Digest sum = {};
     std::uint32_t elements = 0;
+    bool may_have_overflowed = false;  ///< A cast has given an infinity or a NaN.
   };
 
   RESHARD_EVERYWHERE static std::uint32_t lesser(std::uint32_t a, std::uint32_t b) { return a < b ? a : b; }
@@ -176,9 +192,13 @@ class Worker {
     return end.buffer == kCargo ? launch_.cargo + end.offset : 0;
   }
 
+  RESHARD_EVERYWHERE static bool is_in_vectors(const Entry& entry, const Run& run) {
+    return entry.in_vectors && (run.from | run.to) % kVectorBytes == 0;
+  }
+
   RESHARD_EVERYWHERE void run_units(const Entry& entry, Run& run) const {
     using enum DType;
-    if (!entry.in_vectors || (run.from | run.to) % kVectorBytes != 0) return run_elements(entry, run);
+    if (!is_in_vectors(entry, run)) return run_elements(entry, run);
     const DType from = entry.copy.from.dtype;
     const DType to = entry.copy.to.dtype;
     if (from == bf16 && to == bf16) return run_vectors<bf16, 2, bf16, 2>(entry, run);
@@ -248,6 +268,13 @@ class Worker {
             out[byte / 16].words[byte / 4 % 4] |= bits << (byte % 4 * 8);
           }
         }
+        if constexpr (least_overflow(kTo) < least_overflow(kFrom)) {
+          constexpr std::uint32_t kAboveInfinity = 0x8000 - (kTo == DType::f16 ? 0x7c00 : 0x7f80);
+          std::uint32_t carries = 0;
+          RESHARD_UNROLLED
+          for (const std::uint32_t word : out[0].words) carries |= (word & 0x7fff7fff) + kAboveInfinity * 0x10001;
+          run.may_have_overflowed |= (carries & 0x80008000) != 0;
+        }
         RESHARD_UNROLLED
         for (int part = 0; part < kOut; ++part) {
           if (run.to != 0) at<Vector>(run.to + row * to_stride, column * kOut + part) = out[part];
@@ -258,6 +285,30 @@ class Worker {
                    sum_in_block<kTo, kToBytes>(position % digest::kBlock, out);
       }
     }
+  }
+
+  /// Goes through a run again, since its source may have had the infinity or the NaN already.
+  RESHARD_EVERYWHERE void find_overflow(const Entry& entry, const Run& run) const {
+    const Copy& copy = entry.copy;
+    if (copy.from.dtype == copy.to.dtype || run.from == 0 || is_made(run.from)) return;
+    const auto check = [&](std::int64_t row, std::int64_t column) {
+      const std::uint64_t read = load(machine_, run.from + offset_of(copy.from, row, column), entry.from_bytes);
+      if (overflows(widen(copy.from.dtype, read), copy.to.dtype)) report_overflow(copy, row, column);
+    };
+    if (!is_in_vectors(entry, run)) return for_each_element(entry, run, check);
+    const std::uint32_t elements = unit_elements(entry.to_bytes);
+    RESHARD_NOT_UNROLLED
+    for (std::uint32_t unit = run.first; unit < run.stop; unit += kWarp) {
+      const std::int64_t row = entry.per_row.divide(unit);
+      const std::int64_t first = (unit - row * entry.row_units) * elements;
+      RESHARD_NOT_UNROLLED
+      for (std::int64_t column = first; column < first + elements; ++column) check(row, column);
+    }
+  }
+
+  RESHARD_EVERYWHERE void report_overflow(const Copy& copy, std::int64_t row, std::int64_t column) const {
+    at<std::uint64_t>(launch_.overflow) =
+        pack({copy.from.buffer, copy.from.offset + offset_of(copy.from, row, column), copy.to.dtype});
   }
 
   /// digest::term_in_block, for a whole unit. That lies within one block, and starts at a multiple of 8.
@@ -289,8 +340,8 @@ class Worker {
 
   /// For any strides and addresses. Each 32 units of a row share out their elements in turn, so that a warp's accesses
   /// are still consecutive.
-  RESHARD_EVERYWHERE void run_elements(const Entry& entry, Run& run) const {
-    const Copy& copy = entry.copy;
+  template <class Action>
+  RESHARD_EVERYWHERE static void for_each_element(const Entry& entry, const Run& run, Action action) {
     const std::uint32_t elements = unit_elements(entry.to_bytes);
     RESHARD_NOT_UNROLLED
     for (std::uint32_t unit = run.first; unit < run.stop; unit += kWarp) {
@@ -298,13 +349,18 @@ class Worker {
       const auto in_row = static_cast<std::uint32_t>(unit - row * entry.row_units);
       const std::uint32_t first = in_row / kWarp * kWarp;
       const std::uint32_t width = lesser(kWarp, entry.row_units - first);
-      const std::int64_t end = lesser(copy.columns, (first + width) * elements);
+      const std::int64_t end = lesser(entry.copy.columns, (first + width) * elements);
       RESHARD_NOT_UNROLLED
-      for (std::int64_t column = first * elements + in_row % kWarp; column < end; column += width) {
-        const Address from = run.from + offset_of(copy.from, row, column);
-        put_element(entry, run, row, column, run.from == 0 ? 0 : load(machine_, from, entry.from_bytes));
-      }
+      for (std::int64_t column = first * elements + in_row % kWarp; column < end; column += width) action(row, column);
     }
+  }
+
+  RESHARD_EVERYWHERE void run_elements(const Entry& entry, Run& run) const {
+    const Copy& copy = entry.copy;
+    for_each_element(entry, run, [&](std::int64_t row, std::int64_t column) {
+      const Address from = run.from + offset_of(copy.from, row, column);
+      put_element(entry, run, row, column, run.from == 0 ? 0 : load(machine_, from, entry.from_bytes));
+    });
   }
 
   template <class Side>
@@ -317,6 +373,7 @@ class Worker {
                                       std::uint64_t read) const {
     const Copy& copy = entry.copy;
     const std::uint64_t bits = cast(machine_, copy.from.dtype, copy.to.dtype, read);
+    run.may_have_overflowed |= copy.from.dtype != copy.to.dtype && !stays_finite(widen(copy.to.dtype, bits));
     if (run.to != 0) store(run.to + offset_of(copy.to, row, column), entry.to_bytes, bits);
     if (!run.is_tallied) return;
     run.sum +=
@@ -339,13 +396,14 @@ class Worker {
   Machine& machine_;
   const Launch& launch_;
   Pending& pending_;
+  std::uint32_t& suspect_;
 };
 
 /// Runs one tile. `shared` has room for kThreads, and is the block's own.
 template <template <class> class Hand = Worker, class Machine>
-RESHARD_EVERYWHERE void run_tile(Machine& machine, const Launch& launch, std::uint32_t tile, Pending* shared) {
+RESHARD_EVERYWHERE void run_tile(Machine& machine, const Launch& launch, std::uint32_t tile, Notes* shared) {
   machine.each_thread([&](std::uint32_t thread) {
-    shared[thread] = {};
+    shared[thread] = {{}, Notes::kNoUnit};
     Hand<Machine>(machine, launch, shared[thread]).run(tile, thread);
   });
   if (launch.tallies == 0) return;
@@ -355,7 +413,7 @@ RESHARD_EVERYWHERE void run_tile(Machine& machine, const Launch& launch, std::ui
     if (thread >= kWarp) return;
     Worker<Machine> worker(machine, launch, shared[thread]);
     RESHARD_NOT_UNROLLED
-    for (std::uint32_t other = thread + kWarp; other < kThreads; other += kWarp) worker.gather(shared[other]);
+    for (std::uint32_t other = thread + kWarp; other < kThreads; other += kWarp) worker.gather(shared[other].pending);
     worker.flush();
   });
 }

@@ -43,7 +43,7 @@ struct Hardware {
 
 // Three blocks keep 48 KiB of loads in flight on a multiprocessor, and leave each thread 80 registers.
 extern "C" __global__ void __launch_bounds__(kThreads, 3) reshard_copy(const Launch launch) {
-  __shared__ Pending shared[kThreads];
+  __shared__ Notes shared[kThreads];
   Hardware hardware;
   run_tile(hardware, launch, blockIdx.x, shared);
 }
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) reshard_scatter(const Sca
 
 // This one needs more registers.
 extern "C" __global__ void __launch_bounds__(kThreads, 2) reshard_make(const Making making) {
-  __shared__ Pending shared[kThreads];
+  __shared__ Notes shared[kThreads];
   Hardware hardware;
   run_tile<Maker>(hardware, making, blockIdx.x, shared);
 }

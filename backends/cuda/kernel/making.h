@@ -81,6 +81,23 @@ class Reckoner {
     return most;
   }
 
+  [[nodiscard]] RESHARD_EVERYWHERE bool has_finite_operands(std::int64_t row, std::int64_t column) const {
+    const auto is_finite = [](float value) { return stays_finite(std::bit_cast<std::uint32_t>(value)); };
+    if (!is_finite(held<1>(placed_.buffer + formula_.byte_of(row, column)).values[0])) return false;
+    if (formula_.scales != Formula::kNone &&
+        !is_finite(of_block(formula_.scales, row / fp8::kBlock, column / fp8::kBlock))) {
+      return false;
+    }
+    const Formula::Adapter& adapter = formula_.adapter;
+    if (adapter.rank == 0 || operand(adapter.scale, 0) == 0) return true;
+    RESHARD_NOT_UNROLLED
+    for (std::int64_t step = 0; step < adapter.rank; ++step) {
+      if (!is_finite(operand(adapter.b, (row - formula_.rect.rows.begin) * adapter.rank + step))) return false;
+      if (!is_finite(operand(adapter.a, step * adapter.width + column))) return false;
+    }
+    return is_finite(operand(adapter.scale, 0));
+  }
+
  private:
   [[nodiscard]] RESHARD_EVERYWHERE std::uint16_t to_bf16(float value) const {
     return static_cast<std::uint16_t>(cast(machine_, DType::f32, DType::bf16, std::bit_cast<std::uint32_t>(value)));
@@ -167,7 +184,11 @@ class Maker : public Worker<Machine> {
     this->for_each_run(tile, thread, [&](const Entry& entry, Run& run) {
       if (!is_made(run.from)) return;
       RESHARD_NOT_UNROLLED
-      for (std::uint32_t unit = run.first; unit < run.stop; unit += kWarp) make_unit(entry, run, unit);
+      for (std::uint32_t unit = run.first; unit < run.stop; unit += kWarp) {
+        const std::int64_t row = entry.per_row.divide(unit);
+        const std::int64_t first = (unit - row * entry.row_units) * unit_elements(entry.to_bytes);
+        check_operands(entry, run, row, first, make_unit(entry, run, row, first));
+      }
     });
   }
 
@@ -192,10 +213,24 @@ class Maker : public Worker<Machine> {
     return {&placed, rect.rows.begin + number / rect.columns.size(), rect.columns.begin + number % rect.columns.size()};
   }
 
-  RESHARD_EVERYWHERE void make_unit(const Entry& entry, Run& run, std::uint32_t unit) const {
+  /// A bit for each element of a unit, which is set if that is a value, and not finite.
+  using Marks = std::uint32_t;
+
+  /// A marked element has overflowed, unless it was made from an infinity or a NaN.
+  RESHARD_EVERYWHERE void check_operands(const Entry& entry, const Run& run, std::int64_t row, std::int64_t column,
+                                         Marks marks) const {
+    RESHARD_NOT_UNROLLED
+    for (; marks != 0; marks >>= 1, ++column) {
+      if ((marks & 1) == 0) continue;
+      const Spot spot = spot_of(entry, run, row, column);
+      if (Reckoner<Machine>(this->machine_, *spot.placed).has_finite_operands(spot.row, spot.column)) {
+        this->report_overflow(entry.copy, row, column);
+      }
+    }
+  }
+
+  RESHARD_EVERYWHERE Marks make_unit(const Entry& entry, Run& run, std::int64_t row, std::int64_t first) const {
     const std::int64_t elements = unit_elements(entry.to_bytes);
-    const std::int64_t row = entry.per_row.divide(unit);
-    const std::int64_t first = (unit - row * entry.row_units) * elements;
     const Spot spot = spot_of(entry, run, row, first);
     const Formula& formula = spot.placed->formula;
     if (entry.in_vectors && run.to % kVectorBytes == 0 && formula.result != Formula::Result::scales &&
@@ -203,10 +238,15 @@ class Maker : public Worker<Machine> {
       return make_vectors(entry.copy, run, row, first, spot);
     }
     const std::int64_t end = std::min<std::int64_t>(first + elements, entry.copy.columns);
+    Marks marks = 0;
     RESHARD_NOT_UNROLLED
     for (std::int64_t column = first; column < end; ++column) {
-      this->put_element(entry, run, row, column, make_one(entry.copy.from.dtype, spot_of(entry, run, row, column)));
+      const std::uint64_t made = make_one(entry.copy.from.dtype, spot_of(entry, run, row, column));
+      this->put_element(entry, run, row, column, made);
+      if (formula.result != Formula::Result::values) continue;
+      marks |= Marks{!stays_finite(widen(entry.copy.from.dtype, made), entry.copy.to.dtype)} << (column - first);
     }
+    return marks;
   }
 
   [[nodiscard]] RESHARD_EVERYWHERE std::uint64_t make_one(DType dtype, const Spot& spot) const {
@@ -223,8 +263,8 @@ class Maker : public Worker<Machine> {
     return dtype == DType::f32 ? bits : static_cast<std::uint32_t>(cast(this->machine_, DType::f32, DType::bf16, bits));
   }
 
-  RESHARD_EVERYWHERE void make_vectors(const Copy& copy, Run& run, std::int64_t row, std::int64_t column,
-                                       const Spot& spot) const {
+  RESHARD_EVERYWHERE Marks make_vectors(const Copy& copy, Run& run, std::int64_t row, std::int64_t column,
+                                        const Spot& spot) const {
     const Reckoner<Machine> reckoner(this->machine_, *spot.placed);
     if (spot.placed->formula.result == Formula::Result::codes) {
       Vector out{};
@@ -234,27 +274,31 @@ class Maker : public Worker<Machine> {
         out = {
             {out.words[2], out.words[3], static_cast<std::uint32_t>(codes), static_cast<std::uint32_t>(codes >> 32)}};
       }
-      return put_unit<DType::f8_e4m3, 1>(copy, run, row, column, &out);
+      put_unit<DType::f8_e4m3, 1>(copy, run, row, column, &out);
+      return 0;
     }
     const Floats<kNeighbours> made = reckoner.template values<kNeighbours>(spot.row, spot.column);
     if (copy.to.dtype == DType::bf16) return put_values<DType::bf16, 2>(copy, run, row, column, made);
     if (copy.to.dtype == DType::f16) return put_values<DType::f16, 2>(copy, run, row, column, made);
-    put_values<DType::f32, 4>(copy, run, row, column, made);
+    return put_values<DType::f32, 4>(copy, run, row, column, made);
   }
 
   template <DType kType, int kBytes>
-  RESHARD_EVERYWHERE void put_values(const Copy& copy, Run& run, std::int64_t row, std::int64_t column,
-                                     const Floats<kNeighbours>& made) const {
+  RESHARD_EVERYWHERE Marks put_values(const Copy& copy, Run& run, std::int64_t row, std::int64_t column,
+                                      const Floats<kNeighbours>& made) const {
     Vector out[kNeighbours * kBytes / kVectorBytes] = {};
+    Marks marks = 0;
     RESHARD_UNROLLED
     for (int index = 0; index < kNeighbours; ++index) {
       const std::uint32_t word = narrowed(copy.from.dtype, made.values[index])
                                  << (copy.from.dtype == DType::f32 ? 0 : 16);
+      marks |= Marks{!stays_finite(word, kType)} << index;
       const int byte = index * kBytes;
       out[byte / 16].words[byte / 4 % 4] |= static_cast<std::uint32_t>(cast(this->machine_, DType::f32, kType, word))
                                             << (byte % 4 * 8);
     }
     put_unit<kType, kBytes>(copy, run, row, column, out);
+    return marks;
   }
 
   template <DType kType, int kBytes>

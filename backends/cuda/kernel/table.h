@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
 #include "interface/copy.h"
 #include "interface/digest.h"
+#include "interface/overflow.h"
 
 // What the host and the kernel agree on.
 //
@@ -65,6 +67,18 @@ struct alignas(kVectorBytes) PlaceKeys {
   KeyPair of_uppers[2][digest::kBlock / 2];  ///< For the upper halves of two.
 };
 
+/// An Overflow in one word that is never 0, so that any number of threads may store theirs in the same place.
+[[nodiscard]] constexpr std::uint64_t pack(const Overflow& overflow) {
+  static_assert(std::max({DType::f32, DType::bf16, DType::f16}) < DType{3});
+  return static_cast<std::uint64_t>(overflow.offset) << 24 |
+         static_cast<std::uint64_t>(overflow.buffer & 0x3fffff) << 2 | (static_cast<std::uint64_t>(overflow.to) + 1);
+}
+
+[[nodiscard]] constexpr Overflow unpack(std::uint64_t word) {
+  return {static_cast<std::int32_t>(word >> 2 & 0x3fffff), static_cast<std::int64_t>(word >> 24),
+          static_cast<DType>((word & 3) - 1)};
+}
+
 /// The kernel's argument.
 struct Launch {
   Address entries = 0;
@@ -75,6 +89,7 @@ struct Launch {
   Address cargo = 0;
   Address tallies = 0;
   Address place_keys = 0;
+  Address overflow = 0;  ///< Of a word in pinned memory, for pack().
 
   [[nodiscard]] constexpr std::uint32_t blocks() const { return (units + kTileUnits - 1) / kTileUnits; }
 };

@@ -68,11 +68,11 @@ std::int64_t extent(const Shape& shape, const Strides& strides) {
 Interval locate_pickle(const Zip& zip, const InputFile& file) {
   if (zip.has("constants.pkl")) fail("it is a TorchScript program, not a state dict");
   if (zip.has("byteorder")) {
-    const Interval order = zip.locate("byteorder");
+    const Interval order = zip.locate_checked("byteorder");
     if (order.size() != 6 || file.read(order.begin, order.size()) != "little")
       fail("its tensors are not little-endian");
   }
-  return zip.locate("data.pkl");
+  return zip.locate_checked("data.pkl");
 }
 
 }  // namespace

@@ -17,8 +17,9 @@ namespace fs = std::filesystem;
 /// Each buffer has one piece, whose tensor is taken to end where the piece does.
 std::vector<StoredBuffer> read_parts(const fs::path& path) {
   std::vector<StoredBuffer> parts = read_safetensors_file(path);
-  const std::string text = read_safetensors_metadata(InputFile(path), "DCP_SHARDING_INFO");
-  const Json sharding = within(path.string(), [&] { return parse_json(text); });
+  const std::optional<std::string> text = read_safetensors_metadata(InputFile(path), "DCP_SHARDING_INFO");
+  if (!text) fail("{} has no DCP_SHARDING_INFO", path.string());
+  const Json sharding = within(path.string(), [&] { return parse_json(*text); });
   // An empty part may be said to start anywhere.
   std::erase_if(parts, [](const StoredBuffer& part) { return part.buffer.bytes() == 0; });
   for (StoredBuffer& part : parts) {

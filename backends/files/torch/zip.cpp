@@ -17,7 +17,8 @@ constexpr std::int64_t kHeadersBytes = 1024;
 
 }  // namespace
 
-Zip::Zip(const InputFile& file, Interval bytes) : start_(bytes.begin), cursor_(file, bytes, kHeadersBytes) {
+Zip::Zip(const InputFile& file, Interval bytes)
+    : file_(&file), start_(bytes.begin), cursor_(file, bytes, kHeadersBytes) {
   check_start();
   const std::uint64_t count = find_directory();
   const std::int64_t first = cursor_.position();
@@ -71,7 +72,8 @@ void Zip::read_record() {
   cursor_.skip(4);
   const bool encrypted = (cursor_.number(2) & 1) != 0;
   record.stored = cursor_.number(2) == 0 && !encrypted;
-  cursor_.skip(8);
+  cursor_.skip(4);
+  record.crc = static_cast<std::uint32_t>(cursor_.number(4));
   std::uint64_t packed_size = cursor_.number(4);
   record.size = cursor_.number(4);
   const std::uint64_t name_bytes = cursor_.number(2);
@@ -99,6 +101,18 @@ void Zip::read_record() {
 }
 
 Interval Zip::locate(const std::string& name) const {
+  const auto [bytes, crc] = bytes_and_crc(name);
+  if (crc != 0) file_->expect_crc(bytes, crc);
+  return bytes;
+}
+
+Interval Zip::locate_checked(const std::string& name) const {
+  const auto [bytes, crc] = bytes_and_crc(name);
+  if (crc != 0) file_->require_crc(bytes, crc);
+  return bytes;
+}
+
+std::pair<Interval, std::uint32_t> Zip::bytes_and_crc(const std::string& name) const {
   const auto found = records_.find(name);
   if (found == records_.end()) fail("the zip archive has no record {}", name);
   const Record& record = found->second;
@@ -112,7 +126,7 @@ Interval Zip::locate(const std::string& name) const {
   cursor_.skip(name_bytes + cursor_.number(2));
   const std::int64_t begin = cursor_.position();
   cursor_.skip(record.size);
-  return {start_ + begin, start_ + cursor_.position()};
+  return {{start_ + begin, start_ + cursor_.position()}, record.crc};
 }
 
 }  // namespace reshard::files

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "backends/files/torch/cursor.h"
 
@@ -21,21 +22,26 @@ class Zip {
 
   /// Names leave out the top folder, as in "data.pkl".
   [[nodiscard]] bool has(const std::string& name) const { return records_.contains(name); }
-  /// Where a record's bytes are in the file.
+  /// Where a record's bytes are in the file. Its CRC is checked when they are read as weights.
   [[nodiscard]] Interval locate(const std::string& name) const;
+  /// The same, but its CRC is checked now.
+  [[nodiscard]] Interval locate_checked(const std::string& name) const;
 
  private:
   struct Record {
     std::uint64_t header = 0;
     std::uint64_t size = 0;
-    bool stored = true;  ///< Neither compressed nor encrypted.
+    std::uint32_t crc = 0;  ///< PyTorch writes 0 if its checksums are off.
+    bool stored = true;     ///< Neither compressed nor encrypted.
   };
 
   void check_start();
   /// Moves to the central directory, and returns how many records it lists.
   std::uint64_t find_directory();
   void read_record();
+  [[nodiscard]] std::pair<Interval, std::uint32_t> bytes_and_crc(const std::string& name) const;
 
+  const InputFile* file_;
   std::int64_t start_;
   mutable Cursor cursor_;
   std::unordered_map<std::string, Record> records_;

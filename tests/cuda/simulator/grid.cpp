@@ -64,8 +64,8 @@ class SimulatedBlock {
 
 template <template <class> class Hand = cuda::Worker>
 void run_block(SimulatedBlock& block, const cuda::Launch& launch, std::uint32_t number) {
-  std::array<cuda::Pending, cuda::kThreads> shared{};
-  shared.fill({0x5a5a5a5a, 1, 2, 3});
+  std::array<cuda::Notes, cuda::kThreads> shared{};
+  shared.fill({{0x5a5a5a5a, 1, 2, 3}, 4});
   cuda::run_tile<Hand>(block, launch, number, shared.data());
 }
 

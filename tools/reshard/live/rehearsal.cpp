@@ -130,7 +130,7 @@ std::vector<std::function<void()>> Rehearsal::plain_copies() const {
   return ways;
 }
 
-void Rehearsal::report() {
+void Rehearsal::report(const files::Checkpoint* read) {
   std::int64_t wire_bytes = 0;
   std::int64_t buckets = 0;
   std::int64_t working_bytes = 0;
@@ -161,8 +161,10 @@ void Rehearsal::report() {
     if (gpu_ != nullptr) figures.update({{"device", gpu_->facts().name}, {"device_bytes", device_bytes}});
     figures["last_update"] = describe(last_);
     if (arguments_.floor) figures["floor_seconds"] = floor_seconds_;
-    return fmt::print("{}\n", figures.dump());
+    if (read != nullptr) figures.update({{"folder", read->folder.string()}, {"format", read->format}});
+    return print_json(figures);
   }
+  if (read != nullptr) print_line("read     {} ({})", read->folder.string(), read->format);
   fmt::print("moved    {} tensors, {}; {} between processes, in {} buckets\n", target_->tensors().size(),
              format_bytes(bytes), format_bytes(wire_bytes), buckets);
   fmt::print("connect  {:.4f} s, once; {} of working memory in a process\n", plan_seconds_,

@@ -36,8 +36,8 @@ class Rehearsal {
 
   [[nodiscard]] const std::vector<HeldRank>& targets() const { return targets_; }
 
-  /// Process 0 prints the figures.
-  void report();
+  /// Process 0 prints the figures, and what was `read`, if anything.
+  void report(const files::Checkpoint* read = nullptr);
 
  private:
   void choose_gpu();

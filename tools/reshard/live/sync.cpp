@@ -88,7 +88,7 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
 
   rehearsal.run(sources);
   if (writes) write_output(rehearsal, group, arguments, *model, LayoutSpec(live.to), *target);
-  rehearsal.report();
+  rehearsal.report(&model->checkpoint());
 }
 
 }  // namespace reshard::cli

@@ -129,6 +129,10 @@ std::string as_script_data(const Json& value) {
 
 }  // namespace
 
+bool is_page(std::string_view start) {
+  return start.starts_with("<!doctype html>") && start.find("<title>reshard plan</title>") != std::string_view::npos;
+}
+
 std::string make_page(const Planner& planner, Json plan) {
   plan["flows"] = encode_flows(plan["flows"]);
   for (const char* side : {"source", "target"}) {
