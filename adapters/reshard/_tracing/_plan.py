@@ -261,7 +261,9 @@ class _Planner:
                 dtypes = {weight.form.dtype for weight in targets}
                 is_proved = name not in self._doubted
                 # Where the loader would only round master weights, half the bytes need travel.
-                is_rounded = is_proved and info.dtype == torch.float32 and len(dtypes) == 1
+                # And it would let a bf16 overflow fp16 in silence.
+                is_narrowed = info.dtype == torch.float32 or (info.dtype == torch.bfloat16 and torch.float16 in dtypes)
+                is_rounded = is_proved and is_narrowed and len(dtypes) == 1
                 buffer = Buffer.holding(names[name], info.shape, dtypes.pop() if is_rounded else info.dtype)
                 buffer = replace(buffer, name=f"{name} (whole)", delivery="tensors", with_previous=name != bundle[0])
                 layers = list(dict.fromkeys(self._layer_of[weight] for weight in targets))

@@ -41,6 +41,17 @@ def test_a_fallback_takes_along_what_shares_its_parameter():
     assert sink.fallbacks == {"gate": "the loader computes with it (mul)", "up": "the loader computes with it (mul)"}
 
 
+@EVERY_WAY
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_would_overflow_in_the_loader_is_named(dtype, settings):
+    tensors = {"w": torch.tensor([1.0, 1e5, 2.0], dtype=dtype)}
+    with (
+        connected(EngineSink(Engine(Toy(by_name, w=(3,)).half()), **settings), tensors) as sender,
+        pytest.raises(reshard.InputError, match=r"w\[1\] is too large for F16"),
+    ):
+        sender.send(1)
+
+
 class Caching(Toy):
     """Holds `q` until `kv` comes in the same call, and drops it if that does not."""
 
