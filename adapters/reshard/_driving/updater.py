@@ -43,7 +43,7 @@ class Updater(Generic[R]):
         self._fallbacks: Mapping[str, str] = {}
         self._sender: Sender | None = None
         self._connection = ""
-        self._checks = False  # Such a connection carries every tensor twice, so it serves for one update.
+        self._checks = False  # Such a connection serves for one update.
         self._listening: set[int] = set()
         self._warned: set[str] = set()  # On this connection.
         self._hosted: list[int] = []  # The replicas that any trainer rank writes itself, as they are in its process.

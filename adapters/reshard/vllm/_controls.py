@@ -33,8 +33,8 @@ class Controls(ABC):
         """True if it is merely paused, too."""
 
     @abstractmethod
-    def wake_up(self, tag: str | None) -> None:
-        """Wakes "weights", "scheduling" or everything. The engine resumes as soon as no memory sleeps."""
+    def wake_up(self, tag: str) -> None:
+        """Wakes "weights", "kv_cache" or just "scheduling". The engine resumes as soon as no memory sleeps."""
 
     @abstractmethod
     def pause(self, mode: str, clear_cache: bool) -> None: ...

@@ -31,8 +31,8 @@ class EngineObject(Controls):
     def is_sleeping(self) -> bool:
         return bool(self._ask("is_sleeping", partial(_on_core, "is_sleeping")))
 
-    def wake_up(self, tag: str | None) -> None:
-        self._ask("wake_up", methodcaller("wake_up", [tag] if tag else None))
+    def wake_up(self, tag: str) -> None:
+        self._ask("wake_up", methodcaller("wake_up", [tag]))
 
     def pause(self, mode: str, clear_cache: bool) -> None:
         self._ask("the pause", partial(_pause, mode, clear_cache))

@@ -85,9 +85,7 @@ class Replica(_driving.Replica):
 
     def _pause(self) -> None:
         # Waking resumes an engine that has nothing else asleep, so it comes first, and only if it must.
-        if self._is_asleep:
-            self._controls.wake_up("weights")
-            self._is_asleep = False
+        self._wake_weights()
         try:
             # Only a cache that is cleared can be lent. Releases that lend none would clear their multimodal cache too,
             # under the requests that are still to run.
@@ -100,9 +98,18 @@ class Replica(_driving.Replica):
             raise SystemError(f"{self} could not flush its prefix cache, which is of the old weights")
 
     def _resume(self) -> None:
-        self._controls.wake_up("scheduling")
-        if self._controls.is_sleeping():  # vLLM warns if it is to wake memory, and none sleeps.
-            self._controls.wake_up(None)
+        # Only what sleeps is woken. vLLM warns otherwise, and 0.24 would map the weights anew, and so lose them.
+        self._wake_weights()
+        for tag in "scheduling", "kv_cache":
+            self._controls.wake_up(tag)
+            if not self._controls.is_sleeping():
+                return
+        raise SystemError(f"{self} still sleeps, although its weights and its KV cache were woken")
+
+    def _wake_weights(self) -> None:
+        if self._is_asleep:
+            self._controls.wake_up("weights")
+            self._is_asleep = False
 
     def _ask_workers(self, step: str) -> list[Any]:
         """For the first steps that an engine is asked to take."""

@@ -35,8 +35,8 @@ class Server(Controls):
     def is_sleeping(self) -> bool:
         return bool(self._request("GET", "is_sleeping")["is_sleeping"])
 
-    def wake_up(self, tag: str | None) -> None:
-        self._request("POST", f"wake_up?tags={tag}" if tag else "wake_up")
+    def wake_up(self, tag: str) -> None:
+        self._request("POST", f"wake_up?tags={tag}")
 
     def pause(self, mode: str, clear_cache: bool) -> None:
         self._request("POST", f"pause?mode={mode}&clear_cache={json.dumps(clear_cache)}")
