@@ -21,7 +21,8 @@ WRITTEN = "was written in place"
 
 _lock = threading.RLock()
 _open: set[weakref.ref["Guard"]] = set()
-os.register_at_fork(after_in_child=lambda: (_lock._at_fork_reinit(), _open.clear()))  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_open.clear)
 
 
 class Guard:

@@ -210,7 +210,7 @@ class AdapterSource(PeftSource):
         tensors = super().acquire(version)
         for one in self._adapters.adapted:
             layer, scale = self._at_first[one.module]
-            if layer() is not one.layer:
+            if id(layer()) != id(one.layer):
                 raise InputError(
                     f"the LoRA layer of {one.module}weight has been replaced, so its base may have changed, which the "
                     f'adapters alone do not show; send with lora="merged", or give the engine that base, {REMEDY}'

@@ -65,7 +65,8 @@ class ModuleSource(Source):
         return self._inventory.is_current()
 
     def _survey(self) -> None:
-        self._adopt(inventory := Inventory(self._model), *offer_of(self._model, inventory))
+        inventory = Inventory(self._model)
+        self._adopt(inventory, *offer_of(self._model, inventory))
 
     def _adopt(self, inventory: Inventory, buffers: Sequence[Buffer], aliases: dict[str, str]) -> None:
         """`buffers` has one for each of `_tensors()`. It changes nothing if it raises."""
