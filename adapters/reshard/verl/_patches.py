@@ -8,7 +8,6 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import logging
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +29,7 @@ def install() -> None:
 def _show_our_log() -> None:
     """As verl does for its own: the root logger shows only warnings, and in some of its workers nothing."""
     if log.level == logging.NOTSET:
-        log.setLevel(os.environ.get("VERL_LOGGING_LEVEL", "INFO"))
+        log.setLevel(logging.INFO)
     if not log.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s:%(asctime)s:%(name)s: %(message)s"))

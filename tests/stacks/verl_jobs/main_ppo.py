@@ -108,13 +108,13 @@ class Job:
             if text in (output := self.output()):
                 return output
             time.sleep(0.1)
-        raise AssertionError(f"main_ppo has not printed {text!r}:\n{output[-20000:]}")
+        raise AssertionError(f"main_ppo has not printed {text!r}:\n{output[-6000:]}")
 
     def _receive(self):
         with contextlib.suppress(EOFError, ConnectionError):
             if self._connection.poll(SECONDS):
                 return cloudpickle.loads(self._connection.recv_bytes())
-        raise AssertionError(f"main_ppo has stopped:\n{self.output()[-20000:]}")
+        raise AssertionError(f"main_ppo has stopped:\n{self.output()[-6000:]}")
 
 
 @contextlib.contextmanager
@@ -156,7 +156,7 @@ def _accept(listener, process, log):
             return Connection(listener.accept()[0].detach())
         if process.poll() is not None:
             break
-    raise AssertionError(f"main_ppo did not start:\n{log.read_text(errors='replace')[-20000:]}")
+    raise AssertionError(f"main_ppo did not start:\n{log.read_text(errors='replace')[-6000:]}")
 
 
 def _stop(process):

@@ -19,7 +19,8 @@ def job(engine, tmp_path_factory):
     model = main_ppo.save_model(tmp_path_factory.mktemp("standalone"), "standalone")
     recipe = main_ppo.recipe(*engine.RECIPE), main_ppo.recipe("docs/verl.md", "backend=", "custom_backend_module")
     arguments = engine.ARGUMENTS, main_ppo.FSDP2, main_ppo.STANDALONE, "@rollout.tensor_model_parallel_size=1"
-    with main_ppo.start(model, *recipe, *arguments, environment=engine.ENVIRONMENT) as started:
+    environment = engine.ENVIRONMENT | dict(VERL_LOGGING_LEVEL="WARN")  # As docs/verl.md says.
+    with main_ppo.start(model, *recipe, *arguments, environment=environment) as started:
         started.steps = [(step, started.run(inside.look)) for step in started.updates()]
         yield started
 
