@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from reshard._driving.updater import EVERY_TENSOR
 from reshard._endpoints import Aftermath, Group
 from reshard._errors import InputError
+from reshard._report import EVERY_TENSOR
 from reshard._tracing import Engine, EngineSink
 from reshard.sglang import _releases
 from reshard.sglang._checkpoint import find_folder
