@@ -73,7 +73,15 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         return None if self._engine is None else self.server_actor
 
     def _forget_server(self) -> None:
-        self._engine = self._replica = None
+        if self._flat is not None:
+            self._flat[1].close()
+        self._engine = self._replica = self._flat = None
+
+    async def _wake_weights(self) -> None:
+        await self._follow_restart()
+        if (server := await self._server()) is not None:
+            await server.get_server_address.remote()  # Ray tells of a death, where verl's request would only retry.
+        await super()._wake_weights()
 
     def _is_at_level_1(self, weights: Weights | Incoming) -> bool:
         # Groups that come whole from another job are what level 2 is.

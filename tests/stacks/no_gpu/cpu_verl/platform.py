@@ -45,3 +45,10 @@ set_platform(Platform())
 @wrapt.when_imported("verl.utils.distributed")
 def name_each_backend_once(module):
     module.get_device_name = lambda: "cuda"  # PyTorch refuses "cpu:gloo,cpu:gloo".
+
+
+@wrapt.when_imported("sglang.srt.utils.patch_torch")
+def share_host_memory(module):
+    """In the place of CUDA IPC, by which verl's own path hands tensors to SGLang."""
+    module._modify_tuple = lambda values, *_: values
+    torch.multiprocessing.set_sharing_strategy("file_system")
