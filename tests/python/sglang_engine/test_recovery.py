@@ -86,13 +86,13 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
             if rank == 0:
                 # Connecting holds it still for a moment, and flushes nothing.
                 connecting = [CALL[0], *CALL[2:], "end_weight_update", "continue_generation"]
-                assert running.requests() == ([*connecting, *CALL, *AFTER])
+                assert running.requests() == [*connecting, *CALL, *AFTER]
                 generate(running)
                 old = generate(running)["output_token_logprobs"]
             with mock.patch.object(Replica, "pause", still_serves):
                 assert updater.update(2).pause > 0
             if rank == 0:
-                assert running.requests() == ([*CALL, *AFTER])
+                assert running.requests() == [*CALL, *AFTER]
                 assert generate(running)["output_token_logprobs"] != old
 
     old = None
@@ -196,7 +196,7 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
             running.http("pause_generation", {"mode": "in_place"})
             running.requests()
             assert updater.audit().version == 1
-            assert running.requests() == ([*CALL[2:], "end_weight_update"])
+            assert running.requests() == [*CALL[2:], "end_weight_update"]
             running.http("continue_generation", {})
             updater.audit()
             assert running.requests()[-1] == "continue_generation"

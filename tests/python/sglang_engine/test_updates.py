@@ -25,7 +25,7 @@ from updating import AFTER, BEFORE, NORM, UP, generate, server, update
 def test_the_order_of_an_update(sharded, folders, level):
     sharded.requests()
     run(Job(lambda rank: update(level, folders[1], server(sharded), 1), 2))
-    assert sharded.requests() == ([*BEFORE, "update_weights_from_tensor", *AFTER])
+    assert sharded.requests() == [*BEFORE, "update_weights_from_tensor", *AFTER]
 
     sharded.http("release_memory_occupation", {})
     run(Job(lambda rank: update(level, folders[2], server(sharded), 2, asleep=True), 2))
@@ -68,7 +68,7 @@ def test_level_1_gathers_dtensors_and_calls_once_for_each_group(sharded, folders
         update_weights(named, server(sharded), 1, bucket_megabytes=2 * size / 2**20, options=options)
 
     run(Job(train, 2))
-    assert sharded.requests() == ([*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER])
+    assert sharded.requests() == [*BEFORE, *["update_weights_from_tensor"] * (len(tensors) // 2), *AFTER]
     assert_serves(sharded, folders[1])
 
 

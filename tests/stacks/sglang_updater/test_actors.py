@@ -18,9 +18,8 @@ from training import PROMPT, Sample, Trainer, on_rank_0
 def start_actors(folder, home):
     from sglang_updater.actors import HasEngine, IsEngine  # Only rank 0 needs SGLang.
 
-    (home / "ray_bootstrap_config.yaml").write_text(
-        "{}"
-    )  # Without it, Ray asks the clouds' metadata servers where it is.
+    # Without this file, Ray asks the clouds' metadata servers where it is.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(HOME=str(home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_enable_worker_prestart="0")
     os.environ.update(cpu_sglang.FORK, RAY_prestart_worker_first_driver="0", RAY_memory_monitor_refresh_ms="0")
     ray.init(num_cpus=0, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
