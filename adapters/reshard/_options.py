@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -25,7 +25,7 @@ SHARED = (
     "keep_device_memory",
 )
 # None stands for True, which the other side may then turn off. It may not turn off a True that was given.
-ON_BY_DEFAULT = {"digest": True, "keep_device_memory": True}
+ON_BY_DEFAULT: dict[str, Any] = {"digest": True, "keep_device_memory": True}
 LIMITS = (
     ("threads", 1, 256),
     ("bucket_bytes", 64, 1 << 30),
