@@ -68,6 +68,8 @@ def _obstacle_to_shards(engine: Any) -> str | None:
         return "quantization-aware training sends quantized weights"
     if settings.strategy == "megatron" and settings.use_megatron_fsdp:
         return "the model is sharded by Megatron-FSDP"
+    if settings.strategy == "megatron" and engine.peft_cls is not None:
+        return "only Megatron-Bridge merges its LoRA"
     try:
         buffers = source_for(engine.module, engine.model_config.hf_config, "merged").describe()
     except InputError as error:
