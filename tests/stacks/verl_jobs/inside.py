@@ -1,5 +1,6 @@
 """What tests do inside a job. Each public function takes verl's trainer, and runs by main_ppo.Job.run."""
 
+import contextlib
 import importlib
 import shutil
 import tempfile
@@ -39,10 +40,12 @@ def change_weights(trainer):
     """As a training step would. Colocated replicas stay awake, with the old weights."""
 
     def change(worker):
-        module = worker.actor.engine.module
-        for parameter in torch.nn.ModuleList(module if isinstance(module, list) else [module]).parameters():
-            if parameter.requires_grad:
-                parameter.data.mul_(0.9 if step % 2 else 1.1).add_(0.0003 * step)
+        engine = worker.actor.engine
+        chunks = torch.nn.ModuleList(engine.module if isinstance(engine.module, list) else [engine.module])
+        with engine.eval_mode() if engine.is_param_offload_enabled else contextlib.nullcontext():  # Loads them.
+            for parameter in chunks.parameters():
+                if parameter.requires_grad:
+                    parameter.data.mul_(0.9 if step % 2 else 1.1).add_(0.0003 * step)
 
     step = trainer.global_steps = trainer.global_steps + 1
     on_trainer_ranks(trainer, change)
