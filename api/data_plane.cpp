@@ -121,7 +121,7 @@ void DataPlane::open_host_transports(Agreement& agreement, const Hosting& hostin
       wiring_.ring = memory->bytes();
       ring_ = memory;
     }
-    if (!far.empty()) network_ = control.open_network({wiring_.slots, incoming, ring_});
+    if (!far.empty()) network_ = control.open_network({wiring_.slots, incoming, ring_, far});
     for (const int peer : near) wiring_.transports[peer] = shared_memory_.get();
     for (const int peer : far) wiring_.transports[peer] = network_.get();
     if (!options.delta) return;

@@ -44,10 +44,10 @@ def one_replica(bench: Bench) -> None:
     bound = bench.bound(layouts)
     dense, delta = (bench.over_mpi([0, 1], layouts + more) for more in ("", " --delta 0.01"))
     python = bench.in_python(2, "links_job.py", "dense", "delta", "broadcast")
-    times = {"MPI": dense["seconds"], "Gloo": python["dense"], "`broadcast`": python["broadcast"]}
+    times = {"MPI": dense["seconds"], "TCP": python["dense"], "`broadcast`": python["broadcast"]}
     print_times("One replica", bound, times)
     # The plan knows nothing of values, so this bound is for the bytes that were sent.
-    times = {"MPI": delta["seconds"], "Gloo": python["delta"]}
+    times = {"MPI": delta["seconds"], "TCP": python["delta"]}
     print_times("One replica, 1% changed", delta["wire_bytes"] / bench.rate, times)
 
 
@@ -58,8 +58,8 @@ def many_replicas(bench: Bench) -> None:
     python = bench.in_python(1 + REPLICAS, "links_job.py", "fan_out", "dense", "broadcast")
     times = {
         "MPI": native["seconds"],
-        "Gloo, `fan_out`": python["fan_out"],
-        "Gloo, a connection each": python["dense"],
+        "TCP, `fan_out`": python["fan_out"],
+        "TCP, a connection each": python["dense"],
         "`broadcast`": python["broadcast"],
     }
     print_times(f"{REPLICAS} replicas", bench.bound(layouts), times)
@@ -69,7 +69,7 @@ def colocated(bench: Bench) -> None:
     layouts = "--from fsdp2:shard=2 --to vllm:tp=2"
     times = {
         "MPI": bench.over_mpi([0, 1], layouts)["seconds"],
-        "Gloo": bench.in_python(2, "links_job.py", "colocated")["colocated"],
+        "TCP": bench.in_python(2, "links_job.py", "colocated")["colocated"],
     }
     peers = bench.in_python(2, "peers.py")
     print_times("Colocated", bench.bound(layouts), times | {f"`{m}`": peers[m] for m in ("direct", "bucketed")})

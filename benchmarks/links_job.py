@@ -1,4 +1,4 @@
-"""Times updates between hosts through the Python package, over Gloo. links.py runs it, one process on each host."""
+"""Times updates between hosts through the Python package, over TCP. links.py runs it, one process on each host."""
 
 import argparse
 import json

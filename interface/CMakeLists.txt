@@ -1,5 +1,5 @@
 reshard_layer(interface
-  SOURCES checksums.cpp digest.cpp dtype.cpp fail.cpp file.cpp geometry.cpp hasher.cpp json.cpp layout.cpp
+  SOURCES checksums.cpp digest.cpp dtype.cpp fail.cpp file.cpp forks.cpp geometry.cpp hasher.cpp json.cpp layout.cpp
           layout_builder.cpp layout_join.cpp layout_json.cpp overflow.cpp posix.cpp process_group.cpp
   PUBLIC fmt::fmt Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
   PRIVATE ${LIBDEFLATE_LIBRARY})

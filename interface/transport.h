@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <reshard/process_group.h>
 
@@ -77,6 +78,7 @@ struct NetworkNeeds {
   std::size_t incoming_bytes = 0;  ///< Of the largest bucket that will come.
   /// The memory that buckets are sent from. A transport that cannot call a send off keeps this alive.
   std::shared_ptr<const void> ring;
+  std::vector<int> peers;  ///< Those that buckets go to or come from. Each has this process among its own.
 };
 
 /// The control plane: the processes of a job, and small ordered messages between them.

@@ -1,6 +1,5 @@
 // The private module reshard._core. reshard/_core.pyi has its types.
 
-#include "carrier.h"
 #include "fingerprints.h"
 #include "interpreter.h"
 #include "layout.h"
@@ -18,6 +17,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_megatron(module);
   bind_fingerprints(module);
   bind_memory(module);
-  bind_tickets(module);
   bind_session(module);
 }

@@ -10,14 +10,17 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <reshard/connection.h>
 
 #include "api/assembly.h"
 #include "backends/shm/host.h"
+#include "backends/sockets/interfaces.h"
 #include "backends/sockets/socket_plane.h"
-#include "carrier.h"
+#include "backends/sockets/socket_transport.h"
 #include "endpoints.h"
+#include "interface/forks.h"
 #include "layout.h"
 
 namespace reshard::python {
@@ -72,6 +75,13 @@ class Session {
         plane_(std::make_shared<sockets::SocketPlane>(
             process, std::move(names), std::vector<Descriptor>(descriptors.begin(), descriptors.end()), hooks())),
         agreement_(*plane_, timeout_) {}
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  /// A forked process has none of the connection's threads, and would wait for them for ever.
+  ~Session() {
+    if (::getpid() != owner_) std::ignore = connection_.release();
+  }
 
   /// Calls `contribute` on every process, and returns the texts that it gave. A failure anywhere is raised everywhere.
   /// A `timeout` replaces the session's until all have come. Process 0 must have the shortest.
@@ -110,10 +120,10 @@ class Session {
 
   /// Returns the connection's warnings.
   nb::list connect(const Ranks& sources, const Ranks& sinks, const nb::list& sink_ports, nb::handle python_options,
-                   std::optional<int> gpu, nb::object carrier, std::vector<std::string> frozen) {
+                   std::optional<int> gpu, std::vector<std::string> frozen) {
     Options options = read_options(python_options, gpu);
     options.frozen = std::move(frozen);
-    carrier_ = std::move(carrier);
+    networks_.clear();
     std::vector<ShardSource*> source_list;
     std::vector<Sink*> sink_list;
     for (const auto& [layout, rank] : sources)
@@ -122,14 +132,33 @@ class Session {
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
     interpreter_.without_gil([&] {
       const std::scoped_lock lock(connection_mutex_);
-      connection_.emplace(group_over(plane_), source_list, sink_list, options);
+      connection_ = std::make_unique<Connection>(group_over(plane_), source_list, sink_list, options);
     });
     nb::list warnings;
-    for (const std::string& warning : connection_.value().warnings()) warnings.append(decoded(warning));
+    for (const std::string& warning : connected().warnings()) warnings.append(decoded(warning));
     return warnings;
   }
 
-  [[nodiscard]] std::set<std::string> transports() const { return connection_.value().transports(); }
+  [[nodiscard]] std::set<std::string> transports() { return connected().transports(); }
+
+  /// After connect(): for each socket that this process needs, the one at its other end. A transform has transports of
+  /// its own, so two processes may need several, which they list in the same order.
+  [[nodiscard]] std::vector<int> network_peers() const {
+    std::vector<int> peers;
+    for (const auto* network : networks_) std::ranges::copy(network->peers(), std::back_inserter(peers));
+    return peers;
+  }
+
+  /// Takes those sockets over, in that order.
+  void start_network(const std::vector<int>& descriptors) {
+    std::vector<Descriptor> sockets(descriptors.begin(), descriptors.end());
+    if (sockets.size() != network_peers().size()) fail("{} sockets are not the number needed", sockets.size());
+    auto next = std::make_move_iterator(sockets.begin());
+    for (auto* network : networks_) {
+      const auto first = std::exchange(next, next + std::ssize(network->peers()));
+      network->start({first, next});
+    }
+  }
 
   /// Lets go of what connect() has made, which can then be called again.
   void disconnect() {
@@ -138,7 +167,7 @@ class Session {
     committed_.reset();
     sources_.clear();
     sinks_.clear();
-    carrier_.reset();
+    networks_.clear();
   }
 
   /// From process 0, to those that have no other way to know what comes next.
@@ -164,7 +193,7 @@ class Session {
     for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
     const Report report = interpreter_.without_gil([&] {
       const std::scoped_lock lock(connection_mutex_);
-      const Report own = connection_.value().update(version, stream_at(stream));
+      const Report own = connected().update(version, stream_at(stream));
       committed_ = version;
       return own;
     });
@@ -202,18 +231,28 @@ class Session {
  private:
   sockets::SocketPlane::Hooks hooks() {
     return {[this] { return interpreter_.interrupted(); },
-            [this](const NetworkNeeds& needs) { return carried_by(carrier_, interpreter_, *plane_, needs); }};
+            [this](const NetworkNeeds& needs) {
+              auto network = std::make_unique<sockets::SocketTransport>(*plane_, needs);
+              networks_.push_back(network.get());
+              return network;
+            }};
+  }
+
+  Connection& connected() {
+    if (!connection_) fail("the session has no connection");
+    return *connection_;
   }
 
   Interpreter interpreter_;
-  nb::object carrier_;
+  pid_t owner_ = ::getpid();
   Seconds timeout_;
   std::shared_ptr<sockets::SocketPlane> plane_;
   Agreement agreement_;
   std::deque<PythonSource> sources_;
   std::deque<PythonSink> sinks_;
   std::mutex connection_mutex_;
-  std::optional<Connection> connection_;
+  std::unique_ptr<Connection> connection_;
+  std::vector<sockets::SocketTransport*> networks_;  ///< The connection owns them.
   std::optional<Version> committed_;
 };
 
@@ -227,8 +266,10 @@ void bind_session(nb::module_& module) {
       .def("share", &Session::share, "doing"_a, "text"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
-           "carrier"_a.none(), "frozen"_a)
+           "frozen"_a)
       .def("transports", &Session::transports)
+      .def("network_peers", &Session::network_peers)
+      .def("start_network", &Session::start_network, "descriptors"_a)
       .def("disconnect", &Session::disconnect)
       .def("announce", &Session::announce, "text"_a, "processes"_a)
       .def("await_announcement", &Session::await_announcement, "timeout"_a)
@@ -238,6 +279,9 @@ void bind_session(nb::module_& module) {
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);
   module.def("host_identity", &shm::host_identity);
+  module.def("address_of_interface", &sockets::address_of_interface, "name"_a);
+  module.def(
+      "keep_from_forks", [](int descriptor) { keep_from_forks([&] { return descriptor; }); }, "descriptor"_a);
 }
 
 }  // namespace reshard::python

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from reshard import _gloo
+from reshard import _network
 from reshard._core import Session
 from reshard._cuda import stream_handle
 from reshard._description import Description
 from reshard._errors import InputError, SystemError
 from reshard._lora import agree_on_frozen
 from reshard._meeting.cards import Meeting
-from reshard._patience import Patience
 from reshard._ports import SourcePort
 from reshard._report import Audit, Report
 
@@ -36,7 +35,6 @@ class Connection:
         self._replicas = tuple(replicas)
         self._uses_nccl = uses_nccl
         self._names: Sequence[str] = ()
-        self._gloo: _gloo.Gloo | None = None
         self._transports: tuple[str, ...] = ()
         self._is_new = True
 
@@ -46,8 +44,6 @@ class Connection:
         self._names = meeting.roster.names
         options = replace(ends.options, timeout=meeting.roster.options["timeout"])
         session.gather("checking for collectives", self._refuse_overlap)
-        if meeting.roster.is_networked:
-            self._gloo = _gloo.connect(session, meeting, meeting.own_ip, Patience(options.timeout, interrupted))
         trainers = [ends.trainer] if ends.trainer else []
         targets = []
         if ends.target:
@@ -60,9 +56,9 @@ class Connection:
             ends.sinks,
             options,
             ends.gpu,
-            self._gloo,
             agree_on_frozen(session, ends.source, [trainer.source for trainer in trainers if options.digest]),
         )
+        _network.connect(session, meeting, interrupted)
         used = session.share("listing transports", ",".join(session.transports()))
         self._transports = tuple(sorted({name for names in used for name in names.split(",") if name}))
         for detour in detours:
@@ -97,9 +93,6 @@ class Connection:
     def close(self) -> None:
         """The session can then have another."""
         self._session.disconnect()
-        if self._gloo:
-            self._gloo.close()
-        self._gloo = None
         for port in self._ends.sinks:
             port.disconnect()
 

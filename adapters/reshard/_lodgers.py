@@ -3,6 +3,7 @@
 A thread cannot be inside send() and receive() at once, so the sender drives those sinks as well as its source.
 """
 
+import os
 import threading
 from dataclasses import dataclass, field
 from weakref import WeakSet
@@ -37,6 +38,15 @@ class EngineSeat(Seat):
 
 _lock = threading.Lock()
 _seats: WeakSet[Seat] = WeakSet()
+
+
+def _forget_seats() -> None:
+    """Those of a forked process's parent are not beside its own."""
+    _seats.clear()
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_seats)
 
 
 def enter(seat: Seat) -> None:

@@ -48,7 +48,7 @@ class Options:
     group_bytes: int | None = None
     """How much goes into a group of whole tensors, unless one needs more. The default is 16 MiB."""
     transport: Transport = "automatic"
-    """Shared memory or CUDA IPC on a host, and Gloo or NCCL between hosts. Or only the first two; Gloo for everything;
+    """Shared memory or CUDA IPC on a host, and TCP or NCCL between hosts. Or only the first two; TCP for everything;
     or NCCL between any two GPUs."""
     device: torch.device | str | int | None = None
     """The GPU that copies, and that tensors may be on as well as on the host; or "cpu". The default is the model's."""

@@ -1,11 +1,12 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import TypeVar
+from concurrent.futures import Future
+from functools import partial
+from typing import ClassVar, TypeVar
 
 from reshard._cuda import for_new_thread
-from reshard._errors import PeerError
+from reshard._errors import PeerError, SystemError
 
 Result = TypeVar("Result")
 
@@ -19,14 +20,25 @@ def fulfil(future: Future[Result], action: Callable[[], Result]) -> None:
         future.set_exception(error)
 
 
+def start_thread(action: Callable[[], object], name: str, *, daemon: bool) -> threading.Thread:
+    thread = threading.Thread(target=action, name=name, daemon=daemon)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise SystemError(f"{error}: this process is exiting, or at its limit of threads or memory") from error
+    return thread
+
+
 def in_background(action: Callable[[], Result], *, daemon: bool) -> Future[Result]:
     future: Future[Result] = Future()
-    threading.Thread(target=fulfil, args=(future, for_new_thread(action)), name="reshard", daemon=daemon).start()
+    start_thread(partial(fulfil, future, for_new_thread(action)), "reshard", daemon=daemon)
     return future
 
 
 class Patience:
     """How long a wait may go on. All waiting is done in Python, a moment at a time, so that Ctrl-C works."""
+
+    exiting_thread: ClassVar[threading.Thread | None] = None  # The one that runs the handlers of atexit.
 
     def __init__(
         self, seconds: float, interrupted: threading.Event | None = None, watch: Callable[[], None] = lambda: None
@@ -37,9 +49,22 @@ class Patience:
         self._deadline = time.monotonic() + seconds
         self._interrupted = interrupted or threading.Event()
 
+    @classmethod
+    def is_exiting(cls) -> bool:
+        """Whether another thread is ending the process."""
+        return cls.exiting_thread not in (None, threading.current_thread())
+
     @property
     def is_interrupted(self) -> bool:
-        return self._interrupted.is_set()
+        return self._interrupted.is_set() or self.is_exiting()
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def at_most(self, seconds: float) -> "Patience":
+        """For one try among several. It begins now."""
+        return Patience(min(self.seconds, seconds), self._interrupted, self._watch)
 
     def lasts(self) -> bool:
         if self.is_interrupted:
@@ -53,15 +78,3 @@ class Patience:
                 return False
             time.sleep(POLL_SECONDS)
         return True
-
-    def call(self, action: Callable[[], Result], watch: Callable[[], None]) -> Result | None:
-        """For a call that is deaf to signals. If it takes too long, it is left behind, and the result is None.
-
-        `watch` is called meanwhile, and may raise.
-        """
-        future = in_background(action, daemon=True)
-        while not wait([future], POLL_SECONDS).done:
-            watch()
-            if not self.lasts():
-                return None
-        return future.result()

@@ -7,6 +7,7 @@ from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._cuda import GpuChoice
 from reshard._endpoints import Sink
 from reshard._errors import InputError, PeerError
+from reshard._lifetime import Lifetime
 from reshard._link import EngineLink
 from reshard._meeting.address import Address
 from reshard._meeting.guest import Guest
@@ -55,6 +56,7 @@ class Receiver:
         self._link = EngineLink(Guest(place, Token.find(self._options.token)), replica, self._options)
         self._link.host({self._port: self._options})
         self._seat = _lodgers.EngineSeat(place, replica=replica, port=self._port, options=self._options)
+        self._lifetime = Lifetime("Receiver")
         self._closed = False
         _lodgers.enter(self._seat)
 
@@ -73,8 +75,9 @@ class Receiver:
 
     def connect(self) -> None:
         """Waits for every rank of both sides, and plans the update. Otherwise the first `receive` does."""
-        if not self._is_lodger():
-            self._link.connect()
+        with self._lifetime.call(self._link.interrupt):
+            if not self._is_lodger():
+                self._link.connect()
 
     def receive(self) -> Report:
         """Waits for the trainer's next update, and returns when every rank of this replica has it."""
@@ -91,7 +94,8 @@ class Receiver:
         """
         if not self._staged:
             raise InputError("swap() needs a Receiver with staged=True")
-        return self._staged.swap(version)
+        with self._lifetime.call():
+            return self._staged.swap(version)
 
     def audit(self) -> Audit:
         """Reads the engine's memory again, padding included, with no word to another process.
@@ -103,10 +107,13 @@ class Receiver:
             raise InputError("there is nothing to audit: the engine has no version")
         if not self._port.audit or self.staged_version is not None:
             raise InputError(f"version {version} cannot be audited, as its connection has closed or staged another")
-        return self._port.audit(version)
+        with self._lifetime.call():
+            return self._port.audit(version)
 
     def close(self) -> None:
         """Also ends a `receive` on another thread. The replica leaves, and the trainer goes on with any others."""
+        if self._lifetime.is_inherited:
+            return
         self._closed = True
         _lodgers.leave(self._seat)
         self._interrupt()
@@ -118,11 +125,12 @@ class Receiver:
         self.close()
 
     def _receive(self) -> Report:
-        if not self._is_lodger():
-            return self._link.receive()
-        self._port.finish_work()  # The sender's thread knows nothing of what this one has queued.
-        if update := self._port.mailbox.collect():
-            return update.result()
+        with self._lifetime.call(self._link.interrupt, self._port.mailbox.dismiss):
+            if not self._is_lodger():
+                return self._link.receive()
+            self._port.finish_work()  # The sender's thread knows nothing of what this one has queued.
+            if update := self._port.mailbox.collect():
+                return update.result()
         raise PeerError(f"the trainer began no update within {self._options.timeout:g} s; in one thread, send first")
 
     def _interrupt(self) -> None:

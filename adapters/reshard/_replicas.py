@@ -14,7 +14,7 @@ from reshard._link import OVERTIME_SECONDS, TrainerLink
 from reshard._lodgers import EngineSeat
 from reshard._meeting.venue import Venue
 from reshard._options import Options
-from reshard._patience import POLL_SECONDS
+from reshard._patience import POLL_SECONDS, start_thread
 from reshard._ports import Loan, SourcePort, TrainerRank
 from reshard._report import Report, combine
 
@@ -121,8 +121,7 @@ class Replicas:
                     if not has_ended and (chosen is None or replica in chosen):
                         link.hold()
 
-        holder = threading.Thread(target=hold, name="reshard-hold", daemon=True)
-        holder.start()
+        holder = start_thread(hold, "reshard-hold", daemon=True)
         try:
             yield
         finally:

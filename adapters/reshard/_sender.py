@@ -10,13 +10,14 @@ from reshard import _lodgers
 from reshard._arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._cuda import GpuChoice, forked_stream
 from reshard._endpoints import Source
-from reshard._errors import Error, InputError
+from reshard._errors import Error, InputError, SystemError
+from reshard._lifetime import Lifetime
 from reshard._log import log_update
 from reshard._meeting.address import Address
 from reshard._meeting.token import Token
 from reshard._meeting.venue import open_alone, open_together
 from reshard._options import Options
-from reshard._ports import Loan, TrainerRank
+from reshard._ports import Loan, SourcePort, TrainerRank
 from reshard._replicas import Replicas
 from reshard._report import Report
 from reshard._sending import Sending
@@ -61,6 +62,7 @@ class Sender:
         else:
             self._venue = open_alone(place, self._trainer.rank, token)
         self._links = Replicas(self._venue, replicas, options, self._trainer)
+        self._lifetime = Lifetime("Sender")
         self._closed = False
         self._sending: Sending | None = None
         self._seat = _lodgers.Seat(self._venue.address)
@@ -74,10 +76,11 @@ class Sender:
     def connect(self, *, replicas: Iterable[int] | None = None) -> None:
         """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
         chosen = numbers_of(replicas)
-        self._get_ready()
-        self._trainer.trains_on = False
-        self._trainer.find_gpu()
-        self._links.connect(chosen)
+        with self._lifetime.call(self._links.interrupt):
+            self._get_ready()
+            self._trainer.trains_on = False
+            self._trainer.find_gpu()
+            self._links.connect(chosen)
 
     @overload
     def send(
@@ -96,7 +99,7 @@ class Sender:
 
     def close(self) -> None:
         """Finishes an update that is under way, and frees the address. Receivers that wait get a PeerError."""
-        if self._closed:
+        if self._closed or self._lifetime.is_inherited:
             return
         try:
             self._finish_sending()
@@ -112,7 +115,7 @@ class Sender:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is KeyboardInterrupt and self._sending:
+        if kind is KeyboardInterrupt and self._sending and not self._lifetime.is_inherited:
             self._sending._stop()
         self.close()
 
@@ -125,17 +128,27 @@ class Sender:
     ) -> Sending:
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
         chosen = numbers_of(replicas)
+        with self._lifetime.call(self._links.interrupt):
+            return self._begin(version, chosen, blocking, trains_on, logs)
+
+    def _begin(
+        self, version: int, chosen: Sequence[int] | None, blocking: bool, trains_on: bool, logs: bool
+    ) -> Sending:
         self._get_ready()
         self._trainer.trains_on = trains_on
         loan = Loan(self._trainer, version)
-        self._sending = sending = Sending(self._links, version, loan.released)
+        self._sending = sending = Sending(self._links, self._lifetime, version, loan.released)
         for replica, link in self._links.items():
             for sink in link.sinks if chosen is None or replica in chosen else ():
                 sink.mailbox.post(sending._future_of(replica))
         send = partial(self._links.send, version, loan, chosen, sending._outcomes)
         # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
         with forked_stream(self._trainer.gpu if trains_on else None):
-            sending._start(partial(_logged, send) if logs else send, blocking)
+            try:
+                sending._start(partial(_logged, send) if logs else send, blocking)
+            except SystemError:  # There is no thread for it.
+                SourcePort(loan).release()
+                raise
         return sending
 
     def _interrupt(self, replica: int) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
-from reshard._errors import InputError
+from reshard._errors import InputError, SystemError
+from reshard._lifetime import Lifetime
 from reshard._patience import fulfil, in_background
 from reshard._replicas import Replicas
 from reshard._report import Report
@@ -13,8 +14,9 @@ from reshard._report import Report
 class Sending:
     """An update that is under way. Until `wait_released` or `result` returns, the weights must not change."""
 
-    def __init__(self, links: Replicas, version: int, released: threading.Event) -> None:
+    def __init__(self, links: Replicas, lifetime: Lifetime, version: int, released: threading.Event) -> None:
         self._links = links
+        self._lifetime = lifetime
         self._version = version
         self._released = released
         self._future: Future[Report] = Future()
@@ -23,6 +25,7 @@ class Sending:
 
     def wait_released(self, timeout: float | None = None) -> bool:
         """Waits until the weights may change again, and returns whether they may. The update can still fail."""
+        self._lifetime.check()
         try:
             return self._released.wait(timeout)
         except BaseException:
@@ -35,6 +38,7 @@ class Sending:
 
     def result(self) -> Report:
         """Waits until every replica has committed, or raises what went wrong."""
+        self._lifetime.check()
         self._collected = True
         try:
             wait([self._future])
@@ -60,13 +64,20 @@ class Sending:
         if blocking:
             fulfil(self._future, send)
             return
-        # Not a daemon: a program's last update is seen through, even if nothing waits for it.
-        in_background(partial(fulfil, self._future, partial(self._send_aloud, send)), daemon=False)
+        try:
+            # Not a daemon: a program's last update is seen through, even if nothing waits for it.
+            in_background(partial(fulfil, self._future, partial(self._send_aloud, send)), daemon=False)
+        except SystemError as error:
+            self._collected = True
+            for future in self._future, *self._outcomes.values():
+                future.set_exception(error)
+            raise
 
     def _send_aloud(self, send: Callable[[], Report]) -> Report:
         """The program may end before it asks how the update went."""
         try:
-            return send()
+            with self._lifetime.call(self._links.interrupt):
+                return send()
         except Exception as error:
             if not self._collected:
                 logging.getLogger("reshard").error("reshard failed to send version %d: %s", self._version, error)

@@ -2,6 +2,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import torch
@@ -121,6 +122,7 @@ class TensorReceiver:
         With `fan_out`, the groups begin again from the first if another replica fails, as no digest has vouched for
         them. The ranks may then differ in how many they have been given.
         """
+        self._receiver._lifetime.check()
         # An earlier loop may have been left without being closed: a traceback can keep its generator alive.
         if self._loop:
             self._leave(*self._loop)
@@ -130,7 +132,8 @@ class TensorReceiver:
 
         def receive() -> Report:
             hatch.receiving = threading.current_thread()
-            return self._receiver._receive()
+            with self._receiver._lifetime.call(partial(hatch.wants_more.put, False)):
+                return self._receiver._receive()
 
         update = in_background(receive, daemon=True)
         update.add_done_callback(lambda _: hatch.groups.put(None))
@@ -170,7 +173,7 @@ class TensorReceiver:
     def _leave(self, hatch: Hatch, update: Future[Report]) -> None:
         if self._sink.open_hatch is hatch:
             self._sink.open_hatch = None
-        # Once the interpreter is shutting down, the update's thread never runs again.
-        if not sys.is_finalizing():
+        # The update's thread does not run in a forked process, nor once the interpreter is shutting down.
+        if not (sys.is_finalizing() or self._receiver._lifetime.is_inherited):
             hatch.wants_more.put(False)
             wait([update])

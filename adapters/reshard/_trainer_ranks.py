@@ -1,6 +1,5 @@
 """What the trainer's ranks settle among themselves when they drive an engine."""
 
-import itertools
 import json
 import os
 import socket
@@ -12,11 +11,14 @@ import torch
 import torch.distributed as dist
 
 from reshard._errors import Error, InputError, PeerError, SystemError
+from reshard._job_store import arrive, current_run, default_store, post, read
+from reshard._lifetime import ending_before_exit
 from reshard._meeting.address import Address
 from reshard._meeting.token import REMEDY, new_token, token_in_environment
+from reshard._patience import Patience
 
 _KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
-_calls = itertools.count()
+RUN = "reshard/run"  # Its name sets the keys of these ranks apart from those of the ranks before a restart.
 
 
 class RankGoneError(PeerError):
@@ -94,16 +96,25 @@ def job_token(given: str | None, timeout: float) -> str:
     return bytes(characters.tolist()).decode()
 
 
+@ending_before_exit()
 def _gather(text: str, timeout: float) -> str:
     """Joins every rank's JSON into a list."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return f"[{text}]"
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    key = f"reshard/together/{next(_calls)}"
+    store, run, rank = default_store(), current_run(), dist.get_rank()
+    call = next(run.counters["together"])
     others = range(1, dist.get_world_size())
+
+    def introduce() -> None:
+        if not run.is_known_to_all:
+            post(store, RUN, {"name": run.name})
+
     try:
+        run.name = run.name or _name_of_run(store, 1.75 * timeout)
+        key = f"reshard/together/{run.name}/{call}"
         if rank == 0:
-            late = _wait(store, key, others, timeout)
+            late = _wait(store, key, others, timeout, introduce)
+            run.is_known_to_all |= not late
             texts = [] if late else [text, *(store.get(f"{key}/{other}").decode() for other in others)]
         else:
             store.set(f"{key}/{rank}", text)
@@ -125,12 +136,22 @@ def _gather(text: str, timeout: float) -> str:
         raise RankGoneError(f"the trainer's store is gone: {error}") from error
 
 
-def _wait(store: Any, prefix: str, ranks: Sequence[int], timeout: float) -> list[int]:
+def _name_of_run(store: Any, timeout: float) -> str:
+    arrival = arrive(store)
+    if not Patience(timeout).until(lambda: read(store, RUN).arrivals >= arrival):
+        raise RankGoneError(f"trainer rank 0 is gone, or did not take part in the update within {timeout:g} s")
+    return str(read(store, RUN).fields["name"])
+
+
+def _wait(
+    store: Any, prefix: str, ranks: Sequence[int], timeout: float, meanwhile: Callable[[], None] = lambda: None
+) -> list[int]:
     """Returns the ranks that are late. The store's own wait is deaf to Ctrl-C."""
-    deadline, pause = time.monotonic() + timeout, 0.0001
+    patience, pause = Patience(timeout), 0.0001
     while not store.check([f"{prefix}/{rank}" for rank in ranks]):
-        if time.monotonic() > deadline and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
+        if not patience.lasts() and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
             return late
+        meanwhile()
         time.sleep(pause)
         pause = min(2 * pause, 0.005)
     return []

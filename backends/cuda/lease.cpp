@@ -6,12 +6,14 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "interface/forks.h"
+
 namespace reshard::cuda {
 namespace {
 
 /// Makes a socket, and binds or connects it to the abstract `name`. Gives none if that fails, and leaves `errno`.
 Descriptor socket_at(const std::string& name, int (*attach)(int, const sockaddr*, socklen_t)) {
-  Descriptor socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  Descriptor socket(keep_from_forks([] { return ::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); }));
   sockaddr_un address{AF_UNIX, {}};
   const std::size_t length =
       offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "interface/fail.h"
+#include "interface/forks.h"
 
 namespace reshard::shm {
 namespace {
@@ -36,7 +37,8 @@ bool should_retry() { return errno == EAGAIN || errno == EINTR || errno == ETOOM
 
 }  // namespace
 
-DescriptorPost::DescriptorPost() : socket_(::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
+DescriptorPost::DescriptorPost()
+    : socket_(keep_from_forks([] { return ::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); })) {
   std::random_device random;
   address_ = fmt::format("reshard-{:08x}{:08x}{:08x}", random(), random(), random());
   const SocketAddress own(address_);

@@ -1,1 +1,1 @@
-reshard_layer(sockets SOURCES channel.cpp socket_plane.cpp PUBLIC reshard_interface)
+reshard_layer(sockets SOURCES channel.cpp interfaces.cpp socket_plane.cpp socket_transport.cpp PUBLIC reshard_interface)

@@ -8,6 +8,7 @@
 
 #include "api/assembly.h"
 #include "backends/sockets/socket_plane.h"
+#include "backends/sockets/socket_transport.h"
 #include "interface/layout_join.h"
 #include "support/catch.h"
 #include "support/job.h"
@@ -72,6 +73,57 @@ TEST_CASE("an interrupted process says so to all") {
               return wait_until(after(kTimeout), heard) ? message : "silence";
             },
             true) == Outcomes(kProcesses, "PeerError: second was interrupted"));
+}
+
+/// A transport with two slots of `bytes` each, whose only peer is at the other end of `socket`.
+std::unique_ptr<sockets::SocketTransport> transport_over(int socket, std::size_t bytes) {
+  static const ProcessGroup kAlone = ProcessGroup::alone();
+  auto transport = std::make_unique<sockets::SocketTransport>(control_of(kAlone), NetworkNeeds{2, bytes, {}, {7}});
+  std::vector<Descriptor> sockets;
+  sockets.emplace_back(socket);
+  transport->start(std::move(sockets));
+  return transport;
+}
+
+std::string await_bucket(Transport& transport, int slot) {
+  return outcome_of([&] {
+    std::span<const std::byte> bucket;
+    REQUIRE(wait_until(after(kTimeout), [&] { return !(bucket = transport.arrived(7, slot)).empty(); }));
+    return std::string(reinterpret_cast<const char*>(bucket.data()), bucket.size());
+  });
+}
+
+TEST_CASE("buckets of any length up to the expected one cross a socket both ways at once, and in order") {
+  constexpr std::size_t kBytes = 1'000'003;
+  std::array<int, 2> pair{};
+  REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()) == 0);
+  std::array<std::string, 2> texts;
+  const std::array ends{transport_over(pair[0], kBytes), transport_over(pair[1], kBytes)};
+  for (int round = 0; round < kMaxSlots + 1; ++round) {
+    texts = {std::string(round == 0 ? kBytes : round, 'a'), std::string(kBytes / (round + 1), 'b')};
+    for (const auto& end : ends) {
+      for (const int slot : {1, 0}) end->send(7, slot, std::as_bytes(std::span(texts[slot])));
+      for (const int slot : {0, 1}) end->expect(7, slot, kBytes);
+    }
+    for (const auto& end : ends) {
+      CHECK((await_bucket(*end, 0) == texts[1] && await_bucket(*end, 1) == texts[0]));
+      REQUIRE(wait_until(after(kTimeout), [&] { return end->released(7, 0) && end->released(7, 1); }));
+    }
+  }
+}
+
+TEST_CASE("a bucket that is empty, too long or cut short is an error, and the one before it still arrives") {
+  const auto [length, cause] =
+      GENERATE(table<std::uint64_t, int>({{0, EBADMSG}, {17, EBADMSG}, {~0ULL, EBADMSG}, {16, ECONNRESET}}));
+  std::array<int, 2> pair{};
+  REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, pair.data()) == 0);
+  const auto transport = transport_over(pair[0], 16);
+  const std::array<std::uint64_t, 4> stream{8, 0x6161616161616161, length, 0};
+  REQUIRE(::send(Descriptor(pair[1]).get(), stream.data(), sizeof(stream), 0) == sizeof(stream));
+  for (const int slot : {0, 1}) transport->expect(7, slot, 16);
+  CHECK(await_bucket(*transport, 1) ==
+        "PeerError: the link to process 7 failed: " + std::generic_category().message(cause));
+  CHECK(await_bucket(*transport, 0) == "aaaaaaaa");
 }
 
 TEST_CASE("a layout assembled from each rank's own has the same buffers") {

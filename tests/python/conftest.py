@@ -24,7 +24,7 @@ def pytest_unconfigure():
 
 @pytest.fixture
 def address():
-    """A socket that is bound but does not listen keeps the port from Gloo's listeners, yet lets a Sender have it."""
+    """A socket that is bound but does not listen keeps the port from other listeners, yet lets a Sender have it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))

@@ -111,7 +111,9 @@ def assert_same_bits(got, wanted):
         assert torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (got[name], tensor))), name
 
 
-def end_the_interpreter():
-    """As at the end of a script. A rank that returns skips all that."""
+def end_the_interpreter(*handlers):
+    """As at the end of a script. A rank that returns skips all that. `handlers` are all that runs at exit."""
     atexit._clear()  # They are the parent's, and would remove its folders.
+    for handler in reversed(handlers):
+        atexit.register(handler)
     ctypes.pythonapi.Py_Exit(0)

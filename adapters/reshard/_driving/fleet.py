@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from reshard._driving.replica import Replica
 from reshard._errors import Error, InputError, PeerError
+from reshard._lifetime import Lifetime
 from reshard._patience import in_background
 from reshard._trainer_ranks import Failure, RankGoneError, own_rank, together
 
@@ -35,6 +36,7 @@ def listed(engines: object) -> list[Any]:
 class Fleet(Generic[R]):
     def __init__(self, find: Callable[[], Sequence[Candidate]], timeout: float) -> None:
         self.timeout = timeout
+        self.lifetime = Lifetime("updater")
         makers: dict[str, Callable[[], Any]] = {}
 
         def offer() -> list[tuple[str, bool, bool]]:
@@ -52,6 +54,7 @@ class Fleet(Generic[R]):
         self.together(lambda: self.replicas.update({index: make() for index, make in own.items()}))
 
     def together(self, work: Callable[[], T]) -> list[T]:
+        self.lifetime.check()
         return together(work, self.timeout)
 
     def ask(self, question: Callable[[R], T]) -> list[T]:
@@ -65,6 +68,7 @@ class Round(Generic[R]):
 
     def __init__(self, fleet: Fleet[R], *, resume: bool = True, success: str = "") -> None:
         """`success` says what has become of the replicas that did not fail."""
+        fleet.lifetime.check()
         self._fleet, self._resume, self._success = fleet, resume, success
         self._cause: Exception | None = None
         self.failures: dict[int, tuple[Failure, str]] = {}  # Each with a remark on the state of the engine.

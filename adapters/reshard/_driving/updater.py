@@ -91,7 +91,7 @@ class Updater(Generic[R]):
 
     def close(self) -> None:
         """Frees the connection and its memory. A later update connects anew."""
-        if self._hang_up():
+        if not self._fleet.lifetime.is_inherited and self._hang_up():
             calls = {one: in_background(one.disconnect, daemon=True) for one in self._fleet.replicas.values()}
             wait([call for replica, call in calls.items() if not replica.needs_this_thread()])
 

@@ -1,7 +1,7 @@
 import socket
 from dataclasses import dataclass
 
-from reshard._errors import InputError
+from reshard._errors import InputError, SystemError
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,11 @@ class Address:
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            raise InputError(f"cannot look up the host of {self}: {error}") from error
+            kind = InputError if isinstance(error, socket.gaierror | UnicodeError) else SystemError
+            raise kind(f"cannot look up the host of {self}: {error}") from error
         return sorted((str(entry[4][0]) for entry in found), key=lambda ip: ":" in ip)
 
     def is_same_as(self, other: "Address") -> bool:
         if self.port != other.port:
             return False
         return self.host == other.host or not set(self.resolve()).isdisjoint(other.resolve())
-
-    def listen(self) -> socket.socket:
-        ip = self.resolve()[0]
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        return socket.create_server((ip, self.port), family=family, backlog=socket.SOMAXCONN)

@@ -50,18 +50,16 @@ class Roster:
     trainer_ranks: int
     options: dict[str, Any]
     config: str | None
-    is_networked: bool  # Whether any bytes go over the network.
+    is_one_host: bool
 
     @staticmethod
     def of(cards: Sequence[Card]) -> "Roster":
-        options = shared_options(cards)
-        is_networked = options.get("transport") == "network" or len({card.host for card in cards}) > 1
         return Roster(
             [card.name for card in cards],
             sum(len(card.ranks["trainer"]) for card in cards),
-            options,
+            shared_options(cards),
             next((card.config for card in cards if card.config), None),
-            is_networked and len(cards) > 1,
+            len({card.host for card in cards}) == 1,
         )
 
     @staticmethod
@@ -70,8 +68,8 @@ class Roster:
         if not all(re.fullmatch("(trainer|engine) rank [0-9]{1,9}", name) for name in names):
             raise MalformedError("a roster has a name that no process can have")
         trainer_ranks = number_of(fields.get("trainer_ranks"), 1, len(names))
-        is_networked = checked(fields.get("is_networked"), bool)
-        return Roster(names, trainer_ranks, options_of(fields), config_of(fields), is_networked)
+        is_one_host = checked(fields.get("is_one_host"), bool)
+        return Roster(names, trainer_ranks, options_of(fields), config_of(fields), is_one_host)
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,6 @@ class Meeting:
     process: int
     roster: Roster
     wires: list[Wire]  # The host has one to each guest.
-    host_ip: str  # As this process knows it.
     own_ip: str  # On the way to the others.
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from reshard._errors import Error, InputError, PeerError
-from reshard._meeting import handshake
+from reshard._meeting import handshake, sockets
 from reshard._meeting.address import Address
 from reshard._meeting.cards import CREW, Card, Meeting, Roster
 from reshard._meeting.handshake import GuestHandshake
@@ -17,6 +17,7 @@ from reshard._patience import POLL_SECONDS, Patience
 from reshard._trainer_ranks import Failure
 
 CALL_OFF_SECONDS = 2.0
+DIAL_SECONDS = 10.0
 
 
 class Guest:
@@ -54,7 +55,7 @@ class Guest:
                 trouble = f"it does not answer at {self.address}, or something else has taken that address"
                 try:
                     wire = Wire(connection)
-                    return wire, self._shake_hands(wire, patience)
+                    return wire, self._shake_hands(wire, next_message(wire, patience, handshake.MOST_BYTES), patience)
                 except BaseException as error:
                     connection.close()
                     if isinstance(error, MalformedError):
@@ -65,6 +66,17 @@ class Guest:
             if not patience.lasts():
                 raise PeerError(f"trainer rank 0 never joined: {trouble} (waited {patience.seconds:g} s)")
             time.sleep(POLL_SECONDS)
+
+    def check_in(self, rank: int, arrival: int, patience: Patience) -> bool:
+        """Whether its sender is there, and has had no earlier `arrival` of this trainer rank."""
+        if connection := dial(self.address, patience):
+            with connection, suppress(OSError):
+                wire = Wire(connection)
+                if (greeting := next_message(wire, patience, handshake.MOST_BYTES)).get("sender") == self._sender:
+                    self._shake_hands(wire, greeting, patience)
+                    wire.send({"check_in": rank, "arrival": arrival})
+                    return next_message(wire, patience, MOST_BYTES).get("arrival") == arrival
+        return False
 
     def _call_off(self, card: Card) -> None:
         """Otherwise the other trainer ranks would wait on, and keep other replicas waiting."""
@@ -90,9 +102,9 @@ class Guest:
         self._sender = sender
         return meeting
 
-    def _shake_hands(self, wire: Wire, patience: Patience) -> str:
+    def _shake_hands(self, wire: Wire, greeting: Message, patience: Patience) -> str:
         dialled = Address(*wire.socket.getpeername()[:2])
-        hands = GuestHandshake(self._token, self.address, dialled, next_message(wire, patience, handshake.MOST_BYTES))
+        hands = GuestHandshake(self._token, self.address, dialled, greeting)
         wire.send(hands.reply())
         hands.check(next_message(wire, patience, handshake.MOST_BYTES))
         return hands.sender
@@ -101,7 +113,7 @@ class Guest:
         usual = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a {card.name}"
         news, told_at = "", 0.0
         try:
-            host_ip, own_ip = wire.socket.getpeername()[0], wire.socket.getsockname()[0]
+            own_ip = wire.socket.getsockname()[0]
             while "news" in (message := next_message(wire, patience, MOST_BYTES)):
                 news, told_at = text_of(message["news"]), time.monotonic()
             if "failure" in message:
@@ -110,7 +122,7 @@ class Guest:
                 raise Failure(*map(text_of, pair)).error()
             roster = Roster.from_json(checked(message.get("roster"), dict))
             process = number_of(message.get("process"), 1, len(roster.names) - 1)
-            return Meeting(card, process, roster, [wire], host_ip, own_ip)
+            return Meeting(card, process, roster, [wire], own_ip)
         except SilenceError:
             if news and time.monotonic() - told_at > 2 * REPEAT_SECONDS:
                 news = f"trainer rank 0 has fallen silent, and last said that {news}"
@@ -135,12 +147,6 @@ def next_message(wire: Wire, patience: Patience, most_bytes: int) -> Message:
 
 def dial(address: Address, patience: Patience) -> socket.socket | None:
     for ip in address.resolve():
-        try:
-            connection = socket.create_connection((ip, address.port), min(patience.seconds, 10))
-        except OSError:
-            continue
-        # Dialling a free port of one's own host can reach the very socket that dials.
-        if connection.getsockname() != connection.getpeername():
-            return connection
-        connection.close()
+        with suppress(OSError):
+            return sockets.dial(ip, address.port, patience.at_most(DIAL_SECONDS))
     return None

@@ -20,19 +20,18 @@ STRAGGLER_SECONDS = 2.0
 class Host:
     """Listens at the address, and on that interface alone, from when it is made."""
 
-    def __init__(self, address: Address, token: Token) -> None:
+    def __init__(self, address: Address, token: Token, check_ins: int = 0, farewell: float = 0) -> None:
+        """Before it closes, it waits up to `farewell` seconds for that many trainer ranks to have checked in."""
+        self.sender = secrets.token_hex(16)  # Tells it from an earlier or a later one at the same address.
         try:
-            listener = address.listen()
+            self._porter = Porter(address, token, self.sender)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise InputError(f"the address {address} is taken; reshard needs a port of its own") from error
             kind = InputError if error.errno in (errno.EADDRNOTAVAIL, errno.EACCES) else SystemError
             raise kind(f"trainer rank 0 cannot listen at {address}: {error.strerror}") from error
-        self._ip, port = listener.getsockname()[:2]
-        self.address = Address(address.host, port)
-        self.sender = secrets.token_hex(16)  # Tells it from an earlier or a later one at the same address.
-        self._porter = Porter(listener, token, self.sender)
-        self.close = weakref.finalize(self, self._porter.stop)
+        self.address = Address(address.host, self._porter.port)
+        self.close = weakref.finalize(self, self._porter.stop, check_ins, farewell)
 
     def meet(self, card: Card, patience: Patience) -> Meeting:
         porter = self._porter
@@ -63,7 +62,7 @@ class Host:
         for process, wire in enumerate(wires, 1):
             wire.send({"process": process, "roster": fields}, patience.seconds)
         # It reaches the engine by the way that the engine's last rank came.
-        return Meeting(card, 0, roster, wires, self._ip, wires[-1].socket.getsockname()[0] if wires else "")
+        return Meeting(card, 0, roster, wires, wires[-1].socket.getsockname()[0] if wires else "")
 
     def waiting(self) -> list[int]:
         """The replicas whose engine ranks have all come."""

@@ -1,24 +1,25 @@
 """Answers at the host's address, on a thread of its own, so that guests can come while the trainer trains."""
 
+import errno
 import os
 import selectors
 import socket
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from reshard._arguments import MOST_REPLICAS
+from reshard._arguments import MOST_RANKS, MOST_REPLICAS
 from reshard._errors import PeerError
-from reshard._meeting import handshake
+from reshard._meeting import handshake, sockets
 from reshard._meeting.address import Address
 from reshard._meeting.cards import Card
 from reshard._meeting.handshake import HostHandshake
 from reshard._meeting.notes import Notes
 from reshard._meeting.token import Token
-from reshard._meeting.wire import MalformedError, Message, Wire, number_of, text_of
-from reshard._patience import POLL_SECONDS
+from reshard._meeting.wire import MalformedError, Message, Wire, checked, number_of, text_of
+from reshard._patience import POLL_SECONDS, Patience, start_thread
 from reshard._trainer_ranks import Failure
 
 # Beyond this many who have proved nothing, the one who came first is put out. A guest then dials again.
@@ -39,15 +40,14 @@ class Visit:
 class Porter:
     """Whoever calls a method other than `stop` must hold `desk`."""
 
-    def __init__(self, listener: socket.socket, token: Token, sender: str) -> None:
-        listener.setblocking(False)
+    def __init__(self, address: Address, token: Token, sender: str) -> None:
         self.desk = threading.Condition()  # Waiting on it lets the porter work.
         self.trouble: OSError | None = None  # Why it could not take the last guest in.
         self.refused = ""  # The IP address of the last guest that had another token.
         self.departed: list[Card] = []  # Of those who left the rooms that are being called.
         self.called: set[int] = set()
         self.called_off: dict[int, Failure] = {}  # The rooms that a trainer rank has given up on, in this update.
-        self._listener = listener
+        self._arrivals: dict[int, int] = {}  # Of the trainer ranks that have checked in.
         self._token = token
         self._sender = sender
         self._strangers: dict[Visit, None] = {}  # In the order of their coming.
@@ -55,13 +55,16 @@ class Porter:
         self._rooms: dict[int, dict[Visit, Card]] = {}
         self._cards: dict[Visit, Card] = {}
         self._notes = Notes()
-        self._bell, self._clapper = socket.socketpair()
-        self._selector = selectors.DefaultSelector()
-        for own in listener, self._bell:
-            self._selector.register(own, selectors.EVENT_READ)
         self._process = os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="reshard-porter", daemon=True)
-        self._thread.start()
+        with ExitStack() as stack:
+            self._listener = stack.enter_context(sockets.listen(address))
+            self.port: int = self._listener.getsockname()[1]
+            self._bell, self._clapper = map(stack.enter_context, sockets.pair())
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            self._selector.register(self._listener, selectors.EVENT_READ)
+            self._selector.register(self._bell, selectors.EVENT_READ)
+            self._thread = start_thread(self._serve, "reshard-porter", daemon=True)
+            stack.pop_all()
 
     def rooms(self) -> list[int]:
         return list(self._rooms)
@@ -96,13 +99,18 @@ class Porter:
         visit.wire.send(last_words)
         self.hand_over(visit).socket.close()
 
-    def stop(self) -> None:
-        # A forked process shares the sockets, but they are not its own to end.
+    def stop(self, check_ins: int, farewell: float) -> None:
+        # A forked process has neither the sockets nor the thread.
         if os.getpid() != self._process:
             return
-        self._clapper.send(b"!")
         # The garbage collector may run this on any thread.
-        if threading.current_thread() is not self._thread:
+        is_elsewhere = threading.current_thread() is not self._thread
+        try:
+            Patience(farewell * is_elsewhere).until(lambda: len(self._arrivals) >= check_ins)
+        finally:
+            with self._clapper, suppress(OSError):
+                self._clapper.send(b"!", socket.MSG_NOSIGNAL)
+        if is_elsewhere:
             self._thread.join()
 
     def _serve(self) -> None:
@@ -113,10 +121,10 @@ class Porter:
         finally:
             with self.desk:
                 with suppress(OSError):
-                    self._listener.shutdown(socket.SHUT_RDWR)  # Frees the address, though a fork may hold the socket.
+                    self._listener.shutdown(socket.SHUT_RDWR)  # Frees the address, even in the midst of a fork.
                 for visit in [*self._strangers, *self._trusted]:
                     self.hand_over(visit).socket.close()
-                for own in self._selector, self._listener, self._bell, self._clapper:
+                for own in self._selector, self._listener, self._bell:
                     own.close()
 
     def _attend(self) -> bool:
@@ -135,14 +143,15 @@ class Porter:
         if len(self._strangers) >= MOST_STRANGERS:
             self.hand_over(next(iter(self._strangers))).socket.close()
         try:
-            connection, (ip, *_) = self._listener.accept()
+            connection = sockets.accept(self._listener)
             hands = HostHandshake(self._token, self._sender, Address(*connection.getsockname()[:2]))
-            visit = Visit(Wire(connection), hands, ip)
+            visit = Visit(Wire(connection), hands, connection.getpeername()[0])
             self._selector.register(visit.wire.socket, selectors.EVENT_READ, visit)
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            self.trouble = error
+            if error.errno != errno.ENOTCONN:  # It has hung up already.
+                self.trouble = error
             return
         self.trouble = None
         self._strangers[visit] = None
@@ -158,6 +167,9 @@ class Porter:
                 room = number_of(message["call_off"], 0, MOST_REPLICAS - 1)
                 self.called_off.setdefault(room, Failure.of(PeerError(text_of(message.get("reason")))))
                 visit.wire.send({})
+            elif "check_in" in message:
+                rank = number_of(message["check_in"], 1, MOST_RANKS - 1)
+                visit.wire.send({"arrival": self._arrivals.setdefault(rank, checked(message.get("arrival"), int))})
             elif "room" not in message:
                 visit.wire.send(self._notes.answer(message), ANSWER_SECONDS)
             else:

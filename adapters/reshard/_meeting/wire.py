@@ -31,7 +31,7 @@ class Wire:
         text = json.dumps(message).encode()
         try:
             self.socket.settimeout(timeout)
-            self.socket.sendall(len(text).to_bytes(HEADER_BYTES, "little") + text)
+            self.socket.sendall(len(text).to_bytes(HEADER_BYTES, "little") + text, socket.MSG_NOSIGNAL)
         except OSError:
             with suppress(OSError):
                 self.socket.shutdown(socket.SHUT_RDWR)

@@ -130,7 +130,6 @@ class Engine(Rank, reshard.Sink):
 
 
 def obey(pipe, make):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     faulthandler.enable(sys.__stderr__)
     torch.set_num_threads(1)
     gc.freeze()

@@ -101,7 +101,12 @@ def guest_says(host, chance):
         wire = Wire(connection)
         hands = GuestHandshake(TOKEN, host.address, host.address, next_message(wire, patience, MOST_BYTES))
         reply = hands.reply()
-        requests = {"post": "a", "text": "b"}, {"collect": ["a", "c"]}, {"call_off": 0, "reason": "d"}
+        requests = (
+            {"post": "a", "text": "b"},
+            {"collect": ["a", "c"]},
+            {"call_off": 0, "reason": "d"},
+            {"check_in": 1, "arrival": 2},
+        )
         message = chance.choice([reply, *requests, *[asdict(ENGINE)] * 4])
         if message is not reply:
             wire.send(reply)

@@ -6,12 +6,14 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import reshard
 from jobs import Job, run
+from reshard import _link, _network
 from reshard._meeting import drop_box, handshake, porter
 from reshard._tracing import Settings, Station
 from toys import Columns, Rows, alone, failure_of, framed
@@ -179,25 +181,65 @@ def listening():
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
 
 
-@pytest.mark.parametrize("transport", ["shared_memory", "network"])
-def test_nothing_listens_but_at_the_address_given(transport, monkeypatch):
+@pytest.mark.parametrize(("transport", "ports"), [("shared_memory", 0), ("network", 1)])
+def test_on_one_host_only_loopback_listens_for_buckets_and_only_while_connecting(transport, ports, monkeypatch):
     def both():
-        del os.environ["GLOO_SOCKET_IFNAME"]
-        seen = []
-        close = reshard._gloo.Directory.close
-        monkeypatch.setattr(reshard._gloo.Directory, "close", lambda self: seen.extend(listening()) or close(self))
-        with reshard.Sender(Rows(), "127.0.0.1:0", options=reshard.Options(transport=transport)) as sender:
-            with ThreadPoolExecutor(1) as engine:
-                receiver = engine.submit(reshard.Receiver, Columns(), sender.address).result()
-                engine.submit(receiver.receive)
-                sender.send(1)
-            # The rendezvous, then Gloo on each side, and its store only while it connects.
-            assert (len(listening()), len(seen)) == ((3, 4) if transport == "network" else (1, 0))
-            assert {address.split(":")[0] for address in listening() + seen} == {"0100007F"}
-            receiver.close()
+        os.environ["GLOO_SOCKET_IFNAME"] = "another"
+        seen = set()
+        opening = _network.sockets.listen
+        options = reshard.Options(transport=transport)
+        with reshard.Sender(Rows(), "127.0.0.2:0", options=options) as sender, ThreadPoolExecutor(1) as engine:
+            (rendezvous,) = listening()
+            assert rendezvous.startswith("0200007F:")
+            monkeypatch.setattr(_network.sockets, "listen", lambda at: (opening(at), seen.update(listening()))[0])
+            receiver = engine.submit(reshard.Receiver, Columns(), sender.address).result()
+            engine.submit(receiver.receive)
+            sender.send(1)
+            assert [address.split(":")[0] for address in seen - {rendezvous}] == ["0100007F"] * ports
+            assert listening() == [rendezvous]
         assert not listening()
 
     alone(both)
+
+
+def test_strangers_at_the_port_for_buckets_get_none(address, monkeypatch):
+    def both():
+        strangers = []
+
+        class Watched(_network.Listener):
+            def __init__(self, ip, callers):
+                super().__init__(ip, callers)
+                fields = json.loads(self.invitation)
+                engine = {"process": 1, "number": 0}
+                claims = engine, engine | {"secret": "0" * 64}, engine | {"number": 1, "secret": fields["secret"]}
+                for words in *map(framed, claims), b"GET / HTTP/1.1", *[b""] * (porter.MOST_STRANGERS + 2):
+                    strangers.append(dial(f"{ip}:{fields['port']}"))
+                    strangers[-1].sendall(words)
+
+        monkeypatch.setattr(_network, "Listener", Watched)
+        update(reshard.Sender(Rows(), address, options=reshard.Options(transport="network")), address)
+        assert strangers
+        for stranger in strangers:
+            with suppress(ConnectionResetError):
+                assert stranger.recv(1) == b""
+
+    alone(both)
+
+
+@pytest.mark.parametrize("interface", ["lo,another", "another"])
+def test_between_hosts_the_interface_can_be_chosen(interface, address):
+    def trainer(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+        send = partial(reshard.Sender(Rows(), address, options=reshard.Options(transport="network")).send, 1)
+        return failure_of(send) if interface == "another" else send().version
+
+    def engine(rank):
+        _link.host_identity = lambda: "elsewhere"
+        receive = reshard.Receiver(Columns(), address).receive
+        return failure_of(receive) if interface == "another" else receive().version
+
+    refusal = 'InputError: trainer rank 0: this host has no network interface "another" with an IP address'
+    assert run(Job(trainer), Job(engine)) == [[refusal if interface == "another" else 1]] * 2
 
 
 def test_an_engines_own_token_wins_over_a_callers(address):

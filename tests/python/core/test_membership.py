@@ -11,6 +11,7 @@ import pytest
 
 import reshard
 from jobs import Job, end_the_interpreter, run
+from reshard._meeting import sockets
 from reshard._meeting.address import Address
 from toys import Columns, Rows, alone, failure_of, until
 
@@ -156,7 +157,7 @@ def test_a_restarted_trainer_has_another_layout_and_sends_the_same_version(trans
 
 def is_free(address):
     try:
-        Address.parse(address).listen().close()
+        sockets.listen(Address.parse(address)).close()
     except OSError:
         return False
     return True

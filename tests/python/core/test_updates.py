@@ -35,9 +35,9 @@ def engine_of(address, ranks, versions=(5, 6, 7), **settings):
                 reports.append(receiver.receive())
                 assert sink.holds(version)
                 assert receiver.version == version
-            uses_gloo = any(thread.name == "reshard-gloo" for thread in threading.enumerate())
+            uses_network = bool(receiver._link._session.network_peers())
         assert sink.calls == [f"{call} {version}" for version in versions for call in ("begin", "commit")]
-        return reports, uses_gloo
+        return reports, uses_network
 
     return Job(engine, ranks, distributed=False)
 
@@ -46,14 +46,14 @@ def engine_of(address, ranks, versions=(5, 6, 7), **settings):
 def test_each_transport_moves_just_the_engines_bytes(transport, address):
     options = reshard.Options(transport=transport, bucket_bytes=128)
     trainers, engines = run(trainer_of(address, 3, options=options), engine_of(address, 2))
-    assert [uses_gloo for _, uses_gloo in engines] == [transport == "network"] * 2
+    assert [uses_network for _, uses_network in engines] == [transport == "network"] * 2
     sent = [reports[-1] for reports in trainers]
     assert sum(report.bytes_sent for report in sent) == sum(reports[-1].bytes_received for reports, _ in engines)
     assert all(report.buckets_sent > 16 and report.stream > 0 and report.connect == 0 for report in sent)
     assert all(reports[0].connect > 0 for reports in trainers)
 
 
-def test_gloo_reaches_the_rank_on_another_host(address):
+def test_the_network_reaches_the_rank_on_another_host(address):
     def engine(rank):
         del os.environ["GLOO_SOCKET_IFNAME"]
         if rank == 1:
@@ -67,7 +67,7 @@ def test_gloo_reaches_the_rank_on_another_host(address):
     if os.getuid() != 0:
         pytest.skip("only root can run a rank as another user")
     _, engines = run(trainer_of(address, 2), Job(engine, 2, distributed=False))
-    assert engines[0][1]
+    assert not engines[0][1]
 
 
 def test_default_process_group_is_left_alone(address):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import reshard
 from jobs import Job, run
-from reshard import _trainer_ranks
+from reshard._job_store import current_run
 from reshard._trainer_ranks import default_address, together
 
 
@@ -53,9 +53,9 @@ def test_all_name_a_rank_that_freezes_and_are_in_step_once_it_wakes(slow):
             if rank == slow:
                 store.wait(["named"])
             elif rank == 0:
-                store.wait([f"reshard/together/{call}/1"])
+                store.wait([f"reshard/together/{current_run().name}/1/1"])
 
-        call = next(_trainer_ranks._calls) + 1
+        together(lambda: None, 60)
         with pytest.raises(reshard.PeerError, match=f"trainer rank {slow} is gone"):
             together(work, 0.2 if 0 in (rank, slow) else 60)
         store.set("named", "")
