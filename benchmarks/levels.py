@@ -83,9 +83,7 @@ def main() -> None:
             floor = native(config, 2, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2")["floor_seconds"]
 
     medians = {method: statistics.median(runs[1:]) for method, runs in times.items()}
-    print_head(
-        f"`{arguments.config}`", "Update (runs)", "Against verl", f"Over floor ({floor:.3f} s)", "First"
-    )
+    print_head(f"`{arguments.config}`", "Update (runs)", "Against verl", f"Over floor ({floor:.3f} s)", "First")
     for method, median in medians.items():
         against = f"{medians['verl'] / median:.1f}x" if "verl" in medians else ""
         first, *runs = times[method]

@@ -84,6 +84,7 @@ class Connection:
             replicas=replicas,
             connect=0.0,
             fallbacks=ends.fallbacks,
+            checked=is_new and ends.is_checked,
             trainer_ranks=ends.roster.trainer_ranks,
             joined=dict.fromkeys(replicas, ends.engine_ranks) if is_new else {},
             transports=self._transports,

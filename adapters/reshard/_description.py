@@ -29,6 +29,7 @@ class Description:
     fallbacks: dict[str, str]
     engine_ranks: int
     is_staged: bool  # On every rank of the engine.
+    is_checked: bool  # Against the engine's loader, in the first update.
     gpu: int | None
     gpu_hosts: list[str]  # For each process, its host if it has a GPU.
     kind: str | None
@@ -64,6 +65,7 @@ def describe(
     # A letter for each engine rank.
     stages = "".join(session.share("listing stages", "".join("s" if port.is_staged else "-" for port in sinks)))
     is_staged = "-" not in stages
+    is_checked = any(session.share("listing checks", "check" * any(port.sink._checks() for port in sinks)))
     gpus = {end.gpu for end in (trainer, *sinks) if end and end.gpu is not None}
 
     def tell_host() -> str:
@@ -90,6 +92,7 @@ def describe(
         fallbacks=fallbacks,
         engine_ranks=len(stages),
         is_staged=is_staged,
+        is_checked=is_checked,
         gpu=min(gpus, default=None),
         gpu_hosts=gpu_hosts,
         kind=kind,

@@ -119,6 +119,10 @@ class Sink(ABC):
         """
         raise InputError(f"{type(self).__name__} does not override weights(), so it cannot be audited")
 
+    def _checks(self) -> bool:
+        """Whether its first update compares its layout with what the engine's loader does."""
+        return False
+
     def _audit_derived(self) -> Mapping[str, int]:
         """For an audit: reads again what no digest covers, and returns the bytes by name. Raises SystemError."""
         return {}

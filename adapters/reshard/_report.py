@@ -38,6 +38,8 @@ class Report:
     """Of the tensors that were updated, in the engine's types. Replicas that differ in those have none in common."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """The tensors that an engine takes whole because it cannot take them as shards, each with the reason."""
+    checked: bool = False
+    """Whether vLLM's or SGLang's own loader has confirmed the layout in this update."""
     trainer_ranks: int = 1
     joined: Mapping[int, int] = field(default_factory=dict)
     """The replicas whose connection has carried no update before this one, each with its number of ranks."""
@@ -93,6 +95,7 @@ def combine(reports: Sequence[Report]) -> Report:
         digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
         trainer_ranks=slowest.trainer_ranks,
+        checked=any(report.checked for report in reports),
         joined={replica: ranks for report in reports for replica, ranks in report.joined.items()},
         transports=tuple(sorted({name for report in reports for name in report.transports})),
     )

@@ -135,6 +135,9 @@ class StagedSink(Sink):
             self.damage.mend()
             return replace(report, pause=time.perf_counter() - start)
 
+    def _checks(self) -> bool:
+        return self._sink._checks()
+
     def _audit_derived(self) -> Mapping[str, int]:
         return self._sink._audit_derived()
 

@@ -9,8 +9,6 @@ class EngineReport(Report):
 
     level: int
     """3 for shard to shard, 2 for whole tensors."""
-    checked: bool
-    """Whether this update was compared with the engine's own loader."""
 
     def metrics(self, prefix: str = "reshard/") -> dict[str, float]:
         return super().metrics(prefix) | {f"{prefix}level": self.level}

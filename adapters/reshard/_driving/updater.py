@@ -39,11 +39,10 @@ class Updater(Generic[R]):
     ) -> None:
         options = replace(options, token=job_token(options.token, fleet.timeout))
         self._model, self._fleet, self._address, self._config, self._options = model, fleet, address, config, options
-        self._level, self._unchecked, self._staged = level, check and level == 3, staged
+        self._level, self._check, self._staged = level, check, staged
         self._fallbacks: Mapping[str, str] = {}
         self._sender: Sender | None = None
         self._connection = ""
-        self._checks = False  # Such a connection serves for one update.
         self._listening: set[int] = set()
         self._warned: set[str] = set()  # On this connection.
         self._hosted: list[int] = []  # The replicas that any trainer rank writes itself, as they are in its process.
@@ -121,7 +120,7 @@ class Updater(Generic[R]):
 
     def _update(self, round_: Round[R], version: int, resume: bool, changed: bool) -> EngineReport | None:
         """Returns None if a replica has failed."""
-        if changed or self._sender is None or self._checks != self._unchecked:
+        if changed or self._sender is None:
             self._connect()
         sender = self._sender
         assert sender is not None
@@ -147,7 +146,6 @@ class Updater(Generic[R]):
             raise
         if len(delivered) < len(chosen):
             return None
-        self._unchecked = False
         pauses, warnings = zip(*(one for drivers in delivered.values() for one in drivers), strict=True)
         report = replace(report, pause=max(pauses), fallbacks={**report.fallbacks, **self._fallbacks})
         level = 2 if EVERY_TENSOR in report.fallbacks else self._level  # An engine may find that out as it connects.
@@ -155,7 +153,7 @@ class Updater(Generic[R]):
             unheard = [warning for some in warnings for warning in some if warning not in self._warned]
             self._warned.update(unheard)
             log_update(report, level, unheard)
-        return EngineReport(**vars(report), level=level, checked=self._checks and level == 3)
+        return EngineReport(**vars(report), level=level)
 
     def _ready(self, chosen: list[int]) -> list[int]:
         """Waits until the ranks in the trainer's processes are about to receive. Leaves out replicas that failed.
@@ -221,13 +219,13 @@ class Updater(Generic[R]):
 
     def _settings(self, index: int) -> Settings:
         assert self._sender is not None
-        settings = Settings.of(self._sender.address, index, self._level, self._checks, self._options)
+        settings = Settings.of(self._sender.address, index, self._level, self._check, self._options)
         return replace(settings, staged=self._staged, connection=self._connection)
 
     def _connect(self) -> None:
         """Makes a Sender. An engine joins it in its next update."""
         self._hang_up()
-        fleet, self._checks = self._fleet, self._unchecked
+        fleet = self._fleet
         default = default_address(self._are_engines_local(), fleet.timeout)  # On every rank, whichever have an address.
         address, self._connection = fleet.together(lambda: (self._address or default, uuid.uuid4().hex))[0]
         fleet.together(partial(self._open, address))

@@ -29,9 +29,10 @@ class EngineSink(Sink):
         if level not in (2, 3):
             raise InputError(f"the level is 2 (whole tensors) or 3 (shard to shard), not {level!r}")
         self._engine, self._level = engine, level
-        self.checks = level == 3 and (check or not engine.is_known_release())
+        self._check = level == 3 and (check or not engine.is_known_release())
         self._plan = Plan()
         self._before: Snapshots | None = None
+        self._parameters: set[str] = set()  # When connecting.
         self._memory: list[torch.Tensor] = []
         self._update: Update | None = None
         self._holding = Holding.of(engine.model, engine.is_loaded())
@@ -48,8 +49,9 @@ class EngineSink(Sink):
         layers = layers_of(self._engine)
         offer = as_quantised(self._engine, layers, offer)
         traced = trace(self._engine, layers, offer)
-        self._plan = make_plan(self._engine, layers, offer, traced, self._level, self.checks)
+        self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
         self._before, self._fates = None, Fates()
+        self._parameters = set(self._parameter_names())
         self._derived = Derived(self._engine.model, layers, self._plan.loaded if self._level == 3 else None)
         return self._plan.buffers
 
@@ -103,12 +105,20 @@ class EngineSink(Sink):
             for weight in layer.weights:
                 if weight.live is not None and not weight.is_in_model(modules):
                     raise InputError(f"the engine has replaced {weight.name} since connecting; connect anew")
+        if added := [name for name in self._parameter_names() if name not in self._parameters]:
+            raise InputError(f"the engine has added {added[0]} since connecting; connect anew")
         memory = []
         for weight in self._plan.direct:
             if (data := weight.memory) is None:
                 raise InputError(f"the engine has changed the layout of {weight.name} since connecting; connect anew")
             memory.append(data)
         return memory
+
+    def _parameter_names(self) -> list[str]:
+        return [name for name, _ in self._engine.model.named_parameters(remove_duplicate=False)]
+
+    def _checks(self) -> bool:
+        return self._check
 
     def _audit_derived(self) -> Mapping[str, int]:
         sizes = self._derived.audit()

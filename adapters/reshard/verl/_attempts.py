@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayTaskError
 
 from reshard import Error, PeerError
 from reshard._trainer_ranks import Failure, together
@@ -27,10 +27,11 @@ async def in_time(work: Awaitable[T], timeout: float, after: "asyncio.Future[Any
 async def attempt(work: Awaitable[Any], timeout: float, after: "asyncio.Future[Any] | None" = None) -> Failure | None:
     try:
         await in_time(work, timeout, after)
-    except RayActorError as error:
-        return Failure.of(PeerError(str(error)))
     except Exception as error:
-        return Failure.of(error)
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):  # Its text is the traceback of each actor on the way.
+            cause = cause.cause
+        return Failure.of(PeerError(str(cause)) if isinstance(cause, RayActorError) else cause)
     return None
 
 

@@ -78,11 +78,10 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
     def train(rank):
         nonlocal old
         with Updater(Trainer(folders), server(running), staged=True, check=True) as updater:
-            assert updater.update(0).checked
-            assert_serves(running, folders[0])
             if rank == 0:
                 running.requests()
-            updater.update(1)
+            assert updater.update(1).checked
+            assert_serves(running, folders[1])
             if rank == 0:
                 # Connecting holds it still for a moment, and flushes nothing.
                 connecting = [CALL[0], *CALL[2:], "end_weight_update", "continue_generation"]

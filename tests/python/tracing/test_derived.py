@@ -144,8 +144,7 @@ def test_the_check_asks_for_no_more_and_runs_once():
     assert described(True) == described(False)
     calls.clear()
     with connected(EngineSink(Engine(model), check=True), tensors, only=["norm"]) as sender:
-        sender.send(1)
-        sender.send(2)
+        assert [sender.send(version).checked for version in (1, 2)] == [True, False]
     assert calls == [True, False]
     assert torch.equal(model.norm.weight, tensors["norm"]) and not model.first.weight.any()
 

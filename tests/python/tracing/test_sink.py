@@ -411,17 +411,19 @@ def test_an_audit_skips_just_the_weights_that_post_processing_changes():
             receiver.audit()
 
 
-@pytest.mark.parametrize("change", ["untied", "replaced"])
-def test_a_layer_that_has_left_the_model_is_refused(change):
+@pytest.mark.parametrize("change", ["untied", "replaced", "added"])
+def test_a_model_that_has_changed_since_connecting_is_refused(change):
     model = Toy(by_name, embed=(4, 3), head=(4, 3))
     model.head.weight = model.embed.weight
     with connected(EngineSink(Engine(model)), random_tensors(embed=(4, 3)), {"head": "embed"}) as sender:
         sender.send(1)
         if change == "untied":
             model.head.weight = torch.nn.Parameter(model.head.weight.clone())
-        else:
+        elif change == "replaced":
             model.embed = torch.nn.Embedding(4, 3)
-        with pytest.raises(reshard.InputError, match=r"replaced embed\.weight"):
+        else:
+            model.embed.bias = torch.nn.Parameter(torch.zeros(4))
+        with pytest.raises(reshard.InputError, match=r"replaced embed\.weight|added embed\.bias"):
             sender.send(2)
 
 

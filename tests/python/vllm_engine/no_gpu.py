@@ -10,9 +10,10 @@ os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
 sys.path.append(str(Path(__file__).parents[2] / "stacks" / "no_gpu"))
 
-import cpu_vllm
 from vllm import platforms
 from vllm.utils.import_utils import resolve_obj_by_qualname
+
+import cpu_vllm
 
 platforms.current_platform = resolve_obj_by_qualname(cpu_vllm.platform())()
 cpu_vllm.kernels()

@@ -8,13 +8,13 @@ import os
 import no_gpu  # noqa: F401
 
 # isort: split
-import cpu_vllm.worker  # noqa: F401
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+import cpu_vllm.worker  # noqa: F401
 import reshard
 from checkpoints import Files
 from jobs import Job, assert_same_bits, free_address, run

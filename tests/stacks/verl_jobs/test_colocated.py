@@ -117,3 +117,15 @@ def test_where_verl_must_gather_it_is_left_to_verl(job):
         job.run(inside.on_trainer_ranks, hide_the_shards)
         assert job.run(inside.step_and_update)["reshard/level"] == level
     job.await_output("Updating by verl's own path: verl must gather the weights anyway, as this test says so")
+
+
+@main_ppo.needs_dense("colocated")
+def test_lora_is_merged_from_the_shards_of_fsdp1(job):
+    changes = {"actor.strategy": "fsdp", "model.lora_rank": 4, "model.lora.merge": True}
+    job.run(inside.reconfigure, changes | {"rollout.checkpoint_engine.engine_kwargs.reshard": {}})
+    job.run(inside.change_weights)
+    assert job.run(inside.update)["reshard/level"] == 3
+    [(_, gap, _)] = job.run(inside.look)  # PEFT's merge rounds otherwise, so the tensors are not bit for bit the same.
+    assert gap < inside.FRESH
+    job.run(inside.change_weights)
+    job.run(inside.assert_stale)

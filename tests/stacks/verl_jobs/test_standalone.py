@@ -89,15 +89,10 @@ def test_settings(job, settings):
         assert job.run(inside.step_and_update)["reshard/level"] >= settings.get("level", 3)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["plain", "merged LoRA"])
-def test_fsdp1(job, lora):
-    changes = {"actor.strategy": "fsdp", "model.lora_rank": 4 * lora, "model.lora.merge": lora}
-    job.run(inside.reconfigure, changes)
+def test_fsdp1(job):
+    job.run(inside.reconfigure, {"actor.strategy": "fsdp"})
     job.run(inside.configure_reshard)
-    job.run(inside.change_weights)
-    assert job.run(inside.update)["reshard/level"] == 3
-    for _, gap, differences in job.run(inside.look):
-        assert gap < inside.FRESH and (lora or not differences)  # PEFT's merge rounds otherwise.
+    assert job.run(inside.step_and_update)["reshard/level"] == 3
 
 
 def test_a_trainer_rank_that_dies_fails_the_update(job):

@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-from cpu_vllm import memory
 from vllm.config import CacheConfig
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.layers.attention import Attention
@@ -20,6 +19,7 @@ from vllm.v1.worker.gpu_worker import Worker
 import reshard
 import reshard.vllm
 from checkpoints import MODELS, Files, versions
+from cpu_vllm import memory
 from jobs import Job, assert_same_bits, run
 from vllm_ranks import OPTIONS, configure, follow, fresh_load, send, step, tensors_of, workers
 

@@ -52,3 +52,9 @@ def share_host_memory(module):
     """In the place of CUDA IPC, by which verl's own path hands tensors to SGLang."""
     module._modify_tuple = lambda values, *_: values
     torch.multiprocessing.set_sharing_strategy("file_system")
+
+
+@wrapt.when_imported("verl.utils.fsdp_utils")
+def let_fsdp1_stay_on_the_host(module):
+    module.load_fsdp_model_to_gpu = lambda model: None
+    torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states = lambda states: None
