@@ -4,7 +4,7 @@ The tensors are random, and made where they are used, so nothing travels and no 
 are loaded into scratch memory, a layer at a time. The digest then shows that an update has followed the plan.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -92,7 +92,7 @@ def _random(info: TensorInfo, generator: torch.Generator) -> torch.Tensor:
     return tensor
 
 
-def _outputs(flow: DataFlow, modules: dict[torch.nn.Module, str]) -> Sequence[str]:
+def _outputs(flow: DataFlow, modules: dict[torch.nn.Module, str]) -> list[str]:
     """The model's own tensors that the loader has written from the random ones. No update would."""
     tensors = tensors_of(modules)
     return [f"{modules[module]}.{name}".lstrip(".") for module, name, tensor in tensors if flow.is_output(tensor)]

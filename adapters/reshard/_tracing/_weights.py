@@ -56,11 +56,10 @@ class Weight:
 
     def is_in_model(self, modules: Container[torch.nn.Module]) -> bool:
         """Whether every place that held it still does, as when a head has not been untied."""
-        assert self.live is not None
-        held = [getattr(module, attribute, None) if module in modules else None for module, attribute in self.holders]
-        return held[0] is self.live and all(
-            one is not None and place_of(one) == place_of(self.live) for one in held[1:]
-        )
+        first, *others = (getattr(module, name, None) if module in modules else None for module, name in self.holders)
+        if first is None or first is not self.live:
+            return False
+        return all(other is not None and place_of(other) == place_of(first) for other in others)
 
     def install(self, data: torch.Tensor) -> torch.Tensor:
         """Puts `data` in the model, dressed as the loader expects."""
