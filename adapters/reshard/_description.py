@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from reshard._core import Layout, Session
 from reshard._errors import InputError
 from reshard._layout import Offer
-from reshard._log import log
 from reshard._lora import once_merged
 from reshard._meeting.cards import Card, Roster
 from reshard._meeting.wire import checked, parse, text_of
-from reshard._options import ON_BY_DEFAULT, SHARED, Options
+from reshard._options import SHARED, WHEN_UNSET, Options
 from reshard._oversize import refuse_oversize
 from reshard._ports import SinkPort, TrainerRank
+from reshard._unused import without_unused
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ def describe(
 ) -> Description:
     """Collective."""
     trainers = [trainer] if trainer else []
-    options = replace(own, **(ON_BY_DEFAULT | roster.options))
+    options = replace(own, **(WHEN_UNSET | roster.options))
     source = Layout.from_json(
         session.assemble("describing the trainer", lambda: {one.rank: one.describe(roster.config) for one in trainers})
     )
@@ -97,18 +97,6 @@ def describe(
         gpu_hosts=gpu_hosts,
         kind=kind,
     )
-
-
-def without_unused(options: Options, source: Layout, target: Layout, *, aloud: bool) -> Options:
-    held = target.tensors()
-    unused = [name for name in options.only or once_merged(source.tensors()) if name not in held]
-    kept = [name for name in options.only or held if name in held]
-    if not (unused and kept):
-        return options
-    if aloud:
-        more = f" and {len(unused) - 1} more" * (len(unused) > 1)
-        log.warning("The engine has no place for %s%s, so updates leave that out", unused[0], more)
-    return replace(options, only=kept)
 
 
 def may_use_nccl(party: Sequence[Description]) -> bool:

@@ -24,8 +24,8 @@ SHARED = (
     "device_bytes",
     "keep_device_memory",
 )
-# None stands for True, which the other side may then turn off. It may not turn off a True that was given.
-ON_BY_DEFAULT: dict[str, Any] = {"digest": True, "keep_device_memory": True}
+# What None stands for. The other side may change that, but not a value that was given.
+WHEN_UNSET: dict[str, Any] = {"digest": True, "keep_device_memory": True, "skip_unused": False}
 LIMITS = (
     ("threads", 1, 256),
     ("bucket_bytes", 64, 1 << 30),
@@ -58,8 +58,9 @@ class Options:
     """If False, that memory and the groups' are freed after each update. The default is True."""
     only: Sequence[str] | None = None
     """Update just the logical tensors with these names."""
-    skip_unused: bool = False
-    """Leave out, with a warning, the tensors that the engine has no place for. Otherwise they are refused."""
+    skip_unused: bool | None = None
+    """Leave out, with a warning, whole parts of the model that the engine lacks, such as a value head. By default they
+    are refused."""
     digest: bool | None = None
     """Commit only if each engine rank's digest of what it wrote is the trainer's digest of what it packed. The default
     is True."""
@@ -82,9 +83,9 @@ class Options:
         for name, least, most in LIMITS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))
-        for name in (*ON_BY_DEFAULT, "skip_unused", "compare_replicas", "delta", "fan_out", "power_of_two_scales"):
+        for name in (*WHEN_UNSET, "compare_replicas", "delta", "fan_out", "power_of_two_scales"):
             value = getattr(self, name)
-            if not isinstance(value, bool) and not (value is None and name in ON_BY_DEFAULT):
+            if not isinstance(value, bool) and not (value is None and name in WHEN_UNSET):
                 raise InputError(f"{name} must be True or False, not {value!r}")
         if self.transport not in get_args(Transport):
             raise InputError(f"transport must be one of {', '.join(get_args(Transport))}, not {self.transport!r}")

@@ -134,7 +134,7 @@ class Rollout:
             return "the model has MTP layers, which are for a draft model"
         if config.disaggregation.enabled:
             return "prefill and decode run on separate servers"
-        if why_exported and isinstance(weights, Weights) and self._settings.level is None:
+        if why_exported and isinstance(weights, Weights) and not (self._settings.level or self._settings.proof):
             return f"verl must gather the weights anyway, as {why_exported}"
         return None
 
@@ -187,6 +187,8 @@ class Rollout:
         update = partial(self._update_in_groups if level else self._stock_update, weights, global_steps, **kwargs)
         if isinstance(weights, Incoming):
             return None if weights.order.step == "look" else await update()
+        if name := self._settings.proof:
+            raise InputError(f"{KEY}.{name} is set, but a colocated update {_way(level)} cannot have it; leave it out")
         if self.config.free_cache_engine:  # A failure leaves it asleep.
             self._require_awake()
             await update()

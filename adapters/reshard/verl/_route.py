@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from reshard import Options, Report
 from reshard._log import log_update
+from reshard._meeting.token import token_in_environment
 from reshard._report import EVERY_TENSOR
 from reshard._tracing import Settings
 
@@ -26,7 +27,7 @@ class Route:
     staged: bool = False
 
     def options(self, own: Options) -> Options:
-        return replace(own, token=self.token)
+        return replace(own, token=token_in_environment() or self.token)
 
     def settings(self, level: int, options: Options) -> Settings:
         settings = Settings.of(self.address, self.replica, level, self.check and level == 3, self.options(options))

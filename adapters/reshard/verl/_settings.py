@@ -72,6 +72,11 @@ class Settings:
         """For a worker. Its GPU is named, as the parameters may be offloaded."""
         return replace(self.given_options, device=get_device_id() if get_device_name() == "cuda" else None)
 
+    @property
+    def proof(self) -> str | None:
+        """A key that the user has turned on, and that only our own transfer can honour."""
+        return next((name for name in ("digest", "compare_replicas") if getattr(self.given_options, name)), None)
+
     def require(self, highest: int, why: str) -> None:
         """Refuses what needs a level above `highest`."""
         if (self.level or 0) > highest:

@@ -451,3 +451,17 @@ def test_a_module_that_skips_unused_tensors_still_needs_all_its_own():
     with connected(model, tensors | {"b.weight": torch.ones(3)}, skip_unused=True) as sender:
         sender.send(1)
     assert model.a.weight.all() and model.b.weight.all()
+
+
+@pytest.mark.parametrize("extra", ["layers.0.q_norm.weight", "norm.bias", "lm_head.weight"])
+def test_an_unused_tensor_that_would_change_the_output_is_never_skipped(extra):
+    model = torch.nn.ModuleDict(dict(layers=torch.nn.ModuleList([torch.nn.RMSNorm(3)]), norm=torch.nn.RMSNorm(3)))
+    tensors = dict.fromkeys([*model.state_dict(), "layers.1.weight"], torch.zeros(3))
+    with (
+        connected(model, tensors | {extra: torch.zeros(3)}, skip_unused=True) as sender,
+        pytest.raises(reshard.InputError, match=f"no place for it: .*{extra}"),
+    ):
+        sender.send(1)
+    with connected(model, tensors, skip_unused=True) as sender:
+        sender.send(1)
+    assert not model.norm.weight.any()

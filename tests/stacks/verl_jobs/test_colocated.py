@@ -112,7 +112,7 @@ def test_where_verl_must_gather_it_is_left_to_verl(job):
     def hide_the_shards(worker):
         worker.actor._actor.why_exported = "this test says so"
 
-    for settings, level in ({}, 0), (dict(level=2), 2):
+    for settings, level in ({}, 0), (dict(digest=True), 2):
         job.run(inside.configure_reshard, **settings)
         job.run(inside.on_trainer_ranks, hide_the_shards)
         assert job.run(inside.step_and_update)["reshard/level"] == level
