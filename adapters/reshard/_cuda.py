@@ -59,6 +59,15 @@ def join_streams(holders: Iterable[object]) -> None:
         torch.cuda.current_stream(stream.device).wait_stream(stream)
 
 
+def why_unusable(gpu: int) -> str | None:
+    """As when reshard was built without CUDA, or the GPU is not NVIDIA's."""
+    try:
+        _core.new_stream(gpu)
+    except Error as error:
+        return str(error)
+    return None
+
+
 @cache
 def _own_stream(gpu: int) -> "torch.cuda.Stream | None":
     """torch.cuda.Stream() deals from a small pool, and so would at times give the stream of the trainer's NCCL."""

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from verl.utils.device import get_device_name, get_torch_device
+from verl.utils.device import get_device_id, get_device_name, get_torch_device
 
 from reshard import InputError, Options, Sender, TensorInfo
+from reshard._cuda import why_unusable
 from reshard._torch.hub import NO_HUB_FORM
 from reshard._trainer_ranks import default_address, job_token, together
 from reshard._trainers import source_for
@@ -61,7 +62,11 @@ class Actor:
 
 
 def _obstacle_to_shards(engine: Any) -> str | None:
-    settings = engine.engine_config
+    settings, device = engine.engine_config, get_device_name()
+    if device not in ("cpu", "cuda"):
+        return f"reshard has no kernels for the device {device}"
+    if device == "cuda" and (why := why_unusable(get_device_id())):
+        return why
     if settings.strategy not in ("fsdp", "fsdp2", "megatron"):
         return f"the strategy is {settings.strategy}"
     if getattr(settings.qat, "enable", False):

@@ -1,13 +1,15 @@
 """A colocated update, in which the trainer's ranks are also those that talk to the replicas."""
 
 import asyncio
+import os
 import uuid
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 
-from reshard import Error, Sender
+from reshard import Error, Options, Sender
 from reshard._trainer_ranks import Failure, together
 from reshard.verl._actor import Weights
 from reshard.verl._attempts import error_of, on_all_ranks
@@ -40,7 +42,7 @@ class Colocated:
         self.is_under_way, self._failures = True, {}
         self._why_exported, self._global_steps = weights.why_exported, global_steps
         if self._sender is None:
-            self._sender, token = weights.actor.listen(self._replicas, self._settings.options, engines_are_local=True)
+            self._sender, token = weights.actor.listen(self._replicas, self._options(), engines_are_local=True)
             self._route = Route(self._sender.address, token, uuid.uuid4().hex, self._replica, self._settings.check)
         weights.actor.settle(weights)
 
@@ -89,6 +91,11 @@ class Colocated:
         """Returns each replica's first failure."""
         outcomes = reversed(list(enumerate(await on_all_ranks(work, self._settings.timeout, after))))
         return {rank // self._replica_size: failure for rank, (_, failure) in outcomes if failure}
+
+    def _options(self) -> Options:
+        """Between hosts, separate connections would each have an NCCL communicator, and take turns."""
+        options, spans_hosts = self._settings.options, dist.get_world_size() > int(os.environ["RAY_LOCAL_WORLD_SIZE"])
+        return replace(options, fan_out=True) if spans_hosts and not self._settings.has_chosen_fan_out else options
 
     def _hang_up(self) -> None:
         sender, self._sender = self._sender, None

@@ -31,6 +31,7 @@ _OPTIONS = (
 class Settings:
     given_options: Options
     level: int | None  # None is the highest that can be had.
+    has_chosen_fan_out: bool
     check: bool
     audit: bool
     staged: bool
@@ -52,7 +53,7 @@ class Settings:
         # Training and the KV cache each want all of the GPU's memory. verl's own path, too, lets a loader skip tensors.
         chosen: dict[str, Any] = {"keep_device_memory": False, "skip_unused": True}
         chosen |= {name: given[name] for name in _OPTIONS if name in given}
-        settings = Settings(Options(group_bytes=bucket_bytes, **chosen), level, **flags)
+        settings = Settings(Options(group_bytes=bucket_bytes, **chosen), level, "fan_out" in given, **flags)
         if settings.audit and settings.given_options.digest is False:
             raise InputError(f"{KEY}.audit compares digests, so it cannot go with digest=false")
         settings.require(level or 3, f"the level is set to {level}")

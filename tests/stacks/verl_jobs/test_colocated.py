@@ -5,6 +5,7 @@ The tests follow one job, in order.
 
 import re
 import sys
+from unittest import mock
 
 import pytest
 
@@ -129,3 +130,15 @@ def test_lora_is_merged_from_the_shards_of_fsdp1(job):
     assert gap < inside.FRESH
     job.run(inside.change_weights)
     job.run(inside.assert_stale)
+
+
+def test_a_gpu_that_reshard_cannot_use_is_a_reason_to_leave_it_to_verl(job):
+    def reasons(worker):
+        from reshard.verl import _actor
+
+        for device in "npu", "cuda":
+            with mock.patch.multiple(_actor, get_device_name=lambda device=device: device, get_device_id=lambda: 0):
+                yield _actor._obstacle_to_shards(worker.actor.engine)
+
+    [(npu, cuda), _] = job.run(inside.on_trainer_ranks, lambda worker: list(reasons(worker)))
+    assert "no kernels for the device npu" in npu and re.search("CUDA|GPU|driver", cuda)
