@@ -67,10 +67,11 @@ in_stack() (
   export GLOO_SOCKET_IFNAME=lo VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1
   export OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false TORCHDYNAMO_DISABLE=1
   export PYTHONDONTWRITEBYTECODE= # Or each of a job's processes would compile the frameworks anew.
-  export XDG_CONFIG_HOME=/dev/shm # The user's token is made there, and not in the real home folder.
+  export HOME=/dev/shm XDG_CONFIG_HOME=/dev/shm # So the user's token and the engines' caches end with it.
   local as_root=()
   ((EUID == 0)) || as_root=(--map-root-user)
-  unshare "${as_root[@]}" --net --pid --fork --kill-child --mount-proc \
-    bash -c 'ip link set lo up && mount -t tmpfs -o mode=700 tmpfs /dev/shm && "$@"; exit $?' - \
+  # Without that file, Ray asks the clouds' metadata servers where it is.
+  local start='ip link set lo up && mount -t tmpfs -o mode=700 tmpfs /dev/shm && echo {} >~/ray_bootstrap_config.yaml'
+  unshare "${as_root[@]}" --net --pid --fork --kill-child --mount-proc bash -c "$start"' && "$@"; exit $?' - \
     "$PWD/build/stacks/$1/bin/python" "${@:2}"
 )

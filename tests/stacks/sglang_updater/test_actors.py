@@ -15,12 +15,10 @@ from sglang_updater.engines import made
 from training import PROMPT, Sample, Trainer, on_rank_0
 
 
-def start_actors(folder, home):
+def start_actors(folder):
     from sglang_updater.actors import HasEngine, IsEngine  # Only rank 0 needs SGLang.
 
-    # Without this file, Ray asks the clouds' metadata servers where it is.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(HOME=str(home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_enable_worker_prestart="0")
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_enable_worker_prestart="0")
     os.environ.update(cpu_sglang.FORK, RAY_prestart_worker_first_driver="0", RAY_memory_monitor_refresh_ms="0")
     ray.init(num_cpus=0, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
     actors = [ray.remote(kind).options(num_cpus=0).remote(folder) for kind in (IsEngine, HasEngine)]
@@ -45,7 +43,7 @@ def test_two_actors_through_requests_in_flight_sleep_and_a_death(tmp_path):
                 assert on_rank_0(lambda: probe.differences(actors[index], ranks, saved)) == []  # noqa: B023
             return saved
 
-        actors = start_actors(folder, tmp_path) if rank == 0 else None
+        actors = start_actors(folder) if rank == 0 else None
         trainer = Trainer(folder)
         with Updater(trainer.model, actors, check=True) as updater:
             report = updater.update(trainer.step())

@@ -125,17 +125,13 @@ def start(model, *arguments, environment=None):
         prompts = [[dict(role="user", content=f"What is {number} plus one?")] for number in range(32)]
         rows = [dict(data_source="sums", prompt=prompt, reward_model=dict(ground_truth="")) for prompt in prompts]
         pandas.DataFrame(rows).assign(extra_info=[dict(index=0)] * 32).to_parquet(folder / "prompts.parquet")
-        # Without this file, Ray asks the clouds' metadata servers where it is.
-        (folder / "ray_bootstrap_config.yaml").write_text("{}")
         listener.bind(str(folder / "socket"))
         listener.listen()
 
         own = f"""data.train_files=prompts.parquet data.val_files=prompts.parquet @model.path={model}
             reward.custom_reward_function.path={HERE / "reward.py"}"""
         words = " ".join([SMALL, own, *arguments]).replace("@", "actor_rollout_ref.").split()
-        variables = (
-            os.environ | RAY | cpu_verl.ENVIRONMENT | dict(HOME=scratch, RAY_TMPDIR=scratch) | (environment or {})
-        )
+        variables = os.environ | RAY | cpu_verl.ENVIRONMENT | dict(RAY_TMPDIR=scratch) | (environment or {})
         variables["VERL_USE_EXTERNAL_MODULES"] += ",breakpoints"
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(HERE), str(HERE.parent)]))
         variables[breakpoints.SOCKET] = str(folder / "socket")
