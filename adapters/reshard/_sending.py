@@ -9,6 +9,7 @@ from reshard._lifetime import Lifetime
 from reshard._patience import fulfil, in_background
 from reshard._replicas import Replicas
 from reshard._report import Report
+from reshard._writes import awaiting_release
 
 
 class Sending:
@@ -27,7 +28,8 @@ class Sending:
         """Waits until the weights may change again, and returns whether they may. The update can still fail."""
         self._lifetime.check()
         try:
-            return self._released.wait(timeout)
+            with awaiting_release():
+                return self._released.wait(timeout)
         except BaseException:
             self._stop()
             raise
@@ -41,7 +43,8 @@ class Sending:
         self._lifetime.check()
         self._collected = True
         try:
-            wait([self._future])
+            with awaiting_release():
+                wait([self._future])
         except BaseException:
             self._stop()
             raise

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -341,5 +342,30 @@ def test_memory_that_cannot_have_a_second_owner_refuses_to_be_freed():
 
         pair.send_around(share)
         assert torch.equal(pair.sink.tensors["w"], weight)
+
+    alone(test)
+
+
+@pytest.mark.parametrize("place", ["pre-hook", "step", "post-hook"])
+def test_a_step_may_begin_by_waiting_for_the_release(place):
+    def test():
+        pair, has_begun = Pair(model := net()), threading.Event()
+
+        def wait(*_):
+            has_begun.set()
+            time.sleep(0.2)  # The update looks at the step before it waits.
+            sending.wait_released()
+
+        optimizer = stepper(model.parameters(), torch.optim.SGD if place == "post-hook" else ThroughData)
+        if place != "step":
+            getattr(optimizer, f"register_step_{place.replace('-', '_')}")(wait)
+        pair.sink.meanwhile = has_begun.wait
+        wanted, sending = state_of(model), pair.sender.send(1, blocking=False)
+        optimizer.step(*[wait] * (place == "step"))
+        if place == "post-hook":
+            assert "took a step" in failure_of(sending.result)
+        else:
+            sending.result()
+            assert_same_bits(pair.sink.tensors, wanted)
 
     alone(test)
