@@ -94,21 +94,39 @@ std::vector<std::string> names_in(const fs::path& folder) {
 
 /// What other trainers call their steps. They may write the final model beside those, so neither wins.
 bool is_other_step(std::string_view name) {
-  constexpr std::array kPatterns{"checkpoint-#", "checkpoint_#", "step-#", "step_#", "epoch-#", "epoch_#"};
+  constexpr std::array kPatterns{"checkpoint-#", "checkpoint_#", "step-#",      "step_#",
+                                 "epoch-#",      "epoch_#",      "global_step#"};
   return is_step(name) ||
          std::ranges::any_of(kPatterns, [&](const char* pattern) { return numbers_in(name, pattern).has_value(); });
 }
 
-/// A step or a trainer's files, up to `depth` levels below `folder`, but for those in `tried`.
-std::optional<fs::path> find_other_save(const fs::path& folder, int depth, const std::vector<fs::path>& tried) {
+/// Such as checkpoint-final or global_step500_hf. These count only if they hold weights.
+bool begins_like_save(std::string_view name) {
+  constexpr std::array kPrefixes{"global_step", "checkpoint", "ckpt", "step", "epoch", "iter", "final", "best", "last"};
+  return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
+}
+
+/// Under DeepSpeed, transformers keeps the optimizer of checkpoint-N in its global_stepN.
+bool is_state_of(const fs::path& folder, const std::string& name) {
+  const auto step = numbers_in(name, "global_step#");
+  return step && step == numbers_in(normal_folder(folder).filename().string(), "checkpoint-#");
+}
+
+/// A folder that is named like a save, up to `depth` levels below `folder`; or, with `by_any_name`, one with a
+/// trainer's files that is not in `tried`.
+std::optional<fs::path> find_other_save(const fs::path& folder, int depth, const std::vector<fs::path>& tried,
+                                        bool by_any_name) {
   for (const std::string& name : names_in(folder)) {
     const fs::path path = folder / name;
     // An optimizer's state and a trainer's own are saved in the same formats as weights.
     if (name.starts_with('.') || name.starts_with("optim") || name == "extra" || !is_folder(path)) continue;
+    if (is_state_of(folder, name)) continue;
     const std::vector<std::string> inside = names_in(path);
     if (is_other_step(name) && !inside.empty()) return path;
-    if (std::ranges::any_of(inside, is_trainer_file) && std::ranges::count(tried, path) == 0) return path;
-    if (auto deeper = depth > 1 ? find_other_save(path, depth - 1, tried) : std::nullopt) return deeper;
+    const bool is_trained = std::ranges::any_of(inside, is_trainer_file);
+    if (begins_like_save(name) && (is_trained || std::ranges::any_of(inside, is_hub_file))) return path;
+    if (by_any_name && is_trained && std::ranges::count(tried, path) == 0) return path;
+    if (auto deeper = depth > 1 ? find_other_save(path, depth - 1, tried, by_any_name) : std::nullopt) return deeper;
   }
   return std::nullopt;
 }
@@ -143,12 +161,22 @@ std::optional<std::pair<fs::path, Contents>> RunFolder::read(const Config& confi
   if (file_) return {{save(), read_hub_file(*file_)}};
   std::vector<fs::path> folders = weight_folders();
   for (const fs::path& folder : folders) {
-    if (std::optional<Contents> contents = read_trainer_files(folder, config)) return {{folder, std::move(*contents)}};
+    std::optional<Contents> contents = read_trainer_files(folder, config);
+    if (!contents) continue;
+    // A critic or a reference model beside it is no later save.
+    if (const std::optional<fs::path> other = find_other_save(save(), 3, folders, /*by_any_name=*/false)) {
+      fail(
+          "the weights in {} may be those that the training started from, as there is {} too; name that, or move it "
+          "away",
+          folder.string(), other->string());
+    }
+    return {{folder, std::move(*contents)}};
   }
   std::erase_if(folders,
                 [](const fs::path& folder) { return std::ranges::none_of(list_folder(folder), is_model_file); });
   if (folders.empty()) return std::nullopt;
-  const std::optional<fs::path> other = folders.size() > 1 ? folders[1] : find_other_save(save(), 3, weight_folders());
+  const std::optional<fs::path> other =
+      folders.size() > 1 ? folders[1] : find_other_save(save(), 3, weight_folders(), /*by_any_name=*/true);
   if (other && std::ranges::any_of(list_folder(folders.front()), is_hub_file)) {
     fail("the weights in {} may be those that the training started from, as there is {} too; name that, or else {}",
          folders.front().string(), other->string(), choose_hub_file(folders.front()).string());

@@ -40,6 +40,10 @@ class ChoiceTest(ProgramTest):
             {"checkpoints/global_step_5/actor": FSDP},
             {"checkpoint/step-100": DCP},
             {"final": DCP},
+            {"final": WHOLE},
+            {"checkpoint-final": WHOLE},
+            {"global_step500": WHOLE},
+            {"global_step500_hf": WHOLE},
         ):
             with self.subTest(saves):
                 run = self.make_run(saves)
@@ -50,6 +54,22 @@ class ChoiceTest(ProgramTest):
     def test_what_was_made_from_a_model_does_not_get_in_its_way(self):
         run = self.make_run({"merged": WHOLE, "shards": CHECKPOINTS / "mixtral--vllm-tp2", "optimizer_0": DCP})
         self.assertEqual(self.json_of("inspect", run)["folder"], str(run))
+
+    def test_folders_that_are_no_later_save_do_not_get_in_the_way(self):
+        run = self.make_run({"original": WHOLE, "onnx": WHOLE})
+        for name in "global_step500", "final_results":
+            (run / name).mkdir()
+            (run / name / "notes.txt").write_text("no weights")
+        self.assert_refused(run, mentions="global_step500")
+        step = run.rename(self.scratch / "checkpoint-500")
+        self.assertEqual(self.json_of("inspect", step)["folder"], str(step))
+
+    def test_a_trainers_files_do_not_win_over_a_save_below_them(self):
+        run = shutil.copytree(DCP, self.scratch / "start")
+        shutil.copytree(DCP, run / "critic")
+        self.assertEqual(self.json_of("inspect", run)["folder"], str(run))
+        shutil.copytree(WHOLE, run / "checkpoint-500")
+        self.assert_refused(run, mentions="checkpoint-500")
 
     def test_two_trainers_saves_or_a_tracker_that_names_the_start_are_refused(self):
         run = shutil.copytree(DCP, self.scratch / "both")
