@@ -10,6 +10,7 @@ import torch
 from reshard._errors import InputError
 from reshard._groups import CASTABLE
 from reshard._layout import Box, Buffer, Offer, Piece, row_major
+from reshard._overflow import narrowest
 from reshard._tracing._contents import Block
 from reshard._tracing._engine import Engine
 from reshard._tracing._geometry import Axis, TooScatteredError, patches, runs, volume
@@ -26,6 +27,7 @@ class Whole:
     layers: Sequence[Layer]  # Those that it writes to.
     bundle: Sequence[str]  # The tensors that the loader must get in the same call.
     is_proved: bool  # The loader only copies from it.
+    dtype: torch.dtype | None  # The narrowest that the loader may cast it to.
 
 
 @dataclass(frozen=True)
@@ -267,7 +269,8 @@ class _Planner:
                 buffer = Buffer.holding(names[name], info.shape, dtypes.pop() if is_rounded else info.dtype)
                 buffer = replace(buffer, name=f"{name} (whole)", delivery="tensors", with_previous=name != bundle[0])
                 layers = list(dict.fromkeys(self._layer_of[weight] for weight in targets))
-                plan.wholes[buffer.name] = Whole(name, layers, bundle, is_proved)
+                narrow = narrowest(weight.form.dtype for weight in targets)
+                plan.wholes[buffer.name] = Whole(name, layers, bundle, is_proved, narrow)
                 grouped.append((place[bundle[0]], buffer))
         plan.buffers += [buffer for _, buffer in sorted(grouped, key=lambda pair: pair[0])]
 

@@ -8,6 +8,7 @@ import torch
 from reshard._cuda import finish, gpu_at
 from reshard._endpoints import Group
 from reshard._errors import InputError
+from reshard._overflow import check_fits
 from reshard._tracing._check import check
 from reshard._tracing._derived import Derived
 from reshard._tracing._engine import Engine
@@ -82,7 +83,8 @@ class Update:
 
     def _load(self, wholes: Sequence[tuple[Whole, torch.Tensor]]) -> None:
         names = {whole.name for whole, _ in wholes}
-        for whole, _ in wholes:
+        for whole, tensor in wholes:
+            check_fits(whole.name, tensor, whole.dtype)
             if not names.issuperset(whole.bundle):
                 raise InputError(f"the loader needs {', '.join(whole.bundle)} together, and they came apart")
             for layer in whole.layers:

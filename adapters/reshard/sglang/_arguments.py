@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 LOADER = "reshard.sglang.load_weights"
 
 # With any of these, shards would go to the wrong place, or leave something stale.
@@ -17,7 +19,8 @@ _OBSTACLES = {
 # All that we read.
 ARGUMENTS = (
     *_OBSTACLES,
-    *("custom_weight_loader", "device", "model_path", "load_format", "quantization", "json_model_override_args"),
+    *("custom_weight_loader", "device", "dtype", "model_path", "load_format"),
+    *("quantization", "json_model_override_args"),
     *("tp_size", "pp_size", "dp_size", "nnodes", "use_ray"),
     *("enable_dp_attention", "enable_dp_attention_local_control_broadcast"),
 )
@@ -39,6 +42,17 @@ def unreported(info: Mapping[str, Any]) -> str | None:
     """`info` is an engine's report of all its arguments. One that is not there may have another name by now."""
     name = next((name for name in _OBSTACLES if name not in info), None)
     return name and f"does not report its argument {name}, which may rule out shards"
+
+
+def dtype_of(argument: str | None, config: Mapping[str, Any] | None) -> torch.dtype | None:
+    """That of its weights. None if it follows from a `config` that cannot be read here."""
+    name = argument or "auto"
+    if name == "auto" and config is not None:
+        name = config.get("dtype") or config.get("torch_dtype") or "float32"
+        if name == "float32":  # SGLang never chooses that by itself.
+            name = "bfloat16" if str(config.get("model_type")).startswith("gemma") else "float16"
+    dtype = getattr(torch, str(name).removeprefix("torch."), None)
+    return dtype if isinstance(dtype, torch.dtype) else None
 
 
 def quantization_of(info: Mapping[str, Any]) -> str | None:

@@ -40,14 +40,20 @@ def find_folder(model_path: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def is_quantized(model_path: str | Path) -> bool | None:
-    """None if its config cannot be read on this host."""
+def read_settings(model_path: str | Path) -> dict[str, Any] | None:
+    """Its config, with those of its text model. None if that cannot be read on this host."""
     if (folder := find_folder(str(model_path))) is None:
         return None
     try:
         settings = json.loads((folder / "config.json").read_text())
-        settings = (settings.get("text_config") or {}) | settings
+        return dict((settings.get("text_config") or {}) | settings)
     except (OSError, ValueError, TypeError, AttributeError):
+        return None
+
+
+def is_quantized(model_path: str | Path) -> bool | None:
+    """None if its config cannot be read on this host."""
+    if (folder := find_folder(str(model_path))) is None or (settings := read_settings(folder)) is None:
         return None
     return "quantization_config" in settings or (folder / "hf_quant_config.json").exists()
 

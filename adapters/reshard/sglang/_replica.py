@@ -16,11 +16,12 @@ from reshard._cuda import gpu_at
 from reshard._endpoints import Group
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
+from reshard._overflow import check_all_fit
 from reshard._report import Audit
 from reshard._tracing import Settings
-from reshard.sglang._arguments import LOADER, obstacle_to_shards, quantization_of, unreported
+from reshard.sglang._arguments import LOADER, dtype_of, obstacle_to_shards, quantization_of, unreported
 from reshard.sglang._bucket import Bucket, text_payload
-from reshard.sglang._checkpoint import find_folder, is_quantized
+from reshard.sglang._checkpoint import find_folder, is_quantized, read_settings
 from reshard.sglang._clients import client_of
 from reshard.sglang._messages import Outcome, Request, Step
 from reshard.sglang._releases import Features
@@ -50,6 +51,7 @@ class Replica(_driving.Replica):
         self._held = False  # We have paused it, and not resumed it since.
         self._begun = False
         self._called = False  # A loader has been, since `begin`.
+        self._dtype: torch.dtype | None = None  # Of its weights, once it is known to take whole tensors.
         self._survey()
 
     def _survey(self) -> None:
@@ -61,6 +63,7 @@ class Replica(_driving.Replica):
         self.ranks: int = info["tp_size"] * self._stages
         self.model_path: str = info["model_path"]
         self._quantization = quantization_of(info)
+        self._dtype_argument = info.get("dtype")
         self._started_empty = info.get("load_format") == "dummy"
         self._features = Features.of(str(info.get("version")), lambda route: client._has_route(route, timeout))
         self._obstacle = obstacle_to_shards(info) or unreported(info)
@@ -91,6 +94,7 @@ class Replica(_driving.Replica):
 
     def check_takes_whole_tensors(self, checkpoint: str | Path | None) -> None:
         path = checkpoint or self.model_path
+        self._dtype = dtype_of(self._dtype_argument, read_settings(self.model_path) or read_settings(path))
         if not self._quantization or (was_quantized := is_quantized(path)):
             return
         if was_quantized is None:
@@ -170,6 +174,7 @@ class Replica(_driving.Replica):
         self._call("flush_cache")
 
     def load(self, tensors: Group | Sequence[tuple[str, torch.Tensor]]) -> None:
+        check_all_fit(tensors, self._dtype)
         payloads = self.bucket.payloads(tensors if isinstance(tensors, Group) else self.bucket.pack(tensors))
         self.begin()
         self.check_subset()

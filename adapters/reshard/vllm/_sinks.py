@@ -11,6 +11,7 @@ from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
 from reshard._groups import CASTABLE, whole_tensors
 from reshard._layout import Buffer, Offer
+from reshard._overflow import check_all_fit
 from reshard._report import EVERY_TENSOR
 from reshard._tracing import EngineSink, Holding, Settings
 from reshard._tracing._holding import sleeps
@@ -65,6 +66,7 @@ class ReloadSink(Sink):
         return ()
 
     def take(self, group: Group) -> None:
+        check_all_fit(group, self._vllm_config.model_config.dtype)
         with self._loading():
             if self._before is None:
                 self._start()

@@ -52,6 +52,16 @@ def test_a_weight_that_would_overflow_in_the_loader_is_named(dtype, settings):
         sender.send(1)
 
 
+@EVERY_WAY
+def test_so_is_one_that_the_loader_computes_with(settings):
+    model = Toy(lambda model, name, tensor: by_name(model, name, tensor + 1), w=(3,)).half()
+    with (
+        connected(EngineSink(Engine(model), **settings), {"w": torch.tensor([1.0, 1e5, 2.0])}) as sender,
+        pytest.raises(reshard.InputError, match="w has the value 100000"),
+    ):
+        sender.send(1)
+
+
 class Caching(Toy):
     """Holds `q` until `kv` comes in the same call, and drops it if that does not."""
 

@@ -1,0 +1,58 @@
+"""What SGLang's level 1 checks on the trainer's side. The server here only answers; sglang_engine has the real one."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+
+import reshard
+from reshard.sglang import update_weights
+from toys import alone
+
+
+class Answering(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        fields = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        server.version = fields.get("new_version", server.version)
+        if self.path == "/update_weights_from_tensor":
+            server.on_load(self)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"weight_version": server.version, **server.info}).encode())
+
+    def do_POST(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+def serve(folder, dtype="auto", stored="bfloat16"):
+    (folder / "config.json").write_text(json.dumps({"torch_dtype": stored}))
+    server = HTTPServer(("127.0.0.1", 0), Answering)
+    server.info = {"tp_size": 1, "model_path": str(folder), "version": "1.0.1", "dtype": dtype}
+    server.version, server.on_load = "0", lambda request: None
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+def update(server, tensors, **options):
+    options = reshard.Options(transport="network", **options)
+    update_weights(tensors.items(), f"127.0.0.1:{server.server_port}", 1, validate=False, options=options)
+
+
+def test_a_weight_that_would_overflow_in_the_server_is_named(tmp_path):
+    def test():
+        tensors = {"w": torch.tensor([torch.nan, -1e5])}
+        for settings in {"dtype": "half"}, {"stored": "float16"}, {"stored": "float32"}:
+            server = serve(tmp_path, **settings)
+            with pytest.raises(reshard.InputError, match="w has the value -100000"):
+                update(server, tensors)
+            assert server.version == "0"
+        update(server, {"w": torch.tensor([torch.inf, 65519.0]), "weight_global_scale": torch.tensor(1e6)})
+        update(serve(tmp_path), tensors)
+
+    alone(test)
