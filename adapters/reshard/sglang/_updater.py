@@ -1,6 +1,7 @@
 """The trainer's side: the updates of levels 1, 2 and 3."""
 
 import hashlib
+import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,15 +16,18 @@ from reshard._arguments import whole_number
 from reshard._driving.fleet import Candidate, Fleet, Round, listed
 from reshard._driving.report import EngineReport
 from reshard._errors import InputError
+from reshard._log import log
 from reshard._options import Options
 from reshard._receiver import Receiver
 from reshard._report import EVERY_TENSOR, Audit
 from reshard._tracing import Settings
+from reshard._trainer_ranks import own_rank
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import client_of
 from reshard.sglang._flat import FlatSink
 from reshard.sglang._groups import Named, check_only, groups
 from reshard.sglang._replica import Replica
+from reshard.sglang._watch import watching
 
 _BUCKET_MEGABYTES = 256
 
@@ -84,7 +88,10 @@ def update_weights(
 
     Every trainer rank calls it with the same tensors in the same order. The other arguments are as for `Updater`.
     """
-    options = options or Options()
+    start, options = time.perf_counter(), options or Options()
+    for name in "digest", "compare_replicas":
+        if getattr(options, name):
+            raise InputError(f"update_weights cannot honour Options({name}=True); use an Updater, or leave that out")
     version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
     bucket_bytes = _bytes_of(bucket_megabytes)
     fleet = _fleet_of(engines, options, cuda_ipc)
@@ -123,6 +130,7 @@ def update_weights(
                     errors[replica] = error  # The other ranks still need this one in their gathers.
         if not names:
             raise InputError("there are no tensors to send; was the iterator used before?")
+        check_unchanged()
         return digest.hexdigest()
 
     def finish(replica: Replica) -> None:
@@ -132,13 +140,17 @@ def update_weights(
             expected[replica].check_complete(names)
         replica.finish(version, resume=True)
 
-    with Round(fleet, success=f"now have version {version}") as round_:
+    with watching(named_tensors) as check_unchanged, Round(fleet, success=f"now have version {version}") as round_:
         if ready := round_.each(prepare):
             digests = fleet.together(lambda: write([one for index, one in fleet.replicas.items() if index in ready]))
             if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
                 raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
             round_.each(finish)
     _conclude(fleet)
+    if own_rank() == 0:
+        log.info(
+            "Updated to version %d at level 1 in %.3f s: %d tensors", version, time.perf_counter() - start, len(names)
+        )
 
 
 class Updater(_driving.Updater[Replica]):

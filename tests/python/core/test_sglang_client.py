@@ -56,3 +56,25 @@ def test_a_weight_that_would_overflow_in_the_server_is_named(tmp_path):
         update(serve(tmp_path), tensors)
 
     alone(test)
+
+
+@pytest.mark.parametrize("name", ["digest", "compare_replicas"])
+def test_a_safety_setting_that_it_lacks_is_refused(name):
+    with pytest.raises(reshard.InputError, match=f"{name}=True"):
+        update_weights([], None, 1, options=reshard.Options(**{name: True}))
+
+
+def test_a_write_meanwhile_fails_the_update_and_the_next_is_logged(tmp_path, caplog):
+    def test():
+        server, weight = serve(tmp_path), torch.ones(4)
+        for write in lambda _: weight.add_(1), lambda _: weight.data.add_(1):
+            server.on_load = write
+            assert "w was written in place" in failure_of(lambda: update(server, {"w": weight}))
+            assert server.version == "incomplete"
+        server.on_load = lambda _: None
+        with caplog.at_level(logging.INFO, "reshard"):
+            update(server, {"w": weight, "strided": torch.ones(2, 3).T})
+        assert server.version == "1"
+        assert "Updated to version 1 at level 1" in caplog.text
+
+    alone(test)
