@@ -13,6 +13,7 @@ import torch
 from reshard._errors import InputError
 from reshard._layout import Buffer, Piece
 from reshard._lora import SCALE, A, B
+from reshard._torch.bases import BaseSamples
 from reshard._torch.hub import HubNames
 from reshard._torch.inventory import Inventory
 from reshard._torch.matching import REMEDY
@@ -220,13 +221,28 @@ class AdapterSource(PeftSource):
                     f"the scale of {one.module}weight was {scale:g} and is now {now:g}, which the adapters alone do "
                     f'not show; send with lora="merged", or give the engine that scale, {REMEDY}'
                 )
+        held = self._tensors()
+        for place, piece in self._bases:
+            if self._samples.has_changed(piece, held[place]):
+                raise InputError(
+                    f"{piece.name} has changed since the first update, as by a merge, which the adapters alone do not "
+                    f'show; undo that, send with lora="merged", or give the engine that base, {REMEDY}'
+                )
         return tensors
 
     def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
         if self._described is None:
             self._at_first = {one.module: (ref(one.layer), one.layer.scaling[one.adapter]) for one in adapters.adapted}
+            self._samples = BaseSamples()
         live = inventory.describe()
         names: dict[str, str | None] = dict.fromkeys(live_names(inventory, live))
+        adapted = {one.module + "weight" for one in adapters.adapted}
+        bases = {
+            inventory.aliases.get(name, name): plain
+            for name in names
+            if (plain := adapters.plain(name)) and plain in adapted
+        }
+        self._bases = [(place, piece) for place, buffer in enumerate(live) for piece in renamed(buffer, bases)]
         for one in adapters.adapted:
             pattern = "lora_embedding_{}" if one.is_embedding else "lora_{}.weight"
             for letter, name in ("A", one.down), ("B", one.up):

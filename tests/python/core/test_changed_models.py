@@ -368,3 +368,42 @@ def test_a_staged_delta_mends_what_the_engine_wrote_before_the_swap():
             assert torch.equal(engine.w, trainer.w)
 
     alone(test)
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "fsdp1", "fsdp2"])
+def test_adapters_alone_are_refused_once_the_base_has_changed(wrapper):
+    def test(rank):
+        model = peft.get_peft_model(net(), config())
+        if wrapper == "fsdp1":
+            model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        elif wrapper == "fsdp2":
+            fully_shard(model)
+        sender = reshard.Sender(model, "127.0.0.1:0", lora="adapters")
+        receiver = reshard.TensorReceiver(sender.address, rank=rank, world_size=2)
+
+        def update():
+            sending = sender.send(1, blocking=False)
+            try:
+                return [name for group in receiver.receive() for name, _ in group]
+            finally:
+                sending.result()
+
+        @torch.no_grad()
+        def scale(part):
+            for name, parameter in model.named_parameters():
+                if part in name:
+                    parameter.mul_(1.01)
+
+        assert update()
+        scale("lora_")
+        model.state_dict()
+        if wrapper == "plain":
+            model.merge_adapter()
+            model.unmerge_adapter()
+            for parameter in model.parameters():
+                parameter.data = parameter.data.clone()
+        assert update()
+        scale("1.base_layer.weight")
+        assert "1.weight has changed since the first update" in failure_of(update)
+
+    run(Job(test, 2))
