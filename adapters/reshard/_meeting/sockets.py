@@ -1,11 +1,14 @@
 """Every socket of the package is opened here, so that no forked process has it."""
 
 import errno
+import http.client
 import os
 import select
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 from reshard._core import keep_from_forks
 from reshard._errors import SystemError
@@ -48,6 +51,30 @@ def dial(ip: str, port: int, patience: Patience) -> socket.socket:
         connection.close()
         raise
     return connection
+
+
+def http_connection(host: str, port: int | None, timeout: float, *, secure: bool) -> http.client.HTTPConnection:
+    """It connects at the first request."""
+    connection = (http.client.HTTPSConnection if secure else http.client.HTTPConnection)(host, port, timeout=timeout)
+    connection._create_connection = _create_connection  # type: ignore[attr-defined]
+    return connection
+
+
+def _create_connection(address: tuple[str, int], timeout: float, source: None) -> socket.socket:
+    """As the standard library's, which could not be called without holding up forks until it has connected."""
+    failure = OSError(f"{address[0]} has no address")
+    for family, kind, protocol, _, place in socket.getaddrinfo(*address, type=socket.SOCK_STREAM):
+        with ExitStack() as stack:
+            try:
+                connection = stack.enter_context(_opened(partial(socket.socket, family, kind, protocol)))
+                connection.settimeout(timeout)
+                connection.connect(place)
+            except OSError as error:
+                failure = error
+            else:
+                stack.pop_all()
+                return connection
+    raise failure
 
 
 def _connect(connection: socket.socket, ip: str, port: int, patience: Patience) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from reshard._driving.actors import is_actor
 from reshard._errors import InputError, PeerError, SystemError
+from reshard._meeting.sockets import http_connection
 from reshard.sglang._engine import Actor, InProcess
 from reshard.sglang._neighbours import shares_memory
 
@@ -110,8 +111,7 @@ class Server:
         headers = {"Content-Type": "application/json"}
         if key := self._api_key if body is None else self._admin_api_key or self._api_key:
             headers["Authorization"] = f"Bearer {key}"
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        connection = kind(self._host, self._port, timeout=timeout)
+        connection = http_connection(self._host, self._port, timeout, secure=self._secure)
         try:
             connection.request("GET" if body is None else "POST", f"{self._prefix}/{route}", body, headers)
             response = connection.getresponse()

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from reshard._errors import InputError, PeerError, SystemError
+from reshard._meeting.sockets import http_connection
 from reshard.vllm._controls import STEP, Controls
 
 
@@ -56,8 +57,7 @@ class Server(Controls):
 
     def _request(self, verb: str, route: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
         parts, name = self._parts, route.partition("?")[0]
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.netloc, timeout=seconds or self._timeout)
+        connection = http_connection(parts.netloc, None, seconds or self._timeout, secure=parts.scheme == "https")
         try:
             headers = {"Content-Type": "application/json"}
             connection.request(verb, f"{parts.path}/{route}", json.dumps(body) if body else None, headers)

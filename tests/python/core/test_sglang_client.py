@@ -1,7 +1,10 @@
 """What SGLang's level 1 checks on the trainer's side. The server here only answers; sglang_engine has the real one."""
 
 import json
+import os
+import socket
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -76,5 +79,29 @@ def test_a_write_meanwhile_fails_the_update_and_the_next_is_logged(tmp_path, cap
             update(server, {"w": weight, "strided": torch.ones(2, 3).T})
         assert server.version == "1"
         assert "Updated to version 1 at level 1" in caplog.text
+
+    alone(test)
+
+
+def has_socket_at(address):
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
+            if copy.getsockname() == address:
+                return True
+    return False
+
+
+def test_a_process_that_is_forked_during_a_request_lacks_its_socket(tmp_path):
+    def test():
+        server, seen = serve(tmp_path), []
+
+        def fork(request):
+            if (child := os.fork()) == 0:
+                os._exit(has_socket_at(request.client_address))
+            seen.append((has_socket_at(request.client_address), os.waitpid(child, 0)[1]))
+
+        server.on_load = fork
+        update(server, {"w": torch.ones(2)})
+        assert seen == [(True, 0)]
 
     alone(test)
