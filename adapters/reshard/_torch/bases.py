@@ -20,7 +20,7 @@ class BaseSamples:
 
     def has_changed(self, piece: Piece, tensor: torch.Tensor) -> bool:
         """Since it was first seen, and by more than the rounding of a cast, or of merging and unmerging."""
-        sides = list(map(len, piece.box))
+        sides = tuple(map(len, piece.box))
         if 0 in sides or tensor.is_meta or not tensor.numel() or why_freed(tensor, tensor.numel()) or is_asleep(tensor):
             return False
         start = int(tensor.storage_offset()) + piece.offset

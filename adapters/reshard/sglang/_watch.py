@@ -17,7 +17,7 @@ from reshard.sglang._groups import Named
 
 @contextmanager
 def watching(named_tensors: Iterable[Named]) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if they have changed. An iterator shows its tensors only once, and is not watched."""
+    """Gives a function that raises if they have changed. An iterator can be read only once, and is not watched."""
     listed = named_tensors if isinstance(named_tensors, Collection) else ()
     held = {name: tensor for name, tensor in listed if isinstance(tensor, torch.Tensor)}
     watch_optimizers()

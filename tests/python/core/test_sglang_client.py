@@ -1,6 +1,7 @@
 """What SGLang's level 1 checks on the trainer's side. The server here only answers; sglang_engine has the real one."""
 
 import json
+import logging
 import os
 import socket
 import threading
@@ -12,7 +13,7 @@ import torch
 
 import reshard
 from reshard.sglang import update_weights
-from toys import alone
+from toys import alone, failure_of
 
 
 class Answering(BaseHTTPRequestHandler):
@@ -51,10 +52,11 @@ def test_a_weight_that_would_overflow_in_the_server_is_named(tmp_path):
     def test():
         tensors = {"w": torch.tensor([torch.nan, -1e5])}
         for settings in {"dtype": "half"}, {"stored": "float16"}, {"stored": "float32"}:
-            server = serve(tmp_path, **settings)
+            server, loads = serve(tmp_path, **settings), []
+            server.on_load = loads.append
             with pytest.raises(reshard.InputError, match="w has the value -100000"):
                 update(server, tensors)
-            assert server.version == "0"
+            assert not loads
         update(server, {"w": torch.tensor([torch.inf, 65519.0]), "weight_global_scale": torch.tensor(1e6)})
         update(serve(tmp_path), tensors)
 
