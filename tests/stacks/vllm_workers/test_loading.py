@@ -196,3 +196,23 @@ def test_what_reshard_cannot_update_is_told_and_refused(address):
     configs = {word: configure(MODELS / "qwen3", **given) for word, given in arguments.items()}
     configs["model_share"].load_config.load_format = "model_share"
     run(workers(configure(MODELS / "qwen3"), engine))
+
+
+def test_after_stepping_down_a_weight_that_would_overflow_is_named(tmp_path, address):
+    folders = versions(MODELS / "qwen3", tmp_path)
+    tensors = load_file(folders[1] / "model.safetensors")
+    tensors["model.norm.weight"] = torch.full(tensors["model.norm.weight"].shape, 3.4e38, dtype=torch.float32)
+    large = variant(folders[1], tmp_path / "large")
+    save_file(tensors, large / "model.safetensors")
+    refused = r"model\.norm\.weight has the value 3\.4e\+38"
+
+    def train(rank):
+        with pytest.raises(reshard.InputError, match=refused):
+            send(Files([large] * 2), address)
+
+    def engine(worker):
+        remove_a_function()
+        with pytest.raises(reshard.InputError, match=refused):
+            worker.reshard_receive(address, timeout=60)
+
+    run(Job(train, distributed=False), workers(configure(folders[0], dtype="bfloat16"), engine))
