@@ -91,7 +91,7 @@ TEST_CASE("memory that another user sends is dropped") {
   const shm::DescriptorPost other;
   const Descriptor segment = segment_of(kSegmentBytes, F_SEAL_SHRINK);
   const pid_t child = ::fork();
-  if (child == 0) ::_exit(::setuid(65534) == 0 && other.try_send(post.address(), 1, segment) ? 0 : 1);
+  if (child == 0) ::_exit(::setuid(65534) == 0 && shm::DescriptorPost().try_send(post.address(), 1, segment) ? 0 : 1);
   int status = -1;
   REQUIRE(::waitpid(child, &status, 0) == child);
   REQUIRE(status == 0);

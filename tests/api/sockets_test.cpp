@@ -88,8 +88,9 @@ std::unique_ptr<sockets::SocketTransport> transport_over(int socket, std::size_t
 std::string await_bucket(Transport& transport, int slot) {
   return outcome_of([&] {
     std::span<const std::byte> bucket;
-    REQUIRE(wait_until(after(kTimeout), [&] { return !(bucket = transport.arrived(7, slot)).empty(); }));
-    return std::string(reinterpret_cast<const char*>(bucket.data()), bucket.size());
+    const bool has_arrived =
+        wait_until(after(kTimeout), [&] { return !(bucket = transport.arrived(7, slot)).empty(); });
+    return has_arrived ? std::string(reinterpret_cast<const char*>(bucket.data()), bucket.size()) : "silence";
   });
 }
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from support import BAD_INPUT, CHECKPOINTS, FAILED, MODELS, PROGRAM, TIME_LIMIT, ProgramTest, read_tensors
 
+GENERATOR_BYTES = 5056  # Megatron also saves the state of PyTorch's random numbers, which is never read.
+
 
 def largest_record(contents, kind):
     """The offset and size of the largest record whose name has `kind`, in any of the archives that lie end to end."""
@@ -20,7 +22,7 @@ def largest_record(contents, kind):
     for end in re.finditer(rb"PK\x05\x06", contents):
         for record in zipfile.ZipFile(io.BytesIO(contents[start : end.start() + 22])).infolist():
             header = start + record.header_offset
-            if kind in record.filename:
+            if kind in record.filename and record.file_size != GENERATOR_BYTES:
                 found.append((record.file_size, header + 30 + sum(struct.unpack_from("<HH", contents, header + 26))))
         start = end.start() + 22
     size, offset = max(found)

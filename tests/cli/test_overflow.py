@@ -17,7 +17,7 @@ class OverflowTest(ProgramTest):
         for words in (
             ("convert", "--to", "hf"),
             ("convert", "--to", "vllm:tp=2"),
-            ("sync", "--to", "sglang:tp=2", "--from", "fsdp1:shard=3"),
+            ("sync", "--to", "vllm:tp=2", "--from", "fsdp1:shard=3"),
             ("sync", "--to", "hf", "--from", "megatron:tp=2", "--deliver", "tensors", "--no-digest"),
         ):
             with self.subTest(words):

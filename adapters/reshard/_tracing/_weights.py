@@ -57,9 +57,10 @@ class Weight:
     def is_in_model(self, modules: Container[torch.nn.Module]) -> bool:
         """Whether every place that held it still does, as when a head has not been untied."""
         first, *others = (getattr(module, name, None) if module in modules else None for module, name in self.holders)
-        if first is None or first is not self.live:
+        if not isinstance(first, torch.Tensor):
             return False
-        return all(other is not None and place_of(other) == place_of(first) for other in others)
+        place = place_of(first)
+        return first is self.live and all(other is not None and place_of(other) == place for other in others)
 
     def install(self, data: torch.Tensor) -> torch.Tensor:
         """Puts `data` in the model, dressed as the loader expects."""

@@ -141,4 +141,4 @@ def test_a_gpu_that_reshard_cannot_use_is_a_reason_to_leave_it_to_verl(job):
                 yield _actor._obstacle_to_shards(worker.actor.engine)
 
     [(npu, cuda), _] = job.run(inside.on_trainer_ranks, lambda worker: list(reasons(worker)))
-    assert "no kernels for the device npu" in npu and re.search("CUDA|GPU|driver", cuda)
+    assert "no kernels for the device npu" in npu and re.search("(?i)cuda|driver", cuda)
