@@ -165,11 +165,24 @@ def _run(work):
 
 
 def _save_gathered(worker, folder):
-    """By verl's own exporter."""
+    """By verl's own exporter, but that it would round FSDP's merged LoRA to bf16."""
     engine = worker.actor.engine
-    tensors = {name: tensor.detach().clone() for name, tensor in type(engine).get_per_tensor_param(engine)[0]}
+    if engine.model_config.lora_rank:
+        tensors = _merged_by_hand(engine.module, engine.model_config.lora_alpha / engine.model_config.lora_rank)
+    else:
+        tensors = {name: tensor.detach().clone() for name, tensor in type(engine).get_per_tensor_param(engine)[0]}
     if worker.rank == 0:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@torch.no_grad()
+def _merged_by_hand(fsdp1, scale):
+    with fsdp1.summon_full_params(fsdp1, writeback=False):
+        whole = {name.removeprefix("base_model.model."): one.clone() for name, one in fsdp1.named_parameters()}
+    for layer in [name.removesuffix("base_layer.weight") for name in whole if name.endswith("base_layer.weight")]:
+        a, b = (whole.pop(f"{layer}lora_{factor}.default.weight") for factor in "AB")
+        whole[f"{layer}weight"] = whole.pop(f"{layer}base_layer.weight") + scale * b @ a
+    return whole
 
 
 @torch.no_grad()

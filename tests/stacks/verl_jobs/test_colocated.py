@@ -126,7 +126,7 @@ def test_lora_is_merged_from_the_shards_of_fsdp1(job):
     job.run(inside.reconfigure, changes | {"rollout.checkpoint_engine.engine_kwargs.reshard": {}})
     job.run(inside.change_weights)
     assert job.run(inside.update)["reshard/level"] == 3
-    [(_, gap, _)] = job.run(inside.look)  # PEFT's merge rounds otherwise, so the tensors are not bit for bit the same.
+    [(_, gap, _)] = job.run(inside.look)  # Sums in another order round otherwise, so the tensors may differ.
     assert gap < inside.FRESH
     job.run(inside.change_weights)
     job.run(inside.assert_stale)
