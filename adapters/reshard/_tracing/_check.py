@@ -4,6 +4,7 @@ The tensors are random, and made where they are used, so nothing travels and no 
 are loaded into scratch memory, a layer at a time. The digest then shows that an update has followed the plan.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -15,6 +16,8 @@ from reshard._tracing._engine import Engine
 from reshard._tracing._operators import DataFlow
 from reshard._tracing._plan import Plan, Unit, index_of
 from reshard._tracing._weights import Snapshot, Weight, tensors_of
+
+_PERIOD = 65521  # The random values repeat, which is quick. It is a prime, so that no shift by rows or heads hides.
 
 
 def check(engine: Engine, plan: Plan) -> None:
@@ -74,7 +77,7 @@ def _random_tensors(
             places.setdefault(piece.name, []).append((expected[weight], piece))
     seeds = {offered: seed for seed, offered in enumerate(unit.tensors.values())}  # Tied tensors are equal.
     for name, offered in unit.tensors.items():
-        tensor = _random(plan.offer.tensors[offered], torch.Generator(device).manual_seed(seeds[offered]))
+        tensor = _random(plan.offer.tensors[offered], seeds[offered], device)
         flow.add_inputs([tensor])
         for data, piece in places.get(offered, ()):
             part = tensor[index_of(piece.box)]
@@ -83,13 +86,14 @@ def _random_tensors(
 
 
 @torch.inference_mode(False)
-def _random(info: TensorInfo, generator: torch.Generator) -> torch.Tensor:
-    tensor = torch.empty(info.shape, dtype=info.dtype, device=generator.device)
+def _random(info: TensorInfo, seed: int, device: torch.device) -> torch.Tensor:
+    count, generator = math.prod(info.shape), torch.Generator().manual_seed(seed)
+    period = torch.empty(min(count, _PERIOD), dtype=info.dtype, device="cpu")
     if info.dtype in CASTABLE:
-        return tensor.uniform_(-4, 4, generator=generator)
-    # Bytes below 120 make a finite number of any type.
-    _bytes_of(tensor).random_(0, 2 if info.dtype == torch.bool else 120, generator=generator)
-    return tensor
+        period.uniform_(-4, 4, generator=generator)
+    else:  # Bytes below 120 make a finite number of any type.
+        _bytes_of(period).random_(0, 2 if info.dtype == torch.bool else 120, generator=generator)
+    return period.to(device).repeat(-(-count // _PERIOD))[:count].view(info.shape)
 
 
 def _outputs(flow: DataFlow, modules: dict[torch.nn.Module, str]) -> list[str]:

@@ -314,6 +314,8 @@ def test_too_few_threads_are_an_error_at_every_step(side, address, monkeypatch):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_too_little_memory_is_an_error_at_every_step(transport, side, address):
     def limited(room, action):
+        for _ in range(0 if room else 32):  # They take the stacks that earlier threads have left for reuse.
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
         resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 + 3 * room << 20), resource.RLIM_INFINITY))
         try:

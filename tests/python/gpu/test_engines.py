@@ -79,7 +79,7 @@ def test_an_engine_equals_a_cold_start_at_its_old_addresses(gpus, address, level
             assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
             if level == 3:
                 assert list(sink.fallbacks) == ["vector"]
-                assert receiver.audit().bytes == model.cube.weight.nbytes
+                assert receiver.audit().bytes == model.cube.weight.nbytes + model.vector.weight.nbytes
 
     run(gpus.job(trainer), gpus.job(engine, first=1))
 
