@@ -183,7 +183,7 @@ TEST_CASE("a finite value that a cast makes infinite is found wherever it lies, 
     const int rows = random.between(1, 4000 / columns);
     const View source{from, random.one_in(5) ? Strides{1, rows} : Strides{columns + 1, 1}, 3};
     const View target{to, {columns + random.pick({0, 5}), 1}, random.between(0, 31)};
-    Bytes input((source.offset + rows * (columns + 1)) * size);
+    Bytes input((source.offset + std::int64_t{rows} * (columns + 1)) * size);
     Bytes output((target.offset + rows * target.strides[0]) * size_of(to));
     const auto put = [&](std::uint32_t bits) {
       const std::int64_t column = random.pick({0, columns - 1, random.between(0, columns - 1)});
