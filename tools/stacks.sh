@@ -65,6 +65,7 @@ in_stack() (
   [[ -z ${RESHARD_IN_TREE:-} ]] || export PYTHONPATH=$PWD/adapters${PYTHONPATH:+:$PYTHONPATH}
   export HF_HUB_OFFLINE=1 DO_NOT_TRACK=1 RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 WANDB_MODE=disabled
   export GLOO_SOCKET_IFNAME=lo VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1
+  export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_memory_monitor_refresh_ms=0 RAY_worker_niceness=0
   export OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false TORCHDYNAMO_DISABLE=1
   export PYTHONDONTWRITEBYTECODE= # Or each of a job's processes would compile the frameworks anew.
   export HOME=/dev/shm XDG_CONFIG_HOME=/dev/shm # So the user's token and the engines' caches end with it.

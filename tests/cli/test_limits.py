@@ -12,6 +12,11 @@ def limited(kind, most):
 
 
 class LimitTest(ProgramTest):
+    def setUp(self):
+        super().setUp()
+        if not self.starts_within(256 << 20):
+            self.skipTest("a sanitizer needs terabytes of addresses, and descriptors of its own")
+
     def run_with(self, kind, most, *words):
         options = {"capture_output": True, "text": True, "timeout": TIME_LIMIT, "preexec_fn": limited(kind, most)}
         return subprocess.run([PROGRAM, *words], check=False, **options)
@@ -31,9 +36,7 @@ class LimitTest(ProgramTest):
         self.assertLessEqual({DONE, FAILED}, set(statuses))
 
     def test_memory(self):
-        least = next((most for most in range(16, 256, 8) if self.starts_within(most << 20)), None)
-        if least is None:
-            self.skipTest("a sanitizer needs terabytes of addresses")
+        least = next(most for most in range(16, 257, 8) if self.starts_within(most << 20))
         plan = (
             "plan",
             ROOT / "benchmarks/configs/deepseek-v3.json",

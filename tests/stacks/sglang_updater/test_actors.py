@@ -18,8 +18,8 @@ from training import PROMPT, Sample, Trainer, on_rank_0
 def start_actors(folder):
     from sglang_updater.actors import HasEngine, IsEngine  # Only rank 0 needs SGLang.
 
-    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_enable_worker_prestart="0")
-    os.environ.update(cpu_sglang.FORK, RAY_prestart_worker_first_driver="0", RAY_memory_monitor_refresh_ms="0")
+    os.environ.update(RAY_enable_worker_prestart="0")
+    os.environ.update(cpu_sglang.FORK, RAY_prestart_worker_first_driver="0")
     ray.init(num_cpus=0, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
     actors = [ray.remote(kind).options(num_cpus=0).remote(folder) for kind in (IsEngine, HasEngine)]
     ray.get([actor.__ray_ready__.remote() for actor in actors])

@@ -47,11 +47,8 @@ STANDALONE = """
 """
 RAY = dict(
     RAY_DEDUP_LOGS="0",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Keeps it to loopback.
     RAY_enable_worker_prestart="0",
-    RAY_memory_monitor_refresh_ms="0",
     RAY_prestart_worker_first_driver="0",
-    RAY_worker_niceness="0",
     RAY_enable_metrics_collection="0",
     REPORTER_UPDATE_INTERVAL_MS="600000",
     RAY_worker_register_timeout_seconds="600",
