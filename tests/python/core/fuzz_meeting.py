@@ -146,7 +146,9 @@ def host_says(listener, chance):
     player = threading.Thread(target=play)
     player.start()
     guest = Guest(Address(*listener.getsockname()), TOKEN)
-    outcome = outcome_of(lambda: use(guest.meet(ENGINE, mock.Mock(seconds=30, lasts=lambda: not is_over.wait(0.001)))))
+    # Only a guest whose handshake failed would dial again. Any other must have time to read the last message.
+    patience = Patience(30) if turn == 2 else mock.Mock(seconds=30, lasts=lambda: not is_over.wait(0.001))
+    outcome = outcome_of(lambda: use(guest.meet(ENGINE, patience)))
     player.join()
     return outcome
 
