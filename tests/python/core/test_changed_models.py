@@ -74,6 +74,14 @@ FOLLOWED = {
 }
 
 
+def names_received(sender, receiver):
+    sending = sender.send(1, blocking=False)
+    try:
+        return [name for group in receiver.receive() for name, _ in group]
+    finally:
+        sending.result()
+
+
 @pytest.mark.parametrize("change", FOLLOWED)
 def test_lora_is_followed(change):
     def test():
@@ -109,13 +117,7 @@ def test_lora_that_cannot_be_followed_is_refused(change, lora, phrase):
         model = peft.get_peft_model(net(), config())
         sender = reshard.Sender(model, "127.0.0.1:0", lora=lora)
         receiver = reshard.TensorReceiver(sender.address)
-
-        def update():
-            sending = sender.send(1, blocking=False)
-            try:
-                return [name for group in receiver.receive() for name, _ in group]
-            finally:
-                sending.result()
+        update = partial(names_received, sender, receiver)
 
         assert update()
         change(model)
@@ -380,13 +382,7 @@ def test_adapters_alone_are_refused_once_the_base_has_changed(wrapper):
             fully_shard(model)
         sender = reshard.Sender(model, "127.0.0.1:0", lora="adapters")
         receiver = reshard.TensorReceiver(sender.address, rank=rank, world_size=2)
-
-        def update():
-            sending = sender.send(1, blocking=False)
-            try:
-                return [name for group in receiver.receive() for name, _ in group]
-            finally:
-                sending.result()
+        update = partial(names_received, sender, receiver)
 
         @torch.no_grad()
         def scale(part):
