@@ -4,7 +4,7 @@
 
 namespace reshard::python {
 
-/// Binds Session: one process's part in joining a trainer to an engine replica. reshard._link drives it.
+/// Binds Session: one process's part in joining a trainer to an engine replica. reshard._transfer.link drives it.
 void bind_session(nanobind::module_& module);
 
 }  // namespace reshard::python

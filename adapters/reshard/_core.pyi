@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from reshard._layout import Box, Buffer, Piece, TensorInfo
-from reshard._megatron.inventory import Shard
+from reshard._trainers.megatron.inventory import Shard
 from reshard._options import Options
-from reshard._ports import SinkPort, SourcePort
+from reshard._transfer.callbacks import SinkPort, SourcePort
 
 __version__: str
 

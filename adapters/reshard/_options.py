@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from reshard._arguments import whole_number
+from reshard._utils.arguments import whole_number
 from reshard._errors import InputError
 
 Transport = Literal["automatic", "shared_memory", "network", "nccl"]

@@ -1,4 +1,4 @@
-"""Block FP8 in the commands that need no weights. tests/python/core compares the bytes with PyTorch's."""
+"""Block FP8 in the commands that need no weights. tests/python/trainers compares the bytes with PyTorch's."""
 
 import json
 

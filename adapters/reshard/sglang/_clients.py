@@ -7,9 +7,9 @@ import socket
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from reshard._driving.actors import is_actor
+from reshard._control.actors import is_actor
 from reshard._errors import InputError, PeerError, SystemError
-from reshard._meeting.sockets import http_connection
+from reshard._rendezvous.sockets import http_connection
 from reshard.sglang._engine import Actor, InProcess
 from reshard.sglang._neighbours import shares_memory
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from reshard._errors import InputError
-from reshard._patience import in_background
-from reshard._tracing import Station
-from reshard._trainer_ranks import Failure
+from reshard._utils.deadline import in_background
+from reshard._engines import Station
+from reshard._control.store_group import Failure
 from reshard.sglang._messages import Outcome, Request
 from reshard.sglang._model import ModelSink
 

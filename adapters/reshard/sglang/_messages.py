@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from reshard._errors import PeerError
-from reshard._meeting import drop_box
-from reshard._tracing import Settings
-from reshard._trainer_ranks import Failure
+from reshard._rendezvous import drop_box
+from reshard._engines import Settings
+from reshard._control.store_group import Failure
 
 Step = Literal["receive", "listen", "swap", "audit"]
 

@@ -11,7 +11,7 @@ import torch
 from reshard._endpoints import Aftermath, Group
 from reshard._errors import InputError
 from reshard._report import EVERY_TENSOR
-from reshard._tracing import Engine, EngineSink
+from reshard._engines import Engine, EngineSink
 from reshard.sglang import _releases
 from reshard.sglang._checkpoint import find_folder
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from reshard import _driving
-from reshard._cuda import gpu_at
+from reshard._utils.cuda import gpu_at
 from reshard._endpoints import Group
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
-from reshard._overflow import check_all_fit
+from reshard._engines.overflow import check_all_fit
 from reshard._report import Audit
-from reshard._tracing import Settings
+from reshard._engines import Settings
 from reshard.sglang._arguments import LOADER, dtype_of, obstacle_to_shards, quantization_of, unreported
 from reshard.sglang._bucket import Bucket, text_payload
 from reshard.sglang._checkpoint import find_folder, is_quantized, read_settings

@@ -12,16 +12,16 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from reshard import _driving
-from reshard._arguments import whole_number
-from reshard._driving.fleet import Candidate, Fleet, Round, listed
-from reshard._driving.report import EngineReport
+from reshard._utils.arguments import whole_number
+from reshard._control.coordinator import Candidate, Fleet, Round, listed
+from reshard._control.report import EngineReport
 from reshard._errors import InputError
-from reshard._log import log
+from reshard._utils.log import log
 from reshard._options import Options
-from reshard._receiver import Receiver
+from reshard._transfer.receiver import Receiver
 from reshard._report import EVERY_TENSOR, Audit
-from reshard._tracing import Settings
-from reshard._trainer_ranks import own_rank
+from reshard._engines import Settings
+from reshard._control.store_group import own_rank
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import client_of
 from reshard.sglang._flat import FlatSink

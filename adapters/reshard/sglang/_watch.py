@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 from reshard._errors import InputError
-from reshard._guard import Guard
+from reshard._transfer.memory.guard import Guard
 from reshard._layout import Buffer
-from reshard._lender import Lender
-from reshard._torch.slot import local_part
-from reshard._writes import WriteWatch, watch_optimizers
+from reshard._transfer.memory.exporter import Lender
+from reshard._trainers.torch.slot import local_part
+from reshard._transfer.memory.writes import WriteWatch, watch_optimizers
 from reshard.sglang._groups import Named
 
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from verl.utils.device import get_device_id, get_device_name, get_torch_device
 
 from reshard import InputError, Options, Sender, TensorInfo
-from reshard._cuda import why_unusable
-from reshard._torch.hub import NO_HUB_FORM
-from reshard._trainer_ranks import default_address, job_token, together
+from reshard._utils.cuda import why_unusable
+from reshard._trainers.torch.hub import NO_HUB_FORM
+from reshard._control.store_group import default_address, job_token, together
 from reshard._trainers import source_for
 from reshard.verl._exported import ExportedSource
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from ray.exceptions import RayActorError, RayTaskError
 
 from reshard import Error, PeerError
-from reshard._trainer_ranks import Failure, together
+from reshard._control.store_group import Failure, together
 
 T = TypeVar("T")
 

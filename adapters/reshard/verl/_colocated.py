@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from reshard import Error, Options, Sender
-from reshard._trainer_ranks import Failure, together
+from reshard._control.store_group import Failure, together
 from reshard.verl._actor import Weights
 from reshard.verl._attempts import error_of, on_all_ranks
 from reshard.verl._route import Order, Route, Status, Step, account

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from reshard._errors import InputError
-from reshard._log import log
+from reshard._utils.log import log
 
 
 def install() -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from reshard import Options, Report
-from reshard._log import log_update
-from reshard._meeting.token import token_in_environment
+from reshard._utils.log import log_update
+from reshard._rendezvous.token import token_in_environment
 from reshard._report import EVERY_TENSOR
-from reshard._tracing import Settings
+from reshard._engines import Settings
 
 Step = Literal["look", "receive", "listen", "swap", "audit"]
 WRITES = ("receive", "swap")

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
 from reshard import Receiver
-from reshard._meeting.address import Address
-from reshard._patience import in_background
-from reshard._trainer_ranks import Failure, together
+from reshard._rendezvous.address import Address
+from reshard._utils.deadline import in_background
+from reshard._control.store_group import Failure, together
 from reshard.sglang import LOADER, Server
 from reshard.sglang._arguments import obstacle_to_shards
 from reshard.sglang._checkpoint import Checkpoint

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from reshard._driving import EngineReport
+from reshard._control import EngineReport
 from reshard.vllm._extension import WorkerExtension
 from reshard.vllm._updater import Requests, Updater
 

@@ -11,7 +11,7 @@ import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 
 from reshard._errors import InputError
-from reshard._tracing import Settings, Station
+from reshard._engines import Settings, Station
 from reshard.vllm._station import station_for
 
 if not hasattr(WeightTransferEngine, "start_weight_update"):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from reshard._errors import InputError
-from reshard._tracing._holding import sample_of
+from reshard._engines.weight_state import sample_of
 from reshard.vllm import _releases
 
 _WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix", "extract_hidden_states")

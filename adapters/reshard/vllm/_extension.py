@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from reshard._errors import InputError, SystemError
-from reshard._tracing import Holding, Settings, Station
-from reshard._trainer_ranks import Failure
+from reshard._engines import Holding, Settings, Station
+from reshard._control.store_group import Failure
 from reshard.vllm import _releases
 from reshard.vllm._draft import has_draft
 from reshard.vllm._station import holding_of, obstacle_of, station_for, warnings_of, with_defaults

@@ -14,7 +14,7 @@ from operator import methodcaller
 from typing import Any
 
 from reshard._errors import InputError, PeerError
-from reshard._patience import in_background
+from reshard._utils.deadline import in_background
 from reshard.vllm._controls import STEP, Controls
 
 Call = Callable[[Any], Any]

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.reload.meta import capture_layer_to_meta, 
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from reshard._tracing import Engine
+from reshard._engines import Engine
 from reshard.vllm import _releases
 from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from reshard._driving.actors import call_actor, engine_in
+from reshard._control.actors import call_actor, engine_in
 from reshard._errors import InputError
-from reshard._patience import fulfil
+from reshard._utils.deadline import fulfil
 from reshard.vllm._llm import Call, EngineObject, is_async, is_engine, is_launched_externally, run, submit
 
 

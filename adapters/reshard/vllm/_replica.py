@@ -10,8 +10,8 @@ from reshard import _driving
 from reshard._errors import InputError, PeerError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
-from reshard._tracing import Settings
-from reshard._trainer_ranks import Failure
+from reshard._engines import Settings
+from reshard._control.store_group import Failure
 from reshard.vllm._controls import Controls
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from reshard._errors import InputError, PeerError, SystemError
-from reshard._meeting.sockets import http_connection
+from reshard._rendezvous.sockets import http_connection
 from reshard.vllm._controls import STEP, Controls
 
 

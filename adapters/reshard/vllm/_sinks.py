@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from reshard._cuda import gpu_at
+from reshard._utils.cuda import gpu_at
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import InputError
-from reshard._groups import CASTABLE, whole_tensors
+from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
 from reshard._layout import Buffer, Offer
-from reshard._overflow import check_all_fit
+from reshard._engines.overflow import check_all_fit
 from reshard._report import EVERY_TENSOR
-from reshard._tracing import EngineSink, Holding, Settings
-from reshard._tracing._holding import sleeps
-from reshard._tracing._weights import Snapshot
+from reshard._engines import EngineSink, Holding, Settings
+from reshard._engines.weight_state import sleeps
+from reshard._engines.tracer.weights import Snapshot
 from reshard.vllm import _releases
 from reshard.vllm._draft import refuse_blank_draft
 from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking

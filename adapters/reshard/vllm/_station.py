@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from reshard._errors import InputError
-from reshard._tracing import Holding, Settings, Station
+from reshard._engines import Holding, Settings, Station
 from reshard.vllm import _draft, _releases
 from reshard.vllm._obstacles import obstacle_in
 

@@ -2,11 +2,11 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 from reshard import _driving
-from reshard._driving.actors import is_actor
-from reshard._driving.fleet import Candidate, Fleet, Round, listed
+from reshard._control.actors import is_actor
+from reshard._control.coordinator import Candidate, Fleet, Round, listed
 from reshard._errors import InputError
 from reshard._options import Options
-from reshard._trainer_ranks import own_rank
+from reshard._control.store_group import own_rank
 from reshard.vllm._controls import Controls
 from reshard.vllm._llm import Local, is_engine, is_launched_externally
 from reshard.vllm._ray import Actor

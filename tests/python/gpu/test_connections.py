@@ -15,7 +15,7 @@ import simulated_cuda
 from holders import A_WHILE, assert_holds, copy_late, module, options, refused, step, weights
 from jobs import Job, assert_same_bits, run
 from reshard import _link
-from reshard._connection import Connection
+from reshard._transfer.connection import Connection
 
 VERSIONS = (1, 2, 3)
 

@@ -11,7 +11,7 @@ import simulated_cuda
 from holders import A_WHILE, assert_holds, module, options, refused, step, weights
 from jobs import assert_same_bits, run
 from reshard import _core
-from reshard._tracing import Engine, EngineSink
+from reshard._engines import Engine, EngineSink
 
 
 class Model(torch.nn.Module):

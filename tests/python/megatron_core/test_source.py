@@ -18,7 +18,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 import reshard
 from cpu_training import TOKENS, Trainer, model_folder, read_config
 from jobs import Job, assert_same_bits, run
-from reshard._megatron import MegatronSource, has_family, is_megatron
+from reshard._trainers.megatron import MegatronSource, has_family, is_megatron
 
 
 def on_ranks(count):
@@ -82,7 +82,7 @@ def reload(chunk):
 
 
 def test_recognising_a_model_does_not_import_megatron():
-    check = "import sys, reshard._megatron as m; assert not (m.is_megatron([m.nn.ReLU()]) or 'megatron' in sys.modules)"
+    check = "import sys, reshard._trainers.megatron as m; assert not (m.is_megatron([m.nn.ReLU()]) or 'megatron' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load, save
 import reshard
 from cpu_training import TOKENS, Trainer, model_folder, ranks_of, read_config, read_weights
 from jobs import Job, assert_same_bits, run
-from reshard._megatron.data_parallel import DataParallel
+from reshard._trainers.megatron.data_parallel import DataParallel
 
 STEPS = 3
 

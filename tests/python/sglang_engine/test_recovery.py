@@ -17,10 +17,10 @@ import reshard
 from checkpoints import Trainer, assert_serves, read, write
 from jobs import Job, run
 from launching import when_tensors_come
-from reshard._link import EngineLink
-from reshard._patch import Patch
-from reshard._staged import StagedSink
-from reshard._tracing import EngineSink
+from reshard._transfer.link import EngineLink
+from reshard._transfer.patch import Patch
+from reshard._transfer.staging import StagedSink
+from reshard._engines import EngineSink
 from reshard.sglang import LOADER, Updater
 from reshard.sglang._replica import Replica
 from updating import AFTER, BEFORE, NORM, generate, server, update

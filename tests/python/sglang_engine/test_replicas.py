@@ -10,7 +10,7 @@ import launching
 import reshard
 from checkpoints import Trainer, assert_serves, versions
 from jobs import Job, run
-from reshard._ports import SinkPort
+from reshard._transfer.callbacks import SinkPort
 from reshard.sglang import LOADER, Updater
 from updating import generate, server
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import reshard
 from checkpoints import DATA, FAMILIES, MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
-from reshard._tracing import EngineSink
+from reshard._engines import EngineSink
 from reshard.vllm._model import VllmModel
 from vllm_ranks import OPTIONS, configure, fresh_load, tensors_of, update_twice, workers
 

@@ -1,6 +1,6 @@
 """Faults to put into an engine's rank, by inside.on_engine_ranks."""
 
-from reshard._tracing import EngineSink
+from reshard._engines import EngineSink
 
 
 def fail_the_next_commit(model):

@@ -9,7 +9,7 @@ import vllm
 
 import reshard
 from engines import SETTINGS, assert_goes_on_with_new_weights, generate, run_ranks, sample_of, sampling
-from reshard._tracing import Station
+from reshard._engines import Station
 from reshard.vllm import Updater
 from training import PROMPT, Trainer
 

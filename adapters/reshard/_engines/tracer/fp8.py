@@ -1,0 +1,45 @@
+"""Lets an engine in block FP8 say which of a trainer's tensors are to be quantised for it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from reshard._layout import Offer, TensorInfo
+from reshard._engines.model import Engine
+from reshard._engines.tracer.trace import trace
+from reshard._engines.tracer.weights import Layer
+
+# These mirror interface/block_fp8.h.
+_BLOCK = 128
+_SCALE_SUFFIX = "_scale_inv"
+_QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def as_quantised(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Offer:
+    """The offer as a checkpoint in FP8 would make it. The core quantises whatever a sink then asks for that way.
+
+    A first trace shows which tensors the loader puts into parameters that have block scales.
+    """
+    weights = {weight.name: weight for layer in layers for weight in layer.weights}
+    narrow = [
+        weight
+        for name, weight in weights.items()
+        if weight.form.dtype == torch.float8_e4m3fn and name + _SCALE_SUFFIX in weights
+    ]
+    if not narrow or any(name.endswith(_SCALE_SUFFIX) for name in offer.tensors):
+        return offer
+    traced = trace(engine, layers, offer)
+    wanted = {traced.names[source] for weight in narrow for source in traced.contents[weight].sources}
+    # Of a tensor that is only for other ranks, this one cannot tell the type that they want.
+    used = set(traced.doubts).union(*traced.ties, *(contents.sources for contents in traced.contents.values()))
+    used = {traced.names[name] for name in used if name in traced.names}
+
+    tensors = {}
+    for name, info in offer.tensors.items():
+        if name in wanted and len(info.shape) == 2 and info.dtype in _QUANTISABLE:
+            tensors[name] = TensorInfo(info.shape, torch.float8_e4m3fn)
+            tensors[name + _SCALE_SUFFIX] = TensorInfo(tuple(-(-size // _BLOCK) for size in info.shape), torch.float32)
+        elif name in used:
+            tensors[name] = info
+    aliases = {alias: name for alias, name in offer.aliases.items() if name in tensors}
+    return Offer(tensors, aliases, offer.only)

@@ -1,0 +1,77 @@
+"""The first three messages. Each end checks the other's protocol, and then that it has the same token.
+
+host:  protocol, challenge, and the name of this sender
+guest: protocol, challenge, the address that it has dialled, proof
+host:  proof; or why there is none
+"""
+
+import hmac
+import secrets
+
+from reshard._errors import InputError
+from reshard._rendezvous.address import Address
+from reshard._rendezvous.token import REMEDY, Token
+from reshard._rendezvous.wire import MalformedError, Message, checked, text_of
+
+# Raised with any change to what the Python package says to a peer.
+PROTOCOL = 5
+# Of a message from someone who has proved nothing yet.
+MOST_BYTES = 1024
+
+
+def proof(token: Token, role: str, *facts: str) -> str:
+    return hmac.new(token.key, repr([PROTOCOL, role, *map(str.encode, facts)]).encode(), "sha256").hexdigest()
+
+
+def has_proof(message: Message, wanted: str) -> bool:
+    return hmac.compare_digest(wanted.encode(), text_of(message.get("proof")).encode())
+
+
+class HostHandshake:
+    def __init__(self, token: Token, sender: str, reached: Address) -> None:
+        """`reached` is the host's end of the socket."""
+        self._token = token
+        self._sender = sender
+        self._reached = reached
+        self._challenge = secrets.token_hex(32)
+
+    def greeting(self) -> Message:
+        return {"reshard": PROTOCOL, "challenge": self._challenge, "sender": self._sender}
+
+    def answer(self, reply: Message) -> Message:
+        """Its proof is empty if the guest is refused."""
+        if reply.get("reshard") != PROTOCOL:
+            raise MalformedError("the guest speaks another protocol")
+        facts = self._challenge, self._sender, text_of(reply.get("challenge")), text_of(reply.get("dialled"))
+        if not has_proof(reply, proof(self._token, "guest", *facts)):
+            return {"proof": ""}
+        # A user's jobs share the file, so a stranger at the old port of one could pass its engine's answer to another.
+        if self._token.file and reply["dialled"] != str(self._reached):
+            return {"proof": "", "relayed": True}
+        return {"proof": proof(self._token, "host", *facts)}
+
+
+class GuestHandshake:
+    def __init__(self, token: Token, address: Address, dialled: Address, greeting: Message) -> None:
+        """`address` is as the user gave it, and `dialled` is the host's end of the socket."""
+        if (protocol := checked(greeting.get("reshard"), int)) != PROTOCOL:
+            raise InputError(
+                f"the sender at {address} speaks protocol {protocol}, and this process {PROTOCOL}; "
+                "install the same release of reshard on both sides"
+            )
+        self.sender = text_of(greeting.get("sender"))
+        self._token = token
+        self._address = address
+        self._facts = text_of(greeting.get("challenge")), self.sender, secrets.token_hex(32), str(dialled)
+
+    def reply(self) -> Message:
+        *_, challenge, dialled = self._facts
+        own = proof(self._token, "guest", *self._facts)
+        return {"reshard": PROTOCOL, "challenge": challenge, "dialled": dialled, "proof": own}
+
+    def check(self, answer: Message) -> None:
+        if answer.get("relayed"):
+            raise InputError(f"{self._address} leads to a sender through a proxy or NAT; for that, {REMEDY}")
+        if not has_proof(answer, proof(self._token, "host", *self._facts)):
+            ours = f"the one in {self._token.file}" if self._token.file else "this process"
+            raise InputError(f"the sender at {self._address} has another token than {ours}; {REMEDY}")

@@ -1,0 +1,118 @@
+from collections.abc import Hashable
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from reshard._core import Outline, look_up
+from reshard._utils.cuda import join_streams
+from reshard._errors import InputError
+from reshard._layout import Buffer
+from reshard._trainers.torch.fsdp1 import Unit
+from reshard._trainers.torch.gpu import stream_holders
+from reshard._trainers.torch.slot import Slot, geometry, identity
+from reshard._trainers.torch.tree import walk
+
+# Older models store these, though they follow from the config.
+DERIVED = ("inv_freq", "cos_cached", "sin_cached")
+PLAIN = {torch.Tensor, torch.nn.Parameter}
+
+
+class Inventory:
+    """A module's parameters and persistent buffers, under the names that it has when nothing wraps it."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        modules = list(walk(root))
+        prefixes = {module: prefix for prefix, module in reversed(modules)}
+        self.fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
+        self._settle()
+        self._outline = Outline(list(prefixes))
+        wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
+        self._fsdp = [*wrappers, *self.fsdp2]
+        self.units = [Unit(wrapper._handle, prefixes) for wrapper in wrappers if wrapper._handle]
+        self.aliases = {alias: name for unit in self.units for alias, name in unit.aliases.items()}
+        self.slots: list[Slot] = []
+        self._ties: list[tuple[Slot, Slot]] = []
+
+        managed = {place for unit in self.units for place in unit.managed}
+        firsts: dict[Hashable, Slot] = {}
+        for prefix, module in modules:
+            for table in module._parameters, module._buffers:
+                for key, tensor in table.items():
+                    is_buffer = table is module._buffers
+                    if tensor is None or (module, key) in managed or (self.units and key == "_flat_param"):
+                        continue
+                    if is_buffer and (key in module._non_persistent_buffers_set or key in DERIVED):
+                        continue
+                    slot = Slot(prefix + key, table, key, is_buffer)
+                    first = firsts.setdefault(identity(tensor), slot)
+                    if first is slot:
+                        self.slots.append(slot)
+                    else:
+                        self.aliases[slot.name] = first.name
+                        self._ties.append((slot, first))
+        self._tables = [slot.table for slot in self.slots]
+        self._keys = [slot.key for slot in self.slots]
+        self._specs = [slot.spec for slot in self.slots]
+        self._strided = [index for index, slot in enumerate(self.slots) if slot.strides]
+        indirect = [slot for slot in self.slots if slot.spec or slot.strides]
+        self._indirect = [slot.table for slot in indirect], [slot.key for slot in indirect]
+        self._indirect_names = [slot.name for slot in indirect]
+
+    def describe(self) -> list[Buffer]:
+        return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self.fsdp2)) for slot in self.slots)]
+
+    def is_current(self) -> bool:
+        """False once a module has been replaced, or has gained or lost a child or a tensor."""
+        return self._outline.is_current()
+
+    def stamp(self) -> int | None:
+        """After `is_current`: the same for as long as tensors() gives the same objects, if that is quick to tell."""
+        return None if self._indirect_names else self._outline.tensors
+
+    def tensors(self) -> list[torch.Tensor]:
+        """One for each of describe()'s buffers, as they are now."""
+        self._settle()
+        join_streams(stream_holders(self._fsdp))
+        for alias, first in self._ties:
+            if identity(alias.tensor()) != identity(first.tensor()):
+                raise InputError(f"{alias.name} was tied to {first.name} at first, but is no longer")
+        tensors = self._quickly() or [slot.tensor() for slot in self.slots]
+        tensors[:0] = [unit.shard() for unit in self.units]
+        return tensors
+
+    def views(self) -> tuple[list[str], list[torch.Tensor]]:
+        """The names and the objects through which tensors() are written, where those count their own writes."""
+        names, tensors = list(self._indirect_names), look_up(*self._indirect)
+        for unit_names, unit_tensors in map(Unit.views, self.units):
+            names += unit_names
+            tensors += unit_tensors
+        for alias, _ in self._ties:
+            names.append(alias.name)
+            tensors.append(alias.table[alias.key])
+        return names, tensors
+
+    def _quickly(self) -> list[torch.Tensor] | None:
+        """The slots' tensors, unless one is unusual. This runs in every update, so the loops are left to map()."""
+        held = look_up(self._tables, self._keys)
+        if not self._indirect_names:
+            return held if PLAIN.issuperset(map(type, held)) else None
+        specs = list(map(getattr, held, repeat("_spec"), repeat(None)))
+        tensors: list[Any] = list(map(getattr, held, repeat("_local_tensor"), held))
+        if not PLAIN.issuperset(map(type, tensors)):
+            return None
+        # Specs are slow to compare, and are nearly always the same objects.
+        for new, old in compress(zip(specs, self._specs, strict=True), map(is_not, specs, self._specs)):
+            if geometry(new) != geometry(old):
+                return None
+        self._specs = specs
+        for index in self._strided:
+            tensors[index] = self.slots[index].tensor()
+        return tensors
+
+    def _settle(self) -> None:
+        # After a forward with no backward, FSDP2 leaves gathered tensors in the modules. This does not communicate.
+        for module in self.fsdp2:
+            module.reshard()

@@ -1,0 +1,158 @@
+"""The source and the sink for a module: plain, with DTensor parameters, or under FSDP."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import is_
+
+import torch
+
+from reshard._utils.hf_config import config_text, is_of_transformers
+from reshard._endpoints import Aftermath, Sink, Source
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+from reshard._trainers.torch.fsdp2 import check_gathered
+from reshard._trainers.torch.gpu import gpu_of
+from reshard._trainers.torch.hub import HubNames
+from reshard._trainers.torch.inventory import Inventory
+from reshard._trainers.torch.matching import check_ties, pick, places_of
+from reshard._trainers.torch.slot import identity
+from reshard._trainers.torch.tree import unwrap
+
+
+class ModuleSource(Source):
+    """It looks at the model anew whenever its modules have changed, and goes on if it then offers the same."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._described: tuple[list[Buffer], dict[str, str]] | None = None
+
+    def describe(self) -> Sequence[Buffer]:
+        if self._described is None:
+            self._follow()
+        assert self._described
+        return self._described[0]
+
+    def aliases(self) -> Mapping[str, str]:
+        return self._described[1] if self._described else {}
+
+    def acquire(self, version: int) -> Sequence[torch.Tensor]:
+        self._follow()
+        tensors = pick(self._tensors(), self._places)
+        # FSDP1's mixed precision casts buffers for good at the first forward, and its state dict casts copies back.
+        for place in self._state if self._inventory.units else ():
+            if (dtype := self.describe()[place].dtype).is_floating_point:
+                tensors[place] = tensors[place].detach().to(dtype)
+        return tensors
+
+    def _views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
+        return self._inventory.views()
+
+    def _state_places(self) -> Sequence[int]:
+        return self._state
+
+    def _gpu(self) -> int | None:
+        return gpu_of(self._model)
+
+    def _follow(self) -> None:
+        if self._described and self._is_current():
+            check_gathered(self._model, self._inventory.fsdp2)
+        else:
+            check_gathered(self._model, self._model.modules())
+            self._survey()
+
+    def _is_current(self) -> bool:
+        return self._inventory.is_current()
+
+    def _survey(self) -> None:
+        inventory = Inventory(self._model)
+        self._adopt(inventory, *offer_of(self._model, inventory))
+
+    def _adopt(self, inventory: Inventory, buffers: Sequence[Buffer], aliases: dict[str, str]) -> None:
+        """`buffers` has one for each of `_tensors()`. It changes nothing if it raises."""
+        described = self._described or ([buffer for buffer in buffers if buffer.pieces], aliases)
+        check_ties(described[1], aliases)
+        self._places = places_of(described[0], buffers)
+        self._described, self._inventory = described, inventory
+        state = {place for place, slot in enumerate(inventory.slots, len(inventory.units)) if slot.is_buffer}
+        self._state = [index for index, place in enumerate(self._places) if place in state]
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return self._inventory.tensors()
+
+
+def offer_of(model: torch.nn.Module, inventory: Inventory) -> tuple[list[Buffer], dict[str, str]]:
+    buffers = inventory.describe()
+    hub = HubNames(model, buffers, inventory.aliases)
+    aliases = {hub.name(alias): hub.name(name) for alias, name in inventory.aliases.items()}
+    return [hub.translate(buffer) for buffer in buffers], aliases
+
+
+class ModuleSink(Sink):
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._begun: Sequence[torch.Tensor] = ()
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        inventory = Inventory(self._model)
+        found = self._buffers_of(inventory, offer)
+        self._offer, self._buffers = offer, [buffer for buffer in found if buffer.pieces]
+        self._inventory, self._places = inventory, places_of(self._buffers, found)
+        return self._buffers
+
+    def begin(self, version: int) -> Sequence[torch.Tensor]:
+        self._begun, self._stamp = self.weights(), self._inventory.stamp()
+        return self._begun
+
+    def commit(self, version: int) -> None:
+        begun, self._begun = self._begun, ()
+        if self._stamp is not None and self._inventory.is_current() and self._inventory.stamp() == self._stamp:
+            return
+        if not all(map(is_, weights := self.weights(), begun)):
+            for buffer, new, old in zip(self._buffers, weights, begun, strict=True):
+                if new is not old and identity(new) != identity(old):
+                    raise InputError(f"{buffer.name} was replaced during the update; leave it alone until that ends")
+
+    def abort(self, aftermath: Aftermath) -> None:
+        self._begun = ()
+
+    def weights(self) -> Sequence[torch.Tensor]:
+        if not self._inventory.is_current():
+            inventory = Inventory(self._model)
+            check_ties(self._inventory.aliases, inventory.aliases)
+            self._places = places_of(self._buffers, self._buffers_of(inventory, self._offer))
+            self._inventory = inventory
+        return pick(self._inventory.tensors(), self._places)
+
+    def _buffers_of(self, inventory: Inventory, offer: Offer) -> list[Buffer]:
+        if inventory.units:
+            raise InputError("a module under FSDP1 can send, but not receive")
+        for slot in inventory.slots:
+            if slot.extent() != math.prod(slot.local_shape):
+                raise InputError(f"{slot.name} has the strides {slot.strides}, so its elements have gaps or overlap")
+        buffers = inventory.describe()
+        hub = HubNames(self._model, buffers, inventory.aliases)
+
+        # A tensor that is tied on either side may be offered under any of its names.
+        offered = dict(offer.aliases)
+        for alias, first in inventory.aliases.items():
+            if hub.name(first) not in offer.tensors:
+                offered.setdefault(hub.name(first), offer.aliases.get(hub.name(alias), hub.name(alias)))
+        for alias, first in inventory.aliases.items():
+            one, other = (offered.get(hub.name(name), hub.name(name)) for name in (alias, first))
+            if hub.name(alias) in offer.aliases and one != other:
+                raise InputError(f"{alias} is tied to {first} in the engine, but to {one} in the trainer")
+        return [rename(hub.translate(buffer), offered) for buffer in buffers]
+
+    def _gpu(self) -> int | None:
+        return gpu_of(self._model)
+
+    def _config(self) -> str | None:
+        config = getattr(unwrap(self._model), "config", None)
+        return config_text(config) if is_of_transformers(config) else None
+
+
+def rename(buffer: Buffer, names: Mapping[str, str]) -> Buffer:
+    if not any(piece.name in names for piece in buffer.pieces):
+        return buffer
+    return replace(buffer, pieces=[replace(piece, name=names.get(piece.name, piece.name)) for piece in buffer.pieces])

@@ -1,0 +1,200 @@
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+
+from reshard._transfer import in_process
+from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
+from reshard._utils.cuda import GpuChoice, forked_stream
+from reshard._endpoints import Source
+from reshard._errors import Error, InputError, SystemError
+from reshard._utils.lifetime import Lifetime
+from reshard._utils.log import log_update
+from reshard._rendezvous.address import Address
+from reshard._rendezvous.token import Token
+from reshard._rendezvous.bootstrap import open_alone, open_together
+from reshard._options import Options
+from reshard._transfer.callbacks import Loan, SourcePort, TrainerRank
+from reshard._transfer.membership import Replicas
+from reshard._report import Report
+from reshard._transfer.sending import Sending
+from reshard._trainers import source_for
+
+
+class Sender:
+    """One rank of a trainer. Every rank makes one, and calls `send` with the same version.
+
+    `model` is an FSDP1, FSDP2 or plain module, Megatron's chunks, or a Source. Rank 0 listens at `address`, which is
+    "host:port". `replicas` is the number of engines that the first update waits for; others can join later.
+    `rank` and `world_size` default to torch.distributed's.
+    Megatron's names need a Hugging Face `config`: an object, a dict or a path. The default is the engine's.
+    A model with PEFT's LoRA is sent `merged`, or else just its `adapters` are.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | Sequence[torch.nn.Module] | Source,
+        address: str,
+        *,
+        replicas: int = 1,
+        config: str | os.PathLike[str] | Any | None = None,
+        lora: Literal["merged", "adapters"] = "merged",
+        rank: int | None = None,
+        world_size: int | None = None,
+        options: Options | None = None,
+    ) -> None:
+        options = options or Options()
+        replicas = whole_number("replicas", replicas, 1, MOST_REPLICAS)
+        if (rank is None) != (world_size is None):
+            raise InputError("give both rank and world_size, or neither")
+        is_whole_job = rank is None and dist.is_initialized()
+        if rank is None:
+            rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_whole_job else (0, 1)
+        self._trainer = TrainerRank(
+            source_for(model, config, lora), *rank_among(rank, world_size), GpuChoice(options.device)
+        )
+        place, token = Address.parse(address), Token.find(options.token)
+        if is_whole_job:
+            self._venue = open_together(place, token, options.timeout)
+        else:
+            self._venue = open_alone(place, self._trainer.rank, token)
+        self._links = Replicas(self._venue, replicas, options, self._trainer)
+        self._lifetime = Lifetime("Sender")
+        self._closed = False
+        self._sending: Sending | None = None
+        self._seat = in_process.Seat(self._venue.address)
+        in_process.enter(self._seat)
+
+    @property
+    def address(self) -> str:
+        """What the receivers need. If the port was given as 0, this has the one that was chosen."""
+        return str(self._venue.address)
+
+    def connect(self, *, replicas: Iterable[int] | None = None) -> None:
+        """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
+        chosen = numbers_of(replicas)
+        with self._lifetime.call(self._links.interrupt):
+            self._get_ready()
+            self._trainer.trains_on = False
+            self._trainer.find_gpu()
+            self._links.connect(chosen)
+
+    @overload
+    def send(
+        self, version: int, *, blocking: Literal[True] = True, replicas: Iterable[int] | None = None
+    ) -> Report: ...
+    @overload
+    def send(self, version: int, *, blocking: Literal[False], replicas: Iterable[int] | None = None) -> Sending: ...
+    def send(self, version: int, *, blocking: bool = True, replicas: Iterable[int] | None = None) -> Report | Sending:
+        """Updates the replicas, side by side. If one fails, its error is raised when the others have finished.
+
+        `replicas` names exactly those to update. The default is those that are there, as docs/failures.md has it.
+        On a GPU, the weights are read after the work that is now on the current stream.
+        """
+        sending = self._send(version, replicas, blocking=blocking, trains_on=not blocking, logs=self._trainer.rank == 0)
+        return sending.result() if blocking else sending
+
+    def close(self) -> None:
+        """Finishes an update that is under way, and frees the address. Receivers that wait get a PeerError."""
+        if self._closed or self._lifetime.is_inherited:
+            return
+        try:
+            self._finish_sending()
+        finally:
+            for seat in in_process.lodgers_of(self._seat):
+                seat.port.mailbox.hang_up(f"trainer rank {self._trainer.rank} has closed the connection")
+            in_process.leave(self._seat)
+            self._links.close()
+            self._closed = True
+            self._venue.close()
+
+    def __enter__(self) -> "Sender":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is KeyboardInterrupt and self._sending and not self._lifetime.is_inherited:
+            self._sending._stop()
+        self.close()
+
+    def _start(self, version: int, replicas: Iterable[int]) -> Sending:
+        """A send in the background, for a caller that leaves the GPU alone until it has ended, and logs it."""
+        return self._send(version, replicas, blocking=False, trains_on=False, logs=False)
+
+    def _send(
+        self, version: int, replicas: Iterable[int] | None, *, blocking: bool, trains_on: bool, logs: bool
+    ) -> Sending:
+        version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
+        chosen = numbers_of(replicas)
+        with self._lifetime.call(self._links.interrupt):
+            return self._begin(version, chosen, blocking, trains_on, logs)
+
+    def _begin(
+        self, version: int, chosen: Sequence[int] | None, blocking: bool, trains_on: bool, logs: bool
+    ) -> Sending:
+        self._get_ready()
+        self._trainer.trains_on = trains_on
+        loan = Loan(self._trainer, version)
+        self._sending = sending = Sending(self._links, self._lifetime, version, loan.released)
+        for replica, link in self._links.items():
+            for sink in link.sinks if chosen is None or replica in chosen else ():
+                sink.mailbox.post(sending._future_of(replica))
+        send = partial(self._links.send, version, loan, chosen, sending._outcomes)
+        # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
+        with forked_stream(self._trainer.gpu if trains_on else None):
+            try:
+                sending._start(partial(_logged, send) if logs else send, blocking)
+            except SystemError:  # There is no thread for it.
+                SourcePort(loan).release()
+                raise
+        return sending
+
+    def _interrupt(self, replica: int) -> None:
+        """From any thread: fails this replica's part of the update that is under way, or else of the next."""
+        self._links[replica].interrupt()
+
+    def _host(self, replicas: Iterable[int]) -> None:
+        """Has it write these replicas' ranks in this process directly, although other threads make their receivers."""
+        self._seat.hosted = frozenset(replicas)
+
+    def _is_awaited_by(self, replica: int) -> bool:
+        """Whether a receiver of this replica, in this process, is waiting for an update."""
+        return any(seat.port.mailbox.is_awaited for seat in in_process.lodgers_of(self._seat) if seat.replica == replica)
+
+    def _dismiss(self, replica: int) -> None:
+        """Ends that wait."""
+        for seat in in_process.lodgers_of(self._seat):
+            if seat.replica == replica:
+                seat.port.mailbox.dismiss()
+
+    def _finish_sending(self) -> None:
+        sending, self._sending = self._sending, None
+        if sending:
+            sending._finish()
+
+    def _get_ready(self) -> None:
+        if self._closed:
+            raise InputError("the sender is closed")
+        self._finish_sending()
+        self._links.host(in_process.lodgers_of(self._seat))
+
+
+def _logged(send: Callable[[], Report]) -> Report:
+    try:
+        report = send()
+    except Error as error:
+        if error.report:  # Other replicas have been updated.
+            log_update(error.report)
+        raise
+    log_update(report)
+    return report
+
+
+def numbers_of(replicas: Iterable[int] | None) -> list[int] | None:
+    if replicas is None:
+        return None
+    if not isinstance(replicas, Iterable) or not (listed := list(replicas)):
+        raise InputError(f"replicas must be a list of one or more replicas' numbers, not {replicas!r}")
+    return sorted({whole_number("a replica", replica, 0, MOST_REPLICAS - 1) for replica in listed})

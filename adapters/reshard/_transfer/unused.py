@@ -1,0 +1,31 @@
+"""The option `skip_unused`: which of a trainer's tensors an engine can do without."""
+
+import re
+from dataclasses import replace
+
+from reshard._core import Layout
+from reshard._utils.log import log
+from reshard._transfer.lora import once_merged
+from reshard._options import Options
+
+_HEAD = "lm_head.weight"  # An engine that ties its own would generate from another model.
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+def without_unused(options: Options, source: Layout, target: Layout, *, aloud: bool) -> Options:
+    """Narrows `only`. A tensor of a layer that the engine does have changes what that computes, so it stays refused."""
+    held = target.tensors()
+    unused = [name for name in options.only or once_merged(source.tensors()) if name not in held]
+    kept = [name for name in options.only or held if name in held]
+    if not (unused and kept) or _HEAD in unused or not set(map(_part_of, held)).isdisjoint(map(_part_of, unused)):
+        return options
+    if aloud:
+        more = f" and {len(unused) - 1} more" * (len(unused) > 1)
+        log.warning("The engine has no place for %s%s, so updates leave that out", unused[0], more)
+    return replace(options, only=kept)
+
+
+def _part_of(name: str) -> str:
+    """Its numbered layer, or else its module."""
+    layer = _LAYER.match(name)
+    return layer[0] if layer else name.rpartition(".")[0] or name

@@ -1,0 +1,80 @@
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import ClassVar, TypeVar
+
+from reshard._utils.cuda import for_new_thread
+from reshard._errors import PeerError, SystemError
+
+Result = TypeVar("Result")
+
+POLL_SECONDS = 0.02
+
+
+def fulfil(future: Future[Result], action: Callable[[], Result]) -> None:
+    try:
+        future.set_result(action())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def start_thread(action: Callable[[], object], name: str, *, daemon: bool) -> threading.Thread:
+    thread = threading.Thread(target=action, name=name, daemon=daemon)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise SystemError(f"{error}: this process is exiting, or at its limit of threads or memory") from error
+    return thread
+
+
+def in_background(action: Callable[[], Result], *, daemon: bool) -> Future[Result]:
+    future: Future[Result] = Future()
+    start_thread(partial(fulfil, future, for_new_thread(action)), "reshard", daemon=daemon)
+    return future
+
+
+class Patience:
+    """How long a wait may go on. All waiting is done in Python, a moment at a time, so that Ctrl-C works."""
+
+    exiting_thread: ClassVar[threading.Thread | None] = None  # The one that runs the handlers of atexit.
+
+    def __init__(
+        self, seconds: float, interrupted: threading.Event | None = None, watch: Callable[[], None] = lambda: None
+    ) -> None:
+        """`watch` is called again and again, and may end the wait by raising."""
+        self._watch = watch
+        self.seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._interrupted = interrupted or threading.Event()
+
+    @classmethod
+    def is_exiting(cls) -> bool:
+        """Whether another thread is ending the process."""
+        return cls.exiting_thread not in (None, threading.current_thread())
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupted.is_set() or self.is_exiting()
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def at_most(self, seconds: float) -> "Patience":
+        """For one try among several. It begins now."""
+        return Patience(min(self.seconds, seconds), self._interrupted, self._watch)
+
+    def lasts(self) -> bool:
+        if self.is_interrupted:
+            raise PeerError("this process was interrupted")
+        self._watch()
+        return time.monotonic() < self._deadline
+
+    def until(self, done: Callable[[], object]) -> bool:
+        while not done():
+            if not self.lasts():
+                return False
+            time.sleep(POLL_SECONDS)
+        return True

@@ -1,0 +1,186 @@
+"""Feeds damaged messages to each end of the rendezvous, over sockets of its own. A fault is any error but reshard's.
+
+PYTHONPATH=adapters:tests/python python tests/python/rendezvous/fuzz_messages.py [--rounds N] [--seed N]
+"""
+
+import argparse
+import copy
+import json
+import random
+import socket
+import threading
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import asdict
+from unittest import mock
+
+import reshard
+from reshard import _orders
+from reshard._core import Session
+from reshard._transfer.trainer_group import View
+from reshard._transfer.negotiate import merged
+from reshard._transfer.lora import agree_on_frozen
+from reshard._rendezvous import host as hosting
+from reshard._rendezvous.address import Address
+from reshard._rendezvous.messages import Card, Roster
+from reshard._rendezvous.client import Guest, next_message
+from reshard._rendezvous.handshake import GuestHandshake, HostHandshake
+from reshard._rendezvous.token import Token
+from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Wire
+from reshard._utils.deadline import Patience
+from reshard._report import COUNTS, TIMES
+from toys import framed
+
+TOKEN = Token(b"key")
+OPTIONS = {"timeout": 5.0, "bucket_bytes": 128, "only": ["w"], "transport": "network"}
+TRAINER = Card(0, {"trainer": [(0, 1)], "engine": []}, "here", {"timeout": 5.0}, None)
+ENGINE = Card(0, {"trainer": [], "engine": [(0, 2), (1, 2)]}, "there", OPTIONS, "{}")
+NINE_TENSORS = mock.Mock(tensors=lambda: dict.fromkeys("abcdefghi"))
+NUMBERS = [0, 1, 2, -1, -2, 4096, 1 << 20, 1 << 31, 1 << 64, 10**400, 0.5, 1e308, float("inf"), float("nan")]
+ODDITIES = [*NUMBERS, None, True, "", "0", "\ud800", "é" * 40, [], [[]], [0], [[0, 1]], ["\ud800"], {}, {"0": {}}]
+
+
+def places(value):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+def damaged(message, chance):
+    """The JSON of `message`, with one to three values replaced, doubled or dropped, or else with bytes changed."""
+    holder = [json.loads(json.dumps(message))]
+    if chance.random() < 0.2:
+        text = bytearray(json.dumps(holder[0]).encode())
+        at = chance.randrange(len(text))
+        text[at : at + chance.choice([0, 1, 1, 8])] = chance.choice(
+            [chance.randbytes(1), b"", b"9" * 5000, b"[" * 5000]
+        )
+        return bytes(text)
+    for _ in range(chance.choice([1, 1, 2, 3])):
+        parent, key = chance.choice(list(places(holder)))
+        way = chance.random() if parent is not holder else 1
+        if way < 0.15:
+            del parent[key]
+        elif way < 0.25 and isinstance(parent, list):
+            parent.append(copy.deepcopy(parent[key]))
+        else:
+            parent[key] = copy.deepcopy(chance.choice(ODDITIES))
+    return json.dumps(holder[0]).encode()
+
+
+def damaged_frame(message, chance):
+    text = damaged(message, chance)
+    length = len(text) if chance.random() < 0.95 else chance.choice([0, len(text) // 2, (1 << 32) - 1])
+    return length.to_bytes(4, "little") + text
+
+
+def outcome_of(action):
+    try:
+        action()
+    except (reshard.Error, MalformedError):
+        return "refused"
+    return "accepted"
+
+
+def use(meeting):
+    """As a link would go on."""
+    roster = meeting.roster
+    reshard.Options(**roster.options)
+    for name in roster.names:
+        reshard.Report(**dict.fromkeys(TIMES + COUNTS), replicas=(0,), slowest=name, digest=None).metrics()
+    descriptors = [wire.socket.detach() for wire in meeting.wires]
+    Session(meeting.process, roster.names, descriptors, roster.options["timeout"]).close("done")
+
+
+def guest_says(host, chance):
+    """The host is real, and the guest is played."""
+    patience = Patience(30)
+    host.reopen()
+    with socket.create_connection((host.address.host, host.address.port)) as connection:
+        wire = Wire(connection)
+        hands = GuestHandshake(TOKEN, host.address, host.address, next_message(wire, patience, MOST_BYTES))
+        reply = hands.reply()
+        requests = (
+            {"post": "a", "text": "b"},
+            {"collect": ["a", "c"]},
+            {"call_off": 0, "reason": "d"},
+            {"check_in": 1, "arrival": 2},
+        )
+        message = chance.choice([reply, *requests, *[asdict(ENGINE)] * 4])
+        if message is not reply:
+            wire.send(reply)
+            hands.check(next_message(wire, patience, MOST_BYTES))
+        connection.settimeout(30)
+        # The porter answers the last message only if it has kept the guest after the damaged one.
+        with suppress(ConnectionError):
+            connection.sendall(damaged_frame(message, chance) + framed({"collect": ["last"]}))
+        try:
+            while next_message(wire, patience, MOST_BYTES).get("missing") != "last":
+                pass
+        except ConnectionError:
+            return "refused"
+        host.waiting()
+        return outcome_of(lambda: use(host.meet(TRAINER, Patience(0))))
+
+
+def host_says(listener, chance):
+    """The guest is real, and the host is played."""
+    roster = {"process": 1, "roster": asdict(Roster.of([TRAINER, ENGINE]))}
+    last = chance.choice([roster, roster, roster, {"news": "none"}, {"failure": ["PeerError", "no"]}])
+    turn = chance.choice([0, 1, 2, 2, 2, 2])
+
+    def play():
+        connection, patience = listener.accept()[0], Patience(30)
+        hands = HostHandshake(TOKEN, "sender", Address(*connection.getsockname()))
+        with connection, suppress(OSError):
+            wire, message = Wire(connection), hands.greeting()
+            for step in range(turn):
+                wire.send(message)
+                heard = next_message(wire, patience, MOST_BYTES)
+                message = hands.answer(heard) if step == 0 else last
+            connection.sendall(damaged_frame(message, chance))
+        is_over.set()
+
+    is_over = threading.Event()
+    player = threading.Thread(target=play)
+    player.start()
+    guest = Guest(Address(*listener.getsockname()), TOKEN)
+    # Only a guest whose handshake failed would dial again. Any other must have time to read the last message.
+    patience = Patience(30) if turn == 2 else mock.Mock(seconds=30, lasts=lambda: not is_over.wait(0.001))
+    outcome = outcome_of(lambda: use(guest.meet(ENGINE, patience)))
+    player.join()
+    return outcome
+
+
+def rank_says(chance):
+    """What is gathered once a session is there."""
+    view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}))
+    ties = [{"a": "b"}, {}], lambda text: merged([text])
+    order = chance.choice([["Board", -7, [0, 2]], ["Update", 3], ["Hold"]]), _orders.decode
+    frozen = 101, lambda text: agree_on_frozen(mock.Mock(gather=lambda *_: [text]), NINE_TENSORS, [])
+    message, read = chance.choice([(view, View.from_json), ties, order, frozen])
+    return outcome_of(lambda: read(damaged(message, chance).decode(errors="replace")))
+
+
+def run(rounds, seed):
+    """Counts the outcomes of each target."""
+    chance, counts = random.Random(seed), Counter()
+    with (
+        closing(hosting.Host(Address("127.0.0.1", 0), TOKEN)) as host,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        mock.patch.object(hosting, "STRAGGLER_SECONDS", 0),
+    ):
+        for _ in range(rounds):
+            counts["guest", guest_says(host, chance)] += 1
+            counts["host", host_says(listener, chance)] += 1
+            counts["rank", rank_says(chance)] += 1
+            assert host._porter._thread.is_alive()
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    print(dict(sorted(run(**vars(parser.parse_args())).items())))
