@@ -5,8 +5,8 @@ from reshard._endpoints import Aftermath, Group, Sink, Source
 from reshard._errors import Error, InputError, PeerError, SystemError
 from reshard._layout import Box, Buffer, Delivery, Offer, Piece, Shape, TensorInfo
 from reshard._options import Options, Transport
-from reshard._transfer.receiver import Receiver
 from reshard._report import Audit, Report
+from reshard._transfer.receiver import Receiver
 from reshard._transfer.sender import Sender
 from reshard._transfer.sending import Sending
 from reshard._transfer.tensor_receiver import TensorReceiver

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from reshard._layout import Box, Buffer, Piece, TensorInfo
-from reshard._trainers.megatron.inventory import Shard
 from reshard._options import Options
-from reshard._transfer.callbacks import SinkPort, SourcePort
+from reshard._trainers.megatron.inventory import Shard
+from reshard._transfer.callbacks import SinkCallbacks, SourceCallbacks
 
 __version__: str
 
@@ -69,7 +69,7 @@ class Session:
         self,
         sources: Sequence[tuple[Layout, int]],
         sinks: Sequence[tuple[Layout, int]],
-        sink_ports: list[SinkPort],
+        sink_ports: list[SinkCallbacks],
         options: Options,
         gpu: int | None,
         frozen: Sequence[str],
@@ -81,7 +81,7 @@ class Session:
     def announce(self, text: str, processes: Sequence[int]) -> None: ...
     def await_announcement(self, timeout: float) -> str | None: ...
     def update(
-        self, version: int, source_ports: list[SourcePort], sink_ports: list[SinkPort], stream: int
+        self, version: int, source_ports: list[SourceCallbacks], sink_ports: list[SinkCallbacks], stream: int
     ) -> dict[str, Any]: ...
     def audit(self, version: int, shown: Sequence[Addresses], stream: int) -> tuple[int, list[str]]: ...
     def ending(self) -> tuple[str, bool] | None: ...

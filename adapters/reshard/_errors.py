@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 from reshard._report import Report
 
 
@@ -18,3 +20,23 @@ class SystemError(Error):
 
 class PeerError(Error):
     """Another process never came, is gone, or missed a deadline. The next update connects anew."""
+
+
+_KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
+
+
+class Failure(NamedTuple):
+    """An exception as plain data, to be raised again in another process. `Failure(*pair)` takes it back from JSON."""
+
+    kind: str
+    message: str
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        for name, kind in _KINDS.items():
+            if isinstance(error, kind):
+                return Failure(name, str(error))
+        return Failure("SystemError", f"{type(error).__name__}: {error}")
+
+    def error(self, remark: str = "") -> Error:
+        return _KINDS.get(self.kind, SystemError)(self.message + remark)

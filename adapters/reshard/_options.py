@@ -4,8 +4,8 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from reshard._utils.arguments import whole_number
 from reshard._errors import InputError
+from reshard._utils.arguments import whole_number
 
 Transport = Literal["automatic", "shared_memory", "network", "nccl"]
 

@@ -14,7 +14,7 @@ class Report:
     replicas: tuple[int, ...]
     """Those that have this version now."""
     connect: float
-    """Meeting and planning, if this update had to begin with those; and with fan-out, any tries that failed."""
+    """Joining and planning, if this update had to begin with those; and with fan-out, any tries that failed."""
     prepare: float
     """Until every rank of both sides was ready."""
     stream: float

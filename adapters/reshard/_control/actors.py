@@ -7,8 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from reshard._errors import InputError, PeerError
-from reshard._control.store_group import Failure
+from reshard._errors import Failure, InputError, PeerError
 
 _LONGEST_POLL_SECONDS = 0.02
 

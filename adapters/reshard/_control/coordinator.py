@@ -11,10 +11,10 @@ from types import TracebackType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from reshard._control.replica import Replica
-from reshard._errors import Error, InputError, PeerError
-from reshard._utils.lifetime import Lifetime
+from reshard._control.store_group import RankGoneError, all_gather_or_raise, own_rank
+from reshard._errors import Error, Failure, InputError, PeerError
 from reshard._utils.deadline import in_background
-from reshard._control.store_group import Failure, RankGoneError, own_rank, together
+from reshard._utils.lifetime import Lifetime
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Replica)
@@ -33,7 +33,7 @@ def listed(engines: object) -> list[Any]:
     return [] if engines is None else list(engines) if isinstance(engines, list | tuple) else [engines]
 
 
-class Fleet(Generic[R]):
+class ReplicaSet(Generic[R]):
     def __init__(self, find: Callable[[], Sequence[Candidate]], timeout: float) -> None:
         self.timeout = timeout
         self.lifetime = Lifetime("updater")
@@ -44,38 +44,38 @@ class Fleet(Generic[R]):
             makers.update((one.key, one.make) for one in candidates)
             return [(one.key, one.is_near, one.is_shared) for one in candidates]
 
-        drivers = _choose_drivers(self.together(offer))
+        drivers = _choose_drivers(self.all_gather_or_raise(offer))
         if not drivers:
             raise InputError("no trainer rank was given an engine")
         self.size = len(drivers)
         self.replicas: dict[int, R] = {}  # Those that this rank drives, by their numbers among all.
         self.shared = {index for index, ranks in enumerate(drivers.values()) if len(ranks) > 1}
         own = {index: makers[key] for index, (key, ranks) in enumerate(drivers.items()) if own_rank() in ranks}
-        self.together(lambda: self.replicas.update({index: make() for index, make in own.items()}))
+        self.all_gather_or_raise(lambda: self.replicas.update({index: make() for index, make in own.items()}))
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def all_gather_or_raise(self, work: Callable[[], T]) -> list[T]:
         self.lifetime.check()
-        return together(work, self.timeout)
+        return all_gather_or_raise(work, self.timeout)
 
     def ask(self, question: Callable[[R], T]) -> list[T]:
         """For what takes no time. Raises the first failure."""
-        answers = self.together(lambda: [question(replica) for replica in self.replicas.values()])
+        answers = self.all_gather_or_raise(lambda: [question(replica) for replica in self.replicas.values()])
         return [answer for some in answers for answer in some]
 
 
-class Round(Generic[R]):
+class Coordinator(Generic[R]):
     """A replica that fails is left safe, and takes no further part. On leaving the round, every rank raises for it."""
 
-    def __init__(self, fleet: Fleet[R], *, resume: bool = True, success: str = "") -> None:
+    def __init__(self, replica_set: ReplicaSet[R], *, resume: bool = True, success: str = "") -> None:
         """`success` says what has become of the replicas that did not fail."""
-        fleet.lifetime.check()
-        self._fleet, self._resume, self._success = fleet, resume, success
+        replica_set.lifetime.check()
+        self._replica_set, self._resume, self._success = replica_set, resume, success
         self._cause: Exception | None = None
         self.failures: dict[int, tuple[Failure, str]] = {}  # Each with a remark on the state of the engine.
 
     @property
     def alive(self) -> list[int]:
-        return [index for index in range(self._fleet.size) if index not in self.failures]
+        return [index for index in range(self._replica_set.size) if index not in self.failures]
 
     def each(self, action: Callable[[R], T]) -> dict[int, list[T]]:
         """Runs `action` on the replicas side by side. Returns, for those that are still in, each driver's result."""
@@ -84,18 +84,18 @@ class Round(Generic[R]):
     def start(self, action: Callable[[int, R], object]) -> dict[int, Future[Any]]:
         return {
             index: in_background(partial(self._attempt, index, action), daemon=True)
-            for index in self._fleet.replicas
+            for index in self._replica_set.replicas
             if index not in self.failures
         }
 
     def collect(self, started: Mapping[int, Future[Any]]) -> dict[int, list[Any]]:
         def outcomes() -> list[Any] | None:
             # A rank whose engine is slow says so in time, and is not taken for dead.
-            is_done = not wait(started.values(), self._fleet.timeout / 4).not_done
+            is_done = not wait(started.values(), self._replica_set.timeout / 4).not_done
             return [(index, *future.result()) for index, future in started.items()] if is_done else None
 
         try:
-            while None in (answers := self._fleet.together(outcomes)):
+            while None in (answers := self._replica_set.all_gather_or_raise(outcomes)):
                 pass
         except RankGoneError:
             wait(started.values())
@@ -109,16 +109,16 @@ class Round(Generic[R]):
         for index, some in failures.items():
             # The other ranks of a shared replica only see that the one at fault has left.
             failure, remark = min(some, key=lambda one: one[0].kind == PeerError.__name__)
-            self.failures[index] = failure, self._recover_shared(index) if index in self._fleet.shared else remark
+            self.failures[index] = failure, self._recover_shared(index) if index in self._replica_set.shared else remark
             del results[index]
         return results
 
-    def __enter__(self) -> "Round[R]":
+    def __enter__(self) -> "Coordinator[R]":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, RankGoneError):
-            own = self._fleet.replicas.values()
+            own = self._replica_set.replicas.values()
             raise Failure.of(error).error("".join(replica.recover(self._resume) for replica in own)) from error
         if isinstance(error, Error):  # All ranks have it, and it is every replica's.
             self.each(partial(_fail, error))
@@ -128,23 +128,23 @@ class Round(Generic[R]):
         message = "; ".join(dict.fromkeys(failure.message for failure, _ in failures))
         remarks = "".join(remark for _, remark in failures)
         if self.alive and self._success:
-            remarks += f"; {len(self.alive)} of the {self._fleet.size} engines {self._success}"
+            remarks += f"; {len(self.alive)} of the {self._replica_set.size} engines {self._success}"
         raise failures[0][0]._replace(message=message).error(remarks) from (self._cause or error)
 
     def _attempt(self, index: int, action: Callable[[int, R], object]) -> tuple[object, Failure | None, str]:
-        replica = self._fleet.replicas[index]
+        replica = self._replica_set.replicas[index]
         try:
             return action(index, replica), None, ""
         except Exception as error:
             self._cause = self._cause or error
-            return None, Failure.of(error), "" if index in self._fleet.shared else replica.recover(self._resume)
+            return None, Failure.of(error), "" if index in self._replica_set.shared else replica.recover(self._resume)
 
     def _recover_shared(self, index: int) -> str:
         """Its ranks generate together, so none may serve unless all have the same weights."""
-        replica = self._fleet.replicas[index]
-        if len(set(self._fleet.together(lambda: replica.held_version))) > 1:
+        replica = self._replica_set.replicas[index]
+        if len(set(self._replica_set.all_gather_or_raise(lambda: replica.held_version))) > 1:
             replica.withdraw()
-        return str(self._fleet.together(lambda: replica.recover(self._resume))[0])
+        return str(self._replica_set.all_gather_or_raise(lambda: replica.recover(self._resume))[0])
 
 
 def _fail(error: Error, replica: Replica) -> None:

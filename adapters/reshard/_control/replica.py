@@ -2,10 +2,10 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 
+from reshard._engines import WorkerConfig
 from reshard._errors import InputError
 from reshard._options import Options
 from reshard._report import Audit
-from reshard._engines import Settings
 
 INCOMPLETE = "incomplete"  # The weight version of an engine that must not serve.
 
@@ -27,7 +27,7 @@ class Replica(ABC):
         self._whole_version: str | None = None  # What it has while it is intact, and labelled incomplete.
         self._paused_since: float | None = None
 
-    def greet(self) -> None:
+    def refresh(self) -> None:
         """Begins every dealing with the engine."""
         self._paused_since, self.paused_seconds, self.warnings = None, 0.0, []
         version = self._served_version()
@@ -84,7 +84,7 @@ class Replica(ABC):
         self._stop_clock()
 
     def wake_up(self) -> None:
-        self.greet()
+        self.refresh()
         if not self.intact:
             raise InputError(f"{self} must stay paused, as its weights are incomplete")
         self._resume()
@@ -118,18 +118,18 @@ class Replica(ABC):
         return f"; {self} is left paused, and its weights are incomplete until an update succeeds"
 
     @abstractmethod
-    def receive(self, settings: Settings) -> None:
+    def receive(self, settings: WorkerConfig) -> None:
         """Has every rank take an update from the Sender. Raises what any of them raised."""
 
     @abstractmethod
-    def listen(self, settings: Settings) -> None:
+    def listen(self, settings: WorkerConfig) -> None:
         """Has every rank connect, and stage each update that comes from then on. An engine that served goes on."""
 
     @abstractmethod
-    def swap(self, settings: Settings, version: int) -> None: ...
+    def swap(self, settings: WorkerConfig, version: int) -> None: ...
 
     @abstractmethod
-    def audit(self, settings: Settings) -> list[Audit]:
+    def audit(self, settings: WorkerConfig) -> list[Audit]:
         """Of each rank."""
 
     @abstractmethod

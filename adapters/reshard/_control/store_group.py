@@ -5,19 +5,18 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from reshard._errors import Error, InputError, PeerError, SystemError
-from reshard._utils.job_store import arrive, current_run, default_store, post, read
-from reshard._utils.lifetime import ending_before_exit
+from reshard._errors import Failure, InputError, PeerError
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.token import REMEDY, new_token, token_in_environment
-from reshard._utils.deadline import Patience
+from reshard._utils.deadline import Deadline
+from reshard._utils.job_store import arrive, current_run, default_store, post, read
+from reshard._utils.lifetime import ending_before_exit
 
-_KINDS = {kind.__name__: kind for kind in (InputError, PeerError, SystemError)}
 RUN = "reshard/run"  # Its name sets the keys of these ranks apart from those of the ranks before a restart.
 
 
@@ -25,28 +24,11 @@ class RankGoneError(PeerError):
     """The trainer's ranks can no longer agree on anything, so each must fend for itself."""
 
 
-class Failure(NamedTuple):
-    """An exception as plain data, to be raised again in another process. `Failure(*pair)` takes it back from JSON."""
-
-    kind: str
-    message: str
-
-    @staticmethod
-    def of(error: BaseException) -> "Failure":
-        for name, kind in _KINDS.items():
-            if isinstance(error, kind):
-                return Failure(name, str(error))
-        return Failure("SystemError", f"{type(error).__name__}: {error}")
-
-    def error(self, remark: str = "") -> Error:
-        return _KINDS.get(self.kind, SystemError)(self.message + remark)
-
-
 def own_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def together(work: Callable[[], object], timeout: float) -> list[Any]:
+def all_gather_or_raise(work: Callable[[], object], timeout: float) -> list[Any]:
     """Runs `work` on every rank. Returns all their results as JSON gives them back, or raises the first failure on all.
 
     It goes through the job's store, so it needs no device and leaves the order of collectives alone. `timeout` is how
@@ -69,7 +51,9 @@ def default_address(engines_are_local: bool, timeout: float) -> str:
 
     A rank says whether the engines that it drives, if any, are wholly on its own host.
     """
-    answers = together(lambda: (socket.gethostname(), os.environ.get("MASTER_ADDR"), engines_are_local), timeout)
+    answers = all_gather_or_raise(
+        lambda: (socket.gethostname(), os.environ.get("MASTER_ADDR"), engines_are_local), timeout
+    )
     name, master, _ = answers[0]
     if all(host == name and is_local for host, _, is_local in answers):
         return "127.0.0.1:0"
@@ -79,7 +63,7 @@ def default_address(engines_are_local: bool, timeout: float) -> str:
 
 def job_token(given: str | None, timeout: float) -> str:
     """The token that was given, or the environment's, or else a new one that all ranks share. Every rank calls it."""
-    has_own = together(lambda: bool(given or token_in_environment()), timeout)
+    has_own = all_gather_or_raise(lambda: bool(given or token_in_environment()), timeout)
     if any(has_own) and not all(has_own):
         ranks = has_own.index(True), has_own.index(False)
         raise InputError(f"trainer rank {ranks[0]} has a token, but rank {ranks[1]} has none; {REMEDY}")
@@ -138,7 +122,7 @@ def _gather(text: str, timeout: float) -> str:
 
 def _name_of_run(store: Any, timeout: float) -> str:
     arrival = arrive(store)
-    if not Patience(timeout).until(lambda: read(store, RUN).arrivals >= arrival):
+    if not Deadline(timeout).until(lambda: read(store, RUN).arrivals >= arrival):
         raise RankGoneError(f"trainer rank 0 is gone, or did not take part in the update within {timeout:g} s")
     return str(read(store, RUN).fields["name"])
 
@@ -147,9 +131,9 @@ def _wait(
     store: Any, prefix: str, ranks: Sequence[int], timeout: float, meanwhile: Callable[[], None] = lambda: None
 ) -> list[int]:
     """Returns the ranks that are late. The store's own wait is deaf to Ctrl-C."""
-    patience, pause = Patience(timeout), 0.0001
+    deadline, pause = Deadline(timeout), 0.0001
     while not store.check([f"{prefix}/{rank}" for rank in ranks]):
-        if not patience.lasts() and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
+        if not deadline.has_time() and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
             return late
         meanwhile()
         time.sleep(pause)

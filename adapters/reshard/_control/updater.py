@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from reshard._utils.arguments import whole_number
-from reshard._control.coordinator import Fleet, R, Round
+from reshard._control.coordinator import Coordinator, R, ReplicaSet
 from reshard._control.report import EngineReport
+from reshard._control.store_group import RankGoneError, default_address, job_token, own_rank
+from reshard._engines import WorkerConfig
 from reshard._errors import InputError, SystemError
-from reshard._utils.log import log_update
 from reshard._options import Options
-from reshard._utils.deadline import fulfil, in_background
 from reshard._report import EVERY_TENSOR, Audit, Report
 from reshard._transfer.sender import Sender
 from reshard._transfer.sending import Sending
-from reshard._engines import Settings
-from reshard._control.store_group import RankGoneError, default_address, job_token, own_rank
+from reshard._utils.arguments import whole_number
+from reshard._utils.deadline import fulfil, in_background
+from reshard._utils.log import log_update
 
 Self = TypeVar("Self", bound="Updater[Any]")
 
@@ -28,7 +28,7 @@ class Updater(Generic[R]):
     def __init__(
         self,
         model: Any,
-        fleet: Fleet[R],
+        replica_set: ReplicaSet[R],
         *,
         level: int,
         check: bool,
@@ -37,8 +37,14 @@ class Updater(Generic[R]):
         config: Any,
         options: Options,
     ) -> None:
-        options = replace(options, token=job_token(options.token, fleet.timeout))
-        self._model, self._fleet, self._address, self._config, self._options = model, fleet, address, config, options
+        options = replace(options, token=job_token(options.token, replica_set.timeout))
+        self._model, self._replica_set, self._address, self._config, self._options = (
+            model,
+            replica_set,
+            address,
+            config,
+            options,
+        )
         self._level, self._check, self._staged = level, check, staged
         self._fallbacks: Mapping[str, str] = {}
         self._sender: Sender | None = None
@@ -55,15 +61,15 @@ class Updater(Generic[R]):
         still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
-        with self._round(f"now have version {version}", resume) as round_:
-            changed = round_.each(self._greet)
+        with self._coordinator(f"now have version {version}", resume) as coordinator:
+            changed = coordinator.each(self._refresh)
             try:
-                if round_.alive:
-                    report = self._update(round_, version, resume, any(map(any, changed.values())))
+                if coordinator.alive:
+                    report = self._update(coordinator, version, resume, any(map(any, changed.values())))
             except BaseException:
                 self.close()
                 raise
-            if len(round_.alive) < len(changed):  # There is no telling what is left of their connections.
+            if len(coordinator.alive) < len(changed):  # There is no telling what is left of their connections.
                 self.close()
         assert report is not None
         return report
@@ -75,8 +81,8 @@ class Updater(Generic[R]):
             raise InputError("an audit needs level 3: whole tensors go through the engine's loader, and are not kept")
         if self._sender is None:
             raise InputError("there is nothing to audit: no update has succeeded since the last failure or close()")
-        with self._round("passed the audit") as round_:
-            answers = round_.collect(round_.start(self._audit))
+        with self._coordinator("passed the audit") as coordinator:
+            answers = coordinator.collect(coordinator.start(self._audit))
         audits = [one for drivers in answers.values() for some in drivers for one in some]
         if len(versions := sorted({one["version"] for one in audits})) > 1:
             raise InputError(f"the engines have passed the audit, but at different versions: {versions}")
@@ -85,13 +91,13 @@ class Updater(Generic[R]):
 
     def wake_up(self) -> None:
         """Follows an update that did not resume, once the trainer has made room for the KV caches."""
-        with self._round("are serving") as round_:
-            round_.each(lambda replica: replica.wake_up())
+        with self._coordinator("are serving") as coordinator:
+            coordinator.each(lambda replica: replica.wake_up())
 
     def close(self) -> None:
         """Frees the connection and its memory. A later update connects anew."""
-        if not self._fleet.lifetime.is_inherited and self._hang_up():
-            calls = {one: in_background(one.disconnect, daemon=True) for one in self._fleet.replicas.values()}
+        if not self._replica_set.lifetime.is_inherited and self._disconnect():
+            calls = {one: in_background(one.disconnect, daemon=True) for one in self._replica_set.replicas.values()}
             wait([call for replica, call in calls.items() if not replica.needs_this_thread()])
 
     def __enter__(self: Self) -> Self:
@@ -100,16 +106,16 @@ class Updater(Generic[R]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _round(self, success: str, resume: bool = True) -> Round[R]:
-        return Round(self._fleet, resume=resume, success=success)
+    def _coordinator(self, success: str, resume: bool = True) -> Coordinator[R]:
+        return Coordinator(self._replica_set, resume=resume, success=success)
 
-    def _greet(self, replica: R) -> bool:
-        replica.greet()
+    def _refresh(self, replica: R) -> bool:
+        replica.refresh()
         changed, replica.has_changed = replica.has_changed, False
         return changed
 
     def _audit(self, index: int, replica: R) -> list[dict[str, Any]]:
-        replica.greet()
+        replica.refresh()
         if replica.has_changed or not replica.intact:
             raise InputError(f"{replica} does not have our last update to audit")
         try:
@@ -118,22 +124,22 @@ class Updater(Generic[R]):
             replica.withdraw()
             raise
 
-    def _update(self, round_: Round[R], version: int, resume: bool, changed: bool) -> EngineReport | None:
+    def _update(self, coordinator: Coordinator[R], version: int, resume: bool, changed: bool) -> EngineReport | None:
         """Returns None if a replica has failed."""
         if changed or self._sender is None:
             self._connect()
         sender = self._sender
         assert sender is not None
-        round_.each(self._prepare)
-        if not (chosen := round_.alive):
+        coordinator.each(self._prepare)
+        if not (chosen := coordinator.alive):
             return None
 
         sent: Future[Sending] = Future()
         self._answers = {}
-        started = round_.start(partial(self._deliver, sent, version, resume))
+        started = coordinator.start(partial(self._deliver, sent, version, resume))
         fulfil(sent, lambda: sender._start(version, self._ready(chosen)))
         try:
-            delivered = round_.collect(started)
+            delivered = coordinator.collect(started)
             for index in set(chosen) - set(delivered):
                 sender._interrupt(index)  # Or it might wait out its timeout for ranks that will never come.
             report: Report = sent.result().result()
@@ -141,7 +147,7 @@ class Updater(Generic[R]):
             if not sent.exception():
                 sent.result()._stop()
             # Without a rank, nobody knows what has become of the replicas that had not failed.
-            if round_.failures and isinstance(error, Exception) and not isinstance(error, RankGoneError):
+            if coordinator.failures and isinstance(error, Exception) and not isinstance(error, RankGoneError):
                 return None
             raise
         if len(delivered) < len(chosen):
@@ -173,8 +179,8 @@ class Updater(Generic[R]):
 
         if not hosted:
             return chosen
-        own = [index for index in hosted if index in self._fleet.replicas]
-        failed = set().union(*self._fleet.together(lambda: list(filter(fails, own))))
+        own = [index for index in hosted if index in self._replica_set.replicas]
+        failed = set().union(*self._replica_set.all_gather_or_raise(lambda: list(filter(fails, own))))
         for index in failed:
             sender._dismiss(index)
         return [index for index in chosen if index not in failed]
@@ -200,7 +206,7 @@ class Updater(Generic[R]):
         if not (self._staged and replica.was_serving):
             replica.pause()
 
-    def _receive(self, replica: R, settings: Settings) -> None:
+    def _receive(self, replica: R, settings: WorkerConfig) -> None:
         replica.receive(settings)
 
     def _beside_sending(self, sent: Future[Sending], index: int, call: Callable[[], None]) -> None:
@@ -217,33 +223,37 @@ class Updater(Generic[R]):
             raise error
         outcome.result()
 
-    def _settings(self, index: int) -> Settings:
+    def _settings(self, index: int) -> WorkerConfig:
         assert self._sender is not None
-        settings = Settings.of(self._sender.address, index, self._level, self._check, self._options)
+        settings = WorkerConfig.of(self._sender.address, index, self._level, self._check, self._options)
         return replace(settings, staged=self._staged, connection=self._connection)
 
     def _connect(self) -> None:
         """Makes a Sender. An engine joins it in its next update."""
-        self._hang_up()
-        fleet = self._fleet
-        default = default_address(self._are_engines_local(), fleet.timeout)  # On every rank, whichever have an address.
-        address, self._connection = fleet.together(lambda: (self._address or default, uuid.uuid4().hex))[0]
-        fleet.together(partial(self._open, address))
+        self._disconnect()
+        replica_set = self._replica_set
+        default = default_address(
+            self._are_engines_local(), replica_set.timeout
+        )  # On every rank, whichever have an address.
+        address, self._connection = replica_set.all_gather_or_raise(
+            lambda: (self._address or default, uuid.uuid4().hex)
+        )[0]
+        replica_set.all_gather_or_raise(partial(self._open, address))
         # A staged engine receives on a thread of its own, and into host memory, wherever it is.
-        own = [index for index, replica in fleet.replicas.items() if replica.is_in_process and not self._staged]
+        own = [index for index, replica in replica_set.replicas.items() if replica.is_in_process and not self._staged]
         assert self._sender is not None
         self._sender._host(own)
-        self._hosted = sorted(set().union(*fleet.together(lambda: own)))
+        self._hosted = sorted(set().union(*replica_set.all_gather_or_raise(lambda: own)))
 
     def _are_engines_local(self) -> bool:
-        return all(replica.is_local for replica in self._fleet.replicas.values())
+        return all(replica.is_local for replica in self._replica_set.replicas.values())
 
     def _open(self, address: str) -> None:
         self._sender = Sender(
-            self._model, address, replicas=self._fleet.size, config=self._config, options=self._options
+            self._model, address, replicas=self._replica_set.size, config=self._config, options=self._options
         )
 
-    def _hang_up(self) -> bool:
+    def _disconnect(self) -> bool:
         sender, self._sender = self._sender, None
         self._listening, self._warned = set(), set()
         if sender is not None:

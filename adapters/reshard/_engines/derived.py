@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from reshard._errors import SystemError
 from reshard._engines.tracer.operators import DataFlow
 from reshard._engines.tracer.weights import Layer, Weight, tensors_of
+from reshard._errors import SystemError
 
 _ROW_BYTES = 8192
 

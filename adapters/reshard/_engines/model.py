@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 
-class Engine:
+class ModelAdapter:
     """One rank's model in an inference engine. A subclass overrides what differs for its engine."""
 
     def __init__(self, model: torch.nn.Module) -> None:

@@ -2,11 +2,11 @@ from collections.abc import Iterable
 
 import torch
 
-from reshard._engines.weight_state import sample_of
 from reshard._engines.tracer.weights import Weight
+from reshard._engines.weight_state import sample_of
 
 
-class Fates:
+class RepackTracker:
     """Which weights the engine leaves as they were delivered, so that an audit can read them.
 
     It post-processes nearly all of them, and changes few. The first update in which a weight has values shows which.

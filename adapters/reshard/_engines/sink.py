@@ -2,19 +2,19 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from reshard._utils.cuda import gpu_at
 from reshard._endpoints import Aftermath, Group, Sink
-from reshard._errors import InputError
-from reshard._layout import Buffer, Offer
 from reshard._engines.derived import Derived
-from reshard._engines.model import Engine
-from reshard._engines.repack_tracker import Fates
+from reshard._engines.model import ModelAdapter
+from reshard._engines.repack_tracker import RepackTracker
 from reshard._engines.tracer.fp8 import as_quantised
-from reshard._engines.weight_state import Holding, sleeps
 from reshard._engines.tracer.plan import Plan, make_plan
 from reshard._engines.tracer.trace import trace
-from reshard._engines.update import Update
 from reshard._engines.tracer.weights import Snapshots, layers_of
+from reshard._engines.update import ModelUpdate
+from reshard._engines.weight_state import WeightState, sleeps
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+from reshard._utils.cuda import gpu_at
 
 
 class EngineSink(Sink):
@@ -25,7 +25,7 @@ class EngineSink(Sink):
     the loader puts real tensors where the trace says.
     """
 
-    def __init__(self, engine: Engine, *, level: int = 3, check: bool = False) -> None:
+    def __init__(self, engine: ModelAdapter, *, level: int = 3, check: bool = False) -> None:
         if level not in (2, 3):
             raise InputError(f"the level is 2 (whole tensors) or 3 (shard to shard), not {level!r}")
         self._engine, self._level = engine, level
@@ -34,9 +34,9 @@ class EngineSink(Sink):
         self._before: Snapshots | None = None
         self._parameters: set[str] = set()  # When connecting.
         self._memory: list[torch.Tensor] = []
-        self._update: Update | None = None
-        self._holding = Holding.of(engine.model, engine.is_loaded())
-        self._fates = Fates()
+        self._update: ModelUpdate | None = None
+        self._weight_state = WeightState.of(engine.model, engine.is_loaded())
+        self._repacks = RepackTracker()
         self._derived = Derived(engine.model, [], None)
 
     @property
@@ -50,7 +50,7 @@ class EngineSink(Sink):
         offer = as_quantised(self._engine, layers, offer)
         traced = trace(self._engine, layers, offer)
         self._plan = make_plan(self._engine, layers, offer, traced, self._level, self._check)
-        self._before, self._fates = None, Fates()
+        self._before, self._repacks = None, RepackTracker()
         self._parameters = set(self._parameter_names())
         self._derived = Derived(self._engine.model, layers, self._plan.loaded if self._level == 3 else None)
         return self._plan.buffers
@@ -60,7 +60,7 @@ class EngineSink(Sink):
         if self._before is None or not self._before.model.is_current():
             self._memory = self._find_memory()
             self._before = Snapshots(self._engine.model, self._plan.layers)
-        self._update = Update(self._engine, self._plan, self._before, self._fates, self._derived)
+        self._update = ModelUpdate(self._engine, self._plan, self._before, self._repacks, self._derived)
         return self._memory
 
     # Inference mode, as an engine may have made its tensors in it.
@@ -75,24 +75,24 @@ class EngineSink(Sink):
         self._update.commit()
         self._update = None
         self._derived.note_update()
-        self._holding.note_update(self._engine.model)
+        self._weight_state.note_update(self._engine.model)
 
     def abort(self, aftermath: Aftermath) -> None:
         if self._update is not None:
             self._update.abandon()
         self._update = None
-        self._holding.is_torn |= aftermath == "incomplete"
+        self._weight_state.is_torn |= aftermath == "incomplete"
 
     def has_weights(self) -> bool:
-        return self._holding.has_weights(self._engine.model)
+        return self._weight_state.has_weights(self._engine.model)
 
     def note_loss(self) -> None:
-        self._holding.note_loss()
+        self._weight_state.note_loss()
 
     def weights(self) -> Sequence[torch.Tensor | None]:
         self._require_awake()
         pairs = zip(self._plan.direct, self._find_memory(), strict=True)
-        kept = {weight.name: memory for weight, memory in pairs if self._fates.is_kept(weight)}
+        kept = {weight.name: memory for weight, memory in pairs if self._repacks.is_kept(weight)}
         return [kept.get(buffer.name) for buffer in self._plan.buffers]
 
     def _require_awake(self) -> None:

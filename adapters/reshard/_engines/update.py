@@ -5,26 +5,28 @@ from collections.abc import Sequence
 
 import torch
 
-from reshard._utils.cuda import finish, gpu_at
 from reshard._endpoints import Group
-from reshard._errors import InputError
-from reshard._engines.overflow import check_fits
-from reshard._engines.tracer.check import check
 from reshard._engines.derived import Derived
-from reshard._engines.model import Engine
-from reshard._engines.repack_tracker import Fates
+from reshard._engines.model import ModelAdapter
+from reshard._engines.overflow import check_fits
+from reshard._engines.repack_tracker import RepackTracker
+from reshard._engines.tracer.check import check
 from reshard._engines.tracer.plan import Plan, Whole, index_of
 from reshard._engines.tracer.weights import Layer, Snapshots, Weight
+from reshard._errors import InputError
+from reshard._utils.cuda import finish, gpu_at
 
 
-class Update:
+class ModelUpdate:
     """A layer is *open* while it has the parameters that its loader knows. Those lie in the live memory if that has
     their form. If not they get memory of their own, and the layer is repacked and closed as soon as it is complete.
     """
 
-    def __init__(self, engine: Engine, plan: Plan, before: Snapshots, fates: Fates, derived: Derived) -> None:
+    def __init__(
+        self, engine: ModelAdapter, plan: Plan, before: Snapshots, repacks: RepackTracker, derived: Derived
+    ) -> None:
         self._engine, self._plan = engine, plan
-        self._before, self._fates, self._derived = before, fates, derived
+        self._before, self._repacks, self._derived = before, repacks, derived
         self._open: dict[Layer, dict[Weight, torch.Tensor]] = {}
         self._awaited: Counter[Layer] = Counter()
         self._device = engine.device()
@@ -38,7 +40,7 @@ class Update:
             if name in self._plan.wholes:
                 wholes.append((self._plan.wholes[name], tensor))
                 continue
-            layer, weight = self._plan.staged[name]
+            layer, weight = self._plan.buffered[name]
             # A copy, since repacking may change it or keep it, and a group's memory is only lent.
             self._opened(layer)[weight].data.copy_(tensor)
             self._arrived(layer)
@@ -59,7 +61,7 @@ class Update:
             self._engine.finish()
         self._derived.find()
         self._before.model.keep_addresses()
-        self._fates.note_end()
+        self._repacks.note_end()
 
     def abandon(self) -> None:
         self._before.model.restore_tensors()
@@ -68,11 +70,11 @@ class Update:
     def _start(self) -> None:
         """The first group comes after all that is written in place."""
         self._started = True
-        self._fates.note_delivery(self._plan.direct)
+        self._repacks.note_delivery(self._plan.direct)
         for weight, values in self._plan.kept.items():
             _memory_of(weight).copy_(values)
         self._awaited.update(layer for whole in self._plan.wholes.values() for layer in whole.layers)
-        self._awaited.update(layer for layer, _ in self._plan.staged.values())
+        self._awaited.update(layer for layer, _ in self._plan.buffered.values())
         for layer in self._plan.read_layers:  # They stay open until the commit.
             self._opened(layer)
             self._awaited[layer] += 1

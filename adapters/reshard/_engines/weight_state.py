@@ -8,7 +8,7 @@ from reshard._utils.cuda import is_asleep
 _SAMPLED_PARAMETERS = 8
 _SAMPLED_ELEMENTS = 127
 
-_holdings: "WeakKeyDictionary[torch.nn.Module, Holding]" = WeakKeyDictionary()
+_states: "WeakKeyDictionary[torch.nn.Module, WeightState]" = WeakKeyDictionary()
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,7 +22,7 @@ def sleeps(model: torch.nn.Module) -> bool:
     return any(map(is_asleep, islice(model.parameters(), _SAMPLED_PARAMETERS)))
 
 
-class Holding:
+class WeightState:
     """Whether a model has weights, which outlasts any connection.
 
     Engines drop them in sleep, and tell nobody. That spoils them all, so a small sample shows it.
@@ -33,11 +33,11 @@ class Holding:
         self.is_torn = False  # An update has written part of them.
 
     @staticmethod
-    def of(model: torch.nn.Module, is_loaded: bool) -> "Holding":
+    def of(model: torch.nn.Module, is_loaded: bool) -> "WeightState":
         """`is_loaded` counts only the first time."""
-        if model not in _holdings:
-            _holdings[model] = Holding(_sample(model) if is_loaded and not sleeps(model) else None)
-        return _holdings[model]
+        if model not in _states:
+            _states[model] = WeightState(_sample(model) if is_loaded and not sleeps(model) else None)
+        return _states[model]
 
     def has_weights(self, model: torch.nn.Module) -> bool:
         if self.is_torn or self._sample is None or sleeps(model):

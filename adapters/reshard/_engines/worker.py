@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 from reshard._endpoints import Sink
 from reshard._errors import Error
-from reshard._rendezvous.token import token_in_environment
 from reshard._options import Options
-from reshard._utils.deadline import in_background
-from reshard._transfer.receiver import Receiver
+from reshard._rendezvous.token import token_in_environment
 from reshard._report import Audit
+from reshard._transfer.receiver import Receiver
+from reshard._utils.deadline import in_background
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerConfig:
     """What an engine's rank is told. The connection is kept while they stay equal."""
 
     address: str
@@ -30,10 +30,10 @@ class Settings:
     keep_device_memory: bool | None = None
 
     @staticmethod
-    def of(address: str, replica: int, level: int, check: bool, options: Options) -> "Settings":
+    def of(address: str, replica: int, level: int, check: bool, options: Options) -> "WorkerConfig":
         """The engine gets the job's token. The one in the user's file is never passed on."""
         token = options.token or token_in_environment()
-        return Settings(
+        return WorkerConfig(
             address,
             replica,
             level,
@@ -45,10 +45,10 @@ class Settings:
         )
 
 
-class Station:
+class EngineWorker:
     """Its methods are for the thread that runs the model, between two steps."""
 
-    def __init__(self, sink: Sink, settings: Settings, rank: int, world_size: int) -> None:
+    def __init__(self, sink: Sink, settings: WorkerConfig, rank: int, world_size: int) -> None:
         self.sink, self.settings = sink, settings
         token = token_in_environment() or settings.token  # Whoever can call the engine can name a token.
         self._receiver = Receiver(

@@ -10,51 +10,50 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
-from reshard._errors import PeerError
+from reshard._errors import Failure, PeerError
 from reshard._rendezvous import handshake, sockets
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.messages import Card
-from reshard._rendezvous.handshake import HostHandshake
-from reshard._rendezvous.reply_store import Notes
+from reshard._rendezvous.handshake import ServerHandshake
+from reshard._rendezvous.messages import JoinRequest
+from reshard._rendezvous.reply_store import ReplyStore
 from reshard._rendezvous.token import Token
 from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of, text_of
-from reshard._utils.deadline import POLL_SECONDS, Patience, start_thread
-from reshard._control.store_group import Failure
+from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
+from reshard._utils.deadline import POLL_SECONDS, Deadline, start_thread
 
 # Beyond this many who have proved nothing, the one who came first is put out. A guest then dials again.
-MOST_STRANGERS = 128
+MOST_UNAUTHENTICATED = 128
 ANSWER_SECONDS = 2.0
 REPEAT_SECONDS = 0.5
 
 
 @dataclass(eq=False)
-class Visit:
+class Peer:
     wire: Wire
-    handshake: HostHandshake
+    handshake: ServerHandshake
     ip: str
     news: str = ""  # What it was last told.
     told_at: float = 0.0
 
 
-class Porter:
+class Acceptor:
     """Whoever calls a method other than `stop` must hold `desk`."""
 
     def __init__(self, address: Address, token: Token, sender: str) -> None:
-        self.desk = threading.Condition()  # Waiting on it lets the porter work.
+        self.desk = threading.Condition()  # Waiting on it lets the acceptor work.
         self.trouble: OSError | None = None  # Why it could not take the last guest in.
         self.refused = ""  # The IP address of the last guest that had another token.
-        self.departed: list[Card] = []  # Of those who left the rooms that are being called.
+        self.departed: list[JoinRequest] = []  # Of those who left the rooms that are being called.
         self.called: set[int] = set()
         self.called_off: dict[int, Failure] = {}  # The rooms that a trainer rank has given up on, in this update.
         self._arrivals: dict[int, int] = {}  # Of the trainer ranks that have checked in.
         self._token = token
         self._sender = sender
-        self._strangers: dict[Visit, None] = {}  # In the order of their coming.
-        self._trusted: set[Visit] = set()
-        self._rooms: dict[int, dict[Visit, Card]] = {}
-        self._cards: dict[Visit, Card] = {}
-        self._notes = Notes()
+        self._strangers: dict[Peer, None] = {}  # In the order of their coming.
+        self._trusted: set[Peer] = set()
+        self._rooms: dict[int, dict[Peer, JoinRequest]] = {}
+        self._cards: dict[Peer, JoinRequest] = {}
+        self._notes = ReplyStore()
         self._process = os.getpid()
         with ExitStack() as stack:
             self._listener = stack.enter_context(sockets.listen(address))
@@ -63,13 +62,13 @@ class Porter:
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._selector.register(self._listener, selectors.EVENT_READ)
             self._selector.register(self._bell, selectors.EVENT_READ)
-            self._thread = start_thread(self._serve, "reshard-porter", daemon=True)
+            self._thread = start_thread(self._serve, "reshard-acceptor", daemon=True)
             stack.pop_all()
 
     def rooms(self) -> list[int]:
         return list(self._rooms)
 
-    def guests(self, room: int) -> dict[Visit, Card]:
+    def guests(self, room: int) -> dict[Peer, JoinRequest]:
         return dict(self._rooms.get(room, {}))
 
     def sweep(self, room: int) -> None:
@@ -85,7 +84,7 @@ class Porter:
                 visit.wire.send({"news": news})
                 visit.news, visit.told_at = news, now
 
-    def hand_over(self, visit: Visit) -> Wire:
+    def hand_over(self, visit: Peer) -> Wire:
         self._selector.unregister(visit.wire.socket)
         self._strangers.pop(visit, None)
         self._trusted.discard(visit)
@@ -95,7 +94,7 @@ class Porter:
                 del self._rooms[card.room]
         return visit.wire
 
-    def turn_away(self, visit: Visit, last_words: Message) -> None:
+    def turn_away(self, visit: Peer, last_words: Message) -> None:
         visit.wire.send(last_words)
         self.hand_over(visit).socket.close()
 
@@ -106,7 +105,7 @@ class Porter:
         # The garbage collector may run this on any thread.
         is_elsewhere = threading.current_thread() is not self._thread
         try:
-            Patience(farewell * is_elsewhere).until(lambda: len(self._arrivals) >= check_ins)
+            Deadline(farewell * is_elsewhere).until(lambda: len(self._arrivals) >= check_ins)
         finally:
             with self._clapper, suppress(OSError):
                 self._clapper.send(b"!", socket.MSG_NOSIGNAL)
@@ -140,12 +139,12 @@ class Porter:
         return True
 
     def _open_door(self) -> None:
-        if len(self._strangers) >= MOST_STRANGERS:
+        if len(self._strangers) >= MOST_UNAUTHENTICATED:
             self.hand_over(next(iter(self._strangers))).socket.close()
         try:
             connection = sockets.accept(self._listener)
-            hands = HostHandshake(self._token, self._sender, Address(*connection.getsockname()[:2]))
-            visit = Visit(Wire(connection), hands, connection.getpeername()[0])
+            hands = ServerHandshake(self._token, self._sender, Address(*connection.getsockname()[:2]))
+            visit = Peer(Wire(connection), hands, connection.getpeername()[0])
             self._selector.register(visit.wire.socket, selectors.EVENT_READ, visit)
         except (BlockingIOError, ConnectionError):
             return
@@ -157,7 +156,7 @@ class Porter:
         self._strangers[visit] = None
         visit.wire.send(visit.handshake.greeting())
 
-    def _listen_to(self, visit: Visit) -> None:
+    def _listen_to(self, visit: Peer) -> None:
         try:
             if visit in self._strangers:
                 self._examine(visit)
@@ -173,13 +172,13 @@ class Porter:
             elif "room" not in message:
                 visit.wire.send(self._notes.answer(message), ANSWER_SECONDS)
             else:
-                self._seat(visit, Card.from_json(message))
+                self._seat(visit, JoinRequest.from_json(message))
         except OSError:
             if (card := self._cards.get(visit)) and card.room in self.called:
                 self.departed.append(card)
             self.hand_over(visit).socket.close()
 
-    def _examine(self, visit: Visit) -> None:
+    def _examine(self, visit: Peer) -> None:
         if (reply := visit.wire.try_receive(handshake.MOST_BYTES)) is None:
             return
         if (answer := visit.handshake.answer(reply))["proof"]:
@@ -190,7 +189,7 @@ class Porter:
             self.refused = visit.ip
             self.turn_away(visit, answer)
 
-    def _seat(self, visit: Visit, card: Card) -> None:
+    def _seat(self, visit: Peer, card: JoinRequest) -> None:
         if visit in self._cards:
             raise MalformedError("a guest spoke out of turn")
         if card.ranks["trainer"] and card.room in self.called_off:

@@ -4,32 +4,31 @@ from typing import Any
 
 import torch.distributed as dist
 
-from reshard._errors import Error, InputError, PeerError
+from reshard._errors import Error, Failure, InputError, PeerError
+from reshard._rendezvous.address import Address
+from reshard._rendezvous.client import RendezvousClient
+from reshard._rendezvous.server import RendezvousServer
+from reshard._rendezvous.token import Token
+from reshard._utils.deadline import POLL_SECONDS, Deadline
 from reshard._utils.job_store import arrive, current_run, default_store, post, read
 from reshard._utils.lifetime import ending_before_exit
-from reshard._rendezvous.address import Address
-from reshard._rendezvous.client import Guest
-from reshard._rendezvous.server import Host
-from reshard._rendezvous.token import Token
-from reshard._utils.deadline import POLL_SECONDS, Patience
-from reshard._control.store_group import Failure
 
-Venue = Host | Guest
+Rendezvous = RendezvousServer | RendezvousClient
 
 # How long rank 0 stays, once it has failed or is closed, for ranks that have yet to make their Senders.
 FAREWELL_SECONDS = 10.0
 
 
-def open_alone(address: Address, rank: int, token: Token) -> Venue:
+def open_alone(address: Address, rank: int, token: Token) -> Rendezvous:
     if rank == 0:
-        return Host(address, token)
+        return RendezvousServer(address, token)
     if address.port == 0:
         raise InputError(f"trainer rank {rank} needs the port that rank 0 listens at, not 0")
-    return Guest(address, token)
+    return RendezvousClient(address, token)
 
 
 @ending_before_exit()
-def open_together(address: Address, token: Token, timeout: float) -> Venue:
+def open_together(address: Address, token: Token, timeout: float) -> Rendezvous:
     """For a trainer that is the default process group. Its ranks learn from its store whether rank 0 got the address.
 
     Otherwise they would go and join whoever has it. No collective is run, so the group's own order is not disturbed,
@@ -44,10 +43,10 @@ def open_together(address: Address, token: Token, timeout: float) -> Venue:
         raise PeerError(f"trainer rank 0 never joined, and the job's store is gone: {error}") from error
 
 
-def _open_host(store: Any, key: str, address: Address, token: Token, farewell: float) -> Host:
+def _open_host(store: Any, key: str, address: Address, token: Token, farewell: float) -> RendezvousServer:
     others = dist.get_world_size() - 1
     try:
-        host = Host(address, token, others, farewell)
+        host = RendezvousServer(address, token, others, farewell)
     except Error as error:
         fields: dict[str, Any] = {"failure": Failure.of(error), "readers": f"{key}/{secrets.token_hex(8)}"}
 
@@ -55,26 +54,26 @@ def _open_host(store: Any, key: str, address: Address, token: Token, farewell: f
             post(store, key, fields)
             return bool(store.add(fields["readers"], 0) == others)
 
-        Patience(farewell).until(is_read)
+        Deadline(farewell).until(is_read)
         raise
     post(store, key, {"port": host.address.port, "sender": host.sender})
     return host
 
 
-def _open_guest(store: Any, key: str, address: Address, token: Token, timeout: float) -> Guest:
+def _open_guest(store: Any, key: str, address: Address, token: Token, timeout: float) -> RendezvousClient:
     """A port is believed once the sender that it names has answered there."""
 
     def watch() -> None:
         if read(store, key).fields != fields:
             raise ConnectionAbortedError
 
-    arrival, patience = arrive(store), Patience(timeout)
+    arrival, deadline = arrive(store), Deadline(timeout)
     while True:
         arrivals, fields = read(store, key)
         trouble = f"it made no Sender for {address}"
         if "port" in fields:
-            guest = Guest(Address(address.host, fields["port"]), token, fields["sender"])
-            if guest.check_in(dist.get_rank(), arrival, Patience(patience.seconds_left, watch=watch)):
+            guest = RendezvousClient(Address(address.host, fields["port"]), token, fields["sender"])
+            if guest.check_in(dist.get_rank(), arrival, Deadline(deadline.seconds_left, watch=watch)):
                 return guest
             trouble += f", or cannot be reached at {guest.address}"
         elif "failure" in fields:
@@ -83,6 +82,6 @@ def _open_guest(store: Any, key: str, address: Address, token: Token, timeout: f
                 store.add(fields["readers"], 1)
                 raise error
             trouble += f", and its last try, perhaps before a restart, ended in: {error}"
-        if not patience.lasts():
+        if not deadline.has_time():
             raise PeerError(f"trainer rank 0 never joined: {trouble} (waited {timeout:g} s)")
         time.sleep(POLL_SECONDS)

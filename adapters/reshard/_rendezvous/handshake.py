@@ -14,7 +14,7 @@ from reshard._rendezvous.token import REMEDY, Token
 from reshard._rendezvous.wire import MalformedError, Message, checked, text_of
 
 # Raised with any change to what the Python package says to a peer.
-PROTOCOL = 5
+PROTOCOL = 6
 # Of a message from someone who has proved nothing yet.
 MOST_BYTES = 1024
 
@@ -27,7 +27,7 @@ def has_proof(message: Message, wanted: str) -> bool:
     return hmac.compare_digest(wanted.encode(), text_of(message.get("proof")).encode())
 
 
-class HostHandshake:
+class ServerHandshake:
     def __init__(self, token: Token, sender: str, reached: Address) -> None:
         """`reached` is the host's end of the socket."""
         self._token = token
@@ -51,7 +51,7 @@ class HostHandshake:
         return {"proof": proof(self._token, "host", *facts)}
 
 
-class GuestHandshake:
+class ClientHandshake:
     def __init__(self, token: Token, address: Address, dialled: Address, greeting: Message) -> None:
         """`address` is as the user gave it, and `dialled` is the host's end of the socket."""
         if (protocol := checked(greeting.get("reshard"), int)) != PROTOCOL:

@@ -7,18 +7,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
 from reshard._errors import InputError
-from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._options import SHARED, Options
+from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of, text_of
+from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
 
 SIDES = ("trainer", "engine")
-CREW = -1  # The room of the trainer's ranks alone. Those above have their replicas' numbers.
-LOWEST_ROOM = -(1 << 62)  # Those below the crew's are for convoys, and each is used once.
+TRAINER_GROUP = -1  # The room of the trainer's ranks alone. Those above have their replicas' numbers.
+LOWEST_GROUP_ID = -(1 << 62)  # Those below the crew's are for convoys, and each is used once.
 
 
 @dataclass(frozen=True)
-class Card:
+class JoinRequest:
     room: int
     ranks: dict[str, list[tuple[int, int]]]  # For each side, the ranks here, each with the side's size as it was told.
     host: str  # Equal for processes that can share memory.
@@ -26,13 +26,13 @@ class Card:
     config: str | None  # The engine's.
 
     @staticmethod
-    def from_json(fields: Message) -> "Card":
-        room = number_of(fields.get("room"), LOWEST_ROOM, MOST_REPLICAS - 1)
+    def from_json(fields: Message) -> "JoinRequest":
+        room = number_of(fields.get("room"), LOWEST_GROUP_ID, MOST_REPLICAS - 1)
         sides = checked(fields.get("ranks"), dict)
         ranks = {side: [rank_of(pair) for pair in checked(sides.get(side), list)] for side in SIDES}
-        if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (room == CREW and ranks["engine"]):
+        if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (room == TRAINER_GROUP and ranks["engine"]):
             raise MalformedError("a card has ranks that no process can have")
-        return Card(room, ranks, text_of(fields.get("host")), options_of(fields), config_of(fields))
+        return JoinRequest(room, ranks, text_of(fields.get("host")), options_of(fields), config_of(fields))
 
     @property
     def place(self) -> tuple[int, int]:
@@ -45,7 +45,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Roster:
+class Membership:
     names: list[str]  # Of each process.
     trainer_ranks: int
     options: dict[str, Any]
@@ -53,8 +53,8 @@ class Roster:
     is_one_host: bool
 
     @staticmethod
-    def of(cards: Sequence[Card]) -> "Roster":
-        return Roster(
+    def of(cards: Sequence[JoinRequest]) -> "Membership":
+        return Membership(
             [card.name for card in cards],
             sum(len(card.ranks["trainer"]) for card in cards),
             shared_options(cards),
@@ -63,20 +63,20 @@ class Roster:
         )
 
     @staticmethod
-    def from_json(fields: Message) -> "Roster":
+    def from_json(fields: Message) -> "Membership":
         names = [text_of(name) for name in checked(fields.get("names"), list)]
         if not all(re.fullmatch("(trainer|engine) rank [0-9]{1,9}", name) for name in names):
             raise MalformedError("a roster has a name that no process can have")
         trainer_ranks = number_of(fields.get("trainer_ranks"), 1, len(names))
         is_one_host = checked(fields.get("is_one_host"), bool)
-        return Roster(names, trainer_ranks, options_of(fields), config_of(fields), is_one_host)
+        return Membership(names, trainer_ranks, options_of(fields), config_of(fields), is_one_host)
 
 
 @dataclass(frozen=True)
-class Meeting:
-    card: Card  # This process's.
+class JoinResult:
+    card: JoinRequest  # This process's.
     process: int
-    roster: Roster
+    roster: Membership
     wires: list[Wire]  # The host has one to each guest.
     own_ip: str  # On the way to the others.
 
@@ -103,8 +103,8 @@ def config_of(fields: Message) -> str | None:
     return None if fields.get("config") is None else text_of(fields["config"])
 
 
-def shared_options(cards: Sequence[Card]) -> dict[str, Any]:
-    setters: dict[str, Card] = {}
+def shared_options(cards: Sequence[JoinRequest]) -> dict[str, Any]:
+    setters: dict[str, JoinRequest] = {}
     for card in cards:
         for key in card.options.keys() & SHARED:
             first = setters.setdefault(key, card)
@@ -116,7 +116,7 @@ def shared_options(cards: Sequence[Card]) -> dict[str, Any]:
     return {key: card.options[key] for key, card in setters.items()} | {"timeout": timeout}
 
 
-def check_ranks(cards: Sequence[Card]) -> None:
+def check_ranks(cards: Sequence[JoinRequest]) -> None:
     for side in SIDES:
         pairs = [pair for card in cards for pair in card.ranks[side]]
         for rank, size in pairs:
@@ -129,7 +129,7 @@ def check_ranks(cards: Sequence[Card]) -> None:
                 raise InputError(f"{side} rank {rank} joined {count} times; give each process its own rank{hint}")
 
 
-def absentees(cards: Collection[Card], sides: Sequence[str]) -> str:
+def absentees(cards: Collection[JoinRequest], sides: Sequence[str]) -> str:
     """Such as "trainer rank 1 and engine ranks 0, 2", or "" if all have come."""
     phrases = []
     for side in sides:

@@ -4,7 +4,7 @@ MOST_NOTES = 1 << 16
 MOST_CHARACTERS = 64 << 20
 
 
-class Notes:
+class ReplyStore:
     """The host's end of the drop box. When it is full, the oldest notes go, as nobody has come for them."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from reshard._core import keep_from_forks
 from reshard._errors import SystemError
 from reshard._rendezvous.address import Address
-from reshard._utils.deadline import POLL_SECONDS, Patience
+from reshard._utils.deadline import POLL_SECONDS, Deadline
 
 _opening = threading.RLock()
 os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
@@ -37,7 +37,7 @@ def pair() -> tuple[socket.socket, socket.socket]:
         return _opened(lambda: one), _opened(lambda: other)
 
 
-def dial(ip: str, port: int, patience: Patience) -> socket.socket:
+def dial(ip: str, port: int, deadline: Deadline) -> socket.socket:
     """Raises OSError if the other end cannot be reached, and SystemError if this process has met a limit."""
     try:
         connection = _opened(lambda: socket.socket(_family(ip)))
@@ -46,7 +46,7 @@ def dial(ip: str, port: int, patience: Patience) -> socket.socket:
             raise
         raise SystemError(f"cannot open a socket to {Address(ip, port)}: {error.strerror}") from error
     try:
-        _connect(connection, ip, port, patience)
+        _connect(connection, ip, port, deadline)
     except BaseException:
         connection.close()
         raise
@@ -77,14 +77,14 @@ def _create_connection(address: tuple[str, int], timeout: float, source: None) -
     raise failure
 
 
-def _connect(connection: socket.socket, ip: str, port: int, patience: Patience) -> None:
+def _connect(connection: socket.socket, ip: str, port: int, deadline: Deadline) -> None:
     connection.setblocking(False)
     poller = select.poll()
     poller.register(connection, select.POLLOUT)
     if (code := connection.connect_ex((ip, port))) == errno.EINPROGRESS:
         while not poller.poll(POLL_SECONDS * 1000):
-            if not patience.lasts():
-                raise TimeoutError(f"no answer within {patience.seconds:g} s")
+            if not deadline.has_time():
+                raise TimeoutError(f"no answer within {deadline.seconds:g} s")
         code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
     # Dialling a free port of one's own host can reach the very socket that dials.
     if code == 0 and connection.getsockname() == connection.getpeername():

@@ -7,18 +7,18 @@ from contextlib import suppress
 import torch
 
 from reshard._core import Addresses
-from reshard._utils.cuda import GpuChoice, finish, gpu_among, is_asleep
-from reshard._transfer.dirty import Damage
 from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError, SystemError
+from reshard._layout import Buffer, Offer
+from reshard._report import Audit
+from reshard._transfer.dirty import DirtyTensors
+from reshard._transfer.memory.exporter import TensorExporter, check_count, check_tensors, check_unmoved, flaw_of
 from reshard._transfer.memory.group_views import GroupViews
 from reshard._transfer.memory.guard import Guard
-from reshard._layout import Buffer, Offer
-from reshard._transfer.memory.exporter import Lender, check_count, check_tensors, check_unmoved, flaw_of
-from reshard._transfer.result_slot import Mailbox
-from reshard._report import Audit
-from reshard._transfer.staging import StagedSink
 from reshard._transfer.memory.writes import WriteWatch, watch_optimizers
+from reshard._transfer.result_slot import ResultSlot
+from reshard._transfer.staging import StagedSink
+from reshard._utils.cuda import GpuChoice, finish, gpu_among, is_asleep
 
 # Running statistics and the like are far smaller. What is larger is a weight.
 MOST_COPIED_BYTES = 1 << 20
@@ -37,7 +37,7 @@ class TrainerRank:
         self.aliases: Mapping[str, str] = {}
         self.lock = threading.Lock()
         self.buffers: Sequence[Buffer] | None = None
-        self.lender = Lender([], [])
+        self.lender = TensorExporter([], [])
         watch_optimizers()
 
     def find_gpu(self, acquired: Sequence[torch.Tensor] = ()) -> None:
@@ -52,12 +52,12 @@ class TrainerRank:
                 self.source._meet_engine(engine_config)
                 buffers = list(self.source.describe())
                 self.aliases = dict(self.source.aliases())
-                self.lender = Lender(buffers, range(len(buffers)), self.gpu)
+                self.lender = TensorExporter(buffers, range(len(buffers)), self.gpu)
                 self.buffers = buffers
             return self.buffers
 
 
-class Loan:
+class WeightLease:
     """The trainer's tensors for one update. They are acquired at once, and released when all who hold it are done."""
 
     def __init__(self, trainer: TrainerRank, version: int) -> None:
@@ -136,7 +136,7 @@ class Loan:
         if trainer.buffers is not None:
             addresses = self._addresses = trainer.lender.lend(guard)
         elif trainer.gpu is None:
-            addresses = Lender(list(map(as_it_is, guard.tensors)), range(len(guard.tensors))).lend(guard)
+            addresses = TensorExporter(list(map(as_it_is, guard.tensors)), range(len(guard.tensors))).lend(guard)
         if trainer.gpu is None:
             watch.sample(addresses)
 
@@ -145,30 +145,30 @@ def as_it_is(tensor: torch.Tensor) -> Buffer:
     return Buffer("", tensor.dtype, tuple(tensor.shape), ())
 
 
-class SourcePort:
+class SourceCallbacks:
     """One holder's part of a loan."""
 
-    def __init__(self, loan: Loan) -> None:
-        loan.hold()
-        self._loan = loan
+    def __init__(self, lease: WeightLease) -> None:
+        lease.hold()
+        self._lease = lease
         self._released = False
         self.objection: str | None = None  # To be raised from within the update.
 
     def lend(self, version: int) -> Addresses:
         if self.objection:
             raise InputError(self.objection)
-        return self._loan.addresses()
+        return self._lease.addresses()
 
     def confirm(self) -> None:
-        self._loan.confirm()
+        self._lease.confirm()
 
     def release(self) -> None:
         if not self._released:
             self._released = True
-            self._loan.give_back()
+            self._lease.give_back()
 
 
-class SinkPort:
+class SinkCallbacks:
     def __init__(self, sink: Sink, rank: int, world_size: int, timeout: float, choice: GpuChoice) -> None:
         self.sink = sink
         self.gpu: int | None = None  # Once it is described.
@@ -177,12 +177,12 @@ class SinkPort:
         self.world_size = world_size
         self.version: int | None = None
         self._earlier: int | None = None  # The version, while an update is under way.
-        self.mailbox = Mailbox(timeout)
-        self.damage = Damage()
+        self.result_slot = ResultSlot(timeout)
+        self.damage = DirtyTensors()
         self.stays_apart = False  # From convoys, in which an update may begin twice.
         self.audit: Callable[[int], Audit] | None = None  # From the link that has updated it, while that is connected.
         self._buffers: Sequence[Buffer] = ()
-        self._lender = Lender([], [])
+        self._lender = TensorExporter([], [])
         self.keeps_groups = True  # If not, their GPU memory is freed after each update, and a view would hold it.
         self._shards: Sequence[Buffer] = ()
         self._guard = Guard(())  # Of the tensors that an update is writing.
@@ -194,7 +194,7 @@ class SinkPort:
         self.gpu = self._choice.or_else(self.sink._gpu)
         shards = [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"]
         self._shards = [buffers[place] for place in shards]
-        self._lender = Lender(buffers, shards, self.gpu)
+        self._lender = TensorExporter(buffers, shards, self.gpu)
         self._groups = {}
         self.damage.expect(buffers, offer)
         return buffers
@@ -233,7 +233,7 @@ class SinkPort:
             check_tensors(tensors, [self._buffers[place] for place in shown])
             tensors = [tensor.detach().cpu() for tensor in tensors]
         guard = Guard(tensors)
-        return Lender(self._buffers, list(shown), self.gpu).lend(guard), guard
+        return TensorExporter(self._buffers, list(shown), self.gpu).lend(guard), guard
 
     def audit_derived(self) -> Mapping[str, int]:
         try:
@@ -242,7 +242,7 @@ class SinkPort:
             raise SystemError(f"engine rank {self.rank}: {error}") from None
 
     def lend(self, version: int) -> Addresses:
-        self.mailbox.await_permission()
+        self.result_slot.await_permission()
         tensors = self.sink.begin(version)
         self._earlier, self.version = self.version, None
         try:
@@ -256,7 +256,9 @@ class SinkPort:
         self._group_memory = memory = self.sink._group_memory(size)
         if memory is None:
             return None
-        return Lender([Buffer("its memory for groups", torch.uint8, (size,), ())], [0], self.gpu).lend(Guard([memory]))
+        return TensorExporter([Buffer("its memory for groups", torch.uint8, (size,), ())], [0], self.gpu).lend(
+            Guard([memory])
+        )
 
     def knows(self, key: int) -> bool:
         return key in self._groups

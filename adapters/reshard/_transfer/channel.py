@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from reshard._core import Session
 from reshard._errors import Error, InputError, PeerError, SystemError
-from reshard._rendezvous.messages import Card, Meeting
-from reshard._rendezvous.bootstrap import Venue
+from reshard._rendezvous.bootstrap import Rendezvous
+from reshard._rendezvous.messages import JoinRequest, JoinResult
 from reshard._rendezvous.wire import MalformedError
-from reshard._utils.deadline import Patience
+from reshard._utils.deadline import Deadline
 
 # All processes raise these together, and the connection stays as it was.
 AGREED = (InputError, SystemError)
@@ -20,11 +20,11 @@ class Ending(NamedTuple):
     is_sudden: bool  # A process went without a word, as in a death.
 
 
-class Line(ABC):
+class ControlChannel(ABC):
     """A session with the processes of one room. It is made when it is first needed, and anew after a PeerError."""
 
-    def __init__(self, venue: Venue, timeout: float) -> None:
-        self._venue = venue
+    def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
+        self._rendezvous = rendezvous
         self._timeout = timeout
         self._interrupted = threading.Event()
         self._lock = threading.RLock()
@@ -75,12 +75,12 @@ class Line(ABC):
         return str(error) if isinstance(error, Error) else f"{self._name} left with {error!r}"
 
     @abstractmethod
-    def _card(self) -> Card: ...
+    def _card(self) -> JoinRequest: ...
 
-    def _meet(self, patience: Patience) -> Meeting:
-        return self._venue.meet(self._card(), patience)
+    def _meet(self, deadline: Deadline) -> JoinResult:
+        return self._rendezvous.meet(self._card(), deadline)
 
-    def _join(self, session: Session, meeting: Meeting) -> None:  # noqa: B027
+    def _join(self, session: Session, meeting: JoinResult) -> None:  # noqa: B027
         """The rest of connecting."""
 
     def _on_drop(self) -> None:  # noqa: B027
@@ -94,15 +94,15 @@ class Line(ABC):
                 raise InputError("an update cannot begin from within another")
             self._is_busy = True
             try:
-                session = self._session or self._connect(Patience(self._timeout, self._interrupted, watch))
+                session = self._session or self._connect(Deadline(self._timeout, self._interrupted, watch))
                 with self._dropping_on_failure(AGREED):
                     yield session
             finally:
                 self._is_busy = False
 
-    def _connect(self, patience: Patience) -> Session:
+    def _connect(self, deadline: Deadline) -> Session:
         with self._dropping_on_failure():
-            meeting = self._meet(patience)
+            meeting = self._meet(deadline)
             roster = meeting.roster
             self._name = roster.names[meeting.process]
             descriptors = [wire.socket.detach() for wire in meeting.wires]

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from reshard._transfer import network
 from reshard._core import Session
-from reshard._utils.cuda import stream_handle
-from reshard._transfer.negotiate import Description
 from reshard._errors import InputError, SystemError
-from reshard._transfer.lora import agree_on_frozen
-from reshard._rendezvous.messages import Meeting
-from reshard._transfer.callbacks import SourcePort
+from reshard._rendezvous.messages import JoinResult
 from reshard._report import Audit, Report
+from reshard._transfer import network
+from reshard._transfer.callbacks import SourceCallbacks
+from reshard._transfer.lora import agree_on_frozen
+from reshard._transfer.negotiate import NegotiatedLayouts
+from reshard._utils.cuda import stream_handle
 
 OVERLAP = (
     "a send that does not block cannot use NCCL, which may deadlock with the trainer's own collectives; let it block, "
@@ -28,7 +28,7 @@ class Connection:
     In C++ they are one target, with their ranks one after another.
     """
 
-    def __init__(self, session: Session, ends: Description, replicas: Sequence[int], uses_nccl: bool) -> None:
+    def __init__(self, session: Session, ends: NegotiatedLayouts, replicas: Sequence[int], uses_nccl: bool) -> None:
         """Only a trainer rank needs to know whether it `uses_nccl`."""
         self._session = session
         self._ends = ends
@@ -38,7 +38,7 @@ class Connection:
         self._transports: tuple[str, ...] = ()
         self._is_new = True
 
-    def open(self, meeting: Meeting, interrupted: threading.Event) -> None:
+    def open(self, meeting: JoinResult, interrupted: threading.Event) -> None:
         """Collective."""
         session, ends = self._session, self._ends
         self._names = meeting.roster.names
@@ -68,7 +68,7 @@ class Connection:
             port.keeps_groups = bool(options.keep_device_memory)
             port.expect_deltas(options.delta)
 
-    def update(self, version: int, source: SourcePort | None) -> Report:
+    def update(self, version: int, source: SourceCallbacks | None) -> Report:
         """Collective."""
         ends = self._ends
         if source:

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from reshard._layout import Buffer, Offer
 
 
-class Damage:
+class DirtyTensors:
     """The tensors of a rank that failed updates have left incomplete. It outlasts connections."""
 
     def __init__(self) -> None:

@@ -5,29 +5,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from reshard._transfer.connection import Connection
 from reshard._core import Session
-from reshard._transfer.negotiate import Description
 from reshard._errors import PeerError
-from reshard._transfer.channel import Line
-from reshard._rendezvous.messages import Card, Meeting
-from reshard._rendezvous.bootstrap import Venue
+from reshard._rendezvous.bootstrap import Rendezvous
+from reshard._rendezvous.messages import JoinRequest, JoinResult
 from reshard._rendezvous.wire import MalformedError
-from reshard._utils.deadline import Patience
-from reshard._transfer.callbacks import SourcePort
 from reshard._report import Report
+from reshard._transfer.callbacks import SourceCallbacks
+from reshard._transfer.channel import ControlChannel
+from reshard._transfer.connection import Connection
+from reshard._transfer.negotiate import NegotiatedLayouts
+from reshard._utils.deadline import Deadline
 
 Watch = Callable[[], None]
 
 
-class Convoy(Line):
+class FanOutGroup(ControlChannel):
     """Any one process can make it fail for all. So it only moves bytes, and each replica keeps its own link beside it.
 
     A `watch` looks at those links, and raises if there is no use in waiting for the others to come.
     """
 
-    def __init__(self, venue: Venue, ends: Description, room: int, replicas: Sequence[int], uses_nccl: bool) -> None:
-        super().__init__(venue, ends.options.timeout)
+    def __init__(
+        self, rendezvous: Rendezvous, ends: NegotiatedLayouts, room: int, replicas: Sequence[int], uses_nccl: bool
+    ) -> None:
+        super().__init__(rendezvous, ends.options.timeout)
         self.replicas = tuple(replicas)
         self.is_overdue = False  # The last call failed, and only after the timeout.
         self._ends = ends
@@ -39,7 +41,7 @@ class Convoy(Line):
         with self._under_way(watch):
             pass
 
-    def update(self, version: int, source: SourcePort | None, watch: Watch) -> Report:
+    def update(self, version: int, source: SourceCallbacks | None, watch: Watch) -> Report:
         with self._under_way(watch):
             assert self._connection
             return self._connection.update(version, source)
@@ -54,23 +56,23 @@ class Convoy(Line):
             self.is_overdue = time.monotonic() - start >= self._timeout
             raise
 
-    def _card(self) -> Card:
+    def _card(self) -> JoinRequest:
         ends, size = self._ends, self._ends.engine_processes
         engine = [
             (self.replicas.index(ends.replica) * size + one.rank, len(self.replicas) * size) for one in ends.sinks
         ]
         ranks = ends.card.ranks | {"engine": engine}
-        return Card(self._room, ranks, ends.card.host, ends.roster.options | {"timeout": self._timeout}, None)
+        return JoinRequest(self._room, ranks, ends.card.host, ends.roster.options | {"timeout": self._timeout}, None)
 
-    def _meet(self, patience: Patience) -> Meeting:
-        meeting, alone = super()._meet(patience), self._ends.roster
+    def _meet(self, deadline: Deadline) -> JoinResult:
+        meeting, alone = super()._meet(deadline), self._ends.roster
         trainers, engines = alone.names[: alone.trainer_ranks], alone.names[alone.trainer_ranks :]
         names = trainers + [f"{name} of replica {replica}" for replica in self.replicas for name in engines]
         if len(names) != len(meeting.roster.names):
             raise MalformedError(f"{len(meeting.roster.names)} processes have met, and not {len(names)}")
         return replace(meeting, roster=replace(meeting.roster, names=names))
 
-    def _join(self, session: Session, meeting: Meeting) -> None:
+    def _join(self, session: Session, meeting: JoinResult) -> None:
         self._connection = Connection(session, self._ends, self.replicas, self._uses_nccl)
         self._connection.open(meeting, self._interrupted)
 

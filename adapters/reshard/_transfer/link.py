@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from reshard._transfer import commands
-from reshard._transfer.connection import Connection
-from reshard._transfer.fanout import Convoy
 from reshard._core import Session, host_identity
-from reshard._transfer.delays import Delays
-from reshard._transfer.negotiate import Description, describe, may_use_nccl
 from reshard._errors import Error, InputError, PeerError
-from reshard._transfer.channel import AGREED, Line
-from reshard._rendezvous.messages import Card, Meeting
-from reshard._rendezvous.bootstrap import Venue
-from reshard._rendezvous.wire import MalformedError
 from reshard._options import SHARED, Options
-from reshard._transfer.commands import Board, Debrief, Hold, Order, Plan, Update
-from reshard._utils.deadline import Patience
-from reshard._transfer.callbacks import SinkPort, SourcePort, TrainerRank
+from reshard._rendezvous.bootstrap import Rendezvous
+from reshard._rendezvous.messages import JoinRequest, JoinResult
+from reshard._rendezvous.wire import MalformedError
 from reshard._report import Report
+from reshard._transfer import commands
+from reshard._transfer.callbacks import SinkCallbacks, SourceCallbacks, TrainerRank
+from reshard._transfer.channel import AGREED, ControlChannel
+from reshard._transfer.commands import Command, Connect, HealthCheck, Heartbeat, JoinFanOut, RunUpdate
+from reshard._transfer.connection import Connection
+from reshard._transfer.delays import Delays
+from reshard._transfer.fanout import FanOutGroup
+from reshard._transfer.negotiate import NegotiatedLayouts, describe, may_use_nccl
+from reshard._utils.deadline import Deadline
 
 # What a process still gets to answer in, once a convoy has waited out the timeout.
 OVERTIME_SECONDS = 10.0
@@ -31,28 +31,28 @@ MOST_SILENT_SECONDS = 2.0
 DEBRIEFING = "going on after a failure in fan-out"
 
 
-class Link(Line):
+class Link(ControlChannel):
     """The weights travel by a connection of its own or by a convoy's, and it never has both."""
 
-    def __init__(self, venue: Venue, replica: int, options: Options, trainer: TrainerRank | None) -> None:
-        super().__init__(venue, options.timeout)
+    def __init__(self, rendezvous: Rendezvous, replica: int, options: Options, trainer: TrainerRank | None) -> None:
+        super().__init__(rendezvous, options.timeout)
         self.replica = replica
-        self.sinks: dict[SinkPort, Options] = {}
-        self.convoy: Convoy | None = None
+        self.sinks: dict[SinkCallbacks, Options] = {}
+        self.convoy: FanOutGroup | None = None
         self.ticket = ""  # All trainer ranks have the same, and a new one for each convoy.
         self.was_planned = False  # Since the ranks met.
         self.delays = Delays()  # Of the update that is under way.
         self._options = options
         self._trainer = trainer
-        self._met: tuple[Meeting, Description] | None = None
+        self._met: tuple[JoinResult, NegotiatedLayouts] | None = None
         self._connection: Connection | None = None
 
     @property
-    def ends(self) -> Description:
+    def ends(self) -> NegotiatedLayouts:
         assert self._met
         return self._met[1]
 
-    def host(self, sinks: dict[SinkPort, Options]) -> None:
+    def host(self, sinks: dict[SinkCallbacks, Options]) -> None:
         """Sets the engine ranks that are in this process. A change takes a new meeting."""
         if list(sinks) != list(self.sinks):
             self.close(f"the engine ranks in the process of {self._name} have changed")
@@ -64,7 +64,7 @@ class Link(Line):
         if convoy := self.convoy:
             convoy.interrupt()
 
-    def _card(self) -> Card:
+    def _card(self) -> JoinRequest:
         options: dict[str, Any] = {"timeout": self._options.timeout}
         for key in SHARED:
             values = {getattr(own, key) for own in (self._options, *self.sinks.values())} - {getattr(Options, key)}
@@ -79,13 +79,13 @@ class Link(Line):
             "engine": [(sink.rank, sink.world_size) for sink in self.sinks],
         }
         config = next((sink.sink._config() for sink in self.sinks if sink.rank == 0), None)
-        return Card(self.replica, ranks, host_identity(), options, config)
+        return JoinRequest(self.replica, ranks, host_identity(), options, config)
 
-    def _connect(self, patience: Patience) -> Session:
+    def _connect(self, deadline: Deadline) -> Session:
         with self.delays.connecting():
-            return super()._connect(patience)
+            return super()._connect(deadline)
 
-    def _join(self, session: Session, meeting: Meeting) -> None:
+    def _join(self, session: Session, meeting: JoinResult) -> None:
         ends = describe(session, meeting.card, meeting.roster, self._options, self._trainer, list(self.sinks))
         self._met = meeting, ends
         self.ticket = session.share("naming the link", secrets.token_hex(16) * (meeting.process == 0))[0]
@@ -101,7 +101,7 @@ class Link(Line):
         if convoy:
             convoy.close()
 
-    def _take_seat(self, convoy: Convoy) -> None:
+    def _take_seat(self, convoy: FanOutGroup) -> None:
         self._disconnect()
         self.convoy = convoy
         if self._interrupted.is_set():
@@ -124,10 +124,10 @@ class Link(Line):
 
 
 class TrainerLink(Link):
-    def __init__(self, venue: Venue, replica: int, options: Options, trainer: TrainerRank) -> None:
-        super().__init__(venue, replica, options, trainer)
+    def __init__(self, rendezvous: Rendezvous, replica: int, options: Options, trainer: TrainerRank) -> None:
+        super().__init__(rendezvous, replica, options, trainer)
         self._last_order = 0.0
-        self.last_step = 0.0  # When an order other than Hold was last due.
+        self.last_step = 0.0  # When an order other than Heartbeat was last due.
 
     def meet(self) -> None:
         self.delays = Delays()
@@ -138,10 +138,10 @@ class TrainerLink(Link):
         """Unless it has a connection of its own."""
         with self._in_use() as session:
             if not self._connection:
-                self._tell(Plan())
+                self._tell(Connect())
                 self._plan(session)
 
-    def send(self, version: int, source: SourcePort) -> Report:
+    def send(self, version: int, source: SourceCallbacks) -> Report:
         """After `plan`."""
         with self._in_use():
             assert self._connection
@@ -150,9 +150,9 @@ class TrainerLink(Link):
 
     def announce(self, version: int) -> None:
         self.delays.begin_try()
-        self._tell(Update(version))
+        self._tell(RunUpdate(version))
 
-    def board(self, convoy: Convoy, order: Board) -> None:
+    def board(self, convoy: FanOutGroup, order: JoinFanOut) -> None:
         self._take_seat(convoy)
         self.ticket = str(order.room)
         self._tell(order)
@@ -166,7 +166,7 @@ class TrainerLink(Link):
 
         with self._in_use() as session:
             self.check()
-            self._tell(Debrief())
+            self._tell(HealthCheck())
             session.gather(DEBRIEFING, answer, self._patience_after_setback())
 
     def hold(self) -> None:
@@ -175,13 +175,13 @@ class TrainerLink(Link):
             try:
                 silence = time.monotonic() - self._last_order
                 if self._met and silence > min(self.ends.options.timeout / 4, MOST_SILENT_SECONDS):
-                    self._tell(Hold())
+                    self._tell(Heartbeat())
             finally:
                 self._lock.release()
 
-    def _tell(self, order: Order) -> None:
+    def _tell(self, order: Command) -> None:
         """If the link has ended, that shows in what follows."""
-        if not isinstance(order, Hold):
+        if not isinstance(order, Heartbeat):
             self.last_step = time.monotonic()
         with self._lock, suppress(PeerError):
             if self._session and self._met and (meeting := self._met[0]).process == 0:
@@ -191,9 +191,9 @@ class TrainerLink(Link):
 
 
 class EngineLink(Link):
-    def __init__(self, venue: Venue, replica: int, options: Options) -> None:
-        super().__init__(venue, replica, options, None)
-        self._next: Order | None = None  # It came early.
+    def __init__(self, rendezvous: Rendezvous, replica: int, options: Options) -> None:
+        super().__init__(rendezvous, replica, options, None)
+        self._next: Command | None = None  # It came early.
         self._setback: Error | None = None  # Of the convoy, until the debriefing.
         self._fault: BaseException | None = None  # The sink's, if that was the cause.
 
@@ -209,7 +209,7 @@ class EngineLink(Link):
         self.delays = Delays()
         with self._in_use() as session:
             while (order := self._await_order(session)) is not None:
-                if isinstance(order, Update):
+                if isinstance(order, RunUpdate):
                     self.delays.begin_try()
                 if report := self._obey(session, order):
                     return self.delays.added_to(report)
@@ -219,7 +219,7 @@ class EngineLink(Link):
         super()._on_drop()
         self._next = self._setback = self._fault = None
 
-    def _await_order(self, session: Session) -> Order | None:
+    def _await_order(self, session: Session) -> Command | None:
         seconds = self._patience_after_setback() if self._setback else self._timeout
         self._listen(session, seconds)
         order, self._next = self._next, None
@@ -231,31 +231,31 @@ class EngineLink(Link):
         # Rank 0 has a timeout in which to leave a failed convoy. Its Holds come from another thread, and prove nothing.
         deadline = time.monotonic() + seconds + self.ends.options.timeout if self._setback else math.inf
         while self._next is None and (text := session.await_announcement(seconds)) is not None:
-            if not isinstance(order := commands.decode(text), Hold):
+            if not isinstance(order := commands.decode(text), Heartbeat):
                 self._next = order
             elif time.monotonic() > deadline:
                 return
 
-    def _obey(self, session: Session, order: Order) -> Report | None:
+    def _obey(self, session: Session, order: Command) -> Report | None:
         def watch() -> None:
             self._listen(session, 0)
             if self._next is not None:
                 raise PeerError("trainer rank 0 has given up on the meeting")
 
         match order:
-            case Plan():
+            case Connect():
                 self._plan(session)
-            case Update(version) if self._connection:
+            case RunUpdate(version) if self._connection:
                 return self._connection.update(version, None)
-            case Board(room, replicas) if self.replica in replicas:
-                self._take_seat(convoy := Convoy(self._venue, self.ends, room, replicas, False))
+            case JoinFanOut(room, replicas) if self.replica in replicas:
+                self._take_seat(convoy := FanOutGroup(self._rendezvous, self.ends, room, replicas, False))
                 with self.delays.connecting(), self._outlasting(is_update=False):
                     convoy.connect(watch)
                     self.was_planned = True
-            case Update(version) if self.convoy:
+            case RunUpdate(version) if self.convoy:
                 with self._outlasting(is_update=True):
                     return self.convoy.update(version, None, watch)
-            case Debrief():
+            case HealthCheck():
                 self._setback = None
                 self.check()
                 session.gather(DEBRIEFING, self._confess)

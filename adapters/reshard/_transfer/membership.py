@@ -7,16 +7,16 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from reshard._transfer.trainer_group import Crew, Latecomer, View
-from reshard._transfer.scheduler import Cargo, Dispatch
 from reshard._errors import Error, InputError, PeerError
-from reshard._transfer.link import OVERTIME_SECONDS, TrainerLink
-from reshard._transfer.in_process import EngineSeat
-from reshard._rendezvous.bootstrap import Venue
 from reshard._options import Options
-from reshard._utils.deadline import POLL_SECONDS, start_thread
-from reshard._transfer.callbacks import Loan, SourcePort, TrainerRank
+from reshard._rendezvous.bootstrap import Rendezvous
 from reshard._report import Report, combine
+from reshard._transfer.callbacks import SourceCallbacks, TrainerRank, WeightLease
+from reshard._transfer.in_process import LocalReceiver
+from reshard._transfer.link import OVERTIME_SECONDS, TrainerLink
+from reshard._transfer.scheduler import TransferScheduler, UpdateRequest
+from reshard._transfer.trainer_group import Straggler, TrainerGroup, View
+from reshard._utils.deadline import POLL_SECONDS, start_thread
 
 # Between two orders to replicas, a rank waits for others a few times at most: as in the three phases of an update.
 MOST_TIMEOUTS_IN_A_STEP = 4
@@ -28,27 +28,27 @@ class Replicas:
     A replica is expected from the start or from when it joins, until it leaves or is lost while another carries on.
     """
 
-    def __init__(self, venue: Venue, count: int, options: Options, trainer: TrainerRank) -> None:
-        self._venue = venue
+    def __init__(self, rendezvous: Rendezvous, count: int, options: Options, trainer: TrainerRank) -> None:
+        self._rendezvous = rendezvous
         self._options = options
         self._trainer = trainer
-        self._crew = Crew(venue, options.timeout, trainer)
+        self._crew = TrainerGroup(rendezvous, options.timeout, trainer)
         self._links: dict[int, TrainerLink] = {}
         self._expected = set(range(count))
         self._moved_out: dict[int, str] = {}
-        self._latecomer = Latecomer("", 0.0)  # To the last roll call.
+        self._straggler = Straggler("", 0.0)  # To the last roll call.
         self._is_stopping = False
         self._busy_since: float | None = None
 
     def __getitem__(self, replica: int) -> TrainerLink:
         return self._links.get(replica) or self._links.setdefault(
-            replica, TrainerLink(self._venue, replica, self._options, self._trainer)
+            replica, TrainerLink(self._rendezvous, replica, self._options, self._trainer)
         )
 
     def items(self) -> list[tuple[int, TrainerLink]]:
         return sorted(self._links.copy().items())
 
-    def host(self, lodgers: Sequence[EngineSeat]) -> None:
+    def host(self, lodgers: Sequence[LocalReceiver]) -> None:
         for replica in {*self._links, *(seat.replica for seat in lodgers)}:
             sinks = {seat.port: seat.options for seat in lodgers if seat.replica == replica}
             if self[replica].sinks and not sinks:
@@ -58,20 +58,20 @@ class Replicas:
     def connect(self, chosen: Sequence[int] | None) -> None:
         outcomes: dict[int, Future[None]] = {}
         with self._busy(), self._holding(chosen, outcomes):
-            wanted, gone = self._call_roll(chosen)
+            wanted, gone = self._sync_membership(chosen)
             self._run(self._dispatch(wanted, None), gone, outcomes)
 
     def send(
-        self, version: int, loan: Loan, chosen: Sequence[int] | None, outcomes: dict[int, Future[Report]]
+        self, version: int, lease: WeightLease, chosen: Sequence[int] | None, outcomes: dict[int, Future[Report]]
     ) -> Report:
         """Each replica's part is put in `outcomes` as soon as it ends. Other threads may add futures to wait on."""
         with self._busy(), ExitStack() as stack:
             try:
                 with ExitStack() as held:
-                    held.callback(SourcePort(loan).release)
+                    held.callback(SourceCallbacks(lease).release)
                     stack.enter_context(self._holding(chosen, outcomes))
-                    wanted, gone = self._call_roll(chosen)
-                    dispatch = self._dispatch(wanted, Cargo(version, loan, self._latecomer))
+                    wanted, gone = self._sync_membership(chosen)
+                    dispatch = self._dispatch(wanted, UpdateRequest(version, lease, self._straggler))
             except BaseException as error:
                 for future in outcomes.copy().values():
                     future.set_exception(error)
@@ -128,15 +128,17 @@ class Replicas:
             is_over.set()
             holder.join()
 
-    def _call_roll(self, chosen: Sequence[int] | None) -> tuple[list[int], dict[int, str]]:
+    def _sync_membership(self, chosen: Sequence[int] | None) -> tuple[list[int], dict[int, str]]:
         """The replicas to work with, and those whose loss is to be raised. All trainer ranks get the same."""
         try:
-            views, self._latecomer = self._crew.call_roll(self._view(chosen))
+            views, self._straggler = self._crew.sync_membership(self._view(chosen))
         except BaseException as error:
             # The engines cannot tell which trainer rank is at fault.
             for _, link in self.items():
                 link.drop(self._crew.reason_for(error))
-            self._venue.turn_away(None, error if isinstance(error, Error) else PeerError(self._crew.reason_for(error)))
+            self._rendezvous.turn_away(
+                None, error if isinstance(error, Error) else PeerError(self._crew.reason_for(error))
+            )
             raise
         first = views[0]
         for rank, view in enumerate(views):
@@ -163,7 +165,9 @@ class Replicas:
         return sorted(wanted - gone.keys()), {replica: gone[replica] for replica in wanted & gone.keys()}
 
     def _view(self, chosen: Sequence[int] | None) -> View:
-        view = View(list(chosen or ()), sorted(self._expected), [], self._venue.waiting(), {}, dict(self._moved_out))
+        view = View(
+            list(chosen or ()), sorted(self._expected), [], self._rendezvous.waiting(), {}, dict(self._moved_out)
+        )
         for replica, link in self.items():
             if link.sinks:
                 view.waiting.append(replica)
@@ -178,10 +182,12 @@ class Replicas:
         """If none is left, the fault may well have been the trainer's, so the same are waited for again."""
         self._expected = set(replicas) or self._expected
 
-    def _dispatch(self, replicas: Sequence[int], cargo: Cargo | None) -> Dispatch:
-        return Dispatch(self._venue, [self[replica] for replica in replicas], cargo, self.interrupt)
+    def _dispatch(self, replicas: Sequence[int], cargo: UpdateRequest | None) -> TransferScheduler:
+        return TransferScheduler(self._rendezvous, [self[replica] for replica in replicas], cargo, self.interrupt)
 
-    def _run(self, dispatch: Dispatch, gone: Mapping[int, str], outcomes: dict[int, Future[Any]]) -> list[Report]:
+    def _run(
+        self, dispatch: TransferScheduler, gone: Mapping[int, str], outcomes: dict[int, Future[Any]]
+    ) -> list[Report]:
         """Ctrl-C stops all replicas before it is raised."""
         if self._is_stopping:
             self.interrupt()  # For the links that are new.

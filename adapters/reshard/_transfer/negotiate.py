@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 from reshard._core import Layout, Session
 from reshard._errors import InputError
 from reshard._layout import Offer
-from reshard._transfer.lora import once_merged
-from reshard._rendezvous.messages import Card, Roster
-from reshard._rendezvous.wire import checked, parse, text_of
 from reshard._options import SHARED, WHEN_UNSET, Options
+from reshard._rendezvous.messages import JoinRequest, Membership
+from reshard._rendezvous.wire import checked, parse, text_of
+from reshard._transfer.callbacks import SinkCallbacks, TrainerRank
+from reshard._transfer.lora import once_merged
 from reshard._transfer.oversize import refuse_oversize
-from reshard._transfer.callbacks import SinkPort, TrainerRank
 from reshard._transfer.unused import without_unused
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
-    card: Card  # This process's.
-    roster: Roster
+class NegotiatedLayouts:
+    card: JoinRequest  # This process's.
+    roster: Membership
     trainer: TrainerRank | None
-    sinks: list[SinkPort]
+    sinks: list[SinkCallbacks]
     options: Options
     source: Layout
     target: Layout | None  # Only where there are sinks.
@@ -45,8 +45,13 @@ class Description:
 
 
 def describe(
-    session: Session, card: Card, roster: Roster, own: Options, trainer: TrainerRank | None, sinks: list[SinkPort]
-) -> Description:
+    session: Session,
+    card: JoinRequest,
+    roster: Membership,
+    own: Options,
+    trainer: TrainerRank | None,
+    sinks: list[SinkCallbacks],
+) -> NegotiatedLayouts:
     """Collective."""
     trainers = [trainer] if trainer else []
     options = replace(own, **(WHEN_UNSET | roster.options))
@@ -81,7 +86,7 @@ def describe(
         # The planner proves only that the target as a whole lacks nothing. For equal layouts, that proves it of each.
         traits = [getattr(options, key) for key in SHARED], is_staged, list(map(bool, gpu_hosts)), fallbacks
         kind = hashlib.sha256((json.dumps(traits) + target).encode()).hexdigest()
-    return Description(
+    return NegotiatedLayouts(
         card=card,
         roster=roster,
         trainer=trainer,
@@ -99,7 +104,7 @@ def describe(
     )
 
 
-def may_use_nccl(party: Sequence[Description]) -> bool:
+def may_use_nccl(party: Sequence[NegotiatedLayouts]) -> bool:
     """Whether any process may, in one connection to these replicas."""
     first, *others = party
     everywhere = [*first.gpu_hosts, *(host for one in others for host in one.gpu_hosts[one.roster.trainer_ranks :])]

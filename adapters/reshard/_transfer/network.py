@@ -20,11 +20,11 @@ from typing import NamedTuple
 from reshard._core import Session, address_of_interface
 from reshard._errors import PeerError, SystemError
 from reshard._rendezvous import handshake, sockets
+from reshard._rendezvous.acceptor import MOST_UNAUTHENTICATED
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.messages import Meeting
-from reshard._rendezvous.acceptor import MOST_STRANGERS
+from reshard._rendezvous.messages import JoinResult
 from reshard._rendezvous.wire import MalformedError, Wire, checked, number_of, parse, text_of
-from reshard._utils.deadline import POLL_SECONDS, Patience, in_background
+from reshard._utils.deadline import POLL_SECONDS, Deadline, in_background
 
 # The one that chooses the interface for PyTorch's own traffic between CPUs.
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
@@ -71,7 +71,7 @@ class Listener:
                     self._examine(descriptor)
 
     def _accept(self) -> None:
-        if len(self._strangers) >= len(self._callers) + MOST_STRANGERS:
+        if len(self._strangers) >= len(self._callers) + MOST_UNAUTHENTICATED:
             self._take(next(iter(self._strangers))).socket.close()
         with suppress(BlockingIOError, ConnectionError):
             wire = Wire(sockets.accept(self._socket))
@@ -94,7 +94,7 @@ class Listener:
         return self._strangers.pop(descriptor)
 
 
-def connect(session: Session, meeting: Meeting, interrupted: threading.Event) -> None:
+def connect(session: Session, meeting: JoinResult, interrupted: threading.Event) -> None:
     """Collective, once the session has a connection."""
     names, timeout = meeting.roster.names, meeting.roster.options["timeout"]
     ends = list(numbered(session.network_peers()))
@@ -102,9 +102,9 @@ def connect(session: Session, meeting: Meeting, interrupted: threading.Event) ->
     listener: Listener | None = None
     wires: dict[End, Wire] = {}
 
-    def patience() -> Patience:
+    def new_deadline() -> Deadline:
         """It ends before the others give up on this process, as its error says more."""
-        return Patience(min(timeout / 2, DIAL_SECONDS), interrupted)
+        return Deadline(min(timeout / 2, DIAL_SECONDS), interrupted)
 
     def listen() -> str:
         nonlocal listener
@@ -118,7 +118,7 @@ def connect(session: Session, meeting: Meeting, interrupted: threading.Event) ->
             fields = parse(invitations[end.process], dict)
             address = Address(text_of(fields.get("ip")), number_of(fields.get("port"), 1, 65535))
             try:
-                wires[end] = Wire(stack.enter_context(sockets.dial(address.host, address.port, patience())))
+                wires[end] = Wire(stack.enter_context(sockets.dial(address.host, address.port, new_deadline())))
             except OSError as error:
                 remedy = f"{INTERFACE_VARIABLE} chooses the interface that it listens on"
                 raise SystemError(f"cannot reach {names[end.process]} at {address}: {error}; {remedy}") from error
@@ -127,9 +127,9 @@ def connect(session: Session, meeting: Meeting, interrupted: threading.Event) ->
 
     def start() -> str:
         if listener:
-            waiting = patience()
+            waiting = new_deadline()
             while not wait([listener.finished], POLL_SECONDS).done:
-                if not waiting.lasts():
+                if not waiting.has_time():
                     late = min(callers - listener.admitted.keys())
                     raise PeerError(f"{names[late.process]} has dialled, but did not arrive")
             listener.finished.result()
@@ -153,7 +153,7 @@ def numbered(peers: Sequence[int]) -> Iterator[End]:
         counts[peer] += 1
 
 
-def ip_to_listen_at(meeting: Meeting) -> str:
+def ip_to_listen_at(meeting: JoinResult) -> str:
     if meeting.roster.is_one_host:
         return "127.0.0.1"
     interface = os.environ.get(INTERFACE_VARIABLE, "").partition(",")[0]

@@ -6,11 +6,11 @@ from contextlib import suppress
 import torch
 
 from reshard import _core
-from reshard._utils.cuda import stream_handle
 from reshard._errors import InputError
-from reshard._transfer.memory.guard import Guard
 from reshard._layout import Buffer
-from reshard._transfer.memory.exporter import Lender
+from reshard._transfer.memory.exporter import TensorExporter
+from reshard._transfer.memory.guard import Guard
+from reshard._utils.cuda import stream_handle
 
 
 class Patch:
@@ -18,15 +18,15 @@ class Patch:
         self._buffers = buffers
         self._staged = staged  # C++ has only their addresses.
         self._gpu = gpu
-        self._core = _core.Patch(Lender(buffers, range(len(buffers))).lend(Guard(staged)), gpu)
-        self._lender = Lender(buffers, range(len(buffers)), gpu)
+        self._core = _core.Patch(TensorExporter(buffers, range(len(buffers))).lend(Guard(staged)), gpu)
+        self._lender = TensorExporter(buffers, range(len(buffers)), gpu)
         self._live: _core.Addresses | None = None
         self._compared: list[torch.Tensor] = []
         self._counts = b""  # Of the writes to those.
 
     def find(self, weights: Sequence[torch.Tensor | None]) -> None:
         shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
-        lender = self._lender if len(shown) == len(weights) else Lender(self._buffers, list(shown), self._gpu)
+        lender = self._lender if len(shown) == len(weights) else TensorExporter(self._buffers, list(shown), self._gpu)
         with Guard(shown.values()) as guard:
             self._compared, self._counts = guard.tensors, _core.write_counts(guard.tensors)
             self._core.find(lender.lend(guard))

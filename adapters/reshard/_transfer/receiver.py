@@ -2,21 +2,21 @@ import threading
 
 import torch
 
-from reshard._transfer import in_process
-from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
-from reshard._utils.cuda import GpuChoice
 from reshard._endpoints import Sink
 from reshard._errors import InputError, PeerError
-from reshard._utils.lifetime import Lifetime
-from reshard._transfer.link import EngineLink
-from reshard._rendezvous.address import Address
-from reshard._rendezvous.client import Guest
-from reshard._rendezvous.token import Token
 from reshard._options import Options
-from reshard._transfer.callbacks import SinkPort
+from reshard._rendezvous.address import Address
+from reshard._rendezvous.client import RendezvousClient
+from reshard._rendezvous.token import Token
 from reshard._report import Audit, Report
-from reshard._transfer.staging import StagedSink
 from reshard._trainers.torch.module import ModuleSink
+from reshard._transfer import in_process
+from reshard._transfer.callbacks import SinkCallbacks
+from reshard._transfer.link import EngineLink
+from reshard._transfer.staging import StagedSink
+from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
+from reshard._utils.cuda import GpuChoice
+from reshard._utils.lifetime import Lifetime
 
 
 class Receiver:
@@ -51,11 +51,13 @@ class Receiver:
         self._staged = StagedSink(sink, choice) if staged else None
         # A staged update stays off the GPU, where the engine's own kernels and collectives are running.
         connected = GpuChoice("cpu") if staged else choice
-        self._port = SinkPort(self._staged or sink, *rank_among(rank, world_size), self._options.timeout, connected)
+        self._port = SinkCallbacks(
+            self._staged or sink, *rank_among(rank, world_size), self._options.timeout, connected
+        )
         replica = whole_number("replica", replica, 0, MOST_REPLICAS - 1)
-        self._link = EngineLink(Guest(place, Token.find(self._options.token)), replica, self._options)
+        self._link = EngineLink(RendezvousClient(place, Token.find(self._options.token)), replica, self._options)
         self._link.host({self._port: self._options})
-        self._seat = in_process.EngineSeat(place, replica=replica, port=self._port, options=self._options)
+        self._seat = in_process.LocalReceiver(place, replica=replica, port=self._port, options=self._options)
         self._lifetime = Lifetime("Receiver")
         self._closed = False
         in_process.enter(self._seat)
@@ -81,7 +83,7 @@ class Receiver:
 
     def receive(self) -> Report:
         """Waits for the trainer's next update, and returns when every rank of this replica has it."""
-        self._port.mailbox.engine = threading.current_thread()
+        self._port.result_slot.engine = threading.current_thread()
         report = self._receive()
         if self._staged:
             self._staged.confirm(report)
@@ -125,19 +127,19 @@ class Receiver:
         self.close()
 
     def _receive(self) -> Report:
-        with self._lifetime.call(self._link.interrupt, self._port.mailbox.dismiss):
+        with self._lifetime.call(self._link.interrupt, self._port.result_slot.dismiss):
             if not self._is_lodger():
                 return self._link.receive()
             self._port.finish_work()  # The sender's thread knows nothing of what this one has queued.
-            if update := self._port.mailbox.collect():
+            if update := self._port.result_slot.collect():
                 return update.result()
         raise PeerError(f"the trainer began no update within {self._options.timeout:g} s; in one thread, send first")
 
     def _interrupt(self) -> None:
-        self._port.mailbox.dismiss()
+        self._port.result_slot.dismiss()
         self._link.close()
 
     def _is_lodger(self) -> bool:
         if self._closed:
             raise InputError("the receiver is closed")
-        return bool(self._port.mailbox) or in_process.has_sender(self._seat)
+        return bool(self._port.result_slot) or in_process.has_sender(self._seat)

@@ -5,7 +5,7 @@ from reshard._errors import PeerError, SystemError
 from reshard._report import Report
 
 
-class Mailbox:
+class ResultSlot:
     """Where a sender leaves its latest update for the receiver whose sink it drives."""
 
     def __init__(self, timeout: float) -> None:

@@ -12,18 +12,18 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from reshard._transfer.connection import in_own_ranks
-from reshard._transfer.fanout import Convoy
-from reshard._transfer.trainer_group import Latecomer
-from reshard._transfer.negotiate import may_use_nccl
 from reshard._errors import Error
-from reshard._transfer.link import TrainerLink
-from reshard._rendezvous.messages import CREW, LOWEST_ROOM
-from reshard._rendezvous.bootstrap import Venue
-from reshard._transfer.commands import Board
-from reshard._utils.deadline import in_background
-from reshard._transfer.callbacks import Loan, SourcePort
+from reshard._rendezvous.bootstrap import Rendezvous
+from reshard._rendezvous.messages import LOWEST_GROUP_ID, TRAINER_GROUP
 from reshard._report import Report
+from reshard._transfer.callbacks import SourceCallbacks, WeightLease
+from reshard._transfer.commands import JoinFanOut
+from reshard._transfer.connection import in_own_ranks
+from reshard._transfer.fanout import FanOutGroup
+from reshard._transfer.link import TrainerLink
+from reshard._transfer.negotiate import may_use_nccl
+from reshard._transfer.trainer_group import Straggler
+from reshard._utils.deadline import in_background
 
 Party = Sequence[TrainerLink]
 Outcomes = Mapping[int, Future[Report | None]]
@@ -31,23 +31,27 @@ Outcomes = Mapping[int, Future[Report | None]]
 _log = logging.getLogger("reshard")
 
 
-class Cargo(NamedTuple):
+class UpdateRequest(NamedTuple):
     version: int
-    loan: Loan
-    latecomer: Latecomer  # To the roll call.
+    lease: WeightLease
+    straggler: Straggler  # To the roll call.
 
 
-class Dispatch:
-    def __init__(self, venue: Venue, links: Party, cargo: Cargo | None, interrupt: Callable[[], None]) -> None:
+class TransferScheduler:
+    def __init__(
+        self, rendezvous: Rendezvous, links: Party, cargo: UpdateRequest | None, interrupt: Callable[[], None]
+    ) -> None:
         """Without `cargo` it only connects."""
         self.replicas = [link.replica for link in links]
-        self._venue = venue
+        self._rendezvous = rendezvous
         self._links = links
         self._cargo = cargo
         self._outcomes: Outcomes = {}
         self._interrupt = interrupt
         # A replica in a convoy may need the weights a second time, so it holds them until it has committed.
-        self._sources: Mapping[int, SourcePort] = {link.replica: SourcePort(cargo.loan) for link in links if cargo}
+        self._sources: Mapping[int, SourceCallbacks] = {
+            link.replica: SourceCallbacks(cargo.lease) for link in links if cargo
+        }
 
     def run(self, outcomes: Outcomes) -> None:
         """Sets each replica's outcome as soon as its part ends. Raises only the likes of Ctrl-C, when all have."""
@@ -110,18 +114,20 @@ class Dispatch:
             return None
         for link in party:
             link.announce(cargo.version)
-        source = SourcePort(cargo.loan)
+        source = SourceCallbacks(cargo.lease)
         try:
             return convoy.update(cargo.version, source, watch)
         finally:
             source.release()
 
-    def _board(self, party: Party) -> Convoy:
+    def _board(self, party: Party) -> FanOutGroup:
         # A rank that froze in an earlier convoy's room may still be there. Those that shared a convoy have one ticket.
         tickets = hashlib.sha256(" ".join(f"{link.replica}:{link.ticket}" for link in party).encode()).hexdigest()
-        order = Board(LOWEST_ROOM + int(tickets, 16) % (CREW - LOWEST_ROOM), [link.replica for link in party])
+        order = JoinFanOut(
+            LOWEST_GROUP_ID + int(tickets, 16) % (TRAINER_GROUP - LOWEST_GROUP_ID), [link.replica for link in party]
+        )
         ends = min((link.ends for link in party), key=lambda ends: ends.options.timeout)
-        convoy = Convoy(self._venue, ends, order.room, order.replicas, uses_nccl(party))
+        convoy = FanOutGroup(self._rendezvous, ends, order.room, order.replicas, uses_nccl(party))
         for link in party:
             link.board(convoy, order)
         return convoy
@@ -140,7 +146,7 @@ class Dispatch:
 
     def _debrief(self, link: TrainerLink) -> None:
         with self._answering_for(link):
-            link.debrief(self._cargo.loan.addresses if self._cargo else lambda: None)
+            link.debrief(self._cargo.lease.addresses if self._cargo else lambda: None)
 
     def _finish(self, link: TrainerLink, outcome: Report | BaseException | None) -> None:
         try:
@@ -153,7 +159,7 @@ class Dispatch:
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
             elif outcome and self._cargo:
-                future.set_result(with_latecomer(link.delays.added_to(outcome), self._cargo.latecomer))
+                future.set_result(with_straggler(link.delays.added_to(outcome), self._cargo.straggler))
             else:
                 future.set_result(None)
 
@@ -190,7 +196,7 @@ def parties_of(links: Party) -> list[Party]:
     return list(parties.values())
 
 
-def convoy_of(party: Party) -> Convoy | None:
+def convoy_of(party: Party) -> FanOutGroup | None:
     """That of its last update, if that will do."""
     convoy = party[0].convoy
     is_theirs = convoy and len(convoy.replicas) == len(party) and all(link.convoy is convoy for link in party)
@@ -201,6 +207,6 @@ def uses_nccl(party: Party) -> bool:
     return may_use_nccl([link.ends for link in party])
 
 
-def with_latecomer(report: Report, late: Latecomer) -> Report:
+def with_straggler(report: Report, late: Straggler) -> Report:
     """The roll call has taken up the wait for a late trainer rank, so the update itself does not see it."""
     return replace(report, slowest=late.name, lag=late.lag) if late.lag > report.lag else report

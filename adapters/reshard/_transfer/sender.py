@@ -6,22 +6,22 @@ from typing import Any, Literal, overload
 import torch
 import torch.distributed as dist
 
-from reshard._transfer import in_process
-from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
-from reshard._utils.cuda import GpuChoice, forked_stream
 from reshard._endpoints import Source
 from reshard._errors import Error, InputError, SystemError
+from reshard._options import Options
+from reshard._rendezvous.address import Address
+from reshard._rendezvous.bootstrap import open_alone, open_together
+from reshard._rendezvous.token import Token
+from reshard._report import Report
+from reshard._trainers import source_for
+from reshard._transfer import in_process
+from reshard._transfer.callbacks import SourceCallbacks, TrainerRank, WeightLease
+from reshard._transfer.membership import Replicas
+from reshard._transfer.sending import Sending
+from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
+from reshard._utils.cuda import GpuChoice, forked_stream
 from reshard._utils.lifetime import Lifetime
 from reshard._utils.log import log_update
-from reshard._rendezvous.address import Address
-from reshard._rendezvous.token import Token
-from reshard._rendezvous.bootstrap import open_alone, open_together
-from reshard._options import Options
-from reshard._transfer.callbacks import Loan, SourcePort, TrainerRank
-from reshard._transfer.membership import Replicas
-from reshard._report import Report
-from reshard._transfer.sending import Sending
-from reshard._trainers import source_for
 
 
 class Sender:
@@ -58,20 +58,20 @@ class Sender:
         )
         place, token = Address.parse(address), Token.find(options.token)
         if is_whole_job:
-            self._venue = open_together(place, token, options.timeout)
+            self._rendezvous = open_together(place, token, options.timeout)
         else:
-            self._venue = open_alone(place, self._trainer.rank, token)
-        self._links = Replicas(self._venue, replicas, options, self._trainer)
+            self._rendezvous = open_alone(place, self._trainer.rank, token)
+        self._links = Replicas(self._rendezvous, replicas, options, self._trainer)
         self._lifetime = Lifetime("Sender")
         self._closed = False
         self._sending: Sending | None = None
-        self._seat = in_process.Seat(self._venue.address)
+        self._seat = in_process.LocalEndpoint(self._rendezvous.address)
         in_process.enter(self._seat)
 
     @property
     def address(self) -> str:
         """What the receivers need. If the port was given as 0, this has the one that was chosen."""
-        return str(self._venue.address)
+        return str(self._rendezvous.address)
 
     def connect(self, *, replicas: Iterable[int] | None = None) -> None:
         """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
@@ -105,11 +105,11 @@ class Sender:
             self._finish_sending()
         finally:
             for seat in in_process.lodgers_of(self._seat):
-                seat.port.mailbox.hang_up(f"trainer rank {self._trainer.rank} has closed the connection")
+                seat.port.result_slot.hang_up(f"trainer rank {self._trainer.rank} has closed the connection")
             in_process.leave(self._seat)
             self._links.close()
             self._closed = True
-            self._venue.close()
+            self._rendezvous.close()
 
     def __enter__(self) -> "Sender":
         return self
@@ -136,18 +136,18 @@ class Sender:
     ) -> Sending:
         self._get_ready()
         self._trainer.trains_on = trains_on
-        loan = Loan(self._trainer, version)
-        self._sending = sending = Sending(self._links, self._lifetime, version, loan.released)
+        lease = WeightLease(self._trainer, version)
+        self._sending = sending = Sending(self._links, self._lifetime, version, lease.released)
         for replica, link in self._links.items():
             for sink in link.sinks if chosen is None or replica in chosen else ():
-                sink.mailbox.post(sending._future_of(replica))
-        send = partial(self._links.send, version, loan, chosen, sending._outcomes)
+                sink.result_slot.post(sending._future_of(replica))
+        send = partial(self._links.send, version, lease, chosen, sending._outcomes)
         # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
         with forked_stream(self._trainer.gpu if trains_on else None):
             try:
                 sending._start(partial(_logged, send) if logs else send, blocking)
             except SystemError:  # There is no thread for it.
-                SourcePort(loan).release()
+                SourceCallbacks(lease).release()
                 raise
         return sending
 
@@ -161,13 +161,15 @@ class Sender:
 
     def _is_awaited_by(self, replica: int) -> bool:
         """Whether a receiver of this replica, in this process, is waiting for an update."""
-        return any(seat.port.mailbox.is_awaited for seat in in_process.lodgers_of(self._seat) if seat.replica == replica)
+        return any(
+            seat.port.result_slot.is_awaited for seat in in_process.lodgers_of(self._seat) if seat.replica == replica
+        )
 
     def _dismiss(self, replica: int) -> None:
         """Ends that wait."""
         for seat in in_process.lodgers_of(self._seat):
             if seat.replica == replica:
-                seat.port.mailbox.dismiss()
+                seat.port.result_slot.dismiss()
 
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None

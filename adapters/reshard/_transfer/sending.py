@@ -5,11 +5,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
 from reshard._errors import InputError, SystemError
-from reshard._utils.lifetime import Lifetime
-from reshard._utils.deadline import fulfil, in_background
-from reshard._transfer.membership import Replicas
 from reshard._report import Report
+from reshard._transfer.membership import Replicas
 from reshard._transfer.memory.writes import awaiting_release
+from reshard._utils.deadline import fulfil, in_background
+from reshard._utils.lifetime import Lifetime
 
 
 class Sending:

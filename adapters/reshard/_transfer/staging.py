@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import torch
 
-from reshard._utils.cuda import GpuChoice, finish
-from reshard._transfer.dirty import Damage
 from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import Error, InputError
+from reshard._layout import Buffer, Offer
+from reshard._report import Report
+from reshard._transfer.dirty import DirtyTensors
+from reshard._transfer.memory.exporter import check_apart, check_count, check_tensors, check_unmoved, moved
 from reshard._transfer.memory.group_views import GroupViews
 from reshard._transfer.memory.guard import Guard
-from reshard._layout import Buffer, Offer
-from reshard._transfer.memory.exporter import check_apart, check_count, check_tensors, check_unmoved, moved
 from reshard._transfer.patch import Patch
-from reshard._report import Report
+from reshard._utils.cuda import GpuChoice, finish
 
 
 class StagedSink(Sink):
@@ -39,7 +39,7 @@ class StagedSink(Sink):
         """Of the update that can be swapped in."""
         self.version: int | None = None
         """The version that the inner sink holds."""
-        self.damage = Damage()
+        self.damage = DirtyTensors()
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         with self._lock:

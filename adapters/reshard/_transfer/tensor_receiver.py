@@ -7,19 +7,19 @@ from queue import Empty, SimpleQueue
 
 import torch
 
-from reshard._utils.cuda import finish, gpu_among
 from reshard._endpoints import Group, Sink
 from reshard._errors import InputError, SystemError
-from reshard._transfer.whole_tensors import CASTABLE, LATENT_ATTENTION, whole_tensors
 from reshard._layout import Buffer, Offer
-from reshard._transfer.result_slot import Mailbox
 from reshard._options import Options
-from reshard._utils.deadline import POLL_SECONDS, Patience, in_background
-from reshard._transfer.receiver import Receiver
 from reshard._report import Report
+from reshard._transfer.receiver import Receiver
+from reshard._transfer.result_slot import ResultSlot
+from reshard._transfer.whole_tensors import CASTABLE, LATENT_ATTENTION, whole_tensors
+from reshard._utils.cuda import finish, gpu_among
+from reshard._utils.deadline import POLL_SECONDS, Deadline, in_background
 
 
-class Hatch:
+class GroupQueue:
     """Where the thread of one update hands groups to the loop that takes them."""
 
     def __init__(self) -> None:
@@ -28,16 +28,16 @@ class Hatch:
         self.receiving: threading.Thread | None = None
 
 
-class HatchSink(Sink):
+class QueueSink(Sink):
     def __init__(self, dtype: torch.dtype | None, together: Sequence[Sequence[str]], timeout: float) -> None:
         self._dtype = dtype
         self._together = together
         self._timeout = timeout
-        self._current = Hatch()
+        self._current = GroupQueue()
         self.taker = threading.current_thread()
-        self.open_hatch: Hatch | None = None  # Until an update claims it.
+        self.open_hatch: GroupQueue | None = None  # Until an update claims it.
         self.is_closed = False
-        self.mailbox: Mailbox  # The receiver's.
+        self.result_slot: ResultSlot  # The receiver's.
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         return whole_tensors(offer, self._dtype, self._together)
@@ -47,13 +47,13 @@ class HatchSink(Sink):
             return ()
         if not self.open_hatch and threading.current_thread() is self.taker:
             raise InputError("one thread cannot both wait in send() and take the groups; use send(blocking=False)")
-        Patience(self._timeout).until(lambda: self.open_hatch or self.is_closed)
+        Deadline(self._timeout).until(lambda: self.open_hatch or self.is_closed)
         if self.is_closed:
             raise SystemError("the receiver is closed")
         if not (hatch := self.open_hatch):
             raise SystemError(f"nothing began to take the groups of receive() within {self._timeout:g} s")
         # The loop must learn this update's outcome, before the next update takes its place.
-        self.mailbox.await_collection()
+        self.result_slot.await_collection()
         self._current, self.open_hatch = hatch, None
         return ()
 
@@ -94,12 +94,12 @@ class TensorReceiver:
             raise InputError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
         if any(isinstance(modules, str) for modules in together):
             raise InputError(f"together must be a list of lists of module names, not {together!r}")
-        self._sink = HatchSink(dtype, together, (options or Options()).timeout)
+        self._sink = QueueSink(dtype, together, (options or Options()).timeout)
         self._receiver = Receiver(
             self._sink, address, rank=rank, world_size=world_size, replica=replica, options=options
         )
-        self._sink.mailbox = self._receiver._port.mailbox
-        self._loop: tuple[Hatch, Future[Report]] | None = None
+        self._sink.result_slot = self._receiver._port.result_slot
+        self._loop: tuple[GroupQueue, Future[Report]] | None = None
         self._report: Report | None = None
 
     @property
@@ -128,7 +128,7 @@ class TensorReceiver:
             self._leave(*self._loop)
         self._report = None
         self._sink.taker = threading.current_thread()
-        self._sink.open_hatch = hatch = Hatch()
+        self._sink.open_hatch = hatch = GroupQueue()
 
         def receive() -> Report:
             hatch.receiving = threading.current_thread()
@@ -170,7 +170,7 @@ class TensorReceiver:
         """Before it connects: gives up fan-out, so that each group comes exactly once."""
         self._receiver._port.stays_apart = True
 
-    def _leave(self, hatch: Hatch, update: Future[Report]) -> None:
+    def _leave(self, hatch: GroupQueue, update: Future[Report]) -> None:
         if self._sink.open_hatch is hatch:
             self._sink.open_hatch = None
         # The update's thread does not run in a forked process, nor once the interpreter is shutting down.

@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reshard._utils.arguments import MOST_REPLICAS
-from reshard._transfer.channel import Line
-from reshard._rendezvous.messages import CREW, Card
-from reshard._rendezvous.bootstrap import Venue
+from reshard._rendezvous.bootstrap import Rendezvous
+from reshard._rendezvous.messages import TRAINER_GROUP, JoinRequest
 from reshard._rendezvous.wire import checked, number_of, parse, text_of
 from reshard._transfer.callbacks import TrainerRank
+from reshard._transfer.channel import ControlChannel
+from reshard._utils.arguments import MOST_REPLICAS
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class View:
         return View(chosen, expected, connected, waiting, dead, left)
 
 
-class Latecomer(NamedTuple):
+class Straggler(NamedTuple):
     name: str
     lag: float  # The longest that another waited for it, in seconds.
 
@@ -47,25 +47,25 @@ def replica_of(value: object) -> int:
     return number_of(value, 0, MOST_REPLICAS - 1)
 
 
-class Crew(Line):
+class TrainerGroup(ControlChannel):
     """The trainer's ranks among themselves."""
 
-    def __init__(self, venue: Venue, timeout: float, trainer: TrainerRank) -> None:
-        super().__init__(venue, timeout)
+    def __init__(self, rendezvous: Rendezvous, timeout: float, trainer: TrainerRank) -> None:
+        super().__init__(rendezvous, timeout)
         self._ranks = {"trainer": [(trainer.rank, trainer.world_size)], "engine": []}
         self._name = f"trainer rank {trainer.rank}"
 
-    def call_roll(self, own: View) -> tuple[list[View], Latecomer]:
+    def sync_membership(self, own: View) -> tuple[list[View], Straggler]:
         """Every rank's view, and who came last."""
         with self._in_use() as session:
             start = time.perf_counter_ns()
             texts = session.share("beginning an update", json.dumps(vars(own)))
             waited = time.perf_counter_ns() - start
-            self._venue.reopen()  # All ranks have come, and none can leave before the next step.
+            self._rendezvous.reopen()  # All ranks have come, and none can leave before the next step.
             waits = [number_of(parse(text, int), 0, 1 << 63) for text in session.share("calling the roll", str(waited))]
             views = {text: View.from_json(text) for text in set(texts)}
         last = waits.index(min(waits))
-        return [views[text] for text in texts], Latecomer(f"trainer rank {last}", (max(waits) - waits[last]) / 1e9)
+        return [views[text] for text in texts], Straggler(f"trainer rank {last}", (max(waits) - waits[last]) / 1e9)
 
-    def _card(self) -> Card:
-        return Card(CREW, self._ranks, "", {"timeout": self._timeout}, None)
+    def _card(self) -> JoinRequest:
+        return JoinRequest(TRAINER_GROUP, self._ranks, "", {"timeout": self._timeout}, None)

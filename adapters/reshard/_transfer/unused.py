@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from reshard._core import Layout
-from reshard._utils.log import log
-from reshard._transfer.lora import once_merged
 from reshard._options import Options
+from reshard._transfer.lora import once_merged
+from reshard._utils.log import log
 
 _HEAD = "lm_head.weight"  # An engine that ties its own would generate from another model.
 _LAYER = re.compile(r".*?\.\d+\.")

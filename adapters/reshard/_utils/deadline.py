@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import ClassVar, TypeVar
 
-from reshard._utils.cuda import for_new_thread
 from reshard._errors import PeerError, SystemError
+from reshard._utils.cuda import for_new_thread
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ def in_background(action: Callable[[], Result], *, daemon: bool) -> Future[Resul
     return future
 
 
-class Patience:
+class Deadline:
     """How long a wait may go on. All waiting is done in Python, a moment at a time, so that Ctrl-C works."""
 
     exiting_thread: ClassVar[threading.Thread | None] = None  # The one that runs the handlers of atexit.
@@ -46,7 +46,7 @@ class Patience:
         """`watch` is called again and again, and may end the wait by raising."""
         self._watch = watch
         self.seconds = seconds
-        self._deadline = time.monotonic() + seconds
+        self._end = time.monotonic() + seconds
         self._interrupted = interrupted or threading.Event()
 
     @classmethod
@@ -60,21 +60,21 @@ class Patience:
 
     @property
     def seconds_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0)
+        return max(self._end - time.monotonic(), 0)
 
-    def at_most(self, seconds: float) -> "Patience":
+    def at_most(self, seconds: float) -> "Deadline":
         """For one try among several. It begins now."""
-        return Patience(min(self.seconds, seconds), self._interrupted, self._watch)
+        return Deadline(min(self.seconds, seconds), self._interrupted, self._watch)
 
-    def lasts(self) -> bool:
+    def has_time(self) -> bool:
         if self.is_interrupted:
             raise PeerError("this process was interrupted")
         self._watch()
-        return time.monotonic() < self._deadline
+        return time.monotonic() < self._end
 
     def until(self, done: Callable[[], object]) -> bool:
         while not done():
-            if not self.lasts():
+            if not self.has_time():
                 return False
             time.sleep(POLL_SECONDS)
         return True

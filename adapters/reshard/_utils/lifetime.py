@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 
 from reshard._errors import InputError, PeerError
-from reshard._utils.deadline import Patience
+from reshard._utils.deadline import Deadline
 
 # For a call to end, once it is interrupted. It takes longer only if a source or a sink hangs.
 EXIT_SECONDS = 5.0
@@ -48,19 +48,19 @@ class Lifetime:
 
 @contextmanager
 def ending_before_exit(*interrupts: Interrupt) -> Iterator[None]:
-    """At exit every `Patience` ends, and `interrupts` end any other wait. They are called again and again."""
+    """At exit every `Deadline` ends, and `interrupts` end any other wait. They are called again and again."""
     thread = threading.current_thread()
     nested = _calls.setdefault(thread, [])
     nested.append(interrupts)
     try:
-        if Patience.is_exiting():
+        if Deadline.is_exiting():
             raise PeerError("this process is exiting")
         yield
     finally:
         nested.pop()
         if not nested:
             _calls.pop(thread, None)
-            if Patience.is_exiting():
+            if Deadline.is_exiting():
                 time.sleep(PARKED_SECONDS)
 
 
@@ -74,8 +74,8 @@ def _interrupt_calls() -> bool:
 
 @atexit.register
 def _end_calls() -> None:
-    Patience.exiting_thread = threading.current_thread()
-    Patience(EXIT_SECONDS).until(_interrupt_calls)
+    Deadline.exiting_thread = threading.current_thread()
+    Deadline(EXIT_SECONDS).until(_interrupt_calls)
 
 
 os.register_at_fork(after_in_child=_calls.clear)

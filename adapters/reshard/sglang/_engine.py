@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 from reshard._control.actors import call_actor, engine_in
+from reshard._control.store_group import own_rank
 from reshard._errors import InputError, PeerError, SystemError
 from reshard._utils.deadline import POLL_SECONDS, fulfil, in_background
-from reshard._control.store_group import own_rank
 from reshard.sglang import _releases
 from reshard.sglang._arguments import ARGUMENTS
 from reshard.sglang._neighbours import surroundings

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from reshard._endpoints import Group, Sink
-from reshard._transfer.whole_tensors import whole_tensors
 from reshard._layout import Buffer, Offer
 from reshard._options import Options
 from reshard._transfer.receiver import Receiver
+from reshard._transfer.whole_tensors import whole_tensors
 from reshard.sglang._bucket import private_bytes
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._groups import check_only, pair_of

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from reshard._errors import InputError
+from reshard._engines import EngineWorker
+from reshard._errors import Failure, InputError
 from reshard._utils.deadline import in_background
-from reshard._engines import Station
-from reshard._control.store_group import Failure
 from reshard.sglang._messages import Outcome, Request
 from reshard.sglang._model import ModelSink
 
@@ -24,7 +23,7 @@ class _Rank:
 
     def __init__(self) -> None:
         self._sink: ModelSink | None = None
-        self._station: Station | None = None
+        self._station: EngineWorker | None = None
         self._started: dict[str, Future[None]] = {}
 
     def serve(self, model: torch.nn.Module, request: Request, wait: bool) -> None:
@@ -58,7 +57,7 @@ class _Rank:
         if self._station is None:
             if request.step not in ("receive", "listen"):
                 raise InputError("this rank of SGLang is not connected; was it started anew?")
-            self._station = Station(sink, request.settings, dist.get_rank(), dist.get_world_size())
+            self._station = EngineWorker(sink, request.settings, dist.get_rank(), dist.get_world_size())
         if request.step == "audit":
             return asdict(self._station.audit())
         if request.step == "swap":

@@ -7,10 +7,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from reshard._errors import PeerError
-from reshard._rendezvous import drop_box
-from reshard._engines import Settings
-from reshard._control.store_group import Failure
+from reshard._engines import WorkerConfig
+from reshard._errors import Failure, PeerError
+from reshard._rendezvous import replies
 
 Step = Literal["receive", "listen", "swap", "audit"]
 
@@ -18,7 +17,7 @@ Step = Literal["receive", "listen", "swap", "audit"]
 @dataclass(frozen=True)
 class Request:
     step: Step
-    settings: Settings
+    settings: WorkerConfig
     version: int  # To swap in.
     bracketed: bool  # Whether SGLang will post-process the weights afterwards, in end_weight_update.
     key: str  # Unique.
@@ -31,7 +30,7 @@ class Request:
     @staticmethod
     def decode(text: str) -> tuple["Request", bool]:
         wait, fields = json.loads(text)
-        return Request(**fields | {"settings": Settings(**fields["settings"])}), bool(wait)
+        return Request(**fields | {"settings": WorkerConfig(**fields["settings"])}), bool(wait)
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,13 @@ class Outcome:
 
     def post(self, request: Request, rank: int) -> None:
         settings, text = request.settings, json.dumps([self.untouched, self.failure, self.audit])
-        drop_box.post(settings.address, settings.token, f"{request.key}/{rank}", text, settings.timeout)
+        replies.put(settings.address, settings.token, f"{request.key}/{rank}", text, settings.timeout)
 
     @staticmethod
     def collect(request: Request, ranks: int) -> list["Outcome"]:
         settings, keys = request.settings, [f"{request.key}/{rank}" for rank in range(ranks)]
         try:
-            answers = map(json.loads, drop_box.collect(settings.address, settings.token, keys, settings.timeout))
+            answers = map(json.loads, replies.get(settings.address, settings.token, keys, settings.timeout))
         except PeerError as error:
             raise PeerError(f"not all of SGLang's ranks answered, and its log should say why: {error}") from error
         return [Outcome(untouched, failure and Failure(*failure), audit) for untouched, failure, audit in answers]

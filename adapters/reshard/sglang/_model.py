@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from reshard._endpoints import Aftermath, Group
+from reshard._engines import EngineSink, ModelAdapter
 from reshard._errors import InputError
 from reshard._report import EVERY_TENSOR
-from reshard._engines import Engine, EngineSink
 from reshard.sglang import _releases
 from reshard.sglang._checkpoint import find_folder
 
@@ -55,7 +55,7 @@ def _why_only_the_loader(model: torch.nn.Module) -> str | None:
     return None
 
 
-class _SGLang(Engine):
+class _SGLang(ModelAdapter):
     def __init__(self, model: torch.nn.Module, bracketed: bool) -> None:
         super().__init__(model)
         self._bracketed = bracketed

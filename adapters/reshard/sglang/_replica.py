@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from reshard import _driving
-from reshard._utils.cuda import gpu_at
+from reshard import _control
 from reshard._endpoints import Group
+from reshard._engines import WorkerConfig
+from reshard._engines.overflow import check_all_fit
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
-from reshard._engines.overflow import check_all_fit
 from reshard._report import Audit
-from reshard._engines import Settings
+from reshard._utils.cuda import gpu_at
 from reshard.sglang._arguments import LOADER, dtype_of, obstacle_to_shards, quantization_of, unreported
 from reshard.sglang._bucket import Bucket, text_payload
 from reshard.sglang._checkpoint import find_folder, is_quantized, read_settings
@@ -38,7 +38,7 @@ class _History:
 _histories: defaultdict[str, _History] = defaultdict(_History)
 
 
-class Replica(_driving.Replica):
+class Replica(_control.Replica):
     def __init__(self, engine: object, options: Options | None = None, *, cuda_ipc: bool = False) -> None:
         super().__init__(options or Options())
         self._cuda_ipc = cuda_ipc
@@ -116,17 +116,17 @@ class Replica(_driving.Replica):
         """All engines have succeeded, so no call will be repeated."""
         self._history.woken.clear()
 
-    def receive(self, settings: Settings) -> None:
+    def receive(self, settings: WorkerConfig) -> None:
         self._ask("receive", settings)
 
-    def listen(self, settings: Settings) -> None:
+    def listen(self, settings: WorkerConfig) -> None:
         with self._holding_still():
             self._ask("listen", settings)
 
-    def swap(self, settings: Settings, version: int) -> None:
+    def swap(self, settings: WorkerConfig, version: int) -> None:
         self._ask("swap", settings, version)
 
-    def audit(self, settings: Settings) -> list[Audit]:
+    def audit(self, settings: WorkerConfig) -> list[Audit]:
         with self._holding_still():
             try:
                 outcomes = self._ask("audit", settings, prefix=f"{self}: ")
@@ -183,7 +183,7 @@ class Replica(_driving.Replica):
         if self.bucket.gpu is not None:
             self.bucket.free()
 
-    def _ask(self, step: Step, settings: Settings, version: int = 0, prefix: str = "") -> list[Outcome]:
+    def _ask(self, step: Step, settings: WorkerConfig, version: int = 0, prefix: str = "") -> list[Outcome]:
         """Has our loader take a step on every rank. Raises what any of them raised."""
         if why := self.why_no_shards():
             raise InputError(why)  # SGLang dies of a loader that it does not know.

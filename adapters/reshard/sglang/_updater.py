@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from reshard import _driving
-from reshard._utils.arguments import whole_number
-from reshard._control.coordinator import Candidate, Fleet, Round, listed
+from reshard import _control
+from reshard._control.coordinator import Candidate, Coordinator, ReplicaSet, listed
 from reshard._control.report import EngineReport
-from reshard._errors import InputError
-from reshard._utils.log import log
-from reshard._options import Options
-from reshard._transfer.receiver import Receiver
-from reshard._report import EVERY_TENSOR, Audit
-from reshard._engines import Settings
 from reshard._control.store_group import own_rank
+from reshard._engines import WorkerConfig
+from reshard._errors import InputError
+from reshard._options import Options
+from reshard._report import EVERY_TENSOR, Audit
+from reshard._transfer.receiver import Receiver
+from reshard._utils.arguments import whole_number
+from reshard._utils.log import log
 from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import client_of
 from reshard.sglang._flat import FlatSink
@@ -38,7 +38,7 @@ def _bytes_of(bucket_megabytes: float) -> int:
     return max(1, int(bucket_megabytes * (1 << 20)))
 
 
-def _fleet_of(engines: object, options: Options, cuda_ipc: bool) -> Fleet[Replica]:
+def _replica_set_of(engines: object, options: Options, cuda_ipc: bool) -> ReplicaSet[Replica]:
     """An engine that several ranks name is one replica."""
 
     def candidate(engine: object) -> Candidate:
@@ -46,15 +46,17 @@ def _fleet_of(engines: object, options: Options, cuda_ipc: bool) -> Fleet[Replic
         make = partial(Replica, engine, options, cuda_ipc=cuda_ipc)
         return Candidate(client._identity(), client._shares_memory(options.timeout), make)
 
-    return Fleet(lambda: list(map(candidate, listed(engines))), options.timeout)
+    return ReplicaSet(lambda: list(map(candidate, listed(engines))), options.timeout)
 
 
-def _checkpoints(fleet: Fleet[Replica], path: str | Path | None, validate: bool) -> dict[Replica, Checkpoint]:
+def _checkpoints(
+    replica_set: ReplicaSet[Replica], path: str | Path | None, validate: bool
+) -> dict[Replica, Checkpoint]:
     """What whole tensors are to be compared with. An engine that can take none is refused, even without `validate`."""
-    fleet.ask(lambda replica: replica.check_takes_whole_tensors(path))
+    replica_set.ask(lambda replica: replica.check_takes_whole_tensors(path))
     found: dict[Replica, Checkpoint] = {}
     if validate:
-        fleet.ask(lambda replica: found.update({replica: Checkpoint(path or replica.model_path)}))
+        replica_set.ask(lambda replica: found.update({replica: Checkpoint(path or replica.model_path)}))
     return found
 
 
@@ -67,8 +69,8 @@ def _chosen(named_tensors: Iterable[Named], only: Collection[str]) -> Iterator[N
     check_only(only, names)
 
 
-def _conclude(fleet: Fleet[Replica]) -> None:
-    for replica in fleet.replicas.values():
+def _conclude(replica_set: ReplicaSet[Replica]) -> None:
+    for replica in replica_set.replicas.values():
         replica.conclude()
 
 
@@ -94,20 +96,22 @@ def update_weights(
             raise InputError(f"update_weights cannot honour Options({name}=True); use an Updater, or leave that out")
     version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
     bucket_bytes = _bytes_of(bucket_megabytes)
-    fleet = _fleet_of(engines, options, cuda_ipc)
-    expected = _checkpoints(fleet, checkpoint, validate)
+    replica_set = _replica_set_of(engines, options, cuda_ipc)
+    expected = _checkpoints(replica_set, checkpoint, validate)
     if options.only is not None:
         chosen = _chosen(named_tensors, frozenset(options.only))
         listed_early: list[Named] = []
         is_collection = isinstance(named_tensors, Collection)
-        fleet.together(lambda: listed_early.extend(chosen if is_collection else ()))  # Before anything is paused.
+        replica_set.all_gather_or_raise(
+            lambda: listed_early.extend(chosen if is_collection else ())
+        )  # Before anything is paused.
         named_tensors = listed_early if is_collection else chosen
-    fleet.ask(lambda replica: replica.expect(asleep, version))
+    replica_set.ask(lambda replica: replica.expect(asleep, version))
     names: set[str] = set()
     errors: dict[Replica, Exception] = {}
 
     def prepare(replica: Replica) -> None:
-        replica.greet()
+        replica.refresh()
         replica.check_subset()
         if replica in expected and isinstance(named_tensors, Collection):  # An iterator shows its tensors only once.
             expected[replica].check(named_tensors)
@@ -140,20 +144,25 @@ def update_weights(
             expected[replica].check_complete(names)
         replica.finish(version, resume=True)
 
-    with watching(named_tensors) as check_unchanged, Round(fleet, success=f"now have version {version}") as round_:
-        if ready := round_.each(prepare):
-            digests = fleet.together(lambda: write([one for index, one in fleet.replicas.items() if index in ready]))
+    with (
+        watching(named_tensors) as check_unchanged,
+        Coordinator(replica_set, success=f"now have version {version}") as coordinator,
+    ):
+        if ready := coordinator.each(prepare):
+            digests = replica_set.all_gather_or_raise(
+                lambda: write([one for index, one in replica_set.replicas.items() if index in ready])
+            )
             if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
                 raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
-            round_.each(finish)
-    _conclude(fleet)
+            coordinator.each(finish)
+    _conclude(replica_set)
     if own_rank() == 0:
         log.info(
             "Updated to version %d at level 1 in %.3f s: %d tensors", version, time.perf_counter() - start, len(names)
         )
 
 
-class Updater(_driving.Updater[Replica]):
+class Updater(_control.Updater[Replica]):
     """Keeps SGLang engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
     `engines` is a `Server`, a URL, an `sglang.Engine`, a Ray actor that is or holds one, or a list of them; a rank that
@@ -190,20 +199,27 @@ class Updater(_driving.Updater[Replica]):
         if staged and level == 2:
             raise InputError("a staged update needs level 3")
         options = options or Options()
-        fleet = _fleet_of(engines, options, cuda_ipc)
-        obstacle = next(filter(None, fleet.ask(Replica.why_no_shards)), None)
+        replica_set = _replica_set_of(engines, options, cuda_ipc)
+        obstacle = next(filter(None, replica_set.ask(Replica.why_no_shards)), None)
         if obstacle and (level == 3 or staged):
             raise InputError(f"level 3 cannot be had: {obstacle}")
         chosen = level or (2 if obstacle else 3)
         if chosen == 2:
             options = replace(options, group_bytes=bucket_bytes)
         super().__init__(
-            model, fleet, level=chosen, check=check, staged=staged, address=address, config=config, options=options
+            model,
+            replica_set,
+            level=chosen,
+            check=check,
+            staged=staged,
+            address=address,
+            config=config,
+            options=options,
         )
         if obstacle and level is None:
             self._fallbacks = {EVERY_TENSOR: obstacle}
         self._checkpoint = checkpoint
-        self._expected = _checkpoints(fleet, checkpoint, validate) if chosen == 2 else {}
+        self._expected = _checkpoints(replica_set, checkpoint, validate) if chosen == 2 else {}
         self._receivers: list[Receiver] = []  # At level 2 they are here, and the Sender drives them.
 
     def update(self, version: int, *, asleep: bool = False, resume: bool = True) -> EngineReport:
@@ -213,22 +229,22 @@ class Updater(_driving.Updater[Replica]):
         Without `resume` they stay paused, and their KV caches asleep, until `wake_up`. If one fails, the others are
         still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
-        self._fleet.ask(lambda replica: replica.expect(asleep, version))
+        self._replica_set.ask(lambda replica: replica.expect(asleep, version))
         report = super().update(version, resume=resume)
-        _conclude(self._fleet)
+        _conclude(self._replica_set)
         return report
 
     def audit(self) -> Audit:
-        self._fleet.ask(Replica.expect)
+        self._replica_set.ask(Replica.expect)
         return super().audit()
 
     def wake_up(self) -> None:
-        self._fleet.ask(Replica.expect)
+        self._replica_set.ask(Replica.expect)
         super().wake_up()
-        _conclude(self._fleet)
+        _conclude(self._replica_set)
 
-    def _greet(self, replica: Replica) -> bool:
-        changed = super()._greet(replica)
+    def _refresh(self, replica: Replica) -> bool:
+        changed = super()._refresh(replica)
         if self._level == 2:
             replica.check_subset()
         return changed
@@ -240,7 +256,7 @@ class Updater(_driving.Updater[Replica]):
         if self._level == 3 and not self._staged and not replica.why_no_shards():
             replica.begin()
 
-    def _receive(self, replica: Replica, settings: Settings) -> None:
+    def _receive(self, replica: Replica, settings: WorkerConfig) -> None:
         if self._level == 3:
             replica.receive(settings)
 
@@ -249,11 +265,11 @@ class Updater(_driving.Updater[Replica]):
 
     def _open(self, address: str) -> None:
         super()._open(address)
-        for index, replica in self._fleet.replicas.items() if self._level == 2 else ():
+        for index, replica in self._replica_set.replicas.items() if self._level == 2 else ():
             sink = FlatSink(replica, self._expected.get(replica))
             self._receivers.append(sink.receiver(self._settings(index).address, index, self._options))
 
-    def _hang_up(self) -> bool:
+    def _disconnect(self) -> bool:
         while self._receivers:
             self._receivers.pop().close()
-        return super()._hang_up()
+        return super()._disconnect()

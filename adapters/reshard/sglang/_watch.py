@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from reshard._errors import InputError
-from reshard._transfer.memory.guard import Guard
 from reshard._layout import Buffer
-from reshard._transfer.memory.exporter import Lender
 from reshard._trainers.torch.slot import local_part
+from reshard._transfer.memory.exporter import TensorExporter
+from reshard._transfer.memory.guard import Guard
 from reshard._transfer.memory.writes import WriteWatch, watch_optimizers
 from reshard.sglang._groups import Named
 
@@ -25,5 +25,5 @@ def watching(named_tensors: Iterable[Named]) -> Iterator[Callable[[], None]]:
     buffers = [Buffer(name, one.dtype, tuple(one.shape), ()) for name, one in zip(held, guard.tensors, strict=True)]
     with closing(WriteWatch(guard, list(held), list(held.values()))) as watch:
         with suppress(InputError):  # Only contiguous tensors on the host can be sampled.
-            watch.sample(Lender(buffers, range(len(buffers))).lend(guard))
+            watch.sample(TensorExporter(buffers, range(len(buffers))).lend(guard))
         yield partial(watch.check, buffers)

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from verl.utils.device import get_device_id, get_device_name, get_torch_device
 
 from reshard import InputError, Options, Sender, TensorInfo
-from reshard._utils.cuda import why_unusable
-from reshard._trainers.torch.hub import NO_HUB_FORM
-from reshard._control.store_group import default_address, job_token, together
+from reshard._control.store_group import all_gather_or_raise, default_address, job_token
 from reshard._trainers import source_for
+from reshard._trainers.torch.hub import NO_HUB_FORM
+from reshard._utils.cuda import why_unusable
 from reshard.verl._exported import ExportedSource
 
 Named = tuple[str, torch.Tensor]
@@ -39,7 +39,7 @@ class Actor:
     @cached_property
     def why_exported(self) -> str | None:
         """Collective, the first time."""
-        return next(filter(None, together(lambda: _obstacle_to_shards(self._engine), Options.timeout)), None)
+        return next(filter(None, all_gather_or_raise(lambda: _obstacle_to_shards(self._engine), Options.timeout)), None)
 
     def listen(self, replicas: int, options: Options, *, engines_are_local: bool) -> tuple[Sender, str]:
         """Collective. Rank 0 listens on a free port. Returns the job's token too."""

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from ray.exceptions import RayActorError, RayTaskError
 
 from reshard import Error, PeerError
-from reshard._control.store_group import Failure, together
+from reshard._control.store_group import all_gather_or_raise
+from reshard._errors import Failure
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ async def on_all_ranks(
     states: list[Any] = [None]
     while None in states:  # A rank whose engine is slow says so in time, and is not taken for dead.
         await asyncio.wait([own], timeout=timeout / 4)
-        states = await asyncio.to_thread(together, state, timeout)
+        states = await asyncio.to_thread(all_gather_or_raise, state, timeout)
     return [(result, failure and Failure(*failure)) for result, failure in states]
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 from reshard import Error, Options, Sender
-from reshard._control.store_group import Failure, together
+from reshard._control.store_group import all_gather_or_raise
+from reshard._errors import Failure
 from reshard.verl._actor import Weights
 from reshard.verl._attempts import error_of, on_all_ranks
 from reshard.verl._route import Order, Route, Status, Step, account
@@ -38,7 +39,7 @@ class Colocated:
 
     def begin(self, weights: Weights, global_steps: int | None) -> None:
         if self.is_under_way:  # The last one ended in the trainer's own error.
-            self._hang_up()
+            self._disconnect()
         self.is_under_way, self._failures = True, {}
         self._why_exported, self._global_steps = weights.why_exported, global_steps
         if self._sender is None:
@@ -70,7 +71,9 @@ class Colocated:
                 raise
         if lost:
             return {}
-        ranks = await asyncio.to_thread(together, lambda: (report.bytes_sent, status()), self._settings.timeout)
+        ranks = await asyncio.to_thread(
+            all_gather_or_raise, lambda: (report.bytes_sent, status()), self._settings.timeout
+        )
         sizes, statuses = [size for size, _ in ranks], [Status(*fields) for _, fields in ranks]
         return account(report, sizes, statuses, aloud=dist.get_rank() == 0)
 
@@ -82,7 +85,7 @@ class Colocated:
                 self._failures[replica] = Failure(kind, f"{message}; it could not be paused, and must not serve")
         self.is_under_way = False
         if self._failures:
-            self._hang_up()
+            self._disconnect()
             raise error_of(self._failures, self._replicas, self._global_steps)
 
     async def _on_all_ranks(
@@ -97,7 +100,7 @@ class Colocated:
         options, spans_hosts = self._settings.options, dist.get_world_size() > int(os.environ["RAY_LOCAL_WORLD_SIZE"])
         return replace(options, fan_out=True) if spans_hosts and not self._settings.has_chosen_fan_out else options
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         sender, self._sender = self._sender, None
         if sender is not None:
             sender.close()

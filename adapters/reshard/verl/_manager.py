@@ -16,7 +16,7 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayWorkerGroup
 from verl.utils.ray_utils import auto_await
 
 from reshard import Report
-from reshard._control.store_group import Failure
+from reshard._errors import Failure
 from reshard.verl._attempts import attempt, error_of, in_time
 from reshard.verl._route import Order, Route, Status, Step, account
 from reshard.verl._settings import BACKEND, Settings

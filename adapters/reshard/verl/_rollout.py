@@ -11,8 +11,8 @@ import ray
 from ray.exceptions import RayActorError
 
 from reshard import InputError, PeerError
+from reshard._errors import Failure
 from reshard._utils.log import log
-from reshard._control.store_group import Failure
 from reshard.verl._actor import Named, Weights
 from reshard.verl._attempts import attempt
 from reshard.verl._colocated import Colocated

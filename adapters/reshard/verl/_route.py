@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from reshard import Options, Report
-from reshard._utils.log import log_update
+from reshard._engines import WorkerConfig
 from reshard._rendezvous.token import token_in_environment
 from reshard._report import EVERY_TENSOR
-from reshard._engines import Settings
+from reshard._utils.log import log_update
 
 Step = Literal["look", "receive", "listen", "swap", "audit"]
 WRITES = ("receive", "swap")
@@ -29,8 +29,8 @@ class Route:
     def options(self, own: Options) -> Options:
         return replace(own, token=token_in_environment() or self.token)
 
-    def settings(self, level: int, options: Options) -> Settings:
-        settings = Settings.of(self.address, self.replica, level, self.check and level == 3, self.options(options))
+    def settings(self, level: int, options: Options) -> WorkerConfig:
+        settings = WorkerConfig.of(self.address, self.replica, level, self.check and level == 3, self.options(options))
         return replace(settings, staged=self.staged, connection=self.connection)
 
 

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
 from reshard import Receiver
+from reshard._control.store_group import all_gather_or_raise
+from reshard._errors import Failure
 from reshard._rendezvous.address import Address
 from reshard._utils.deadline import in_background
-from reshard._control.store_group import Failure, together
 from reshard.sglang import LOADER, Server
 from reshard.sglang._arguments import obstacle_to_shards
 from reshard.sglang._checkpoint import Checkpoint
@@ -33,7 +34,7 @@ class _Replica(Replica):
 
     def meet(self, *, is_paused: bool, has_slept: bool) -> None:
         self.expect(has_slept)
-        self.greet()
+        self.refresh()
         self.was_serving &= not is_paused
 
     @contextlib.contextmanager
@@ -112,7 +113,9 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         replica = await self._find_replica()
         if not self._surveyed:
             tensors = weights.survey()
-            together(lambda: self._checkpoint.check_all(tensors) if replica else None, self._settings.timeout)
+            all_gather_or_raise(
+                lambda: self._checkpoint.check_all(tensors) if replica else None, self._settings.timeout
+            )
             self._surveyed = True
         if replica is None:
             for _ in weights:  # The first rank needs this one in its gathers.

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from verl.checkpoint_engine import CheckpointEngine
 
 from reshard import Error, InputError, Sender, TensorReceiver
-from reshard._control.store_group import Failure
+from reshard._errors import Failure
 from reshard.verl._actor import Actor, Named, Weights
 from reshard.verl._route import Order, Route, Status
 from reshard.verl._settings import Settings

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 
+from reshard._engines import EngineWorker, WorkerConfig
 from reshard._errors import InputError
-from reshard._engines import Settings, Station
-from reshard.vllm._station import station_for
+from reshard.vllm._station import engine_worker_for
 
 if not hasattr(WeightTransferEngine, "start_weight_update"):
     raise InputError('the backend "reshard" needs vLLM 0.26 or later; use reshard.vllm.WorkerExtension instead')
@@ -26,7 +26,7 @@ class _InitInfo:
     replica: int = 0
     level: int = 3
     check: bool = False
-    timeout: float = Settings.timeout
+    timeout: float = WorkerConfig.timeout
     world_size: int | None = None
     token: str | None = field(default=None, repr=False)
 
@@ -41,12 +41,12 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
     update_info_cls = _Nothing
     supports_draft_weight_update = False
 
-    _station: Station | None = None
+    _station: EngineWorker | None = None
     _received = False
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         self.shutdown()
-        self._station = station_for(self._worker(), Settings(**asdict(init_info)))
+        self._station = engine_worker_for(self._worker(), WorkerConfig(**asdict(init_info)))
 
     def start_weight_update(self) -> None:
         self._received = False

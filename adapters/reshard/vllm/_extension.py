@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 
-from reshard._errors import InputError, SystemError
-from reshard._engines import Holding, Settings, Station
-from reshard._control.store_group import Failure
+from reshard._engines import EngineWorker, WeightState, WorkerConfig
+from reshard._errors import Failure, InputError, SystemError
 from reshard.vllm import _releases
 from reshard.vllm._draft import has_draft
-from reshard.vllm._station import holding_of, obstacle_of, station_for, warnings_of, with_defaults
+from reshard.vllm._station import engine_worker_for, obstacle_of, warnings_of, weight_state_of, with_defaults
 
 
 class WorkerExtension:
     """For vLLM's `worker_extension_cls`, alone or as a base of your own. `Updater` calls it."""
 
-    _reshard_station: Station | None = None
+    _reshard_worker: EngineWorker | None = None
     _reshard_label = "default"  # The version of the weights, for a vLLM that keeps none.
 
     def reshard_receive(
@@ -27,21 +26,21 @@ class WorkerExtension:
         replica: int = 0,
         level: int = 3,
         check: bool = False,
-        timeout: float = Settings.timeout,
+        timeout: float = WorkerConfig.timeout,
         world_size: int | None = None,
         token: str | None = None,
     ) -> int:
         """For a caller that pauses and flushes the engine itself: takes one update from the Sender at `address`, and
         returns its version. The connection is kept while the arguments stay the same."""
-        settings = Settings(address, replica, level, check, timeout, world_size, token=token)
+        settings = WorkerConfig(address, replica, level, check, timeout, world_size, token=token)
         with _writing(self):
             return _connected(self, settings).receive()
 
     def reshard_close(self) -> None:
         """Frees the connection and its memory."""
-        if self._reshard_station is not None:
-            self._reshard_station.close()
-        self._reshard_station = None
+        if self._reshard_worker is not None:
+            self._reshard_worker.close()
+        self._reshard_worker = None
 
     def _reshard_step(self, step: str, argument: str = "") -> dict[str, Any]:
         """For `Updater`. It never raises: after an exception, vLLM leaves the other workers' replies unread, and would
@@ -68,17 +67,17 @@ def _take_step(worker: Any, step: str, argument: str) -> dict[str, Any] | None:
         worker._reshard_label = argument or worker._reshard_label
         return {"label": worker._reshard_label}
     if step == "listen":
-        _connected(worker, Settings(**json.loads(argument))).listen()
+        _connected(worker, WorkerConfig(**json.loads(argument))).listen()
     elif step == "receive":
         with _writing(worker):
-            _connected(worker, Settings(**json.loads(argument))).receive()
+            _connected(worker, WorkerConfig(**json.loads(argument))).receive()
     elif step == "swap":
         with _writing(worker):
             _station(worker).swap(int(argument))
     elif step == "forget":
         _holding(worker).note_loss()
     elif step == "close":
-        if worker._reshard_station and worker._reshard_station.settings.connection == argument:
+        if worker._reshard_worker and worker._reshard_worker.settings.connection == argument:
             worker.reshard_close()
     else:
         raise InputError(f"the worker knows no step {step!r}; do both sides have the same release of reshard?")
@@ -87,7 +86,7 @@ def _take_step(worker: Any, step: str, argument: str) -> dict[str, Any] | None:
 
 def _look(worker: Any) -> dict[str, Any]:
     is_asleep, is_dropped = _releases.sleep_of(worker) or (True, True)
-    holding, station = _holding(worker), worker._reshard_station
+    holding, station = _holding(worker), worker._reshard_worker
     return {
         "host": socket.gethostname(),
         "connection": station.settings.connection if station else "",
@@ -108,8 +107,8 @@ def _audit(worker: Any) -> dict[str, Any]:
         raise
 
 
-def _holding(worker: Any) -> Holding:
-    holding = holding_of(worker)
+def _holding(worker: Any) -> WeightState:
+    holding = weight_state_of(worker)
     holding.is_torn |= _releases.is_incomplete(worker)  # Perhaps by one of vLLM's own updates.
     return holding
 
@@ -130,15 +129,15 @@ def _writing(worker: Any) -> Iterator[None]:
         torch.cuda.empty_cache()  # The scratch memory of repacking.
 
 
-def _connected(worker: Any, settings: Settings) -> Station:
-    if worker._reshard_station is None or worker._reshard_station.settings != with_defaults(settings):
+def _connected(worker: Any, settings: WorkerConfig) -> EngineWorker:
+    if worker._reshard_worker is None or worker._reshard_worker.settings != with_defaults(settings):
         worker.reshard_close()
-        worker._reshard_station = station_for(worker, settings)
+        worker._reshard_worker = engine_worker_for(worker, settings)
     return _station(worker)
 
 
-def _station(worker: Any) -> Station:
-    station: Station | None = worker._reshard_station
+def _station(worker: Any) -> EngineWorker:
+    station: EngineWorker | None = worker._reshard_worker
     if station is None:
         raise InputError("this vLLM worker is not connected; was it started anew?")
     return station

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.reload.meta import capture_layer_to_meta, 
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from reshard._engines import Engine
+from reshard._engines import ModelAdapter
 from reshard.vllm import _releases
 from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
 
@@ -47,7 +47,7 @@ def _constants(old: Any, new: Any, seen: set[int]) -> Iterator[tuple[torch.Tenso
             yield from _constants(value, vars(new).get(name), seen)
 
 
-class VllmModel(Engine):
+class VllmModel(ModelAdapter):
     def __init__(self, model: torch.nn.Module, config: Any, device: torch.device) -> None:
         super().__init__(model)
         self._config, self._device = config, device

@@ -6,16 +6,15 @@ import socket
 from dataclasses import asdict, replace
 from typing import Any
 
-from reshard import _driving
-from reshard._errors import InputError, PeerError, SystemError
+from reshard import _control
+from reshard._engines import WorkerConfig
+from reshard._errors import Failure, InputError, PeerError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
-from reshard._engines import Settings
-from reshard._control.store_group import Failure
 from reshard.vllm._controls import Controls
 
 
-class Replica(_driving.Replica):
+class Replica(_control.Replica):
     def __init__(self, controls: Controls, requests: str, options: Options) -> None:
         super().__init__(options)
         self._controls, self._requests = controls, requests
@@ -33,18 +32,18 @@ class Replica(_driving.Replica):
     def needs_this_thread(self) -> bool:
         return self._controls.needs_this_thread()
 
-    def receive(self, settings: Settings) -> None:
+    def receive(self, settings: WorkerConfig) -> None:
         self._write("receive", self._encode(settings))
 
-    def listen(self, settings: Settings) -> None:
+    def listen(self, settings: WorkerConfig) -> None:
         if not self._hears_all:
             raise InputError(f"{self} is data-parallel, and would not tell if a swap failed: leave out `staged`")
         self._step("listen", self._encode(settings))
 
-    def swap(self, settings: Settings, version: int) -> None:
+    def swap(self, settings: WorkerConfig, version: int) -> None:
         self._write("swap", str(version))
 
-    def audit(self, settings: Settings) -> list[Audit]:
+    def audit(self, settings: WorkerConfig) -> list[Audit]:
         if self._is_asleep:
             raise InputError(f"{self} is asleep, so its weights cannot be read")
         if not self._hears_all:
@@ -121,7 +120,7 @@ class Replica(_driving.Replica):
             hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
             raise SystemError(f"{self} cannot connect: {error}; {hint}") from error
 
-    def _encode(self, settings: Settings) -> str:
+    def _encode(self, settings: WorkerConfig) -> str:
         self._connection = settings.connection
         return json.dumps(asdict(replace(settings, world_size=self._size)))
 

@@ -6,23 +6,23 @@ from typing import Any
 
 import torch
 
-from reshard._utils.cuda import gpu_at
 from reshard._endpoints import Aftermath, Group, Sink
-from reshard._errors import InputError
-from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
-from reshard._layout import Buffer, Offer
+from reshard._engines import EngineSink, WeightState, WorkerConfig
 from reshard._engines.overflow import check_all_fit
-from reshard._report import EVERY_TENSOR
-from reshard._engines import EngineSink, Holding, Settings
-from reshard._engines.weight_state import sleeps
 from reshard._engines.tracer.weights import Snapshot
+from reshard._engines.weight_state import sleeps
+from reshard._errors import InputError
+from reshard._layout import Buffer, Offer
+from reshard._report import EVERY_TENSOR
+from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
+from reshard._utils.cuda import gpu_at
 from reshard.vllm import _releases
 from reshard.vllm._draft import refuse_blank_draft
 from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
 
 
 class TracedSink(EngineSink):
-    def __init__(self, worker: Any, settings: Settings) -> None:
+    def __init__(self, worker: Any, settings: WorkerConfig) -> None:
         from reshard.vllm._model import VllmModel
 
         model = VllmModel(worker.model_runner.get_model(), worker.vllm_config, worker.device)
@@ -41,7 +41,7 @@ class ReloadSink(Sink):
     vLLM's loader alone judges the tensors, as they come. What they have left out is known only at the end.
     """
 
-    def __init__(self, worker: Any, holding: Holding, reason: str) -> None:
+    def __init__(self, worker: Any, holding: WeightState, reason: str) -> None:
         self._worker, self._holding, self._reason = worker, holding, reason
         self._model, self._vllm_config, self._device = (
             worker.model_runner.get_model(),

@@ -7,35 +7,38 @@ from typing import Any
 
 import torch
 
+from reshard._engines import EngineWorker, WeightState, WorkerConfig
 from reshard._errors import InputError
-from reshard._engines import Holding, Settings, Station
 from reshard.vllm import _draft, _releases
 from reshard.vllm._obstacles import obstacle_in
 
 log = logging.getLogger("reshard")
 
 
-def station_for(worker: Any, settings: Settings) -> Station:
+def engine_worker_for(worker: Any, settings: WorkerConfig) -> EngineWorker:
     if obstacle := obstacle_of(worker):
         raise InputError(obstacle)
     from reshard.vllm._sinks import ReloadSink, TracedSink
 
-    holding, why = holding_of(worker), _why_untraceable()  # First, as a sink cannot tell whether the worker has slept.
+    holding, why = (
+        weight_state_of(worker),
+        _why_untraceable(),
+    )  # First, as a sink cannot tell whether the worker has slept.
     sink = ReloadSink(worker, holding, why) if why else TracedSink(worker, settings)
     place = _place(worker.vllm_config.parallel_config, settings.world_size)
     for warning in warnings_of(worker):
         log.warning(warning)
-    return Station(sink, with_defaults(settings), *place)
+    return EngineWorker(sink, with_defaults(settings), *place)
 
 
-def with_defaults(settings: Settings) -> Settings:
+def with_defaults(settings: WorkerConfig) -> WorkerConfig:
     """vLLM has measured what is free on the GPU, and counts on it. So by default, ours is given back."""
     return replace(settings, keep_device_memory=bool(settings.keep_device_memory))
 
 
-def holding_of(worker: Any) -> Holding:
+def weight_state_of(worker: Any) -> WeightState:
     is_loaded = worker.vllm_config.load_config.load_format != "dummy" and not _releases.may_have_slept(worker)
-    return Holding.of(worker.model_runner.get_model(), is_loaded)
+    return WeightState.of(worker.model_runner.get_model(), is_loaded)
 
 
 def obstacle_of(worker: Any) -> str | None:

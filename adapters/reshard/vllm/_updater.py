@@ -1,12 +1,12 @@
 from functools import partial
 from typing import Any, Literal, get_args
 
-from reshard import _driving
+from reshard import _control
 from reshard._control.actors import is_actor
-from reshard._control.coordinator import Candidate, Fleet, Round, listed
+from reshard._control.coordinator import Candidate, Coordinator, ReplicaSet, listed
+from reshard._control.store_group import own_rank
 from reshard._errors import InputError
 from reshard._options import Options
-from reshard._control.store_group import own_rank
 from reshard.vllm._controls import Controls
 from reshard.vllm._llm import Local, is_engine, is_launched_externally
 from reshard.vllm._ray import Actor
@@ -16,7 +16,7 @@ from reshard.vllm._server import Server
 Requests = Literal["abort", "wait", "keep"]
 
 
-class Updater(_driving.Updater[Replica]):
+class Updater(_control.Updater[Replica]):
     """Keeps vLLM engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
     `engines` is a vllm.LLM, an AsyncLLM, a Ray actor that is or has one, the URL of a server, or a list of them. A rank
@@ -45,14 +45,16 @@ class Updater(_driving.Updater[Replica]):
         if requests not in get_args(Requests):
             raise InputError(f"requests must be one of {', '.join(get_args(Requests))}, not {requests!r}")
         options = options or Options()
-        fleet: Fleet[Replica] = Fleet(partial(_candidates, listed(engines), requests, options), options.timeout)
+        replica_set: ReplicaSet[Replica] = ReplicaSet(
+            partial(_candidates, listed(engines), requests, options), options.timeout
+        )
         super().__init__(
-            model, fleet, level=level, check=check, staged=staged, address=address, config=config, options=options
+            model, replica_set, level=level, check=check, staged=staged, address=address, config=config, options=options
         )
 
-    def _round(self, success: str, resume: bool = True) -> Round[Replica]:
-        self._fleet.ask(_refuse_to_block)
-        return super()._round(success, resume)
+    def _coordinator(self, success: str, resume: bool = True) -> Coordinator[Replica]:
+        self._replica_set.ask(_refuse_to_block)
+        return super()._coordinator(success, resume)
 
 
 def _refuse_to_block(replica: Replica) -> None:

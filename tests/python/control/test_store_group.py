@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import reshard
 from jobs import Job, run
+from reshard._control.store_group import all_gather_or_raise, default_address
 from reshard._utils.job_store import current_run
-from reshard._control.store_group import default_address, together
 
 
 def test_every_rank_gets_all_results_or_the_first_failure():
@@ -18,15 +18,15 @@ def test_every_rank_gets_all_results_or_the_first_failure():
             if rank:
                 raise reshard.InputError(f"bad on {rank}")
 
-        assert together(lambda: {"rank": rank}, 60) == [{"rank": other} for other in range(3)]
+        assert all_gather_or_raise(lambda: {"rank": rank}, 60) == [{"rank": other} for other in range(3)]
         with pytest.raises(reshard.InputError, match=r"^bad on 1$"):
-            together(fail, 60)
+            all_gather_or_raise(fail, 60)
         with pytest.raises(reshard.SystemError, match="ZeroDivisionError"):
-            together(lambda: 1 / (2 - rank), 60)
+            all_gather_or_raise(lambda: 1 / (2 - rank), 60)
         dist.barrier()
         if rank == 0:
             with pytest.raises(reshard.PeerError, match="trainer rank 1 is gone"):
-                together(lambda: None, 0.05)
+                all_gather_or_raise(lambda: None, 0.05)
 
     run(Job(rank_of, 3))
 
@@ -55,10 +55,10 @@ def test_all_name_a_rank_that_freezes_and_are_in_step_once_it_wakes(slow):
             elif rank == 0:
                 store.wait([f"reshard/together/{current_run().name}/1/1"])
 
-        together(lambda: None, 60)
+        all_gather_or_raise(lambda: None, 60)
         with pytest.raises(reshard.PeerError, match=f"trainer rank {slow} is gone"):
-            together(work, 0.2 if 0 in (rank, slow) else 60)
+            all_gather_or_raise(work, 0.2 if 0 in (rank, slow) else 60)
         store.set("named", "")
-        return together(lambda: rank, 30)
+        return all_gather_or_raise(lambda: rank, 30)
 
     assert run(Job(main, 3)) == [[[0, 1, 2]] * 3]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reshard
-from reshard._engines import Engine, EngineSink
+from reshard._engines import EngineSink, ModelAdapter
 from toy_engines import Tensors, Toy, cold_start, connected, random_tensors, state_of, update_twice
 
 EVERY_WAY = pytest.mark.parametrize("settings", [{}, {"level": 2}, {"check": True}], ids=["3", "2", "checked"])
@@ -59,7 +59,7 @@ def test_the_sources_of_a_derived_tensor_go_through_the_loader(how, when, settin
 def test_a_derived_tensor_in_any_container_is_followed(make, keep, read):
     model, tensors = toy(lambda norm: keep(norm.held, norm.weight + 1))
     model.norm.held = make()
-    with connected(EngineSink(Engine(model)), tensors) as sender:
+    with connected(EngineSink(ModelAdapter(model)), tensors) as sender:
         assert list(sender.send(1).fallbacks) == ["norm"]
     assert torch.equal(read(model.norm.held), tensors["norm"] + 1)
 
@@ -67,7 +67,7 @@ def test_a_derived_tensor_in_any_container_is_followed(make, keep, read):
 @pytest.mark.parametrize(("when", "fallback"), [("last", "last"), ("each call", "first")])
 def test_a_constant_that_the_loader_writes_is_written_again(when, fallback):
     model, tensors = toy(lambda norm: norm.gain.fill_(2), when=when)
-    with connected(EngineSink(Engine(model)), tensors) as sender:
+    with connected(EngineSink(ModelAdapter(model)), tensors) as sender:
         assert list(sender.send(1).fallbacks) == [fallback]
     assert (model.norm.gain == 2).all()
 
@@ -80,7 +80,7 @@ def test_a_tensor_that_is_kept_outside_the_parameters_falls_back():
 
 @EVERY_WAY
 def test_each_call_of_the_loader_finds_a_repacked_layer_as_it_loaded_it(settings):
-    class Halving(Engine):
+    class Halving(ModelAdapter):
         def as_loaded(self, module):
             if module is self.model.norm:
                 return {"weight": torch.nn.Parameter(torch.empty(3000, device="meta"))}
@@ -97,7 +97,7 @@ def test_each_call_of_the_loader_finds_a_repacked_layer_as_it_loaded_it(settings
     update_twice(model, tensors, engine=Halving, **settings)
 
 
-class Finishing(Engine):
+class Finishing(ModelAdapter):
     def finish(self):
         self.model.last.rebound = self.model.last.weight * 2
 
@@ -107,12 +107,12 @@ def test_what_the_engine_rebuilds_at_the_end_needs_no_loader(settings):
     assert update_twice(*toy(None, when=None), engine=Finishing, **settings).fallbacks == {}
 
 
-class Unknown(Engine):
+class Unknown(ModelAdapter):
     def is_known_release(self):
         return False
 
 
-@pytest.mark.parametrize(("engine", "check"), [(Engine, True), (Unknown, False)])
+@pytest.mark.parametrize(("engine", "check"), [(ModelAdapter, True), (Unknown, False)])
 @pytest.mark.parametrize("how", ["in place", "rebound", "its data rebound"])
 def test_the_check_finds_a_derived_tensor_that_the_trace_missed(how, engine, check):
     model, tensors = toy(DERIVATIONS[how], only_if_real=True)
@@ -128,7 +128,7 @@ def test_the_check_finds_a_loader_that_treats_stand_ins_differently_whatever_the
 
     tensors = {"a": torch.ones(3, 3), "b": torch.ones(3, 3)}
     with (
-        connected(EngineSink(Engine(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
+        connected(EngineSink(ModelAdapter(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
         pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, b\.weight got other bits"),
     ):
         sender.send(1)
@@ -137,13 +137,13 @@ def test_the_check_finds_a_loader_that_treats_stand_ins_differently_whatever_the
 def test_the_check_asks_for_no_more_and_runs_once():
     def described(check):
         offer = reshard.Offer({name: reshard.TensorInfo(tuple(one.shape), one.dtype) for name, one in tensors.items()})
-        return EngineSink(Engine(model), check=check).describe(offer)
+        return EngineSink(ModelAdapter(model), check=check).describe(offer)
 
     calls = []
     model, tensors = toy(lambda norm: calls.append(norm.weight.is_meta))
     assert described(True) == described(False)
     calls.clear()
-    with connected(EngineSink(Engine(model), check=True), tensors, only=["norm"]) as sender:
+    with connected(EngineSink(ModelAdapter(model), check=True), tensors, only=["norm"]) as sender:
         assert [sender.send(version).checked for version in (1, 2)] == [True, False]
     assert calls == [True, False]
     assert torch.equal(model.norm.weight, tensors["norm"]) and not model.first.weight.any()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reshard
-from reshard._engines import Engine, EngineSink
+from reshard._engines import EngineSink, ModelAdapter
 from toy_engines import Tensors, Toy, cold_start, connected, random_tensors, state_of, update_twice
 
 EVERY_WAY = pytest.mark.parametrize("settings", [{}, {"level": 2}, {"check": True}], ids=["3", "2", "checked"])
@@ -22,7 +22,7 @@ def fusing(model, name, tensor):
         by_name(model, name, tensor)
 
 
-def refusal(model, tensors, engine=Engine, **settings):
+def refusal(model, tensors, engine=ModelAdapter, **settings):
     before = state_of(model)
     with (
         connected(EngineSink(engine(model), **settings), tensors) as sender,
@@ -46,7 +46,7 @@ def test_a_fallback_takes_along_what_shares_its_parameter():
 def test_a_weight_that_would_overflow_in_the_loader_is_named(dtype, settings):
     tensors = {"w": torch.tensor([1.0, 1e5, 2.0], dtype=dtype)}
     with (
-        connected(EngineSink(Engine(Toy(by_name, w=(3,)).half()), **settings), tensors) as sender,
+        connected(EngineSink(ModelAdapter(Toy(by_name, w=(3,)).half()), **settings), tensors) as sender,
         pytest.raises(reshard.InputError, match=r"w\[1\] is too large for F16"),
     ):
         sender.send(1)
@@ -56,7 +56,7 @@ def test_a_weight_that_would_overflow_in_the_loader_is_named(dtype, settings):
 def test_so_is_one_that_the_loader_computes_with(settings):
     model = Toy(lambda model, name, tensor: by_name(model, name, tensor + 1), w=(3,)).half()
     with (
-        connected(EngineSink(Engine(model), **settings), {"w": torch.tensor([1.0, 1e5, 2.0])}) as sender,
+        connected(EngineSink(ModelAdapter(model), **settings), {"w": torch.tensor([1.0, 1e5, 2.0])}) as sender,
         pytest.raises(reshard.InputError, match="w has the value 100000"),
     ):
         sender.send(1)
@@ -108,7 +108,7 @@ def test_padding_is_written_again(how, settings):
         if how == "filled":
             model.w.weight[4:] = 0
 
-    class Declaring(Engine):
+    class Declaring(ModelAdapter):
         def is_padded(self, parameter):
             return how == "declared"
 
@@ -164,7 +164,7 @@ def pack_away(layer):
 
 
 def repacking(process, most_open=None):
-    class Repacking(Engine):
+    class Repacking(ModelAdapter):
         def as_loaded(self, module):
             return {"weight": torch.nn.Parameter(torch.empty(4, 6, device="meta"))} if self.repacks(module) else {}
 
@@ -217,7 +217,7 @@ def test_a_repacking_that_does_not_fit_fails_and_the_next_update_repairs_it():
 
 
 def test_what_the_engine_rebinds_between_updates_is_followed():
-    class Swapping(Engine):
+    class Swapping(ModelAdapter):
         def repacks(self, module):
             return module is not self.model
 
@@ -262,7 +262,7 @@ def test_what_does_not_match_is_refused_before_any_write(level):
 
 
 def test_a_missing_expert_is_not_taken_for_padding():
-    class Padding(Engine):
+    class Padding(ModelAdapter):
         def is_padded(self, parameter):
             return True
 
@@ -295,7 +295,7 @@ def test_a_tensor_that_the_loader_would_cut_is_refused(shape, settings):
 
 
 def test_an_optional_parameter_keeps_its_value_through_sleep():
-    class Lenient(Engine):
+    class Lenient(ModelAdapter):
         def is_optional(self, name):
             return name == "scale.weight"
 
@@ -312,7 +312,7 @@ def test_a_missing_tensor_cannot_hide_behind_one_that_was_not_seen_loading():
         by_name(model, name, torch.tensor(tensor.tolist()))
 
     with (
-        connected(EngineSink(Engine(Toy(load, a=(3,), b=(3,)))), random_tensors(a=(3,))) as sender,
+        connected(EngineSink(ModelAdapter(Toy(load, a=(3,), b=(3,)))), random_tensors(a=(3,))) as sender,
         pytest.raises(reshard.InputError, match=r"leave b\.weight unwritten"),
     ):
         sender.send(1)
@@ -320,7 +320,7 @@ def test_a_missing_tensor_cannot_hide_behind_one_that_was_not_seen_loading():
 
 @pytest.mark.parametrize("loss", ["dummy", "sleep"])
 def test_a_model_with_no_weights_takes_no_subset_on_any_connection(loss):
-    class Starting(Engine):
+    class Starting(ModelAdapter):
         def is_loaded(self):
             return loss != "dummy"
 
@@ -425,7 +425,7 @@ def test_an_audit_skips_just_the_weights_that_post_processing_changes():
 def test_a_model_that_has_changed_since_connecting_is_refused(change):
     model = Toy(by_name, embed=(4, 3), head=(4, 3))
     model.head.weight = model.embed.weight
-    with connected(EngineSink(Engine(model)), random_tensors(embed=(4, 3)), {"head": "embed"}) as sender:
+    with connected(EngineSink(ModelAdapter(model)), random_tensors(embed=(4, 3)), {"head": "embed"}) as sender:
         sender.send(1)
         if change == "untied":
             model.head.weight = torch.nn.Parameter(model.head.weight.clone())

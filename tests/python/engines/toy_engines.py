@@ -7,7 +7,7 @@ import torch
 
 import reshard
 from jobs import free_address
-from reshard._engines import Engine, EngineSink
+from reshard._engines import EngineSink, ModelAdapter
 
 
 class Toy(torch.nn.Module):
@@ -62,7 +62,7 @@ def state_of(model):
     return {name: bits(tensor) for name, tensor in tensors_of(model).items()}
 
 
-def cold_start(model, tensors, engine=Engine):
+def cold_start(model, tensors, engine=ModelAdapter):
     """The oracle: a copy of the model as built, loaded and post-processed as an engine does when it starts."""
     model = copy.deepcopy(model)
     hooks = engine(model)
@@ -74,7 +74,7 @@ def cold_start(model, tensors, engine=Engine):
     return model
 
 
-def update_twice(built, tensors, *, engine=Engine, aliases=None, **settings):
+def update_twice(built, tensors, *, engine=ModelAdapter, aliases=None, **settings):
     """Checks that a running model equals a cold start after each of two updates, at its old addresses."""
 
     def with_aliases():

@@ -14,7 +14,7 @@ import reshard
 import simulated_cuda
 from holders import A_WHILE, assert_holds, copy_late, module, options, refused, step, weights
 from jobs import Job, assert_same_bits, run
-from reshard import _link
+from reshard._transfer import link
 from reshard._transfer.connection import Connection
 
 VERSIONS = (1, 2, 3)
@@ -232,7 +232,7 @@ def test_an_engines_own_thread_finishes_its_reads_first(gpus):
         with sender, reshard.Receiver(target, sender.address) as receiver, ThreadPoolExecutor() as pool:
             sender.connect()
             engine = pool.submit(generate)
-            while not receiver._port.mailbox.engine:
+            while not receiver._port.result_slot.engine:
                 time.sleep(0.001)
             sender.send(1)
             engine.result()
@@ -342,7 +342,7 @@ def on_host(name, function):
     """The package alone is told so, which is enough for it to expect NCCL."""
 
     def job(rank):
-        _link.host_identity = lambda: name
+        link.host_identity = lambda: name
         return function(rank)
 
     return job

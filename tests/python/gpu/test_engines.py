@@ -11,7 +11,7 @@ import simulated_cuda
 from holders import A_WHILE, assert_holds, module, options, refused, step, weights
 from jobs import assert_same_bits, run
 from reshard import _core
-from reshard._engines import Engine, EngineSink
+from reshard._engines import EngineSink, ModelAdapter
 
 
 class Model(torch.nn.Module):
@@ -35,7 +35,7 @@ class Model(torch.nn.Module):
                 weight[4:].zero_()
 
 
-class Repacking(Engine):
+class Repacking(ModelAdapter):
     def as_loaded(self, layer):
         forms = {"weight": torch.nn.Parameter(torch.empty(37, 50, device="meta"))}
         return forms if self.repacks(layer) else super().as_loaded(layer)
@@ -102,7 +102,7 @@ def test_a_loader_with_threads_does_not_overtake_the_engines_stream(gpus):
 
     def test():
         model, stale = Threaded(), module(version=9)
-        sink = EngineSink(Engine(model), level=2)
+        sink = EngineSink(ModelAdapter(model), level=2)
         sender = reshard.Sender(module(version=1), "127.0.0.1:0")
         with sender, reshard.Receiver(sink, sender.address, staged=True) as receiver:
             sender.send(1)

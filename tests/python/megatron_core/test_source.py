@@ -82,7 +82,8 @@ def reload(chunk):
 
 
 def test_recognising_a_model_does_not_import_megatron():
-    check = "import sys, reshard._trainers.megatron as m; assert not (m.is_megatron([m.nn.ReLU()]) or 'megatron' in sys.modules)"
+    check = "import sys, reshard._trainers.megatron as m; "
+    check += "assert not (m.is_megatron([m.nn.ReLU()]) or 'megatron' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

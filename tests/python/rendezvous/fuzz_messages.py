@@ -15,26 +15,26 @@ from dataclasses import asdict
 from unittest import mock
 
 import reshard
-from reshard import _orders
 from reshard._core import Session
-from reshard._transfer.trainer_group import View
-from reshard._transfer.negotiate import merged
-from reshard._transfer.lora import agree_on_frozen
-from reshard._rendezvous import host as hosting
+from reshard._rendezvous import server as hosting
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.messages import Card, Roster
-from reshard._rendezvous.client import Guest, next_message
-from reshard._rendezvous.handshake import GuestHandshake, HostHandshake
+from reshard._rendezvous.client import RendezvousClient, next_message
+from reshard._rendezvous.handshake import ClientHandshake, ServerHandshake
+from reshard._rendezvous.messages import JoinRequest, Membership
 from reshard._rendezvous.token import Token
 from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Wire
-from reshard._utils.deadline import Patience
 from reshard._report import COUNTS, TIMES
+from reshard._transfer import commands
+from reshard._transfer.lora import agree_on_frozen
+from reshard._transfer.negotiate import merged
+from reshard._transfer.trainer_group import View
+from reshard._utils.deadline import Deadline
 from toys import framed
 
 TOKEN = Token(b"key")
 OPTIONS = {"timeout": 5.0, "bucket_bytes": 128, "only": ["w"], "transport": "network"}
-TRAINER = Card(0, {"trainer": [(0, 1)], "engine": []}, "here", {"timeout": 5.0}, None)
-ENGINE = Card(0, {"trainer": [], "engine": [(0, 2), (1, 2)]}, "there", OPTIONS, "{}")
+TRAINER = JoinRequest(0, {"trainer": [(0, 1)], "engine": []}, "here", {"timeout": 5.0}, None)
+ENGINE = JoinRequest(0, {"trainer": [], "engine": [(0, 2), (1, 2)]}, "there", OPTIONS, "{}")
 NINE_TENSORS = mock.Mock(tensors=lambda: dict.fromkeys("abcdefghi"))
 NUMBERS = [0, 1, 2, -1, -2, 4096, 1 << 20, 1 << 31, 1 << 64, 10**400, 0.5, 1e308, float("inf"), float("nan")]
 ODDITIES = [*NUMBERS, None, True, "", "0", "\ud800", "é" * 40, [], [[]], [0], [[0, 1]], ["\ud800"], {}, {"0": {}}]
@@ -95,11 +95,11 @@ def use(meeting):
 
 def guest_says(host, chance):
     """The host is real, and the guest is played."""
-    patience = Patience(30)
+    deadline = Deadline(30)
     host.reopen()
     with socket.create_connection((host.address.host, host.address.port)) as connection:
         wire = Wire(connection)
-        hands = GuestHandshake(TOKEN, host.address, host.address, next_message(wire, patience, MOST_BYTES))
+        hands = ClientHandshake(TOKEN, host.address, host.address, next_message(wire, deadline, MOST_BYTES))
         reply = hands.reply()
         requests = (
             {"post": "a", "text": "b"},
@@ -110,34 +110,34 @@ def guest_says(host, chance):
         message = chance.choice([reply, *requests, *[asdict(ENGINE)] * 4])
         if message is not reply:
             wire.send(reply)
-            hands.check(next_message(wire, patience, MOST_BYTES))
+            hands.check(next_message(wire, deadline, MOST_BYTES))
         connection.settimeout(30)
-        # The porter answers the last message only if it has kept the guest after the damaged one.
+        # The acceptor answers the last message only if it has kept the guest after the damaged one.
         with suppress(ConnectionError):
             connection.sendall(damaged_frame(message, chance) + framed({"collect": ["last"]}))
         try:
-            while next_message(wire, patience, MOST_BYTES).get("missing") != "last":
+            while next_message(wire, deadline, MOST_BYTES).get("missing") != "last":
                 pass
         except ConnectionError:
             return "refused"
         host.waiting()
-        return outcome_of(lambda: use(host.meet(TRAINER, Patience(0))))
+        return outcome_of(lambda: use(host.meet(TRAINER, Deadline(0))))
 
 
 def host_says(listener, chance):
     """The guest is real, and the host is played."""
-    roster = {"process": 1, "roster": asdict(Roster.of([TRAINER, ENGINE]))}
+    roster = {"process": 1, "roster": asdict(Membership.of([TRAINER, ENGINE]))}
     last = chance.choice([roster, roster, roster, {"news": "none"}, {"failure": ["PeerError", "no"]}])
     turn = chance.choice([0, 1, 2, 2, 2, 2])
 
     def play():
-        connection, patience = listener.accept()[0], Patience(30)
-        hands = HostHandshake(TOKEN, "sender", Address(*connection.getsockname()))
+        connection, deadline = listener.accept()[0], Deadline(30)
+        hands = ServerHandshake(TOKEN, "sender", Address(*connection.getsockname()))
         with connection, suppress(OSError):
             wire, message = Wire(connection), hands.greeting()
             for step in range(turn):
                 wire.send(message)
-                heard = next_message(wire, patience, MOST_BYTES)
+                heard = next_message(wire, deadline, MOST_BYTES)
                 message = hands.answer(heard) if step == 0 else last
             connection.sendall(damaged_frame(message, chance))
         is_over.set()
@@ -145,10 +145,10 @@ def host_says(listener, chance):
     is_over = threading.Event()
     player = threading.Thread(target=play)
     player.start()
-    guest = Guest(Address(*listener.getsockname()), TOKEN)
+    guest = RendezvousClient(Address(*listener.getsockname()), TOKEN)
     # Only a guest whose handshake failed would dial again. Any other must have time to read the last message.
-    patience = Patience(30) if turn == 2 else mock.Mock(seconds=30, lasts=lambda: not is_over.wait(0.001))
-    outcome = outcome_of(lambda: use(guest.meet(ENGINE, patience)))
+    deadline = Deadline(30) if turn == 2 else mock.Mock(seconds=30, has_time=lambda: not is_over.wait(0.001))
+    outcome = outcome_of(lambda: use(guest.meet(ENGINE, deadline)))
     player.join()
     return outcome
 
@@ -157,7 +157,7 @@ def rank_says(chance):
     """What is gathered once a session is there."""
     view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}))
     ties = [{"a": "b"}, {}], lambda text: merged([text])
-    order = chance.choice([["Board", -7, [0, 2]], ["Update", 3], ["Hold"]]), _orders.decode
+    order = chance.choice([["JoinFanOut", -7, [0, 2]], ["RunUpdate", 3], ["Heartbeat"]]), commands.decode
     frozen = 101, lambda text: agree_on_frozen(mock.Mock(gather=lambda *_: [text]), NINE_TENSORS, [])
     message, read = chance.choice([(view, View.from_json), ties, order, frozen])
     return outcome_of(lambda: read(damaged(message, chance).decode(errors="replace")))
@@ -167,7 +167,7 @@ def run(rounds, seed):
     """Counts the outcomes of each target."""
     chance, counts = random.Random(seed), Counter()
     with (
-        closing(hosting.Host(Address("127.0.0.1", 0), TOKEN)) as host,
+        closing(hosting.RendezvousServer(Address("127.0.0.1", 0), TOKEN)) as host,
         socket.create_server(("127.0.0.1", 0)) as listener,
         mock.patch.object(hosting, "STRAGGLER_SECONDS", 0),
     ):
@@ -175,7 +175,7 @@ def run(rounds, seed):
             counts["guest", guest_says(host, chance)] += 1
             counts["host", host_says(listener, chance)] += 1
             counts["rank", rank_says(chance)] += 1
-            assert host._porter._thread.is_alive()
+            assert host._acceptor._thread.is_alive()
     return counts
 
 

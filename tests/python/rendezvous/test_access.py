@@ -13,9 +13,9 @@ import pytest
 
 import reshard
 from jobs import Job, run
-from reshard import _link, _network
-from reshard._rendezvous import drop_box, handshake, porter
-from reshard._engines import Settings, Station
+from reshard._engines import EngineWorker, WorkerConfig
+from reshard._rendezvous import acceptor, handshake, replies
+from reshard._transfer import link, network
 from toys import Columns, Rows, alone, failure_of, framed
 
 TOKEN = "correct horse battery staple"
@@ -150,7 +150,7 @@ def test_strangers_at_the_door_change_nothing(address):
             stranger.sendall(words)
             with suppress(ConnectionResetError):
                 assert list(json.loads(stranger.makefile("rb").read()[4:])) == list(GREETING)
-        silent = [dial(address) for _ in range(porter.MOST_STRANGERS + 1)]
+        silent = [dial(address) for _ in range(acceptor.MOST_UNAUTHENTICATED + 1)]
         assert silent[0].makefile("rb").read()  # It ends, as the first has been put out.
         update(sender, address)
 
@@ -160,12 +160,12 @@ def test_strangers_at_the_door_change_nothing(address):
 def test_the_drop_box_takes_the_token_and_gives_each_note_once(address):
     def both():
         _sender = reshard.Sender(Rows(), address, options=reshard.Options(token=TOKEN))
-        assert "another token" in failure_of(lambda: drop_box.post(address, None, "a", "forged", 5))
-        drop_box.post(address, TOKEN, "a", "first", 5)
-        assert "another token" in failure_of(lambda: drop_box.collect(address, None, ["a"], 5))
-        threading.Timer(0.1, drop_box.post, (address, TOKEN, "b", "x" * (4 << 20), 5)).start()
-        assert drop_box.collect(address, TOKEN, ["a", "b"], 20) == ["first", "x" * (4 << 20)]
-        assert "nothing was left" in failure_of(lambda: drop_box.collect(address, TOKEN, ["a"], 1))
+        assert "another token" in failure_of(lambda: replies.put(address, None, "a", "forged", 5))
+        replies.put(address, TOKEN, "a", "first", 5)
+        assert "another token" in failure_of(lambda: replies.get(address, None, ["a"], 5))
+        threading.Timer(0.1, replies.put, (address, TOKEN, "b", "x" * (4 << 20), 5)).start()
+        assert replies.get(address, TOKEN, ["a", "b"], 20) == ["first", "x" * (4 << 20)]
+        assert "nothing was left" in failure_of(lambda: replies.get(address, TOKEN, ["a"], 1))
 
     alone(both)
 
@@ -186,12 +186,12 @@ def test_on_one_host_only_loopback_listens_for_buckets_and_only_while_connecting
     def both():
         os.environ["GLOO_SOCKET_IFNAME"] = "another"
         seen = set()
-        opening = _network.sockets.listen
+        opening = network.sockets.listen
         options = reshard.Options(transport=transport)
         with reshard.Sender(Rows(), "127.0.0.2:0", options=options) as sender, ThreadPoolExecutor(1) as engine:
             (rendezvous,) = listening()
             assert rendezvous.startswith("0200007F:")
-            monkeypatch.setattr(_network.sockets, "listen", lambda at: (opening(at), seen.update(listening()))[0])
+            monkeypatch.setattr(network.sockets, "listen", lambda at: (opening(at), seen.update(listening()))[0])
             receiver = engine.submit(reshard.Receiver, Columns(), sender.address).result()
             engine.submit(receiver.receive)
             sender.send(1)
@@ -206,17 +206,17 @@ def test_strangers_at_the_port_for_buckets_get_none(address, monkeypatch):
     def both():
         strangers = []
 
-        class Watched(_network.Listener):
+        class Watched(network.Listener):
             def __init__(self, ip, callers):
                 super().__init__(ip, callers)
                 fields = json.loads(self.invitation)
                 engine = {"process": 1, "number": 0}
                 claims = engine, engine | {"secret": "0" * 64}, engine | {"number": 1, "secret": fields["secret"]}
-                for words in *map(framed, claims), b"GET / HTTP/1.1", *[b""] * (porter.MOST_STRANGERS + 2):
+                for words in *map(framed, claims), b"GET / HTTP/1.1", *[b""] * (acceptor.MOST_UNAUTHENTICATED + 2):
                     strangers.append(dial(f"{ip}:{fields['port']}"))
                     strangers[-1].sendall(words)
 
-        monkeypatch.setattr(_network, "Listener", Watched)
+        monkeypatch.setattr(network, "Listener", Watched)
         update(reshard.Sender(Rows(), address, options=reshard.Options(transport="network")), address)
         assert strangers
         for stranger in strangers:
@@ -234,7 +234,7 @@ def test_between_hosts_the_interface_can_be_chosen(interface, address):
         return failure_of(send) if interface == "another" else send().version
 
     def engine(rank):
-        _link.host_identity = lambda: "elsewhere"
+        link.host_identity = lambda: "elsewhere"
         receive = reshard.Receiver(Columns(), address).receive
         return failure_of(receive) if interface == "another" else receive().version
 
@@ -247,7 +247,7 @@ def test_an_engines_own_token_wins_over_a_callers(address):
         _sender = reshard.Sender(Rows(), address, options=reshard.Options(token="the caller's"))
         os.environ["RESHARD_TOKEN"] = TOKEN
         with ThreadPoolExecutor(1) as engine:
-            station = engine.submit(Station, Columns(), Settings(address, token="the caller's"), 0, 1).result()
+            station = engine.submit(EngineWorker, Columns(), WorkerConfig(address, token="the caller's"), 0, 1).result()
         assert "has another token" in failure_of(station.receive)
 
     alone(both)

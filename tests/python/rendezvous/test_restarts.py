@@ -11,7 +11,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import reshard
 from jobs import Job, run
-from reshard._control.store_group import together
+from reshard._control.store_group import all_gather_or_raise
 from toys import Columns, Rows, failure_of, until
 
 QUICK = reshard.Options(timeout=0.2)
@@ -87,7 +87,7 @@ def test_a_rank_that_survives_forms_a_new_trainer_with_one_that_is_new(start, tm
         rank, senders = min(process, 1), []
         if process != 2:
             start(rank)
-            assert together(lambda: "old", 30) == ["old", "old"]
+            assert all_gather_or_raise(lambda: "old", 30) == ["old", "old"]
             senders.append(reshard.Sender(Rows(rank, 2), "127.0.0.1:0"))
             send_and_check(senders[-1], rank, 1)
             dist.destroy_process_group()
@@ -97,7 +97,7 @@ def test_a_rank_that_survives_forms_a_new_trainer_with_one_that_is_new(start, tm
             start(rank)
             in_turn(rank, 1, tmp_path / "first")
             senders.append(reshard.Sender(Rows(rank, 2), "127.0.0.1:0"))
-            assert together(lambda: "new", 30) == ["new", "new"]
+            assert all_gather_or_raise(lambda: "new", 30) == ["new", "new"]
             send_and_check(senders[-1], rank, 2)
 
     run(Job(main, 3, distributed=False), seconds=60)
@@ -108,14 +108,14 @@ def test_restarted_ranks_hear_nothing_of_what_the_earlier_ones_agreed(end, first
     def earlier(rank):
         start(rank)
         if end == "rank 0 died in a call":
-            together(lambda: "old", 30)
+            all_gather_or_raise(lambda: "old", 30)
         if rank == (end != "rank 0 alone"):
-            assert "is gone" in failure_of(lambda: together(lambda: "old", 0.1))
+            assert "is gone" in failure_of(lambda: all_gather_or_raise(lambda: "old", 0.1))
 
     def later(rank):
         start(rank)
         in_turn(rank, first, tmp_path / "first")
-        return [together(lambda: rank, 30) for _ in range(2)]
+        return [all_gather_or_raise(lambda: rank, 30) for _ in range(2)]
 
     run(Job(earlier, 2, distributed=False), seconds=60)
     assert run(Job(later, 2, distributed=False), seconds=60) == [[[[0, 1]] * 2] * 2]

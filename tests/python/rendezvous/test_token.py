@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import reshard
 from jobs import Job, run
-from reshard._rendezvous.token import Token
 from reshard._control.store_group import job_token
+from reshard._rendezvous.token import Token
 from toys import Columns, Rows, alone, failure_of
 
 NOBODY = 65534

@@ -17,10 +17,10 @@ import reshard
 from checkpoints import Trainer, assert_serves, read, write
 from jobs import Job, run
 from launching import when_tensors_come
+from reshard._engines import EngineSink
 from reshard._transfer.link import EngineLink
 from reshard._transfer.patch import Patch
 from reshard._transfer.staging import StagedSink
-from reshard._engines import EngineSink
 from reshard.sglang import LOADER, Updater
 from reshard.sglang._replica import Replica
 from updating import AFTER, BEFORE, NORM, generate, server, update
@@ -365,18 +365,18 @@ class Dying(Trainer):
 
 def test_a_trainer_rank_dies_while_an_engine_is_down(running, spare, folders):
     def train(rank):
-        def greet(replica, original=Replica.greet):
-            if str(replica) != str(updater._fleet.replicas.get(0)):
+        def refresh(replica, original=Replica.refresh):
+            if str(replica) != str(updater._replica_set.replicas.get(0)):
                 raise reshard.PeerError("it is down")
             original(replica)
 
         def acquire(version, original=source.acquire):
-            updater._fleet.timeout = 1  # Only from here, where a rank that is merely slow gives the same error.
+            updater._replica_set.timeout = 1  # Only from here, where a rank that is merely slow gives the same error.
             return original(version)
 
         with Updater(source, [server(running), server(spare)]) as updater:
             updater.update(1)
-            Replica.greet, source.acquire = greet, acquire
+            Replica.refresh, source.acquire = refresh, acquire
             with pytest.raises(reshard.PeerError, match="trainer rank 1") as caught:
                 updater.update(2)
             assert "now have version" not in str(caught.value)
@@ -392,7 +392,7 @@ def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, fo
         with Updater(Dying(folders), server(running), staged=staged) as updater:
             updater.update(1)
             if rank == 0:  # Only here and now, where a rank that is merely slow gives the same error.
-                updater._fleet.timeout = 1
+                updater._replica_set.timeout = 1
             with pytest.raises(reshard.PeerError, match="trainer rank 1"):
                 updater.update(2)
 

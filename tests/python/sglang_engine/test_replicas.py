@@ -10,7 +10,7 @@ import launching
 import reshard
 from checkpoints import Trainer, assert_serves, versions
 from jobs import Job, run
-from reshard._transfer.callbacks import SinkPort
+from reshard._transfer.callbacks import SinkCallbacks
 from reshard.sglang import LOADER, Updater
 from updating import generate, server
 
@@ -20,12 +20,12 @@ def test_servers_share_an_update_and_outlast_one_that_dies_in_it(staged, tmp_pat
     folders = versions("qwen3", tmp_path)
 
     def die_in_version_2():
-        def commit(port, version, original=SinkPort.commit):
+        def commit(port, version, original=SinkCallbacks.commit):
             if version == 2:
                 os.killpg(0, signal.SIGKILL)  # The server's own group.
             original(port, version)
 
-        SinkPort.commit = commit
+        SinkCallbacks.commit = commit
 
     def train(rank):
         options = reshard.Options(fan_out=True, timeout=60)

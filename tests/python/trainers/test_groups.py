@@ -16,7 +16,7 @@ from transformers.core_model_loading import PermuteForRope, WeightConverter
 import reshard
 from jobs import Job, assert_same_bits, end_the_interpreter, run
 from models import build, gathered, shard, steps
-from reshard._transfer.result_slot import Mailbox
+from reshard._transfer.result_slot import ResultSlot
 from toys import Rows, failure_of, module, weights
 
 
@@ -191,8 +191,8 @@ def test_a_signal_handler_can_end_the_wait_for_groups(address):
 def test_groups_are_taken_on_a_thread_of_their_own(delay, address):
     def both(rank):
         # On a busy machine, a whole update can pass before the loop's thread has asked for its outcome.
-        collect = Mailbox.collect
-        Mailbox.collect = lambda mailbox: time.sleep(delay) or collect(mailbox)
+        collect = ResultSlot.collect
+        ResultSlot.collect = lambda result_slot: time.sleep(delay) or collect(result_slot)
         sender, receiver = reshard.Sender(Rows(), address), reshard.TensorReceiver(address)
         sender.send(0, blocking=False)
         with ThreadPoolExecutor(1) as engine:

@@ -14,7 +14,7 @@ import torch
 import reshard
 from jobs import Job, assert_same_bits, run
 from quantised import quantise_model
-from reshard import _convoy, _ports, _replicas
+from reshard._transfer import callbacks, fanout, membership
 from test_fp8 import InBlocks
 from toys import SHAPE, Columns, Rows, alone, failure_of, module, part, until, weights
 
@@ -238,7 +238,7 @@ def test_a_source_that_throws_fails_all_and_the_connection_stays():
 def test_replicas_go_alone_after_a_failure_that_is_nobodys():
     def test():
         sinks = [Columns(), Columns()]
-        unreachable = mock.patch.object(_convoy.Convoy, "_join", side_effect=reshard.PeerError("no route"))
+        unreachable = mock.patch.object(fanout.FanOutGroup, "_join", side_effect=reshard.PeerError("no route"))
         with fleet(Rows(), sinks) as (update, receivers):
             with unreachable, mock.patch.object(logging.getLogger("reshard"), "warning") as warning:
                 assert update(1)[0].replicas == (0, 1)
@@ -359,7 +359,7 @@ def test_a_lost_replica_does_not_fail_the_others(fate, moment, address, tmp_path
     def engine(replica):
         receiver = reshard.TensorReceiver(address, replica=replica, options=options)
         if replica == 0:
-            setattr(*((_convoy.Convoy, "_meet") if moment == "meeting" else (receiver._sink, moment)), strike)
+            setattr(*((fanout.FanOutGroup, "_meet") if moment == "meeting" else (receiver._sink, moment)), strike)
         (tmp_path / f"ready{replica}").touch()
         until(lambda: len(list(tmp_path.glob("ready*"))) == 3)
         for version in 1, 2:
@@ -379,9 +379,9 @@ def test_replicas_give_up_on_a_trainer_that_is_stuck_in_a_call(call, address, tm
 
         source = Rows()
         if call == "lend":  # Within the convoy's update, so the replicas know that it is overdue.
-            _ports.SourcePort.lend, _replicas.MOST_TIMEOUTS_IN_A_STEP = hang, 1000
+            callbacks.SourceCallbacks.lend, membership.MOST_TIMEOUTS_IN_A_STEP = hang, 1000
         else:  # After the commit, while one replica has yet to be let go of.
-            source.release, _replicas.MOST_TIMEOUTS_IN_A_STEP, _replicas.OVERTIME_SECONDS = hang, 1, 0
+            source.release, membership.MOST_TIMEOUTS_IN_A_STEP, membership.OVERTIME_SECONDS = hang, 1, 0
         until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
         reshard.Sender(source, address, replicas=2, options=fanning(timeout=2)).send(1)
 

@@ -34,7 +34,7 @@ def engine_of(address, replica, versions, before=lambda: None, after=lambda rank
 
 def await_at_the_door(sender, rank, replica):
     if rank == 0:
-        until(lambda: replica in sender._venue.waiting())
+        until(lambda: replica in sender._rendezvous.waiting())
 
 
 def test_replicas_join_and_leave_between_updates(address, tmp_path):

@@ -1,6 +1,7 @@
 """Kills and freezes real ranks, and sends each failed update again. docs/failures.md has the method.
 
-PYTHONPATH=adapters:tests/python python tests/python/transfer_faults/kills.py [--trials N] [--seed N] [--timeout S] [--replicas N]
+PYTHONPATH=adapters:tests/python python tests/python/transfer_faults/kills.py \\
+    [--trials N] [--seed N] [--timeout S] [--replicas N]
 """
 
 import argparse

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 import reshard
 from jobs import Job, assert_same_bits, end_the_interpreter, run
 from models import build, held, shard
-from reshard._rendezvous.acceptor import Porter
+from reshard._rendezvous.acceptor import Acceptor
 from toys import Columns, Rows, failure_of
 
 BRIEF = reshard.Options(timeout=2)
@@ -88,13 +88,13 @@ def test_a_trainer_rank_never_joins(address):
 
 def test_rank_0_is_named_if_it_freezes_while_it_waits_for_another(address, tmp_path):
     def trainer(rank):
-        def tell(porter, rooms, news, original=Porter.tell):
-            original(porter, rooms, news)
-            if porter.guests(0):
+        def tell(acceptor, rooms, news, original=Acceptor.tell):
+            original(acceptor, rooms, news)
+            if acceptor.guests(0):
                 (tmp_path / str(os.getpid())).touch()
                 signal.raise_signal(signal.SIGSTOP)
 
-        Porter.tell = tell
+        Acceptor.tell = tell
         reshard.Sender(Rows(0, 2), address, rank=0, world_size=2).connect()
 
     def engine(rank):

@@ -19,10 +19,10 @@ import torch
 
 import reshard
 from jobs import Job, end_the_interpreter, run
-from reshard import _lifetime
-from reshard._control.coordinator import Candidate, Fleet
+from reshard._control.coordinator import Candidate, ReplicaSet
+from reshard._control.store_group import all_gather_or_raise
 from reshard._control.updater import Updater
-from reshard._control.store_group import together
+from reshard._utils import lifetime
 from toys import Columns, Rows, alone, failure_of, module, until
 
 TRANSPORTS = ["shared_memory", "network"]
@@ -118,9 +118,11 @@ def test_a_process_that_is_forked_in_an_update_waits_for_none_of_it():
 def test_a_forked_process_makes_no_call_to_an_updaters_engines():
     def trainer():
         engine = mock.Mock()
-        fleet = Fleet(lambda: [Candidate("engine", True, lambda: engine)], 20)
+        replica_set = ReplicaSet(lambda: [Candidate("engine", True, lambda: engine)], 20)
         options = reshard.Options()
-        updater = Updater(Rows(), fleet, level=3, check=False, staged=False, address=None, config=None, options=options)
+        updater = Updater(
+            Rows(), replica_set, level=3, check=False, staged=False, address=None, config=None, options=options
+        )
         updater._sender = reshard.Sender(Rows(), "127.0.0.1:0")
         engine.reset_mock()
 
@@ -216,7 +218,7 @@ def test_a_program_ends_in_silence_while_its_daemon_threads_update(engine, optio
             threading.Thread(target=target, daemon=True).start()
         until(lambda: len(rounds) > 10)
         threading.excepthook, sys.stderr = threading.__excepthook__, sys.__stderr__
-        end_the_interpreter(_lifetime._end_calls, lambda: _lifetime._calls and print("calls are left", flush=True))
+        end_the_interpreter(lifetime._end_calls, lambda: lifetime._calls and print("calls are left", flush=True))
 
     alone(both)
     assert capfd.readouterr() == ("", "")
@@ -225,10 +227,10 @@ def test_a_program_ends_in_silence_while_its_daemon_threads_update(engine, optio
 def test_a_program_ends_while_its_daemon_threads_wait_for_another_trainer_rank():
     def main(rank):
         if rank == 1:
-            for wait in partial(reshard.Sender, Rows(), "127.0.0.1:0"), partial(together, lambda: None, 60):
+            for wait in partial(reshard.Sender, Rows(), "127.0.0.1:0"), partial(all_gather_or_raise, lambda: None, 60):
                 threading.Thread(target=wait, daemon=True).start()
-            until(lambda: len(_lifetime._calls) == 2)
-            end_the_interpreter(_lifetime._end_calls, lambda: _lifetime._calls and os._exit(1))
+            until(lambda: len(lifetime._calls) == 2)
+            end_the_interpreter(lifetime._end_calls, lambda: lifetime._calls and os._exit(1))
 
     run(Job(main, 2), seconds=30)
 

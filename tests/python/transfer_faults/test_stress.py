@@ -1,11 +1,9 @@
-"""The quick forms of kills.py, endurance.py and fuzz_messages.py."""
+"""The quick forms of kills.py and endurance.py."""
 
 import pytest
 
 import endurance
-import fuzz_messages
 import kills
-from toys import alone
 
 
 @pytest.mark.parametrize(("transport", "replicas"), [("shared_memory", 1), ("network", 1), ("network", 3)])
@@ -22,11 +20,3 @@ def test_memory_descriptors_and_threads_stay_level(transport, restart_every):
     assert gains["threads"] <= 0
     assert gains["Python blocks"] < 90  # One for each update.
     assert gains["resident bytes"] < 1 << 20
-
-
-def test_damaged_messages_are_accepted_or_refused():
-    def fuzz():
-        counts = fuzz_messages.run(rounds=400, seed=1)
-        assert len(counts) == 6, counts
-
-    alone(fuzz)

@@ -25,9 +25,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 import reshard
 from checkpoints import MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
+from reshard._engines import EngineSink
 from reshard._transfer.patch import Patch
 from reshard._transfer.staging import StagedSink
-from reshard._engines import EngineSink
 from reshard.vllm import Updater, WorkerExtension
 from vllm_ranks import SMALL, fresh_load, tensors_of
 

@@ -9,7 +9,7 @@ import vllm
 
 import reshard
 from engines import SETTINGS, assert_goes_on_with_new_weights, generate, run_ranks, sample_of, sampling
-from reshard._engines import Station
+from reshard._engines import EngineWorker
 from reshard.vllm import Updater
 from training import PROMPT, Trainer
 
@@ -47,7 +47,7 @@ def test_external_launcher(tensor_parallel_size, mixture, tmp_path):
 
             # One rank fails before anything is written, so all serve on.
             trainer.step()
-            failing = mock.patch.object(Station, "receive", side_effect=RuntimeError("no room"))
+            failing = mock.patch.object(EngineWorker, "receive", side_effect=RuntimeError("no room"))
             with on_rank_1(failing), pytest.raises(reshard.SystemError, match=r"no room$"):
                 updater.update(trainer.version)
             assert not llm.llm_engine.is_sleeping()

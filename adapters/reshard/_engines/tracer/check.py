@@ -9,18 +9,18 @@ from collections.abc import Iterator
 
 import torch
 
-from reshard._errors import InputError
-from reshard._transfer.whole_tensors import CASTABLE
-from reshard._layout import Piece, TensorInfo
-from reshard._engines.model import Engine
+from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.operators import DataFlow
 from reshard._engines.tracer.plan import Plan, Unit, index_of
 from reshard._engines.tracer.weights import Snapshot, Weight, tensors_of
+from reshard._errors import InputError
+from reshard._layout import Piece, TensorInfo
+from reshard._transfer.whole_tensors import CASTABLE
 
 _PERIOD = 65521  # The random values repeat, which is quick. It is a prime, so that no shift by rows or heads hides.
 
 
-def check(engine: Engine, plan: Plan) -> None:
+def check(engine: ModelAdapter, plan: Plan) -> None:
     """Raises InputError unless the loader does just what the plan does."""
     flow = DataFlow()
     wrong = [name for unit in plan.units for name in _check_unit(engine, plan, unit, flow)]
@@ -34,7 +34,7 @@ def check(engine: Engine, plan: Plan) -> None:
         )
 
 
-def _check_unit(engine: Engine, plan: Plan, unit: Unit, flow: DataFlow) -> list[str]:
+def _check_unit(engine: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -> list[str]:
     device = engine.device()
     modules = {module: name for layer in unit.layers for module, name in layer.modules.items()}
     snapshot = Snapshot(modules)

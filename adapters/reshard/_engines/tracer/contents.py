@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from reshard._engines.tracer.geometry import Axis, Region, intersect, overlay, regions
 from reshard._layout import Box, Shape, row_major, whole
-from reshard._engines.tracer.geometry import Axis, Patch, intersect, overlay, patches
 
 
 class Block(NamedTuple):
     """Elements of the offered tensor `source`, in a box of a storage. With no source they are zeros."""
 
-    patch: Patch
+    region: Region
     source: str | None = None
     casts: tuple[torch.dtype, ...] = ()  # The types that they have had, from the source's to the storage's.
 
@@ -26,34 +26,34 @@ class Contents:
     dtype: torch.dtype
     blocks: list[Block] = field(default_factory=list)  # Later ones hide earlier ones.
     sources: set[str] = field(default_factory=set)  # Every offered tensor that it depends on.
-    doubt: str | None = None  # Why the blocks tell only where it was written, and not with what.
+    fallback_reason: str | None = None  # Why the blocks tell only where it was written, and not with what.
     is_parameter: bool = False
 
     @staticmethod
     def of_source(name: str, shape: Shape, dtype: torch.dtype) -> "Contents":
-        block = Block(Patch(whole(shape), 0, row_major(shape)), name, (dtype,))
+        block = Block(Region(whole(shape), 0, row_major(shape)), name, (dtype,))
         return Contents(shape, dtype, [block], {name})
 
     def visible(self) -> tuple[list[Block], tuple[Box, ...]]:
         """The blocks as far as they show, and the boxes that nothing has written."""
-        shown, holes = overlay(whole(self.shape), tuple(block.patch.box for block in self.blocks))
+        shown, holes = overlay(whole(self.shape), tuple(block.region.box for block in self.blocks))
         blocks = []
         for index, box in shown:
             block = self.blocks[index]
-            blocks.append(block if box == block.patch.box else block._replace(patch=block.patch.part(box)))
+            blocks.append(block if box == block.region.box else block._replace(region=block.region.part(box)))
         return blocks, holes
 
     def fill(self, view: torch.Tensor) -> None:
         axes = tuple(Axis(size, stride, 0) for size, stride in zip(view.shape, view.stride(), strict=True))
-        self.blocks += map(Block, patches(self.shape, int(view.storage_offset()), axes))
+        self.blocks += map(Block, regions(self.shape, int(view.storage_offset()), axes))
 
     def copy(self, view: torch.Tensor, other: "Contents", other_view: torch.Tensor) -> int:
         """As view.copy_(other_view), for equal shapes. Returns how many of the elements had been written."""
         elements = 0
         for block, start, first, axes in list(other._read(other_view, view)):
             casts = block.casts if block.casts[-1:] == (self.dtype,) else (*block.casts, self.dtype)
-            for box, offset, strides in patches(self.shape, start, axes):
-                self.blocks.append(Block(Patch(box, first + offset, strides), block.source, casts))
+            for box, offset, strides in regions(self.shape, start, axes):
+                self.blocks.append(Block(Region(box, first + offset, strides), block.source, casts))
             count = 1
             for axis in axes:
                 count *= axis.size
@@ -63,13 +63,13 @@ class Contents:
     def _read(self, view: torch.Tensor, target: torch.Tensor) -> Iterator[tuple[Block, int, int, tuple[Axis, ...]]]:
         """For each block under `view`: where its part begins in the target and in the source, and the loops."""
         offset, start = int(view.storage_offset()), int(target.storage_offset())
-        if len(self.blocks) == 1 and self.blocks[0].patch == (whole(self.shape), 0, row_major(self.shape)):
+        if len(self.blocks) == 1 and self.blocks[0].region == (whole(self.shape), 0, row_major(self.shape)):
             # Nearly every read is of a source itself, whose elements are numbered as the storage's are.
             yield self.blocks[0], start, offset, tuple(map(Axis, view.shape, target.stride(), view.stride()))
             return
         blocks, _ = self.visible()
-        for read in patches(self.shape, offset, tuple(map(Axis, view.shape, view.stride(), target.stride()))):
+        for read in regions(self.shape, offset, tuple(map(Axis, view.shape, view.stride(), target.stride()))):
             for block in blocks:
-                if (box := intersect(read.box, block.patch.box)) is not None:
-                    axes = tuple(map(Axis, map(len, box), read.strides, block.patch.strides))
-                    yield block, start + read.part(box).offset, block.patch.part(box).offset, axes
+                if (box := intersect(read.box, block.region.box)) is not None:
+                    axes = tuple(map(Axis, map(len, box), read.strides, block.region.strides))
+                    yield block, start + read.part(box).offset, block.region.part(box).offset, axes

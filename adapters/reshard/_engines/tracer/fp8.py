@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from reshard._layout import Offer, TensorInfo
-from reshard._engines.model import Engine
+from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.trace import trace
 from reshard._engines.tracer.weights import Layer
+from reshard._layout import Offer, TensorInfo
 
 # These mirror interface/block_fp8.h.
 _BLOCK = 128
@@ -15,7 +15,7 @@ _SCALE_SUFFIX = "_scale_inv"
 _QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def as_quantised(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Offer:
+def as_quantised(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Offer:
     """The offer as a checkpoint in FP8 would make it. The core quantises whatever a sink then asks for that way.
 
     A first trace shows which tensors the loader puts into parameters that have block scales.
@@ -31,7 +31,9 @@ def as_quantised(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Offer
     traced = trace(engine, layers, offer)
     wanted = {traced.names[source] for weight in narrow for source in traced.contents[weight].sources}
     # Of a tensor that is only for other ranks, this one cannot tell the type that they want.
-    used = set(traced.doubts).union(*traced.ties, *(contents.sources for contents in traced.contents.values()))
+    used = set(traced.fallback_reasons).union(
+        *traced.load_together, *(contents.sources for contents in traced.contents.values())
+    )
     used = {traced.names[name] for name in used if name in traced.names}
 
     tensors = {}

@@ -27,16 +27,16 @@ class Axis(NamedTuple):
     there: int
 
 
-class Patch(NamedTuple):
+class Region(NamedTuple):
     """A box of one array, and where its elements are in another."""
 
     box: Box
     offset: int
     strides: tuple[int, ...]
 
-    def part(self, box: Box) -> "Patch":
+    def part(self, box: Box) -> "Region":
         steps = zip(box, self.box, self.strides, strict=True)
-        return Patch(
+        return Region(
             box, self.offset + sum((new.start - old.start) * stride for new, old, stride in steps), self.strides
         )
 
@@ -94,17 +94,17 @@ def runs(shape: Shape, boxes: Sequence[Box]) -> list[range]:
 
 
 @lru_cache(maxsize=16384)
-def patches(shape: Shape, offset: int, axes: tuple[Axis, ...]) -> tuple[Patch, ...]:
+def regions(shape: Shape, offset: int, axes: tuple[Axis, ...]) -> tuple[Region, ...]:
     """Cuts a view of a row-major array into boxes of it. The view begins at `offset` here, and at 0 there.
 
-    Copying a [4, 6] array into its transpose has the axes (4, 6, 1) and (6, 1, 4), and is one patch: the whole box,
-    with the strides (1, 4). Every second row of it is two patches.
+    Copying a [4, 6] array into its transpose has the axes (4, 6, 1) and (6, 1, 4), and is one region: the whole box,
+    with the strides (1, 4). Every second row of it is two regions.
     """
     if any(axis.size == 0 for axis in axes):
         return ()
     found = []
-    for patch in _cut(shape, offset, 0, _joined(axes)):
-        found.append(patch)
+    for region in _cut(shape, offset, 0, _joined(axes)):
+        found.append(region)
         if len(found) > MAX_BOXES:
             raise TooScatteredError
     return tuple(found)
@@ -122,7 +122,7 @@ def _joined(axes: Sequence[Axis]) -> list[Axis]:
     return joined
 
 
-def _cut(shape: Shape, here: int, there: int, axes: Sequence[Axis]) -> Iterator[Patch]:
+def _cut(shape: Shape, here: int, there: int, axes: Sequence[Axis]) -> Iterator[Region]:
     strides = row_major(shape)
     corner = [here // stride % size for stride, size in zip(strides, shape, strict=True)]
     free = {stride: k for k, stride in enumerate(strides) if shape[k] > 1}
@@ -155,4 +155,4 @@ def _cut(shape: Shape, here: int, there: int, axes: Sequence[Axis]) -> Iterator[
                 yield from _cut(shape, here + step * axis.here, there + step * axis.there, rest)
         return
     box = tuple(range(start, start + size) for start, size in zip(corner, sizes, strict=True))
-    yield Patch(box, there, tuple(steps))
+    yield Region(box, there, tuple(steps))

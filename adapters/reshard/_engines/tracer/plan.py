@@ -7,16 +7,16 @@ from math import prod
 
 import torch
 
-from reshard._errors import InputError
-from reshard._transfer.whole_tensors import CASTABLE
-from reshard._layout import Box, Buffer, Offer, Piece, row_major
+from reshard._engines.model import ModelAdapter
 from reshard._engines.overflow import narrowest
 from reshard._engines.tracer.contents import Block
-from reshard._engines.model import Engine
-from reshard._engines.tracer.geometry import Axis, TooScatteredError, patches, runs, volume
+from reshard._engines.tracer.geometry import Axis, TooScatteredError, regions, runs, volume
 from reshard._engines.tracer.recorder import SCATTERED
 from reshard._engines.tracer.trace import Trace
 from reshard._engines.tracer.weights import Layer, Weight, clusters
+from reshard._errors import InputError
+from reshard._layout import Box, Buffer, Offer, Piece, row_major
+from reshard._transfer.whole_tensors import CASTABLE
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Plan:
     offer: Offer = field(default_factory=lambda: Offer({}))
     buffers: list[Buffer] = field(default_factory=list)
     direct: list[Weight] = field(default_factory=list)  # One for each buffer with the delivery "shards".
-    staged: dict[str, tuple[Layer, Weight]] = field(default_factory=dict)  # By buffer name, as is the next.
+    buffered: dict[str, tuple[Layer, Weight]] = field(default_factory=dict)  # By buffer name, as is the next.
     wholes: dict[str, Whole] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)  # Those that an update writes to.
     read_layers: list[Layer] = field(default_factory=list)  # Those that any call of the loader may read.
@@ -62,7 +62,9 @@ def index_of(box: Box) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
 
 
-def make_plan(engine: Engine, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool) -> Plan:
+def make_plan(
+    engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
+) -> Plan:
     return _Planner(engine, layers, offer, trace, level, check).plan
 
 
@@ -96,21 +98,21 @@ def _refuse_uneven_stack(weight: Weight, holes: Sequence[Box]) -> None:
 
 class _Planner:
     def __init__(
-        self, engine: Engine, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
+        self, engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
     ) -> None:
         self._engine, self._offer, self._trace, self._level = engine, offer, trace, level
         self.plan = Plan(offer)
         self._layer_of = {weight: layer for layer in layers for weight in layer.weights}
         self._writers = {weight: set(contents.sources) for weight, contents in trace.contents.items()}
         self._shards: dict[Weight, Buffer] = {}
-        self._reasons = dict(trace.doubts)
+        self._reasons = dict(trace.fallback_reasons)
 
         self._read_weights()
         self._targets: dict[str, list[Weight]] = {}
         for weight, writers in self._writers.items():
             for name in writers:
                 self._targets.setdefault(name, []).append(weight)
-        self._doubted = set(self._reasons)
+        self._unproved = set(self._reasons)
         self._list_reads()
         self._spread_reasons()
         self.plan.fallbacks = {name: self._reasons[name] for name in trace.names if name in self._reasons and level > 2}
@@ -135,32 +137,32 @@ class _Planner:
                     self.plan.kept[weight] = (weight.memory if weight.form.is_meta else weight.form.data).clone()
                 continue
             self.plan.written.add(weight)
-            doubt = contents.doubt
+            fallback_reason = contents.fallback_reason
             if blocks and holes and self._engine.is_padded(weight.form) and not self._trace.unseen:
                 _refuse_uneven_stack(weight, holes)
                 self.plan.padding[weight] = holes
             elif holes and self._trace.unseen:
                 self.plan.unproved[weight] = holes
                 self._writers[weight].update(self._trace.unseen)
-                doubt = f"the loader was not seen to write all of {weight.name}"
+                fallback_reason = f"the loader was not seen to write all of {weight.name}"
             elif not blocks:
                 unwritten.append(weight.name)
             elif holes:
                 self._refuse_unless_padding(weight, blocks, holes)
                 self.plan.padding[weight] = holes
-                doubt = doubt or f"the loader writes only part of {weight.name}"
-            if doubt := doubt or self._describe(weight, blocks, holes):
+                fallback_reason = fallback_reason or f"the loader writes only part of {weight.name}"
+            if fallback_reason := fallback_reason or self._describe(weight, blocks, holes):
                 if not self._writers[weight]:
-                    raise InputError(f"{weight.name} is made from none of the trainer's tensors: {doubt}")
+                    raise InputError(f"{weight.name} is made from none of the trainer's tensors: {fallback_reason}")
                 for name in self._writers[weight]:
-                    self._reasons.setdefault(name, doubt)
+                    self._reasons.setdefault(name, fallback_reason)
         if unwritten:
             more = f" and {len(unwritten) - 3} more" if len(unwritten) > 3 else ""
             raise InputError(f"none of the trainer's tensors is loaded into {', '.join(unwritten[:3])}{more}")
 
     def _refuse_unless_padding(self, weight: Weight, blocks: Sequence[Block], holes: Sequence[Box]) -> None:
         """A hole is padding only if none of the weight's tensors would fit, and the loaded model has zeros there."""
-        smallest = min(volume(block.patch.box) for block in blocks)
+        smallest = min(volume(block.region.box) for block in blocks)
         memory = weight.memory
         is_loaded = memory is not None and _has_values(memory)
         for hole in holes:
@@ -188,7 +190,7 @@ class _Planner:
             whole = tuple(self._offer.tensors[name].shape)
             start = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
             try:
-                parts = patches(whole, first, tuple(map(Axis, map(len, box), steps, strides)))
+                parts = regions(whole, first, tuple(map(Axis, map(len, box), steps, strides)))
             except TooScatteredError:
                 return SCATTERED
             pieces += [Piece(name, whole, part.box, start + part.offset, part.strides) for part in parts]
@@ -202,12 +204,12 @@ class _Planner:
                 if source and not reads.get(names[source]):
                     last = first + sum((len(side) - 1) * step for side, step in zip(box, steps, strict=True))
                     reads[names[source]] = last + 1 == prod(self._offer.tensors[names[source]].shape)
-        reads.update((names[name], True) for name in self._doubted)
+        reads.update((names[name], True) for name in self._unproved)
 
     def _spread_reasons(self) -> None:
         """A weight is written either by the core or by the loader, and so are tensors that are tied."""
         tied: dict[str, list[str]] = {}
-        for a, b in self._trace.ties:
+        for a, b in self._trace.load_together:
             tied.setdefault(a, []).append(b)
             tied.setdefault(b, []).append(a)
         if self._level < 3:
@@ -253,15 +255,15 @@ class _Planner:
                     plan.buffers.append(self._shards[weight])
                 else:
                     first = min((place[name] for other in layer.weights for name in self._writers[other]), default=0)
-                    plan.staged[weight.name] = layer, weight
+                    plan.buffered[weight.name] = layer, weight
                     grouped.append((first, replace(self._shards[weight], delivery="tensors")))
 
-        for bundle in clusters(names, self._trace.ties):
+        for bundle in clusters(names, self._trace.load_together):
             bundle = [name for name in bundle if name in self._reasons]
             for name in bundle:
                 info, targets = self._offer.tensors[names[name]], self._targets.get(name, ())
                 dtypes = {weight.form.dtype for weight in targets}
-                is_proved = name not in self._doubted
+                is_proved = name not in self._unproved
                 # Where the loader would only round master weights, half the bytes need travel.
                 # And it would let a bf16 overflow fp16 in silence.
                 is_narrowed = info.dtype == torch.float32 or (info.dtype == torch.bfloat16 and torch.float16 in dtypes)
@@ -290,7 +292,9 @@ class _Planner:
     def _list_units(self) -> None:
         names = {name: offered for name, offered in self._trace.names.items() if name not in self._reasons}
         shards = [weight for weight in self._shards if self._writers[weight] <= names.keys()]
-        links: list[tuple[str | Layer, str | Layer]] = [pair for pair in self._trace.ties if set(pair) <= names.keys()]
+        links: list[tuple[str | Layer, str | Layer]] = [
+            pair for pair in self._trace.load_together if set(pair) <= names.keys()
+        ]
         links += [(name, self._layer_of[weight]) for name in names for weight in self._targets.get(name, ())]
         checked = {weight: self._shards[weight] for weight in shards if self._writers[weight]}
         items: list[str | Layer] = [*names, *dict.fromkeys(self._layer_of.values())]

@@ -10,11 +10,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from reshard._engines.tracer.contents import Block, Contents
+from reshard._engines.tracer.geometry import MAX_BOXES, Region, TooScatteredError
+from reshard._engines.tracer.operators import Operator, tensors_in, written_by
 from reshard._errors import InputError
 from reshard._layout import whole
-from reshard._engines.tracer.contents import Block, Contents
-from reshard._engines.tracer.geometry import MAX_BOXES, Patch, TooScatteredError
-from reshard._engines.tracer.operators import Operator, tensors_in, written_by
 
 aten = torch.ops.aten
 
@@ -36,8 +36,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.turn: str | None = None  # The tensor that the loader took last.
         self.drained = False  # It has asked for one more than there are.
-        self.doubts: dict[str, str] = {}  # Tensors that cannot be proved, wherever they went.
-        self.ties: set[tuple[str, str]] = set()  # Tensors that the loader has to see in one call.
+        self.fallback_reasons: dict[str, str] = {}  # Tensors that cannot be proved, wherever they went.
+        self.load_together: set[tuple[str, str]] = set()  # Tensors that the loader has to see in one call.
         self.has_side_effects = False  # Each call writes a real tensor, whatever it is given.
         self.reads: set[tuple[Contents, str | None]] = set()  # Of parameters, each with the tensor then in hand.
         self._contents: dict[torch.UntypedStorage, Contents] = {}
@@ -58,7 +58,7 @@ class Recorder(TorchDispatchMode):
 
     def distrust(self, names: Iterable[str], reason: str) -> None:
         for name in names:
-            self.doubts.setdefault(name, reason)
+            self.fallback_reasons.setdefault(name, reason)
 
     def distrust_survivors(self) -> None:
         """Ends the recording. A stand-in that outlives it is held by the loader, in whatever object."""
@@ -92,10 +92,12 @@ class Recorder(TorchDispatchMode):
         elif not on.is_parameter:
             # A loader that drains its input first holds on to everything, and so shows nothing by doing that.
             anchor = min(on.sources) if self.drained else self.turn
-            self.ties.update((name, anchor) for name in on.sources if name != anchor)
+            self.load_together.update((name, anchor) for name in on.sources if name != anchor)
 
-    def _write(self, view: torch.Tensor, inputs: Sequence[torch.Tensor] = (), doubt: str | None = None) -> None:
-        """Records that `view` gets zeros; or, with a `doubt`, something made from `inputs`."""
+    def _write(
+        self, view: torch.Tensor, inputs: Sequence[torch.Tensor] = (), fallback_reason: str | None = None
+    ) -> None:
+        """Records that `view` gets zeros; or, with a `fallback_reason`, something made from `inputs`."""
         origins = [self.contents(tensor) for tensor in inputs]
         target = self.contents(view)
         if target is None:
@@ -110,9 +112,9 @@ class Recorder(TorchDispatchMode):
                 raise TooScatteredError
             target.fill(view)
         except TooScatteredError:
-            target.blocks.append(Block(Patch(whole(target.shape), 0, (0,) * len(target.shape))))
-            doubt = doubt or SCATTERED
-        target.doubt = target.doubt or doubt
+            target.blocks.append(Block(Region(whole(target.shape), 0, (0,) * len(target.shape))))
+            fallback_reason = fallback_reason or SCATTERED
+        target.fallback_reason = target.fallback_reason or fallback_reason
 
     def _note_read(self, origin: Contents) -> None:
         if origin.is_parameter:
@@ -139,9 +141,9 @@ class Recorder(TorchDispatchMode):
         target, origin = self.contents(view), self.contents(value)
         if origin is None:
             is_zero = self._is_scratch(value) and not (value.any() or value.signbit().any())
-            self._write(view, doubt=None if is_zero else "the loader writes values of its own")
-        elif target is None or origin.doubt:
-            self._write(view, [value], origin.doubt)
+            self._write(view, fallback_reason=None if is_zero else "the loader writes values of its own")
+        elif target is None or origin.fallback_reason:
+            self._write(view, [value], origin.fallback_reason)
         elif (view.dtype, value.dtype) != (target.dtype, origin.dtype):
             self._write(view, [value], "the loader reinterprets its bytes as another type")
         elif view.numel():
@@ -167,7 +169,7 @@ class Recorder(TorchDispatchMode):
 
     def _fill_with(self, view: torch.Tensor, value: float) -> torch.Tensor:
         is_zero = value == 0 and math.copysign(1, value) > 0
-        self._write(view, doubt=None if is_zero else f"the loader fills in the value {value}")
+        self._write(view, fallback_reason=None if is_zero else f"the loader fills in the value {value}")
         return view
 
     # Each of the rest stands in for the operators that _HANDLERS lists for it.
@@ -274,20 +276,22 @@ class Recorder(TorchDispatchMode):
             self._scratch |= {tensor.untyped_storage() for tensor in tensors_in([result])} - old
             return result
 
-        earlier = (origin.doubt for origin in map(self.contents, inputs) if origin and origin.doubt)
-        doubt = next(earlier, f"the loader computes with it ({func.overloadpacket.__name__})")
+        earlier = (origin.fallback_reason for origin in map(self.contents, inputs) if origin and origin.fallback_reason)
+        fallback_reason = next(earlier, f"the loader computes with it ({func.overloadpacket.__name__})")
         if written:
             for view in written:
-                self._write(view, inputs, doubt)
+                self._write(view, inputs, fallback_reason)
             return None if not func._schema.returns else written[0] if len(written) == 1 else tuple(written)
         try:
             result = func(*_on_meta(args), **{key: _on_meta(value) for key, value in kwargs.items()})
         except Exception as error:
-            raise UntraceableError(doubt) from error
+            raise UntraceableError(fallback_reason) from error
         for tensor in tensors_in([result]):
             storage = tensor.untyped_storage()
             if storage not in self._contents:
-                self._contents[storage] = Contents((storage.nbytes() // tensor.itemsize,), tensor.dtype, doubt=doubt)
+                self._contents[storage] = Contents(
+                    (storage.nbytes() // tensor.itemsize,), tensor.dtype, fallback_reason=fallback_reason
+                )
                 for origin in map(self.contents, inputs):
                     self._depend(self._contents[storage], origin)
         return result

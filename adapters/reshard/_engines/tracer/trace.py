@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import torch
 
-from reshard._errors import InputError
-from reshard._layout import Offer, TensorInfo
+from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.contents import Contents
-from reshard._engines.model import Engine
 from reshard._engines.tracer.recorder import KEPT, READ, SIDE_EFFECT, Recorder, UntraceableError
 from reshard._engines.tracer.weights import Layer, Snapshot, Weight, tensors_of
+from reshard._errors import InputError
+from reshard._layout import Offer, TensorInfo
 
 # How PyTorch words its refusals to get at the values of a meta tensor, outside of any operator.
 _NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type", re.IGNORECASE)
@@ -25,13 +25,13 @@ _NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type"
 class Trace:
     names: Mapping[str, str]  # What the loader was given, in order, each with the offered tensor behind that name.
     contents: Mapping[Weight, Contents]
-    doubts: Mapping[str, str]  # Tensors that cannot be proved, whatever the contents say, and why.
-    ties: set[tuple[str, str]]
+    fallback_reasons: Mapping[str, str]  # Tensors that cannot be proved, whatever the contents say, and why.
+    load_together: set[tuple[str, str]]
     unseen: Sequence[str]  # Tensors whose loading was not seen to its end: they may write to anything.
     reads: set[tuple[Contents, str | None]]  # Parameters that the loader reads, each with the tensor then in hand.
 
 
-def trace(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Trace:
+def trace(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Trace:
     """Leaves the model as it was. If the loader rejects a tensor that is to be sent, raises InputError.
 
     Those that `only` leaves out are traced too, to see whether the engine holds them.
@@ -49,7 +49,7 @@ def trace(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Trace:
     return _trace(engine, layers, offer, rejected)
 
 
-def _trace(engine: Engine, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> Trace:
+def _trace(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> Trace:
     with _running(engine, layers, offer) as run:
         run.load({name: name for name in offer.tensors if name not in rejected})
         aliases = {alias: name for alias, name in offer.aliases.items() if alias not in rejected}
@@ -60,7 +60,7 @@ def _trace(engine: Engine, layers: Sequence[Layer], offer: Offer, rejected: set[
 
 
 @contextlib.contextmanager
-def _running(engine: Engine, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
+def _running(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
     run = _Run(engine, offer)
     snapshot = Snapshot(run.modules)
     containers = [
@@ -89,7 +89,7 @@ def _untouched_zeros(info: TensorInfo) -> torch.Tensor:
 
 
 class _Run:
-    def __init__(self, engine: Engine, offer: Offer) -> None:
+    def __init__(self, engine: ModelAdapter, offer: Offer) -> None:
         self._engine, self._offer = engine, offer
         self._recorder = Recorder()
         self._contents: dict[Weight, Contents] = {}
@@ -189,7 +189,7 @@ class _Run:
                 ours = self._contents[weight]
                 if found is not ours or now is not twin or twin.shape != weight.form.shape or not twin.is_contiguous():
                     ours.sources |= found.sources if found else set()
-                    ours.doubt = f"the loader replaces {weight.name}"
+                    ours.fallback_reason = f"the loader replaces {weight.name}"
                     ours.blocks += Contents.of_source("", ours.shape, ours.dtype).blocks
         holders = {holder for weight in self.twins for holder in weight.holders}
         for module, attribute, value in tensors_of(self.modules):
@@ -207,4 +207,6 @@ class _Run:
             # A recorder sees one thread only.
             missed = [name for name in self._names if name not in seen]
             self._stopped(missed, UntraceableError("the loader works on other threads"))
-        return Trace(self._names, self._contents, recorder.doubts, recorder.ties, self._unseen, recorder.reads)
+        return Trace(
+            self._names, self._contents, recorder.fallback_reasons, recorder.load_together, self._unseen, recorder.reads
+        )

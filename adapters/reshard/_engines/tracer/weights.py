@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from reshard._core import digest_of_values, fingerprints
+from reshard._engines.model import ModelAdapter
 from reshard._errors import InputError
-from reshard._engines.model import Engine
 
 T = TypeVar("T", bound=Hashable)
 
@@ -101,7 +101,7 @@ class Layer:
         return {weight: weight.install(data_of(weight)) for weight in self.weights}
 
 
-def layers_of(engine: Engine) -> list[Layer]:
+def layers_of(engine: ModelAdapter) -> list[Layer]:
     names = {module: name for name, module in engine.model.named_modules()}
     weights: dict[Hashable, Weight] = {}
     for module, prefix in names.items():

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from reshard import _core
-from reshard._utils.cuda import gpu_among, join_streams
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.megatron.data_parallel import DataParallel, data_parallel_of
-from reshard._trainers.megatron.inventory import Inventory, wrappers
+from reshard._trainers.megatron.inventory import ChunkInventory, wrappers
 from reshard._trainers.megatron.offload import HostViews, is_freed
+from reshard._utils.cuda import gpu_among, join_streams
 
 
 def is_megatron(model: object) -> bool:
@@ -91,8 +91,8 @@ class MegatronSource(Source):
         return [wrappers(chunk)[-1] for chunk in _listed(self._model)]
 
     @cached_property
-    def _inventory(self) -> Inventory:
-        return Inventory(self._chunks)
+    def _inventory(self) -> ChunkInventory:
+        return ChunkInventory(self._chunks)
 
 
 def _listed(model: Any) -> list[Any]:

@@ -38,7 +38,7 @@ class Weight(NamedTuple):
     shards: list[Shard]
 
 
-class Inventory:
+class ChunkInventory:
     """The chunks' weights, and where to look each up: they may be rebound or replaced between updates."""
 
     def __init__(self, chunks: Sequence[Any]) -> None:
@@ -57,11 +57,11 @@ class Inventory:
         self._chunks = list(chunks)
         self._outline = Outline([module for chunk in chunks for module in chunk.modules()])
 
-    def current(self, chunks: Sequence[Any]) -> "Inventory":
+    def current(self, chunks: Sequence[Any]) -> "ChunkInventory":
         """Another one if the modules have changed, provided that they have the same weights."""
         if list(chunks) == self._chunks and self._outline.is_current():
             return self
-        fresh = Inventory(chunks)
+        fresh = ChunkInventory(chunks)
         if changed := {weight.name for weight in self.weights} ^ {weight.name for weight in fresh.weights}:
             raise InputError(f"{min(changed)} was added or removed after the first update; make a new Sender")
         for old, new in zip(self.weights, fresh.weights, strict=True):

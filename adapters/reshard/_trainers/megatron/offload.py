@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from reshard._utils.cuda import finish, gpu_among
 from reshard._errors import InputError
 from reshard._trainers.megatron.inventory import Weight
+from reshard._utils.cuda import finish, gpu_among
 
 
 class HostViews:

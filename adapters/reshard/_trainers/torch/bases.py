@@ -5,9 +5,9 @@ from collections.abc import Hashable
 
 import torch
 
-from reshard._utils.cuda import is_asleep
 from reshard._layout import Piece, row_major
 from reshard._transfer.memory.exporter import why_freed
+from reshard._utils.cuda import is_asleep
 
 GRID = 32  # Values along each side.
 

@@ -7,13 +7,13 @@ import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from reshard._core import Outline, look_up
-from reshard._utils.cuda import join_streams
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.torch.fsdp1 import Unit
 from reshard._trainers.torch.gpu import stream_holders
 from reshard._trainers.torch.slot import Slot, geometry, identity
 from reshard._trainers.torch.tree import walk
+from reshard._utils.cuda import join_streams
 
 # Older models store these, though they follow from the config.
 DERIVED = ("inv_freq", "cos_cached", "sin_cached")

@@ -12,13 +12,13 @@ import torch
 
 from reshard._errors import InputError
 from reshard._layout import Buffer, Piece
-from reshard._transfer.lora import SCALE, A, B
 from reshard._trainers.torch.bases import BaseSamples
 from reshard._trainers.torch.hub import HubNames
 from reshard._trainers.torch.inventory import Inventory
 from reshard._trainers.torch.matching import REMEDY
 from reshard._trainers.torch.module import ModuleSource
 from reshard._trainers.torch.tree import walk
+from reshard._transfer.lora import SCALE, A, B
 
 SAVED_PREFIX = "base_model.model."
 

@@ -7,7 +7,6 @@ from operator import is_
 
 import torch
 
-from reshard._utils.hf_config import config_text, is_of_transformers
 from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
@@ -18,6 +17,7 @@ from reshard._trainers.torch.inventory import Inventory
 from reshard._trainers.torch.matching import check_ties, pick, places_of
 from reshard._trainers.torch.slot import identity
 from reshard._trainers.torch.tree import unwrap
+from reshard._utils.hf_config import config_text, is_of_transformers
 
 
 class ModuleSource(Source):

@@ -6,11 +6,11 @@ from torch.utils.dlpack import to_dlpack
 
 from reshard._core import Addresses
 from reshard._errors import InputError
-from reshard._transfer.memory.guard import Guard
 from reshard._layout import Buffer
+from reshard._transfer.memory.guard import Guard
 
 
-class Lender:
+class TensorExporter:
     """Tells C++ where a rank's tensors lie. Each is checked in every update, but exported only when it has moved."""
 
     def __init__(self, buffers: Sequence[Buffer], lent: Sequence[int], gpu: int | None = None) -> None:

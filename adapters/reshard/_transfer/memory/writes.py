@@ -19,10 +19,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from reshard._core import Addresses, write_counts
 from reshard._errors import InputError
-from reshard._transfer.memory.guard import WRITTEN, Guard
 from reshard._layout import Buffer
 from reshard._transfer.memory.exporter import differences
-from reshard._utils.deadline import Patience
+from reshard._transfer.memory.guard import WRITTEN, Guard
+from reshard._utils.deadline import Deadline
 
 # For a step that has begun to reach its call of wait_released(). Only an update that then fails waits so long.
 STEP_SECONDS = 5.0
@@ -47,7 +47,7 @@ class Step(NamedTuple):
     frame: FrameType | None  # PyTorch's wrapper, which runs the hooks. A compiled step may have none.
 
     def may_have_written(self) -> bool:
-        Patience(STEP_SECONDS).until(lambda: self._is_waiting() or self._has_run())
+        Deadline(STEP_SECONDS).until(lambda: self._is_waiting() or self._has_run())
         return not self._is_waiting()
 
     def _is_waiting(self) -> bool:

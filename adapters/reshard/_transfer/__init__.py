@@ -1,0 +1,1 @@
+"""Sender and Receiver, and all that lies between them and the C++ core."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of weight transfer: argument checks, CUDA streams, deadlines, logging and process exit."""
