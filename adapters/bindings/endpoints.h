@@ -9,7 +9,7 @@
 #include "interpreter.h"
 #include "memory.h"
 
-// The C++ side of the ports in reshard._transfer.callbacks. Each is given its port for the length of one call only, since a
+// The C++ side of reshard._transfer.callbacks. Each is given its Python half for one call only, since a
 // reference from here would close a cycle that Python cannot collect.
 
 namespace reshard::python {

@@ -62,22 +62,22 @@ class Source(ABC):
         """After `describe`: the tensors that are not expected to change."""
         return frozenset()
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         """The GPU that it trains on, even while it is offloaded. It never raises."""
         return None
 
-    def _views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
+    def parameter_views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
         """After `acquire`: the names and objects through which its memory is written, if those are not what it gave."""
         return (), []
 
-    def _state_places(self) -> Sequence[int]:
+    def state_indices(self) -> Sequence[int]:
         """After `acquire`: which of its tensors are no parameters, so that a forward pass may write them."""
         return ()
 
-    def _confirm(self) -> None:  # noqa: B027
+    def check_unchanged(self) -> None:  # noqa: B027
         """On any thread, once the tensors have been read: raises if anything else that `acquire` read has changed."""
 
-    def _meet_engine(self, config: str | None) -> None:  # noqa: B027
+    def set_engine_config(self, config: str | None) -> None:  # noqa: B027
         """Before `describe`: the text of the engine's config.json, if it has one."""
 
 
@@ -119,34 +119,34 @@ class Sink(ABC):
         """
         raise InputError(f"{type(self).__name__} does not override weights(), so it cannot be audited")
 
-    def _checks(self) -> bool:
+    def checks_layout(self) -> bool:
         """Whether its first update compares its layout with what the engine's loader does."""
         return False
 
-    def _audit_derived(self) -> Mapping[str, int]:
+    def audit_derived(self) -> Mapping[str, int]:
         """For an audit: reads again what no digest covers, and returns the bytes by name. Raises SystemError."""
         return {}
 
-    def _wants_power_of_two_scales(self) -> bool:
+    def needs_power_of_two_scales(self) -> bool:
         """Whether it sets the option `power_of_two_scales` by itself."""
         return False
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         """The GPU that it serves on."""
         return None
 
-    def _config(self) -> str | None:
+    def config_json(self) -> str | None:
         """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""
         return None
 
-    def _fallbacks(self) -> Mapping[str, str]:
+    def fallback_reasons(self) -> Mapping[str, str]:
         """After `describe`: what the reports of both sides list as `fallbacks`."""
         return {}
 
-    def _reads(self) -> Mapping[str, bool]:
+    def loader_reads(self) -> Mapping[str, bool]:
         """After `describe`: the tensors that its loader reads, each with whether that may include the last element."""
         return {}
 
-    def _group_memory(self, size: int) -> torch.Tensor | None:
+    def memory_for_groups(self, size: int) -> torch.Tensor | None:
         """After `describe`: `size` bytes from a multiple of 64, if every group is to be assembled there."""
         return None

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from reshard._report import Report
@@ -40,3 +41,19 @@ class Failure(NamedTuple):
 
     def error(self, remark: str = "") -> Error:
         return _KINDS.get(self.kind, SystemError)(self.message + remark)
+
+
+def join_errors(failures: Mapping[int, BaseException], is_alone: bool) -> BaseException:
+    """One exception, of the first's kind, that names every replica that failed."""
+    ordered = sorted(failures.items())
+    if strange := [error for _, error in ordered if not isinstance(error, Error)]:
+        return strange[0]
+    first = ordered[0][1]
+    if is_alone:
+        return first
+    replicas: dict[str, list[str]] = {}
+    for replica, error in ordered:
+        replicas.setdefault(str(error), []).append(str(replica))
+    error = type(first)("; ".join(f"replica{'s' * (len(r) > 1)} {', '.join(r)}: {t}" for t, r in replicas.items()))
+    error.__cause__ = first
+    return error

@@ -137,15 +137,15 @@ class Updater(Generic[R]):
         sent: Future[Sending] = Future()
         self._answers = {}
         started = coordinator.start(partial(self._deliver, sent, version, resume))
-        fulfil(sent, lambda: sender._start(version, self._ready(chosen)))
+        fulfil(sent, lambda: sender.start(version, self._ready(chosen)))
         try:
             delivered = coordinator.collect(started)
             for index in set(chosen) - set(delivered):
-                sender._interrupt(index)  # Or it might wait out its timeout for ranks that will never come.
+                sender.interrupt(index)  # Or it might wait out its timeout for ranks that will never come.
             report: Report = sent.result().result()
         except BaseException as error:
             if not sent.exception():
-                sent.result()._stop()
+                sent.result().cancel()
             # Without a rank, nobody knows what has become of the replicas that had not failed.
             if coordinator.failures and isinstance(error, Exception) and not isinstance(error, RankGoneError):
                 return None
@@ -171,7 +171,7 @@ class Updater(Generic[R]):
 
         def fails(index: int) -> bool:
             deadline = time.monotonic() + self._options.timeout
-            while not sender._is_awaited_by(index):
+            while not sender.is_receiver_waiting(index):
                 if (index in self._answers and self._answers[index].done()) or time.monotonic() > deadline:
                     return True
                 time.sleep(_POLL_SECONDS)
@@ -182,7 +182,7 @@ class Updater(Generic[R]):
         own = [index for index in hosted if index in self._replica_set.replicas]
         failed = set().union(*self._replica_set.all_gather_or_raise(lambda: list(filter(fails, own))))
         for index in failed:
-            sender._dismiss(index)
+            sender.interrupt(index)
         return [index for index in chosen if index not in failed]
 
     def _deliver(
@@ -214,12 +214,12 @@ class Updater(Generic[R]):
         sender = self._sender
         assert sender is not None
         answer = self._answers[index] = in_background(call, daemon=True)
-        outcome: Future[Any] = in_background(lambda: sent.result()._outcome(index), daemon=True)
+        outcome: Future[Any] = in_background(lambda: sent.result().result_of(index), daemon=True)
         wait([answer, outcome], return_when=FIRST_EXCEPTION)
         # The answer says whether the engine was written to.
         if wait([answer], self._options.timeout).done and (error := answer.exception()):
             wait([sent])
-            sender._interrupt(index)
+            sender.interrupt(index)
             raise error
         outcome.result()
 
@@ -242,7 +242,7 @@ class Updater(Generic[R]):
         # A staged engine receives on a thread of its own, and into host memory, wherever it is.
         own = [index for index, replica in replica_set.replicas.items() if replica.is_in_process and not self._staged]
         assert self._sender is not None
-        self._sender._host(own)
+        self._sender.attach(own)
         self._hosted = sorted(set().union(*replica_set.all_gather_or_raise(lambda: own)))
 
     def _are_engines_local(self) -> bool:

@@ -117,25 +117,25 @@ class EngineSink(Sink):
     def _parameter_names(self) -> list[str]:
         return [name for name, _ in self._engine.model.named_parameters(remove_duplicate=False)]
 
-    def _checks(self) -> bool:
+    def checks_layout(self) -> bool:
         return self._check
 
-    def _audit_derived(self) -> Mapping[str, int]:
+    def audit_derived(self) -> Mapping[str, int]:
         sizes = self._derived.audit()
         # A tensor that goes whole has been read if every weight that it reaches has.
         return sizes | dict.fromkeys(self._plan.wholes if self._level == 3 else (), 0)
 
-    def _fallbacks(self) -> Mapping[str, str]:
+    def fallback_reasons(self) -> Mapping[str, str]:
         return self.fallbacks
 
-    def _reads(self) -> Mapping[str, bool]:
+    def loader_reads(self) -> Mapping[str, bool]:
         return self._plan.reads
 
-    def _wants_power_of_two_scales(self) -> bool:
+    def needs_power_of_two_scales(self) -> bool:
         return self._engine.wants_power_of_two_scales()
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         return gpu_at(self._engine.device())
 
-    def _config(self) -> str | None:
+    def config_json(self) -> str | None:
         return self._engine.config()

@@ -93,7 +93,7 @@ class EngineWorker:
 
     def _stage(self) -> None:
         try:
-            while self._is_listening and self._receiver._link.is_connected:
+            while self._is_listening and self._receiver.is_connected:
                 with contextlib.suppress(Error):  # The trainer raises it, unless it is only a long wait.
                     self._receiver.receive()
                 with self._changed:

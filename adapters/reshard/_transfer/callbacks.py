@@ -43,13 +43,13 @@ class TrainerRank:
     def find_gpu(self, acquired: Sequence[torch.Tensor] = ()) -> None:
         """On the trainer's thread. It stays as it is once the rank has been described."""
         if self.buffers is None:
-            own = self.source._gpu
+            own = self.source.gpu_index
             self.gpu = self._choice.or_else(lambda: gpu_among(acquired) if (gpu := own()) is None else gpu)
 
     def describe(self, engine_config: str | None) -> Sequence[Buffer]:
         with self.lock:
             if self.buffers is None:
-                self.source._meet_engine(engine_config)
+                self.source.set_engine_config(engine_config)
                 buffers = list(self.source.describe())
                 self.aliases = dict(self.source.aliases())
                 self.lender = TensorExporter(buffers, range(len(buffers)), self.gpu)
@@ -73,7 +73,7 @@ class WeightLease:
             tensors = trainer.source.acquire(version)
             self._is_acquired = True
             self._guard = Guard(self._with_copied_state(tensors) if trainer.trains_on else tensors, counts_writes=True)
-            self._watch = WriteWatch(self._guard, *trainer.source._views())
+            self._watch = WriteWatch(self._guard, *trainer.source.parameter_views())
         except Exception as error:
             # It is raised from within the update, where the other ranks hear of it.
             self._failure = error
@@ -99,7 +99,7 @@ class WeightLease:
         assert self._watch
         try:
             self._watch.check(self._trainer.buffers or ())
-            self._trainer.source._confirm()
+            self._trainer.source.check_unchanged()
         except InputError as error:
             self._failure = error
         if self._failure:
@@ -124,7 +124,7 @@ class WeightLease:
 
     def _with_copied_state(self, acquired: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         tensors = list(acquired)
-        for place in self._trainer.source._state_places():
+        for place in self._trainer.source.state_indices():
             tensor = tensors[place]
             if tensor.nbytes <= MOST_COPIED_BYTES and not flaw_of(tensor, as_it_is(tensor)) and not is_asleep(tensor):
                 tensors[place] = tensor.detach().clone()
@@ -191,7 +191,7 @@ class SinkCallbacks:
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         self._buffers = buffers = list(self.sink.describe(offer))
-        self.gpu = self._choice.or_else(self.sink._gpu)
+        self.gpu = self._choice.or_else(self.sink.gpu_index)
         shards = [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"]
         self._shards = [buffers[place] for place in shards]
         self._lender = TensorExporter(buffers, shards, self.gpu)
@@ -203,7 +203,7 @@ class SinkCallbacks:
         self._groups, self._group_memory, self.audit = {}, None, None
 
     def finish_work(self) -> None:
-        finish(self.gpu if self._buffers else self._choice.or_else(self.sink._gpu))
+        finish(self.gpu if self._buffers else self._choice.or_else(self.sink.gpu_index))
 
     @property
     def is_staged(self) -> bool:
@@ -237,7 +237,7 @@ class SinkCallbacks:
 
     def audit_derived(self) -> Mapping[str, int]:
         try:
-            return self.sink._audit_derived()
+            return self.sink.audit_derived()
         except SystemError as error:
             raise SystemError(f"engine rank {self.rank}: {error}") from None
 
@@ -253,7 +253,7 @@ class SinkCallbacks:
             raise
 
     def lend_for_groups(self, size: int) -> Addresses | None:
-        self._group_memory = memory = self.sink._group_memory(size)
+        self._group_memory = memory = self.sink.memory_for_groups(size)
         if memory is None:
             return None
         return TensorExporter([Buffer("its memory for groups", torch.uint8, (size,), ())], [0], self.gpu).lend(

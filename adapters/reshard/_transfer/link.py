@@ -72,13 +72,13 @@ class Link(ControlChannel):
                 raise InputError(f"the option {key} has several values in one process: {values!r:.400}")
             if values:
                 options[key] = json.loads(json.dumps(values.pop()))  # As the other cards will have it.
-        if any(sink.sink._wants_power_of_two_scales() for sink in self.sinks):
+        if any(sink.sink.needs_power_of_two_scales() for sink in self.sinks):
             options["power_of_two_scales"] = True
         ranks = {
             "trainer": [(self._trainer.rank, self._trainer.world_size)] if self._trainer else [],
             "engine": [(sink.rank, sink.world_size) for sink in self.sinks],
         }
-        config = next((sink.sink._config() for sink in self.sinks if sink.rank == 0), None)
+        config = next((sink.sink.config_json() for sink in self.sinks if sink.rank == 0), None)
         return JoinRequest(self.replica, ranks, host_identity(), options, config)
 
     def _connect(self, deadline: Deadline) -> Session:

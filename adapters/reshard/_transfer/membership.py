@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from reshard._errors import Error, InputError, PeerError
+from reshard._errors import Error, InputError, PeerError, join_errors
 from reshard._options import Options
 from reshard._rendezvous.bootstrap import Rendezvous
 from reshard._report import Report, combine
@@ -205,23 +205,7 @@ class Replicas:
         reports = [one for replica, future in futures.items() if replica not in failures and (one := future.result())]
         if not failures:
             return reports
-        error = joined(failures, is_alone=list(futures) == [0])
+        error = join_errors(failures, is_alone=list(futures) == [0])
         if isinstance(error, Error) and reports:
             error.report = combine(reports)
         raise error
-
-
-def joined(failures: Mapping[int, BaseException], is_alone: bool) -> BaseException:
-    """One exception, of the first's kind, that names every replica that failed."""
-    ordered = sorted(failures.items())
-    if strange := [error for _, error in ordered if not isinstance(error, Error)]:
-        return strange[0]
-    first = ordered[0][1]
-    if is_alone:
-        return first
-    replicas: dict[str, list[str]] = {}
-    for replica, error in ordered:
-        replicas.setdefault(str(error), []).append(str(replica))
-    error = type(first)("; ".join(f"replica{'s' * (len(r) > 1)} {', '.join(r)}: {t}" for t, r in replicas.items()))
-    error.__cause__ = first
-    return error

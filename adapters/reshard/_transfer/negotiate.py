@@ -65,12 +65,12 @@ def describe(
         options = without_unused(options, source, Layout.from_json(target), aloud=bool(trainer and trainer.rank == 0))
     refuse_oversize(session, offer, [port.sink for port in sinks])
     fallbacks = merged(
-        session.gather("listing fallbacks", lambda: json.dumps([dict(port.sink._fallbacks()) for port in sinks]))
+        session.gather("listing fallbacks", lambda: json.dumps([dict(port.sink.fallback_reasons()) for port in sinks]))
     )
     # A letter for each engine rank.
     stages = "".join(session.share("listing stages", "".join("s" if port.is_staged else "-" for port in sinks)))
     is_staged = "-" not in stages
-    is_checked = any(session.share("listing checks", "check" * any(port.sink._checks() for port in sinks)))
+    is_checked = any(session.share("listing checks", "check" * any(port.sink.checks_layout() for port in sinks)))
     gpus = {end.gpu for end in (trainer, *sinks) if end and end.gpu is not None}
 
     def tell_host() -> str:

@@ -21,7 +21,7 @@ def refuse_oversize(session: Session, offer: Offer, sinks: Sequence[Sink]) -> No
         return f"{int('0' + ''.join('01'[name in members] for name in reversed(names)), 2):x}"
 
     def tell() -> str:
-        reads = [pair for sink in sinks for pair in sink._reads().items()]
+        reads = [pair for sink in sinks for pair in sink.loader_reads().items()]
         return f"{as_bits(name for name, _ in reads)} {as_bits(name for name, to_the_end in reads if to_the_end)}"
 
     texts = session.gather("listing what the loaders read", tell)

@@ -75,6 +75,11 @@ class Receiver:
         report = self._staged.report if self._staged else None
         return report.version if report else None
 
+    @property
+    def is_connected(self) -> bool:
+        """Whether it has a connection to a trainer in another process or thread. A PeerError usually ends that."""
+        return self._link.is_connected
+
     def connect(self) -> None:
         """Waits for every rank of both sides, and plans the update. Otherwise the first `receive` does."""
         with self._lifetime.call(self._link.interrupt):

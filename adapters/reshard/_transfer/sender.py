@@ -116,10 +116,10 @@ class Sender:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is KeyboardInterrupt and self._sending and not self._lifetime.is_inherited:
-            self._sending._stop()
+            self._sending.cancel()
         self.close()
 
-    def _start(self, version: int, replicas: Iterable[int]) -> Sending:
+    def start(self, version: int, replicas: Iterable[int]) -> Sending:
         """A send in the background, for a caller that leaves the GPU alone until it has ended, and logs it."""
         return self._send(version, replicas, blocking=False, trains_on=False, logs=False)
 
@@ -151,25 +151,26 @@ class Sender:
                 raise
         return sending
 
-    def _interrupt(self, replica: int) -> None:
+    def interrupt(self, replica: int) -> None:
         """From any thread: fails this replica's part of the update that is under way, or else of the next."""
         self._links[replica].interrupt()
+        for seat in in_process.lodgers_of(self._seat):
+            if seat.replica == replica:
+                seat.port.result_slot.dismiss()
 
-    def _host(self, replicas: Iterable[int]) -> None:
+    def attach(self, replicas: Iterable[int]) -> None:
         """Has it write these replicas' ranks in this process directly, although other threads make their receivers."""
         self._seat.hosted = frozenset(replicas)
 
-    def _is_awaited_by(self, replica: int) -> bool:
+    def is_receiver_waiting(self, replica: int) -> bool:
         """Whether a receiver of this replica, in this process, is waiting for an update."""
         return any(
             seat.port.result_slot.is_awaited for seat in in_process.lodgers_of(self._seat) if seat.replica == replica
         )
 
-    def _dismiss(self, replica: int) -> None:
-        """Ends that wait."""
-        for seat in in_process.lodgers_of(self._seat):
-            if seat.replica == replica:
-                seat.port.result_slot.dismiss()
+    def is_stuck(self) -> bool:
+        """From any thread: whether the call under way has outlasted all its deadlines, as in a source that hangs."""
+        return self._links.is_stuck()
 
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None

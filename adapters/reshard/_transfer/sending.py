@@ -31,7 +31,7 @@ class Sending:
             with awaiting_release():
                 return self._released.wait(timeout)
         except BaseException:
-            self._stop()
+            self.cancel()
             raise
 
     def done(self) -> bool:
@@ -46,14 +46,14 @@ class Sending:
             with awaiting_release():
                 wait([self._future])
         except BaseException:
-            self._stop()
+            self.cancel()
             raise
         return self._future.result()
 
     def _future_of(self, replica: int) -> Future[Report]:
         return self._outcomes.setdefault(replica, Future())
 
-    def _outcome(self, replica: int) -> Report:
+    def result_of(self, replica: int) -> Report:
         """From any thread: waits for one replica alone. Whoever calls this answers for the failures."""
         self._collected = True
         future = self._future_of(replica)
@@ -92,7 +92,8 @@ class Sending:
             self.result()
         wait([self._future])
 
-    def _stop(self) -> None:
+    def cancel(self) -> None:
+        """Fails what is left of the update, and waits for its end. The next update connects anew."""
         if not self.done():
             self._collected = True
             self._links.interrupt()

@@ -61,7 +61,7 @@ class StagedSink(Sink):
             if not (delta and self._shards) or self.damage.is_partial:
                 self._patch = None
             elif not self._patch:
-                self._patch = Patch(self._shards, self._memory, self._choice.or_else(self._sink._gpu))
+                self._patch = Patch(self._shards, self._memory, self._choice.or_else(self._sink.gpu_index))
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         with self._lock:
@@ -127,7 +127,7 @@ class StagedSink(Sink):
                     check_unmoved(guard, self._shards)
                 self._hand_over_groups()
                 self._sink.commit(report.version)
-                finish(self._choice.or_else(self._sink._gpu))
+                finish(self._choice.or_else(self._sink.gpu_index))
             except BaseException:
                 self._sink.abort(aftermath)
                 raise
@@ -135,26 +135,26 @@ class StagedSink(Sink):
             self.damage.mend()
             return replace(report, pause=time.perf_counter() - start)
 
-    def _checks(self) -> bool:
-        return self._sink._checks()
+    def checks_layout(self) -> bool:
+        return self._sink.checks_layout()
 
-    def _audit_derived(self) -> Mapping[str, int]:
-        return self._sink._audit_derived()
+    def audit_derived(self) -> Mapping[str, int]:
+        return self._sink.audit_derived()
 
-    def _wants_power_of_two_scales(self) -> bool:
-        return self._sink._wants_power_of_two_scales()
+    def needs_power_of_two_scales(self) -> bool:
+        return self._sink.needs_power_of_two_scales()
 
-    def _config(self) -> str | None:
-        return self._sink._config()
+    def config_json(self) -> str | None:
+        return self._sink.config_json()
 
-    def _fallbacks(self) -> Mapping[str, str]:
-        return self._sink._fallbacks()
+    def fallback_reasons(self) -> Mapping[str, str]:
+        return self._sink.fallback_reasons()
 
-    def _reads(self) -> Mapping[str, bool]:
-        return self._sink._reads()
+    def loader_reads(self) -> Mapping[str, bool]:
+        return self._sink.loader_reads()
 
-    def _group_memory(self, size: int) -> torch.Tensor | None:
-        self._lent = self._sink._group_memory(size)
+    def memory_for_groups(self, size: int) -> torch.Tensor | None:
+        self._lent = self._sink.memory_for_groups(size)
         return None
 
     def _discard(self) -> None:

@@ -76,6 +76,7 @@ class TensorReceiver:
 
     With a `dtype`, fp32, bf16 and fp16 matrices are cast to it before they travel. Modules that are named in one entry
     of `together`, and have one parent, arrive in one group. Groups are on the host, unless the options name a `device`.
+    With `exactly_once` the replica takes no part in fan-out, so an update never yields a group twice.
     The rest is as for Receiver.
     """
 
@@ -88,6 +89,7 @@ class TensorReceiver:
         replica: int = 0,
         dtype: torch.dtype | None = None,
         together: Sequence[Sequence[str]] = LATENT_ATTENTION,
+        exactly_once: bool = False,
         options: Options | None = None,
     ) -> None:
         if dtype is not None and dtype not in CASTABLE:
@@ -99,6 +101,7 @@ class TensorReceiver:
             self._sink, address, rank=rank, world_size=world_size, replica=replica, options=options
         )
         self._sink.result_slot = self._receiver._port.result_slot
+        self._receiver._port.stays_apart = exactly_once
         self._loop: tuple[GroupQueue, Future[Report]] | None = None
         self._report: Report | None = None
 
@@ -165,10 +168,6 @@ class TensorReceiver:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _stay_apart(self) -> None:
-        """Before it connects: gives up fan-out, so that each group comes exactly once."""
-        self._receiver._port.stays_apart = True
 
     def _leave(self, hatch: GroupQueue, update: Future[Report]) -> None:
         if self._sink.open_hatch is hatch:

@@ -49,11 +49,11 @@ class FlatSink(Sink):
     def take(self, group: Group) -> None:
         self._replica.load(group)
 
-    def _group_memory(self, size: int) -> torch.Tensor | None:
+    def memory_for_groups(self, size: int) -> torch.Tensor | None:
         return self._replica.bucket.lend(size, min(self._private_bytes, size))
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         return self._replica.bucket.gpu
 
-    def _config(self) -> str | None:
+    def config_json(self) -> str | None:
         return self._replica.config() if self._checkpoint is None else self._checkpoint.config

@@ -214,7 +214,7 @@ class ModelSink(EngineSink):
         self._needs_loader = _why_only_the_loader(model)
         super().__init__(self._sglang, level=2 if self._needs_loader else 3, check=check)
 
-    def _fallbacks(self) -> Mapping[str, str]:
+    def fallback_reasons(self) -> Mapping[str, str]:
         return {EVERY_TENSOR: self._needs_loader} if self._needs_loader else self.fallbacks
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:

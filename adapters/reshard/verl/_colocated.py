@@ -58,12 +58,12 @@ class Colocated:
         assert sender is not None
         if not chosen:
             return {}
-        sending = sender._start(self._global_steps or 0, chosen)
+        sending = sender.start(self._global_steps or 0, chosen)
         sent = asyncio.ensure_future(asyncio.to_thread(sending.result))
         await self.step(receive, sent)
         lost = chosen & self._failures.keys()
         for replica in lost:
-            sender._interrupt(replica)  # Or it might wait out its timeout for ranks that will never come.
+            sender.interrupt(replica)  # Or it might wait out its timeout for ranks that will never come.
         try:
             report = await sent
         except Error:

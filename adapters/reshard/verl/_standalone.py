@@ -71,24 +71,24 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         except Exception:
             self._sender.close()  # The replicas are waiting.
             raise
-        sending = self._sender._start(global_steps or 0, range(self._replicas))
+        sending = self._sender.start(global_steps or 0, range(self._replicas))
         try:
             return {"report": await asyncio.to_thread(sending.result), "failures": {}}
         except Error:
             failures = {}
             for replica in range(self._replicas):
                 try:
-                    sending._outcome(replica)
+                    sending.result_of(replica)
                 except Error as error:
                     failures[replica] = Failure.of(error)
             return {"failures": failures}
 
     def is_stuck(self) -> bool:
-        return self._sender is not None and self._sender._links.is_stuck()
+        return self._sender is not None and self._sender.is_stuck()
 
     def give_up(self, replica: int) -> None:
         assert self._sender is not None
-        self._sender._interrupt(replica)
+        self._sender.interrupt(replica)
 
     # In a helper.
 
@@ -112,8 +112,10 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
             # verl makes a worker group of each replica's helpers.
             rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
             options = route.options(self._settings.options)
-            receiver = TensorReceiver(route.address, rank=rank, world_size=size, replica=route.replica, options=options)
-            receiver._stay_apart()  # An adapter may run a collective for each bucket, so all ranks need the same.
+            # An adapter may run a collective for each bucket, so all ranks need the same.
+            receiver = TensorReceiver(
+                route.address, rank=rank, world_size=size, replica=route.replica, exactly_once=True, options=options
+            )
             self._receiver = route, receiver
         for group in self._receiver[1].receive():
             # An adapter fills its own buckets with these, and the group's memory is used again before it is done.

@@ -113,11 +113,11 @@ class ReloadSink(Sink):
         with torch.no_grad(), torch.device(self._device), as_at_start(self._vllm_config):
             yield
 
-    def _fallbacks(self) -> Mapping[str, str]:
+    def fallback_reasons(self) -> Mapping[str, str]:
         return {EVERY_TENSOR: self._reason}
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         return gpu_at(self._device)
 
-    def _config(self) -> str | None:
+    def config_json(self) -> str | None:
         return config_text(self._vllm_config)

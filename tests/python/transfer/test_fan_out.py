@@ -303,9 +303,9 @@ def test_a_replica_whose_driver_gives_up_does_not_hold_the_others():
             sender.connect()
             assert [future.result() for future in connected] == [None] * 3
             received = [pool.submit(receiver.receive) for receiver in receivers[:2]]
-            sending = sender._start(1, range(3))
+            sending = sender.start(1, range(3))
             until(lambda: sinks[0].calls)
-            sender._interrupt(2)
+            sender.interrupt(2)
             assert [future.result().version for future in received] == [1, 1]
             assert failure_of(sending.result) == "PeerError: replica 2: trainer rank 0 was interrupted"
 
@@ -317,7 +317,7 @@ def test_one_trainer_rank_calls_off_the_wait_for_a_replica_that_has_not_come(dri
     def trainer(rank):
         with reshard.Sender(Rows(rank, 3), address, replicas=3, options=fanning()) as sender:
             if rank == driver:
-                sender._interrupt(2)
+                sender.interrupt(2)
             with pytest.raises(reshard.PeerError, match=r"^replica 2: .* was interrupted$") as caught:
                 sender.send(1)
             assert caught.value.report.replicas == (0, 1)

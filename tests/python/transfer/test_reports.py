@@ -59,7 +59,7 @@ def test_rank_0_logs_the_connection_once_and_each_update(transport, name, addres
 
     def engine(rank):
         sink = Columns(rank, 3)
-        sink._fallbacks = lambda: {"a": "it is odd", "b": "it is odd"}
+        sink.fallback_reasons = lambda: {"a": "it is odd", "b": "it is odd"}
         receiver = reshard.Receiver(sink, address, rank=rank, world_size=3)
         receiver.receive(), receiver.receive()
         return caplog.messages

@@ -134,7 +134,7 @@ class Fused(reshard.Sink):
         self.groups.append({name: tensor.clone() for name, tensor in group})
         group[0][1].t_().zero_()  # As a careless loader might.
 
-    def _group_memory(self, size):
+    def memory_for_groups(self, size):
         return None if self.lent is None else self.lent[:size]
 
 

@@ -55,7 +55,7 @@ class Plan:
     unproved: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What it must be seen to write.
     kept: dict[Weight, torch.Tensor] = field(default_factory=dict)  # Optional parameters, which sleep may drop.
     fallbacks: dict[str, str] = field(default_factory=dict)
-    reads: dict[str, bool] = field(default_factory=dict)  # For Sink._reads.
+    reads: dict[str, bool] = field(default_factory=dict)  # For Sink.loader_reads.
 
 
 def index_of(box: Box) -> tuple[slice, ...]:

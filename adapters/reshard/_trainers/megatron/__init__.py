@@ -43,7 +43,7 @@ class MegatronSource(Source):
         self._aliases: Mapping[str, str] = {}
         self._host_views = HostViews()
 
-    def _meet_engine(self, config: str | None) -> None:
+    def set_engine_config(self, config: str | None) -> None:
         self._engine_config = config
 
     def describe(self) -> Sequence[Buffer]:
@@ -76,14 +76,14 @@ class MegatronSource(Source):
         offloaded = [flat for flat in flats if is_freed(flat.param_data)]
         return self._host_views.replace(self._inventory.weights, tensors, offloaded) if offloaded else tensors
 
-    def _views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
+    def parameter_views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
         flats = [flat.param_data for wrapper in self._data_parallel for flat in wrapper.quiet_buffers()]
         return ["a flat buffer of DistributedDataParallel"] * len(flats), flats
 
-    def _state_places(self) -> Sequence[int]:
+    def state_indices(self) -> Sequence[int]:
         return self._inventory.state_places
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         return gpu_among(parameter for chunk in self._chunks for parameter in chunk.parameters())
 
     @property

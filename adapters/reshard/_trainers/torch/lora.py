@@ -193,7 +193,7 @@ class MergingSource(PeftSource):
         scales = [one.scale() for one in self._adapters.adapted]
         return [*super()._tensors(), torch.tensor(scales, dtype=torch.float32, device="cpu")]
 
-    def _confirm(self) -> None:
+    def check_unchanged(self) -> None:
         """PEFT merges through `.data`, which PyTorch does not count."""
         for one, merged in zip(self._adapters.adapted, self._merged, strict=True):
             if one.layer.merged != merged:

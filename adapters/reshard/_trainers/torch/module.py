@@ -45,13 +45,13 @@ class ModuleSource(Source):
                 tensors[place] = tensors[place].detach().to(dtype)
         return tensors
 
-    def _views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
+    def parameter_views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
         return self._inventory.views()
 
-    def _state_places(self) -> Sequence[int]:
+    def state_indices(self) -> Sequence[int]:
         return self._state
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         return gpu_of(self._model)
 
     def _follow(self) -> None:
@@ -144,10 +144,10 @@ class ModuleSink(Sink):
                 raise InputError(f"{alias} is tied to {first} in the engine, but to {one} in the trainer")
         return [rename(hub.translate(buffer), offered) for buffer in buffers]
 
-    def _gpu(self) -> int | None:
+    def gpu_index(self) -> int | None:
         return gpu_of(self._model)
 
-    def _config(self) -> str | None:
+    def config_json(self) -> str | None:
         config = getattr(unwrap(self._model), "config", None)
         return config_text(config) if is_of_transformers(config) else None
 
