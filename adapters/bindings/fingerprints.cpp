@@ -234,6 +234,20 @@ nb::bytes write_counts(const nb::list& tensors) {
   return packed(counts);
 }
 
+/// In a walk that has come to `index` in steps of `stride`, asks ahead for a dict, and a little later for its entries.
+/// GCC drops a call to a function that only prefetches, unless it is inlined.
+[[gnu::always_inline]] inline void prefetch_dict(std::span<PyObject* const> dicts, std::size_t index,
+                                                 std::size_t stride) {
+  if (index + 2 * kAhead * stride >= dicts.size()) return;
+  const auto* later = reinterpret_cast<const PyDictObject*>(dicts[index + 2 * kAhead * stride]);
+  __builtin_prefetch(later);
+  __builtin_prefetch(&later->ma_keys);
+  PyObject* next = dicts[index + kAhead * stride];
+  if (!PyDict_Check(next) || PyDict_GET_SIZE(next) == 0) return;
+  const auto* entries = reinterpret_cast<const char*>(reinterpret_cast<const PyDictObject*>(next)->ma_keys);
+  for (const int offset : {0, 64}) __builtin_prefetch(entries + offset);
+}
+
 template <typename Visit>
 void for_each_entry(PyObject* dict, Visit visit) {
   PyObject* key = nullptr;
@@ -246,7 +260,7 @@ std::uint64_t digest_of_values(const nb::list& dicts) {
   const std::span objects = items_of(dicts);
   Mixer mixer;
   for (std::size_t index = 0; index < objects.size(); ++index) {
-    if (index + kAhead < objects.size()) __builtin_prefetch(objects[index + kAhead]);
+    prefetch_dict(objects, index, 1);
     for_each_entry(objects[index], [&](PyObject*, PyObject* value) { mixer.add(address_of(value)); });
   }
   return mixer.digest();
@@ -276,7 +290,7 @@ class Outline {
     if (!nb::inst_ready(self)) return 0;
     const Outline& outline = *nb::inst_ptr<Outline>(self);
     Py_VISIT(outline.modules_.ptr());
-    for (const nb::object& table : outline.tables_) Py_VISIT(table.ptr());
+    Py_VISIT(outline.tables_.ptr());
     return 0;
   }
 
@@ -289,35 +303,33 @@ class Outline {
     std::uint64_t tensors;
   };
 
-  [[nodiscard]] std::vector<nb::object> find_tables() const {
+  [[nodiscard]] nb::list find_tables() const {
     const std::array names{interned("_modules"), interned("_parameters"), interned("_buffers"),
                            interned("_non_persistent_buffers_set")};
-    std::vector<nb::object> tables;
+    nb::list tables;
     for (const nb::handle module : modules_) {
-      for (const nb::object& name : names) tables.push_back(module.attr(name));
+      for (const nb::object& name : names) tables.append(module.attr(name));
     }
     return tables;
   }
 
-  [[nodiscard]] bool has_own_tables() const {
-    return std::ranges::equal(tables_, find_tables(), [](nb::handle one, nb::handle other) { return one.is(other); });
-  }
+  [[nodiscard]] bool has_own_tables() const { return std::ranges::equal(items_of(tables_), items_of(find_tables())); }
 
   [[nodiscard]] Digests read() const {
     Mixer names;
     Mixer references;
     Mixer tensors;
-    for (std::size_t first = 0; first < tables_.size(); first += kTables) {
-      prefetch(first);
+    const std::span tables = items_of(tables_);
+    for (std::size_t first = 0; first < tables.size(); first += kTables) {
       for (const Table kind : {kChildren, kParameters, kBuffers}) {
-        PyObject* table = tables_[first + kind].ptr();
+        prefetch_dict(tables, first + kind, kTables);
+        PyObject* table = tables[first + kind];
         references.add(Py_REFCNT(table));
         if (!PyDict_Check(table) || PyDict_GET_SIZE(table) == 0) continue;
         std::uint64_t sum = 0;
         for_each_entry(table, [&](PyObject* key, PyObject* value) {
           if (value == Py_None) return;
-          const bool is_left_out =
-              kind == kBuffers && PySequence_Contains(tables_[first + kNotPersistent].ptr(), key) == 1;
+          const bool is_left_out = kind == kBuffers && PySequence_Contains(tables[first + kNotPersistent], key) == 1;
           if (is_left_out) return;
           sum += Mixer().add(PyObject_Hash(key), kind == kChildren ? address_of(value) : 0).digest();
           tensors.add(address_of(value));
@@ -328,36 +340,54 @@ class Outline {
     return {names.digest(), references.digest(), tensors.digest()};
   }
 
-  void prefetch(std::size_t first) const {
-    if (first + (2 * kAhead + 1) * kTables > tables_.size()) return;
-    for (const Table kind : {kChildren, kParameters, kBuffers}) {
-      const auto* later = reinterpret_cast<const PyDictObject*>(tables_[first + 2 * kAhead * kTables + kind].ptr());
-      __builtin_prefetch(later);
-      __builtin_prefetch(&later->ma_keys);
-      PyObject* table = tables_[first + kAhead * kTables + kind].ptr();
-      if (!PyDict_Check(table) || PyDict_GET_SIZE(table) == 0) continue;
-      const auto* entries = reinterpret_cast<const char*>(reinterpret_cast<const PyDictObject*>(table)->ma_keys);
-      for (const int offset : {0, 64}) __builtin_prefetch(entries + offset);
-    }
-  }
-
   nb::list modules_;
-  std::vector<nb::object> tables_;
+  nb::list tables_;
   Digests last_;
 };
 
-/// The value of each key in its dict, or None. Unlike Python, it has asked for each before it touches it.
-nb::list look_up(const nb::list& dicts, const nb::list& keys) {
+/// The value of each key in its dict, or None. It does not touch the values.
+std::vector<PyObject*> values_of(const nb::list& dicts, const nb::list& keys) {
   std::vector<PyObject*> values(dicts.size());
   const std::span tables = items_of(dicts);
   for (std::size_t index = 0; index < values.size(); ++index) {
+    prefetch_dict(tables, index, 1);
     PyObject* value = PyDict_GetItem(tables[index], items_of(keys)[index]);
     values[index] = value == nullptr ? Py_None : value;
   }
+  return values;
+}
+
+nb::list look_up(const nb::list& dicts, const nb::list& keys) {
+  const std::vector<PyObject*> values = values_of(dicts, keys);
   nb::list found;
   for (std::size_t index = 0; index < values.size(); ++index) {
     if (index + 2 * kAhead < values.size()) __builtin_prefetch(values[index + 2 * kAhead], 1);
     found.append(nb::handle(values[index]));
+  }
+  return found;
+}
+
+/// As look_up, with a DTensor's local tensor in its place. It gives up unless each DTensor has the very object in
+/// `specs`, where other tensors have None, and all that it would give have one of `types`.
+std::optional<nb::list> look_up_local(const nb::list& dicts, const nb::list& keys, const nb::list& specs,
+                                      const nb::tuple& types) {
+  const nb::object spec = interned("_spec");
+  const nb::object local_tensor = interned("_local_tensor");
+  const std::vector<PyObject*> values = values_of(dicts, keys);
+  const std::span expected = items_of(specs);
+  nb::list found;
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    if (const std::size_t later = index + 2 * kAhead; later < values.size()) {
+      for (const PyObject* object : {values[later], expected[later]}) __builtin_prefetch(object, 1);
+    }
+    nb::object tensor = nb::borrow(values[index]);
+    if (expected[index] != Py_None) {
+      if (or_none(PyObject_GetAttr(tensor.ptr(), spec.ptr())).ptr() != expected[index]) return std::nullopt;
+      tensor = or_none(PyObject_GetAttr(tensor.ptr(), local_tensor.ptr()));
+    }
+    if (std::none_of(types.begin(), types.end(), [&](nb::handle type) { return tensor.type().is(type); }))
+      return std::nullopt;
+    found.append(tensor);
   }
   return found;
 }
@@ -379,6 +409,7 @@ void bind_fingerprints(nb::module_& module) {
   module.def("write_counts", &write_counts, "tensors"_a);
   module.def("digest_of_values", &digest_of_values, "dicts"_a);
   module.def("look_up", &look_up, "dicts"_a, "keys"_a);
+  module.def("look_up_local", &look_up_local, "dicts"_a, "keys"_a, "specs"_a, "types"_a);
 }
 
 }  // namespace reshard::python

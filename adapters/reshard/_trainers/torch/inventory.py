@@ -1,23 +1,20 @@
 from collections.abc import Hashable
-from itertools import compress, repeat
-from operator import is_not
-from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from reshard._core import Outline, look_up
+from reshard._core import Outline, look_up, look_up_local
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.torch.fsdp1 import Unit
 from reshard._trainers.torch.gpu import stream_holders
-from reshard._trainers.torch.slot import Slot, geometry, identity
+from reshard._trainers.torch.slot import Slot, identity
 from reshard._trainers.torch.tree import walk
 from reshard._utils.cuda import join_streams
 
 # Older models store these, though they follow from the config.
 DERIVED = ("inv_freq", "cos_cached", "sin_cached")
-PLAIN = {torch.Tensor, torch.nn.Parameter}
+PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 class Inventory:
@@ -59,7 +56,9 @@ class Inventory:
         self._strided = [index for index, slot in enumerate(self.slots) if slot.strides]
         indirect = [slot for slot in self.slots if slot.spec or slot.strides]
         self._indirect = [slot.table for slot in indirect], [slot.key for slot in indirect]
-        self._indirect_names = [slot.name for slot in indirect]
+        self._has_indirect = bool(indirect)
+        self._view_names = [slot.name for slot in (*indirect, *(alias for alias, _ in self._ties))]
+        self._view_names += [name for unit in self.units for name in unit.views()[0]]
 
     def describe(self) -> list[Buffer]:
         return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self.fsdp2)) for slot in self.slots)]
@@ -70,7 +69,7 @@ class Inventory:
 
     def stamp(self) -> int | None:
         """After `is_current`: the same for as long as tensors() gives the same objects, if that is quick to tell."""
-        return None if self._indirect_names else self._outline.tensors
+        return None if self._has_indirect else self._outline.tensors
 
     def tensors(self) -> list[torch.Tensor]:
         """One for each of describe()'s buffers, as they are now."""
@@ -79,35 +78,24 @@ class Inventory:
         for alias, first in self._ties:
             if identity(alias.tensor()) != identity(first.tensor()):
                 raise InputError(f"{alias.name} was tied to {first.name} at first, but is no longer")
-        tensors = self._quickly() or [slot.tensor() for slot in self.slots]
+        tensors = self._local_tensors()
         tensors[:0] = [unit.shard() for unit in self.units]
         return tensors
 
     def views(self) -> tuple[list[str], list[torch.Tensor]]:
         """The names and the objects through which tensors() are written, where those count their own writes."""
-        names, tensors = list(self._indirect_names), look_up(*self._indirect)
-        for unit_names, unit_tensors in map(Unit.views, self.units):
-            names += unit_names
-            tensors += unit_tensors
-        for alias, _ in self._ties:
-            names.append(alias.name)
-            tensors.append(alias.table[alias.key])
-        return names, tensors
+        tensors = look_up(*self._indirect)
+        tensors += [alias.table[alias.key] for alias, _ in self._ties]
+        for unit in self.units:
+            tensors += unit.views()[1]
+        return self._view_names, tensors
 
-    def _quickly(self) -> list[torch.Tensor] | None:
-        """The slots' tensors, unless one is unusual. This runs in every update, so the loops are left to map()."""
-        held = look_up(self._tables, self._keys)
-        if not self._indirect_names:
-            return held if PLAIN.issuperset(map(type, held)) else None
-        specs = list(map(getattr, held, repeat("_spec"), repeat(None)))
-        tensors: list[Any] = list(map(getattr, held, repeat("_local_tensor"), held))
-        if not PLAIN.issuperset(map(type, tensors)):
-            return None
-        # Specs are slow to compare, and are nearly always the same objects.
-        for new, old in compress(zip(specs, self._specs, strict=True), map(is_not, specs, self._specs)):
-            if geometry(new) != geometry(old):
-                return None
-        self._specs = specs
+    def _local_tensors(self) -> list[torch.Tensor]:
+        """The slots' tensors. This runs in every update, so C++ takes the usual case, in which no spec is new."""
+        tensors = look_up_local(self._tables, self._keys, self._specs, PLAIN)
+        if tensors is None:
+            tensors = [slot.tensor() for slot in self.slots]
+            self._specs = [getattr(tensor, "_spec", None) for tensor in look_up(self._tables, self._keys)]
         for index in self._strided:
             tensors[index] = self.slots[index].tensor()
         return tensors
