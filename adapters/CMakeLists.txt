@@ -8,7 +8,7 @@ nanobind_add_module(python NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/memory.cpp bindings/module.cpp bindings/session.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(python PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(python PRIVATE reshard::reshard reshard_sockets)
+target_link_libraries(python PRIVATE reshard::reshard reshard_tcp)
 set_target_properties(python PROPERTIES OUTPUT_NAME _core)
 
 if(SKBUILD)

@@ -1,7 +1,7 @@
 #include <reshard/checkpoint.h>
 
 #include "api/stored_model.h"
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 
 namespace reshard {
 

@@ -4,22 +4,22 @@
 #include <reshard/connection.h>
 #include <reshard/staged.h>
 
-#include "api/data_plane.h"
+#include "api/connect/bootstrap.h"
+#include "api/connect/data_plane.h"
 #include "api/exchanges.h"
-#include "api/rendezvous.h"
-#include "backends/cuda/cuda_device.h"
-#include "backends/cuda/cuda_workshop.h"
-#include "interface/fail.h"
-#include "interface/hasher.h"
-#include "resharder/cpu/cpu_device.h"
-#include "resharder/updater.h"
-#include "transforms/transform.h"
+#include "backends/devices/cpu/cpu_device.h"
+#include "backends/devices/cuda/cuda_device.h"
+#include "backends/devices/cuda/cuda_transform_device.h"
+#include "interface/support/fail.h"
+#include "interface/support/hasher.h"
+#include "resharder/transforms/transform.h"
+#include "resharder/update/updater.h"
 
 namespace reshard {
 namespace {
 
 // Raised with any change to what processes say to one another, or to how they derive their schedules.
-constexpr int kProtocolVersion = 5;
+constexpr int kProtocolVersion = 6;
 
 // More threads than this add nothing once the memory is saturated.
 constexpr int kMaxDefaultThreads = 8;
@@ -96,10 +96,10 @@ std::unique_ptr<Device> make_device(const Options& options, const Schedule& sche
   if (!options.device) return cpu;
   cuda::CudaDevice::Workload workload{{},
                                       static_cast<std::size_t>(schedule.targets.end_number()),
-                                      schedule.books ? schedule.books->accounts.size() : 0};
+                                      schedule.digest_plan ? schedule.digest_plan->entries.size() : 0};
   if (!schedule.frozen.in_target.empty()) {
-    workload.tallies =
-        std::max({workload.tallies, Survey::most_tallies(schedule.sources), Survey::most_tallies(schedule.targets)});
+    workload.partials = std::max(
+        {workload.partials, DigestScan::most_partials(schedule.sources), DigestScan::most_partials(schedule.targets)});
   }
   for (const Task& task : schedule.local) workload.tables.emplace_back(task.copies);
   for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
@@ -108,9 +108,9 @@ std::unique_ptr<Device> make_device(const Options& options, const Schedule& sche
   return std::make_unique<cuda::CudaDevice>(cuda::open_gpu(*options.device), workload, std::move(cpu));
 }
 
-std::unique_ptr<Workshop> make_workshop(const Options& options) {
+std::unique_ptr<TransformDevice> make_transform_device(const Options& options) {
   if (!options.device) return nullptr;
-  return std::make_unique<cuda::CudaWorkshop>(cuda::open_gpu(*options.device), options.device_bytes);
+  return std::make_unique<cuda::CudaTransformDevice>(cuda::open_gpu(*options.device), options.device_bytes);
 }
 
 }  // namespace
@@ -126,8 +126,8 @@ std::map<std::string, double> Report::metrics() const {
 /// Each member refers only to those before it.
 struct Connection::State {
   ProcessGroup group;
-  Agreement agreement;
-  std::optional<Roster> roster = {};
+  Collective collective;
+  std::optional<Topology> topology = {};
   std::unique_ptr<transforms::Pipeline> pipeline = {};  ///< Null if the sources are sent as they are.
   Schedule schedule = {};
   std::optional<DataPlane> data_plane = {};
@@ -140,11 +140,11 @@ struct Connection::State {
 
 Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sources, std::vector<Sink*> sinks,
                        const Options& options) try
-    : state_(new State{group, Agreement(control_of(group), options.timeout)}) {
-  Agreement& agreement = state_->agreement;
+    : state_(new State{group, Collective(control_of(group), options.timeout)}) {
+  Collective& collective = state_->collective;
   Schedule& schedule = state_->schedule;
   std::string gpu;
-  agreement.together(terms_of(options), [&] {
+  collective.run_all(terms_of(options), [&] {
     check(options);
     check_staged(sinks, options.only);
     if (options.device) gpu = cuda::open_gpu(*options.device).facts().uuid;
@@ -153,8 +153,8 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   state_->keeps_device_memory = options.keep_device_memory;
   state_->pauses = std::ranges::any_of(sinks, [](Sink* sink) { return dynamic_cast<StagedSink*>(sink) == nullptr; });
   Endpoints endpoints{std::move(sources), std::move(sinks)};
-  const Roster& roster = state_->roster.emplace(meet(agreement, endpoints, gpu));
-  const int threads = options.threads.value_or(std::min(roster.cores, kMaxDefaultThreads));
+  const Topology& topology = state_->topology.emplace(bootstrap(collective, endpoints, gpu));
+  const int threads = options.threads.value_or(std::min(topology.cores, kMaxDefaultThreads));
   std::unique_ptr<transforms::Pipeline>& pipeline = state_->pipeline;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;
@@ -162,28 +162,30 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
                         .digest = options.digest,
                         .delta = options.delta,
                         .local_task_bytes = options.device ? kGpuTaskBytes : kCpuTaskBytes,
-                        .relays = relays_among(roster.gpus, options),
+                        .relays = relays_among(topology.gpus, options),
                         .frozen = options.frozen};
   const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
-  agreement.together("planning", [&] {
-    check_frozen(options.frozen, roster.source);
-    pipeline = transforms::transform(roster.source, roster.target, roster.hosting, group.process(), endpoints.sources,
-                                     {options.only, options.power_of_two_scales, threads, make_workshop(options)});
+  collective.run_all("planning", [&] {
+    check_frozen(options.frozen, topology.source);
+    pipeline =
+        transforms::transform(topology.source, topology.target, topology.placement, group.process(), endpoints.sources,
+                              {options.only, options.power_of_two_scales, threads, make_transform_device(options)});
     if (pipeline) endpoints.sources = pipeline->sources();
     const Subset& only = pipeline ? pipeline->only() : options.only;
-    sizes.bucket_bytes = choose_bucket_bytes(options, roster.target, roster.hosting, roster.gpus);
-    planner.emplace(pipeline ? pipeline->layout() : roster.source, roster.target, roster.hosting, only);
+    sizes.bucket_bytes = choose_bucket_bytes(options, topology.target, topology.placement, topology.gpus);
+    planner.emplace(pipeline ? pipeline->layout() : topology.source, topology.target, topology.placement, only);
     schedule = schedule_of(group.process());
     if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);
   });
 
-  if (pipeline) connect_exchanges(*pipeline, group, options, roster);
-  const DataPlane& data_plane = state_->data_plane.emplace(agreement, roster, schedule, options, threads, schedule_of);
+  if (pipeline) connect_exchanges(*pipeline, group, options, topology);
+  const DataPlane& data_plane =
+      state_->data_plane.emplace(collective, topology, schedule, options, threads, schedule_of);
   planner.reset();
-  agreement.together("starting the emitter", [&] {
+  collective.run_all("starting the emitter", [&] {
     Device& device = *(state_->device = make_device(options, schedule, threads));
-    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.wiring(), device,
-                                                     agreement, std::move(replica_check));
+    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.channels(), device,
+                                                     collective, std::move(replica_check));
     const Footprint footprint = data_plane.footprint() + device.footprint() + updater.footprint();
     state_->report = {
         .threads = threads, .working_bytes = footprint.host + table_bytes(schedule), .device_bytes = footprint.gpu};
@@ -199,10 +201,10 @@ Connection::~Connection() = default;
 Report Connection::update(Version version, Stream stream) try {
   const Clock::time_point start = Clock::now();
   Outcome outcome;
-  const std::exception_ptr failure = Agreement::failure_of([&] {
+  const std::exception_ptr failure = Collective::failure_of([&] {
     state_->data_plane->before_update();
     const transforms::Pipeline::Hold hold =
-        state_->pipeline ? state_->pipeline->prepare(version, state_->agreement, *state_->device, stream) : nullptr;
+        state_->pipeline ? state_->pipeline->prepare(version, state_->collective, *state_->device, stream) : nullptr;
     const Seconds beforehand = Clock::now() - start;
     outcome = state_->updater->update(version, stream, state_->pauses);
     outcome.prepare += beforehand;
@@ -211,11 +213,11 @@ Report Connection::update(Version version, Stream stream) try {
   if (!state_->keeps_device_memory) state_->updater->release_groups();
   if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
-  report.bytes_sent = outcome.volume.bytes_sent;
-  report.bytes_received = outcome.volume.bytes_received;
-  report.buckets_sent = outcome.volume.buckets_sent;
+  report.bytes_sent = outcome.traffic.bytes_sent;
+  report.bytes_received = outcome.traffic.bytes_received;
+  report.buckets_sent = outcome.traffic.buckets_sent;
   if (state_->pipeline) {
-    const transforms::Traffic traffic = state_->pipeline->traffic();
+    const transforms::ExchangeStats traffic = state_->pipeline->traffic();
     report.bytes_sent += traffic.bytes_sent;
     report.bytes_received += traffic.bytes_received;
     report.working_bytes += traffic.memory.host;
@@ -224,9 +226,9 @@ Report Connection::update(Version version, Stream stream) try {
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
   report.commit = outcome.commit;
-  report.pause = Pace::seconds(outcome.pace.pause);
-  report.slowest_process = static_cast<int>(outcome.pace.slowest);
-  report.lag = outcome.pace.lag();
+  report.pause = WaitStats::seconds(outcome.waits.pause);
+  report.slowest_process = static_cast<int>(outcome.waits.slowest);
+  report.lag = outcome.waits.lag();
   report.digest = outcome.digest;
   return report;
 } catch (...) {

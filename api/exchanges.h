@@ -2,13 +2,13 @@
 
 #include <reshard/connection.h>
 
-#include "api/rendezvous.h"
-#include "transforms/pipeline.h"
+#include "api/connect/bootstrap.h"
+#include "resharder/transforms/pipeline.h"
 
 namespace reshard {
 
-/// Collective. Gives each exchange of `pipeline` a connection of its own. `options` and `roster` are the update's.
+/// Collective. Gives each exchange of `pipeline` a connection of its own. `options` and `topology` are the update's.
 void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group, const Options& options,
-                       const Roster& roster);
+                       const Topology& topology);
 
 }  // namespace reshard

@@ -9,12 +9,12 @@
 #include <reshard/spec.h>
 
 #include "backends/engines/hf.h"
-#include "backends/fsdp/fsdp1.h"
-#include "backends/fsdp/fsdp2.h"
-#include "backends/megatron/layout.h"
+#include "backends/trainers/fsdp/fsdp1.h"
+#include "backends/trainers/fsdp/fsdp2.h"
+#include "backends/trainers/megatron/layout.h"
 #include "interface/block_fp8.h"
-#include "interface/fail.h"
-#include "interface/layout_tables.h"
+#include "interface/layout/tables.h"
+#include "interface/support/fail.h"
 
 namespace reshard {
 namespace {
@@ -148,9 +148,9 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
       fail("it has a place for {} MTP layers, and the model has {}", mtp_layers(), model.dimensions().mtp_layers);
     }
     if (delivery == Delivery::tensors) fail("only hf can be delivered as whole tensors");
-    const auto quantised = std::ranges::find(model.weights(), DType::f8_e4m3, &Weight::dtype);
-    if (!is_engine() && quantised != model.weights().end()) {
-      fail("only hf and engines have a place for the scales of block FP8, which {} is in", quantised->tensor.name);
+    const auto quantized = std::ranges::find(model.weights(), DType::f8_e4m3, &Weight::dtype);
+    if (!is_engine() && quantized != model.weights().end()) {
+      fail("only hf and engines have a place for the scales of block FP8, which {} is in", quantized->tensor.name);
     }
     if (const auto* mesh = std::get_if<Fsdp1>(&kind_)) return fsdp::fsdp1_layout(model, *mesh);
     if (const auto* mesh = std::get_if<Fsdp2>(&kind_)) return fsdp::fsdp2_layout(model, *mesh);

@@ -6,9 +6,9 @@
 
 #include "backends/engines/sglang.h"
 #include "backends/engines/vllm.h"
-#include "backends/fsdp/mesh.h"
-#include "backends/megatron/parallelism.h"
 #include "backends/models/model.h"
+#include "backends/trainers/fsdp/mesh.h"
+#include "backends/trainers/megatron/parallelism.h"
 
 namespace reshard {
 

@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "backends/megatron/trainer.h"
+#include "backends/trainers/megatron/trainer.h"
 
 namespace reshard {
 

@@ -2,9 +2,9 @@
 
 #include <reshard/memory.h>
 
-#include "backends/cuda/gpu.h"
-#include "interface/layout_tables.h"
-#include "resharder/memory_checks.h"
+#include "backends/devices/cuda/gpu.h"
+#include "interface/layout/tables.h"
+#include "interface/memory_checks.h"
 
 namespace reshard {
 
@@ -12,7 +12,7 @@ MemorySink::MemorySink(Layout layout, int rank, std::vector<Memory> memory)
     : layout_(std::move(layout)), rank_(rank), memory_(std::move(memory)) {
   // A wrong rank is left for Connection, which refuses it on every process.
   if (rank < 0 || rank >= layout_.ranks()) return;
-  const std::vector<Holding> held = holdings(layout_, rank);
+  const std::vector<LocalBuffer> held = local_buffers(layout_, rank);
   for (std::size_t index = 0; index < held.size(); ++index) {
     const BufferLabel& label = held[index].row->label;
     if (label.delivery == Delivery::shards) continue;

@@ -7,17 +7,17 @@
 #include <reshard/memory.h>
 #include <reshard/staged.h>
 
-#include "api/patch.h"
-#include "backends/cuda/gpu.h"
-#include "interface/fail.h"
-#include "interface/geometry.h"
-#include "interface/layout_tables.h"
-#include "interface/posix.h"
-#include "resharder/agreement.h"
-#include "resharder/grouping.h"
-#include "resharder/memory_checks.h"
-#include "resharder/overlap_check.h"
-#include "resharder/planner.h"
+#include "api/sparse_delta.h"
+#include "backends/devices/cuda/gpu.h"
+#include "interface/layout/geometry.h"
+#include "interface/layout/tables.h"
+#include "interface/memory_checks.h"
+#include "interface/support/fail.h"
+#include "interface/support/posix.h"
+#include "resharder/collective/collective.h"
+#include "resharder/plan/grouping.h"
+#include "resharder/plan/planner.h"
+#include "resharder/update/overlap_check.h"
 
 namespace reshard {
 namespace swapping {
@@ -29,7 +29,7 @@ struct WrittenShards {
   Subset only;
 };
 
-WrittenShards written_shards(const Layout& layout, std::span<const Holding> held, const Subset& only) {
+WrittenShards written_shards(const Layout& layout, std::span<const LocalBuffer> held, const Subset& only) {
   std::unordered_set<std::string_view> names;
   if (only) names.insert(only->begin(), only->end());
   const auto is_covered = [&](int tensor) { return !only || names.contains(layout.tensors()[tensor].name); };
@@ -38,15 +38,15 @@ WrittenShards written_shards(const Layout& layout, std::span<const Holding> held
   std::vector<std::string> written;
   bool leaves_some_out = false;
   // Buffers with the same contents get the same names, so that they may share memory here too.
-  std::map<std::tuple<std::vector<int>, const Share*, DType>, std::size_t> firsts;
+  std::map<std::tuple<std::vector<int>, const Shard*, DType>, std::size_t> firsts;
   for (std::size_t place = 0; place < held.size(); ++place) {
-    const auto& [label, cut, tensors] = *held[place].row;
-    const Share& share = *held[place].share;
+    const auto& [label, sharding, tensors] = *held[place].row;
+    const Shard& shard = *held[place].shard;
     if (label.delivery != Delivery::shards || held[place].bytes() == 0) continue;
     if (!tensors.empty() && std::ranges::none_of(tensors, is_covered)) continue;
     shards.places.push_back(place);
-    Buffer& buffer = shards.buffers.emplace_back(Buffer{label.name, label.dtype, share.shape, {}});
-    const std::size_t first = firsts.try_emplace({tensors, &share, label.dtype}, place).first->second;
+    Buffer& buffer = shards.buffers.emplace_back(Buffer{label.name, label.dtype, shard.shape, {}});
+    const std::size_t first = firsts.try_emplace({tensors, &shard, label.dtype}, place).first->second;
     const auto add = [&](const Shape& shape, std::int64_t offset, const Strides& strides, bool is_written) {
       const Tensor tensor{fmt::format("{}/{}", first, buffer.pieces.size()), shape};
       buffer.pieces.push_back({tensor, whole(shape), offset, strides});
@@ -54,20 +54,21 @@ WrittenShards written_shards(const Layout& layout, std::span<const Holding> held
       leaves_some_out |= !is_written;
     };
     if (std::ranges::all_of(tensors, is_covered)) {
-      add(share.shape, 0, {}, true);
+      add(shard.shape, 0, {}, true);
       continue;
     }
-    for (const Part& part : share.parts) {
-      add(shape_of(part.box), part.offset, part.strides, is_covered(tensors[part.member]));
+    for (const Slice& slice : shard.slices) {
+      add(shape_of(slice.box), slice.offset, slice.strides, is_covered(tensors[slice.member]));
     }
-    for (const Interval& padding : share.padding) add({padding.size()}, padding.begin, {}, true);
+    for (const Interval& padding : shard.padding) add({padding.size()}, padding.begin, {}, true);
   }
   if (written.empty()) return {};
   if (leaves_some_out) shards.only = std::move(written);
   return shards;
 }
 
-/// Copies staged shards to where the engine has them: by a patch if it can, or else by an update within this process.
+/// Copies staged shards to where the engine has them: by a sparse delta if it can, or else by an update within this
+/// process.
 class ShardCopier {
  public:
   ShardCopier(const WrittenShards& shards, std::span<const Memory> staged, const Options& options)
@@ -81,25 +82,25 @@ class ShardCopier {
     std::vector<ConstMemory> written(places_.size());
     pick(staged, written);
     for (std::size_t index = 0; index < places_.size(); ++index) source_.rebind(index, written[index]);
-    if (options.delta && !shards.only) patch_.emplace(std::move(written), options.device);
+    if (options.delta && !shards.only) delta_.emplace(std::move(written), options.device);
   }
 
   /// While the engine serves. `show` gives its weights(), if it has any.
   void compare_with(const auto& show, std::size_t buffers) {
-    if (!patch_) return;
-    patch_->clear();
+    if (!delta_) return;
+    delta_->clear();
     // The swap then copies everything, and meets any fault that lasts.
-    static_cast<void>(Agreement::failure_of([&] {
+    static_cast<void>(Collective::failure_of([&] {
       const std::span<const ConstMemory> weights = show();
       if (weights.size() != buffers) return;
       pick(weights, shown_);
-      patch_->find(shown_);
+      delta_->find(shown_);
     }));
   }
 
   void copy_to(std::span<const Memory> live, bool had_weights, Version version, Stream stream) {
     pick(live, live_);
-    if (patch_ && had_weights && patch_->apply(live_, stream)) return;
+    if (delta_ && had_weights && delta_->apply(live_, stream)) return;
     for (std::size_t index = 0; index < places_.size(); ++index) sink_.rebind(index, live_[index]);
     // Whether the engine can take a part of a version has been settled, even if the last copy failed.
     sink_.commit(version);
@@ -117,7 +118,7 @@ class ShardCopier {
   MemorySource source_;
   MemorySink sink_;
   Connection connection_;
-  std::optional<Patch> patch_;
+  std::optional<SparseDelta> delta_;
 };
 
 /// The groups of one update, as they came.
@@ -135,7 +136,7 @@ class KeptGroups {
   }
 
   /// The entries' names and shapes are pointed at those in `held`, which outlast the connection.
-  void keep(const TensorGroup& group, std::span<const Holding> held) {
+  void keep(const TensorGroup& group, std::span<const LocalBuffer> held) {
     const Memory room = memory_->bytes().subspan(used_);
     if (group.flat.size() > room.size() || group.entries.size() > entries_.capacity() - entries_.size()) {
       fail("a staged sink was given more groups than its layout has");
@@ -143,8 +144,8 @@ class KeptGroups {
     std::ranges::copy(group.flat, room.begin());
     used_ += group.flat.size();
     for (const TensorGroup::Entry& entry : group.entries) {
-      const Holding& holding = held[entry.index];
-      entries_.push_back({holding.row->label.name, entry.dtype, holding.share->shape, entry.index,
+      const LocalBuffer& local_buffer = held[entry.index];
+      entries_.push_back({local_buffer.row->label.name, entry.dtype, local_buffer.shard->shape, entry.index,
                           room.subspan(entry.bytes.data() - group.flat.data(), entry.bytes.size())});
     }
     groups_.push_back({room.first(group.flat.size()), std::span(entries_).last(group.entries.size()), memory_});
@@ -159,10 +160,10 @@ class KeptGroups {
   std::vector<TensorGroup> groups_;
 };
 
-std::size_t room_for(std::span<const Holding> held, Delivery delivery) {
+std::size_t room_for(std::span<const LocalBuffer> held, Delivery delivery) {
   std::size_t bytes = 0;
-  for (const Holding& holding : held) {
-    if (holding.row->label.delivery == delivery) bytes += round_up(holding.bytes(), kAlignment);
+  for (const LocalBuffer& local_buffer : held) {
+    if (local_buffer.row->label.delivery == delivery) bytes += round_up(local_buffer.bytes(), kAlignment);
   }
   return bytes;
 }
@@ -176,8 +177,8 @@ bool leaves_any_out(const Layout& layout, const Subset& only) {
 }
 
 /// A wrong rank is left for Connection, which refuses it on every process.
-std::vector<Holding> held_by(const Layout& layout, int rank) {
-  return rank >= 0 && rank < layout.ranks() ? holdings(layout, rank) : std::vector<Holding>();
+std::vector<LocalBuffer> held_by(const Layout& layout, int rank) {
+  return rank >= 0 && rank < layout.ranks() ? local_buffers(layout, rank) : std::vector<LocalBuffer>();
 }
 
 }  // namespace swapping
@@ -190,8 +191,8 @@ struct StagedSink::State {
   std::optional<int> device;
   Layout layout = sink.layout();
   int rank = sink.rank();
-  std::vector<Holding> held = held_by(layout, rank);
-  bool is_partial = leaves_any_out(layout, only);
+  std::vector<LocalBuffer> held = held_by(layout, rank);
+  bool is_subset = leaves_any_out(layout, only);
   Mapping shard_memory = Mapping::anonymous(room_for(held, Delivery::shards));
   std::shared_ptr<void> pin = {};   ///< A GPU then swaps the shards in with no help from the CPU.
   std::vector<Memory> shards = {};  ///< For each of `held`.
@@ -222,10 +223,10 @@ struct StagedSink::State {
 
 StagedSink::StagedSink(Sink& sink, const Options& options) try : state_(new State{sink, options.only, options.device}) {
   Memory room = state_->shard_memory.bytes();
-  for (const Holding& holding : state_->held) {
-    const std::int64_t bytes = holding.row->label.delivery == Delivery::shards ? holding.bytes() : 0;
+  for (const LocalBuffer& local_buffer : state_->held) {
+    const std::int64_t bytes = local_buffer.row->label.delivery == Delivery::shards ? local_buffer.bytes() : 0;
     state_->shards.push_back(room.first(bytes));
-    state_->overlap_check.add("the engine", state_->layout, holding, true);
+    state_->overlap_check.add("the engine", state_->layout, local_buffer, true);
     room = room.subspan(round_up(bytes, kAlignment));
   }
   const WrittenShards written = written_shards(state_->layout, state_->held, options.only);
@@ -250,7 +251,7 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   const Version staged = *state.staged;
   if (version.value_or(staged) != staged) fail("version {} is not staged; version {} is", *version, staged);
   const bool has_weights = state.sink.has_weights();
-  if (state.is_partial && !has_weights) {
+  if (state.is_subset && !has_weights) {
     fail("the engine has lost its weights, and version {} has only some of them", staged);
   }
 

@@ -4,20 +4,20 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
-#include "backends/files/output_config.h"
-#include "backends/models/outline.h"
+#include "backends/models/usual_sizes.h"
 #include "interface/block_fp8.h"
-#include "interface/casts.h"
-#include "interface/fail.h"
-#include "interface/geometry.h"
-#include "resharder/proof.h"
+#include "interface/layout/casts.h"
+#include "interface/layout/geometry.h"
+#include "interface/support/fail.h"
+#include "resharder/plan/proof.h"
 
 namespace reshard {
 namespace {
 
 /// GPTQ, AWQ and other four-bit formats give a family's weights other names and shapes.
-bool has_packed_weights(const files::Checkpoint& checkpoint) {
+bool has_packed_weights(const checkpoints::Checkpoint& checkpoint) {
   return checkpoint.config.has("quantization_config") &&
          std::ranges::any_of(stored_types(checkpoint.layout),
                              [](DType type) { return type == DType::u8 || type == DType::i32; });
@@ -47,18 +47,18 @@ Shapes shapes_in(const Layout& layout) {
 
 }  // namespace
 
-StoredModel::StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options)
-    : StoredModel(files::Checkpoint::open(folder, options), {folder}) {}
+StoredModel::StoredModel(const std::filesystem::path& folder, const checkpoints::OpenOptions& options)
+    : StoredModel(checkpoints::Checkpoint::open(folder, options), {folder}) {}
 
-StoredModel::StoredModel(files::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
+StoredModel::StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
     : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
   if (find_language_model(checkpoint_.config) != nullptr && !has_packed_weights(checkpoint_))
     model_.emplace(checkpoint_.config);
   within(inputs_.front().string(), [&] {
-    prove_complete(Catalog(layout()));
+    prove_complete(TensorIndex(layout()));
     if (model_) check_against_config();
     // Whoever excludes tensors may mean to keep just a part of a model.
-    if (!model_ && checkpoint_.excluded.empty()) check_outline(checkpoint_.config, layout().tensors());
+    if (!model_ && checkpoint_.excluded.empty()) check_usual_sizes(checkpoint_.config, layout().tensors());
   });
 }
 
@@ -98,15 +98,15 @@ std::vector<std::unique_ptr<ShardSource>> StoredModel::sources() const {
   return sources;
 }
 
-bool StoredModel::is_quantised() const {
-  return checkpoint_.config.has("quantization_config") && files::may_be_quantised(layout());
+bool StoredModel::is_quantized() const {
+  return checkpoint_.config.has("quantization_config") && checkpoints::may_be_quantized(layout());
 }
 
 std::vector<std::string> StoredModel::unexpected() const {
   if (!model_) return {};
   std::unordered_set<std::string_view> expected;
   for (const Weight& weight : model_->weights()) expected.insert(weight.tensor.name);
-  const std::set<std::string> scales = files::block_scales(layout());
+  const std::set<std::string> scales = checkpoints::block_scales(layout());
   expected.insert(scales.begin(), scales.end());
   std::vector<std::string> names;
   for (const Tensor& tensor : layout().tensors()) {
@@ -126,7 +126,7 @@ Layout StoredModel::source_layout(const LayoutSpec& spec) const {
   return spec.is_hf() ? target_layout(spec, std::nullopt) : spec.layout(model(spec));
 }
 
-std::unordered_set<std::string> StoredModel::quantisable() const {
+std::unordered_set<std::string> StoredModel::quantizable() const {
   if (!model_) {
     fail("{} is of no known family, so there is no telling which of its tensors block FP8 is for",
          inputs_.front().string());
@@ -134,14 +134,14 @@ std::unordered_set<std::string> StoredModel::quantisable() const {
   std::unordered_set<std::string> names;
   const Model with_mtp(checkpoint_.config, count_mtp_layers(*model_, shapes_in(layout())));
   for (const Weight& weight : with_mtp.weights()) {
-    if (is_quantisable(weight.slot)) names.insert(weight.tensor.name);
+    if (is_quantizable(weight.slot)) names.insert(weight.tensor.name);
   }
   return names;
 }
 
 Layout StoredModel::target_layout(const LayoutSpec& spec, std::optional<DType> dtype, Delivery delivery) const {
-  const bool in_blocks = !files::block_scales(layout()).empty();
-  if (dtype && is_quantised() && !in_blocks) {
+  const bool in_blocks = !checkpoints::block_scales(layout()).empty();
+  if (dtype && is_quantized() && !in_blocks) {
     // A cast would round the scales, and leave the weights as they are.
     fail("{} is quantised, and not in block FP8, so it cannot be cast to {}", inputs_.front().string(),
          to_string(*dtype));
@@ -169,10 +169,10 @@ Layout StoredModel::hub_layout(std::optional<DType> dtype, Delivery delivery) co
   }
   std::ranges::sort(order);
 
-  const bool quantises = dtype == DType::f8_e4m3;
-  const std::unordered_set<std::string> narrowed = quantises ? quantisable() : std::unordered_set<std::string>();
-  if (quantises) dtype = checkpoint_.config.dtype() == DType::f16 ? DType::f16 : DType::bf16;
-  const std::set<std::string> scales = dtype ? files::block_scales(layout()) : std::set<std::string>();
+  const bool quantizes = dtype == DType::f8_e4m3;
+  const std::unordered_set<std::string> narrowed = quantizes ? quantizable() : std::unordered_set<std::string>();
+  if (quantizes) dtype = checkpoint_.config.dtype() == DType::f16 ? DType::f16 : DType::bf16;
+  const std::set<std::string> scales = dtype ? checkpoints::block_scales(layout()) : std::set<std::string>();
 
   const std::vector<DType> held = stored_types(layout());
   std::vector<Tensor> tensors;

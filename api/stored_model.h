@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "api/layout_spec.h"
-#include "backends/files/checkpoint.h"
+#include "backends/checkpoints/checkpoint.h"
 
 namespace reshard {
 
@@ -16,18 +16,18 @@ namespace reshard {
 class StoredModel {
  public:
   /// Throws InputError otherwise.
-  explicit StoredModel(const std::filesystem::path& folder, const files::OpenOptions& options = {});
+  explicit StoredModel(const std::filesystem::path& folder, const checkpoints::OpenOptions& options = {});
   /// `inputs` are the folders that it was read from; errors name the first.
-  StoredModel(files::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs);
+  StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs);
 
-  [[nodiscard]] const files::Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] const checkpoints::Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const std::vector<std::filesystem::path>& inputs() const { return inputs_; }
   [[nodiscard]] const Layout& layout() const { return checkpoint_.layout; }
   [[nodiscard]] std::vector<std::unique_ptr<ShardSource>> sources() const;
 
   [[nodiscard]] bool is_of_known_family() const { return model_.has_value(); }
   /// Its config says so, and its tensors bear that out.
-  [[nodiscard]] bool is_quantised() const;
+  [[nodiscard]] bool is_quantized() const;
   /// The tensors that the config does not call for, such as a value head. None, if the family is unknown.
   [[nodiscard]] std::vector<std::string> unexpected() const;
 
@@ -47,9 +47,9 @@ class StoredModel {
   void check_against_config() const;
   [[nodiscard]] Layout hub_layout(std::optional<DType> dtype, Delivery delivery) const;
   /// Of a known family, with its MTP layers: the names of the tensors that block FP8 is for.
-  [[nodiscard]] std::unordered_set<std::string> quantisable() const;
+  [[nodiscard]] std::unordered_set<std::string> quantizable() const;
 
-  files::Checkpoint checkpoint_;
+  checkpoints::Checkpoint checkpoint_;
   std::vector<std::filesystem::path> inputs_;
   std::optional<Model> model_;
 };

@@ -5,7 +5,7 @@
 
 #include <reshard/layout.h>
 
-#include "interface/geometry.h"
+#include "interface/layout/geometry.h"
 
 // In block FP8, a matrix is held as e4m3, beside a second logical tensor with a scale for each of its blocks.
 

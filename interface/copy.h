@@ -8,7 +8,7 @@
 namespace reshard {
 
 /// What has been written of one tensor, or of some part of it.
-struct Tally {
+struct PartialDigest {
   std::uint64_t key = 0;  ///< The tensor's; see interface/digest.h.
   Digest digest = {};
   std::int64_t elements = 0;
@@ -17,9 +17,10 @@ struct Tally {
 /// One strided copy-and-cast of `rows` x `columns` elements. It names buffers by number, so a table of
 /// these outlives any change of address.
 struct Copy {
-  static constexpr std::int32_t kBucket = -1;   ///< The batch's bucket.
-  static constexpr std::int32_t kZeros = -2;    ///< As a source: zeros.
-  static constexpr std::int32_t kNowhere = -3;  ///< As a target: nothing is written, but all is tallied, as `to.dtype`.
+  static constexpr std::int32_t kBucket = -1;  ///< The batch's bucket.
+  static constexpr std::int32_t kZeros = -2;   ///< As a source: zeros.
+  static constexpr std::int32_t kNowhere =
+      -3;  ///< As a target: nothing is written, but all is digested, as `to.dtype`.
 
   /// All in bytes.
   struct End {
@@ -30,15 +31,15 @@ struct Copy {
     DType dtype = DType::u8;
   };
 
-  /// Where the elements lie in their tensor, numbered row-major, and which tally each row adds to.
+  /// Where the elements lie in their tensor, numbered row-major, and which partial digest each row adds to.
   struct Place {
-    static constexpr std::int32_t kNoTally = -1;
+    static constexpr std::int32_t kNoPartial = -1;
 
     std::int64_t position = 0;
     std::int64_t row_stride = 0;  ///< It may be negative, where rows are of different tensors.
     std::int64_t column_stride = 0;
-    std::int32_t tally = kNoTally;
-    std::int32_t tally_stride = 0;
+    std::int32_t partial = kNoPartial;
+    std::int32_t partial_stride = 0;
   };
 
   End from;
@@ -53,7 +54,7 @@ struct Copy {
     part.from.offset += first * from.row_stride;
     part.to.offset += first * to.row_stride;
     part.place.position += first * place.row_stride;
-    part.place.tally += static_cast<std::int32_t>(first * place.tally_stride);
+    part.place.partial += static_cast<std::int32_t>(first * place.partial_stride);
     part.rows = static_cast<std::int32_t>(count);
     return part;
   }

@@ -31,9 +31,9 @@ struct Batch {
   std::byte* bucket = nullptr;
   /// Whether what is written outside the bucket will not be read soon, and so should bypass the caches.
   bool bypass_cache = false;
-  /// Each copy with a tally adds to it the values that it writes, after the cast. Batches may share tallies, whose sums
-  /// are to be read only after Device::drain().
-  std::span<Tally> tallies = {};
+  /// Each copy with a partial digest adds to it the values that it writes, after the cast. Batches may share partial
+  /// digests, whose sums are to be read only after Device::drain().
+  std::span<PartialDigest> partials = {};
 
   /// Null for zeros, for nowhere, and for a buffer that has no address.
   [[nodiscard]] std::byte* address_of(const Copy::End& end) const {

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "interface/geometry.h"
+#include "interface/layout/geometry.h"
 
 namespace reshard {
 

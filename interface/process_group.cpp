@@ -1,6 +1,6 @@
 #include <reshard/process_group.h>
 
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 #include "interface/transport.h"
 
 namespace reshard {

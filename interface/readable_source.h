@@ -10,7 +10,7 @@ namespace reshard {
 
 struct Copy;
 struct PlacedFormula;
-struct Tally;
+struct PartialDigest;
 
 /// A source whose buffers are not in memory, but produced on demand a stretch at a time. If some of them are in memory
 /// after all, acquire() lists every buffer, with no address for the others.
@@ -21,10 +21,10 @@ class ReadableSource : public ShardSource {
   /// Fills `into` from byte `offset` of the rank's `buffer`-th buffer. Called from several threads at once.
   virtual void read(std::size_t buffer, std::int64_t offset, std::span<std::byte> into) const = 0;
 
-  /// Runs and tallies a `copy` with no cast and no gaps within a row, if it can do that faster than by way of read().
+  /// Runs and digests a `copy` with no cast and no gaps within a row, if it can do that faster than by way of read().
   /// Returns whether it did.
   [[nodiscard]] virtual bool run(std::size_t /*buffer*/, const Copy& /*copy*/, std::byte* /*to*/, bool /*bypass_cache*/,
-                                 std::span<Tally> /*tallies*/) const {
+                                 std::span<PartialDigest> /*partials*/) const {
     return false;
   }
 

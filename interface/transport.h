@@ -10,7 +10,7 @@
 
 #include <reshard/process_group.h>
 
-#include "interface/waiting.h"
+#include "interface/support/deadline.h"
 
 namespace reshard {
 
@@ -50,21 +50,21 @@ class Transport {
 };
 
 /// How many of a process's buckets have come how far, in one update.
-struct Headway {
+struct BucketProgress {
   std::size_t sent = 0;
   std::size_t expected = 0;
   std::size_t unpacked = 0;
 };
 
 /// A transport that needs the emitter's thread to move its transfers on.
-class Pump {
+class ProgressEngine {
  public:
-  virtual ~Pump() = default;
+  virtual ~ProgressEngine() = default;
 
-  /// If the update `skips_frozen` tensors, the headway starts beyond their buckets.
+  /// If the update `skips_frozen` tensors, the progress starts beyond their buckets.
   virtual void begin(bool /*skips_frozen*/) {}
   /// Returns whether anything happened.
-  virtual bool advance(const Headway& headway) = 0;
+  virtual bool advance(const BucketProgress& progress) = 0;
   /// Whether it has finished what it does in an update for other processes.
   [[nodiscard]] virtual bool is_done() const { return true; }
   /// At the deadline: throws a PeerError, if it is a peer that holds things up.

@@ -4,16 +4,15 @@ find_package(Catch2 REQUIRED)
 add_library(test_support STATIC support/main.cpp support/runner.cpp support/scratch.cpp)
 # A program may have a main() of its own.
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC Catch2::Catch2 reshard_interface)
 target_compile_definitions(test_support PUBLIC
   RESHARD_CATCH_VERSION=${Catch2_VERSION_MAJOR} RESHARD_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 # Weights, layouts and jobs, for tests of updates. A job's processes come from test_threads, or from mpirun.
 add_library(test_harness STATIC
-  support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp
-  support/reference_digest.cpp support/shards.cpp support/site.cpp
-  support/transformed.cpp)
+  support/fixture.cpp support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp
+  support/reference_digest.cpp support/shards.cpp support/transformed.cpp)
 target_link_libraries(test_harness PUBLIC test_support reshard::reshard)
 target_include_directories(test_harness SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # It calls run_each(), which only programs that run jobs have, so the linker must be able to leave it out.
@@ -48,11 +47,13 @@ endfunction()
 add_subdirectory(interface)
 add_subdirectory(resharder)
 add_subdirectory(backends)
+add_subdirectory(backends/checkpoints)
+add_subdirectory(backends/devices/cpu)
+add_subdirectory(backends/devices/cuda cuda)
+add_subdirectory(backends/transports)
 add_subdirectory(api)
-add_subdirectory(cuda)
-add_subdirectory(files)
+add_subdirectory(tools/reshard)
 add_subdirectory(fuzz)
-add_subdirectory(cli)
 if(NOT RESHARD_SANITIZE)
   add_subdirectory(package)
 endif()
@@ -60,5 +61,5 @@ if(RESHARD_PYTHON)
   add_subdirectory(python)
 endif()
 if(TARGET reshard_mpi)
-  add_subdirectory(mpi)
+  add_subdirectory(backends/transports/mpi)
 endif()

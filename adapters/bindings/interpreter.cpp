@@ -5,7 +5,7 @@
 
 #include <unistd.h>
 
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 
 namespace reshard::python {
 namespace {

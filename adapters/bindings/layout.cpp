@@ -7,10 +7,10 @@
 
 #include <reshard/spec.h>
 
-#include "interface/casts.h"
-#include "interface/fail.h"
-#include "interface/geometry.h"
-#include "interface/layout_builder.h"
+#include "interface/layout/builder.h"
+#include "interface/layout/casts.h"
+#include "interface/layout/geometry.h"
+#include "interface/support/fail.h"
 
 namespace reshard::python {
 namespace {
@@ -77,20 +77,20 @@ Layout side_by_side(const Layout& layout, int copies) {
   if (copies == 1) return layout;
   const LayoutTables& tables = tables_of(layout);
   LayoutBuilder builder(std::int64_t{copies} * tables.ranks);
-  std::vector<int> cuts;
-  for (Cut cut : tables.cuts) {
-    for (Share& share : cut.shares) {
-      const std::vector<int> ranks = std::exchange(share.ranks, {});
+  std::vector<int> shardings;
+  for (Sharding sharding : tables.shardings) {
+    for (Shard& shard : sharding.shards) {
+      const std::vector<int> ranks = std::exchange(shard.ranks, {});
       for (int copy = 0; copy < copies; ++copy) {
-        for (const int rank : ranks) share.ranks.push_back(copy * tables.ranks + rank);
+        for (const int rank : ranks) shard.ranks.push_back(copy * tables.ranks + rank);
       }
     }
-    cuts.push_back(builder.add_cut(std::move(cut)));
+    shardings.push_back(builder.add_sharding(std::move(sharding)));
   }
   for (const BufferRow& row : tables.buffers) {
     std::vector<Tensor> members;
     for (const int tensor : row.tensors) members.push_back(tables.tensors[tensor]);
-    builder.add_buffer(row.label, cuts[row.cut], members);
+    builder.add_buffer(row.label, shardings[row.sharding], members);
   }
   return std::move(builder).build();
 }

@@ -6,10 +6,10 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 
-#include "api/patch.h"
-#include "backends/cuda/gpu.h"
+#include "api/sparse_delta.h"
+#include "backends/devices/cuda/gpu.h"
 #include "fingerprints.h"
-#include "interface/hasher.h"
+#include "interface/support/hasher.h"
 #include "interpreter.h"
 
 namespace reshard::python {
@@ -19,17 +19,17 @@ using namespace nb::literals;
 std::vector<std::uint64_t> Addresses::samples() const {
   static constexpr std::size_t kBytes = 64;
   constexpr std::size_t kAhead = 8;
-  const auto parts_of = [](ConstMemory memory) {
+  const auto slices_of = [](ConstMemory memory) {
     const std::size_t size = std::min(memory.size(), kBytes);
     return std::array{memory.first(size), memory.subspan((memory.size() - size) / 2 / kBytes * kBytes, size),
                       memory.last(size)};
   };
   std::vector<std::uint64_t> digests(readable_.size());
   for (std::size_t index = 0; index < digests.size(); ++index) {
-    for (const ConstMemory part : parts_of(readable_[std::min(index + kAhead, digests.size() - 1)])) {
+    for (const ConstMemory part : slices_of(readable_[std::min(index + kAhead, digests.size() - 1)])) {
       __builtin_prefetch(part.data());
     }
-    const auto [first, middle, last] = parts_of(readable_[index]);
+    const auto [first, middle, last] = slices_of(readable_[index]);
     digests[index] = Hasher().add(first, middle, last).digest();
   }
   return digests;
@@ -56,20 +56,20 @@ void bind_memory(nb::module_& module) {
           // A converted array would be a copy.
           "buffer"_a, "array"_a.noconvert())
       .def("samples", [](const Addresses& addresses) { return packed(addresses.samples()); });
-  nb::class_<Patch>(module, "Patch")
+  nb::class_<SparseDelta>(module, "Patch")
       .def(
           "__init__",
-          [](Patch* patch, const Addresses& staged, std::optional<int> gpu) {
-            new (patch) Patch({staged.readable().begin(), staged.readable().end()}, gpu);
+          [](SparseDelta* patch, const Addresses& staged, std::optional<int> gpu) {
+            new (patch) SparseDelta({staged.readable().begin(), staged.readable().end()}, gpu);
           },
           "staged"_a, "gpu"_a.none())
       .def(
-          "find", [](Patch& patch, const Addresses& live) { patch.find(live.readable()); }, "live"_a,
+          "find", [](SparseDelta& patch, const Addresses& live) { patch.find(live.readable()); }, "live"_a,
           nb::call_guard<GilReleased>())
-      .def("clear", &Patch::clear)
+      .def("clear", &SparseDelta::clear)
       .def(
           "apply",
-          [](Patch& patch, const Addresses& live, std::uintptr_t stream) {
+          [](SparseDelta& patch, const Addresses& live, std::uintptr_t stream) {
             return patch.apply(live.writable(), reinterpret_cast<Stream>(stream));  // NOLINT(*-no-int-to-ptr)
           },
           "live"_a, "stream"_a, nb::call_guard<GilReleased>());

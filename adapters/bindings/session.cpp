@@ -14,13 +14,13 @@
 
 #include <reshard/connection.h>
 
-#include "api/assembly.h"
-#include "backends/shm/host.h"
-#include "backends/sockets/interfaces.h"
-#include "backends/sockets/socket_plane.h"
-#include "backends/sockets/socket_transport.h"
+#include "api/connect/assembly.h"
+#include "backends/transports/shm/host.h"
+#include "backends/transports/tcp/interfaces.h"
+#include "backends/transports/tcp/tcp_control_plane.h"
+#include "backends/transports/tcp/tcp_transport.h"
 #include "endpoints.h"
-#include "interface/forks.h"
+#include "interface/support/forks.h"
 #include "layout.h"
 
 namespace reshard::python {
@@ -72,9 +72,9 @@ class Session {
   /// Takes the sockets over.
   Session(int process, std::vector<std::string> names, const std::vector<int>& descriptors, double timeout)
       : timeout_(timeout),
-        plane_(std::make_shared<sockets::SocketPlane>(
+        plane_(std::make_shared<tcp::TcpControlPlane>(
             process, std::move(names), std::vector<Descriptor>(descriptors.begin(), descriptors.end()), hooks())),
-        agreement_(*plane_, timeout_) {}
+        collective_(*plane_, timeout_) {}
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
@@ -88,17 +88,17 @@ class Session {
   nb::list gather(std::string_view doing, nb::handle contribute, std::optional<double> timeout) {
     std::string text;
     interpreter_.without_gil([&] {
-      Agreement(*plane_, timeout ? Seconds(*timeout) : timeout_).together(doing, [&] {
+      Collective(*plane_, timeout ? Seconds(*timeout) : timeout_).run_all(doing, [&] {
         interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); });
       });
     });
-    return share(doing, text);
+    return shard(doing, text);
   }
 
   /// The same in half the messages, for a text that is at hand.
-  nb::list share(std::string_view doing, std::string_view text) {
+  nb::list shard(std::string_view doing, std::string_view text) {
     nb::list texts;
-    for (const std::string& one : interpreter_.without_gil([&] { return agreement_.gather(doing, text); })) {
+    for (const std::string& one : interpreter_.without_gil([&] { return collective_.all_gather(doing, text); })) {
       texts.append(decoded(one));
     }
     return texts;
@@ -108,13 +108,13 @@ class Session {
   nb::object assemble(std::string_view doing, nb::handle describe) {
     return decoded(interpreter_.without_gil([&] {
       std::map<int, Layout> own;
-      agreement_.together(doing, [&] {
+      collective_.run_all(doing, [&] {
         interpreter_.with_gil([&] {
           const auto ranks = nb::cast<nb::dict>(describe());
           for (const auto [rank, buffers] : ranks) own.emplace(nb::cast<int>(rank), read_buffers(buffers));
         });
       });
-      return assemble_layout(agreement_, own);
+      return assemble_layout(collective_, own);
     }));
   }
 
@@ -173,7 +173,7 @@ class Session {
   /// From process 0, to those that have no other way to know what comes next.
   void announce(std::string_view text, const std::vector<int>& processes) {
     interpreter_.without_gil([&] {
-      // One that misses this is named by the next agreement.
+      // One that misses this is named by the next collective.
       for (const int peer : processes) static_cast<void>(plane_->send(peer, text, after(timeout_)));
     });
   }
@@ -216,7 +216,7 @@ class Session {
 
   /// None, or why the session has ended and whether that was sudden. It does not wait.
   nb::object ending() {
-    const std::optional<sockets::SocketPlane::Ending>& ending = plane_->ending();
+    const std::optional<tcp::TcpControlPlane::Ending>& ending = plane_->ending();
     if (!ending) return nb::none();
     return nb::make_tuple(decoded(ending->reason), ending->is_sudden);
   }
@@ -229,10 +229,10 @@ class Session {
   }
 
  private:
-  sockets::SocketPlane::Hooks hooks() {
+  tcp::TcpControlPlane::Hooks hooks() {
     return {[this] { return interpreter_.interrupted(); },
             [this](const NetworkNeeds& needs) {
-              auto network = std::make_unique<sockets::SocketTransport>(*plane_, needs);
+              auto network = std::make_unique<tcp::TcpTransport>(*plane_, needs);
               networks_.push_back(network.get());
               return network;
             }};
@@ -246,13 +246,13 @@ class Session {
   Interpreter interpreter_;
   pid_t owner_ = ::getpid();
   Seconds timeout_;
-  std::shared_ptr<sockets::SocketPlane> plane_;
-  Agreement agreement_;
+  std::shared_ptr<tcp::TcpControlPlane> plane_;
+  Collective collective_;
   std::deque<PythonSource> sources_;
   std::deque<PythonSink> sinks_;
   std::mutex connection_mutex_;
   std::unique_ptr<Connection> connection_;
-  std::vector<sockets::SocketTransport*> networks_;  ///< The connection owns them.
+  std::vector<tcp::TcpTransport*> networks_;  ///< The connection owns them.
   std::optional<Version> committed_;
 };
 
@@ -263,7 +263,7 @@ void bind_session(nb::module_& module) {
       .def(nb::init<int, std::vector<std::string>, const std::vector<int>&, double>(), "process"_a, "names"_a,
            "descriptors"_a, "timeout"_a)
       .def("gather", &Session::gather, "doing"_a, "contribute"_a, "timeout"_a = nb::none())
-      .def("share", &Session::share, "doing"_a, "text"_a)
+      .def("share", &Session::shard, "doing"_a, "text"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
            "frozen"_a)
@@ -279,7 +279,7 @@ void bind_session(nb::module_& module) {
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);
   module.def("host_identity", &shm::host_identity);
-  module.def("address_of_interface", &sockets::address_of_interface, "name"_a);
+  module.def("address_of_interface", &tcp::address_of_interface, "name"_a);
   module.def(
       "keep_from_forks", [](int descriptor) { keep_from_forks([&] { return descriptor; }); }, "descriptor"_a);
 }

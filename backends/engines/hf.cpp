@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "interface/block_fp8.h"
-#include "interface/layout_builder.h"
+#include "interface/layout/builder.h"
 
 namespace reshard::hf {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/models/cutting.h"
+#include "backends/models/sharding.h"
 #include "interface/block_fp8.h"
 
 namespace reshard::engines {
@@ -10,7 +10,7 @@ namespace {
 
 bool is_of_vocabulary(Role role) { return role == Role::embedding || role == Role::head; }
 
-Parameter fused(const Model& model, const Weight& first, const Fusion& fusion) {
+FusedParameter fused(const Model& model, const Weight& first, const Fusion& fusion) {
   const Slot& slot = first.slot;
   const bool routed = is_routed_expert(slot.role);
   std::vector<const Weight*> weights;
@@ -26,12 +26,12 @@ Parameter fused(const Model& model, const Weight& first, const Fusion& fusion) {
 }
 
 /// An engine counts blocks from the corner of its own parameter, so they must be the tensor's blocks too.
-void require_whole_blocks(const Tensor& tensor, const Box& box, const Portion& portion, const Weight* fused_with) {
+void require_whole_blocks(const Tensor& tensor, const Box& box, const ShardSpec& spec, const Weight* fused_with) {
   if (box.size() != 2) fail("{} is in FP8, but is no matrix", tensor.name);
   for (std::size_t axis = 0; axis < box.size(); ++axis) {
     if (box[axis].size() == tensor.shape[axis] || box[axis].size() % fp8::kBlock == 0) continue;
-    fail("{}={} would split a block of FP8: it cuts {} into parts of {} {}, which is no multiple of {}", portion.key,
-         portion.ways, tensor.name, box[axis].size(), axis == 0 ? "rows" : "columns", fp8::kBlock);
+    fail("{}={} would split a block of FP8: it cuts {} into parts of {} {}, which is no multiple of {}", spec.key,
+         spec.ways, tensor.name, box[axis].size(), axis == 0 ? "rows" : "columns", fp8::kBlock);
   }
   if (fused_with != nullptr && box[0].size() % fp8::kBlock != 0) {
     fail("{} would share a block of FP8 with {}: its {} rows are no multiple of {}", tensor.name,
@@ -41,8 +41,8 @@ void require_whole_blocks(const Tensor& tensor, const Box& box, const Portion& p
 
 }  // namespace
 
-std::vector<Parameter> fuse(const Model& model, std::span<const Fusion> fusions) {
-  std::vector<Parameter> parameters;
+std::vector<FusedParameter> fuse(const Model& model, std::span<const Fusion> fusions) {
+  std::vector<FusedParameter> parameters;
   for (const Weight& weight : model.weights()) {
     const Slot& slot = weight.slot;
     if (slot.expert > 0) continue;
@@ -59,68 +59,69 @@ std::vector<Parameter> fuse(const Model& model, std::span<const Fusion> fusions)
   return parameters;
 }
 
-void Cutter::add(const Parameter& parameter, const Holders& holders) {
+void TpSharder::add(const FusedParameter& parameter, const Holders& holders) {
   add({parameter.name, parameter.dtype}, parameter.weights, holders, Unit::elements);
   if (parameter.dtype != DType::f8_e4m3) return;
   add({parameter.name + std::string(fp8::kScaleSuffix), DType::f32}, parameter.weights, holders, Unit::blocks);
 }
 
-void Cutter::add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders, Unit unit) {
+void TpSharder::add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders,
+                    Unit unit) {
   std::vector<Tensor> members = tensors_of(weights);
   if (unit == Unit::blocks) std::ranges::transform(members, members.begin(), fp8::scales_of);
   const Slot& slot = weights.front()->slot;
-  const auto [cut, is_new] = cuts_.try_emplace({slot.role, slot.bias, members.size(), holders, unit});
+  const auto [sharding, is_new] = shardings_.try_emplace({slot.role, slot.bias, members.size(), holders, unit});
   if (is_new) {
-    Cut made = cut_of(members);
-    for (const auto& [portion, ranks] : holders) made.shares.emplace_back(share(weights, portion, unit)).ranks = ranks;
-    cut->second = builder_.add_cut(std::move(made));
+    Sharding made = sharding_of(members);
+    for (const auto& [spec, ranks] : holders) made.shards.emplace_back(shard(weights, spec, unit)).ranks = ranks;
+    sharding->second = builder_.add_sharding(std::move(made));
   }
-  builder_.add_buffer(label, cut->second, members);
+  builder_.add_buffer(label, sharding->second, members);
 }
 
-Share Cutter::share(std::span<const Weight* const> weights, const Portion& portion, Unit unit) const {
+Shard TpSharder::shard(std::span<const Weight* const> weights, const ShardSpec& spec, Unit unit) const {
   const Role role = weights.front()->slot.role;
   const bool stacked = is_routed_expert(role);
   const std::int64_t in_a_slot =
       stacked ? std::ranges::count(weights, 0, [](const Weight* weight) { return weight->slot.expert; })
               : std::ssize(weights);
-  const Interval slots = stacked ? portion.slots : Interval{0, 1};
+  const Interval slots = stacked ? spec.slots : Interval{0, 1};
 
   const auto box_of = [&](std::int64_t member) {
-    Box box = slice(*weights[member], portion);
+    Box box = slice(*weights[member], spec);
     if (unit == Unit::elements) return box;
-    require_whole_blocks(weights[member]->tensor, box, portion,
+    require_whole_blocks(weights[member]->tensor, box, spec,
                          (member + 1) % in_a_slot == 0 ? nullptr : weights[member + 1]);
     return fp8::blocks_of(std::move(box));
   };
 
-  Share share{{}, shape_of(box_of(0)), {}};
-  for (std::int64_t member = 1; member < in_a_slot; ++member) share.shape[0] += box_of(member)[0].size();
-  if (is_of_vocabulary(role)) share.shape[0] = portion.vocabulary / portion.ways;
-  if (stacked) share.shape.insert(share.shape.begin(), slots.size());
+  Shard shard{{}, shape_of(box_of(0)), {}};
+  for (std::int64_t member = 1; member < in_a_slot; ++member) shard.shape[0] += box_of(member)[0].size();
+  if (is_of_vocabulary(role)) shard.shape[0] = spec.vocabulary / spec.ways;
+  if (stacked) shard.shape.insert(shard.shape.begin(), slots.size());
 
-  Packer packer(share);
+  Packer packer(shard);
   for (std::int64_t member = slots.begin * in_a_slot; member < slots.end * in_a_slot; ++member) {
     packer.append(member, box_of(member));
   }
   packer.pad();
-  return share;
+  return shard;
 }
 
-Box Cutter::slice(const Weight& weight, const Portion& portion) const {
+Box TpSharder::slice(const Weight& weight, const ShardSpec& spec) const {
   Box box = whole(weight.tensor.shape);
   const Role role = weight.slot.role;
   const std::optional<std::size_t> axis = parallel_axis(weight.slot);
   if (!axis) return box;
   if (is_of_vocabulary(role)) {
-    require_divisible(portion.vocabulary, "rows of the padded vocabulary", portion.key, portion.ways);
-    const Interval padded = chunk({0, portion.vocabulary}, portion.ways, portion.part);
+    require_divisible(spec.vocabulary, "rows of the padded vocabulary", spec.key, spec.ways);
+    const Interval padded = chunk({0, spec.vocabulary}, spec.ways, spec.part);
     box[0] = {std::min(padded.begin, sizes_.vocabulary), std::min(padded.end, sizes_.vocabulary)};
-  } else if ((role == Role::k || role == Role::v) && sizes_.kv_heads < portion.ways) {
-    box[0] = chunk(box[0], sizes_.kv_heads, portion.part / (portion.ways / sizes_.kv_heads));
+  } else if ((role == Role::k || role == Role::v) && sizes_.kv_heads < spec.ways) {
+    box[0] = chunk(box[0], sizes_.kv_heads, spec.part / (spec.ways / sizes_.kv_heads));
   } else {
-    require_divisible(weight.tensor, *axis, portion.key, portion.ways);
-    box[*axis] = chunk(box[*axis], portion.ways, portion.part);
+    require_divisible(weight.tensor, *axis, spec.key, spec.ways);
+    box[*axis] = chunk(box[*axis], spec.ways, spec.part);
   }
   return box;
 }

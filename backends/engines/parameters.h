@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "backends/models/model.h"
-#include "interface/layout_builder.h"
+#include "interface/layout/builder.h"
 
-// What the engines' layouts have in common: tensors are fused into parameters, and each rank holds a portion of those.
+// What the engines' layouts have in common: tensors are fused into parameters, and each rank holds a shard of those.
 
 namespace reshard::engines {
 
@@ -26,7 +26,7 @@ struct Fusion {
 };
 
 /// If it begins with a routed expert's tensor, it is a stack of slots that each have as many tensors as that expert.
-struct Parameter {
+struct FusedParameter {
   std::string name;
   std::vector<const Weight*> weights;
   DType dtype = DType::bf16;
@@ -34,42 +34,42 @@ struct Parameter {
 
 /// The model's parameters, in its order. Of the fusions that have a role, the first whose tensors all exist applies.
 /// Other tensors keep their names. A tied head is not among them.
-[[nodiscard]] std::vector<Parameter> fuse(const Model& model, std::span<const Fusion> fusions);
+[[nodiscard]] std::vector<FusedParameter> fuse(const Model& model, std::span<const Fusion> fusions);
 
 /// What one rank holds of a parameter.
-struct Portion {
+struct ShardSpec {
   int ways = 1;  ///< Into how many parts the role's parallel axis is cut. A KV head is never cut, but repeated.
   int part = 0;
   Interval slots = {};          ///< Of a stack of experts.
   std::int64_t vocabulary = 0;  ///< With its padding, for the embedding and the head.
   std::string_view key = "tp";  ///< What an error calls `ways`.
 
-  auto operator<=>(const Portion&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
+  auto operator<=>(const ShardSpec&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
 };
 
-/// The ranks that hold each portion.
-using Holders = std::map<Portion, std::vector<int>>;
+/// The ranks that hold each shard.
+using Holders = std::map<ShardSpec, std::vector<int>>;
 
-class Cutter {
+class TpSharder {
  public:
-  Cutter(const Model& model, std::int64_t ranks) : sizes_(model.dimensions()), builder_(ranks) {}
+  TpSharder(const Model& model, std::int64_t ranks) : sizes_(model.dimensions()), builder_(ranks) {}
 
   /// A parameter in e4m3 is followed by its blocks' scales. Throws InputError if a tensor does not split evenly, or
   /// if a block would be split or shared.
-  void add(const Parameter& parameter, const Holders& holders);
+  void add(const FusedParameter& parameter, const Holders& holders);
   [[nodiscard]] Layout build() && { return std::move(builder_).build(); }
 
  private:
   enum class Unit : std::uint8_t { elements, blocks };
 
   void add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders, Unit unit);
-  [[nodiscard]] Share share(std::span<const Weight* const> weights, const Portion& portion, Unit unit) const;
-  [[nodiscard]] Box slice(const Weight& weight, const Portion& portion) const;
+  [[nodiscard]] Shard shard(std::span<const Weight* const> weights, const ShardSpec& spec, Unit unit) const;
+  [[nodiscard]] Box slice(const Weight& weight, const ShardSpec& spec) const;
 
   Dimensions sizes_;
   LayoutBuilder builder_;
   /// By the first tensor's role, whether it is a bias, the number of tensors, the holders, and the unit.
-  std::map<std::tuple<Role, bool, std::size_t, Holders, Unit>, int> cuts_;
+  std::map<std::tuple<Role, bool, std::size_t, Holders, Unit>, int> shardings_;
 };
 
 }  // namespace reshard::engines

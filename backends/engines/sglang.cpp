@@ -4,14 +4,14 @@
 #include <array>
 
 #include "backends/engines/parameters.h"
-#include "backends/models/cutting.h"
+#include "backends/models/sharding.h"
 
 namespace reshard::sglang {
 namespace {
 
+using engines::FusedParameter;
 using engines::Fusion;
-using engines::Parameter;
-using engines::Portion;
+using engines::ShardSpec;
 
 constexpr std::int64_t kVocabularyMultiple = 64;
 
@@ -22,7 +22,7 @@ enum class Tying : std::uint8_t {
 };
 
 /// What differs between SGLang's model classes.
-struct Habits {
+struct ModelTraits {
   std::string_view family;
   Tying tying = Tying::never;
   bool head_on_every_stage = false;
@@ -32,7 +32,7 @@ struct Habits {
   bool can_fuse_shared = false;
 };
 
-constexpr std::array<Habits, 9> kHabits{{
+constexpr std::array<ModelTraits, 9> kTraits{{
     {.family = "llama", .tying = Tying::in_one_stage, .head_on_every_stage = true, .output_bias = true},
     {.family = "mistral", .tying = Tying::in_one_stage, .head_on_every_stage = true},
     {.family = "mixtral", .head_on_every_stage = true},
@@ -48,10 +48,10 @@ constexpr std::array<Habits, 9> kHabits{{
     {.family = "deepseek_v3", .tying = Tying::in_one_stage, .data_parallel_attention = true, .can_fuse_shared = true},
 }};
 
-const Habits& habits_of(const Family& family) {
-  const auto* habits = std::ranges::find(kHabits, std::string_view(family.served_as), &Habits::family);
-  if (habits == kHabits.end()) fail("reshard does not know how SGLang holds a {} model", family.model_type);
-  return *habits;
+const ModelTraits& traits_of(const Family& family) {
+  const auto* traits = std::ranges::find(kTraits, std::string_view(family.served_as), &ModelTraits::family);
+  if (traits == kTraits.end()) fail("reshard does not know how SGLang holds a {} model", family.model_type);
+  return *traits;
 }
 
 std::vector<Fusion> fusions() {
@@ -71,20 +71,20 @@ class Writer {
   Writer(const Model& model, const Parallelism& grid)
       : model_(model),
         sizes_(model.dimensions()),
-        habits_(habits_of(model.family())),
+        traits_(traits_of(model.family())),
         grid_(grid),
-        fused_(grid.fuse_shared.value_or(can_fuse() && (habits_.family == "glm4_moe" || sizes_.experts == 256))),
-        cutter_(model, std::int64_t{grid.tp} * grid.pp) {}
+        fused_(grid.fuse_shared.value_or(can_fuse() && (traits_.family == "glm4_moe" || sizes_.experts == 256))),
+        sharder_(model, std::int64_t{grid.tp} * grid.pp) {}
 
   Layout write() && {
     check_sizes();
     check_tensors();
     const Interval last{grid_.pp - 1, grid_.pp};
-    for (Parameter& parameter : engines::fuse(model_, fusions())) {
+    for (FusedParameter& parameter : engines::fuse(model_, fusions())) {
       const Slot slot = parameter.weights.front()->slot;
       if (fused_ && is_among(slot.role, {Role::shared_gate, Role::shared_down})) continue;
       if (fused_ && is_routed_expert(slot.role)) append_shared_expert(parameter);
-      if (slot.role == Role::router && habits_.family == "glm4_moe") parameter.dtype = DType::f32;
+      if (slot.role == Role::router && traits_.family == "glm4_moe") parameter.dtype = DType::f32;
 
       if (slot.layer != Slot::kNone) {
         add(parameter, slot.role, {stage_of(slot.layer), stage_of(slot.layer) + 1});
@@ -92,10 +92,10 @@ class Writer {
         add_embedding(parameter);
       } else {
         add(parameter, slot.role,
-            slot.role == Role::head && habits_.head_on_every_stage ? Interval{0, grid_.pp} : last);
+            slot.role == Role::head && traits_.head_on_every_stage ? Interval{0, grid_.pp} : last);
       }
     }
-    return std::move(cutter_).build();
+    return std::move(sharder_).build();
   }
 
  private:
@@ -106,12 +106,12 @@ class Writer {
     const int layer = static_cast<int>(sizes_.layers) - 1;
     const Weight* shared = model_.find({Role::shared_up, layer});
     const Weight* routed = model_.find({Role::expert_up, layer, 0});
-    return habits_.can_fuse_shared && grid_.ep == 1 && shared != nullptr && routed != nullptr &&
+    return traits_.can_fuse_shared && grid_.ep == 1 && shared != nullptr && routed != nullptr &&
            shared->tensor.shape == routed->tensor.shape;
   }
 
   void check_sizes() const {
-    if (grid_.dp > 1 && !habits_.data_parallel_attention) {
+    if (grid_.dp > 1 && !traits_.data_parallel_attention) {
       fail("SGLang's {} has no data-parallel attention", architecture());
     }
     within(grid_.dp == 1 ? "its attention" : "its attention, with tp / dp for tp",
@@ -119,7 +119,7 @@ class Writer {
     if (grid_.pp > sizes_.layers) fail("pp={} exceeds the {} layers", grid_.pp, sizes_.layers);
     if (grid_.ep > 1 && sizes_.experts == 0) fail("ep={} needs a model with experts", grid_.ep);
     require_divisible(sizes_.experts, "experts", "ep", grid_.ep);
-    if (sizes_.experts > 0 && grid_.tp > sizes_.experts && habits_.family != "mixtral") {
+    if (sizes_.experts > 0 && grid_.tp > sizes_.experts && traits_.family != "mixtral") {
       fail("tp={} exceeds the {} experts", grid_.tp, sizes_.experts);
     }
     if (fused_ && !can_fuse()) fail("fuse=1 needs ep=1, and a DeepSeek or GLM with one shared expert");
@@ -127,14 +127,14 @@ class Writer {
 
   /// SGLang would start all the same, and serve another model than the checkpoint's.
   void check_tensors() const {
-    if (sizes_.tied_head && habits_.tying != Tying::always && (habits_.tying == Tying::never || grid_.pp > 1)) {
+    if (sizes_.tied_head && traits_.tying != Tying::always && (traits_.tying == Tying::never || grid_.pp > 1)) {
       fail("SGLang's {} cannot tie its head to the embedding{}", architecture(),
-           habits_.tying == Tying::never ? "" : " across stages");
+           traits_.tying == Tying::never ? "" : " across stages");
     }
     for (const Weight& weight : model_.weights()) {
       const Role role = weight.slot.role;
-      const bool takes_bias = role == Role::o ? habits_.output_bias : is_among(role, {Role::q, Role::k, Role::v});
-      if ((weight.slot.bias && !takes_bias) || (role == Role::gate && habits_.only_sparse_layers)) {
+      const bool takes_bias = role == Role::o ? traits_.output_bias : is_among(role, {Role::q, Role::k, Role::v});
+      if ((weight.slot.bias && !takes_bias) || (role == Role::gate && traits_.only_sparse_layers)) {
         fail("SGLang's {} has no place for {}", architecture(), weight.tensor.name);
       }
     }
@@ -147,7 +147,7 @@ class Writer {
     return layer < short_stages * least ? layer / least : (layer + short_stages) / (least + 1);
   }
 
-  void append_shared_expert(Parameter& stack) const {
+  void append_shared_expert(FusedParameter& stack) const {
     const Slot& slot = stack.weights.front()->slot;
     const auto append = [&](Role role) { stack.weights.push_back(&model_.at({role, slot.layer})); };
     if (slot.role == Role::expert_down) {
@@ -159,22 +159,22 @@ class Writer {
     stack.dtype = common_dtype(stack.weights);
   }
 
-  void add_embedding(const Parameter& embedding) {
-    const Parameter head{"lm_head.weight", embedding.weights, embedding.dtype};
+  void add_embedding(const FusedParameter& embedding) {
+    const FusedParameter head{"lm_head.weight", embedding.weights, embedding.dtype};
     // Of two names for one parameter, sharded_state keeps the first in sort order.
     add(sizes_.tied_head && grid_.pp == 1 ? head : embedding, Role::embedding, {0, 1});
     if (sizes_.tied_head && grid_.pp > 1) add(head, Role::head, {grid_.pp - 1, grid_.pp});
   }
 
-  void add(const Parameter& parameter, Role role, Interval stages) {
+  void add(const FusedParameter& parameter, Role role, Interval stages) {
     engines::Holders holders;
     for (int rank = static_cast<int>(stages.begin) * grid_.tp; rank < stages.end * grid_.tp; ++rank) {
-      holders[portion(role, rank % grid_.tp)].push_back(rank);
+      holders[spec(role, rank % grid_.tp)].push_back(rank);
     }
-    cutter_.add(parameter, holders);
+    sharder_.add(parameter, holders);
   }
 
-  [[nodiscard]] Portion portion(Role role, int rank) const {
+  [[nodiscard]] ShardSpec spec(Role role, int rank) const {
     using enum Role;
     if (is_routed_expert(role)) {
       const int ways = grid_.tp / grid_.ep;
@@ -189,10 +189,10 @@ class Writer {
 
   const Model& model_;
   const Dimensions& sizes_;
-  const Habits& habits_;
+  const ModelTraits& traits_;
   Parallelism grid_;
   bool fused_;
-  engines::Cutter cutter_;
+  engines::TpSharder sharder_;
 };
 
 }  // namespace

@@ -4,14 +4,14 @@
 #include <array>
 
 #include "backends/engines/parameters.h"
-#include "backends/models/cutting.h"
+#include "backends/models/sharding.h"
 
 namespace reshard::vllm {
 namespace {
 
+using engines::FusedParameter;
 using engines::Fusion;
-using engines::Parameter;
-using engines::Portion;
+using engines::ShardSpec;
 
 constexpr std::int64_t kVocabularyMultiple = 64;
 constexpr std::array kFamilies{"llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "deepseek_v3"};
@@ -72,14 +72,14 @@ class Writer {
         sizes_(model.dimensions()),
         grid_(grid),
         stages_(stages_of_layers(sizes_.layers, grid.pp)),
-        cutter_(model, std::int64_t{grid.tp} * grid.pp * grid.dp) {}
+        sharder_(model, std::int64_t{grid.tp} * grid.pp * grid.dp) {}
 
   Layout write() && {
     check();
     const Interval all{0, grid_.pp};
     const Interval first = is("mixtral") ? all : Interval{0, 1};
     const Interval last = is("mixtral") ? all : Interval{grid_.pp - 1, grid_.pp};
-    for (Parameter& parameter : engines::fuse(model_, fusions(model_.family().served_as, grid_.release))) {
+    for (FusedParameter& parameter : engines::fuse(model_, fusions(model_.family().served_as, grid_.release))) {
       const Slot& slot = parameter.weights.front()->slot;
       if (slot.role == Role::router && is("glm4_moe")) parameter.dtype = DType::f32;
       if (slot.layer != Slot::kNone) {
@@ -92,7 +92,7 @@ class Writer {
         if (sizes_.tied_head) add({"lm_head.weight", parameter.weights, parameter.dtype}, last);
       }
     }
-    return std::move(cutter_).build();
+    return std::move(sharder_).build();
   }
 
  private:
@@ -127,20 +127,20 @@ class Writer {
     }
   }
 
-  void add(const Parameter& parameter, Interval stages) {
+  void add(const FusedParameter& parameter, Interval stages) {
     engines::Holders holders;
     for (int dp = 0; dp < grid_.dp; ++dp) {
       for (int stage = static_cast<int>(stages.begin); stage < stages.end; ++stage) {
         for (int tp = 0; tp < grid_.tp; ++tp) {
-          holders[portion(parameter.weights.front()->slot.role, dp, tp)].push_back((dp * grid_.pp + stage) * grid_.tp +
-                                                                                   tp);
+          holders[spec(parameter.weights.front()->slot.role, dp, tp)].push_back((dp * grid_.pp + stage) * grid_.tp +
+                                                                                tp);
         }
       }
     }
-    cutter_.add(parameter, holders);
+    sharder_.add(parameter, holders);
   }
 
-  [[nodiscard]] Portion portion(Role role, int dp, int tp) const {
+  [[nodiscard]] ShardSpec spec(Role role, int dp, int tp) const {
     if (is_routed_expert(role)) {
       const int ways = grid_.tp * grid_.dp;
       const int part = dp * grid_.tp + tp;
@@ -161,7 +161,7 @@ class Writer {
   const Dimensions& sizes_;
   Parallelism grid_;
   std::vector<int> stages_;
-  engines::Cutter cutter_;
+  engines::TpSharder sharder_;
 };
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 #include <regex>
 
-#include "interface/casts.h"
-#include "interface/file.h"
-#include "interface/json.h"
+#include "interface/layout/casts.h"
+#include "interface/support/file.h"
+#include "interface/support/json.h"
 
 namespace reshard {
 namespace {

@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "backends/models/family_file.h"
-#include "interface/fail.h"
-#include "interface/file.h"
+#include "interface/support/fail.h"
+#include "interface/support/file.h"
 
 namespace reshard {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "interface/json.h"
+#include "interface/support/json.h"
 
 namespace reshard {
 namespace {

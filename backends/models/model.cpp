@@ -5,10 +5,10 @@
 
 #include <fmt/format.h>
 
-#include "interface/casts.h"
-#include "interface/fail.h"
-#include "interface/geometry.h"
-#include "interface/layout_tables.h"
+#include "interface/layout/casts.h"
+#include "interface/layout/geometry.h"
+#include "interface/layout/tables.h"
+#include "interface/support/fail.h"
 
 namespace reshard {
 namespace {
@@ -240,7 +240,7 @@ void Model::set_dtype(DType dtype) {
   for (Weight& weight : weights_) {
     if (weight.slot.role == Role::router_bias) {
       weight.dtype = DType::f32;
-    } else if (dtype != DType::f8_e4m3 || is_quantisable(weight.slot)) {
+    } else if (dtype != DType::f8_e4m3 || is_quantizable(weight.slot)) {
       weight.dtype = dtype;
     } else if (weight.dtype != DType::f16) {
       weight.dtype = DType::bf16;

@@ -72,7 +72,7 @@ struct Slot {
 }
 
 /// Whether block FP8 is for this tensor: a projection within a layer's attention or MLP. Routers are too sensitive.
-[[nodiscard]] constexpr bool is_quantisable(const Slot& slot) {
+[[nodiscard]] constexpr bool is_quantizable(const Slot& slot) {
   switch (slot.role) {
     using enum Role;
     case q:

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <fstream>
 
-#include "api/cores.h"
-#include "backends/shm/shm_transport.h"
+#include "api/connect/cores.h"
+#include "backends/transports/shm/shm_transport.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/random_layouts.h"
@@ -45,20 +45,20 @@ TEST_CASE("options out of range are refused") {
 
 TEST_CASE("wrong lists of ranks are refused") {
   const Side two(Ranks(2, one_tensor().ranks[0]));
-  Site site(two, two);
+  Fixture fixture(two, two);
   const auto refusal = [&](const std::vector<ShardSource*>& sources) {
-    return message_of([&] { Connection(site.group, sources, site.sink_list()).update(1); });
+    return message_of([&] { Connection(fixture.group, sources, fixture.sink_list()).update(1); });
   };
   MemorySource beyond(two.layout, 2, {});
   MemorySource stranger(one_tensor().layout, 0, {});
   MemorySource without_memory(two.layout, 0, {});
-  ShardSource* second = &site.sources[1];
+  ShardSource* second = &fixture.sources[1];
   CHECK(refusal({nullptr}) == "a source rank is a null pointer");
   CHECK(refusal({&beyond}) == "there is no source rank 2 in a layout of 2");
   CHECK(refusal({second, &stranger}) == "source ranks 0 and 1 disagree on the layout");
   CHECK(refusal({second, second}) == "source rank 1 is there twice, on processes 0 and 0");
   CHECK(refusal({second, &without_memory}) == "source rank 0: it gave memory for 0 buffers, but its layout has 1");
-  CHECK(site.untouched());
+  CHECK(fixture.untouched());
 }
 
 TEST_CASE("a sink that asks for groups must take them") {
@@ -67,15 +67,15 @@ TEST_CASE("a sink that asks for groups must take them") {
     std::span<const Memory> begin(Version /*version*/) override { return {}; }
     void take(const TensorGroup& group) override { Sink::take(group); }  // NOLINT(bugprone-parent-virtual-call)
   } sink(one_tensor(Delivery::tensors).layout, 0, {});
-  Site site(one_tensor(), one_tensor());
-  CHECK_THAT(message_of([&] { Connection(site.group, site.source_list(), {&sink}).update(1); }),
+  Fixture fixture(one_tensor(), one_tensor());
+  CHECK_THAT(message_of([&] { Connection(fixture.group, fixture.source_list(), {&sink}).update(1); }),
              mentions("does not override take()"));
 }
 
 TEST_CASE("blanket cast: an fp32 router bias arrives exactly in a bf16 model") {
   const std::string config = config_of("deepseek_v3_lite");
   const Side trainer(layout_of("hf", config, {.dtype = DType::f32}));
-  Site site(trainer, Side(layout_of("vllm", config, {.dtype = DType::bf16})));
+  Fixture fixture(trainer, Side(layout_of("vllm", config, {.dtype = DType::bf16})));
   const auto bias = [](Shards& shards) {
     std::size_t index = 0;
     while (!shards.buffers().at(index).name.ends_with("e_score_correction_bias")) ++index;
@@ -83,22 +83,23 @@ TEST_CASE("blanket cast: an fp32 router bias arrives exactly in a bf16 model") {
   };
   const float sent = 1 + 0x1p-10F;
   float received = 0;
-  std::memcpy(bias(site.sources[0].shards), &sent, sizeof(sent));
-  site.connect().update(1);
-  std::memcpy(&received, bias(site.sinks[0].shards), sizeof(received));
+  std::memcpy(bias(fixture.sources[0].shards), &sent, sizeof(sent));
+  fixture.connect().update(1);
+  std::memcpy(&received, bias(fixture.sinks[0].shards), sizeof(received));
   CHECK(received == sent);
 }
 
 TEST_CASE("fused parts separated: MLA's two down projections share a group, however small") {
   const std::string config = config_of("deepseek_v3");
-  Site site(Side(layout_of("fsdp2:shard=2", config)), Side(layout_of("hf", config, {.delivery = Delivery::tensors})));
+  Fixture fixture(Side(layout_of("fsdp2:shard=2", config)),
+                  Side(layout_of("hf", config, {.delivery = Delivery::tensors})));
   std::vector<Names> pairs;
-  site.sinks[0].on_take = [&](const TensorGroup& group) {
+  fixture.sinks[0].on_take = [&](const TensorGroup& group) {
     if (group.entries.size() > 1)
       pairs.push_back({std::string(group.entries[0].name), std::string(group.entries[1].name)});
   };
-  Connection connection = site.connect({.bucket_bytes = 64, .group_bytes = 1});
-  CHECK(site.update(connection, 1) == "right");
+  Connection connection = fixture.connect({.bucket_bytes = 64, .group_bytes = 1});
+  CHECK(fixture.update(connection, 1) == "right");
   REQUIRE(pairs.size() == 3);
   CHECK(pairs[2] ==
         Names{"model.layers.2.self_attn.q_a_proj.weight", "model.layers.2.self_attn.kv_a_proj_with_mqa.weight"});
@@ -120,9 +121,9 @@ TEST_CASE("the address space stays level over 100 updates") {
     std::ifstream("/proc/self/statm") >> count;
     return count;
   };
-  Site site(one_tensor(), one_tensor(Delivery::tensors));
-  Connection connection = site.connect({.threads = 1});
-  CHECK(site.update(connection, 1) == "right");
+  Fixture fixture(one_tensor(), one_tensor(Delivery::tensors));
+  Connection connection = fixture.connect({.threads = 1});
+  CHECK(fixture.update(connection, 1) == "right");
   REQUIRE(pages() > 0);
   const std::int64_t before = pages();
   for (Version version = 2; version <= 101; ++version) connection.update(version);

@@ -7,8 +7,8 @@
 
 #include <fmt/core.h>
 
+#include "interface/bucket_header.h"
 #include "interface/transport.h"
-#include "resharder/bucket_header.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -41,9 +41,9 @@ TEST_CASE("a report's digest is the model's, whatever the layouts, and an audit 
     options.only = pairing.only;
     options.compare_replicas = true;
     const std::string digest = run(job, [&](const Process& process) {
-      Site site(pairing.source, pairing.target, process.group);
-      Connection connection = site.connect(options);
-      site.train(seed);
+      Fixture fixture(pairing.source, pairing.target, process.group);
+      Connection connection = fixture.connect(options);
+      fixture.train(seed);
       const Report report = connection.update(seed);
       if (connection.audit().version != seed) return std::string("the audit has another version");
       return report.digest ? to_string(*report.digest) : "none";
@@ -58,9 +58,9 @@ TEST_CASE("a report's digest is the model's, whatever the layouts, and an audit 
 TEST_CASE("a target whose pieces overlap has a digest if some of them tile the tensor") {
   const Side trainer(Ranks{{all_of(kFirst)}});
   const auto digest_for = [&](const Ranks& engine) {
-    Site site(trainer, Side(engine));
-    site.train(1);
-    return site.connect().update(1).digest;
+    Fixture fixture(trainer, Side(engine));
+    fixture.train(1);
+    return fixture.connect().update(1).digest;
   };
   CHECK(digest_for({{rows_of(kFirst, {0, 1})}, {all_of(kFirst)}}) == reference_digest(trainer.layout, 1));
   CHECK_FALSE(digest_for({{rows_of(kFirst, {0, 3})}, {rows_of(kFirst, {1, 4})}}));
@@ -91,14 +91,14 @@ TEST_CASE("data that is spoilt on its way is not committed, and the error names 
     return true;
   };
   const std::vector<std::string> seen = run_each(broadcast.job, [&](const Process& process) {
-    Site site(broadcast.trainer, broadcast.engine,
-              process.number == 0 ? tampered_with(process.group, tampering) : process.group);
-    Connection connection = site.connect(options);
-    std::string text = site.update(connection, 1) + "; ";
-    text += outcome_of([&] { return site.update(connection, 2); });
-    if (std::ranges::any_of(site.sinks, [](const TestSink& sink) { return sink.version().has_value(); }))
+    Fixture fixture(broadcast.trainer, broadcast.engine,
+                    process.number == 0 ? tampered_with(process.group, tampering) : process.group);
+    Connection connection = fixture.connect(options);
+    std::string text = fixture.update(connection, 1) + "; ";
+    text += outcome_of([&] { return fixture.update(connection, 2); });
+    if (std::ranges::any_of(fixture.sinks, [](const TestSink& sink) { return sink.version().has_value(); }))
       text += "; committed";
-    return text + "; " + site.update(connection, 2);
+    return text + "; " + fixture.update(connection, 2);
   });
   if (!options.digest) {
     CHECK_THAT(seen[2], mentions("of second is wrong; committed"));
@@ -123,10 +123,10 @@ TEST_CASE("a bucket in an encoding that is not in use is refused, even with no d
     return true;
   };
   const std::vector<std::string> seen = run_each(job, [&](const Process& process) {
-    Site site(side.on({1}), side.on({0}),
-              process.number == 1 ? tampered_with(process.group, tampering) : process.group);
-    Connection connection = site.connect(options);
-    return outcome_of([&] { return site.update(connection, 1); });
+    Fixture fixture(side.on({1}), side.on({0}),
+                    process.number == 1 ? tampered_with(process.group, tampering) : process.group);
+    Connection connection = fixture.connect(options);
+    return outcome_of([&] { return fixture.update(connection, 1); });
   });
   CHECK_THAT(seen[0], mentions("PeerError") && mentions("which this connection does not use"));
 }
@@ -138,13 +138,13 @@ TEST_CASE("replicas in the source are compared on request, before any byte moves
   options.compare_replicas = true;
   const int odd = GENERATE_COPY(0, job.processes - 1);
   const std::string seen = run(job, [&](const Process& process) {
-    Site site(both, both, process.group);
-    Connection connection = site.connect(options);
-    site.train(1);
-    if (process.number == odd) site.sources.front().shards.memory(1)[4000] ^= std::byte{1};
+    Fixture fixture(both, both, process.group);
+    Connection connection = fixture.connect(options);
+    fixture.train(1);
+    if (process.number == odd) fixture.sources.front().shards.memory(1)[4000] ^= std::byte{1};
     std::string text = outcome_of([&] { return connection.update(1), "no failure"; });
-    text += site.untouched() ? "; untouched; " : "; written; ";
-    return text + site.update(connection, 1);
+    text += fixture.untouched() ? "; untouched; " : "; written; ";
+    return text + fixture.update(connection, 1);
   });
   CHECK(seen == fmt::format("InputError: the replicas of second differ, between second on source rank 0 and second on "
                             "source rank {}; untouched; right",
@@ -154,14 +154,14 @@ TEST_CASE("replicas in the source are compared on request, before any byte moves
 TEST_CASE("an audit finds a change to any byte of an engine's memory") {
   const Tensor small{"small", {3, 5}};
   const Buffer padded{"padded", DType::bf16, {20}, {{small, whole(small.shape), 2, {1, 3}}}, {{0, 2}, {17, 20}}};
-  Site site(Side(Ranks{{all_of(small)}}), Side(Ranks{{all_of(small)}, {padded}}));
-  Connection connection = site.connect();
+  Fixture fixture(Side(Ranks{{all_of(small)}}), Side(Ranks{{all_of(small)}, {padded}}));
+  Connection connection = fixture.connect();
   const auto audit = [&] { return outcome_of([&] { return std::to_string(connection.audit().bytes); }); };
   CHECK_THAT(audit(), mentions("InputError: there is nothing to audit"));
-  REQUIRE(site.update(connection, 7) == "right");
+  REQUIRE(fixture.update(connection, 7) == "right");
   CHECK(audit() == "100");
 
-  const Memory memory = site.sinks[1].shards.memory(0);
+  const Memory memory = fixture.sinks[1].shards.memory(0);
   for (std::size_t at = 0; at < memory.size(); ++at) {
     CAPTURE(at);
     memory[at] ^= std::byte{0x80};
@@ -171,7 +171,7 @@ TEST_CASE("an audit finds a change to any byte of an engine's memory") {
   }
   CHECK(audit() == "100");
 
-  site.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
+  fixture.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
   CHECK_THROWS(connection.update(8));
   CHECK_THAT(audit(), mentions("InputError: there is nothing to audit"));
 }
@@ -179,15 +179,15 @@ TEST_CASE("an audit finds a change to any byte of an engine's memory") {
 TEST_CASE("an audit says what it did not read") {
   const Broadcast broadcast;
   const Side side(Ranks{broadcast.held});
-  Site site(side, side);
-  Connection connection = site.connect({.only = Names{"first"}});
-  REQUIRE(site.update(connection, 1) == "right");
+  Fixture fixture(side, side);
+  Connection connection = fixture.connect({.only = Names{"first"}});
+  REQUIRE(fixture.update(connection, 1) == "right");
   CHECK(connection.audit().skipped == Names{"second"});
-  site.sinks[0].rebind(0, {});
+  fixture.sinks[0].rebind(0, {});
   CHECK(connection.audit().skipped == Names{"first", "second"});
 
-  Connection blind = site.connect({.digest = false});
-  site.train(2);
+  Connection blind = fixture.connect({.digest = false});
+  fixture.train(2);
   CHECK_FALSE(blind.update(2).digest);
   CHECK_THROWS_WITH(blind.audit(), mentions("an audit needs the digest"));
 }
@@ -195,25 +195,25 @@ TEST_CASE("an audit says what it did not read") {
 TEST_CASE("an engine without weights is refused an update of only some") {
   const Broadcast broadcast;
   const Side side(Ranks{broadcast.held});
-  Site site(side, side);
-  site.sinks[0].lose_weights();
-  Connection partial = site.connect({.only = Names{"first"}});
-  site.train(1);
+  Fixture fixture(side, side);
+  fixture.sinks[0].lose_weights();
+  Connection partial = fixture.connect({.only = Names{"first"}});
+  fixture.train(1);
   CHECK_THROWS_WITH(partial.update(1), mentions("target rank 0: it has no weights"));
-  CHECK(site.untouched());
+  CHECK(fixture.untouched());
 
-  site.connect({.only = Names{"first", "second"}}).update(1);
+  fixture.connect({.only = Names{"first", "second"}}).update(1);
   partial.update(2);
-  CHECK(site.sinks[0].version() == 2);
+  CHECK(fixture.sinks[0].version() == 2);
 
-  site.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
+  fixture.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
   CHECK_THROWS_AS(partial.update(3), SystemError);
-  site.sinks[0].on_commit = [] {};
+  fixture.sinks[0].on_commit = [] {};
   CHECK_THROWS_WITH(partial.update(3), mentions("it has no weights"));
-  site.sinks[0].trust_weights();
-  CHECK(!site.sinks[0].version());
+  fixture.sinks[0].trust_weights();
+  CHECK(!fixture.sinks[0].version());
   partial.update(3);
-  CHECK(site.sinks[0].version() == 3);
+  CHECK(fixture.sinks[0].version() == 3);
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <stdexcept>
 
-#include "interface/fail.h"
-#include "resharder/agreement.h"
+#include "interface/support/fail.h"
+#include "resharder/collective/collective.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -31,27 +31,27 @@ struct Exchange {
 
   /// Runs a good update, one that `spoil` makes fail on process 1, and another good one.
   /// Returns the failure, what the sinks held after it, and the last verdict.
-  [[nodiscard]] std::string interrupt(const std::function<void(Site&, Version&)>& spoil) const {
+  [[nodiscard]] std::string interrupt(const std::function<void(Fixture&, Version&)>& spoil) const {
     return run(job, [&](const Process& process) {
-      Site site(trainer, engine, process.group);
-      Connection connection = site.connect(options);
-      TestSource& source = site.sources.front();
-      TestSink& sink = site.sinks.front();
-      std::string seen = site.update(connection, 1) + "; ";
+      Fixture fixture(trainer, engine, process.group);
+      Connection connection = fixture.connect(options);
+      TestSource& source = fixture.sources.front();
+      TestSink& sink = fixture.sinks.front();
+      std::string seen = fixture.update(connection, 1) + "; ";
 
       Version version = 2;
-      site.train(version);
-      if (process.number == 1) spoil(site, version);
+      fixture.train(version);
+      if (process.number == 1) spoil(fixture, version);
       seen += outcome_of([&] { return connection.update(version), "no failure"; });
       seen += sink.version() ? "; version " + std::to_string(*sink.version()) : "; incomplete";
-      if (sink.version() && site.untouched()) seen += " untouched";
+      if (sink.version() && fixture.untouched()) seen += " untouched";
 
       source.claimed = trainer.layout;
       sink.claimed = engine.layout;
       source.on_acquire = sink.on_begin = sink.on_commit = [] {};
       source.on_read = [](std::size_t) {};
       sink.on_take = [](const TensorGroup&) {};
-      return seen + "; " + site.update(connection, 2);
+      return seen + "; " + fixture.update(connection, 2);
     });
   }
 
@@ -92,9 +92,9 @@ TEST_CASE("processes that disagree on a layout are refused, and the group stays 
   const std::string side = GENERATE("source", "target");
   const std::string seen = run(job, [&](const Process& process) {
     const Exchange& own = process.number == 1 ? odd : usual;
-    Site site((side == "source" ? own : usual).trainer, (side == "target" ? own : usual).engine, process.group);
-    const std::string failure = outcome_of([&] { return site.connect(usual.options).update(1), "no failure"; });
-    return failure + (site.untouched() ? "; untouched; " : "; written; ") +
+    Fixture fixture((side == "source" ? own : usual).trainer, (side == "target" ? own : usual).engine, process.group);
+    const std::string failure = outcome_of([&] { return fixture.connect(usual.options).update(1), "no failure"; });
+    return failure + (fixture.untouched() ? "; untouched; " : "; written; ") +
            sync(usual.trainer, usual.engine, usual.options, process.group);
   });
   CHECK_THAT(seen, mentions("InputError: processes disagree on the " + side + " layout: process 0 has"));
@@ -126,9 +126,10 @@ TEST_CASE("a missing, misshapen, unused or doubly claimed tensor is refused ever
   // The trainer is on process 0 and the engine on process 1, so no process is given both layouts.
   const auto refusal = [&](const std::vector<Buffer>& second_rank) {
     return run(job, [&](const Process& process) {
-      Site site(Side(Ranks{{sound}, second_rank}).on({0}), Side(Ranks{{sound, all_of(b)}}).on({1}), process.group);
-      const std::string failure = outcome_of([&] { return site.connect(job.options()).update(1), "no failure"; });
-      return site.untouched() ? failure : "written";
+      Fixture fixture(Side(Ranks{{sound}, second_rank}).on({0}), Side(Ranks{{sound, all_of(b)}}).on({1}),
+                      process.group);
+      const std::string failure = outcome_of([&] { return fixture.connect(job.options()).update(1), "no failure"; });
+      return fixture.untouched() ? failure : "written";
     });
   };
   CHECK(refusal({}) == "InputError: missing from the source: b");
@@ -143,7 +144,7 @@ TEST_CASE("a process that speaks another version of the protocol is refused") {
   const Exchange exchange(job);
   const std::string refusal = run(job, [&](const Process& process) {
     if (process.number != 1) return sync(exchange.trainer, exchange.engine, exchange.options, process.group);
-    Agreement(control_of(process.group), exchange.options.timeout).together("connecting\nprotocol version 0", [] {});
+    Collective(control_of(process.group), exchange.options.timeout).run_all("connecting\nprotocol version 0", [] {});
     return std::string("no failure");
   });
   CHECK_THAT(refusal, mentions("InputError: processes disagree: process 0 has \"protocol version "));
@@ -165,40 +166,40 @@ TEST_CASE("a failure before streaming leaves the last version whole") {
   const auto refused = [](const std::string& why) { return "right; " + why + "; version 1 untouched; right"; };
 
   SECTION("processes disagree on the version") {
-    CHECK(exchange.interrupt([](Site&, Version& version) { version = 3; }) ==
+    CHECK(exchange.interrupt([](Fixture&, Version& version) { version = 3; }) ==
           refused(R"(InputError: processes disagree: process 0 has "version 2", but process 1 has "version 3")"));
   }
   SECTION("a layout has changed") {
-    CHECK(exchange.interrupt([&](Site& site, Version&) { site.sources[0].claimed = other.trainer.layout; }) ==
+    CHECK(exchange.interrupt([&](Fixture& fixture, Version&) { fixture.sources[0].claimed = other.trainer.layout; }) ==
           refused("InputError: process 1: source rank 1: its layout or rank has changed since it connected"));
-    CHECK(exchange.interrupt([&](Site& site, Version&) { site.sinks[0].claimed = other.engine.layout; }) ==
+    CHECK(exchange.interrupt([&](Fixture& fixture, Version&) { fixture.sinks[0].claimed = other.engine.layout; }) ==
           refused("InputError: process 1: target rank 1: its layout or rank has changed since it connected"));
   }
   SECTION("memory is not of the layout's size") {
-    CHECK(exchange.interrupt([](Site& site, Version&) {
-      site.sources[0].rebind(1, site.sources[0].shards.memory(1).first(8));
+    CHECK(exchange.interrupt([](Fixture& fixture, Version&) {
+      fixture.sources[0].rebind(1, fixture.sources[0].shards.memory(1).first(8));
     }) == refused("InputError: process 1: source rank 1: the layout gives b 4000 bytes, but its memory has 8"));
     for (const Delivery delivery : {Delivery::shards, Delivery::tensors}) {
-      CHECK_THAT(Exchange(job, delivery).interrupt([](Site& site, Version&) { site.sinks[0].rebind(2, {}); }),
+      CHECK_THAT(Exchange(job, delivery).interrupt([](Fixture& fixture, Version&) { fixture.sinks[0].rebind(2, {}); }),
                  mentions("bytes, but its memory has 0; version 1 untouched; right"));
     }
   }
   SECTION("a source throws") {
-    CHECK(exchange.interrupt([](Site& site, Version&) {
-      site.sources[0].on_acquire = [] { throw std::runtime_error("out of memory"); };
+    CHECK(exchange.interrupt([](Fixture& fixture, Version&) {
+      fixture.sources[0].on_acquire = [] { throw std::runtime_error("out of memory"); };
     }) == refused("SystemError: process 1: source rank 1: out of memory"));
   }
   SECTION("a sink throws") {
-    CHECK(exchange.interrupt([](Site& site, Version&) {
-      site.sinks[0].on_begin = [] { throw InputError("the engine is asleep"); };
+    CHECK(exchange.interrupt([](Fixture& fixture, Version&) {
+      fixture.sinks[0].on_begin = [] { throw InputError("the engine is asleep"); };
     }) == refused("InputError: process 1: target rank 1: the engine is asleep"));
   }
 }
 
 TEST_CASE("failure passed as success: the 2nd of 3 groups fails, and the version does not advance") {
   FOR_EACH_JOB(job);
-  const auto spoil = [](Site& site, Version&) {
-    site.sinks[0].on_take = [](const TensorGroup& group) {
+  const auto spoil = [](Fixture& fixture, Version&) {
+    fixture.sinks[0].on_take = [](const TensorGroup& group) {
       // Even an error of this kind is the sink's own, and does not cost the group.
       if (group.entries.front().name == "b") throw PeerError("the loader failed");
     };
@@ -212,8 +213,8 @@ TEST_CASE("failure passed as success: a source fails part-way, and no rank commi
   Exchange exchange(job, GENERATE(Delivery::shards, Delivery::tensors));
   exchange.trainer.on_demand = true;
   exchange.options.threads = 2;
-  CHECK(exchange.interrupt([](Site& site, Version&) {
-    site.sources[0].on_read = [](std::size_t buffer) {
+  CHECK(exchange.interrupt([](Fixture& fixture, Version&) {
+    fixture.sources[0].on_read = [](std::size_t buffer) {
       if (buffer == 1) throw SystemError("the disk failed");
     };
   }) == "right; SystemError: process 1: the disk failed; incomplete; right");
@@ -221,8 +222,8 @@ TEST_CASE("failure passed as success: a source fails part-way, and no rank commi
 
 TEST_CASE("a commit that fails on one rank is undone on all") {
   FOR_EACH_JOB(job);
-  CHECK(Exchange(job).interrupt([](Site& site, Version&) {
-    site.sinks[0].on_commit = [] { throw PeerError("the engine's own peer is gone"); };
+  CHECK(Exchange(job).interrupt([](Fixture& fixture, Version&) {
+    fixture.sinks[0].on_commit = [] { throw PeerError("the engine's own peer is gone"); };
   }) == "right; SystemError: process 1: target rank 1: the engine's own peer is gone; incomplete; right");
 }
 
@@ -255,14 +256,14 @@ TEST_CASE("hang on failure: a frozen process is named by all others, and the gro
     const auto stop_if = [&](const char* now) {
       if (process.number == frozen && phase == now) process.freeze();
     };
-    Site site(exchange.trainer, exchange.engine, process.group);
-    site.sources[0].on_acquire = [&] { stop_if("preparing"); };
-    site.sinks[0].on_take = [&](const TensorGroup&) { stop_if("streaming"); };
-    site.sinks[0].on_commit = [&] { stop_if("committing"); };
+    Fixture fixture(exchange.trainer, exchange.engine, process.group);
+    fixture.sources[0].on_acquire = [&] { stop_if("preparing"); };
+    fixture.sinks[0].on_take = [&](const TensorGroup&) { stop_if("streaming"); };
+    fixture.sinks[0].on_commit = [&] { stop_if("committing"); };
     stop_if("connecting");
-    const auto update = [&] { return site.connect(options).update(1), "no failure"; };
+    const auto update = [&] { return fixture.connect(options).update(1), "no failure"; };
     const std::string first = outcome_of(update);
-    return first + (site.sinks[0].version() ? "; committed; " : "; ") + outcome_of(update);
+    return first + (fixture.sinks[0].version() ? "; committed; " : "; ") + outcome_of(update);
   };
   check_named(job, frozen, phase == "connecting" ? phase : phase + " an update",
               "PeerError: the process group was lost to an earlier failure; make a new one", body);
@@ -280,8 +281,8 @@ TEST_CASE("hang on failure: a process that gives up before process 0 does is tol
   for (const double seconds : {0.2, 2.0}) {
     outcomes = run_each(job, [&](const Process& process) {
       if (process.number == frozen) return process.freeze(), std::string();
-      Agreement agreement(control_of(process.group), Seconds(seconds));
-      agreement.settle("waiting", nullptr, after(Seconds(process.number == 0 ? 60 : seconds)));
+      Collective collective(control_of(process.group), Seconds(seconds));
+      collective.agree("waiting", nullptr, after(Seconds(process.number == 0 ? 60 : seconds)));
       return std::string("no failure");
     });
     outcomes.erase(outcomes.begin() + frozen);
@@ -299,10 +300,10 @@ TEST_CASE("failure passed as success: a process that wakes after the others have
   Options options = job.options();
   options.timeout = Seconds(0.05);
   const auto body = [&](const Process& process) {
-    Site site(exchange.trainer, exchange.engine, process.group);
-    if (process.number == late) (in_commit ? site.sinks[0].on_commit : site.sinks[0].on_begin) = process.freeze;
-    const std::string outcome = outcome_of([&] { return site.connect(options).update(1), "no failure"; });
-    const bool harmed = in_commit ? site.sinks[0].version().has_value() : !site.untouched();
+    Fixture fixture(exchange.trainer, exchange.engine, process.group);
+    if (process.number == late) (in_commit ? fixture.sinks[0].on_commit : fixture.sinks[0].on_begin) = process.freeze;
+    const std::string outcome = outcome_of([&] { return fixture.connect(options).update(1), "no failure"; });
+    const bool harmed = in_commit ? fixture.sinks[0].version().has_value() : !fixture.untouched();
     return outcome.substr(0, outcome.find(':')) + (harmed ? ", but it went on" : "");
   };
   CHECK(run(job, body) == "PeerError");
@@ -312,12 +313,12 @@ TEST_CASE("hang on failure: a process that has gone is named, and the others kee
   FOR_EACH_JOB(job);
   const Exchange exchange(job);
   check_named(job, 1, "preparing an update", "right", [&](const Process& process, const Options& options) {
-    Site site(exchange.trainer, exchange.engine, process.group);
-    Connection connection = site.connect(options);
-    std::string first = site.update(connection, 1);
+    Fixture fixture(exchange.trainer, exchange.engine, process.group);
+    Connection connection = fixture.connect(options);
+    std::string first = fixture.update(connection, 1);
     if (process.number == 1) return first;
     const std::string failure = outcome_of([&] { return connection.update(2), "no failure"; });
-    return failure + "; " + site.verdict(1);
+    return failure + "; " + fixture.verdict(1);
   });
 }
 

@@ -13,8 +13,8 @@ namespace reshard::test {
 namespace {
 
 /// Gives the sinks noise in all but the `kept` tensors.
-void spoil_sinks(Site& site, const Names& kept) {
-  for (TestSink& sink : site.sinks) {
+void spoil_sinks(Fixture& fixture, const Names& kept) {
+  for (TestSink& sink : fixture.sinks) {
     for (std::size_t index = 0; index < sink.shards.buffers().size(); ++index) {
       const Buffer& buffer = sink.shards.buffers()[index];
       for (const Piece& piece : buffer.pieces) {
@@ -41,15 +41,15 @@ TEST_CASE("whichever tensors of random layouts are frozen, the rest arrives and 
       if (random.one_in(2)) options.frozen.push_back(tensor.name);
     }
     CHECK(run(job, [&](const Process& process) {
-            Site site(pairing.source, pairing.target, process.group);
-            Connection connection = site.connect(options);
-            site.train(1);
+            Fixture fixture(pairing.source, pairing.target, process.group);
+            Connection connection = fixture.connect(options);
+            fixture.train(1);
             const Report first = connection.update(1);
-            spoil_sinks(site, options.frozen);
+            spoil_sinks(fixture, options.frozen);
             const bool same_digest = connection.update(1).digest == first.digest;
             static_cast<void>(connection.audit());
-            const std::string second = site.verdict(1);
-            return fmt::format("{}, {}, {}", same_digest, second, site.update(connection, 2));
+            const std::string second = fixture.verdict(1);
+            return fmt::format("{}, {}, {}", same_digest, second, fixture.update(connection, 2));
           }) == "true, right, right");
   }
 }
@@ -60,24 +60,24 @@ TEST_CASE("frozen tensors travel again only if either side has changed them, or 
   Options options = job.options();
   options.frozen = {"frozen"};
   const std::vector<std::string> moved = run_each(job, [&](const Process& process) {
-    Site site(side.on({0}), side.on({1}), process.group);
-    Connection connection = site.connect(options);
+    Fixture fixture(side.on({0}), side.on({1}), process.group);
+    Connection connection = fixture.connect(options);
     std::string story;
     const auto update = [&](Version version) {
       const Report report = connection.update(version);
-      story += fmt::format("{} {}; ", report.bytes_sent + report.bytes_received, site.verdict(version));
+      story += fmt::format("{} {}; ", report.bytes_sent + report.bytes_received, fixture.verdict(version));
     };
-    site.train(1);
+    fixture.train(1);
     update(1);
     update(1);
-    spoil_sinks(site, {});
+    spoil_sinks(fixture, {});
     update(1);
-    for (TestSource& source : site.sources) source.shards.write_weights(2);
+    for (TestSource& source : fixture.sources) source.shards.write_weights(2);
     update(2);
     update(2);
-    for (TestSink& sink : site.sinks) sink.on_commit = [] { throw SystemError("no"); };
+    for (TestSink& sink : fixture.sinks) sink.on_commit = [] { throw SystemError("no"); };
     static_cast<void>(outcome_of([&] { return std::to_string(connection.update(2).bytes_sent); }));
-    for (TestSink& sink : site.sinks) sink.on_commit = [] {};
+    for (TestSink& sink : fixture.sinks) sink.on_commit = [] {};
     update(2);
     return story;
   });

@@ -41,15 +41,15 @@ TEST_CASE("an overflow is named on every process, no sink commits, and the conne
   CHECK_THAT(
       run(job,
           [&](const Process& process) {
-            Site site(trainer, engine, process.group);
-            Connection connection = site.connect(options);
-            std::string seen = site.update(connection, 1) + "; ";
-            for (TestSource& source : site.sources) {
+            Fixture fixture(trainer, engine, process.group);
+            Connection connection = fixture.connect(options);
+            std::string seen = fixture.update(connection, 1) + "; ";
+            for (TestSource& source : fixture.sources) {
               if (source.rank() == 1) put_float(source.shards.memory(0), 257, -1e5F);
             }
             seen += outcome_of_update(connection, 2);
-            for (const TestSink& sink : site.sinks) seen += sink.version() ? " and committed" : "";
-            return seen + "; " + site.update(connection, 3);
+            for (const TestSink& sink : fixture.sinks) seen += sink.version() ? " and committed" : "";
+            return seen + "; " + fixture.update(connection, 3);
           }),
       mentions("right; InputError: ") && mentions("second[3, 7] is too large for F16") && mentions("fp32; right"));
 }
@@ -57,21 +57,21 @@ TEST_CASE("an overflow is named on every process, no sink commits, and the conne
 TEST_CASE("a merged or dequantised value overflows only if all that it is made from is finite") {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   const DType to = GENERATE(DType::f16, DType::bf16, DType::f32);
-  const bool is_quantised = GENERATE(false, true);
+  const bool is_quantized = GENERATE(false, true);
   const float factor = GENERATE_COPY(1.0F, 1e5F, 3e38F, kInfinity, std::nanf(""));
-  CAPTURE(to_string(to), is_quantised, factor);
+  CAPTURE(to_string(to), is_quantized, factor);
   const Tensor matrix{"w", {3, 40}};
-  const Side trainer(is_quantised ? Ranks{{all_of(matrix, DType::f8_e4m3), all_of({"w_scale_inv", {1, 1}})}}
+  const Side trainer(is_quantized ? Ranks{{all_of(matrix, DType::f8_e4m3), all_of({"w_scale_inv", {1, 1}})}}
                                   : Ranks{{all_of(matrix), all_of({"w.lora_scale", {}}), all_of({"w.lora_A", {1, 40}}),
                                            all_of({"w.lora_B", {3, 1}})}});
   const Side engine(Ranks{{all_of(matrix, to)}});
-  Site site(trainer, engine);
-  Connection connection = site.connect();
+  Fixture fixture(trainer, engine);
+  Connection connection = fixture.connect();
   // Element [2, 5] is twice the factor, and the others are zero times it.
-  Shards& shards = site.sources.front().shards;
+  Shards& shards = fixture.sources.front().shards;
   for (const Memory memory : shards.memory()) std::ranges::fill(memory, std::byte{0});
   put_float(shards.memory(1), 0, factor);
-  if (is_quantised) {
+  if (is_quantized) {
     shards.memory(0)[85] = std::byte{0x40};
   } else {
     put_float(shards.memory(2), 5, 2);
@@ -86,18 +86,18 @@ struct Aliases {
   Side trainer{Ranks{{all_of({"a", {8, 8}}), all_of({"b", {8, 8}})}}};
   Side engine{
       Ranks{{trainer.ranks[0][0], trainer.ranks[0][1], {"head", DType::f32, {8, 8}, trainer.ranks[0][0].pieces}}}};
-  Site site{trainer, engine};
-  TestSink& sink = site.sinks.front();
+  Fixture fixture{trainer, engine};
+  TestSink& sink = fixture.sinks.front();
   Bytes room = Bytes(512);
 };
 
 TEST_CASE("buffers that come to overlap are refused before a byte is written") {
   Aliases with;
-  Connection connection = with.site.connect();
-  CHECK(with.site.update(connection, 1) == "right");
-  with.site.train(2);
+  Connection connection = with.fixture.connect();
+  CHECK(with.fixture.update(connection, 1) == "right");
+  with.fixture.train(2);
   const Memory room(with.room);
-  const Memory trained = with.site.sources.front().shards.memory(0);
+  const Memory trained = with.fixture.sources.front().shards.memory(0);
   const auto outcome = [&](Memory a, Memory b, Memory head) {
     for (std::size_t index = 0; const Memory memory : {a, b, head}) with.sink.rebind(index++, memory);
     return outcome_of_update(connection, 2);
@@ -112,7 +112,7 @@ TEST_CASE("buffers that come to overlap are refused before a byte is written") {
   }
   CHECK_THAT(outcome(room.first(256), apart, room.subspan(32, 256)), mentions("a of target rank 0 and head of"));
   CHECK_THAT(outcome(room.first(256), trained, apart), mentions("a of source rank 0 and b of target rank 0"));
-  CHECK((with.sink.version() == 1 && with.site.untouched() && with.room == Bytes(512)));
+  CHECK((with.sink.version() == 1 && with.fixture.untouched() && with.room == Bytes(512)));
 
   // Neighbours, a tie, and an engine that serves the trainer's own tensor.
   CHECK(outcome(room.first(256), room.last(256), room.first(256)) == "committed");
@@ -124,21 +124,21 @@ TEST_CASE("a swap is refused if the engine's buffers overlap, unless they are ti
   Aliases with;
   const Options options{.threads = 1, .delta = GENERATE(false, true)};
   StagedSink staged(with.sink, options);
-  Connection connection(with.site.group, with.site.source_list(), {&staged}, options);
-  with.site.train(1);
+  Connection connection(with.fixture.group, with.fixture.source_list(), {&staged}, options);
+  with.fixture.train(1);
   connection.update(1);
   with.sink.rebind(1, with.sink.shards.memory(0));
   CHECK_THAT(message_of([&] { return staged.swap(); }), mentions("a of the engine and b of the engine share memory"));
-  CHECK(with.site.untouched());
+  CHECK(with.fixture.untouched());
   with.sink.rebind(1, with.sink.shards.memory(1));
   with.sink.rebind(2, with.sink.shards.memory(0));
   CHECK(staged.swap() == 1);
-  CHECK(std::ranges::equal(with.sink.shards.memory(0), with.site.sources.front().shards.memory(0)));
+  CHECK(std::ranges::equal(with.sink.shards.memory(0), with.fixture.sources.front().shards.memory(0)));
 }
 
 TEST_CASE("a shortage of memory or of threads is explained") {
   Aliases with;
-  Connection connection = with.site.connect();
+  Connection connection = with.fixture.connect();
   with.sink.on_begin = [] { throw std::bad_alloc(); };
   CHECK_THAT(outcome_of_update(connection), mentions("SystemError: target rank 0: out of memory; "));
   with.sink.on_begin = [] { throw std::system_error(EAGAIN, std::generic_category()); };

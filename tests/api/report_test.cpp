@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "interface/waiting.h"
+#include "interface/support/deadline.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -32,13 +32,13 @@ TEST_CASE("the report names the process that the others waited for, in whichever
         if (process.number == slow && call == now && !std::exchange(has_slept, true))
           std::this_thread::sleep_for(delay);
       };
-      Site site(Side(trainer), Side(engine), process.group);
-      site.sources[0].on_acquire = [&] { dawdle_in("acquire"); };
-      site.sinks[0].on_take = [&](const TensorGroup&) { dawdle_in("take"); };
-      site.sinks[0].on_commit = [&] { dawdle_in("commit"); };
+      Fixture fixture(Side(trainer), Side(engine), process.group);
+      fixture.sources[0].on_acquire = [&] { dawdle_in("acquire"); };
+      fixture.sinks[0].on_take = [&](const TensorGroup&) { dawdle_in("take"); };
+      fixture.sinks[0].on_commit = [&] { dawdle_in("commit"); };
       Options options = job.options();
       options.group_bytes = 1;
-      Connection connection = site.connect(options);
+      Connection connection = fixture.connect(options);
       dawdle_in("update");
       const std::map<std::string, double> metrics = connection.update(1).metrics();
       const bool shows = std::min(metrics.at("lag_seconds"), metrics.at("pause_seconds")) > delay.count() / 2;

@@ -5,8 +5,8 @@
 
 #include <sys/socket.h>
 
-#include "api/allocations.h"
-#include "interface/fail.h"
+#include "interface/support/fail.h"
+#include "support/allocations.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -32,7 +32,7 @@ std::int64_t handles() {
   return count;
 }
 
-/// What a count was at each stage of a connection's life.
+/// What a count was at each point of a connection's life.
 struct Readings {
   std::int64_t idle = 0;
   std::int64_t connected = 0;
@@ -61,17 +61,17 @@ std::string over_100_updates(const Job& job, Delivery delivery, std::int64_t (*c
       }
       return reading;
     };
-    Site site(trainer, engine, process.group);
-    site.train(kUpdates);
+    Fixture fixture(trainer, engine, process.group);
+    fixture.train(kUpdates);
     Readings readings{.idle = read()};
     {
-      Connection connection = site.connect(options);
+      Connection connection = fixture.connect(options);
       readings.connected = read();
       for (Version version = 1; version <= kUpdates; ++version) connection.update(version);
       readings.updated = read();
     }
     readings.closed = read();
-    return site.verdict(kUpdates) + "; " + describe(readings);
+    return fixture.verdict(kUpdates) + "; " + describe(readings);
   });
 }
 
@@ -95,9 +95,9 @@ TEST_CASE("leaked IPC handles: they stay level over 100 updates, and go with the
 }
 
 /// Holds no memory: its weights are whatever the buckets held.
-class Hollow final : public ReadableSource, public Sink {
+class NullEndpoint final : public ReadableSource, public Sink {
  public:
-  explicit Hollow(Layout layout) : layout_(std::move(layout)) {}
+  explicit NullEndpoint(Layout layout) : layout_(std::move(layout)) {}
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return 0; }
@@ -118,7 +118,7 @@ TEST_CASE("by default a process needs at most 64 MiB, for a model that is larger
     ranks[0].push_back(all_of({std::to_string(number), {4 << 20}}, DType::bf16, Delivery::tensors));
   }
   CHECK(run(job, [&](const Process& process) {
-          Hollow hollow{Layout(ranks)};
+          NullEndpoint hollow{Layout(ranks)};
           Connection connection(process.group, std::vector<ShardSource*>(process.number == 0 ? 1 : 0, &hollow),
                                 std::vector<Sink*>(process.number == 1 ? 1 : 0, &hollow), {.transport = job.transport});
           const std::int64_t bytes = connection.update(1).working_bytes;

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <thread>
 
-#include "interface/waiting.h"
+#include "interface/support/deadline.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/random_layouts.h"
@@ -22,9 +22,9 @@ constexpr std::array kFaultNames{"drop", "delay", "corruption", "death"};
 struct Death {};
 
 /// Strikes at one of the messages and buckets that a process sends.
-class Saboteur {
+class FaultInjector {
  public:
-  Saboteur(Fault fault, std::uint64_t seed, Seconds timeout) : fault_(fault), random_(seed), timeout_(timeout) {
+  FaultInjector(Fault fault, std::uint64_t seed, Seconds timeout) : fault_(fault), random_(seed), timeout_(timeout) {
     tampering.on_message = [this](std::string& message) { return pass(std::as_writable_bytes(std::span(message))); };
     tampering.on_bucket = [this](Memory bucket) { return pass(bucket); };
   }
@@ -69,31 +69,31 @@ class Scenario {
       job_.hosts.resize(job_.processes);
       std::iota(job_.hosts.begin(), job_.hosts.end(), 0);
     }
-    sites_.resize(job_.processes);
+    fixtures_.resize(job_.processes);
   }
 
   /// Updates to one version, and then to the next with `fault`. Returns false if a busy machine missed the short
   /// deadline before the fault could strike.
   bool strike(Fault fault, Seconds timeout) {
     const int victim = random_.between(0, job_.processes - 1);
-    Saboteur saboteur(fault, random_.bits(), timeout);
+    FaultInjector injector(fault, random_.bits(), timeout);
     Options options = options_;
     options.timeout = timeout;
     committed_ = false;
     std::atomic<int> ready = 0;
     const std::vector<std::string> outcomes = run_each(job_, [&](const Process& process) -> std::string {
       const bool is_victim = process.number == victim;
-      Site& site =
-          sites_[process.number].emplace(pairing_.source, pairing_.target,
-                                         is_victim ? tampered_with(process.group, saboteur.tampering) : process.group);
-      Connection connection = site.connect(options);
-      if (is_victim) saboteur.count_steps();
-      site.train(next_ - 1);
+      Fixture& fixture = fixtures_[process.number].emplace(
+          pairing_.source, pairing_.target,
+          is_victim ? tampered_with(process.group, injector.tampering) : process.group);
+      Connection connection = fixture.connect(options);
+      if (is_victim) injector.count_steps();
+      fixture.train(next_ - 1);
       connection.update(next_ - 1);
       ++ready;
-      if (is_victim) saboteur.aim();
-      for (TestSource& source : site.sources) source.shards.write_weights(next_);
-      for (TestSink& sink : site.sinks) sink.on_commit = [&] { committed_ = true; };
+      if (is_victim) injector.aim();
+      for (TestSource& source : fixture.sources) source.shards.write_weights(next_);
+      for (TestSink& sink : fixture.sinks) sink.on_commit = [&] { committed_ = true; };
       try {
         connection.update(next_);
       } catch (const Death&) {
@@ -102,15 +102,15 @@ class Scenario {
       return "done";
     });
     failed_ = std::ranges::count(outcomes, "done") < job_.processes;
-    return ready == job_.processes && saboteur.has_struck();
+    return ready == job_.processes && injector.has_struck();
   }
 
   [[nodiscard]] bool failed() const { return failed_; }
 
   /// A sink that names a version holds it, and none has been told to commit unless all hold the new one.
   [[nodiscard]] std::string wrong_commit() const {
-    for (const std::optional<Site>& site : sites_) {
-      for (const TestSink& sink : site->sinks) {
+    for (const std::optional<Fixture>& fixture : fixtures_) {
+      for (const TestSink& sink : fixture->sinks) {
         for (const std::optional<Version> version :
              {sink.version(), committed_ ? std::optional<Version>(next_) : std::nullopt}) {
           if (std::string fault = version ? sink.shards.fault(*version, pairing_.only) : ""; !fault.empty())
@@ -125,14 +125,14 @@ class Scenario {
   /// Sends that again, over a new group, into the same sinks.
   [[nodiscard]] std::string retry() {
     return run(job_, [&](const Process& process) {
-      Site& site = *sites_[process.number];
-      site.group = process.group;
+      Fixture& fixture = *fixtures_[process.number];
+      fixture.group = process.group;
       // What an update of only some tensors has left incomplete, the same update mends.
-      for (TestSink& sink : site.sinks) {
+      for (TestSink& sink : fixture.sinks) {
         if (pairing_.only) sink.trust_weights();
       }
-      site.connect(options_).update(next_);
-      return site.verdict(next_);
+      fixture.connect(options_).update(next_);
+      return fixture.verdict(next_);
     });
   }
 
@@ -142,7 +142,7 @@ class Scenario {
   Pairing pairing_;
   Options options_ = job_.options();
   Version next_ = 2;
-  std::deque<std::optional<Site>> sites_;
+  std::deque<std::optional<Fixture>> fixtures_;
   std::atomic<bool> committed_ = false;
   bool failed_ = false;
 };

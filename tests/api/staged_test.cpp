@@ -9,8 +9,8 @@
 
 #include <reshard/staged.h>
 
-#include "api/allocations.h"
-#include "interface/waiting.h"
+#include "interface/support/deadline.h"
+#include "support/allocations.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -19,11 +19,11 @@
 namespace reshard::test {
 namespace {
 
-/// A site whose sinks are all staged.
-struct StagedSite : Site {
-  StagedSite(const Side& source, const Side& target, const Options& options,
-             const ProcessGroup& processes = ProcessGroup::alone())
-      : Site(source, target, processes) {
+/// A fixture whose sinks are all staged.
+struct StagedFixture : Fixture {
+  StagedFixture(const Side& source, const Side& target, const Options& options,
+                const ProcessGroup& processes = ProcessGroup::alone())
+      : Fixture(source, target, processes) {
     only = options.only;
     std::vector<Sink*> list;
     for (TestSink& sink : sinks) list.push_back(&stages.emplace_back(sink, options));
@@ -44,7 +44,7 @@ struct StagedSite : Site {
   std::optional<Connection> connection;
 };
 
-StagedSite staged_mixtral(Delivery delivery = Delivery::shards, bool delta = false) {
+StagedFixture staged_mixtral(Delivery delivery = Delivery::shards, bool delta = false) {
   const std::string config = config_of("mixtral");
   return {Side(layout_of("fsdp2:shard=3", config)),
           Side(layout_of(delivery == Delivery::shards ? "vllm:tp=2" : "hf", config, {.delivery = delivery})),
@@ -60,21 +60,21 @@ TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
     CAPTURE(seed);
     Random random(seed);
     const Pairing pairing = random_pairing(random, 1);
-    StagedSite site(
+    StagedFixture fixture(
         pairing.source, pairing.target,
         {.group_bytes = random.pick({1, 200, 1 << 20}), .threads = 1, .only = pairing.only, .delta = random.one_in(2)});
     for (const Version version : {Version{2}, kNearlySettled + 1}) {
-      site.train(version);
-      REQUIRE(site.connection->update(version).pause == Seconds::zero());
-      REQUIRE(site.untouched());
-      site.swap_all();
-      REQUIRE(site.verdict(version) == "right");
+      fixture.train(version);
+      REQUIRE(fixture.connection->update(version).pause == Seconds::zero());
+      REQUIRE(fixture.untouched());
+      fixture.swap_all();
+      REQUIRE(fixture.verdict(version) == "right");
     }
-    site.stage(kNearlySettled);
-    REQUIRE(site.verdict(kNearlySettled + 1) == "right");
-    site.connection.reset();
-    site.swap_all();
-    REQUIRE(site.verdict(kNearlySettled) == "right");
+    fixture.stage(kNearlySettled);
+    REQUIRE(fixture.verdict(kNearlySettled + 1) == "right");
+    fixture.connection.reset();
+    fixture.swap_all();
+    REQUIRE(fixture.verdict(kNearlySettled) == "right");
   }
 }
 
@@ -91,12 +91,12 @@ TEST_CASE("staged deltas arrive between processes, through relays, and beside fr
       if (random.one_in(3)) options.frozen.push_back(tensor.name);
     }
     CHECK(run(job, [&](const Process& process) {
-            StagedSite site(pairing.source, pairing.target, options, process.group);
+            StagedFixture fixture(pairing.source, pairing.target, options, process.group);
             std::set<std::string> verdicts;
             for (const Version step : {0, 1, 1, 2}) {
-              site.stage(kNearlySettled + step);
-              site.swap_all();
-              verdicts.insert(site.verdict(kNearlySettled + step));
+              fixture.stage(kNearlySettled + step);
+              fixture.swap_all();
+              verdicts.insert(fixture.verdict(kNearlySettled + step));
             }
             return fmt::to_string(fmt::join(verdicts, "; "));
           }) == "right");
@@ -106,55 +106,55 @@ TEST_CASE("staged deltas arrive between processes, through relays, and beside fr
 TEST_CASE("with deltas a swap writes only what differs, unless the engine's weights are not those that were compared") {
   const Side side(
       Ranks{{all_of({"large", {2100, 1000}}, DType::bf16), all_of({"odd", {7}}, DType::u8), all_of({"steady", {8}})}});
-  StagedSite site(side, side, {.delta = true});
-  TestSink& sink = site.sinks.front();
-  site.train(kNearlySettled + 1);
-  site.connection->update(kNearlySettled + 1);
-  site.swap_all();
-  site.stage(kNearlySettled);
+  StagedFixture fixture(side, side, {.delta = true});
+  TestSink& sink = fixture.sinks.front();
+  fixture.train(kNearlySettled + 1);
+  fixture.connection->update(kNearlySettled + 1);
+  fixture.swap_all();
+  fixture.stage(kNearlySettled);
   const Memory weights = sink.shards.memory(0);
-  const Memory wanted = site.sources.front().shards.memory(0);
+  const Memory wanted = fixture.sources.front().shards.memory(0);
   REQUIRE(std::ranges::equal(weights.last(2), wanted.last(2)));
   weights.back() ^= std::byte{1};
   sink.shards.memory(1).front() ^= std::byte{1};
 
   SECTION("the same") {
-    site.swap_all();
+    fixture.swap_all();
     // That it has not been mended shows that it was not written.
     weights.back() ^= std::byte{1};
   }
   SECTION("overwritten") {
     sink.shards.write_weights(kNearlySettled + 2);
-    site.swap_all();
+    fixture.swap_all();
   }
   SECTION("overwritten where nothing changes") {
-    REQUIRE(std::ranges::equal(sink.shards.memory(2), site.sources.front().shards.memory(2)));
+    REQUIRE(std::ranges::equal(sink.shards.memory(2), fixture.sources.front().shards.memory(2)));
     sink.on_begin = [&] { std::ranges::fill(sink.shards.memory(2), std::byte()); };
-    site.swap_all();
+    fixture.swap_all();
   }
   SECTION("moved") {
-    site.train(kNearlySettled);
-    site.swap_all();
+    fixture.train(kNearlySettled);
+    fixture.swap_all();
   }
   SECTION("lost") {
     sink.lose_weights();
-    site.swap_all();
+    fixture.swap_all();
   }
-  CHECK(site.verdict(kNearlySettled) == "right");
+  CHECK(fixture.verdict(kNearlySettled) == "right");
 }
 
 TEST_CASE("a failure while staging leaves the version whole, and nothing to swap in") {
-  StagedSite site = staged_mixtral(GENERATE(Delivery::shards, Delivery::tensors));
-  StagedSink& stage = site.stages.front();
+  StagedFixture fixture = staged_mixtral(GENERATE(Delivery::shards, Delivery::tensors));
+  StagedSink& stage = fixture.stages.front();
   const auto refuses = [&] { return outcome_of_swap(stage).starts_with("InputError: no version is staged"); };
   CHECK(refuses());
-  site.train(1);
-  site.connection->update(1);
+  fixture.train(1);
+  fixture.connection->update(1);
   CHECK(outcome_of_swap(stage, 2) == "InputError: version 2 is not staged; version 1 is");
-  site.swap_all();
+  fixture.swap_all();
   CHECK(refuses());
 
-  site.stage(2);
+  fixture.stage(2);
   CHECK(stage.staged() == 2);
   // An update that gets no further than its first byte.
   static_cast<void>(stage.begin(3));
@@ -162,40 +162,40 @@ TEST_CASE("a failure while staging leaves the version whole, and nothing to swap
   stage.commit(3);
   stage.abort(Aftermath::incomplete);
   CHECK(refuses());
-  CHECK(site.verdict(1) == "right");
+  CHECK(fixture.verdict(1) == "right");
 }
 
 TEST_CASE("a swap that fails aborts the wrapped sink, and can be tried again") {
-  StagedSite site = staged_mixtral();
-  TestSink& sink = site.sinks.front();
-  site.train(1);
-  site.connection->update(1);
-  site.swap_all();
-  site.train(2);
-  site.connection->update(2);
+  StagedFixture fixture = staged_mixtral();
+  TestSink& sink = fixture.sinks.front();
+  fixture.train(1);
+  fixture.connection->update(1);
+  fixture.swap_all();
+  fixture.train(2);
+  fixture.connection->update(2);
 
   sink.rebind(0, {});
-  CHECK(outcome_of_swap(site.stages.front()).starts_with("InputError: the wrapped sink: the layout gives"));
-  CHECK(site.untouched());
+  CHECK(outcome_of_swap(fixture.stages.front()).starts_with("InputError: the wrapped sink: the layout gives"));
+  CHECK(fixture.untouched());
   CHECK(sink.version() == 1);
   sink.rebind(0, sink.shards.memory(0));
   sink.on_commit = [] { throw SystemError("no"); };
-  CHECK(outcome_of_swap(site.stages.front()) == "SystemError: no");
+  CHECK(outcome_of_swap(fixture.stages.front()) == "SystemError: no");
   CHECK(!sink.version());
   sink.on_commit = [] {};
-  site.swap_all();
-  CHECK(site.verdict(2) == "right");
+  fixture.swap_all();
+  CHECK(fixture.verdict(2) == "right");
 }
 
 TEST_CASE("a swap on another thread puts in a whole version or none") {
-  StagedSite site = staged_mixtral();
+  StagedFixture fixture = staged_mixtral();
   std::atomic<int> swaps = 0;
   std::string faults;
   std::thread engine([&] {
     while (swaps < 20) {
       std::this_thread::yield();
       try {
-        faults += site.sinks.front().shards.fault(site.stages.front().swap());
+        faults += fixture.sinks.front().shards.fault(fixture.stages.front().swap());
         ++swaps;
       } catch (const InputError&) {
         continue;
@@ -203,8 +203,8 @@ TEST_CASE("a swap on another thread puts in a whole version or none") {
     }
   });
   for (Version version = 1; swaps < 20; ++version) {
-    site.stage(version);
-    while (version % 2 == 0 && swaps < 20 && site.stages.front().staged()) std::this_thread::yield();
+    fixture.stage(version);
+    while (version % 2 == 0 && swaps < 20 && fixture.stages.front().staged()) std::this_thread::yield();
   }
   engine.join();
   CHECK(faults.empty());
@@ -212,54 +212,55 @@ TEST_CASE("a swap on another thread puts in a whole version or none") {
 
 TEST_CASE("staging and swapping allocate nothing") {
   const Delivery delivery = GENERATE(Delivery::shards, Delivery::tensors);
-  StagedSite site = staged_mixtral(delivery, GENERATE(false, true));
-  site.train(1);
-  site.connection->update(1);
-  site.swap_all();
+  StagedFixture fixture = staged_mixtral(delivery, GENERATE(false, true));
+  fixture.train(1);
+  fixture.connection->update(1);
+  fixture.swap_all();
   const auto before = allocations();
-  site.connection->update(1);
-  site.swap_all();
+  fixture.connection->update(1);
+  fixture.swap_all();
   const auto after = allocations();
   CHECK(after == before);
 }
 
 TEST_CASE("an audit reads the wrapped sink, once the version is swapped in") {
-  StagedSite site = staged_mixtral();
-  const auto audit = [&] { return outcome_of([&] { return std::to_string(site.connection->audit().version); }); };
-  site.train(1);
-  site.connection->update(1);
+  StagedFixture fixture = staged_mixtral();
+  const auto audit = [&] { return outcome_of([&] { return std::to_string(fixture.connection->audit().version); }); };
+  fixture.train(1);
+  fixture.connection->update(1);
   CHECK_THAT(audit(), mentions("version 1 is staged, and must be swapped in before an audit"));
-  site.swap_all();
+  fixture.swap_all();
   CHECK(audit() == "1");
 
-  site.stage(2);
+  fixture.stage(2);
   // As when the next update fails in preparing, on another rank.
-  for (StagedSink& stage : site.stages) stage.abort(Aftermath::untouched);
+  for (StagedSink& stage : fixture.stages) stage.abort(Aftermath::untouched);
   CHECK_THAT(audit(), mentions("InputError: ") && mentions("version 2 was discarded before its swap"));
-  site.stage(3);
-  site.swap_all();
+  fixture.stage(3);
+  fixture.swap_all();
   CHECK(audit() == "3");
-  site.sinks.back().shards.memory(0).front() ^= std::byte{1};
+  fixture.sinks.back().shards.memory(0).front() ^= std::byte{1};
   CHECK_THAT(audit(), mentions("SystemError: "));
 }
 
 TEST_CASE("a part of a version is neither staged for an engine with no weights, nor swapped into it") {
   const Side side(layout_of("hf", config_of("mixtral")));
-  StagedSite site(side, side, {.only = {{"model.norm.weight"}}});
-  site.train(1);
-  site.connection->update(1);
-  site.sinks.front().lose_weights();
-  CHECK_THAT(outcome_of_swap(site.stages.front()), mentions("InputError: the engine has lost its weights"));
-  CHECK_THAT(outcome_of([&] { return site.connection->update(2), ""; }), mentions("it has no weights"));
-  CHECK(site.untouched());
+  StagedFixture fixture(side, side, {.only = {{"model.norm.weight"}}});
+  fixture.train(1);
+  fixture.connection->update(1);
+  fixture.sinks.front().lose_weights();
+  CHECK_THAT(outcome_of_swap(fixture.stages.front()), mentions("InputError: the engine has lost its weights"));
+  CHECK_THAT(outcome_of([&] { return fixture.connection->update(2), ""; }), mentions("it has no weights"));
+  CHECK(fixture.untouched());
 }
 
 TEST_CASE("a staged sink is refused by a connection for other tensors") {
   const Side side(layout_of("hf", config_of("mixtral")));
-  Site site(side, side);
-  StagedSink stage(site.sinks.front());
+  Fixture fixture(side, side);
+  StagedSink stage(fixture.sinks.front());
   CHECK(outcome_of([&] {
-          const Connection connection(site.group, site.source_list(), {&stage}, {.only = {{"model.norm.weight"}}});
+          const Connection connection(fixture.group, fixture.source_list(), {&stage},
+                                      {.only = {{"model.norm.weight"}}});
           return "connected";
         }).starts_with("InputError: a StagedSink was made for all tensors, but the connection is for only 1"));
 }

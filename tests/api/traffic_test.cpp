@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "interface/geometry.h"
+#include "interface/layout/geometry.h"
 #include "interface/transport.h"
 #include "support/catch.h"
 #include "support/job.h"
@@ -19,13 +19,13 @@ namespace {
 /// The bytes that each process sends in one update.
 std::vector<std::string> bytes_sent(const Job& job, const Side& trainer, const Side& engine) {
   return run_each(job, [&](const Process& process) {
-    Site site(trainer, engine, process.group);
+    Fixture fixture(trainer, engine, process.group);
     Options options = job.options();
     options.bucket_bytes = 1 << 14;
-    Connection connection = site.connect(options);
-    site.train(1);
+    Connection connection = fixture.connect(options);
+    fixture.train(1);
     const Report report = connection.update(1);
-    return site.verdict(1) == "right" ? std::to_string(report.bytes_sent) : site.verdict(1);
+    return fixture.verdict(1) == "right" ? std::to_string(report.bytes_sent) : fixture.verdict(1);
   });
 }
 
@@ -49,12 +49,12 @@ TEST_CASE("a head that two ranks fuse with different others crosses once, and is
   const Side engine(Ranks{{fused(0)}, {fused(1)}});
   CHECK(bytes_sent({3, TransportChoice::automatic, {0, 1, 1}}, trainer.on({0}), engine.on({1, 2})).front() == "12288");
 
-  Site site(trainer, engine);
-  Connection connection = site.connect();
-  site.train(1);
+  Fixture fixture(trainer, engine);
+  Connection connection = fixture.connect();
+  fixture.train(1);
   connection.update(1);
   const int rank = GENERATE(0, 1);
-  site.sinks[rank].shards.memory(0).back() ^= std::byte{1};
+  fixture.sinks[rank].shards.memory(0).back() ^= std::byte{1};
   CHECK_THROWS_WITH(connection.audit(), mentions(fmt::format("k has changed in qk on target rank {}", rank)));
 }
 
@@ -72,20 +72,20 @@ struct SmallSteps {
     options.bucket_bytes = 1 << 14;
   }
 
-  [[nodiscard]] Site site(const ProcessGroup& group) const {
+  [[nodiscard]] Fixture fixture(const ProcessGroup& group) const {
     return {Side(Ranks{held}).on({0}), Side(Ranks(job.processes, held)), group};
   }
 
   /// Takes `steps` from the weights of version 1, spoils the engine's, and updates them. Returns the bytes received.
-  [[nodiscard]] std::int64_t update(Site& site, Connection& connection, int steps) const {
+  [[nodiscard]] std::int64_t update(Fixture& fixture, Connection& connection, int steps) const {
     const auto step = [&](Shards& shards) {
       for (std::size_t at = 0; at < shards.memory(0).size(); at += 200) shards.memory(0)[at] ^= std::byte(steps);
     };
-    site.train(1);
-    for (TestSource& source : site.sources) step(source.shards);
+    fixture.train(1);
+    for (TestSource& source : fixture.sources) step(source.shards);
     const Report report = connection.update(1);
-    for (TestSink& sink : site.sinks) step(sink.shards);
-    if (site.verdict(1) != "right") throw std::runtime_error(site.verdict(1));
+    for (TestSink& sink : fixture.sinks) step(sink.shards);
+    if (fixture.verdict(1) != "right") throw std::runtime_error(fixture.verdict(1));
     return report.bytes_received;
   }
 
@@ -98,14 +98,14 @@ TEST_CASE("deltas send only the changes, and everything after a failure") {
   FOR_EACH_JOB(job);
   const SmallSteps steps(job);
   const std::vector<std::string> seen = run_each(job, [&](const Process& process) {
-    Site site = steps.site(process.group);
-    Connection connection = site.connect(steps.options);
+    Fixture fixture = steps.fixture(process.group);
+    Connection connection = fixture.connect(steps.options);
     std::vector<std::int64_t> bytes;
-    for (const int count : {0, 1, 1}) bytes.push_back(steps.update(site, connection, count));
-    if (process.number == 1) site.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
-    const std::string failure = outcome_of([&] { return std::to_string(steps.update(site, connection, 2)); });
-    site.sinks[0].on_commit = [] {};
-    for (const int count : {2, 3}) bytes.push_back(steps.update(site, connection, count));
+    for (const int count : {0, 1, 1}) bytes.push_back(steps.update(fixture, connection, count));
+    if (process.number == 1) fixture.sinks[0].on_commit = [] { throw std::runtime_error("no"); };
+    const std::string failure = outcome_of([&] { return std::to_string(steps.update(fixture, connection, 2)); });
+    fixture.sinks[0].on_commit = [] {};
+    for (const int count : {2, 3}) bytes.push_back(steps.update(fixture, connection, count));
     return fmt::format("{}; {}", failure.substr(0, failure.find(':')), fmt::join(bytes, " "));
   });
   // 320 changes, at three bytes each.
@@ -122,12 +122,12 @@ TEST_CASE("a delta on the wrong base is an error that names the tensor, and the 
     return true;
   };
   const std::vector<std::string> seen = run_each(steps.job, [&](const Process& process) {
-    Site site = steps.site(process.number == 0 ? tampered_with(process.group, tampering) : process.group);
-    Connection connection = site.connect(steps.options);
-    static_cast<void>(steps.update(site, connection, 0));
-    std::string text = outcome_of([&] { return std::to_string(steps.update(site, connection, 1)); });
-    text += site.sinks[0].version() ? "; committed; " : "; incomplete; ";
-    return text + std::to_string(steps.update(site, connection, 1));
+    Fixture fixture = steps.fixture(process.number == 0 ? tampered_with(process.group, tampering) : process.group);
+    Connection connection = fixture.connect(steps.options);
+    static_cast<void>(steps.update(fixture, connection, 0));
+    std::string text = outcome_of([&] { return std::to_string(steps.update(fixture, connection, 1)); });
+    text += fixture.sinks[0].version() ? "; committed; " : "; incomplete; ";
+    return text + std::to_string(steps.update(fixture, connection, 1));
   });
   CHECK_THAT(seen[1], mentions("SystemError: a did not reach target rank 1"));
   CHECK(seen[1].ends_with("; incomplete; 64000"));
@@ -145,13 +145,13 @@ TEST_CASE("a delta of merged and quantised weights is small, and enters each hos
   const std::array versions{Transformed(trainer, engine, kNearlySettled),
                             Transformed(trainer, engine, kNearlySettled + 1)};
   const std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
-    Site site(trainer, engine, process.group);
-    Connection connection = site.connect({.threads = 1, .delta = true});
+    Fixture fixture(trainer, engine, process.group);
+    Connection connection = fixture.connect({.threads = 1, .delta = true});
     std::string outcome;
     for (const Transformed& reference : versions) {
-      reference.train(site);
+      reference.train(fixture);
       const std::int64_t sent = connection.update(reference.version()).bytes_sent;
-      outcome += fmt::format("{}, {}; ", reference.verdict(site),
+      outcome += fmt::format("{}, {}; ", reference.verdict(fixture),
                              sent < 25'000 ? "little" : fmt::format("{} times", sent / element_count(matrix.shape)));
     }
     return outcome;

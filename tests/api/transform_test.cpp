@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "api/allocations.h"
+#include "support/allocations.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -27,16 +27,16 @@ Side fp8_engine(std::int64_t cut = 128) {
                     {rows_of(wide_matrix(), {cut, 256}, DType::f8_e4m3), rows_of(scales, {1, 2})}});
 }
 
-std::string transform_once(Site& site, Connection& connection, const Transformed& reference) {
-  reference.train(site);
+std::string transform_once(Fixture& fixture, Connection& connection, const Transformed& reference) {
+  reference.train(fixture);
   connection.update(reference.version());
-  return reference.verdict(site);
+  return reference.verdict(fixture);
 }
 
 std::string refusal_of(const Side& source, const Side& target) {
   return outcome_of([&] {
-    Site site(source, target);
-    static_cast<void>(site.connect());
+    Fixture fixture(source, target);
+    static_cast<void>(fixture.connect());
     return "connected";
   });
 }
@@ -60,15 +60,15 @@ TEST_CASE("random layouts are dequantised, merged and quantised into random layo
       versions.emplace_back(pairing.source, pairing.target, version, options.power_of_two_scales);
     }
     CHECK(run(job, [&](const Process& process) {
-            Site site(pairing.source, pairing.target, process.group);
-            Connection connection = site.connect(options);
+            Fixture fixture(pairing.source, pairing.target, process.group);
+            Connection connection = fixture.connect(options);
             std::string verdict = "right";
             for (const Transformed& reference : versions) {
-              if (verdict == "right") verdict = transform_once(site, connection, reference);
+              if (verdict == "right") verdict = transform_once(fixture, connection, reference);
             }
             // This one leaves out what is frozen.
             connection.update(versions.back().version());
-            return verdict + ", " + versions.back().verdict(site);
+            return verdict + ", " + versions.back().verdict(fixture);
           }) == "right, right");
   }
 }
@@ -81,15 +81,16 @@ TEST_CASE("a value that cannot be quantised fails the update everywhere, before 
   // The last is finite, until it is rounded to bf16.
   for (const std::uint32_t bits : {0x7fc00000U, 0xff800000U, 0x7f7fffffU}) {
     const std::string outcome = run(job, [&](const Process& process) {
-      Site site(trainer, engine, process.group);
-      Connection connection = site.connect(job.options());
-      reference.train(site);
-      for (TestSource& source : site.sources) {
+      Fixture fixture(trainer, engine, process.group);
+      Connection connection = fixture.connect(job.options());
+      reference.train(fixture);
+      for (TestSource& source : fixture.sources) {
         if (source.rank() == 1) std::memcpy(source.shards.memory(0).data(), &bits, sizeof(bits));
       }
       const std::string failure = outcome_of([&] { return std::to_string(connection.update(1).bytes_sent); });
-      const bool untouched = site.untouched();
-      return fmt::format("{}; untouched: {}; then {}", failure, untouched, transform_once(site, connection, reference));
+      const bool untouched = fixture.untouched();
+      return fmt::format("{}; untouched: {}; then {}", failure, untouched,
+                         transform_once(fixture, connection, reference));
     });
     CHECK_THAT(outcome, mentions("InputError: "));
     CHECK_THAT(outcome,
@@ -104,9 +105,9 @@ TEST_CASE("of all maxima, only those of a straddling block travel") {
   const Side trainer = straddling_trainer().on({0, 1});
   const Side engine = fp8_engine().on({0, 1});
   const std::vector<std::string> sent = run_each(job, [&](const Process& process) {
-    Site site(trainer, engine, process.group);
-    Connection connection = site.connect(job.options());
-    site.train(1);
+    Fixture fixture(trainer, engine, process.group);
+    Connection connection = fixture.connect(job.options());
+    fixture.train(1);
     return std::to_string(connection.update(1).bytes_sent);
   });
   // Each sends one maximum, padded to 64 bytes, and the second also 28 rows of 40 bytes, padded likewise.
@@ -119,19 +120,19 @@ TEST_CASE("a matrix in the option 'only' needs its scales there too") {
   offered[0].push_back(all_of({"other", {3}}));
   const Side engine = fp8_engine();
   const Side trainer(offered);
-  Site site(trainer, engine);
-  CHECK_THAT(message_of([&] { return site.connect({.only = Names{"w"}}); }), mentions("needs w_scale_inv too"));
-  Connection connection = site.connect({.only = Names{"w", "w_scale_inv"}});
-  CHECK(transform_once(site, connection, Transformed(trainer, engine, 1)) == "right");
+  Fixture fixture(trainer, engine);
+  CHECK_THAT(message_of([&] { return fixture.connect({.only = Names{"w"}}); }), mentions("needs w_scale_inv too"));
+  Connection connection = fixture.connect({.only = Names{"w", "w_scale_inv"}});
+  CHECK(transform_once(fixture, connection, Transformed(trainer, engine, 1)) == "right");
 }
 
 TEST_CASE("merging and quantising allocate nothing in an update") {
   Ranks offered = straddling_trainer().ranks;
   offered[0].push_back(all_of({"w.lora_A", {2, 40}}));
   offered[1].insert(offered[1].end(), {all_of({"w.lora_B", {256, 2}}), all_of({"w.lora_scale", {}})});
-  Site site(Side(offered), fp8_engine());
-  Connection connection = site.connect({.threads = 2});
-  site.train(1);
+  Fixture fixture(Side(offered), fp8_engine());
+  Connection connection = fixture.connect({.threads = 2});
+  fixture.train(1);
   connection.update(1);
   const std::int64_t before = allocations();
   connection.update(2);

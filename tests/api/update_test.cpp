@@ -115,11 +115,11 @@ TEST_CASE("tensor above bucket size: it goes in pieces, in bounded memory") {
   Options options = job.options();
   options.bucket_bytes = 4096;
   const std::vector<std::string> outcomes = run_each(job, [&](const Process& process) {
-    Site site(side.on({0}), side.on({1}), process.group);
-    Connection connection = site.connect(options);
-    site.train(1);
+    Fixture fixture(side.on({0}), side.on({1}), process.group);
+    Connection connection = fixture.connect(options);
+    fixture.train(1);
     const Report report = connection.update(1);
-    return site.verdict(1) + (report.working_bytes < kBytes / 2 ? "" : ", with too much memory") + ", " +
+    return fixture.verdict(1) + (report.working_bytes < kBytes / 2 ? "" : ", with too much memory") + ", " +
            std::to_string(report.buckets_sent) + " buckets, " + std::to_string(report.bytes_sent) + " out, " +
            std::to_string(report.bytes_received) + " in";
   });
@@ -185,17 +185,17 @@ TEST_CASE("source not settled: nothing is read until acquire() returns") {
   const Side trainer(Ranks{{rows_of(matrix, {0, 4})}, {rows_of(matrix, {4, 8})}});
   const Side engine(Ranks(job.processes, {all_of(matrix)}));
   CHECK(run(job, [&](const Process& process) {
-          Site site(trainer, engine, process.group);
-          Connection connection = site.connect(job.options());
-          site.train(1);
-          for (TestSource& source : site.sources) {
+          Fixture fixture(trainer, engine, process.group);
+          Connection connection = fixture.connect(job.options());
+          fixture.train(1);
+          for (TestSource& source : fixture.sources) {
             source.on_acquire = [&] {
               std::this_thread::sleep_for(std::chrono::milliseconds(20 * source.rank()));
               source.shards.write_weights(2);
             };
           }
           connection.update(2);
-          return site.verdict(2);
+          return fixture.verdict(2);
         }) == "right");
 }
 
@@ -204,13 +204,13 @@ TEST_CASE("derived engine state: commit() runs once in each update, after the la
   const Side trainer(Ranks{{all_of({"scale", {3000}})}});
   const Side engine(Ranks(job.processes, trainer.ranks[0]));
   CHECK(run(job, [&](const Process& process) {
-          Site site(trainer, engine, process.group);
-          Connection connection = site.connect(job.options());
+          Fixture fixture(trainer, engine, process.group);
+          Connection connection = fixture.connect(job.options());
           std::string seen;
           for (const Version version : {1, 2}) {
-            TestSink& sink = site.sinks.front();
+            TestSink& sink = fixture.sinks.front();
             sink.on_commit = [&] { seen += "commit " + sink.shards.fault(version); };
-            const std::string verdict = site.update(connection, version);
+            const std::string verdict = fixture.update(connection, version);
             seen += verdict + "; ";
           }
           return seen;
@@ -224,8 +224,8 @@ TEST_CASE("addresses may change between updates, and connections may share a gro
   const Side engine(layout_of("vllm:tp=2", config));
   const Side other_engine(layout_of("vllm:tp=4", config));
   CHECK(run(job, [&](const Process& process) {
-          Site first(trainer, engine, process.group);
-          Site second(trainer, other_engine, process.group);
+          Fixture first(trainer, engine, process.group);
+          Fixture second(trainer, other_engine, process.group);
           std::vector<Connection> connections;
           connections.push_back(first.connect(job.options()));
           connections.push_back(second.connect(job.options()));

@@ -1,2 +1,2 @@
-reshard_test(backends SOURCES cuts_test.cpp forward_test.cpp recordings_test.cpp specs_test.cpp
+reshard_test(backends SOURCES forward_test.cpp recordings_test.cpp shardings_test.cpp specs_test.cpp
   LINK test_harness Eigen3::Eigen)

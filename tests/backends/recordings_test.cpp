@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "interface/json.h"
+#include "interface/support/json.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/loaded.h"

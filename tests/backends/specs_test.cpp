@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "backends/files/checkpoint.h"
-#include "interface/fail.h"
+#include "backends/checkpoints/checkpoint.h"
+#include "interface/support/fail.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/random.h"
@@ -91,7 +91,7 @@ TEST_CASE("a Qwen3-MoE whose layers are all dense is cut with no regard for its 
 }
 
 TEST_CASE("the megatron spec has MTP layers where Megatron saved them") {
-  const Layout saved = files::Checkpoint::open(data("checkpoints/mtp--megatron-tp2-pp2"), {}).layout;
+  const Layout saved = checkpoints::Checkpoint::open(data("checkpoints/mtp--megatron-tp2-pp2"), {}).layout;
   const Layout made = layout_of("megatron:tp=2,pp=2,last=1,mtp=1", config_of("deepseek_v3_lite"));
   REQUIRE(made.ranks() == saved.ranks());
   for (int rank = 0; rank < made.ranks(); ++rank) {

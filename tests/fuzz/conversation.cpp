@@ -10,8 +10,8 @@
 #include <reshard/connection.h>
 #include <reshard/memory.h>
 
-#include "api/assembly.h"
-#include "backends/sockets/socket_plane.h"
+#include "api/connect/assembly.h"
+#include "backends/transports/tcp/tcp_control_plane.h"
 
 namespace reshard::test {
 namespace {
@@ -24,9 +24,9 @@ struct Topic {
 
 constexpr std::array kTopics{
     Topic{"wire-reports", 0, ""},
-    Topic{"wire-verdicts", 1, ""},
-    Topic{"wire-card", 0, "sharing the ranks"},
-    Topic{"wire-outlines", 0, "comparing layouts"},
+    Topic{"wire-results", 1, ""},
+    Topic{"wire-peer", 0, "sharing the ranks"},
+    Topic{"wire-buffer-lists", 0, "comparing layouts"},
     Topic{"wire-layouts", 0, "collecting layouts"},
 };
 
@@ -65,7 +65,7 @@ class TappedPlane final : public ControlPlane {
     return sockets;
   }
 
-  sockets::SocketPlane plane_;
+  tcp::TcpControlPlane plane_;
   std::function<void(std::string_view)> on_send_;
 };
 
@@ -80,15 +80,15 @@ void converse(const std::shared_ptr<ControlPlane>& plane) {
   const Tensor tensor{"w", {4, 6}};
   const std::int64_t process = plane->process();
   const Box rows{{2 * process, 2 * process + 2}, {0, 6}};
-  Agreement agreement(*plane, kHang);
+  Collective collective(*plane, kHang);
   const Layout own({std::vector{Buffer::holding(tensor, rows, DType::f32)}});
-  MemorySource source(Layout::from_json(assemble_layout(agreement, {{process, own}})), plane->process(), {});
+  MemorySource source(Layout::from_json(assemble_layout(collective, {{process, own}})), plane->process(), {});
   MemorySink sink(Layout({std::vector{Buffer::holding(tensor, whole(tensor.shape), DType::bf16)}}), 0, {});
   const Connection connection(group_over(plane), {&source}, std::vector<Sink*>(process, &sink),
                               {.transport = TransportChoice::network, .threads = 1, .timeout = kHang});
   std::array<std::uint64_t, 2> figures{1, 2};
-  agreement.add_up("adding up", nullptr, std::span<std::uint64_t>(figures), agreement.deadline());
-  static_cast<void>(agreement.gather_records<std::uint64_t>("listing", figures));
+  collective.all_reduce("adding up", nullptr, std::span<std::uint64_t>(figures), collective.deadline());
+  static_cast<void>(collective.all_gather_records<std::uint64_t>("listing", figures));
 }
 
 std::vector<std::string> record(int speaker) {
@@ -104,7 +104,7 @@ std::vector<std::string> record(int speaker) {
   return said[speaker];
 }
 
-class Conversation final : public Specimen {
+class Conversation final : public FuzzTarget {
  public:
   explicit Conversation(const Topic& topic) : topic_(topic) {
     const std::string opening = fmt::format("0{}:{}", topic.terms.size(), topic.terms);
@@ -164,7 +164,7 @@ std::vector<std::string_view> conversation_targets() {
   return names;
 }
 
-std::unique_ptr<Specimen> conversation_for(std::string_view target) {
+std::unique_ptr<FuzzTarget> conversation_for(std::string_view target) {
   const auto* topic = std::ranges::find(kTopics, target, &Topic::name);
   return topic == kTopics.end() ? nullptr : std::make_unique<Conversation>(*topic);
 }

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "fuzz/specimen.h"
+#include "fuzz/targets.h"
 
 namespace reshard::test {
 
@@ -12,6 +12,6 @@ namespace reshard::test {
 
 /// One real process that connects over a socket to a recording of another. The input takes the place of all that was
 /// recorded, or of one contribution within it. Any Error is a refusal. Null if there is no such target.
-[[nodiscard]] std::unique_ptr<Specimen> conversation_for(std::string_view target);
+[[nodiscard]] std::unique_ptr<FuzzTarget> conversation_for(std::string_view target);
 
 }  // namespace reshard::test

@@ -6,12 +6,12 @@
 
 #include <fmt/core.h>
 
-#include "fuzz/specimen.h"
+#include "fuzz/targets.h"
 #include "support/scratch.h"
 
 namespace {
 
-std::unique_ptr<reshard::test::Specimen> specimen;
+std::unique_ptr<reshard::test::FuzzTarget> subject;
 
 std::string option(std::span<char*> arguments, std::string_view prefix) {
   for (const std::string_view argument : arguments) {
@@ -30,9 +30,9 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
     for (const auto& known : reshard::test::fuzz_targets()) fmt::print("{}\n", known);
     std::exit(0);
   }
-  specimen = reshard::test::specimen_for(target);
+  subject = reshard::test::fuzz_target(target);
   if (const std::string path = option(arguments, "--write-seed="); !path.empty()) {
-    reshard::test::write_bytes(path, specimen->seed());
+    reshard::test::write_bytes(path, subject->seed());
   }
   return 0;
 }
@@ -48,6 +48,6 @@ extern "C" std::size_t LLVMFuzzerCustomMutator(char* data, std::size_t size, std
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
-  static_cast<void>(specimen->accepts({data, size}));
+  static_cast<void>(subject->accepts({data, size}));
   return 0;
 }

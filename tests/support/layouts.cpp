@@ -1,6 +1,6 @@
 #include "support/layouts.h"
 
-#include "interface/json.h"
+#include "interface/support/json.h"
 #include "support/scratch.h"
 
 namespace reshard::test {

@@ -4,7 +4,7 @@
 
 #include <reshard/spec.h>
 
-#include "support/site.h"
+#include "support/fixture.h"
 
 // Short ways to write layouts down.
 

@@ -12,7 +12,7 @@ struct Weight {
   std::int64_t grain = 1;           // It is cut only at multiples of this.
 };
 
-struct Holding {
+struct WeightBox {
   const Weight* weight;
   Box box;
 };
@@ -45,7 +45,7 @@ void tile(Random& random, const Box& box, std::int64_t grain, int depth, std::ve
 }
 
 /// Lays `held` after what the flat `buffer` has so far.
-void append(Random& random, const Holding& held, Buffer& buffer) {
+void append(Random& random, const WeightBox& held, Buffer& buffer) {
   std::int64_t& size = buffer.shape.front();
   if (random.one_in(5)) size += random.between(1, 9);
   Piece& piece = buffer.pieces.emplace_back(Piece{held.weight->tensor, held.box, size});
@@ -78,7 +78,7 @@ std::vector<Interval> gaps_of(const Buffer& buffer) {
   return gaps;
 }
 
-std::vector<Buffer> random_buffers(Random& random, std::vector<Holding> held, Use use) {
+std::vector<Buffer> random_buffers(Random& random, std::vector<WeightBox> held, Use use) {
   random.shuffle(held);
   std::vector<Buffer> buffers;
   for (auto next = held.begin(); next != held.end();) {
@@ -103,7 +103,7 @@ std::vector<Buffer> random_buffers(Random& random, std::vector<Holding> held, Us
 }
 
 Side random_side(Random& random, const std::vector<Weight>& weights, Use use, int processes) {
-  std::vector<std::vector<Holding>> held(random.between(1, 4));
+  std::vector<std::vector<WeightBox>> held(random.between(1, 4));
   for (const Weight& weight : weights) {
     std::vector<Box> tiles;
     // Only a target's boxes may overlap.
@@ -117,7 +117,7 @@ Side random_side(Random& random, const std::vector<Weight>& weights, Use use, in
     }
   }
   Ranks ranks;
-  for (const std::vector<Holding>& list : held) {
+  for (const std::vector<WeightBox>& list : held) {
     // Ranks that are alike read the same buckets.
     const std::vector<Buffer> buffers = random_buffers(random, list, use);
     ranks.insert(ranks.end(), random.pick({1, 1, 2, 3}), buffers);

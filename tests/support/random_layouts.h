@@ -1,7 +1,7 @@
 #pragma once
 
+#include "support/fixture.h"
 #include "support/random.h"
-#include "support/site.h"
 
 namespace reshard::test {
 

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <iterator>
 
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 
 namespace reshard::test {
 

@@ -22,11 +22,11 @@ std::vector<std::string> run_each(const Job& job, const Body& body) {
     while (running > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
   std::barrier barrier(job.processes);
-  const auto meet = [&] { barrier.arrive_and_wait(); };
+  const auto wait_for_all = [&] { barrier.arrive_and_wait(); };
   std::vector<std::thread> threads(job.processes);
   for (int number = 0; number < job.processes; ++number) {
     threads[number] = std::thread([&, number] {
-      outcomes[number] = outcome_of([&] { return body({groups[number], number, freeze, meet}); });
+      outcomes[number] = outcome_of([&] { return body({groups[number], number, freeze, wait_for_all}); });
       --running;
     });
   }

@@ -142,21 +142,21 @@ Transformed::Transformed(const Side& source, const Side& target, Version version
   }
 }
 
-void Transformed::train(Site& site) const {
-  site.train(version_);
-  for (TestSource& source : site.sources) {
+void Transformed::train(Fixture& fixture) const {
+  fixture.train(version_);
+  for (TestSource& source : fixture.sources) {
     for_each_value(source.shards, source_, [](Memory element, std::uint32_t bits, const Tensor&, std::int64_t) {
       std::memcpy(element.data(), &bits, element.size());
     });
   }
 }
 
-std::string Transformed::verdict(Site& site) const {
+std::string Transformed::verdict(Fixture& fixture) const {
   std::string fault;
-  for (const TestSource& source : site.sources) {
+  for (const TestSource& source : fixture.sources) {
     if (source.holds != 0) return fmt::format("source rank {} is still held", source.rank());
   }
-  for (TestSink& sink : site.sinks) {
+  for (TestSink& sink : fixture.sinks) {
     if (sink.version() != version_) return fmt::format("target rank {} has not committed", sink.rank());
     for_each_value(
         sink.shards, target_, [&](Memory element, std::uint32_t bits, const Tensor& tensor, std::int64_t number) {

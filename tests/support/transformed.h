@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "support/site.h"
+#include "support/fixture.h"
 
 // The reference for updates that dequantise, merge LoRA or quantise. It works on whole tensors, by the definitions.
 
@@ -17,10 +17,10 @@ class Transformed {
 
   [[nodiscard]] Version version() const { return version_; }
 
-  /// Like Site::train.
-  void train(Site& site) const;
+  /// Like Fixture::train.
+  void train(Fixture& fixture) const;
   /// "right" if every sink has committed the version and holds it, and every source is released; else the fault.
-  [[nodiscard]] std::string verdict(Site& site) const;
+  [[nodiscard]] std::string verdict(Fixture& fixture) const;
 
  private:
   using Values = std::vector<float>;

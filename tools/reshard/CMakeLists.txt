@@ -10,15 +10,15 @@ add_executable(reshard
   page/page.cpp ${CMAKE_CURRENT_BINARY_DIR}/page_template.cpp
   convert.cpp doctor.cpp inspect.cpp interruption.cpp links.cpp main.cpp names.cpp plan.cpp terminal.cpp
   verify.cpp words.cpp
-  live/bench.cpp live/floor.cpp live/generated.cpp live/held_rank.cpp live/rehearsal.cpp live/sync.cpp)
+  bench/baseline.cpp bench/bench.cpp bench/generated.cpp bench/harness.cpp bench/rank_buffers.cpp bench/sync.cpp)
 target_include_directories(reshard PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(reshard PRIVATE reshard::reshard CLI11::CLI11)
+target_link_libraries(reshard PRIVATE reshard_offline CLI11::CLI11)
 if(TARGET reshard::mpi)
-  target_sources(reshard PRIVATE live/job_mpi.cpp)
+  target_sources(reshard PRIVATE bench/job_mpi.cpp)
   target_link_libraries(reshard PRIVATE reshard::mpi)
 else()
-  target_sources(reshard PRIVATE live/job_no_mpi.cpp)
+  target_sources(reshard PRIVATE bench/job_no_mpi.cpp)
 endif()
 set_target_properties(reshard PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 install(TARGETS reshard)

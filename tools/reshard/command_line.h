@@ -10,7 +10,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 
 namespace reshard::cli {
 

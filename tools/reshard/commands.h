@@ -7,9 +7,9 @@
 
 #include <reshard/connection.h>
 
-#include "api/base_model.h"
-#include "api/output.h"
-#include "api/verify/verify.h"
+#include "tools/offline/base_model.h"
+#include "tools/offline/output.h"
+#include "tools/offline/verify/verify.h"
 
 // Each command's arguments, and the function that runs it. Failures are thrown.
 
@@ -19,7 +19,7 @@ enum ExitStatus : int { kDone = 0, kDifferent = 1, kBadInput = 2, kFailed = 3 };
 
 struct ModelArguments {
   std::filesystem::path folder;
-  files::OpenOptions open;
+  checkpoints::OpenOptions open;
 };
 
 struct ConvertArguments {
@@ -101,7 +101,7 @@ void run_inspect(const InspectArguments& arguments);
 
 struct VerifyArguments {
   Both<std::filesystem::path> folders;
-  files::OpenOptions open;
+  checkpoints::OpenOptions open;
   Tolerance tolerance;
   bool json = false;
 };

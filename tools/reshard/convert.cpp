@@ -1,7 +1,7 @@
-#include "api/convert.h"
+#include "tools/offline/convert.h"
 
 #include "commands.h"
-#include "interface/layout_tables.h"
+#include "interface/layout/tables.h"
 #include "interruption.h"
 #include "names.h"
 #include "terminal.h"

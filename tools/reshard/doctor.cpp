@@ -10,12 +10,12 @@
 
 #include <reshard/memory.h>
 
-#include "backends/cuda/communicator.h"
-#include "backends/cuda/ring.h"
-#include "backends/shm/shm_transport.h"
+#include "backends/transports/cuda_ipc/ring.h"
+#include "backends/transports/nccl/communicator.h"
+#include "backends/transports/shm/shm_transport.h"
+#include "bench/job.h"
 #include "commands.h"
-#include "interface/json.h"
-#include "live/job.h"
+#include "interface/support/json.h"
 #include "terminal.h"
 
 namespace reshard::cli {
@@ -153,9 +153,9 @@ Finding find_out_ipc(int from, int to) {
   const Probe exporter([&](const Descriptor& socket) -> std::string {
     const cuda::Gpu& gpu = cuda::open_gpu(from);
     cuda::Ring ring(gpu, 0, kProbeBytes, {1});
-    const std::string ticket = ring.allocate();
+    const std::string ring_handle = ring.allocate();
     write_pattern(gpu, ring.own().bytes);
-    Probe::tell(socket, {true, ticket});
+    Probe::tell(socket, {true, ring_handle});
     std::this_thread::sleep_for(2 * kCheckTimeout);
     return {};
   });
@@ -177,13 +177,13 @@ std::string check_nccl(int ordinal) {
   const Allocation received = gpu.allocate(kProbeBytes);
   write_pattern(gpu, sent.bytes);
   cuda::Communicator communicator(gpu, cuda::make_nccl_id(gpu), 1, 0);
-  const auto settle = [&] {
+  const auto agree = [&] {
     for (Backoff backoff; !communicator.is_ready();) backoff.pause();
   };
-  settle();
+  agree();
   communicator.start(
       std::vector<cuda::Communicator::Transfer>{{Way::send, 0, sent.bytes}, {Way::receive, 0, received.bytes}});
-  settle();
+  agree();
   gpu.finish(communicator.stream());
   expect_pattern(gpu, received.bytes);
   return "sent from a rank to itself; other hosts were not tried";

@@ -1,17 +1,17 @@
-#include "api/inspect.h"
+#include "tools/offline/inspect.h"
 
 #include <algorithm>
 #include <map>
 
 #include <fmt/format.h>
 
-#include "api/stored_digest.h"
 #include "commands.h"
-#include "interface/geometry.h"
-#include "interface/json.h"
-#include "interface/layout_tables.h"
+#include "interface/layout/geometry.h"
+#include "interface/layout/tables.h"
+#include "interface/support/json.h"
 #include "names.h"
 #include "terminal.h"
+#include "tools/offline/stored_digest.h"
 
 namespace reshard::cli {
 namespace {
@@ -24,7 +24,7 @@ std::int64_t parameters(const Layout& layout) {
 
 Json or_null(const std::optional<std::string>& text) { return text ? Json(*text) : Json(); }
 
-Json describe(const files::Checkpoint& checkpoint, const Inspection& inspection) {
+Json describe(const checkpoints::Checkpoint& checkpoint, const Inspection& inspection) {
   Json tensors = Json::array();
   for (const auto& [tensor, dtype, parts, axes, replicas] : inspection.tensors) {
     tensors.push_back({{"name", tensor.name},
@@ -49,7 +49,7 @@ Json describe(const files::Checkpoint& checkpoint, const Inspection& inspection)
           {"problem", or_null(inspection.problem)}};
 }
 
-std::string describe_cut(const TensorSummary& summary) {
+std::string describe_sharding(const TensorSummary& summary) {
   std::string cut = summary.parts <= 1
                         ? "whole"
                         : fmt::format("{} parts along {} {}", summary.parts, summary.axes.size() == 1 ? "axis" : "axes",
@@ -63,7 +63,7 @@ void print_tensors(const std::vector<TensorSummary>& tensors) {
   std::map<std::vector<std::string>, std::vector<const TensorSummary*>> alike;
   for (const TensorSummary& summary : tensors) {
     alike[{name_pattern(summary.tensor.name), std::string(to_string(summary.dtype)), to_string(summary.tensor.shape),
-           describe_cut(summary)}]
+           describe_sharding(summary)}]
         .push_back(&summary);
   }
   std::vector<std::vector<std::string>> rows{{"tensor", "count", "type", "shape", "stored"}};
@@ -74,7 +74,7 @@ void print_tensors(const std::vector<TensorSummary>& tensors) {
   print_table(rows);
 }
 
-void print(const files::Checkpoint& checkpoint, const Inspection& inspection) {
+void print(const checkpoints::Checkpoint& checkpoint, const Inspection& inspection) {
   const Layout& layout = checkpoint.layout;
   const std::vector<std::int64_t> sizes = bytes_by_rank(layout);
   const std::string model_type = checkpoint.config.text("model_type");
@@ -102,9 +102,9 @@ void print(const files::Checkpoint& checkpoint, const Inspection& inspection) {
 }  // namespace
 
 void run_inspect(const InspectArguments& arguments) {
-  const files::Checkpoint checkpoint = [&] {
+  const checkpoints::Checkpoint checkpoint = [&] {
     try {
-      return files::Checkpoint::open(arguments.model.folder, arguments.model.open);
+      return checkpoints::Checkpoint::open(arguments.model.folder, arguments.model.open);
     } catch (const InputError& error) {
       // A script that asks whether a save has finished gets its answer in the same place.
       if (arguments.json) print_json({{"complete", false}, {"problem", error.what()}});

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 
 namespace reshard::cli {
 namespace {

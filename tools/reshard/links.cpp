@@ -1,6 +1,6 @@
 #include "links.h"
 
-#include "resharder/relay.h"
+#include "resharder/plan/relay.h"
 
 namespace reshard::cli {
 
@@ -11,7 +11,7 @@ void Cluster::add(int processes, const HostKind& kind) {
   }
 }
 
-std::vector<Link> load_links(const Traffic& traffic, const Cluster& cluster) {
+std::vector<Link> load_links(const BytesByPath& traffic, const Cluster& cluster) {
   std::vector<Link> links;
   for (int host = 0; host < std::ssize(cluster.bytes_per_second); ++host) {
     links.push_back({host, "uplink", 0, cluster.bytes_per_second[host]});

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "resharder/planner.h"
+#include "resharder/plan/planner.h"
 
 // What an update asks of the links between hosts.
 
@@ -36,6 +36,6 @@ struct Link {
 
 /// Each host's uplink and then its downlink, with the weights that they carry in one update. `traffic` must have
 /// been planned for the cluster's hosts.
-[[nodiscard]] std::vector<Link> load_links(const Traffic& traffic, const Cluster& cluster);
+[[nodiscard]] std::vector<Link> load_links(const BytesByPath& traffic, const Cluster& cluster);
 
 }  // namespace reshard::cli

@@ -6,10 +6,10 @@
 
 #include <sys/resource.h>
 
+#include "bench/job.h"
 #include "command_line.h"
 #include "commands.h"
 #include "interruption.h"
-#include "live/job.h"
 #include "terminal.h"
 #include "words.h"
 
@@ -51,7 +51,7 @@ void add_placement(const Command& command, Placement& placement) {
                             placement, {{"colocated", Placement::colocated}, {"separate", Placement::separate}});
 }
 
-void add_reading(const Command& command, files::OpenOptions& open) {
+void add_reading(const Command& command, checkpoints::OpenOptions& open) {
   command.word("--config", "FILE", "The model's config.json, if the checkpoint has none", open.config);
   command.repeated("--exclude", "GLOB", "Leave out the tensors whose names match", open.exclude, std::identity());
   command.repeated("--rename", "OLD=NEW", "Replace a prefix of tensor names", open.rename, parse_pair);

@@ -1,15 +1,15 @@
 #include <algorithm>
 #include <fstream>
 
-#include "api/data_plane.h"
+#include "api/connect/data_plane.h"
 #include "commands.h"
-#include "interface/file.h"
-#include "interface/json.h"
+#include "interface/support/file.h"
+#include "interface/support/json.h"
 #include "links.h"
 #include "page/page.h"
-#include "resharder/schedule.h"
+#include "resharder/plan/schedule.h"
+#include "resharder/transforms/transform.h"
 #include "terminal.h"
-#include "transforms/transform.h"
 
 namespace reshard::cli {
 namespace {
@@ -17,10 +17,10 @@ namespace {
 constexpr std::size_t kFlowsShown = 16;
 
 /// As on a cluster: a process for each rank, or for each pair of ranks if they are colocated.
-Hosting one_rank_each(const Layout& source, const Layout& target, Placement placement) {
+RankPlacement one_rank_each(const Layout& source, const Layout& target, Placement placement) {
   if (placement == Placement::separate)
-    return Hosting::separate(source.ranks(), target.ranks(), source.ranks(), target.ranks());
-  return Hosting::colocated(source.ranks(), target.ranks(), std::max(source.ranks(), target.ranks()));
+    return RankPlacement::separate(source.ranks(), target.ranks(), source.ranks(), target.ranks());
+  return RankPlacement::colocated(source.ranks(), target.ranks(), std::max(source.ranks(), target.ranks()));
 }
 
 std::optional<Cluster> cluster_for(const Layout& source, const Layout& target, const PlanArguments& arguments) {
@@ -54,17 +54,17 @@ std::int64_t gathered_bytes(const Layout& target) {
   return bytes * target.ranks();
 }
 
-Json describe_flows(const Planner& planner, std::optional<int> rank, Traffic* traffic) {
-  const Hosting& hosting = planner.hosting();
+Json describe_flows(const Planner& planner, std::optional<int> rank, BytesByPath* traffic) {
+  const RankPlacement& placement = planner.placement();
   Json flows = Json::array();
   std::int64_t moved = 0;
   std::int64_t crossing = 0;
   for (const auto& [from, to, bytes] :
-       planner.flows(rank ? std::optional(hosting.target_process[*rank]) : std::nullopt, traffic)) {
+       planner.flows(rank ? std::optional(placement.target_process[*rank]) : std::nullopt, traffic)) {
     if (rank && to != *rank) continue;
     flows.push_back({{"source_rank", from}, {"target_rank", to}, {"bytes", bytes}});
     moved += bytes;
-    if (hosting.source_process[from] != hosting.target_process[to]) crossing += bytes;
+    if (placement.source_process[from] != placement.target_process[to]) crossing += bytes;
   }
   return {{"flows", std::move(flows)}, {"bytes_moved", moved}, {"bytes_between_processes", crossing}};
 }
@@ -72,8 +72,8 @@ Json describe_flows(const Planner& planner, std::optional<int> rank, Traffic* tr
 Json describe_rank(const Planner& planner, int rank) {
   const Options defaults;
   const Schedule schedule = make_schedule(
-      planner, planner.hosting().target_process[rank],
-      {choose_bucket_bytes(defaults, planner.target().layout(), planner.hosting()), defaults.group_bytes});
+      planner, planner.placement().target_process[rank],
+      {choose_bucket_bytes(defaults, planner.target().layout(), planner.placement()), defaults.group_bytes});
   return {{"rank", rank}, {"buckets_received", schedule.incoming.size()}, {"table_bytes", table_bytes(schedule)}};
 }
 
@@ -165,10 +165,10 @@ void run_plan(const PlanArguments& arguments) {
   }
 
   const std::optional<Cluster> cluster = cluster_for(source, target, arguments);
-  Hosting hosting = one_rank_each(source, target, arguments.placement);
-  if (cluster) hosting.host = cluster->host_of_process;
-  const Planner planner(transforms::transformed_layout(source, target), target, std::move(hosting));
-  Traffic traffic;
+  RankPlacement placement = one_rank_each(source, target, arguments.placement);
+  if (cluster) placement.host = cluster->host_of_process;
+  const Planner planner(transforms::transformed_layout(source, target), target, std::move(placement));
+  BytesByPath traffic;
   Json plan = describe_flows(planner, arguments.rank, cluster ? &traffic : nullptr);
   plan["tensors"] = target.tensors().size();
   plan["source"] = describe(from.text(), source);

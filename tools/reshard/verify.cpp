@@ -1,4 +1,4 @@
-#include "api/verify/verify.h"
+#include "tools/offline/verify/verify.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,8 +6,8 @@
 #include <fmt/format.h>
 
 #include "commands.h"
-#include "interface/geometry.h"
-#include "interface/json.h"
+#include "interface/layout/geometry.h"
+#include "interface/support/json.h"
 #include "names.h"
 #include "terminal.h"
 

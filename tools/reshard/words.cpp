@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-#include "interface/fail.h"
+#include "interface/support/fail.h"
 
 namespace reshard::cli {
 namespace {

@@ -9,6 +9,7 @@
 #include <reshard/error.h>
 #include <reshard/layout.h>
 #include <reshard/memory.h>
+#include <reshard/options.h>
 #include <reshard/process_group.h>
 #include <reshard/sink.h>
 #include <reshard/source.h>

@@ -32,15 +32,16 @@ std::vector<Column> encode(std::vector<Column> columns) {
 /// The distinct ways in which one side holds a tensor.
 class Forms {
  public:
-  explicit Forms(const Catalog& catalog) : catalog_(catalog), types_(stored_types(catalog.layout())) {}
+  explicit Forms(const TensorIndex& tensor_index)
+      : tensor_index_(tensor_index), types_(stored_types(tensor_index.layout())) {}
 
   [[nodiscard]] std::int64_t number_for(int tensor) {
     std::set<std::string> buffers;
-    for (const int row : catalog_.rows_of(tensor))
-      buffers.insert(name_pattern(catalog_.tables().buffers[row].label.name));
-    const auto [known, is_new] = by_key_.try_emplace({catalog_.form_of(tensor), types_[tensor], buffers});
+    for (const int row : tensor_index_.rows_of(tensor))
+      buffers.insert(name_pattern(tensor_index_.tables().buffers[row].label.name));
+    const auto [known, is_new] = by_key_.try_emplace({tensor_index_.form_of(tensor), types_[tensor], buffers});
     if (is_new) {
-      // The catalog also tells forms apart by where they lie in their buffers, which the page does not show.
+      // The tensor index also tells forms apart by where they lie in their buffers, which the page does not show.
       Json form = describe(tensor, buffers);
       known->second = by_text_.try_emplace(form.dump(), forms_.size()).first->second;
       if (known->second == std::ssize(forms_)) forms_.push_back(std::move(form));
@@ -52,18 +53,18 @@ class Forms {
 
  private:
   [[nodiscard]] Json describe(int tensor, const std::set<std::string>& buffers) const {
-    const Shape& shape = catalog_.tables().tensors[tensor].shape;
+    const Shape& shape = tensor_index_.tables().tensors[tensor].shape;
     std::vector<Column> begins(shape.size());
     std::vector<Column> ends(shape.size());
     Column copies;
     Column ranks;
-    for (const Catalog::Region& region : catalog_.regions_of(tensor)) {
+    for (const TensorIndex::Region& region : tensor_index_.regions_of(tensor)) {
       for (std::size_t axis = 0; axis < shape.size(); ++axis) {
         begins[axis].push_back(region.box[axis].begin);
         ends[axis].push_back(region.box[axis].end);
       }
       copies.push_back(std::ssize(region.replicas));
-      for (const Catalog::Replica& replica : region.replicas) ranks.push_back(replica.rank);
+      for (const TensorIndex::Replica& replica : region.replicas) ranks.push_back(replica.rank);
     }
     return {{"buffers", buffers},    {"dtype", to_string(types_[tensor])},
             {"shape", shape},        {"begins", encode(begins)},
@@ -71,7 +72,7 @@ class Forms {
             {"ranks", encode(ranks)}};
   }
 
-  const Catalog& catalog_;
+  const TensorIndex& tensor_index_;
   std::vector<DType> types_;
   std::map<std::tuple<int, DType, std::set<std::string>>, std::int64_t> by_key_;
   std::map<std::string, std::int64_t> by_text_;

@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "interface/json.h"
-#include "resharder/planner.h"
+#include "interface/support/json.h"
+#include "resharder/plan/planner.h"
 
 namespace reshard::cli {
 

@@ -1,0 +1,10 @@
+add_subdirectory(common)
+add_subdirectory(safetensors)
+add_subdirectory(torch)
+add_subdirectory(peft)
+add_subdirectory(output)
+
+reshard_layer(checkpoints
+  SOURCES checkpoint.cpp dcp_reader.cpp formats.cpp hub_names.cpp hub_reader.cpp run_folder.cpp selection.cpp
+  PUBLIC reshard_checkpoint_common reshard_safetensors
+  PRIVATE reshard_fsdp reshard_megatron reshard_peft reshard_torch)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "backends/checkpoints/common/contents.h"
+#include "backends/models/config.h"
+
+namespace reshard::checkpoints {
+
+constexpr std::string_view kHeadName = "lm_head.weight";
+
+/// Whether `name` is that of a head or an embedding, which may be tied to each other.
+[[nodiscard]] bool may_be_tied(const std::string& name);
+
+/// Makes a head that is tied to the embedding come out once, as the embedding. Trainers store it twice, or once
+/// under either name, and need not cut the two alike.
+class TiedHead {
+ public:
+  using Held = std::vector<std::pair<int, StoredBuffer>>;
+
+  explicit TiedHead(const Config& config);
+
+  /// Sees each buffer. Returns true if it keeps this one back, since it is part of a head that may be tied.
+  [[nodiscard]] bool hold(int rank, const StoredBuffer& stored);
+
+  /// What was kept back and is still needed, with its ranks: nothing, if the head repeats the embedding.
+  /// Throws InputError if the config says that they are tied, but they differ.
+  [[nodiscard]] Held release(const std::set<std::string>& excluded) &&;
+
+ private:
+  /// The embedding that the head would be tied to; null if there is none.
+  [[nodiscard]] const std::vector<StoredBuffer>* find_embedding() const;
+
+  std::string config_name_;
+  bool known_family_;
+  bool tied_;
+  /// transformers 4 leaves the flag out when it is true, and we know only our own families' defaults.
+  bool perhaps_tied_;
+  Held head_;
+  std::map<std::string, std::vector<StoredBuffer>> embeddings_;
+};
+
+}  // namespace reshard::checkpoints

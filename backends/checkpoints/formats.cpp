@@ -1,0 +1,65 @@
+#include "backends/checkpoints/formats.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/checkpoints/dcp_reader.h"
+#include "backends/checkpoints/hub_reader.h"
+#include "backends/checkpoints/safetensors/engine_shards.h"
+#include "backends/checkpoints/torch/dcp.h"
+#include "backends/trainers/fsdp/checkpoint/dcp_safetensors.h"
+#include "backends/trainers/fsdp/checkpoint/rank_reader.h"
+#include "backends/trainers/megatron/checkpoint/rank_reader.h"
+
+namespace reshard::checkpoints {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Format {
+  bool (*owns)(std::string_view name);
+  std::optional<Contents> (*read)(const fs::path& folder, const Config& config);
+};
+
+/// Gives every reader the same signature.
+template <auto Read>
+std::optional<Contents> adapt(const fs::path& folder, const Config& config) {
+  if constexpr (std::is_invocable_v<decltype(Read), fs::path>) {
+    return Read(folder);
+  } else {
+    return Read(folder, config);
+  }
+}
+
+constexpr std::array kTrainerFormats{
+    Format{is_fsdp_rank_file, adapt<read_fsdp>},
+    Format{is_megatron_rank_folder, adapt<read_megatron_ranks>},
+    Format{is_dcp_file, read_dcp},
+    Format{is_dcp_safetensors_file, adapt<read_dcp_safetensors>},
+};
+
+}  // namespace
+
+bool is_checkpoint_file(std::string_view name) { return is_trainer_file(name) || is_model_file(name); }
+
+bool is_trainer_file(std::string_view name) {
+  return std::ranges::any_of(kTrainerFormats, [&](const Format& format) { return format.owns(name); });
+}
+
+std::optional<Contents> read_trainer_files(const fs::path& folder, const Config& config) {
+  const std::vector<std::string> names = list_folder(folder);
+  for (const Format& format : kTrainerFormats) {
+    if (std::ranges::none_of(names, format.owns)) continue;
+    if (std::optional<Contents> contents = format.read(folder, config)) return contents;
+  }
+  return std::nullopt;
+}
+
+bool is_model_file(std::string_view name) { return is_engine_shard_file(name) || is_hub_file(name); }
+
+Contents read_model_files(const fs::path& folder) {
+  if (std::ranges::any_of(list_folder(folder), is_engine_shard_file)) return read_engine_shards(folder);
+  return read_hub_file(choose_hub_file(folder));
+}
+
+}  // namespace reshard::checkpoints

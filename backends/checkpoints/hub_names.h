@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backends/checkpoints/common/contents.h"
+#include "backends/models/config.h"
+#include "backends/models/families.h"
+
+namespace reshard::checkpoints {
+
+[[nodiscard]] bool is_adapter_tensor(std::string_view name);
+
+/// Turns the names that a model has inside a trainer into those of its checkpoint on the hub.
+class HubNames {
+ public:
+  explicit HubNames(Config config);
+
+  /// Renames the pieces of `stored`, and cuts stacked experts apart. What has no hub form, such as a LoRA
+  /// matrix, becomes a refusal. Returns false for a buffer that the model derives anew, such as `inv_freq`.
+  [[nodiscard]] bool apply(StoredBuffer& stored) const;
+
+ private:
+  /// Appends what `piece` is on the hub.
+  void translate(Piece piece, std::vector<Piece>& pieces) const;
+  void unstack(const Piece& stack, const std::string& layer, const std::vector<Role>& roles,
+               std::vector<Piece>& pieces) const;
+
+  Config config_;
+  bool known_family_;
+  const Family* naming_;  ///< The family whose names for experts and routers apply; null if we know of none.
+};
+
+}  // namespace reshard::checkpoints

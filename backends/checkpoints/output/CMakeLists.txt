@@ -1,0 +1,1 @@
+reshard_layer(checkpoint_output SOURCES companions.cpp config.cpp folder.cpp PUBLIC reshard_safetensors)

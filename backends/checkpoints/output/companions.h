@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+namespace reshard::checkpoints {
+
+/// The tokenizer, processor, chat templates and the model's other small files in `assets`, by their relative paths.
+/// Its config is not among them. Throws InputError for a link that leads to what may be no part of a model.
+[[nodiscard]] std::vector<std::filesystem::path> list_companions(const std::filesystem::path& assets);
+
+void copy_companions(const std::filesystem::path& assets, const std::vector<std::filesystem::path>& companions,
+                     const std::filesystem::path& folder);
+
+/// Whether transformers gives this relative path to a part of a tokenizer or a processor.
+[[nodiscard]] bool is_usual_companion(const std::filesystem::path& path);
+
+/// The one subfolder that has companions.
+constexpr std::string_view kTemplatesFolder = "additional_chat_templates";
+
+}  // namespace reshard::checkpoints

@@ -1,0 +1,98 @@
+#include "backends/checkpoints/output/config.h"
+
+#include <algorithm>
+
+#include "interface/block_fp8.h"
+#include "interface/layout/tables.h"
+#include "interface/support/json.h"
+
+namespace reshard::checkpoints {
+namespace {
+
+/// Engines read only these. Without them one fails to start or, for rope_theta in vLLM 0.10, silently takes a default.
+Json older_keys(const Json& config) {
+  Json keys = Json::object();
+  if (Json rope = config.value("rope_parameters", Json()); rope.contains("rope_theta")) {
+    keys["rope_theta"] = rope["rope_theta"];
+    rope.erase("rope_theta");
+    if (rope.value("rope_type", Json("default")) != "default") keys["rope_scaling"] = rope;
+  }
+  const Json model_type = config.value("model_type", Json());
+  if (model_type == "qwen3_moe" && config.contains("num_local_experts")) {
+    keys["num_experts"] = config["num_local_experts"];
+  }
+  if (model_type == "deepseek_v3") {
+    // In transformers these are fixed.
+    keys.update({{"topk_method", "noaux_tc"}, {"scoring_func", "sigmoid"}, {"moe_layer_freq", 1}});
+  }
+  return keys;
+}
+
+Json describe_block_fp8(const Layout& layout, Scales scales) {
+  constexpr std::string_view kWeight = ".weight";
+  // A tied head is not among the tensors.
+  std::set<std::string> left_alone{"lm_head"};
+  const std::vector<DType> types = stored_types(layout);
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    const auto& [name, shape] = layout.tensors()[index];
+    if (types[index] != DType::f8_e4m3 && shape.size() == 2 && name.ends_with(kWeight)) {
+      left_alone.insert(name.substr(0, name.size() - kWeight.size()));
+    }
+  }
+  // transformers reads the first list, and some releases of the engines only the second.
+  Json config{{"quant_method", "fp8"},
+              {"fmt", "e4m3"},
+              {"activation_scheme", "dynamic"},
+              {"weight_block_size", {fp8::kBlock, fp8::kBlock}},
+              {"modules_to_not_convert", left_alone},
+              {"ignored_layers", left_alone}};
+  if (scales == Scales::powers_of_two) config["scale_fmt"] = "ue8m0";
+  return config;
+}
+
+}  // namespace
+
+std::set<std::string> block_scales(const Layout& layout) {
+  std::set<std::string> names;
+  const std::vector<DType> types = stored_types(layout);
+  for (std::size_t index = 0; index < types.size(); ++index) {
+    if (types[index] != DType::f8_e4m3) continue;
+    if (layout.tensors()[index].shape.size() != 2) return {};
+    names.insert(fp8::scales_of(layout.tensors()[index]).name);
+  }
+  const auto found =
+      std::ranges::count_if(layout.tensors(), [&](const Tensor& tensor) { return names.contains(tensor.name); });
+  if (found < std::ssize(names)) return {};
+  return names;
+}
+
+bool has_power_of_two_scales(const Config& config) {
+  const Json settings = parse_json(config.text_for(std::nullopt)).value("quantization_config", Json());
+  return settings.contains("scale_fmt") && settings["scale_fmt"] == "ue8m0";
+}
+
+bool may_be_quantized(const Layout& layout) {
+  // Four-bit formats pack their weights into bytes or 32-bit words.
+  const auto is_packed = [](DType type) {
+    return (size_of(type) == 1 && type != DType::boolean) || type == DType::i32;
+  };
+  const auto is_scale = [](const Tensor& tensor) { return tensor.name.ends_with(".weight_scale"); };
+  return std::ranges::any_of(stored_types(layout), is_packed) || std::ranges::any_of(layout.tensors(), is_scale);
+}
+
+std::string output_config(const Config& config, const Layout& layout, const Naming& naming, Scales scales) {
+  std::string text = config.text_for(prevailing_type(layout));
+  const Json given = parse_json(text);
+  Json wanted = given;
+  if (!may_be_quantized(layout)) wanted.erase("quantization_config");
+  if (scales != Scales::as_stored) wanted["quantization_config"] = describe_block_fp8(layout, scales);
+  if (naming.is_engine) {
+    const Json keys = older_keys(given);
+    for (const auto& [key, value] : keys.items()) {
+      if (wanted[key].is_null()) wanted[key] = value;
+    }
+  }
+  return wanted == given ? text : wanted.dump(2) + '\n';
+}
+
+}  // namespace reshard::checkpoints

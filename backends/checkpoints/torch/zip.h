@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <utility>
+
+#include "backends/checkpoints/torch/cursor.h"
+
+namespace reshard::checkpoints {
+
+/// torch.save writes a record for each storage. Kimi-K2 has about 70,000 tensors.
+constexpr std::uint64_t kMaxZipRecords = std::uint64_t{1} << 20;
+constexpr std::uint64_t kMaxZipDirectoryBytes = std::uint64_t{256} << 20;
+
+/// The directory of a zip archive as torch.save writes it: uncompressed, under one folder, perhaps zip64.
+/// Every error is an InputError; the caller adds the file's name.
+class Zip {
+ public:
+  /// The archive that fills `bytes` of `file`, which must outlive it.
+  Zip(const InputFile& file, Interval bytes);
+
+  /// Names leave out the top folder, as in "data.pkl".
+  [[nodiscard]] bool has(const std::string& name) const { return records_.contains(name); }
+  /// Where a record's bytes are in the file. Its CRC is checked when they are read as weights.
+  [[nodiscard]] Interval locate(const std::string& name) const;
+  /// The same, but its CRC is checked now.
+  [[nodiscard]] Interval locate_checked(const std::string& name) const;
+
+ private:
+  struct Record {
+    std::uint64_t header = 0;
+    std::uint64_t size = 0;
+    std::uint32_t crc = 0;  ///< PyTorch writes 0 if its checksums are off.
+    bool stored = true;     ///< Neither compressed nor encrypted.
+  };
+
+  void check_start();
+  /// Moves to the central directory, and returns how many records it lists.
+  std::uint64_t find_directory();
+  void read_record();
+  [[nodiscard]] std::pair<Interval, std::uint32_t> bytes_and_crc(const std::string& name) const;
+
+  const InputFile* file_;
+  std::int64_t start_;
+  mutable Cursor cursor_;
+  std::unordered_map<std::string, Record> records_;
+};
+
+}  // namespace reshard::checkpoints

@@ -1,1 +1,0 @@
-reshard_layer(fsdp SOURCES fsdp1.cpp fsdp2.cpp PUBLIC reshard_models)

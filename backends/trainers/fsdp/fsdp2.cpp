@@ -1,0 +1,44 @@
+#include "backends/trainers/fsdp/fsdp2.h"
+
+#include <map>
+
+#include "backends/models/sharding.h"
+#include "interface/layout/builder.h"
+#include "interface/layout/dtensor.h"
+
+namespace reshard::fsdp {
+namespace {
+
+Sharding parameter_sharding(const Shape& shape, std::optional<std::size_t> tp_axis, const Mesh& mesh) {
+  Sharding sharding{{shape}, {}};
+  for (int tp = 0; tp < mesh.tp; ++tp) {
+    for (int shard = 0; shard < mesh.shard; ++shard) {
+      // TP cuts first, and FSDP cuts what TP left.
+      std::vector<AxisSplit> splits;
+      if (tp_axis) splits.push_back({*tp_axis, mesh.tp, tp});
+      splits.push_back({0, mesh.shard, shard});
+      const Box box = local_box(shape, splits);
+      sharding.shards.push_back({mesh.replicas(shard, tp), shape_of(box), {{0, box}}});
+    }
+  }
+  return sharding;
+}
+
+}  // namespace
+
+Layout fsdp2_layout(const Model& model, const Mesh& mesh) {
+  LayoutBuilder builder(mesh.ranks());
+  std::map<std::pair<Shape, std::optional<std::size_t>>, int> shardings;
+  for (const auto& [tensor, slot, dtype] : model.weights()) {
+    if (slot.role == Role::router_bias) {
+      builder.add_buffer(Buffer::holding(tensor, whole(tensor.shape), dtype), mesh.everyone());
+      continue;
+    }
+    const auto [sharding, is_new] = shardings.try_emplace({tensor.shape, parallel_axis(slot)});
+    if (is_new) sharding->second = builder.add_sharding(parameter_sharding(tensor.shape, parallel_axis(slot), mesh));
+    builder.add_buffer({tensor.name, dtype}, sharding->second, std::span(&tensor, 1));
+  }
+  return std::move(builder).build();
+}
+
+}  // namespace reshard::fsdp

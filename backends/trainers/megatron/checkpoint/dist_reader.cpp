@@ -1,0 +1,72 @@
+#include "backends/trainers/megatron/checkpoint/dist_reader.h"
+
+#include <algorithm>
+
+#include "backends/trainers/megatron/checkpoint/parameters.h"
+#include "backends/trainers/megatron/checkpoint/settings.h"
+#include "interface/support/fail.h"
+
+namespace reshard::checkpoints {
+namespace {
+
+using megatron::Key;
+using megatron::Settings;
+
+Settings read_common_state(const Dcp& dcp) {
+  const auto is_common = [&](std::size_t entry) { return !dcp.entries()[entry].is_tensor; };
+  if (const std::vector<int> files = dcp.files_with(is_common); !files.empty()) {
+    const auto file = std::make_shared<const InputFile>(dcp.path(files.front()));
+    const Interval bytes = std::ranges::find_if(dcp.chunks(files.front()), is_common, &Dcp::Chunk::entry)->bytes;
+    file->require(bytes.begin, bytes.size());
+    return within(file->path().string(),
+                  [&] { return megatron_settings_of(Archive(file, bytes).root()[0], file->path()); });
+  }
+  const std::filesystem::path path = dcp.folder() / "common.pt";
+  if (!is_present(path)) return {};
+  return read_archive(path, [&](const Archive& archive) { return megatron_settings_of(archive.root(), path); });
+}
+
+std::vector<StoredBuffer> read_file(const Dcp& dcp, int number, const Model& model) {
+  std::vector<StoredBuffer> buffers;
+  const auto file = std::make_shared<const InputFile>(dcp.path(number));
+  for (const Dcp::Chunk& chunk : dcp.chunks(number)) {
+    const Dcp::Entry& entry = dcp.entries()[chunk.entry];
+    if (!entry.is_tensor) continue;
+    const StoredTensor stored = dcp.tensor(file, chunk);
+    read_or_refuse(buffers, file->path(), entry.key, [&] {
+      const megatron::ShardedTensor shard{entry.key, entry.shape, chunk.box, 0, stored.strides};
+      return with_copies(model, Key::parse(entry.key), stored.as_buffer(entry.key, pieces_of(model, shard)));
+    });
+  }
+  return buffers;
+}
+
+}  // namespace
+
+bool is_megatron(const Dcp& dcp) {
+  return std::ranges::any_of(dcp.entries(), [](const Dcp::Entry& entry) {
+    const auto has = [&](std::string_view part) { return entry.key.find(part) != std::string::npos; };
+    return has("decoder.layers.") && (has(".self_attention.linear_") || has(".linear_fc"));
+  });
+}
+
+std::optional<Contents> read_megatron_dist(const std::shared_ptr<const Dcp>& dcp, const Config& config) {
+  if (std::ranges::any_of(dcp->entries(), [](const Dcp::Entry& entry) { return entry.path.size() > 1; })) {
+    fail("{} is in Megatron's fsdp_dtensor or torch_dcp format; reshard reads torch and torch_dist",
+         dcp->folder().string());
+  }
+  const std::vector<int> files = dcp->files_with([&](std::size_t entry) { return dcp->entries()[entry].is_tensor; });
+  if (files.empty()) return std::nullopt;
+
+  std::int64_t mtp_layers = 0;
+  for (const Dcp::Entry& entry : dcp->entries()) {
+    mtp_layers = std::max(mtp_layers, std::int64_t{Key::parse(entry.key).mtp_layer} + 1);
+  }
+  const auto model = std::make_shared<const Model>(config, mtp_layers);
+  const Settings saved = read_common_state(*dcp);
+  (saved.empty() ? megatron_settings_near(dcp->folder()) : saved).require_fit(*model, config);
+  return Contents{"megatron-dist", static_cast<int>(files.size()),
+                  [dcp, files, model](int rank) { return read_file(*dcp, files[rank], *model); }};
+}
+
+}  // namespace reshard::checkpoints

@@ -1,0 +1,103 @@
+#include "backends/trainers/megatron/layout.h"
+
+#include "backends/models/sharding.h"
+#include "backends/trainers/megatron/parameter.h"
+#include "interface/layout/builder.h"
+
+namespace reshard::megatron {
+namespace {
+
+// The default of --make-vocab-size-divisible-by.
+constexpr std::int64_t kVocabularyMultiple = 128;
+
+void check(const Dimensions& dimensions, const Parallelism& grid) {
+  require_heads_fit(dimensions, grid.tp);
+  if (dimensions.experts == 0 && grid.ep > 1) fail("ep={} needs a model with experts", grid.ep);
+  require_divisible(dimensions.experts, "experts", "ep", grid.ep);
+  if (dimensions.experts > 0 && std::int64_t{grid.tp} * grid.dp % (std::int64_t{grid.etp} * grid.ep) != 0) {
+    fail("etp={} x ep={} does not divide the tp={} x dp={} ranks of a stage", grid.etp, grid.ep, grid.tp, grid.dp);
+  }
+}
+
+/// Adds the parameters of one model chunk.
+class ChunkWriter {
+ public:
+  ChunkWriter(LayoutBuilder& builder, const Model& model, const Parallelism& grid, int chunk)
+      : builder_(builder),
+        model_(model),
+        grid_(grid),
+        stage_(chunk % grid.pp),
+        prefix_(grid.vpp > 1 ? fmt::format("model{}.", chunk / grid.pp) : "") {}
+
+  void add_outside_layers(Role role) { add(prefix_, {role}); }
+
+  /// Each chunk numbers its layers from 0.
+  void add_layer(int layer, std::int64_t local_number) {
+    const std::string prefix = fmt::format("{}decoder.layers.{}.", prefix_, local_number);
+    for (const Weight& weight : model_.weights_of_layer(layer)) add(prefix, weight.slot);
+  }
+
+  void add_mtp_layer(int number) {
+    const std::string prefix = fmt::format("{}mtp.layers.{}.", prefix_, number);
+    for (const Weight& weight : model_.weights_of_layer(static_cast<int>(model_.dimensions().layers) + number)) {
+      add(is_of_mtp(weight.slot.role) ? prefix : prefix + "mtp_model_layer.", weight.slot);
+    }
+  }
+
+ private:
+  void add(std::string prefix, const Slot& slot) {
+    std::optional<Parameter> parameter = Parameter::starting_with(model_, slot);
+    if (!parameter) return;
+    if (slot.role == Role::embedding || slot.role == Role::head) {
+      parameter->pad_to(round_up(model_.dimensions().vocabulary, kVocabularyMultiple * grid_.tp));
+    }
+    const bool routed = is_routed_expert(slot.role);
+    const auto local_experts = static_cast<int>(model_.dimensions().experts / grid_.ep);
+    if (routed) prefix += fmt::format("mlp.experts.local_experts.{}.", slot.expert % local_experts);
+    // TransformerEngine keeps these whole, so a model may be trained with a TP that does not divide them.
+    const bool kept_whole =
+        (slot.role == Role::q_down || slot.role == Role::kv_down) && !parameter->splits_into(grid_.tp);
+
+    const int parts = routed ? grid_.etp : grid_.tp;
+    std::vector<Buffer> shards(parts);
+    std::vector<std::pair<const Buffer*, std::vector<int>>> holders;
+    for (int index = 0; index < parts; ++index) {
+      shards[index] = kept_whole ? parameter->shard("tp", 1, 0) : parameter->shard(routed ? "etp" : "tp", parts, index);
+      shards[index].name.insert(0, prefix);
+      holders.emplace_back(&shards[index], routed ? grid_.expert_replicas(stage_, slot.expert / local_experts, index)
+                                                  : grid_.dense_replicas(stage_, index));
+    }
+    builder_.add_buffer(holders);
+  }
+
+  LayoutBuilder& builder_;
+  const Model& model_;
+  const Parallelism& grid_;
+  int stage_;
+  std::string prefix_;
+};
+
+}  // namespace
+
+Layout layout(const Model& model, const Parallelism& parallelism) {
+  LayoutBuilder builder(parallelism.ranks());
+  check(model.dimensions(), parallelism);
+  const std::vector<Interval> chunks = parallelism.chunks(model.dimensions().layers);
+  for (int index = 0; index < std::ssize(chunks); ++index) {
+    ChunkWriter writer(builder, model, parallelism, index);
+    if (index == 0) writer.add_outside_layers(Role::embedding);
+    for (std::int64_t layer = chunks[index].begin; layer < chunks[index].end; ++layer) {
+      writer.add_layer(static_cast<int>(layer), layer - chunks[index].begin);
+    }
+    if (index + 1 < std::ssize(chunks)) continue;
+    writer.add_outside_layers(Role::final_norm);
+    const std::int64_t mtp_layers = model.dimensions().mtp_layers;
+    for (int number = 0; number < mtp_layers; ++number) writer.add_mtp_layer(number);
+    // Unless it is the first stage too, the last keeps one copy of the embedding, for MTP layers and a tied head.
+    if (index > 0 && mtp_layers > 0) writer.add_outside_layers(Role::embedding);
+    if (!model.dimensions().tied_head || (index > 0 && mtp_layers == 0)) writer.add_outside_layers(Role::head);
+  }
+  return std::move(builder).build();
+}
+
+}  // namespace reshard::megatron

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backends/models/model.h"
+#include "backends/trainers/megatron/parallelism.h"
+
+namespace reshard::megatron {
+
+/// Megatron-Core's `GPTModel` under the local layer spec. A rank holds its chunks' `state_dict()`; with
+/// virtual stages, under "model0.", "model1." and so on. Throws InputError if Megatron could not cut it so.
+[[nodiscard]] Layout layout(const Model& model, const Parallelism& parallelism);
+
+}  // namespace reshard::megatron

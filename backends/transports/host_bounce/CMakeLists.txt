@@ -1,0 +1,1 @@
+reshard_layer(host_bounce SOURCES host_bounce_transport.cpp PUBLIC reshard_cuda)

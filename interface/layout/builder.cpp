@@ -1,0 +1,175 @@
+#include "interface/layout/builder.h"
+
+#include <algorithm>
+
+#include "interface/layout/geometry.h"
+#include "interface/support/fail.h"
+#include "interface/support/hasher.h"
+
+namespace reshard {
+namespace {
+
+/// Leaves out the ranks.
+std::uint64_t digest_of_contents(const Shard& shard) {
+  Hasher hasher;
+  hasher.add(shard.shape, shard.padding);
+  for (const Slice& slice : shard.slices) hasher.add(slice.member, slice.box, slice.offset, slice.strides);
+  return hasher.digest();
+}
+
+std::uint64_t digest_of(const Sharding& sharding) {
+  Hasher hasher;
+  for (const Shape& member : sharding.members) hasher.add(member);
+  for (const Shard& shard : sharding.shards) hasher.add(shard.ranks, digest_of_contents(shard));
+  return hasher.digest();
+}
+
+void check_within_tensor(const Slice& slice, const std::vector<Shape>& members) {
+  if (slice.member < 0 || slice.member >= std::ssize(members)) {
+    fail("a piece is of tensor {}, and there are {}", slice.member, members.size());
+  }
+  if (!contains(whole(members[slice.member]), slice.box)) {
+    fail("the piece {} is not within its tensor of shape {}", to_string(slice.box), to_string(members[slice.member]));
+  }
+}
+
+void check_within_buffer(const Slice& slice, std::int64_t elements) {
+  std::int64_t room = slice.offset < 0 ? -1 : elements - 1 - slice.offset;
+  if (slice.strides.size() != slice.box.size()) room = -1;
+  for (std::size_t axis = 0; room >= 0 && axis < slice.box.size(); ++axis) {
+    const std::int64_t steps = slice.box[axis].size() - 1;
+    const std::int64_t stride = slice.strides[axis];
+    if (steps > 0) room = stride < 0 || stride > room / steps ? -1 : room - steps * stride;
+  }
+  if (room < 0) {
+    fail("the piece {} at offset {} with strides {} is not within its buffer of {} elements", to_string(slice.box),
+         slice.offset, to_string(slice.strides), elements);
+  }
+}
+
+void normalize(Shard& shard, const std::vector<Shape>& members) {
+  const std::int64_t elements = element_count(shard.shape);
+  for (const Slice& slice : shard.slices) check_within_tensor(slice, members);
+  std::erase_if(shard.slices, [](const Slice& slice) { return element_count(slice.box) == 0; });
+  for (Slice& slice : shard.slices) {
+    if (slice.strides.empty()) slice.strides = row_major(shape_of(slice.box));
+    check_within_buffer(slice, elements);
+  }
+  for (const Interval& range : shard.padding) {
+    if (!contains({{0, elements}}, {range})) {
+      fail("the padding {}:{} is not within its buffer of {} elements", range.begin, range.end, elements);
+    }
+  }
+  std::erase_if(shard.padding, [](Interval range) { return range.size() == 0; });
+}
+
+std::vector<Shard> join_equal(std::vector<Shard> shards) {
+  std::vector<Shard> joined;
+  std::unordered_map<std::uint64_t, std::size_t> places;
+  for (Shard& shard : shards) {
+    if (shard.ranks.empty()) continue;
+    const auto [place, is_new] = places.try_emplace(digest_of_contents(shard), joined.size());
+    Shard* match = is_new ? nullptr : &joined[place->second];
+    if (match != nullptr && match->shape == shard.shape && match->slices == shard.slices &&
+        match->padding == shard.padding) {
+      match->ranks.insert(match->ranks.end(), shard.ranks.begin(), shard.ranks.end());
+    } else {
+      joined.push_back(std::move(shard));
+    }
+  }
+  for (Shard& shard : joined) std::ranges::sort(shard.ranks);
+  return joined;
+}
+
+void check_ranks(const Sharding& sharding, int count) {
+  std::vector<int> ranks;
+  for (const Shard& shard : sharding.shards) ranks.insert(ranks.end(), shard.ranks.begin(), shard.ranks.end());
+  if (ranks.empty()) fail("no rank holds it");
+  std::ranges::sort(ranks);
+  if (ranks.front() < 0 || ranks.back() >= count) {
+    fail("there is no rank {} among {}", ranks.front() < 0 ? ranks.front() : ranks.back(), count);
+  }
+  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
+    fail("rank {} holds it twice", *twice);
+  }
+}
+
+}  // namespace
+
+LayoutBuilder::LayoutBuilder(std::int64_t ranks) {
+  if (ranks < 1 || ranks > kMaxRanks) fail("a layout has 1 to {} ranks, not {}", kMaxRanks, ranks);
+  tables_.ranks = static_cast<int>(ranks);
+}
+
+int LayoutBuilder::add_sharding(Sharding sharding) {
+  for (const Shape& member : sharding.members) static_cast<void>(element_count(member));
+  for (Shard& shard : sharding.shards) normalize(shard, sharding.members);
+  sharding.shards = join_equal(std::move(sharding.shards));
+  check_ranks(sharding, tables_.ranks);
+
+  const std::uint64_t digest = digest_of(sharding);
+  for (auto [known, end] = sharding_numbers_.equal_range(digest); known != end; ++known) {
+    if (tables_.shardings[known->second] == sharding) return known->second;
+  }
+  const int number = static_cast<int>(tables_.shardings.size());
+  sharding_numbers_.emplace(digest, number);
+  tables_.shardings.push_back(std::move(sharding));
+  return number;
+}
+
+int LayoutBuilder::add_tensor(const Tensor& tensor) {
+  const auto [known, is_new] = tensor_numbers_.try_emplace(tensor.name, static_cast<int>(tables_.tensors.size()));
+  if (is_new) tables_.tensors.push_back(tensor);
+  if (const Shape& shape = tables_.tensors[known->second].shape; shape != tensor.shape) {
+    fail("{} has two shapes, {} and {}", tensor.name, to_string(shape), to_string(tensor.shape));
+  }
+  return known->second;
+}
+
+void LayoutBuilder::add_buffer(BufferLabel label, int sharding, std::span<const Tensor> members) {
+  if (!std::ranges::equal(members, tables_.shardings.at(sharding).members, {}, &Tensor::shape)) {
+    fail("the tensors of {} do not have the shapes that its sharding was made for", label.name);
+  }
+  BufferRow row{std::move(label), sharding, {}};
+  for (const Tensor& member : members) row.tensors.push_back(add_tensor(member));
+  tables_.buffers.push_back(std::move(row));
+}
+
+void LayoutBuilder::add_buffer(const Buffer& buffer, const std::vector<int>& ranks) {
+  const std::pair holder{&buffer, ranks};
+  add_buffer(std::span(&holder, 1));
+}
+
+void LayoutBuilder::add_buffer(std::span<const std::pair<const Buffer*, std::vector<int>>> holders) {
+  Sharding sharding;
+  std::vector<Tensor> members;
+  std::unordered_map<int, int> member_of_tensor;
+  for (const auto& [buffer, ranks] : holders) {
+    Shard& shard = sharding.shards.emplace_back(Shard{ranks, buffer->shape, {}, buffer->padding});
+    for (const Piece& piece : buffer->pieces) {
+      const auto [member, is_new] = member_of_tensor.try_emplace(add_tensor(piece.tensor), members.size());
+      if (is_new) {
+        members.push_back(piece.tensor);
+        sharding.members.push_back(piece.tensor.shape);
+      }
+      shard.slices.push_back({member->second, piece.box, piece.offset, piece.strides});
+    }
+  }
+  const Buffer& first = *holders.front().first;
+  const int number = within(first.name, [&] { return add_sharding(std::move(sharding)); });
+  add_buffer({first.name, first.dtype, first.delivery, first.with_previous}, number, members);
+}
+
+Layout LayoutBuilder::build() && {
+  Hasher hasher;
+  hasher.add(tables_.ranks);
+  for (const Tensor& tensor : tables_.tensors) hasher.add(tensor.name, tensor.shape);
+  for (const Sharding& sharding : tables_.shardings) hasher.add(digest_of(sharding));
+  for (const auto& [label, sharding, tensors] : tables_.buffers) {
+    hasher.add(label.name, label.dtype, label.delivery, label.with_previous, sharding, tensors);
+  }
+  tables_.digest = hasher.digest();
+  return Layout(std::make_shared<const LayoutTables>(std::move(tables_)));
+}
+
+}  // namespace reshard

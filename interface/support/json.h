@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "interface/support/fail.h"
+
+namespace reshard {
+
+using Json = nlohmann::json;
+
+constexpr int kMaxJsonDepth = 64;
+
+/// Accepts a byte-order mark, and the NaN and Infinity that Python writes (as null).
+/// Throws InputError for any other flaw, or for nesting deeper than kMaxJsonDepth.
+[[nodiscard]] Json parse_json(std::string_view text);
+
+/// Unlike Json::get, these refuse fractions and overflow rather than rounding. They throw InputError.
+[[nodiscard]] std::int64_t as_integer(const Json& value);
+[[nodiscard]] std::vector<std::int64_t> as_integers(const Json& value);
+
+/// Runs `read`, and turns the library's complaints about missing or mistyped fields into InputError.
+template <class Read>
+decltype(auto) reading_json(Read&& read) {
+  try {
+    return std::forward<Read>(read)();
+  } catch (const Json::exception& error) {
+    const std::string_view text = error.what();
+    fail("{}", text.substr(text.find("] ") + 2));
+  }
+}
+
+}  // namespace reshard

@@ -1,0 +1,1 @@
+reshard_layer(collective SOURCES collective.cpp PUBLIC reshard_interface)

@@ -1,0 +1,359 @@
+#include "resharder/plan/schedule.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include "interface/layout/geometry.h"
+#include "interface/support/hasher.h"
+#include "resharder/plan/transfers.h"
+
+namespace reshard {
+namespace {
+
+/// A row's tail, whole rows, and a row's head. Any may be empty.
+std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
+  const std::int64_t first = std::min(round_up(range.begin, width), range.end);
+  const std::int64_t last = std::max(range.end / width * width, first);
+  return {{{range.begin, first}, {first, last}, {last, range.end}}};
+}
+
+/// Makes an unpack into a pack of what it wrote. That has no partial digest, so the last reader answers to the first
+/// sender.
+void turn_round(Task& task) {
+  for (Copy& copy : task.copies) {
+    std::swap(copy.from, copy.to);
+    copy.place = {};
+  }
+}
+
+/// Deals the routes that touch one process into tasks and buckets, a step at a time.
+class Scheduler {
+ public:
+  Scheduler(const Planner& planner, int process, const ScheduleOptions& options, Schedule& schedule)
+      : planner_(planner),
+        process_(process),
+        capacity_(options.bucket_bytes / kAlignment * kAlignment),
+        relays_(options.relays),
+        delta_(options.delta),
+        schedule_(schedule),
+        local_(schedule.local, options.local_task_bytes) {
+    if (schedule.digest_plan) digest_builder_.emplace(planner.target(), *schedule.digest_plan);
+  }
+
+  /// Either its frozen tensors, or the rest.
+  void add_step(int step, bool frozen) {
+    step_ = step;
+    frozen_ = frozen;
+    for (const int row : schedule_.steps[step]) add_buffer(row);
+    local_.close();
+    for (Bucket* bucket : std::exchange(open_, {})) {
+      close(*bucket);
+      bucket->task.step = kNoStep;
+    }
+  }
+
+ private:
+  static constexpr int kNoStep = -1;
+
+  /// A target rank in this process, and the digest entry of what a route writes there.
+  struct LocalTarget {
+    int rank = 0;
+    int digest_entry = 0;
+  };
+
+  /// A transfer, with what is the same for every tensor that makes it. A large model has millions of those.
+  struct Repeat : Transfer {
+    Bucket* bucket = nullptr;  // The one that is being filled for its path.
+    Strides packed = {};       // Of its box, in a bucket.
+    std::vector<LocalTarget> local_targets = {};
+    std::vector<LocalTarget> fused_targets = {};
+    int sent_entry = 0;
+  };
+
+  /// All that is the same for the tensors of one pattern. Digest entries are numbered within it.
+  struct TransferPattern {
+    std::vector<Repeat> transfers;
+    std::vector<DigestEntry> digest_entries;
+    Strides in_tensor;
+  };
+
+  void add_buffer(int index) {
+    const BufferRow& row = planner_.target().tables().buffers[index];
+    for (int member = 0; member < std::ssize(row.tensors); ++member) {
+      const int tensor = planner_.source_tensor(row.tensors[member]);
+      if (tensor == kNotCovered || schedule_.is_frozen(index, member) != frozen_) continue;
+      const TransferPattern& pattern = pattern_of(row, member);
+      if (digest_builder_)
+        first_ = {digest_builder_->open(pattern.digest_entries, index, row.tensors[member]), pattern.in_tensor};
+      const std::span<const int> source_rows = planner_.source().rows_of(tensor);
+      for (const Repeat& transfer : pattern.transfers)
+        add_transfer(transfer, source_rows[transfer.route.source.use], index);
+    }
+    if (!frozen_) add_padding(index, row.label.dtype);
+  }
+
+  const TransferPattern& pattern_of(const BufferRow& row, int member) {
+    // A bucket may be packed before there is room for its group, so a fused copy can only write in place.
+    const bool in_place = step_ == 0;
+    const auto [entry, is_new] = patterns_.try_emplace({planner_.pattern(row, member), in_place});
+    TransferPattern& pattern = entry->second;
+    if (!is_new) return pattern;
+
+    pattern.in_tensor = row_major(planner_.target().tables().shardings[row.sharding].members[member]);
+    std::vector<Route> routes = planner_.routes(row, member, process_);
+    for (Transfer& transfer :
+         in_place ? fused_transfers(std::move(routes), process_) : separate_transfers(std::move(routes))) {
+      Repeat& repeat = pattern.transfers.emplace_back(Repeat{std::move(transfer)});
+      const Route& route = repeat.route;
+      repeat.bucket = &filling_.try_emplace(route.path, Bucket{{kNoStep, {}}, route.path}).first->second;
+      repeat.packed = row_major(shape_of(route.box));
+      if (route.path.sender == process_ && !route.path.readers.empty()) {
+        std::vector<int> elsewhere = route.target_ranks;
+        std::erase_if(elsewhere, [&](int rank) { return is_here(rank); });
+        repeat.sent_entry = enter(pattern, DigestEntry::Kind::sent, route, elsewhere);
+      }
+      repeat.local_targets = local_targets_of(pattern, route);
+      if (repeat.fused_copy) repeat.fused_targets = local_targets_of(pattern, *repeat.fused_copy);
+    }
+    return pattern;
+  }
+
+  [[nodiscard]] bool is_here(int rank) const { return planner_.placement().target_process[rank] == process_; }
+
+  int enter(TransferPattern& pattern, DigestEntry::Kind kind, const Route& route, const std::vector<int>& ranks) {
+    return digest_builder_
+               ? digest_builder_->enter(pattern.digest_entries, kind, *route.target, ranks, element_count(route.box))
+               : 0;
+  }
+
+  std::vector<LocalTarget> local_targets_of(TransferPattern& pattern, const Route& route) {
+    const DigestEntry::Kind kind =
+        route.path.sender == process_ ? DigestEntry::Kind::kept : DigestEntry::Kind::received;
+    std::vector<LocalTarget> local_targets;
+    for (const int rank : route.target_ranks) {
+      if (is_here(rank)) local_targets.push_back({rank, enter(pattern, kind, route, {rank})});
+    }
+    return local_targets;
+  }
+
+  /// For a digest entry of the tensor at hand.
+  [[nodiscard]] DigestSlot entry_for(int digest_entry) const { return {first_.partial + digest_entry, first_.strides}; }
+
+  void add_padding(int row, DType dtype) {
+    for (const auto& [rank, local] : schedule_.targets.ranks()) {
+      const std::optional<std::size_t> held = LocalRanks::find(local, row);
+      if (!held) continue;
+      for (const Interval& range : local.local_buffers[*held].shard->padding) {
+        local_.add(step_, {range}, view_of(Copy::kZeros, dtype, range),
+                   view_of(schedule_.targets.number(rank, row), dtype, range));
+      }
+    }
+  }
+
+  [[nodiscard]] View source_of(const Route& route, int row) const {
+    return view_of(schedule_.sources.number(route.source.rank, row),
+                   planner_.source().tables().buffers[row].label.dtype, *route.source.slice, route.box);
+  }
+
+  [[nodiscard]] View target_of(const Route& route, int rank, int row) const {
+    return view_of(schedule_.targets.number(rank, row), planner_.target().tables().buffers[row].label.dtype,
+                   *route.target, route.box);
+  }
+
+  void add_transfer(const Repeat& transfer, int source_row, int row) {
+    const Route& route = transfer.route;
+    const DType dtype = planner_.target().tables().buffers[row].label.dtype;
+    if (route.path.sender != process_) {
+      return add_to_buckets(transfer, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+        for (const auto [rank, digest_entry] : transfer.local_targets) {
+          append_copies(table, route.box, range, bucket, target_of(route, rank, row), entry_for(digest_entry));
+        }
+      });
+    }
+
+    const View source = source_of(route, source_row);
+    for (const auto [rank, digest_entry] : transfer.local_targets) {
+      local_.add(step_, route.box, source, target_of(route, rank, row), entry_for(digest_entry));
+    }
+    if (route.path.readers.empty()) return;
+    const DigestSlot sent = delta_ ? DigestSlot() : entry_for(transfer.sent_entry);
+    add_to_buckets(transfer, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+      if (delta_)
+        append_copies(transfer.bucket->contents, route.box, range, bucket, bucket, entry_for(transfer.sent_entry));
+      if (!transfer.fused_copy) return append_copies(table, route.box, range, source, bucket, sent);
+      // A device can pair two copies of the same rows if the left one comes just before the right one.
+      const Route& fused_copy = *transfer.fused_copy;
+      const bool sent_is_left = route.box[1].begin < fused_copy.box[1].begin;
+      for (const Interval slice : split_at_rows(range, route.box[1].size())) {
+        if (slice.size() == 0) continue;
+        if (sent_is_left) append_copies(table, route.box, slice, source, bucket, sent);
+        for (const auto [rank, digest_entry] : transfer.fused_targets) {
+          append_copies(table, fused_copy.box, slice, source_of(fused_copy, source_row),
+                        target_of(fused_copy, rank, row), entry_for(digest_entry));
+        }
+        if (!sent_is_left) append_copies(table, route.box, slice, source, bucket, sent);
+      }
+    });
+  }
+
+  /// A box travels row-major, in the target's type, and runs on into the next bucket when one is full.
+  template <class Append>
+  void add_to_buckets(const Repeat& transfer, DType dtype, Append append) {
+    Bucket& bucket = *transfer.bucket;
+    if (std::exchange(bucket.task.step, step_) != step_) {
+      bucket.round = frozen_ ? std::numeric_limits<std::int32_t>::min() : 0;
+      open_.push_back(&bucket);
+    }
+    const std::int64_t size = size_of(dtype);
+    for (std::int64_t done = 0, total = element_count(transfer.route.box); done < total;) {
+      const Interval range{done, std::min(total, done + (capacity_ - bucket.bytes) / size)};
+      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, transfer.packed});
+      bucket.bytes = round_up(bucket.bytes + range.size() * size, kAlignment);
+      if (bucket.bytes == capacity_) close(bucket);
+      done = range.end;
+    }
+  }
+
+  void close(Bucket& bucket) {
+    if (bucket.bytes == 0) return;
+    bucket.id = Hasher().add(step_, bucket.round, bucket.path.sender, bucket.path.readers).digest();
+    const std::vector<Path> hops = hops_of(bucket.path, planner_.placement().host, relays_);
+    for (int hop = 0; hop < std::ssize(hops); ++hop) {
+      const bool sends = hops[hop].sender == process_;
+      if (!sends && !std::ranges::binary_search(hops[hop].readers, process_)) continue;
+      // A copy has no spare capacity, which adds up over a large model.
+      Bucket& leg = (sends ? schedule_.outgoing : schedule_.incoming).emplace_back(bucket);
+      if (hops.size() > 1) leg.full_path = std::exchange(leg.path, hops[hop]);
+      leg.round += hop;
+      if (sends && hop > 0) turn_round(leg.task);
+    }
+    bucket.task.copies.clear();
+    bucket.contents.clear();
+    bucket.bytes = 0;
+    ++bucket.round;
+  }
+
+  const Planner& planner_;
+  int process_;
+  std::int64_t capacity_;
+  Relays relays_;
+  bool delta_;
+  Schedule& schedule_;
+
+  int step_ = 0;
+  bool frozen_ = false;
+  std::map<std::pair<Planner::Pattern, bool>, TransferPattern> patterns_;
+  std::map<Path, Bucket> filling_;
+  std::vector<Bucket*> open_;  // Those of them that this step has used.
+  TaskSplitter local_;
+  std::optional<DigestPlanBuilder> digest_builder_;
+  DigestSlot first_;  // Of the digest entries of the tensor at hand.
+};
+
+void put_in_global_order(std::vector<Bucket>& buckets, int processes) {
+  std::ranges::sort(buckets, std::less(), [&](const Bucket& bucket) { return wave_of(bucket, processes); });
+}
+
+void link_relays(Schedule& schedule, int process) {
+  std::unordered_map<std::uint64_t, std::size_t> unpacked_with;
+  for (std::size_t index = 0; index < schedule.incoming.size(); ++index) {
+    if (schedule.incoming[index].full_path) unpacked_with[schedule.incoming[index].id] = index + 1;
+  }
+  for (Bucket& bucket : schedule.outgoing) {
+    if (!bucket.full_path || bucket.full_path->sender == process) continue;
+    bucket.unpacked_first = unpacked_with.at(bucket.id);
+    schedule.relays = true;
+  }
+}
+
+Frozen find_frozen(const Planner& planner, std::span<const std::string> names) {
+  if (names.empty()) return {};
+  const std::set<std::string_view> named(names.begin(), names.end());
+  const std::vector<Tensor>& tensors = planner.target().tables().tensors;
+  Frozen frozen{std::vector<bool>(planner.source().tables().tensors.size()), std::vector<bool>(tensors.size())};
+  bool any = false;
+  for (const BufferRow& row : planner.target().tables().buffers) {
+    if (row.label.delivery != Delivery::shards) continue;
+    for (const int tensor : row.tensors) {
+      if (planner.source_tensor(tensor) == kNotCovered || !named.contains(tensors[tensor].name)) continue;
+      frozen.in_source[planner.source_tensor(tensor)] = frozen.in_target[tensor] = any = true;
+    }
+  }
+  return any ? frozen : Frozen();
+}
+
+}  // namespace
+
+bool Schedule::is_frozen(int row, int member) const {
+  if (frozen.in_target.empty()) return false;
+  const BufferRow& buffer = targets.tables().buffers[row];
+  return buffer.label.delivery == Delivery::shards && frozen.in_target[buffer.tensors[member]];
+}
+
+Wave wave_of(const Bucket& bucket, int processes) {
+  const Path& path = bucket.full_path ? *bucket.full_path : bucket.path;
+  return {bucket.task.step, bucket.round, (path.readers.front() - path.sender + processes) % processes,
+          path.readers.size() > 1 ? &path : nullptr};
+}
+
+std::strong_ordering Wave::operator<=>(const Wave& other) const {
+  const auto key = [](const Wave& wave) {
+    return std::tuple(wave.step, wave.round, wave.distance, wave.path != nullptr);
+  };
+  const std::strong_ordering order = key(*this) <=> key(other);
+  return std::is_neq(order) || path == nullptr ? order : *path <=> *other.path;
+}
+
+std::vector<int> peers_of(const Schedule& schedule) {
+  std::set<int> peers;
+  for (const Bucket& bucket : schedule.incoming) peers.insert(bucket.path.sender);
+  for (const Bucket& bucket : schedule.outgoing) peers.insert(bucket.path.readers.begin(), bucket.path.readers.end());
+  return {peers.begin(), peers.end()};
+}
+
+Schedule make_schedule(const Planner& planner, int process, const ScheduleOptions& options) {
+  const RankPlacement& placement = planner.placement();
+  Schedule schedule;
+  schedule.sources = LocalRanks(planner.source().layout(), placement.source_process, process, 0);
+  schedule.targets =
+      LocalRanks(planner.target().layout(), placement.target_process, process, schedule.sources.end_number());
+  schedule.steps = make_steps(planner, options.group_bytes);
+  if (options.digest) schedule.digest_plan.emplace();
+  const std::vector<Tensor>& tensors = planner.target().tables().tensors;
+  for (int tensor = 0; tensor < std::ssize(tensors); ++tensor) {
+    schedule.is_subset |= planner.source_tensor(tensor) == kNotCovered && element_count(tensors[tensor].shape) > 0;
+  }
+
+  Scheduler scheduler(planner, process, options, schedule);
+  schedule.frozen = find_frozen(planner, options.frozen);
+  if (Frozen& frozen = schedule.frozen; !frozen.in_target.empty()) {
+    scheduler.add_step(0, true);
+    frozen.local = schedule.local.size();
+    frozen.outgoing = schedule.outgoing.size();
+    frozen.incoming = schedule.incoming.size();
+  }
+  for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step, false);
+  put_in_global_order(schedule.outgoing, static_cast<int>(placement.host.size()));
+  put_in_global_order(schedule.incoming, static_cast<int>(placement.host.size()));
+  link_relays(schedule, process);
+  return schedule;
+}
+
+std::int64_t table_bytes(const Schedule& schedule) {
+  std::size_t bytes = 0;
+  for (const Task& task : schedule.local) bytes += sizeof(Task) + task.copies.size() * sizeof(Copy);
+  for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
+    for (const Bucket& bucket : *buckets) {
+      bytes += sizeof(Bucket) + (bucket.task.copies.size() + bucket.contents.size()) * sizeof(Copy);
+    }
+  }
+  if (schedule.digest_plan)
+    bytes += schedule.digest_plan->entries.size() * (sizeof(DigestEntry) + sizeof(PartialDigest) + sizeof(Digest));
+  return static_cast<std::int64_t>(bytes + schedule.targets.end_number() * (sizeof(LocalBuffer) + sizeof(Location)));
+}
+
+}  // namespace reshard

@@ -1,0 +1,4 @@
+reshard_layer(update
+  SOURCES emitter.cpp group_buffers.cpp overlap_check.cpp updater.cpp
+  PUBLIC reshard_digest
+  PRIVATE reshard_delta)

@@ -1,0 +1,251 @@
+#include "resharder/update/updater.h"
+
+#include <array>
+
+#include "backends/transports/delta/delta_transport.h"
+#include "interface/layout/element_at.h"
+#include "interface/memory_checks.h"
+#include "interface/support/fail.h"
+#include "interface/support/with_context.h"
+#include "resharder/digest/audit.h"
+
+namespace reshard {
+namespace {
+
+/// A collective's terms, kept off the heap.
+class Terms {
+ public:
+  Terms(std::string_view phase, Version version)
+      : size_(fmt::format_to_n(text_.data(), text_.size(), "{} an update\nversion {}", phase, version).size) {}
+
+  operator std::string_view() const { return {text_.data(), size_}; }
+
+ private:
+  std::array<char, 64> text_{};
+  std::size_t size_;
+};
+
+}  // namespace
+
+Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
+                 Collective& collective, std::optional<ReplicaCheck> replica_check)
+    : schedule_(schedule),
+      endpoints_(std::move(endpoints)),
+      channels_(channels),
+      device_(device),
+      collective_(collective),
+      locations_(schedule.targets.end_number()),
+      group_buffers_(schedule, endpoints_.sinks, locations_, device),
+      emitter_(schedule, channels, device, group_buffers_),
+      replica_check_(std::move(replica_check)) {
+  if (schedule.digest_plan) verifier_.emplace(schedule);
+  if (!schedule.frozen.in_target.empty()) frozen_check_.emplace(schedule, device.gpu() ? kGpuTaskBytes : kCpuTaskBytes);
+  const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
+                          std::vector<EndpointInfo>& infos) {
+    for (const auto* endpoint : list) {
+      const LocalRanks::Rank& buffers = local.ranks().at(endpoint->rank());
+      infos.push_back(
+          {fmt::format("{} rank {}", side, endpoint->rank()), endpoint->layout(), endpoint->rank(), &buffers});
+      for (const LocalBuffer& local_buffer : buffers.local_buffers) sizes_.push_back(local_buffer.bytes());
+    }
+  };
+  record("source", endpoints_.sources, schedule.sources, source_infos_);
+  record("target", endpoints_.sinks, schedule.targets, sink_infos_);
+  for (const std::vector<EndpointInfo>* infos : {&source_infos_, &sink_infos_}) {
+    for (const EndpointInfo& info : *infos) {
+      for (const LocalBuffer& local_buffer : info.buffers->local_buffers) {
+        overlap_check_.add(info.name, info.layout, local_buffer, infos == &sink_infos_);
+      }
+    }
+  }
+}
+
+Outcome Updater::update(Version version, Stream stream, bool pauses) {
+  Outcome outcome;
+  Clock::time_point mark = Clock::now();
+  const auto lap = [&] {
+    const Clock::time_point start = std::exchange(mark, Clock::now());
+    return mark - start;
+  };
+  Aftermath aftermath = Aftermath::untouched;
+  acquired_ = begun_ = 0;
+  try {
+    std::optional<Clock::time_point> paused_since;
+    Clock::time_point ready;
+    collective_.run_all(Terms("preparing", version), [&] {
+      acquire_sources(version);
+      if (pauses) paused_since = Clock::now();
+      group_buffers_.renew(locations_);
+      begin_sinks(version);
+      overlap_check_.run();
+      bind(locations_, stream);
+      group_buffers_.use_stream(stream);
+      ready = Clock::now();
+    });
+    waited_ = Clock::now() - ready;
+    if (replica_check_) replica_check_->run(device_, locations_, collective_);
+    const bool skips_frozen = can_skip_frozen();
+    outcome.prepare = lap();
+
+    aftermath = Aftermath::incomplete;
+    stream_and_verify(version, skips_frozen, outcome);
+    outcome.stream = lap();
+
+    outcome.waits = commit_sinks(version, paused_since);
+    outcome.commit = lap();
+  } catch (...) {
+    release_sources();
+    abort_sinks(aftermath);
+    throw;
+  }
+  committed_ = version;
+  return outcome;
+}
+
+bool Updater::can_skip_frozen() {
+  if (!frozen_check_) return false;
+  return frozen_check_->run(device_, locations_, committed_ ? &*verifier_ : nullptr, collective_);
+}
+
+void Updater::emit(Version version, std::span<PartialDigest> partials, Deadline deadline, bool skips_frozen) {
+  try {
+    emitter_.run(version, locations_, partials, deadline, skips_frozen);
+  } catch (const OverflowError& error) {
+    refuse(error);
+  }
+}
+
+void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& outcome) {
+  if (verifier_) verifier_->clear(skips_frozen);
+  const std::span<PartialDigest> partials = verifier_ ? verifier_->partials() : std::span<PartialDigest>();
+  if (channels_.deltas != nullptr) channels_.deltas->begin(committed_.has_value(), partials);
+  committed_.reset();
+  const Deadline deadline = collective_.deadline();
+  const std::exception_ptr failure = Collective::failure_of([&] {
+    emit(version, partials, deadline, skips_frozen);
+    confirm_sources();
+  });
+  release_sources();
+  outcome.traffic = emitter_.traffic() - (channels_.deltas != nullptr ? channels_.deltas->finish() : TrafficStats());
+  DigestVerifier::Residual residual = verifier_ ? verifier_->residual() : DigestVerifier::Residual();
+  const Clock::time_point streamed = Clock::now();
+  collective_.all_reduce(Terms("streaming", version), failure, std::span(&residual, 1), deadline);
+  waited_ += emitter_.waited() + (Clock::now() - streamed);
+  if (!verifier_) return;
+  if (!residual.is_zero()) verifier_->explain(collective_);
+  if (schedule_.digest_plan->add_up_to_model) outcome.digest = residual.model;
+}
+
+WaitStats Updater::commit_sinks(Version version, std::optional<Clock::time_point> paused_since) {
+  const Clock::time_point start = Clock::now();
+  const std::exception_ptr failure = Collective::failure_of([&] {
+    for (std::size_t index = 0; index < begun_; ++index) {
+      with_context(sink_infos_[index].name, [&] { endpoints_.sinks[index]->commit(version); });
+    }
+  });
+  const Clock::time_point end = Clock::now();
+  // The last wait is still to come, and is shorter by as much as this process took to commit.
+  WaitStats waits =
+      WaitStats::of(collective_.control().process(), waited_ - (end - start), end - paused_since.value_or(end));
+  collective_.all_reduce(Terms("committing", version), failure, std::span(&waits, 1), collective_.deadline());
+  if (waits.slowest < 0 || waits.slowest >= collective_.control().processes()) {
+    fail<PeerError>("a control message names process {}, and there is none such", waits.slowest);
+  }
+  return waits;
+}
+
+Audit Updater::audit(Stream stream) {
+  if (!verifier_) fail("an audit needs the digest, which the options have turned off");
+  if (!committed_) fail("there is nothing to audit: no update has been committed, or a later one was left incomplete");
+  Audit result = reshard::audit(schedule_, *verifier_, endpoints_.sinks, device_,
+                                [&](std::span<const Location> locations) { bind(locations, stream); });
+  result.version = *committed_;
+  return result;
+}
+
+void Updater::acquire_sources(Version version) {
+  for (const EndpointInfo& info : source_infos_) {
+    ShardSource& source = *endpoints_.sources[acquired_];
+    with_context(info.name, [&] {
+      const std::span<const ConstMemory> memory = source.acquire(version);
+      ++acquired_;
+      check_unchanged(source, info.layout, info.rank);
+      const auto* readable = dynamic_cast<const ReadableSource*>(&source);
+      const std::vector<LocalBuffer>& local_buffers = info.buffers->local_buffers;
+      if (readable == nullptr || !memory.empty()) check_count(memory.size(), local_buffers.size());
+      for (std::size_t index = 0, number = info.buffers->first_number; index < local_buffers.size();
+           ++index, ++number) {
+        const std::byte* address = lent_by(readable, memory, local_buffers, index, sizes_[number]).data();
+        // No copy has a source's buffer as its target.
+        locations_[number] = {const_cast<std::byte*>(address), address == nullptr ? readable : nullptr, index};
+        overlap_check_.place(number, address);
+      }
+    });
+  }
+}
+
+void Updater::begin_sinks(Version version) {
+  for (const EndpointInfo& info : sink_infos_) {
+    Sink& sink = *endpoints_.sinks[begun_];
+    with_context(info.name, [&] {
+      if (schedule_.is_subset && !sink.has_weights()) {
+        fail("it has no weights, so it needs every tensor, but the option 'only' leaves some out");
+      }
+      const std::span<const Memory> memory = sink.begin(version);
+      ++begun_;
+      check_unchanged(sink, info.layout, info.rank);
+      const std::vector<LocalBuffer>& local_buffers = info.buffers->local_buffers;
+      for (std::size_t index = 0, number = info.buffers->first_number; index < local_buffers.size();
+           ++index, ++number) {
+        if (local_buffers[index].row->label.delivery == Delivery::tensors) continue;
+        check_count(memory.size(), local_buffers.size());
+        check_memory(memory[index], sizes_[number], local_buffers[index]);
+        locations_[number].address = memory[index].data();
+        overlap_check_.place(number, memory[index].data());
+      }
+    });
+  }
+}
+
+void Updater::bind(std::span<const Location> locations, Stream stream) {
+  device_.bind(
+      {locations, sizes_, [this](std::size_t number) { return name_of(number); }, stream, collective_.deadline()});
+}
+
+std::pair<const Updater::EndpointInfo*, const LocalBuffer*> Updater::find(std::size_t number) const {
+  for (const std::vector<EndpointInfo>* infos : {&source_infos_, &sink_infos_}) {
+    for (const EndpointInfo& info : *infos) {
+      const std::size_t index = number - info.buffers->first_number;
+      if (index < info.buffers->local_buffers.size()) return {&info, &info.buffers->local_buffers[index]};
+    }
+  }
+  fail<SystemError>("there is no buffer {}", number);
+}
+
+std::string Updater::name_of(std::size_t number) const {
+  const auto [info, local_buffer] = find(number);
+  return fmt::format("{}: {}", info->name, local_buffer->row->label.name);
+}
+
+void Updater::refuse(const OverflowError& error) const {
+  const auto [info, local_buffer] = find(error.where.buffer);
+  const std::optional<TensorElement> element = element_at(*local_buffer, error.where.offset);
+  if (!element) fail("{}: {}", name_of(error.where.buffer), error.what());
+  throw InputError(describe_overflow(info->layout.tensors()[element->tensor].name, element->index, error.where.to));
+}
+
+void Updater::confirm_sources() {
+  for (std::size_t index = 0; index < acquired_; ++index) {
+    with_context(source_infos_[index].name, [&] { endpoints_.sources[index]->confirm(); });
+  }
+}
+
+void Updater::release_sources() noexcept {
+  while (acquired_ > 0) endpoints_.sources[--acquired_]->release();
+}
+
+void Updater::abort_sinks(Aftermath aftermath) noexcept {
+  for (Sink* sink : std::span(endpoints_.sinks).first(begun_)) sink->abort(aftermath);
+}
+
+}  // namespace reshard

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <reshard/sink.h>
+#include <reshard/source.h>
+
+#include "interface/overflow.h"
+#include "resharder/collective/collective.h"
+#include "resharder/digest/frozen_check.h"
+#include "resharder/digest/replica_check.h"
+#include "resharder/digest/verifier.h"
+#include "resharder/update/emitter.h"
+#include "resharder/update/group_buffers.h"
+#include "resharder/update/overlap_check.h"
+#include "resharder/update/wait_stats.h"
+
+namespace reshard {
+
+/// The sources and sinks that one process hosts, each by ascending rank.
+struct Endpoints {
+  std::vector<ShardSource*> sources;
+  std::vector<Sink*> sinks;
+};
+
+struct Outcome {
+  Seconds prepare{};
+  Seconds stream{};
+  Seconds commit{};
+  std::optional<Digest> digest;
+  TrafficStats traffic;
+  WaitStats waits;
+};
+
+/// Takes one process's sources and sinks through the phases of each update: prepare, stream, verify and
+/// commit. The processes agree after preparing, after streaming, which verifies, and after committing.
+class Updater {
+ public:
+  /// Keeps references to the schedule, the endpoints' objects, the channels, the device and the collective.
+  Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
+          Collective& collective, std::optional<ReplicaCheck> replica_check = {});
+
+  /// `pauses` is whether an engine in this process has to stop serving for it.
+  Outcome update(Version version, Stream stream = nullptr, bool pauses = false);
+  /// Involves no other process.
+  Audit audit(Stream stream = nullptr);
+  /// Frees the GPU memory in which groups are assembled. The next update allocates it again.
+  void release_groups() noexcept { group_buffers_.release(); }
+
+  [[nodiscard]] Footprint footprint() const { return group_buffers_.footprint(); }
+
+ private:
+  /// What a source or sink said at connect time.
+  struct EndpointInfo {
+    std::string name;  // "source rank 3"
+    Layout layout;
+    int rank;
+    const LocalRanks::Rank* buffers;
+  };
+
+  void acquire_sources(Version version);
+  void begin_sinks(Version version);
+  void bind(std::span<const Location> locations, Stream stream);
+  /// The source or sink with the numbered buffer, and that buffer.
+  [[nodiscard]] std::pair<const EndpointInfo*, const LocalBuffer*> find(std::size_t number) const;
+  [[nodiscard]] std::string name_of(std::size_t number) const;
+  [[noreturn]] void refuse(const OverflowError& error) const;
+  [[nodiscard]] bool can_skip_frozen();
+  void emit(Version version, std::span<PartialDigest> partials, Deadline deadline, bool skips_frozen);
+  void stream_and_verify(Version version, bool skips_frozen, Outcome& outcome);
+  [[nodiscard]] WaitStats commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
+  void confirm_sources();
+  void release_sources() noexcept;
+  void abort_sinks(Aftermath aftermath) noexcept;
+
+  const Schedule& schedule_;
+  Endpoints endpoints_;
+  const Channels& channels_;
+  Device& device_;
+  Collective& collective_;
+  std::vector<EndpointInfo> source_infos_;
+  std::vector<EndpointInfo> sink_infos_;
+  std::vector<std::int64_t> sizes_;  ///< Of each numbered buffer, in bytes.
+  std::vector<Location> locations_;
+  OverlapCheck overlap_check_;
+  GroupBuffers group_buffers_;
+  Emitter emitter_;
+  std::optional<ReplicaCheck> replica_check_;
+  std::optional<DigestVerifier> verifier_;
+  std::optional<FrozenCheck> frozen_check_;
+  std::optional<Version> committed_;  ///< What this connection has left in the sinks.
+  Clock::duration waited_{};          ///< For other processes, in this update.
+  std::size_t acquired_ = 0;
+  std::size_t begun_ = 0;
+};
+
+}  // namespace reshard

@@ -1,0 +1,1 @@
+reshard_test(transports THREADS SOURCES delta_test.cpp shm_test.cpp tcp_test.cpp LINK test_threads reshard_tcp)

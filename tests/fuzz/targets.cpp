@@ -1,0 +1,148 @@
+#include "fuzz/targets.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <random>
+
+#include "api/stored_model.h"
+#include "backends/checkpoints/torch/zip.h"
+#include "fuzz/conversation.h"
+#include "support/scratch.h"
+#include "tests/backends/checkpoints/torch_writer.h"
+
+namespace reshard::test {
+namespace {
+
+/// One file of one of the test checkpoints. A fuzzer's input takes its place, so it reaches a parser and
+/// everything that trusts the parser's results.
+struct TargetSpec {
+  std::string_view name;
+  std::string_view checkpoint;
+  std::string_view file;
+  bool pickle_only = false;    ///< The input is just the pickle in that archive, so that its length is free to change.
+  std::string_view seed = {};  ///< For a file that the checkpoint lacks.
+};
+
+constexpr std::array kTargets{
+    TargetSpec{"safetensors", "odd--safetensors", "model.safetensors"},
+    TargetSpec{"index", "mixtral--bin-indexed", "pytorch_model.bin.index.json"},
+    TargetSpec{"zip", "odd--bin", "pytorch_model.bin"},
+    TargetSpec{"pickle", "odd--bin-protocol5", "pytorch_model.bin", true},
+    TargetSpec{"dtensor", "toy--torch210-fsdp2-s2-tp2", "model_world_size_4_rank_1.pt", true},
+    TargetSpec{"sharded-tensor", "toy--torch26-fsdp1-s4", "model_world_size_4_rank_1.pt", true},
+    TargetSpec{"dcp", "toy--torch210-dcp-s2-tp2", ".metadata"},
+    TargetSpec{"megatron", "mixtral--megatron015-grouped-tp2-ep2", "mp_rank_00_000/model_optim_rng.pt", true},
+    TargetSpec{"megatron-dist", "mixtral--megatron015-dist", ".metadata"},
+    TargetSpec{"megatron-yaml", "mixtral--megatron-dist-singleton-ep2", "model/dist_ckpt/run_config.yaml", false,
+               "model:\n  num_layers: 2\n  transformer:\n    rotary_interleaved: false # A note.\nseed: 1\n"},
+    TargetSpec{"layout", "mixtral--vllm-tp2", "reshard.json"},
+    TargetSpec{"config", "mixtral--megatron015-grouped-tp2-ep2", "config.json"},
+};
+
+TargetSpec find_target(std::string_view name) {
+  const auto* found = std::ranges::find(kTargets, name, &TargetSpec::name);
+  if (found == kTargets.end()) fail("there is no fuzz target '{}'", name);
+  return *found;
+}
+
+std::vector<Record> read_records(const std::filesystem::path& path) {
+  const InputFile file(path);
+  const checkpoints::Zip zip(file, {0, file.size()});
+  std::vector<Record> records;
+  for (std::string name = "data.pkl"; zip.has(name); name = fmt::format("data/{}", records.size() - 1)) {
+    const Interval bytes = zip.locate(name);
+    records.push_back({name, file.read(bytes.begin, bytes.size())});
+  }
+  return records;
+}
+
+void use(const StoredModel& model) {
+  for (int rank = 0; rank < model.layout().ranks(); ++rank) {
+    const auto source = model.checkpoint().source(rank);
+    const std::vector<Buffer> buffers = model.layout().buffers(rank);
+    for (std::size_t index = 0; index < buffers.size(); ++index) {
+      std::array<std::byte, 1> last{};
+      // To read all of a record would check its CRC, which opening does not.
+      if (buffers[index].bytes() > 1) source->read(index, buffers[index].bytes() - 1, last);
+    }
+  }
+  static_cast<void>(Layout::from_json(model.target_layout(LayoutSpec("hf"), std::nullopt).to_json()));
+  static_cast<void>(Config(model.checkpoint().config.text_for(DType::f16), "the config written"));
+}
+
+/// A copy of a target's checkpoint.
+class CheckpointCopy final : public FuzzTarget {
+ public:
+  explicit CheckpointCopy(const TargetSpec& target);
+
+  [[nodiscard]] const std::string& seed() const override { return seed_; }
+
+  /// Opens the checkpoint with `input` in place, and reads the end of each buffer. False if it is refused with
+  /// an InputError. Any other error is a fault, and so is one that comes after it was accepted.
+  [[nodiscard]] bool accepts(std::string_view input) override;
+
+ private:
+  TargetSpec target_;
+  Scratch scratch_;
+  std::filesystem::path folder_;
+  std::string seed_;
+  std::vector<Record> records_;  ///< With `pickle_only`: the pickle, then the storages.
+};
+
+CheckpointCopy::CheckpointCopy(const TargetSpec& target)
+    : target_(target), folder_(scratch_.copy(fmt::format("checkpoints/{}", target_.checkpoint))) {
+  if (!target_.seed.empty()) write_bytes(folder_ / target_.file, target_.seed);
+  if (target_.pickle_only) records_ = read_records(folder_ / target_.file);
+  seed_ = target_.pickle_only ? records_.front().bytes : read_bytes(folder_ / target_.file);
+}
+
+bool CheckpointCopy::accepts(std::string_view input) {
+  const std::filesystem::path path = folder_ / target_.file;
+  std::filesystem::remove(path);
+  if (target_.pickle_only) {
+    records_.front().bytes = input;
+    append_zip(path, records_);
+  } else {
+    write_bytes(path, input);
+  }
+
+  std::optional<StoredModel> model;
+  try {
+    model.emplace(folder_);
+  } catch (const InputError&) {
+    return false;
+  }
+  use(*model);
+  return true;
+}
+
+}  // namespace
+
+std::vector<std::string_view> fuzz_targets() {
+  std::vector<std::string_view> names = conversation_targets();
+  for (const TargetSpec& target : kTargets) names.push_back(target.name);
+  return names;
+}
+
+std::unique_ptr<FuzzTarget> fuzz_target(std::string_view target) {
+  if (std::unique_ptr<FuzzTarget> conversation = conversation_for(target)) return conversation;
+  return std::make_unique<CheckpointCopy>(find_target(target));
+}
+
+std::string with_extreme_number(std::string input, std::uint32_t seed) {
+  constexpr std::string_view kDigits = "0123456789";
+  constexpr std::array kPowers{0, 1, 2, 12, 16, 20, 24, 28, 31, 32, 47, 48, 62, 63};
+  std::minstd_rand random(seed);
+  const bool pickle = input.starts_with('\x80');
+  // In a pickle, K and one byte are a small integer.
+  const std::size_t at = input.find_first_of(pickle ? "K" : kDigits, random() % (input.size() + 1));
+  if (at == std::string::npos) return input;
+  std::uint64_t bits = std::uint64_t{1} << kPowers[random() % kPowers.size()];
+  bits -= random() % 2;
+  const auto value = static_cast<std::int64_t>(random() % 4 == 0 ? ~bits : bits);
+  if (pickle) return input.replace(at, 2, py::integer(value));
+  return input.replace(at, input.find_first_not_of(kDigits, at) - at, std::to_string(value));
+}
+
+}  // namespace reshard::test

@@ -1,0 +1,87 @@
+#include "tools/offline/base_model.h"
+
+#include <algorithm>
+#include <map>
+
+#include "backends/checkpoints/output/config.h"
+#include "backends/engines/hf.h"
+#include "interface/layout/casts.h"
+#include "interface/layout/geometry.h"
+#include "interface/layout/tables.h"
+#include "interface/support/fail.h"
+
+namespace reshard {
+namespace {
+
+std::vector<std::string> find_dropped(const checkpoints::Checkpoint& trained, const Layout& base) {
+  std::map<std::string_view, const Shape*> unseen;
+  for (const Tensor& tensor : base.tensors()) unseen.emplace(tensor.name, &tensor.shape);
+  for (const Tensor& tensor : trained.layout.tensors()) {
+    if (trained.adapter.contains(tensor.name)) continue;
+    const auto match = unseen.extract(tensor.name);
+    if (!match) fail("the base model has no {}; drop it with --exclude, or map it with --rename", tensor.name);
+    if (*match.mapped() != tensor.shape) {
+      fail("{} has shape {}, but {} in the base model", tensor.name, to_string(tensor.shape),
+           to_string(*match.mapped()));
+    }
+  }
+  std::vector<std::string> names;
+  names.reserve(unseen.size());
+  for (const auto& [name, shape] : unseen) names.emplace_back(name);
+  return names;
+}
+
+/// Adds the base's ranks to the checkpoint's, with only the tensors `names`, which are sorted.
+void graft(checkpoints::Checkpoint& checkpoint, const checkpoints::Checkpoint& base,
+           const std::vector<std::string>& names) {
+  std::vector<std::vector<Buffer>> ranks(checkpoint.layout.ranks());
+  for (int rank = 0; rank < checkpoint.layout.ranks(); ++rank) ranks[rank] = checkpoint.layout.buffers(rank);
+  for (int rank = 0; rank < base.layout.ranks(); ++rank) {
+    for (Buffer& buffer : ranks.emplace_back(base.layout.buffers(rank))) {
+      std::erase_if(buffer.pieces,
+                    [&](const Piece& piece) { return !std::ranges::binary_search(names, piece.tensor.name); });
+    }
+    checkpoint.places.push_back(base.places[rank]);
+  }
+  checkpoint.layout = Layout(ranks);
+}
+
+}  // namespace
+
+Merged open_like(const std::filesystem::path& folder, checkpoints::OpenOptions options, const StoredModel& base,
+                 Dropped dropped) {
+  if (!options.config) options.config = base.checkpoint().config.origin();
+  checkpoints::Checkpoint checkpoint = checkpoints::Checkpoint::open(folder, options);
+  checkpoint.assets = base.checkpoint().assets;
+  std::vector<std::string> names = within(folder.string(), [&] { return find_dropped(checkpoint, base.layout()); });
+  if (dropped != Dropped::omit && !names.empty() && base.is_quantized() &&
+      !checkpoints::may_be_quantized(checkpoint.layout)) {
+    fail("{} is quantised and {} is not, so the two cannot be mixed; choose --dtype and --dropped omit",
+         base.inputs().front().string(), folder.string());
+  }
+  if (!names.empty() && dropped == Dropped::refuse) {
+    fail("{} lacks {} of the base model's tensors, such as {}; choose --dropped copy or --dropped omit",
+         folder.string(), names.size(), names.front());
+  }
+  if (!names.empty() && dropped == Dropped::copy) graft(checkpoint, base.checkpoint(), names);
+  return {StoredModel(std::move(checkpoint), {folder, base.inputs().front()}), std::move(names)};
+}
+
+Layout with_types_of(const StoredModel& base, const Layout& layout) {
+  const std::vector<DType> base_types = stored_types(base.layout());
+  std::map<std::string_view, DType> by_name;
+  for (const Tensor& tensor : base.layout().tensors()) by_name.emplace(tensor.name, base_types[by_name.size()]);
+  std::vector<DType> types;
+  const std::vector<DType> held = stored_types(layout);
+  for (const Tensor& tensor : layout.tensors()) {
+    const DType from = held[types.size()];
+    const DType to = types.emplace_back(by_name.at(tensor.name));
+    if (!can_deliver(from, to)) {
+      fail("{} is {}, which cannot be cast to the base model's {}; choose --dtype", tensor.name, to_string(from),
+           to_string(to));
+    }
+  }
+  return hf::layout(layout.tensors(), types, Delivery::shards);
+}
+
+}  // namespace reshard

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <reshard/digest.h>
+
+#include "backends/checkpoints/checkpoint.h"
+
+namespace reshard {
+
+/// How one tensor is spread over the ranks.
+struct TensorSummary {
+  Tensor tensor;
+  DType dtype = DType::f32;
+  std::int64_t parts = 0;     ///< Its distinct boxes.
+  std::vector<int> axes;      ///< Those that are cut.
+  std::int64_t replicas = 0;  ///< The copies of a box; the most, if that varies.
+};
+
+struct Inspection {
+  std::vector<TensorSummary> tensors;
+  std::optional<std::string> spec;      ///< What engine shards were written as.
+  bool checked_against_config = false;  ///< Only a known family says which tensors there should be.
+  std::vector<std::string> unexpected;  ///< What the config does not call for.
+  std::optional<std::string> problem;   ///< Why it is not a whole model.
+  std::optional<Digest> digest;         ///< For a caller that has read the weights.
+};
+
+/// Describes the checkpoint that was opened from `folder`, without reading its weights.
+[[nodiscard]] Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder);
+
+}  // namespace reshard

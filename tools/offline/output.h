@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "api/stored_model.h"
+#include "backends/checkpoints/output/config.h"
+#include "backends/checkpoints/output/folder.h"
+#include "backends/checkpoints/safetensors/writer.h"
+
+namespace reshard {
+
+struct Destination {
+  std::filesystem::path folder;
+  bool overwrite = false;
+};
+
+/// How the target comes by its block scales. Throws InputError if they are to be powers of two, but none is worked out.
+checkpoints::Scales scales_for(const Layout& source, const Layout& target, bool power_of_two);
+
+/// Throws InputError for a trainer's layout, which has no files of ours.
+[[nodiscard]] checkpoints::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout);
+
+/// Throws now what making an Output would throw after long work.
+void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,
+                       const Layout& layout, bool power_of_two_scales);
+
+/// A checkpoint in the making: all but the weights are there, and RankWriters add those.
+class Output {
+ public:
+  Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
+         bool power_of_two_scales);
+
+  [[nodiscard]] const std::filesystem::path& draft() const { return folder_.draft(); }
+  void commit() { folder_.commit(); }
+
+ private:
+  std::vector<std::filesystem::path> companions_;
+  checkpoints::OutputFolder folder_;
+};
+
+}  // namespace reshard

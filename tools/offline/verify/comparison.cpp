@@ -1,0 +1,243 @@
+#include "tools/offline/verify/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include <Eigen/Core>
+
+#include "interface/layout/casts.h"
+#include "interface/layout/geometry.h"
+#include "tools/offline/verify/stored_box.h"
+#include "tools/offline/verify/values.h"
+
+namespace reshard {
+namespace {
+
+// Large enough for reads to be cheap, and small enough for a tile to stay in a core's cache.
+constexpr std::int64_t kTileElements = std::int64_t{1} << 16;
+
+using Mask = Eigen::Array<bool, Eigen::Dynamic, 1>;
+using Tiles = Both<const StoredBox*>;
+
+/// Whole slices along the first axis, if one fits.
+std::int64_t tile_elements(const Shape& shape) {
+  const std::int64_t slice = shape.empty() ? 1 : element_count(shape) / shape.front();
+  return slice > kTileElements ? kTileElements : kTileElements / slice * slice;
+}
+
+/// The marks of the row of `box` that starts at `index`, among those of all of `tile`.
+std::span<const bool> row_of(const Mask& marks, const StoredBox& tile, const Box& box, const Index& index) {
+  return {marks.data() + offset_of(index, tile.box(), tile.strides()), static_cast<std::size_t>(row_length(box))};
+}
+
+bool any_marked(const Mask& marks, const StoredBox& tile, const Box& box) {
+  bool found = false;
+  for_each_row(box, [&](const Index& index) {
+    found = found || std::ranges::any_of(row_of(marks, tile, box, index), std::identity());
+  });
+  return found;
+}
+
+/// The smallest box that holds both.
+Box enclose(Box box, const Box& other) {
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    box[axis] = {std::min(box[axis].begin, other[axis].begin), std::max(box[axis].end, other[axis].end)};
+  }
+  return box;
+}
+
+Box box_of(const Index& index) {
+  Box box;
+  for (const std::int64_t at : index) box.push_back({at, at + 1});
+  return box;
+}
+
+/// Starts the record of a tensor's mismatch with the first marked element.
+Mismatch first_mismatch(const Tiles& tiles, const Mask& marks) {
+  const std::int64_t offset = std::find(marks.begin(), marks.end(), true) - marks.begin();
+  Mismatch mismatch;
+  mismatch.bounds = flat_range(tiles[0]->box(), {offset, offset + 1}).front();
+  for (const Interval& axis : mismatch.bounds) mismatch.example.push_back(axis.begin);
+  for (const int side : {0, 1}) {
+    const StoredBox& tile = *tiles[side];
+    const auto origin = std::ranges::find_if(
+        tile.origins(), [&](const StoredBox::Origin& candidate) { return contains(candidate.box, mismatch.bounds); });
+    mismatch.sides[side] = {{},
+                            value_at(tile.dtype(), &tile.bytes()[offset * size_of(tile.dtype())]),
+                            origin->stored->rank,
+                            origin->stored->place->file->path()};
+  }
+  return mismatch;
+}
+
+void add_ranks(const StoredBox& tile, const Mask& marks, std::set<int>& ranks) {
+  for (const auto& [stored, box] : tile.origins()) {
+    if (!ranks.contains(stored->rank) && any_marked(marks, tile, box)) ranks.insert(stored->rank);
+  }
+}
+
+void add_elements(const StoredBox& tile, const Mask& marks, Mismatch& mismatch) {
+  mismatch.elements += marks.count();
+  if (tile.box().empty()) return;
+  for_each_row(tile.box(), [&](const Index& index) {
+    const std::span<const bool> row = row_of(marks, tile, tile.box(), index);
+    const auto first = std::ranges::find(row, true);
+    if (first == row.end()) return;
+    Box marked = box_of(index);
+    marked.back() = {index.back() + (first - row.begin()),
+                     index.back() + (row.rend() - std::find(row.rbegin(), row.rend(), true))};
+    mismatch.bounds = enclose(std::move(marked), mismatch.bounds);
+  });
+}
+
+}  // namespace
+
+class Comparer::Work {
+ public:
+  explicit Work(const Tolerance& tolerance) : tolerance_(tolerance) {}
+
+  void compare(const Both<StoredTensor>& tensors, TensorVerdict& verdict) {
+    const Shape& shape = tensors[0].shape;
+    const std::int64_t elements = element_count(shape);
+    if (elements == 0) return;
+    partial_ = {};
+    const Both<DType> types{tensors[0].dtype, tensors[1].dtype};
+    for (const int side : {0, 1}) {
+      partial_.is_cast[side] =
+          types[0] != types[1] && is_castable(types[0]) && is_castable(types[1]) && types[side] != DType::f32;
+    }
+
+    const std::int64_t step = tile_elements(shape);
+    for (std::int64_t start = 0; start < elements; start += step) {
+      for (const Box& box : flat_range(whole(shape), {start, std::min(start + step, elements)})) {
+        compare_box(tensors, box);
+      }
+    }
+
+    if (!partial_.unequal) return;
+    verdict.status = partial_.mismatch ? TensorVerdict::Status::different : TensorVerdict::Status::close;
+    verdict.errors = {partial_.max_absolute, partial_.max_relative,
+                      std::sqrt(partial_.squares / static_cast<double>(elements))};
+    verdict.rounded = partial_.is_cast[0] || partial_.is_cast[1];
+    verdict.mismatch = std::move(partial_.mismatch);
+  }
+
+ private:
+  /// What is known of one tensor so far.
+  struct PartialDigest {
+    bool unequal = false;
+    Both<bool> is_cast = {};  ///< Whether that side may still be a cast of the other.
+    double max_absolute = 0;
+    double max_relative = 0;
+    double squares = 0;
+    std::optional<Mismatch> mismatch;
+  };
+
+  void compare_box(const Both<StoredTensor>& tensors, const Box& box) {
+    for (const int side : {0, 1}) firsts_[side].read(tensors[side], box);
+    const Tiles firsts{&firsts_[0], &firsts_[1]};
+    measured_ = false;
+    const bool firsts_differ = measure(firsts, first_marks_);
+
+    for (const int side : {0, 1}) {
+      Tiles tiles = firsts;
+      tiles[side] = &replica_;
+      for (std::size_t replica = 1; replica_.read_replica(tensors[side], firsts_[side], replica); ++replica) {
+        if (!replica_.has_bytes_of(firsts_[side])) {
+          measure(tiles, replica_marks_);
+        } else if (firsts_differ) {
+          add_ranks(replica_, first_marks_, partial_.mismatch->sides[side].ranks);
+        }
+      }
+    }
+
+    if (!measured_) return;
+    partial_.unequal = true;
+    partial_.max_absolute = std::max(partial_.max_absolute, worst_.maxCoeff());
+    partial_.squares += worst_.square().sum();
+    if (partial_.mismatch) add_elements(firsts_[0], all_marks_, *partial_.mismatch);
+  }
+
+  /// Takes in one pair of tiles. If some elements are beyond the tolerance, marks them and returns true.
+  bool measure(const Tiles& tiles, Mask& marks) {
+    if (tiles[0]->has_bytes_of(*tiles[1]) || !find_errors(tiles, marks)) return false;
+    if (std::exchange(measured_, true)) {
+      worst_ = worst_.max(errors_);
+      all_marks_ = all_marks_ || marks;
+    } else {
+      worst_.swap(errors_);
+      all_marks_ = marks;
+    }
+    if (!marks.any()) return false;
+    if (!partial_.mismatch) partial_.mismatch = first_mismatch(tiles, marks);
+    for (const int side : {0, 1}) add_ranks(*tiles[side], marks, partial_.mismatch->sides[side].ranks);
+    return true;
+  }
+
+  /// Fills `errors_` and `marks`. Returns false if all values are equal.
+  bool find_errors(const Tiles& tiles, Mask& marks) {
+    const std::size_t count = element_count(tiles[0]->box());
+    for (const int side : {0, 1}) {
+      values_[side].resize(static_cast<Eigen::Index>(count));
+      decode(tiles[side]->dtype(), tiles[side]->bytes().data(), {values_[side].data(), count});
+    }
+    const Eigen::ArrayXd& a = values_[0];
+    const Eigen::ArrayXd& b = values_[1];
+    const bool compare_bytes = tiles[0]->dtype() == tiles[1]->dtype() && is_wider_than_double(tiles[0]->dtype());
+    if (!compare_bytes && (a == b || (a.isNaN() && b.isNaN())).all()) return false;
+
+    errors_ = (a - b).abs();
+    const auto sizes = a.abs().max(b.abs());
+    marks = errors_ > tolerance_.absolute + tolerance_.relative * sizes;
+    if (std::isfinite(errors_.sum())) {
+      // A zero beside a zero has no error, and must not be divided by.
+      const double relative = (errors_ / sizes.max(std::numeric_limits<double>::min())).maxCoeff();
+      partial_.max_relative = std::max(partial_.max_relative, relative);
+    } else {
+      marks = errors_.isFinite().select(marks, a != b && !(a.isNaN() && b.isNaN()));
+      errors_ = errors_.isFinite().select(errors_, 0);
+      partial_.max_relative = std::max(partial_.max_relative, (errors_ > 0).select(errors_ / sizes, 0).maxCoeff());
+    }
+    if (compare_bytes) mark_unequal_bytes(tiles, marks);
+
+    for (const int side : {0, 1}) {
+      partial_.is_cast[side] =
+          partial_.is_cast[side] &&
+          is_cast_of({values_[1 - side].data(), count}, {values_[side].data(), count}, tiles[side]->dtype());
+    }
+    return true;
+  }
+
+  /// Catches the differences that vanish in a double.
+  void mark_unequal_bytes(const Tiles& tiles, Mask& marks) const {
+    const std::int64_t size = size_of(tiles[0]->dtype());
+    for (Eigen::Index at = 0; at < marks.size(); ++at) {
+      if (errors_[at] == 0)
+        marks[at] = std::memcmp(&tiles[0]->bytes()[at * size], &tiles[1]->bytes()[at * size], size) != 0;
+    }
+  }
+
+  Tolerance tolerance_;
+  PartialDigest partial_;
+
+  Both<StoredBox> firsts_;
+  StoredBox replica_;
+  Both<Eigen::ArrayXd> values_;
+  Eigen::ArrayXd errors_;
+  Mask first_marks_;
+  Mask replica_marks_;
+
+  // Over all the replicas of one box; valid once it has been `measured_`.
+  bool measured_ = false;
+  Eigen::ArrayXd worst_;
+  Mask all_marks_;
+};
+
+Comparer::Comparer(const Tolerance& tolerance) : work_(std::make_unique<Work>(tolerance)) {}
+
+Comparer::~Comparer() = default;
+
+void Comparer::compare(const Both<StoredTensor>& tensors, TensorVerdict& verdict) { work_->compare(tensors, verdict); }
+
+}  // namespace reshard

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "tools/offline/verify/stored_index.h"
+#include "tools/offline/verify/verify.h"
+
+namespace reshard {
+
+/// Compares the values of tensors a tile at a time. It keeps its memory from one tensor to the next.
+class Comparer {
+ public:
+  explicit Comparer(const Tolerance& tolerance);
+  Comparer(const Comparer&) = delete;
+  Comparer& operator=(const Comparer&) = delete;
+  ~Comparer();
+
+  /// Holds each replica of either side against the other side's first, and completes `verdict`.
+  /// The tensors must have the same shape.
+  void compare(const Both<StoredTensor>& tensors, TensorVerdict& verdict);
+
+ private:
+  class Work;
+
+  std::unique_ptr<Work> work_;
+};
+
+}  // namespace reshard
