@@ -225,8 +225,7 @@ class Updater(Generic[R]):
 
     def _settings(self, index: int) -> WorkerConfig:
         assert self._sender is not None
-        settings = WorkerConfig.of(self._sender.address, index, self._level, self._check, self._options)
-        return replace(settings, staged=self._staged, connection=self._connection)
+        return WorkerConfig.of(self._sender.address, index, self._level, self._check, self._options, self._connection)
 
     def _connect(self) -> None:
         """Makes a Sender. An engine joins it in its next update."""

@@ -23,13 +23,13 @@ class ModelUpdate:
     """
 
     def __init__(
-        self, engine: ModelAdapter, plan: Plan, before: Snapshots, repacks: RepackTracker, derived: Derived
+        self, adapter: ModelAdapter, plan: Plan, before: Snapshots, repacks: RepackTracker, derived: Derived
     ) -> None:
-        self._engine, self._plan = engine, plan
+        self._adapter, self._plan = adapter, plan
         self._before, self._repacks, self._derived = before, repacks, derived
         self._open: dict[Layer, dict[Weight, torch.Tensor]] = {}
         self._awaited: Counter[Layer] = Counter()
-        self._device = engine.device()
+        self._device = adapter.device()
         self._started = False
 
     def take(self, group: Group) -> None:
@@ -58,7 +58,7 @@ class ModelUpdate:
             elif layer.repacked and layer.in_place:
                 self._close(layer)
         with self._derived.watching():
-            self._engine.finish()
+            self._adapter.finish()
         self._derived.find()
         self._before.model.keep_addresses()
         self._repacks.note_end()
@@ -80,7 +80,7 @@ class ModelUpdate:
             self._awaited[layer] += 1
         if self._plan.units:
             # Before any real tensor goes through the loader, which then mends what it has derived from random ones.
-            check(self._engine, self._plan)
+            check(self._adapter, self._plan)
             self._plan.units = []
 
     def _load(self, wholes: Sequence[tuple[Whole, torch.Tensor]]) -> None:
@@ -96,7 +96,7 @@ class ModelUpdate:
         # A loader that does more than copy might change a tensor or keep it.
         given = {whole.name: tensor if whole.is_proved else tensor.clone() for whole, tensor in wholes}
         with self._derived.watching(given.values()):
-            self._engine.load_weights(iter(given.items()))
+            self._adapter.load_weights(iter(given.items()))
         for whole, _ in wholes:
             for layer in whole.layers:
                 self._arrived(layer)
@@ -139,7 +139,7 @@ class ModelUpdate:
     def _repack(self, layer: Layer) -> None:
         self._derived.find(layer.modules)
         for module in layer.repacked:
-            self._engine.repack(module)
+            self._adapter.repack(module)
         self._before.layers[layer].keep_addresses()
 
 

@@ -14,7 +14,7 @@ from reshard._options import Options
 from reshard._report import Report
 from reshard._transfer.receiver import Receiver
 from reshard._transfer.result_slot import ResultSlot
-from reshard._transfer.whole_tensors import CASTABLE, LATENT_ATTENTION, whole_tensors
+from reshard._transfer.whole_tensors import ARRIVE_TOGETHER, CASTABLE, whole_tensors
 from reshard._utils.cuda import finish, gpu_among
 from reshard._utils.deadline import POLL_SECONDS, Deadline, in_background
 
@@ -88,7 +88,7 @@ class TensorReceiver:
         world_size: int = 1,
         replica: int = 0,
         dtype: torch.dtype | None = None,
-        together: Sequence[Sequence[str]] = LATENT_ATTENTION,
+        together: Sequence[Sequence[str]] = ARRIVE_TOGETHER,
         exactly_once: bool = False,
         options: Options | None = None,
     ) -> None:

@@ -1,7 +1,8 @@
 """The layout of a sink that takes every tensor whole."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -9,38 +10,55 @@ from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._trainers.torch.hub import NO_HUB_FORM
 
-# DeepSeek's loaders fuse these two, and drop both without a word if they come in different calls.
-LATENT_ATTENTION = (("q_a_proj", "kv_a_proj_with_mqa"),)
+# Loaders join the modules of each entry into one parameter, so their tensors must come in one call. Some would drop
+# both without a word, and others would hold on to the first, whose memory is used again.
+ARRIVE_TOGETHER = (
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("indexer.wk.weight", "indexer.weights_proj.weight"),
+    ("compressor.wkv", "compressor.wgate"),
+    ("wq_a", "wkv"),
+)
 
 CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Match(NamedTuple):
+    """A tensor's name, without the module by which an entry of a table such as ARRIVE_TOGETHER matches it."""
+
+    entry: int
+    parent: str
+    parameter: str
+
+
+def match_of(name: str, together: Sequence[Sequence[str]] = ARRIVE_TOGETHER) -> Match | None:
+    """Tensors that a loader joins have equal matches. The first entry that matches counts."""
+    dotted = f".{name}."
+    for entry, modules in enumerate(together):
+        for module in modules:
+            parent, found, parameter = dotted.partition(f".{module}.")
+            if found:
+                return Match(entry, parent, parameter)
+    return None
 
 
 def whole_tensors(
     offer: Offer,
     dtype: torch.dtype | None = None,
-    together: Sequence[Sequence[str]] = LATENT_ATTENTION,
-    names: Iterable[str] | None = None,
+    together: Sequence[Sequence[str]] = ARRIVE_TOGETHER,
+    names: Mapping[str, str] | None = None,
 ) -> list[Buffer]:
     """Modules that are named in one entry of `together`, and have one parent, share a group.
 
+    `names` has those of the buffers, each with the tensor that it holds. By default each tensor has one, of its name.
     Only matrices are cast to `dtype`. Vectors weigh nothing, and engines keep some of them wider.
     """
     bundles: dict[Hashable, list[Buffer]] = {}
-    for name in offer.tensors if names is None else names:
-        if name.endswith(NO_HUB_FORM):
-            raise InputError(f"{name} cannot be handed to a loader: it is no view of the checkpoint's tensors")
-        info = offer.tensors[name]
+    for name, held in (names or {name: name for name in offer.tensors}).items():
+        if held.endswith(NO_HUB_FORM):
+            raise InputError(f"{held} cannot be handed to a loader: it is no view of the checkpoint's tensors")
+        info, match = offer.tensors[held], match_of(name, together)
         cast = dtype if dtype and info.dtype in CASTABLE and len(info.shape) > 1 else info.dtype
-        bundle = bundles.setdefault(bundle_of(name, together), [])
-        buffer = Buffer.holding(name, info.shape, cast, delivery="tensors")
-        bundle.append(replace(buffer, with_previous=True) if bundle else buffer)
+        bundle = bundles.setdefault((match.entry, match.parent) if match else name, [])
+        buffer = Buffer.holding(held, info.shape, cast, delivery="tensors")
+        bundle.append(replace(buffer, name=name, with_previous=bool(bundle)))
     return [buffer for bundle in bundles.values() for buffer in bundle]
-
-
-def bundle_of(name: str, together: Sequence[Sequence[str]]) -> Hashable:
-    steps = name.split(".")
-    for number, modules in enumerate(together):
-        for depth, step in enumerate(steps):
-            if step in modules:
-                return number, *steps[:depth]
-    return name

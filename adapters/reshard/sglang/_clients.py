@@ -11,7 +11,7 @@ from reshard._control.actors import is_actor
 from reshard._errors import InputError, PeerError, SystemError
 from reshard._rendezvous.sockets import http_connection
 from reshard.sglang._engine import Actor, InProcess
-from reshard.sglang._neighbours import shares_memory
+from reshard.sglang._whole.shared_memory import shares_memory
 
 _QUERIES = ("server_info", "model_info")
 

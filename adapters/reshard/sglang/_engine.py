@@ -17,7 +17,7 @@ from reshard._errors import InputError, PeerError, SystemError
 from reshard._utils.deadline import POLL_SECONDS, fulfil, in_background
 from reshard.sglang import _releases
 from reshard.sglang._arguments import ARGUMENTS
-from reshard.sglang._neighbours import surroundings
+from reshard.sglang._whole.shared_memory import surroundings
 
 
 class EngineClient(ABC):

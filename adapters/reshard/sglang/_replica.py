@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,18 +12,19 @@ import torch
 
 from reshard import _control
 from reshard._endpoints import Group
-from reshard._engines import WorkerConfig
+from reshard._engines import WorkerConfig, WorkerReply, WorkerRequest
 from reshard._engines.overflow import check_all_fit
+from reshard._engines.protocol import Step
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
 from reshard._utils.cuda import gpu_at
 from reshard.sglang._arguments import LOADER, dtype_of, obstacle_to_shards, quantization_of, unreported
-from reshard.sglang._bucket import Bucket, text_payload
-from reshard.sglang._checkpoint import find_folder, is_quantized, read_settings
 from reshard.sglang._clients import client_of
-from reshard.sglang._messages import Outcome, Request, Step
+from reshard.sglang._loader_call import LoaderCall
 from reshard.sglang._releases import Features
+from reshard.sglang._whole.checkpoint import is_quantized, read_config, read_settings
+from reshard.sglang._whole.payloads import Bucket
 
 
 @dataclass
@@ -89,8 +89,7 @@ class Replica(_control.Replica):
         return self._obstacle and f"{self} {self._obstacle}"
 
     def config(self) -> str | None:
-        folder = find_folder(self.model_path)
-        return (folder / "config.json").read_text() if folder and (folder / "config.json").exists() else None
+        return read_config(self.model_path)
 
     def check_takes_whole_tensors(self, checkpoint: str | Path | None) -> None:
         path = checkpoint or self.model_path
@@ -121,7 +120,7 @@ class Replica(_control.Replica):
 
     def listen(self, settings: WorkerConfig) -> None:
         with self._holding_still():
-            self._ask("listen", settings)
+            self._ask("start_staging", settings)
 
     def swap(self, settings: WorkerConfig, version: int) -> None:
         self._ask("swap", settings, version)
@@ -133,7 +132,7 @@ class Replica(_control.Replica):
             except SystemError:
                 self.intact = False
                 raise
-        return [Audit(**outcome.audit) for outcome in outcomes if outcome.audit]
+        return [outcome.audit for outcome in outcomes if outcome.audit]
 
     def disconnect(self) -> None:
         self.bucket.free()  # Its ranks hear of it from the Sender.
@@ -183,17 +182,17 @@ class Replica(_control.Replica):
         if self.bucket.gpu is not None:
             self.bucket.free()
 
-    def _ask(self, step: Step, settings: WorkerConfig, version: int = 0, prefix: str = "") -> list[Outcome]:
+    def _ask(self, step: Step, settings: WorkerConfig, version: int = 0, prefix: str = "") -> list[WorkerReply]:
         """Has our loader take a step on every rank. Raises what any of them raised."""
         if why := self.why_no_shards():
             raise InputError(why)  # SGLang dies of a loader that it does not know.
         self.begin()
-        request = Request(step, settings, version, self._features.has_sessions, uuid.uuid4().hex, self.must_forget)
+        call = LoaderCall(WorkerRequest(step, settings, version, forget=self.must_forget), self._features.has_sessions)
         was_intact, self.intact = self.intact, False
         for wait in (False, True) if self._staggered else (True,):
-            self._update([text_payload(request.encode(wait))] * self.ranks, LOADER)
-        outcomes = Outcome.collect(request, self.ranks)
-        self.intact = was_intact and all(outcome.untouched for outcome in outcomes)
+            self._update([call.payload(wait)] * self.ranks, LOADER)
+        outcomes = call.replies(self.ranks)
+        self.intact = was_intact and not any(outcome.has_written for outcome in outcomes)
         for failure in filter(None, (outcome.failure for outcome in outcomes)):
             raise failure._replace(message=prefix + failure.message).error()
         return outcomes

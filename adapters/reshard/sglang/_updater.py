@@ -22,12 +22,12 @@ from reshard._report import EVERY_TENSOR, Audit
 from reshard._transfer.receiver import Receiver
 from reshard._utils.arguments import whole_number
 from reshard._utils.log import log
-from reshard.sglang._checkpoint import Checkpoint
 from reshard.sglang._clients import client_of
-from reshard.sglang._flat import FlatSink
-from reshard.sglang._groups import Named, check_only, groups
 from reshard.sglang._replica import Replica
-from reshard.sglang._watch import watching
+from reshard.sglang._whole.checkpoint import Checkpoint
+from reshard.sglang._whole.groups import Named, check_only, groups
+from reshard.sglang._whole.sink import FlatSink
+from reshard.sglang._whole.watch import watching
 
 _BUCKET_MEGABYTES = 256
 
@@ -266,7 +266,7 @@ class Updater(_control.Updater[Replica]):
     def _open(self, address: str) -> None:
         super()._open(address)
         for index, replica in self._replica_set.replicas.items() if self._level == 2 else ():
-            sink = FlatSink(replica, self._expected.get(replica))
+            sink = FlatSink(replica.bucket, replica.load, self._expected.get(replica), replica.config())
             self._receivers.append(sink.receiver(self._settings(index).address, index, self._options))
 
     def _disconnect(self) -> bool:

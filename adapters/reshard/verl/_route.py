@@ -30,8 +30,8 @@ class Route:
         return replace(own, token=token_in_environment() or self.token)
 
     def settings(self, level: int, options: Options) -> WorkerConfig:
-        settings = WorkerConfig.of(self.address, self.replica, level, self.check and level == 3, self.options(options))
-        return replace(settings, staged=self.staged, connection=self.connection)
+        check = self.check and level == 3
+        return WorkerConfig.of(self.address, self.replica, level, check, self.options(options), self.connection)
 
 
 @dataclass(frozen=True)

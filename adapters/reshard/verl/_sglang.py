@@ -15,10 +15,10 @@ from reshard._rendezvous.address import Address
 from reshard._utils.deadline import in_background
 from reshard.sglang import LOADER, Server
 from reshard.sglang._arguments import obstacle_to_shards
-from reshard.sglang._checkpoint import Checkpoint
-from reshard.sglang._flat import FlatSink
-from reshard.sglang._groups import groups
 from reshard.sglang._replica import Replica
+from reshard.sglang._whole.checkpoint import Checkpoint
+from reshard.sglang._whole.groups import groups
+from reshard.sglang._whole.sink import FlatSink
 from reshard.verl import _sglang_server
 from reshard.verl._actor import Named, Weights
 from reshard.verl._attempts import in_time
@@ -180,7 +180,7 @@ class SglangRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore
         if self._flat is None or self._flat[0] != route:
             if self._flat is not None:
                 self._flat[1].close()
-            sink = FlatSink(replica, self._checkpoint)
+            sink = FlatSink(replica.bucket, replica.load, self._checkpoint, None)
             self._flat = route, sink.receiver(route.address, route.replica, route.options(self._settings.options))
 
     async def _set_version(self, global_steps: int | None) -> None:

@@ -1,15 +1,15 @@
 """verl's adapter for vLLM, with our way of writing the weights."""
 
 import contextlib
-import json
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from verl.utils.import_utils import load_class_from_fqn
 from verl.workers.rollout.vllm_rollout import ServerAdapter
 
 from reshard import InputError
+from reshard._engines import WorkerRequest
 from reshard.verl import _vllm_server
 from reshard.verl._actor import Named, Weights
 from reshard.verl._attempts import on_all_ranks
@@ -18,7 +18,7 @@ from reshard.verl._route import WRITES, Order
 from reshard.verl._settings import KEY
 from reshard.verl._standalone import Incoming
 from reshard.vllm import WorkerExtension
-from reshard.vllm._controls import STEP
+from reshard.vllm._worker import STEP
 
 EXTENSION = "reshard.verl.vllm.WorkerExtension"
 
@@ -47,8 +47,8 @@ class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
     async def _look_for_obstacles(self) -> None:
         async def ask() -> list[str]:
             async with self._checking_answers() as replies:
-                await self._execute_method(STEP, args=("look", ""))
-            return [reply["obstacle"] for reply in replies if reply["obstacle"]]
+                await self._execute_method(STEP, args=(WorkerRequest("status").encode(),))
+            return [reason for reply in replies if (reason := reply.status.unsupported_reason)]
 
         if not self._has_looked:
             outcomes = await on_all_ranks(ask(), self._settings.timeout)
@@ -71,15 +71,15 @@ class VllmRollout(Rollout, ServerAdapter):  # type: ignore[misc, unused-ignore]
         if not self._ensure_server_handle():
             return
         settings = replace(order.route.settings(self._level, self._settings.options), world_size=self._replica_size)
-        argument = json.dumps((global_steps or 0) if order.step == "swap" else asdict(settings))
+        # verl has dropped the weights along with the KV cache, so a swap of only the changes will not do.
+        forget = order.step == "swap" and self.config.free_cache_engine
+        step: Any = {"look": "status", "listen": "start_staging"}.get(order.step, order.step)
+        request = WorkerRequest(step, settings, global_steps or 0, forget=forget)
         async with self._checking_answers() as replies:
-            if order.step == "swap" and self.config.free_cache_engine:
-                # verl has dropped the weights along with the KV cache, so a swap of only the changes will not do.
-                await self._execute_method(STEP, args=("forget",))
-            await self._execute_method(STEP, args=(order.step, argument))
+            await self._execute_method(STEP, args=(request.encode(),))
             if order.step in WRITES:
                 await self.server_handle.clear_kv_cache.remote()
-        self._warnings |= dict.fromkeys(text for reply in replies for text in reply["warnings"])
+        self._warnings |= dict.fromkeys(text for reply in replies for text in reply.warnings)
         if order.step in WRITES and global_steps is not None:
             await self.server_handle.set_global_steps.remote(global_steps)
 

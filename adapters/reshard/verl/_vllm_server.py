@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from reshard._engines import WeightState, WorkerReply
+from reshard._engines.protocol import first_failure
 from reshard._errors import SystemError
-from reshard.vllm._controls import STEP
-from reshard.vllm._replica import failure_in
+from reshard.vllm._worker import STEP
 
 _REPLIES = "_reshard_replies"
 
@@ -25,11 +26,11 @@ def check_answers(server: Any) -> None:
         replies = await call_workers(method, *args, **kwargs)
         if method != STEP:
             return replies
-        if failure := failure_in(replies):
-            is_spoilt = kwargs["args"][0] == "audit" and failure.kind == SystemError.__name__
-            is_torn = is_spoilt or any(reply["is_torn"] for reply in replies)
+        decoded = list(map(WorkerReply.decode, replies))
+        if failure := first_failure(decoded):
+            is_torn = any(reply.weights is WeightState.INCOMPLETE for reply in decoded)
             raise failure.error("; vLLM's weights are incomplete until an update succeeds" if is_torn else "")
-        kept.extend(replies)
+        kept.extend(decoded)
         return replies
 
     engine.reset_prefix_cache, engine.collective_rpc = flush_or_raise, call_or_raise

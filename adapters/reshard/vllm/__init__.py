@@ -3,8 +3,8 @@
 import contextlib
 
 from reshard._control import EngineReport
-from reshard.vllm._extension import WorkerExtension
 from reshard.vllm._updater import Requests, Updater
+from reshard.vllm._worker import WorkerExtension
 
 __all__ = ["EngineReport", "Requests", "Updater", "WorkerExtension"]
 

@@ -4,31 +4,18 @@ vLLM's worker guards those calls, and lends memory for them.
 """
 
 import inspect
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 
 from reshard._engines import EngineWorker, WorkerConfig
 from reshard._errors import InputError
-from reshard.vllm._station import engine_worker_for
+from reshard.vllm._adapter import adapter_for
 
 if not hasattr(WeightTransferEngine, "start_weight_update"):
     raise InputError('the backend "reshard" needs vLLM 0.26 or later; use reshard.vllm.WorkerExtension instead')
-
-
-@dataclass
-class _InitInfo:
-    """As for WorkerExtension.reshard_receive."""
-
-    address: str
-    replica: int = 0
-    level: int = 3
-    check: bool = False
-    timeout: float = WorkerConfig.timeout
-    world_size: int | None = None
-    token: str | None = field(default=None, repr=False)
 
 
 @dataclass
@@ -37,16 +24,18 @@ class _Nothing(WeightTransferUpdateInfo):  # type: ignore[misc, unused-ignore]
 
 
 class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-ignore]
-    init_info_cls = _InitInfo
+    init_info_cls = WorkerConfig
     update_info_cls = _Nothing
     supports_draft_weight_update = False
 
-    _station: EngineWorker | None = None
+    _worker: EngineWorker | None = None
     _received = False
 
-    def init_transfer_engine(self, init_info: _InitInfo) -> None:
+    def init_transfer_engine(self, init_info: WorkerConfig) -> None:
         self.shutdown()
-        self._station = engine_worker_for(self._worker(), WorkerConfig(**asdict(init_info)))
+        worker = EngineWorker(partial(adapter_for, self._calling_worker(), in_session=True))
+        worker.open(init_info)
+        self._worker, self._init_info = worker, init_info
 
     def start_weight_update(self) -> None:
         self._received = False
@@ -56,12 +45,9 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _Nothing) -> None:
-        if self._station is None:
+        if self._worker is None:
             raise InputError("call init_weight_transfer_engine first, with the address of the trainer's Sender")
-        try:
-            self._station.receive()
-        finally:
-            torch.cuda.empty_cache()  # The scratch memory of repacking.
+        self._worker.receive(self._init_info)
         self._received = True
 
     def finish_weight_update(self) -> None:
@@ -69,15 +55,15 @@ class Backend(WeightTransferEngine):  # type: ignore[misc, type-arg, unused-igno
             raise InputError("no weights have arrived: call update_weights while the trainer sends")
 
     def shutdown(self) -> None:
-        if self._station is not None:
-            self._station.close()
-        self._station = None
+        if self._worker is not None:
+            self._worker.close()
+        self._worker = None
 
     @staticmethod
     def trainer_send_weights(*arguments: Any, **options: Any) -> None:
         raise InputError("the trainer sends with reshard.Sender")
 
-    def _worker(self) -> Any:
+    def _calling_worker(self) -> Any:
         """Only the worker knows of sleep and of a draft model, and vLLM does not hand it over. But it is the caller."""
         for caller in (call.frame.f_locals.get("self") for call in inspect.stack(0)):
             if getattr(caller, "weight_transfer_engine", None) is self:

@@ -1,8 +1,6 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-STEP = "_reshard_step"  # The method of WorkerExtension.
-
 _MOST_PHASES = 8  # Of connecting and updating. Each may take the whole timeout.
 
 
@@ -51,4 +49,4 @@ class Controls(ABC):
     def set_version(self, version: str) -> None: ...
 
     def _seconds_for(self, step: str) -> float:
-        return self._timeout * (_MOST_PHASES if step in ("receive", "listen") else 1)
+        return self._timeout * (_MOST_PHASES if step in ("receive", "start_staging") else 1)

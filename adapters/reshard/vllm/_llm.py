@@ -15,14 +15,15 @@ from typing import Any
 
 from reshard._errors import InputError, PeerError
 from reshard._utils.deadline import in_background
-from reshard.vllm._controls import STEP, Controls
+from reshard.vllm._controls import Controls
+from reshard.vllm._worker import STEP
 
 Call = Callable[[Any], Any]
 
 
 class EngineObject(Controls):
     def call_workers(self, step: str, argument: str) -> list[Any]:
-        call = methodcaller("collective_rpc", STEP, args=(step, argument))
+        call = methodcaller("collective_rpc", STEP, args=(argument,))
         return list(self._call(f"the step {step}", call, self._seconds_for(step)))
 
     def world_size(self) -> int:

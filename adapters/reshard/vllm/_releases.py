@@ -196,7 +196,7 @@ def lends_memory(worker: Any) -> bool:
     return bool(getattr(worker.vllm_config.cache_config, "enable_extensible_kv_cache", False))
 
 
-def loan(worker: Any) -> contextlib.AbstractContextManager[None] | None:
+def borrowing_memory(worker: Any) -> contextlib.AbstractContextManager[None] | None:
     """None if the way to ask for it has changed."""
     if not lends_memory(worker):
         return contextlib.nullcontext()
@@ -216,7 +216,9 @@ def losses(worker: Any) -> list[str]:
         "an engine that is left incomplete may still report that it is ready": (
             hasattr(worker, "has_incomplete_weight_update") and not hasattr(worker, "_incomplete_weight_updates")
         ),
-        "an update cannot borrow the KV cache's memory, so set gpu_memory_utilization=0.9": loan(worker) is None,
+        "an update cannot borrow the KV cache's memory, so set gpu_memory_utilization=0.9": (
+            borrowing_memory(worker) is None
+        ),
         "an engine that is paused or asleep is taken to have dropped its weights": sleep_of(worker) is None,
     }
     return [f"with this vLLM, {version()}, {what}" for what, is_lost in are_lost.items() if is_lost]

@@ -1,14 +1,13 @@
 """One vLLM engine, as the trainer rank that drives it sees it."""
 
 import contextlib
-import json
 import socket
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 from reshard import _control
-from reshard._engines import WorkerConfig
-from reshard._errors import Failure, InputError, PeerError, SystemError
+from reshard._engines import WeightState, WorkerConfig, WorkerReply, WorkerRequest
+from reshard._engines.protocol import WorkerStatus, first_failure
+from reshard._errors import InputError, PeerError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
 from reshard.vllm._controls import Controls
@@ -33,54 +32,54 @@ class Replica(_control.Replica):
         return self._controls.needs_this_thread()
 
     def receive(self, settings: WorkerConfig) -> None:
-        self._write("receive", self._encode(settings))
+        self._write(WorkerRequest("receive", self._sized(settings)))
 
     def listen(self, settings: WorkerConfig) -> None:
         if not self._hears_all:
             raise InputError(f"{self} is data-parallel, and would not tell if a swap failed: leave out `staged`")
-        self._step("listen", self._encode(settings))
+        self._step(WorkerRequest("start_staging", self._sized(settings)))
 
     def swap(self, settings: WorkerConfig, version: int) -> None:
-        self._write("swap", str(version))
+        self._write(WorkerRequest("swap", version=version))
 
     def audit(self, settings: WorkerConfig) -> list[Audit]:
         if self._is_asleep:
             raise InputError(f"{self} is asleep, so its weights cannot be read")
         if not self._hears_all:
             raise InputError(f"{self} is data-parallel, and would not tell what an audit found in all its engines")
-        return [Audit(**reply["audit"]) for reply in self._step("audit", prefix=f"{self}: ")]
+        return [reply.audit for reply in self._step(WorkerRequest("audit"), prefix=f"{self}: ") if reply.audit]
 
     def disconnect(self) -> None:
         connection, self._connection = self._connection, ""
         with contextlib.suppress(Exception):  # An engine that is gone holds nothing.
             if connection:
-                self._step("close", connection)
+                self._step(WorkerRequest("close", WorkerConfig("", connection=connection)))
 
     def _served_version(self) -> str:
         version = self._controls.version()
         self._has_version = version is not None
-        return str(self._ask_workers("label")[0]["label"]) if version is None else version
+        return self._ask_workers()[1][0].label if version is None else version
 
     def _serve_version(self, version: str) -> None:
         if self._has_version:
             self._controls.set_version(version)
         else:
-            self._step("label", version)
+            self._step(WorkerRequest("set_label", label=version))
 
     def _look(self, changed: bool) -> None:
         if changed:
             self._size = self._controls.world_size()
         self.was_serving = not self._controls.is_sleeping()
-        replies = self._ask_workers("look")
-        self._lends_memory = all(reply["lends_memory"] for reply in replies)
-        self.is_local = [reply["host"] for reply in replies] == [socket.gethostname()] * self._size
+        states, replies = self._ask_workers()
+        self._lends_memory = all(reply.lends_memory for reply in replies)
+        self.is_local = [reply.host for reply in replies] == [socket.gethostname()] * self._size
         self._hears_all = len(replies) == self._size
-        self._is_asleep = not self.was_serving and any(reply["is_asleep"] for reply in replies)
-        has_weights = all(reply["has_weights"] for reply in replies)
+        self._is_asleep = not self.was_serving and any(reply.is_asleep for reply in replies)
+        has_weights = states == {WeightState.VALID}
         # A trainer that was stopped part-way has not said so.
-        self.intact &= not any(reply["is_torn"] for reply in replies) and (self.was_serving or has_weights)
+        self.intact &= WeightState.INCOMPLETE not in states and (self.was_serving or has_weights)
         self.has_weights = self.intact and has_weights
-        self.has_changed |= any(self._connection not in ("", reply["connection"]) for reply in replies)
+        self.has_changed |= any(self._connection not in ("", reply.connection) for reply in replies)
 
     def _pause(self) -> None:
         # Waking resumes an engine that has nothing else asleep, so it comes first, and only if it must.
@@ -110,40 +109,36 @@ class Replica(_control.Replica):
             self._controls.wake_up("weights")
             self._is_asleep = False
 
-    def _ask_workers(self, step: str) -> list[Any]:
+    def _ask_workers(self) -> tuple[set[WeightState], list[WorkerStatus]]:
         """For the first steps that an engine is asked to take."""
         try:
-            return self._step(step)
+            replies = self._step(WorkerRequest("status"))
+            return {reply.weights for reply in replies}, [reply.status for reply in replies if reply.status]
         except (InputError, PeerError):
             raise
         except Exception as error:
             hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
             raise SystemError(f"{self} cannot connect: {error}; {hint}") from error
 
-    def _encode(self, settings: WorkerConfig) -> str:
+    def _sized(self, settings: WorkerConfig) -> WorkerConfig:
         self._connection = settings.connection
-        return json.dumps(asdict(replace(settings, world_size=self._size)))
+        return replace(settings, world_size=self._size)
 
-    def _write(self, step: str, argument: str) -> None:
-        if self.must_forget:
-            self._step("forget")
+    def _write(self, request: WorkerRequest) -> None:
+        request = replace(request, forget=self.must_forget)
         was_intact, self.intact = self.intact, False
-        replies = self._call_workers(step, argument)
-        if failure := failure_in(replies):
-            self.intact = was_intact and not any(reply["is_torn"] or not reply["failure"] for reply in replies)
+        replies = self._call_workers(request)
+        if failure := first_failure(replies):
+            self.intact = was_intact and not any(reply.has_written for reply in replies)
             raise failure.error()
 
-    def _step(self, step: str, argument: str = "", prefix: str = "") -> list[Any]:
-        replies = self._call_workers(step, argument)
-        if failure := failure_in(replies):
+    def _step(self, request: WorkerRequest, prefix: str = "") -> list[WorkerReply]:
+        replies = self._call_workers(request)
+        if failure := first_failure(replies):
             raise failure._replace(message=prefix + failure.message).error()
         return replies
 
-    def _call_workers(self, step: str, argument: str) -> list[Any]:
-        replies = self._controls.call_workers(step, argument)
-        self.warnings += [warning for reply in replies for warning in reply.get("warnings", ())]
+    def _call_workers(self, request: WorkerRequest) -> list[WorkerReply]:
+        replies = list(map(WorkerReply.decode, self._controls.call_workers(request.step, request.encode())))
+        self.warnings += [warning for reply in replies for warning in reply.warnings]
         return replies
-
-
-def failure_in(replies: list[Any]) -> Failure | None:
-    return next((Failure(*reply["failure"]) for reply in replies if reply["failure"]), None)

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from reshard._errors import InputError, PeerError, SystemError
 from reshard._rendezvous.sockets import http_connection
-from reshard.vllm._controls import STEP, Controls
+from reshard.vllm._controls import Controls
+from reshard.vllm._worker import STEP
 
 
 class Server(Controls):
@@ -27,7 +28,7 @@ class Server(Controls):
         super().__init__(f"vLLM at {self._parts.geturl()}", timeout)
 
     def call_workers(self, step: str, argument: str) -> list[Any]:
-        body = {"method": STEP, "args": [step, argument]}
+        body = {"method": STEP, "args": [argument]}
         return list(self._request("POST", "collective_rpc", body, self._seconds_for(step))["results"])
 
     def world_size(self) -> int:

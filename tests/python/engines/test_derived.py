@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reshard
-from reshard._engines import EngineSink, ModelAdapter
+from reshard._engines import ModelAdapter, TracedSink
 from toy_engines import Tensors, Toy, cold_start, connected, random_tensors, state_of, update_twice
 
 EVERY_WAY = pytest.mark.parametrize("settings", [{}, {"level": 2}, {"check": True}], ids=["3", "2", "checked"])
@@ -44,8 +44,8 @@ def toy(derive, *, when="norm", only_if_real=False):
 @pytest.mark.parametrize("how", DERIVATIONS)
 def test_the_sources_of_a_derived_tensor_go_through_the_loader(how, when, settings):
     sink = update_twice(*toy(DERIVATIONS[how], when=when), **settings)
-    assert "level" in settings or "norm" in sink.fallbacks
-    assert "last" not in sink.fallbacks or (how, when) == ("its data rebound", "each call")
+    assert "level" in settings or "norm" in sink.fallback_reasons()
+    assert "last" not in sink.fallback_reasons() or (how, when) == ("its data rebound", "each call")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_the_sources_of_a_derived_tensor_go_through_the_loader(how, when, settin
 def test_a_derived_tensor_in_any_container_is_followed(make, keep, read):
     model, tensors = toy(lambda norm: keep(norm.held, norm.weight + 1))
     model.norm.held = make()
-    with connected(EngineSink(ModelAdapter(model)), tensors) as sender:
+    with connected(TracedSink(ModelAdapter(model)), tensors) as sender:
         assert list(sender.send(1).fallbacks) == ["norm"]
     assert torch.equal(read(model.norm.held), tensors["norm"] + 1)
 
@@ -67,7 +67,7 @@ def test_a_derived_tensor_in_any_container_is_followed(make, keep, read):
 @pytest.mark.parametrize(("when", "fallback"), [("last", "last"), ("each call", "first")])
 def test_a_constant_that_the_loader_writes_is_written_again(when, fallback):
     model, tensors = toy(lambda norm: norm.gain.fill_(2), when=when)
-    with connected(EngineSink(ModelAdapter(model)), tensors) as sender:
+    with connected(TracedSink(ModelAdapter(model)), tensors) as sender:
         assert list(sender.send(1).fallbacks) == [fallback]
     assert (model.norm.gain == 2).all()
 
@@ -75,7 +75,7 @@ def test_a_constant_that_the_loader_writes_is_written_again(when, fallback):
 def test_a_tensor_that_is_kept_outside_the_parameters_falls_back():
     model = Toy(lambda model, name, tensor: (model.table if name == "table" else model.w.weight).copy_(tensor), w=(3,))
     model.table = torch.zeros(3)
-    assert list(update_twice(model, random_tensors(w=(3,), table=(3,))).fallbacks) == ["table"]
+    assert list(update_twice(model, random_tensors(w=(3,), table=(3,))).fallback_reasons()) == ["table"]
 
 
 @EVERY_WAY
@@ -104,7 +104,7 @@ class Finishing(ModelAdapter):
 
 @EVERY_WAY
 def test_what_the_engine_rebuilds_at_the_end_needs_no_loader(settings):
-    assert update_twice(*toy(None, when=None), engine=Finishing, **settings).fallbacks == {}
+    assert update_twice(*toy(None, when=None), engine=Finishing, **settings).fallback_reasons() == {}
 
 
 class Unknown(ModelAdapter):
@@ -116,7 +116,7 @@ class Unknown(ModelAdapter):
 @pytest.mark.parametrize("how", ["in place", "rebound", "its data rebound"])
 def test_the_check_finds_a_derived_tensor_that_the_trace_missed(how, engine, check):
     model, tensors = toy(DERIVATIONS[how], only_if_real=True)
-    with connected(EngineSink(engine(model), check=check), tensors) as sender:
+    with connected(TracedSink(engine(model), check=check), tensors) as sender:
         for version in 1, 2:  # A failed check is not forgotten.
             with pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, norm\.gain"):
                 sender.send(version)
@@ -128,7 +128,7 @@ def test_the_check_finds_a_loader_that_treats_stand_ins_differently_whatever_the
 
     tensors = {"a": torch.ones(3, 3), "b": torch.ones(3, 3)}
     with (
-        connected(EngineSink(ModelAdapter(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
+        connected(TracedSink(ModelAdapter(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
         pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, b\.weight got other bits"),
     ):
         sender.send(1)
@@ -137,13 +137,13 @@ def test_the_check_finds_a_loader_that_treats_stand_ins_differently_whatever_the
 def test_the_check_asks_for_no_more_and_runs_once():
     def described(check):
         offer = reshard.Offer({name: reshard.TensorInfo(tuple(one.shape), one.dtype) for name, one in tensors.items()})
-        return EngineSink(ModelAdapter(model), check=check).describe(offer)
+        return TracedSink(ModelAdapter(model), check=check).describe(offer)
 
     calls = []
     model, tensors = toy(lambda norm: calls.append(norm.weight.is_meta))
     assert described(True) == described(False)
     calls.clear()
-    with connected(EngineSink(ModelAdapter(model), check=True), tensors, only=["norm"]) as sender:
+    with connected(TracedSink(ModelAdapter(model), check=True), tensors, only=["norm"]) as sender:
         assert [sender.send(version).checked for version in (1, 2)] == [True, False]
     assert calls == [True, False]
     assert torch.equal(model.norm.weight, tensors["norm"]) and not model.first.weight.any()
@@ -157,7 +157,7 @@ def test_an_audit_covers_derived_tensors_and_fallbacks(how, spoilt):
     model.cache = torch.zeros(3)
     with (
         reshard.Sender(Tensors(tensors), "127.0.0.1:0") as sender,
-        reshard.Receiver(EngineSink(Finishing(model)), sender.address) as receiver,
+        reshard.Receiver(TracedSink(Finishing(model)), sender.address) as receiver,
     ):
         for version in 1, 2:
             sender.send(version)

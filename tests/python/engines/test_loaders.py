@@ -76,13 +76,13 @@ def toy_for(transform, shape=(8, 6)):
 
 @pytest.mark.parametrize("case", TRACED)
 def test_moving_elements_is_traced(case):
-    assert update_twice(*toy_for(TRACED[case])).fallbacks == {}
+    assert update_twice(*toy_for(TRACED[case])).fallback_reasons() == {}
 
 
 @pytest.mark.parametrize("case", FALLING_BACK)
 def test_anything_else_falls_back_alone(case):
     transform, reason = FALLING_BACK[case]
-    fallbacks = update_twice(*toy_for(transform)).fallbacks
+    fallbacks = update_twice(*toy_for(transform)).fallback_reasons()
     assert list(fallbacks) == ["odd"]
     assert reason in fallbacks["odd"]
 
@@ -104,12 +104,12 @@ def test_a_copy_on_another_thread_falls_back():
                 pool.shutdown()
 
     sink = update_twice(Threaded(load, a=(3,), b=(3,)), random_tensors(a=(3,), b=(3,)))
-    assert sink.fallbacks == {"b": "the loader works on other threads"}
+    assert sink.fallback_reasons() == {"b": "the loader works on other threads"}
 
 
 def test_too_many_parts_fall_back():
     sink = update_twice(*toy_for(lambda w: torch.cat([w[::2], w[1::2]]), shape=(4000,)))
-    assert "more than 1024 parts" in sink.fallbacks["odd"]
+    assert "more than 1024 parts" in sink.fallback_reasons()["odd"]
 
 
 @pytest.mark.parametrize("settings", [{"level": 2}, {"check": True}])
@@ -152,4 +152,4 @@ def test_random_chains_of_moves(seed):
             w = step(w)
         return w
 
-    assert update_twice(*toy_for(transform, shape=(4, 6, 3))).fallbacks == {}
+    assert update_twice(*toy_for(transform, shape=(4, 6, 3))).fallback_reasons() == {}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reshard
-from reshard._engines import EngineSink, ModelAdapter
+from reshard._engines import ModelAdapter, TracedSink
 from toy_engines import Tensors, Toy, cold_start, connected, random_tensors, state_of, update_twice
 
 EVERY_WAY = pytest.mark.parametrize("settings", [{}, {"level": 2}, {"check": True}], ids=["3", "2", "checked"])
@@ -25,7 +25,7 @@ def fusing(model, name, tensor):
 def refusal(model, tensors, engine=ModelAdapter, **settings):
     before = state_of(model)
     with (
-        connected(EngineSink(engine(model), **settings), tensors) as sender,
+        connected(TracedSink(engine(model), **settings), tensors) as sender,
         pytest.raises(reshard.InputError) as error,
     ):
         sender.send(1)
@@ -38,7 +38,10 @@ def test_a_fallback_takes_along_what_shares_its_parameter():
         fusing(model, name, tensor * 2 if name == "up" else tensor)
 
     sink = update_twice(Toy(load, fused=(4, 3), norm=(3,)), random_tensors(gate=(2, 3), norm=(3,), up=(2, 3)))
-    assert sink.fallbacks == {"gate": "the loader computes with it (mul)", "up": "the loader computes with it (mul)"}
+    assert sink.fallback_reasons() == {
+        "gate": "the loader computes with it (mul)",
+        "up": "the loader computes with it (mul)",
+    }
 
 
 @EVERY_WAY
@@ -46,7 +49,7 @@ def test_a_fallback_takes_along_what_shares_its_parameter():
 def test_a_weight_that_would_overflow_in_the_loader_is_named(dtype, settings):
     tensors = {"w": torch.tensor([1.0, 1e5, 2.0], dtype=dtype)}
     with (
-        connected(EngineSink(ModelAdapter(Toy(by_name, w=(3,)).half()), **settings), tensors) as sender,
+        connected(TracedSink(ModelAdapter(Toy(by_name, w=(3,)).half()), **settings), tensors) as sender,
         pytest.raises(reshard.InputError, match=r"w\[1\] is too large for F16"),
     ):
         sender.send(1)
@@ -56,7 +59,7 @@ def test_a_weight_that_would_overflow_in_the_loader_is_named(dtype, settings):
 def test_so_is_one_that_the_loader_computes_with(settings):
     model = Toy(lambda model, name, tensor: by_name(model, name, tensor + 1), w=(3,)).half()
     with (
-        connected(EngineSink(ModelAdapter(model), **settings), {"w": torch.tensor([1.0, 1e5, 2.0])}) as sender,
+        connected(TracedSink(ModelAdapter(model), **settings), {"w": torch.tensor([1.0, 1e5, 2.0])}) as sender,
         pytest.raises(reshard.InputError, match="w has the value 100000"),
     ):
         sender.send(1)
@@ -88,7 +91,7 @@ def test_tensors_that_the_loader_holds_on_to(kind, scale, settings):
 
     tensors = random_tensors(q=(20, 3), norm=(30,), kv=(10, 3), last=(30,))
     sink = update_twice(kind(fuse, fused=(30, 3), norm=(30,), last=(30,)), tensors, **settings)
-    assert list(sink.fallbacks) == (["q", "kv"] if scale and "level" not in settings else [])
+    assert list(sink.fallback_reasons()) == (["q", "kv"] if scale and "level" not in settings else [])
 
 
 def test_held_tensors_that_go_to_different_parameters_fall_back_together():
@@ -97,7 +100,10 @@ def test_held_tensors_that_go_to_different_parameters_fall_back_together():
         model.b.weight.data.copy_(-kv)
 
     sink = update_twice(Caching(store, a=(30,), b=(30,), norm=(30,)), random_tensors(q=(30,), norm=(30,), kv=(30,)))
-    assert sink.fallbacks == {"q": "the loader needs it together with kv", "kv": "the loader computes with it (neg)"}
+    assert sink.fallback_reasons() == {
+        "q": "the loader needs it together with kv",
+        "kv": "the loader computes with it (neg)",
+    }
 
 
 @EVERY_WAY
@@ -114,7 +120,7 @@ def test_padding_is_written_again(how, settings):
 
     sink = update_twice(Toy(load, w=(5, 3)), random_tensors(w=(4, 3)), engine=Declaring, **settings)
     partly = how == "left" and "level" not in settings
-    assert sink.fallbacks == ({"w": "the loader writes only part of w.weight"} if partly else {})
+    assert sink.fallback_reasons() == ({"w": "the loader writes only part of w.weight"} if partly else {})
 
 
 @EVERY_WAY
@@ -141,7 +147,7 @@ def test_a_loader_that_rebinds_a_parameter_keeps_its_address(settings):
         model.get_submodule(name).weight.data = tensor
 
     sink = update_twice(Toy(load, a=(30,), b=(30,)), random_tensors(a=(30,), b=(30,)), **settings)
-    assert list(sink.fallbacks) == ([] if "level" in settings else ["a", "b"])
+    assert list(sink.fallback_reasons()) == ([] if "level" in settings else ["a", "b"])
 
 
 def swap_halves(layer):
@@ -188,7 +194,7 @@ def test_repacked_layers(process, falls_back, settings):
 
     tensors = random_tensors(gate=(2, 6), down=(4, 6), up=(2, 6))
     sink = update_twice(Toy(load, fused=(4, 6), down=(4, 6)), tensors, engine=repacking(process), **settings)
-    assert list(sink.fallbacks) == (["gate", "up"] if falls_back and "level" not in settings else [])
+    assert list(sink.fallback_reasons()) == (["gate", "up"] if falls_back and "level" not in settings else [])
 
 
 @EVERY_WAY
@@ -196,7 +202,7 @@ def test_one_layer_at_a_time_is_unpacked(settings):
     shapes = dict.fromkeys("abcde", (4, 6))
     tensors, counts = random_tensors(**shapes), []
     model = cold_start(Toy(by_name, **shapes), tensors, repacking(quantise))
-    with connected(EngineSink(repacking(quantise, counts)(model), **settings), tensors) as sender:
+    with connected(TracedSink(repacking(quantise, counts)(model), **settings), tensors) as sender:
         sender.send(1)
     assert counts == [1] * 5
 
@@ -205,7 +211,7 @@ def test_a_repacking_that_does_not_fit_fails_and_the_next_update_repairs_it():
     tensors, built = random_tensors(w=(4, 6)), Toy(by_name, w=(4, 6))
     processes = [transpose, quantise]
     model = cold_start(built, tensors, repacking(quantise))
-    sink = EngineSink(repacking(lambda layer: processes.pop(0)(layer))(model))
+    sink = TracedSink(repacking(lambda layer: processes.pop(0)(layer))(model))
     with connected(sink, tensors) as sender:
         with pytest.raises(reshard.InputError, match=r"w\.weight cannot stay at its address"):
             sender.send(1)
@@ -225,7 +231,7 @@ def test_what_the_engine_rebinds_between_updates_is_followed():
             module.weight = torch.nn.Parameter(module.weight.flip(0), requires_grad=False)
 
     model, tensors = Toy(by_name, w=(4,)), random_tensors(w=(4,))
-    with connected(EngineSink(Swapping(model)), tensors) as sender:
+    with connected(TracedSink(Swapping(model)), tensors) as sender:
         sender.send(1)
         model.w.weight.data = moved = torch.zeros(4)
         sender.send(2)
@@ -240,11 +246,11 @@ def test_a_subset_leaves_other_repacked_layers_alone_and_may_not_split_one():
     engine = repacking(swap_halves)
     model = cold_start(built, tensors, engine)
     tensors["down"].normal_()
-    with connected(EngineSink(engine(model)), tensors, only=["down"]) as sender:
+    with connected(TracedSink(engine(model)), tensors, only=["down"]) as sender:
         sender.send(1)
     assert state_of(model) == state_of(cold_start(built, tensors, engine))
     with (
-        connected(EngineSink(engine(model)), tensors, only=["up"]) as sender,
+        connected(TracedSink(engine(model)), tensors, only=["up"]) as sender,
         pytest.raises(reshard.InputError, match="repacks fused, so an update cannot leave out gate"),
     ):
         sender.send(1)
@@ -300,7 +306,7 @@ def test_an_optional_parameter_keeps_its_value_through_sleep():
             return name == "scale.weight"
 
     model, tensors = Toy(by_name, w=(3,), scale=torch.ones(1)), random_tensors(w=(3,))
-    with connected(EngineSink(Lenient(model)), tensors) as sender:
+    with connected(TracedSink(Lenient(model)), tensors) as sender:
         sender.connect()
         model.scale.weight.data.zero_()
         sender.send(1)
@@ -312,7 +318,7 @@ def test_a_missing_tensor_cannot_hide_behind_one_that_was_not_seen_loading():
         by_name(model, name, torch.tensor(tensor.tolist()))
 
     with (
-        connected(EngineSink(ModelAdapter(Toy(load, a=(3,), b=(3,)))), random_tensors(a=(3,))) as sender,
+        connected(TracedSink(ModelAdapter(Toy(load, a=(3,), b=(3,)))), random_tensors(a=(3,))) as sender,
         pytest.raises(reshard.InputError, match=r"leave b\.weight unwritten"),
     ):
         sender.send(1)
@@ -325,7 +331,7 @@ def test_a_model_with_no_weights_takes_no_subset_on_any_connection(loss):
             return loss != "dummy"
 
     def send(**options):
-        with connected(EngineSink(Starting(model)), tensors, **options) as sender:
+        with connected(TracedSink(Starting(model)), tensors, **options) as sender:
             sender.send(1)
 
     model, tensors = Toy(by_name, a=(300,), b=(3,)), random_tensors(a=(300,), b=(3,))
@@ -360,11 +366,11 @@ def test_only_may_leave_out_what_the_engine_does_not_hold(drains, settings):
     built, engine = Strict(None, a=(4, 6), b=(4, 6)), repacking(quantise)
     tensors = random_tensors(value=(3,), a=(4, 6), mtp=(3,), reward=(3,), b=(4, 6))
     model = cold_start(built, random_tensors(a=(4, 6), b=(4, 6)), engine)
-    sink = EngineSink(without_weights(engine)(model), **settings)
+    sink = TracedSink(without_weights(engine)(model), **settings)
     with pytest.raises(reshard.InputError, match="loader rejects"):
         send("a", "b", "value")
     send("a", "b")
-    assert sink.has_weights() and not sink.fallbacks
+    assert sink.has_weights() and not sink.fallback_reasons()
     assert state_of(model) == state_of(cold_start(built, {name: tensors[name] for name in "ab"}, engine))
 
 
@@ -372,7 +378,7 @@ def test_only_may_leave_out_what_the_engine_does_not_hold(drains, settings):
 @pytest.mark.parametrize("process", [swap_halves, quantise])
 def test_leaving_out_a_repacked_layer_is_partial(process, level):
     def send(**options):
-        with connected(EngineSink(without_weights(engine)(model), level=level), tensors, **options) as sender:
+        with connected(TracedSink(without_weights(engine)(model), level=level), tensors, **options) as sender:
             sender.send(1)
 
     def load(model, name, tensor):  # Repacking moves weights to where the padding was.
@@ -395,7 +401,7 @@ def test_a_subset_does_not_write_the_zeros_of_a_repacked_layer_that_it_leaves_ou
     tensors, built = random_tensors(a=(4, 6), b=(4, 6)), Toy(load, a=(4, 6), b=(4, 6))
     engine = repacking(lambda layer: layer.weight.data.add_(1))
     model = cold_start(built, tensors, engine)
-    with connected(EngineSink(engine(model)), tensors, only=["a"]) as sender:
+    with connected(TracedSink(engine(model)), tensors, only=["a"]) as sender:
         sender.send(1)
     assert state_of(model) == state_of(cold_start(built, tensors, engine))
 
@@ -409,7 +415,7 @@ def test_an_audit_skips_just_the_weights_that_post_processing_changes():
     tensors["packed"].zero_()  # So the first update does not show it.
     with (
         reshard.Sender(Tensors(tensors), "127.0.0.1:0") as sender,
-        reshard.Receiver(EngineSink(repacking(process)(model)), sender.address) as receiver,
+        reshard.Receiver(TracedSink(repacking(process)(model)), sender.address) as receiver,
     ):
         sender.send(1)
         assert list(receiver.audit().skipped) == []
@@ -425,7 +431,7 @@ def test_an_audit_skips_just_the_weights_that_post_processing_changes():
 def test_a_model_that_has_changed_since_connecting_is_refused(change):
     model = Toy(by_name, embed=(4, 3), head=(4, 3))
     model.head.weight = model.embed.weight
-    with connected(EngineSink(ModelAdapter(model)), random_tensors(embed=(4, 3)), {"head": "embed"}) as sender:
+    with connected(TracedSink(ModelAdapter(model)), random_tensors(embed=(4, 3)), {"head": "embed"}) as sender:
         sender.send(1)
         if change == "untied":
             model.head.weight = torch.nn.Parameter(model.head.weight.clone())
@@ -442,7 +448,7 @@ def test_unused_tensors_can_be_skipped_and_missing_ones_cannot(settings, caplog)
     built, engine = Toy(by_name, a=(4, 6), b=(4, 6)), repacking(quantise)
     tensors = random_tensors(value=(3,), a=(4, 6), mtp=(3,), b=(4, 6))
     model = cold_start(built, random_tensors(a=(4, 6), b=(4, 6)), engine)
-    sink = EngineSink(without_weights(engine)(model), **settings)
+    sink = TracedSink(without_weights(engine)(model), **settings)
     with connected(sink, tensors, skip_unused=True) as sender:
         sender.send(1)
     assert sink.has_weights() and state_of(model) == state_of(cold_start(built, tensors, engine))

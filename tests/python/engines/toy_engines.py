@@ -7,7 +7,7 @@ import torch
 
 import reshard
 from jobs import free_address
-from reshard._engines import EngineSink, ModelAdapter
+from reshard._engines import ModelAdapter, TracedSink
 
 
 class Toy(torch.nn.Module):
@@ -82,7 +82,7 @@ def update_twice(built, tensors, *, engine=ModelAdapter, aliases=None, **setting
 
     model = cold_start(built, with_aliases(), engine)
     places = {name: (tensor, tensor.data_ptr()) for name, tensor in tensors_of(model).items()}
-    sink = EngineSink(engine(model), **settings)
+    sink = TracedSink(engine(model), **settings)
     with connected(sink, tensors, aliases) as sender:
         before = state_of(model)
         sender.connect()

@@ -11,7 +11,7 @@ import simulated_cuda
 from holders import A_WHILE, assert_holds, module, options, refused, step, weights
 from jobs import assert_same_bits, run
 from reshard import _core
-from reshard._engines import EngineSink, ModelAdapter
+from reshard._engines import ModelAdapter, TracedSink
 
 
 class Model(torch.nn.Module):
@@ -69,7 +69,7 @@ def test_an_engine_equals_a_cold_start_at_its_old_addresses(gpus, address, level
     def engine(rank):
         model = started("cuda")
         addresses = [parameter.data_ptr() for parameter in model.parameters()]
-        sink = EngineSink(Repacking(model), level=level, check=bool(check))
+        sink = TracedSink(Repacking(model), level=level, check=bool(check))
         with reshard.Receiver(sink, address, staged=staged, options=options()) as receiver:
             with torch.cuda.stream(torch.cuda.Stream()):
                 assert (receiver.receive().device_bytes == 0) == staged
@@ -78,7 +78,7 @@ def test_an_engine_equals_a_cold_start_at_its_old_addresses(gpus, address, level
             assert_serves(model, 1)
             assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
             if level == 3:
-                assert list(sink.fallbacks) == ["vector"]
+                assert list(sink.fallback_reasons()) == ["vector"]
                 assert receiver.audit().bytes == model.cube.weight.nbytes + model.vector.weight.nbytes
 
     run(gpus.job(trainer), gpus.job(engine, first=1))
@@ -102,7 +102,7 @@ def test_a_loader_with_threads_does_not_overtake_the_engines_stream(gpus):
 
     def test():
         model, stale = Threaded(), module(version=9)
-        sink = EngineSink(ModelAdapter(model), level=2)
+        sink = TracedSink(ModelAdapter(model), level=2)
         sender = reshard.Sender(module(version=1), "127.0.0.1:0")
         with sender, reshard.Receiver(sink, sender.address, staged=True) as receiver:
             sender.send(1)
@@ -128,7 +128,7 @@ def test_an_engine_that_sleeps_is_not_touched(simulated, level, when):
 
         torch.cuda.current_stream().synchronize()
         sleep("from the start")
-        sink = EngineSink(Repacking(model), level=level)
+        sink = TracedSink(Repacking(model), level=level)
         with reshard.Sender(module(), "127.0.0.1:0") as sender, reshard.Receiver(sink, sender.address):
             if when == "once connected":
                 sender.send(1)

@@ -13,7 +13,8 @@ import pytest
 
 import reshard
 from jobs import Job, run
-from reshard._engines import EngineWorker, WorkerConfig
+from reshard._engines import WorkerConfig
+from reshard._engines.connection import WorkerConnection
 from reshard._rendezvous import acceptor, handshake, replies
 from reshard._transfer import link, network
 from toys import Columns, Rows, alone, failure_of, framed
@@ -247,7 +248,8 @@ def test_an_engines_own_token_wins_over_a_callers(address):
         _sender = reshard.Sender(Rows(), address, options=reshard.Options(token="the caller's"))
         os.environ["RESHARD_TOKEN"] = TOKEN
         with ThreadPoolExecutor(1) as engine:
-            station = engine.submit(EngineWorker, Columns(), WorkerConfig(address, token="the caller's"), 0, 1).result()
-        assert "has another token" in failure_of(station.receive)
+            config = WorkerConfig(address, token="the caller's")
+            connection = engine.submit(WorkerConnection, Columns(), config, 0, 1, staged=False).result()
+        assert "has another token" in failure_of(connection.receiver.receive)
 
     alone(both)

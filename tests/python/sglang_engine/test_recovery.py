@@ -17,7 +17,7 @@ import reshard
 from checkpoints import Trainer, assert_serves, read, write
 from jobs import Job, run
 from launching import when_tensors_come
-from reshard._engines import EngineSink
+from reshard._engines import TracedSink
 from reshard._transfer.link import EngineLink
 from reshard._transfer.patch import Patch
 from reshard._transfer.staging import StagedSink
@@ -37,7 +37,7 @@ def faults(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(folders, faults):
     def before():
-        for kind in (StagedSink, EngineSink):
+        for kind in (StagedSink, TracedSink):
 
             def commit(sink, version, kind=kind, original=kind.commit):
                 assert dist.get_rank() == 0 or not (faults / kind.__name__).exists(), "a fault"
@@ -140,7 +140,7 @@ def test_a_staged_engine_waits_longer_than_the_timeout_and_wakes_from_sleep(runn
     assert_serves(running, folders[2])
 
 
-@pytest.mark.parametrize(("staged", "fault"), [(True, "StagedSink"), (True, "EngineSink"), (False, "EngineSink")])
+@pytest.mark.parametrize(("staged", "fault"), [(True, "StagedSink"), (True, "TracedSink"), (False, "TracedSink")])
 def test_a_failure_is_repaired_by_the_next_update(running, folders, faults, staged, fault):
     def train(rank):
         with Updater(Trainer(folders), server(running), staged=staged) as updater:
@@ -221,10 +221,10 @@ def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, 
         Replica._survey = survey
         with Updater(Trainer(folders), [server(running), server(spare)]) as updater:
             sleep()
-            (faults / "EngineSink").touch()
+            (faults / "TracedSink").touch()
             with pytest.raises(reshard.SystemError, match="1 of the 2 engines now have version 1"):
                 updater.update(1, asleep=True)
-            (faults / "EngineSink").unlink()
+            (faults / "TracedSink").unlink()
             assert wakings() == [1, 2]
             if not is_old:  # Whatever has been put to sleep again is woken.
                 sleep()

@@ -13,7 +13,7 @@ import reshard
 import simulated_cuda
 from checkpoints import MODELS, Files, versions
 from jobs import Job, assert_same_bits, run
-from vllm_ranks import configure, fresh_load, tensors_of, workers
+from vllm_ranks import configure, fresh_load, step, tensors_of, workers
 
 pytestmark = pytest.mark.skipif(bool(simulated_cuda.why_not()), reason=str(simulated_cuda.why_not()))
 
@@ -43,7 +43,7 @@ def test_workers_on_gpus(family, level, tmp_path, address):
         for version in (1, 2):
             worker.reshard_receive(address, level=level, timeout=60)
             assert_same_bits({name: tensor.cpu() for name, tensor in tensors_of(model).items()}, wanted[version])
-        assert worker._reshard_step("audit")["failure"] is None
+        assert step(worker, "audit").audit.version == 2
         assert simulated_cuda.count("ipc opens") == 3  # When connecting, and again for each update.
 
     run(Job(trainer, distributed=False), workers(configure(folders[0], tp=2), engine))

@@ -25,7 +25,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 import reshard
 from checkpoints import MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
-from reshard._engines import EngineSink
+from reshard._engines import TracedSink
 from reshard._transfer.patch import Patch
 from reshard._transfer.staging import StagedSink
 from reshard.vllm import Updater, WorkerExtension
@@ -103,9 +103,11 @@ def test_an_incomplete_engine_never_serves_whoever_comes_next(tmp_path):
                 for name in ("sleep", "collective_rpc", "reset_prefix_cache", "update_weight_version", "wake_up"):
                     spy.attach_mock(stack.enter_context(mock.patch.object(llm, name, wraps=getattr(llm, name))), name)
                 Updater(Files(folders), llm, **HERE).update(2)
-            steps = [kwargs["args"][0] if name == "collective_rpc" else name for name, _, kwargs in spy.mock_calls]
+            steps = [
+                json.loads(*given["args"])["step"] if "args" in given else name for name, _, given in spy.mock_calls
+            ]
             label = "update_weight_version"  # It comes before the write too, in case the trainer is killed.
-            assert steps == ["look", "sleep", label, "receive", "reset_prefix_cache", label, "wake_up"]
+            assert steps == ["status", "sleep", label, "receive", "reset_prefix_cache", label, "wake_up"]
 
             (runner,) = llm.collective_rpc(lambda worker: type(worker.model_runner))
             failing = mock.patch.object(runner, "on_target_weights_replaced", side_effect=RuntimeError("the last step"))
@@ -115,7 +117,9 @@ def test_an_incomplete_engine_never_serves_whoever_comes_next(tmp_path):
 
             # As a trainer that is killed leaves it: paused and part-written, with the old version.
             llm.sleep(level=0)
-            failing = mock.patch("reshard.vllm._model.VllmModel.finish", side_effect=RuntimeError("part-way"))
+            failing = mock.patch(
+                "reshard.vllm._traced_adapter.TracedVllmAdapter.finish", side_effect=RuntimeError("part-way")
+            )
             with reshard.Sender(Files(folders), "127.0.0.1:0", **HERE) as sender, failing, ThreadPoolExecutor() as pool:
                 call = pool.submit(llm.collective_rpc, "reshard_receive", kwargs={"address": sender.address})
                 with pytest.raises(reshard.Error, match="part-way"):
@@ -203,7 +207,7 @@ def test_only_repairs_an_engine_if_it_names_all_that_the_engine_holds(tmp_path):
 def test_staged_updates_their_failures_audits_and_deltas(tmp_path, monkeypatch, capfd):
     folders = versions(MODELS / "deepseek_v3", tmp_path)
     options = reshard.Options(timeout=60, token="a-secret-word")
-    for kind in (StagedSink, EngineSink):
+    for kind in (StagedSink, TracedSink):
 
         def commit(sink, version, kind=kind, original=kind.commit):
             assert dist.get_rank() == 0 or not (tmp_path / kind.__name__).exists(), "a fault"
@@ -258,7 +262,7 @@ def test_staged_updates_their_failures_audits_and_deltas(tmp_path, monkeypatch, 
                 assert "paused" not in fail(updater, "StagedSink")
                 assert len(seen) == 1
             assert state_of(llm, folders[2]) == ("2", True, True)
-            assert "incomplete" in fail(updater, "EngineSink")
+            assert "incomplete" in fail(updater, "TracedSink")
             assert state_of(llm, folders[2]) == ("incomplete", False, False)
             updater.update(1)
             assert state_of(llm, folders[1]) == ("1", True, True)

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 import reshard
 from checkpoints import DATA, FAMILIES, MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
-from reshard._engines import EngineSink
-from reshard.vllm._model import VllmModel
+from reshard._engines import TracedSink
+from reshard.vllm._adapter import adapter_for
 from vllm_ranks import OPTIONS, configure, fresh_load, tensors_of, update_twice, workers
 
 
@@ -110,7 +110,7 @@ def test_tracing_allocates_no_weights(family, arguments):
     offer = reshard.Offer({name: reshard.TensorInfo(tuple(one.shape), one.dtype) for name, one in tensors.items()})
 
     def engine(worker):
-        sink = EngineSink(VllmModel(worker.model_runner.get_model(), worker.vllm_config, worker.device))
+        sink = TracedSink(adapter_for(worker))
         with Allocations() as allocations:
             buffers = sink.describe(offer)
         assert {piece.name for buffer in buffers for piece in buffer.pieces} == tensors.keys()

@@ -1,7 +1,6 @@
 """vLLM's real workers, one in each process of a job, with no executor or scheduler above them."""
 
 import contextlib
-import copy
 import gc
 import os
 
@@ -11,13 +10,14 @@ import no_gpu  # noqa: F401
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import cpu_vllm.worker  # noqa: F401
 import reshard
 from checkpoints import Files
 from jobs import Job, assert_same_bits, free_address, run
+from reshard._engines import WorkerReply, WorkerRequest
+from vllm_oracle import fresh_load, tensors_of
 
 with contextlib.suppress(ImportError):  # Once, for all the workers that are forked.
     import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
@@ -69,38 +69,19 @@ def workers(config, function):
     return Job(lambda rank: function(start_worker(config, rank, port)), size, distributed=False)
 
 
-def fresh_load(worker, folder, load_format="auto", pattern=None):
-    """The oracle: a second model on this rank, which vLLM builds, loads and post-processes as when it starts."""
-    config = copy.copy(worker.vllm_config)
-    for part in ("model_config", "load_config", "compilation_config"):
-        setattr(config, part, copy.copy(getattr(config, part)))
-    config.model_config.model, config.load_config.load_format = str(folder), load_format
-    config.load_config.model_loader_extra_config = {"pattern": pattern} if pattern else {}
-    config.compilation_config.static_forward_context = {}
-    config.compilation_config.static_all_moe_layers = []
-    with set_current_vllm_config(config):
-        return get_model(vllm_config=config)
-
-
-def tensors_of(model):
-    """Parameters, buffers, and plain attributes such as those that latent attention derives."""
-    return {
-        f"{prefix}.{name}": value.data
-        for prefix, module in model.named_modules()
-        for name, value in (module._parameters | module._buffers | vars(module)).items()
-        if isinstance(value, torch.Tensor) and name != "kv_cache"
-    }
-
-
 def drop_weights(model):
     """As sleep level 2 does: every parameter keeps its address, and loses its bytes."""
     for parameter in model.parameters():
         torch.empty(0, dtype=torch.uint8).set_(parameter.untyped_storage()).fill_(0x55)
 
 
+def reply_to(worker, *request):
+    return WorkerReply.decode(worker._reshard_step(WorkerRequest(*request).encode()))
+
+
 def step(worker, name):
-    reply = worker._reshard_step(name)
-    assert reply["failure"] is None, reply["failure"]
+    reply = reply_to(worker, name)
+    assert reply.failure is None, reply.failure
     return reply
 
 
@@ -127,7 +108,7 @@ def update_twice(folders, address, settings=(), prepare=None, trainer=None, **ar
     def engine(worker):
         def receive(version):
             assert worker.reshard_receive(address, timeout=60, **dict(settings)) == version
-            assert step(worker, "audit")["audit"]["version"] == version  # No post-processing is taken for damage.
+            assert step(worker, "audit").audit.version == version  # No post-processing is taken for damage.
 
         if prepare:
             prepare(worker)

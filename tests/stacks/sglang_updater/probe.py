@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from reshard.sglang._bucket import text_payload
 from reshard.sglang._clients import client_of
+from reshard.sglang._whole.payloads import text_payload
 
 LOADER = "sglang_updater.probe.serve"
 SECONDS = 300

@@ -1,24 +1,24 @@
 """Faults to put into an engine's rank, by inside.on_engine_ranks."""
 
-from reshard._engines import EngineSink
+from reshard._engines import TracedSink
 
 
 def fail_the_next_commit(model):
-    commit = EngineSink.commit
+    commit = TracedSink.commit
 
     def fail(sink, version):
-        EngineSink.commit = commit
+        TracedSink.commit = commit
         raise RuntimeError("a fault")
 
-    EngineSink.commit = fail
+    TracedSink.commit = fail
 
 
 def spoil_after_the_next_commit(model):
-    commit = EngineSink.commit
+    commit = TracedSink.commit
 
     def spoil(sink, version):
-        EngineSink.commit = commit
+        TracedSink.commit = commit
         commit(sink, version)
         model.model.norm.weight.data[3] += 1
 
-    EngineSink.commit = spoil
+    TracedSink.commit = spoil

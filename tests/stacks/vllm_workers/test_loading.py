@@ -105,7 +105,7 @@ def test_a_good_update_from_wider_weights_causes_no_warning(settings, tmp_path, 
         for name in ("vllm", "reshard"):
             logging.getLogger(name).addHandler(log)
         worker.reshard_receive(address, timeout=60, **settings)
-        assert log.lines == step(worker, "look")["warnings"] == []
+        assert log.lines == step(worker, "status").warnings == []
         assert_same_bits(tensors_of(worker.model_runner.get_model()), tensors_of(fresh_load(worker, folders[1])))
 
     log = Log()
@@ -151,8 +151,8 @@ def test_without_a_private_name_it_steps_down_to_level_2(family, change, tmp_pat
     folders = versions(MODELS / family, tmp_path)
 
     def engine(worker):
-        name, look = change(), step(worker, "look")
-        assert look["obstacle"] is None and [name in warning for warning in look["warnings"]] == [True]
+        name, reply = change(), step(worker, "status")
+        assert reply.status.unsupported_reason is None and [name in warning for warning in reply.warnings] == [True]
         follow(worker, folders, lambda version: worker.reshard_receive(address, timeout=60))
         return name
 
@@ -175,7 +175,7 @@ def test_after_stepping_down_a_missing_tensor_is_an_error_that_can_be_repaired(t
         remove_a_function()
         with pytest.raises(reshard.InputError, match=r"model\.norm\.weight"):
             worker.reshard_receive(address, timeout=60)
-        assert step(worker, "look")["is_torn"]
+        assert step(worker, "status").weights == "incomplete"
         worker.reshard_close()
         worker.reshard_receive(address, timeout=60)
         assert_same_bits(tensors_of(worker.model_runner.get_model()), tensors_of(fresh_load(worker, folders[2])))
@@ -185,9 +185,9 @@ def test_after_stepping_down_a_missing_tensor_is_an_error_that_can_be_repaired(t
 
 def test_what_reshard_cannot_update_is_told_and_refused(address):
     def engine(worker):
-        assert step(worker, "look")["obstacle"] is None
+        assert step(worker, "status").status.unsupported_reason is None
         for word, worker.vllm_config in configs.items():
-            assert word in step(worker, "look")["obstacle"]
+            assert word in step(worker, "status").status.unsupported_reason
             with pytest.raises(reshard.InputError, match=word):
                 worker.reshard_receive(address, timeout=60)
 

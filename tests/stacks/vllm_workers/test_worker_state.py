@@ -4,7 +4,6 @@ import vllm_ranks  # noqa: F401
 
 # isort: split
 import contextlib
-import json
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,7 +20,8 @@ import reshard.vllm
 from checkpoints import MODELS, Files, versions
 from cpu_vllm import memory
 from jobs import Job, assert_same_bits, run
-from vllm_ranks import OPTIONS, configure, follow, fresh_load, send, step, tensors_of, workers
+from reshard._engines import TracedSink, WorkerConfig
+from vllm_ranks import OPTIONS, configure, follow, fresh_load, reply_to, send, step, tensors_of, workers
 
 HAS_BACKENDS = hasattr(WeightTransferEngine, "start_weight_update")
 HAS_GUARD = hasattr(Worker, "has_incomplete_weight_update")
@@ -33,8 +33,8 @@ def test_a_worker_tells_how_it_sleeps(tmp_path, address):
 
     def engine(worker):
         def state():
-            look = step(worker, "look")
-            return look["is_asleep"], look["has_weights"]
+            reply = step(worker, "status")
+            return reply.status.is_asleep, reply.weights == "valid"
 
         worker.reshard_receive(address, timeout=60)
         assert state() == (False, True)
@@ -52,7 +52,7 @@ def test_weights_that_were_dropped_before_the_first_call_do_not_count():
     def engine(worker):
         worker.sleep(2)
         worker.wake_up()
-        assert not step(worker, "look")["has_weights"]
+        assert step(worker, "status").weights == "absent"
 
     run(workers(configure(MODELS / "qwen3"), engine))
 
@@ -72,17 +72,16 @@ def test_an_engine_is_not_ready_while_it_is_incomplete(tmp_path, address):
     def engine(worker):
         def receive(place=None, name=None, error=None):
             with mock.patch.object(place, name, side_effect=error) if place else contextlib.nullcontext():
-                reply = worker._reshard_step("receive", json.dumps({"address": address, "timeout": 60}))
-            assert bool(reply["failure"]) == bool(error)
-            return reply["is_torn"], worker.has_incomplete_weight_update()
+                reply = reply_to(worker, "receive", WorkerConfig(address, timeout=60))
+            assert bool(reply.failure) == bool(error)
+            return reply.weights, reply.has_written, worker.has_incomplete_weight_update()
 
-        from reshard.vllm._sinks import TracedSink
-
-        assert receive(TracedSink, "begin", RuntimeError("before any write")) == (False, False)
-        assert receive(Attention, "process_weights_after_loading", RuntimeError("out of memory")) == (True, True)
-        assert receive() == (False, False)
+        assert receive(TracedSink, "begin", RuntimeError("before any write")) == ("valid", False, False)
+        late = Attention, "process_weights_after_loading", RuntimeError("out of memory")
+        assert receive(*late) == ("incomplete", True, True)
+        assert receive() == ("valid", True, False)
         worker.model_runner.get_model().model.norm.weight.data[0] += 1
-        assert worker._reshard_step("audit")["failure"] and worker.has_incomplete_weight_update()
+        assert reply_to(worker, "audit").weights == "incomplete" and worker.has_incomplete_weight_update()
 
     run(Job(train, distributed=False), workers(configure(folders[0]), engine))
 
@@ -100,7 +99,7 @@ def test_an_update_borrows_the_memory_of_a_cleared_cache(tmp_path, address, monk
             monkeypatch.setattr(torch.accelerator, name, lambda: 0)
         monkeypatch.setattr(Attention, "process_weights_after_loading", cache.write)
 
-        assert step(worker, "look")["lends_memory"]
+        assert step(worker, "status").status.lends_memory
         worker.set_kv_cache_reclaimable(True)
         worker.reshard_receive(address, timeout=60)
         calls = [name for name, *_ in cache.mock_calls]
@@ -109,7 +108,7 @@ def test_an_update_borrows_the_memory_of_a_cleared_cache(tmp_path, address, monk
         assert "write" in calls
 
         del worker._kv_cache_reclaimable, worker._incomplete_weight_updates
-        guard, loan = step(worker, "look")["warnings"]
+        guard, loan = step(worker, "status").warnings
         assert "may still report that it is ready" in guard and "gpu_memory_utilization" in loan
         worker.reshard_receive(address, timeout=60)
 
@@ -157,7 +156,7 @@ def test_a_stale_draft_is_a_warning_and_a_blank_one_an_error(arguments, tmp_path
         worker.vllm_config.speculative_config = SimpleNamespace(method="draft_model")
         worker.sleep(1)
         worker.wake_up()
-        with mock.patch("reshard.vllm._station.log") as log:
+        with mock.patch("reshard._engines.worker.log") as log:
             receive = receiver(worker, address)
             receive(1)
             worker.sleep(2)
@@ -167,7 +166,7 @@ def test_a_stale_draft_is_a_warning_and_a_blank_one_an_error(arguments, tmp_path
         assert all(one.isnan().all() for one in worker.model_runner.get_model().parameters())
         ((warning,),) = (call.args for call in log.warning.mock_calls)
         assert "draft model is not updated" in warning
-        assert arguments or step(worker, "look")["warnings"] == [warning]
+        assert arguments or step(worker, "status").warnings == [warning]
 
     reshard.vllm._register()
     run(Job(train, distributed=False), workers(configure(folders[0], **arguments), engine))

@@ -20,11 +20,11 @@ from reshard._transfer.whole_tensors import CASTABLE
 _PERIOD = 65521  # The random values repeat, which is quick. It is a prime, so that no shift by rows or heads hides.
 
 
-def check(engine: ModelAdapter, plan: Plan) -> None:
+def check(adapter: ModelAdapter, plan: Plan) -> None:
     """Raises InputError unless the loader does just what the plan does."""
     flow = DataFlow()
-    wrong = [name for unit in plan.units for name in _check_unit(engine, plan, unit, flow)]
-    names = {module: name for name, module in engine.model.named_modules()}
+    wrong = [name for unit in plan.units for name in _check_unit(adapter, plan, unit, flow)]
+    names = {module: name for name, module in adapter.model.named_modules()}
     wrong += _outputs(flow, names)
     if wrong:
         more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
@@ -34,8 +34,8 @@ def check(engine: ModelAdapter, plan: Plan) -> None:
         )
 
 
-def _check_unit(engine: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -> list[str]:
-    device = engine.device()
+def _check_unit(adapter: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -> list[str]:
+    device = adapter.device()
     modules = {module: name for layer in unit.layers for module, name in layer.modules.items()}
     snapshot = Snapshot(modules)
 
@@ -56,7 +56,7 @@ def _check_unit(engine: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) ->
             expected = {weight: torch.zeros_like(twins[weight].data) for weight in unit.buffers}
         flow.add_inputs([*twins.values(), *expected.values()])
         with flow:
-            engine.load_weights(_random_tensors(plan, unit, expected, device, flow))
+            adapter.load_weights(_random_tensors(plan, unit, expected, device, flow))
         wrong = [
             weight.name
             for weight, data in expected.items()

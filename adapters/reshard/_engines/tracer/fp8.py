@@ -15,7 +15,7 @@ _SCALE_SUFFIX = "_scale_inv"
 _QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def as_quantised(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Offer:
+def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Offer:
     """The offer as a checkpoint in FP8 would make it. The core quantises whatever a sink then asks for that way.
 
     A first trace shows which tensors the loader puts into parameters that have block scales.
@@ -28,7 +28,7 @@ def as_quantised(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) ->
     ]
     if not narrow or any(name.endswith(_SCALE_SUFFIX) for name in offer.tensors):
         return offer
-    traced = trace(engine, layers, offer)
+    traced = trace(adapter, layers, offer)
     wanted = {traced.names[source] for weight in narrow for source in traced.contents[weight].sources}
     # Of a tensor that is only for other ranks, this one cannot tell the type that they want.
     used = set(traced.fallback_reasons).union(

@@ -63,9 +63,9 @@ def index_of(box: Box) -> tuple[slice, ...]:
 
 
 def make_plan(
-    engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
+    adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
 ) -> Plan:
-    return _Planner(engine, layers, offer, trace, level, check).plan
+    return _Planner(adapter, layers, offer, trace, level, check).plan
 
 
 @cache
@@ -98,9 +98,9 @@ def _refuse_uneven_stack(weight: Weight, holes: Sequence[Box]) -> None:
 
 class _Planner:
     def __init__(
-        self, engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
+        self, adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
     ) -> None:
-        self._engine, self._offer, self._trace, self._level = engine, offer, trace, level
+        self._adapter, self._offer, self._trace, self._level = adapter, offer, trace, level
         self.plan = Plan(offer)
         self._layer_of = {weight: layer for layer in layers for weight in layer.weights}
         self._writers = {weight: set(contents.sources) for weight, contents in trace.contents.items()}
@@ -132,13 +132,13 @@ class _Planner:
         unwritten = []
         for weight, contents in self._trace.contents.items():
             blocks, holes = contents.visible()
-            if not blocks and (not holes or weight.is_buffer or self._engine.is_optional(weight.name)):
+            if not blocks and (not holes or weight.is_buffer or self._adapter.is_optional(weight.name)):
                 if holes and not weight.is_buffer and weight.memory is not None:
                     self.plan.kept[weight] = (weight.memory if weight.form.is_meta else weight.form.data).clone()
                 continue
             self.plan.written.add(weight)
             fallback_reason = contents.fallback_reason
-            if blocks and holes and self._engine.is_padded(weight.form) and not self._trace.unseen:
+            if blocks and holes and self._adapter.is_padded(weight.form) and not self._trace.unseen:
                 _refuse_uneven_stack(weight, holes)
                 self.plan.padding[weight] = holes
             elif holes and self._trace.unseen:

@@ -31,26 +31,26 @@ class Trace:
     reads: set[tuple[Contents, str | None]]  # Parameters that the loader reads, each with the tensor then in hand.
 
 
-def trace(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Trace:
+def trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Trace:
     """Leaves the model as it was. If the loader rejects a tensor that is to be sent, raises InputError.
 
     Those that `only` leaves out are traced too, to see whether the engine holds them.
     """
     try:
-        return _trace(engine, layers, offer, rejected=set())
+        return _trace(adapter, layers, offer, rejected=set())
     except InputError:
         if offer.only is None:
             raise
         names = {name: name for name in offer.tensors} | dict(offer.aliases)
-        with _running(engine, layers, offer) as run:
+        with _running(adapter, layers, offer) as run:
             rejected = run.find_rejected([pair for pair in names.items() if pair[1] not in offer.only])
         if not rejected:
             raise
-    return _trace(engine, layers, offer, rejected)
+    return _trace(adapter, layers, offer, rejected)
 
 
-def _trace(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> Trace:
-    with _running(engine, layers, offer) as run:
+def _trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> Trace:
+    with _running(adapter, layers, offer) as run:
         run.load({name: name for name in offer.tensors if name not in rejected})
         aliases = {alias: name for alias, name in offer.aliases.items() if alias not in rejected}
         if aliases and run.leaves_weights_unwritten():
@@ -60,8 +60,8 @@ def _trace(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected
 
 
 @contextlib.contextmanager
-def _running(engine: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
-    run = _Run(engine, offer)
+def _running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
+    run = _Run(adapter, offer)
     snapshot = Snapshot(run.modules)
     containers = [
         (value, value.copy())
@@ -89,15 +89,15 @@ def _untouched_zeros(info: TensorInfo) -> torch.Tensor:
 
 
 class _Run:
-    def __init__(self, engine: ModelAdapter, offer: Offer) -> None:
-        self._engine, self._offer = engine, offer
+    def __init__(self, adapter: ModelAdapter, offer: Offer) -> None:
+        self._adapter, self._offer = adapter, offer
         self._recorder = Recorder()
         self._contents: dict[Weight, Contents] = {}
         self._names: dict[str, str] = {}
         self._unseen: list[str] = []
         self._threads = threading.active_count()
         self._threaded = False
-        self.modules = {module: name for name, module in engine.model.named_modules()}
+        self.modules = {module: name for name, module in adapter.model.named_modules()}
         self.twins: dict[Weight, torch.Tensor] = {}
 
     def stand_in_for(self, weight: Weight) -> torch.Tensor:
@@ -106,7 +106,7 @@ class _Run:
 
     def leaves_weights_unwritten(self) -> bool:
         return any(
-            not (contents.blocks or weight.is_buffer or self._engine.is_optional(weight.name))
+            not (contents.blocks or weight.is_buffer or self._adapter.is_optional(weight.name))
             for weight, contents in self._contents.items()
             if weight.form.numel()
         )
@@ -124,7 +124,7 @@ class _Run:
             taken: list[str] = []
             try:
                 with recorder:
-                    self._engine.load_weights(self._feed(remaining, taken))
+                    self._adapter.load_weights(self._feed(remaining, taken))
             except Exception as error:
                 # After draining its input, the loader may have stopped at any tensor.
                 is_known = bool(taken) and not recorder.drained
@@ -175,7 +175,7 @@ class _Run:
         tensors = [(name, _untouched_zeros(self._offer.tensors[self._names[name]])) for name in names]
         try:
             with self._recorder:
-                self._engine.load_weights(self._feed(iter(tensors), []))
+                self._adapter.load_weights(self._feed(iter(tensors), []))
         except Exception as error:
             return isinstance(error, UntraceableError) or bool(_NO_VALUES.search(str(error)))
         return bool(names)

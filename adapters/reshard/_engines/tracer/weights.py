@@ -101,11 +101,11 @@ class Layer:
         return {weight: weight.install(data_of(weight)) for weight in self.weights}
 
 
-def layers_of(engine: ModelAdapter) -> list[Layer]:
-    names = {module: name for name, module in engine.model.named_modules()}
+def layers_of(adapter: ModelAdapter) -> list[Layer]:
+    names = {module: name for name, module in adapter.model.named_modules()}
     weights: dict[Hashable, Weight] = {}
     for module, prefix in names.items():
-        forms = [(name, form, False) for name, form in engine.as_loaded(module).items()]
+        forms = [(name, form, False) for name, form in adapter.as_loaded(module).items()]
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 forms += [] if any(name == other for other, *_ in forms) else [(name, buffer, True)]
@@ -121,7 +121,7 @@ def layers_of(engine: ModelAdapter) -> list[Layer]:
         owned[weight.holders[0][0]].append(weight)
     links = [(weight.holders[0][0], module) for weight in weights.values() for module, _ in weight.holders]
     return [
-        Layer({module: names[module] for module in modules}, held, list(filter(engine.repacks, modules)))
+        Layer({module: names[module] for module in modules}, held, list(filter(adapter.repacks, modules)))
         for modules in clusters(names, links)
         if (held := [weight for module in modules for weight in owned[module]])
     ]

@@ -15,9 +15,9 @@ from vllm.model_executor.model_loader.reload.meta import capture_layer_to_meta, 
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from reshard._engines import ModelAdapter
 from reshard.vllm import _releases
-from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
+from reshard.vllm._adapter import VllmAdapter
+from reshard.vllm._loading import as_at_start, ready_for_repacking
 
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 
@@ -47,11 +47,10 @@ def _constants(old: Any, new: Any, seen: set[int]) -> Iterator[tuple[torch.Tenso
             yield from _constants(value, vars(new).get(name), seen)
 
 
-class VllmModel(ModelAdapter):
-    def __init__(self, model: torch.nn.Module, config: Any, device: torch.device) -> None:
-        super().__init__(model)
-        self._config, self._device = config, device
-        self._with_cache_scales = set(filter(_has_cache_scales, model.modules()))
+class TracedVllmAdapter(VllmAdapter):
+    def __init__(self, worker: Any, *, in_session: bool) -> None:
+        super().__init__(worker, in_session=in_session)
+        self._with_cache_scales = set(filter(_has_cache_scales, self.model.modules()))
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         with _releases.loading_in_parts(), as_at_start(self._config):
@@ -59,7 +58,7 @@ class VllmModel(ModelAdapter):
 
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
         if module in self._with_cache_scales:
-            with torch.device(self._device), as_at_start(self._config):
+            with torch.device(self.device()), as_at_start(self._config):
                 return {name: KVCacheScaleParameter() for name in _CACHE_SCALES}
         # vLLM records most parameters as they are built, for its own reloading.
         info = LAYERWISE_INFO.get(module)
@@ -76,7 +75,7 @@ class VllmModel(ModelAdapter):
         if "input_scale_ub" in forms:  # It comes from the config, and sleep may have dropped it.
             method: Any = module.quant_method
             bound = method.quant_config.input_scale_ub
-            forms["input_scale_ub"] = torch.nn.Parameter(torch.tensor(float(bound), device=self._device), False)
+            forms["input_scale_ub"] = torch.nn.Parameter(torch.tensor(float(bound), device=self.device()), False)
         for form in forms.values():
             # Online quantisation wraps a loader, to run the post-processing from within it.
             while getattr(getattr(form, "weight_loader", None), "__name__", "") == "online_process_loader":
@@ -105,7 +104,7 @@ class VllmModel(ModelAdapter):
         for module in self._with_cache_scales:
             self._clear_dummy_scales(module)
         with as_at_start(self._config):
-            _releases.finalize(self.model, self._config, self._device)
+            _releases.finalize(self.model, self._config, self.device())
 
     def is_optional(self, name: str) -> bool:
         return name.rpartition(".")[2] in (*_CACHE_SCALES, "input_scale_ub")
@@ -113,24 +112,12 @@ class VllmModel(ModelAdapter):
     def is_padded(self, parameter: torch.Tensor) -> bool:
         return getattr(parameter, "fill_on_reload", False)
 
-    def is_known_release(self) -> bool:
-        return _releases.is_known()
-
-    def is_loaded(self) -> bool:
-        return bool(self._config.load_config.load_format != "dummy")
-
-    def wants_power_of_two_scales(self) -> bool:
+    def needs_power_of_two_scales(self) -> bool:
         is_fp8 = self._config.model_config.quantization == "fp8"
-        return super().wants_power_of_two_scales() or (is_fp8 and bool(is_deep_gemm_e8m0_used()))
-
-    def device(self) -> torch.device:
-        return self._device
-
-    def config(self) -> str | None:
-        return config_text(self._config)
+        return super().needs_power_of_two_scales() or (is_fp8 and bool(is_deep_gemm_e8m0_used()))
 
     def _clear_dummy_scales(self, module: torch.nn.Module) -> None:
         """A dummy start makes the cache's scales random, and a trainer seldom has any to put in their place."""
-        if not self.is_loaded() and module in self._with_cache_scales and module not in _cleared:
+        if self._started_with_dummies and module in self._with_cache_scales and module not in _cleared:
             set_default_quant_scales(module)
             _cleared.add(module)

@@ -27,33 +27,41 @@ _OTHERS = {
 _HEAD = "lm_head.weight"
 
 
-def find_folder(model_path: str) -> Path | None:
+def find_folder(model_path: str | Path) -> Path | None:
     """`model_path` is a folder, or the name of a model in this host's Hugging Face cache."""
     if Path(model_path).is_dir():
         return Path(model_path)
     try:
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(model_path, "config.json")
+        config = try_to_load_from_cache(str(model_path), "config.json")
     except (ImportError, ValueError):
         return None
     return Path(config).parent if isinstance(config, str) else None
 
 
+def read_config(model_path: str | Path) -> str | None:
+    """The text of its config.json. None if this host has none."""
+    folder = find_folder(model_path)
+    return (folder / "config.json").read_text() if folder and (folder / "config.json").exists() else None
+
+
+def _with_text_model(config: str) -> dict[str, Any]:
+    settings = json.loads(config)
+    return dict((settings.get("text_config") or {}) | settings)
+
+
 def read_settings(model_path: str | Path) -> dict[str, Any] | None:
-    """Its config, with those of its text model. None if that cannot be read on this host."""
-    if (folder := find_folder(str(model_path))) is None:
-        return None
+    """The settings in its config, with those of its text model. None if that cannot be read on this host."""
     try:
-        settings = json.loads((folder / "config.json").read_text())
-        return dict((settings.get("text_config") or {}) | settings)
+        return _with_text_model(config) if (config := read_config(model_path)) else None
     except (OSError, ValueError, TypeError, AttributeError):
         return None
 
 
 def is_quantized(model_path: str | Path) -> bool | None:
     """None if its config cannot be read on this host."""
-    if (folder := find_folder(str(model_path))) is None or (settings := read_settings(folder)) is None:
+    if (folder := find_folder(model_path)) is None or (settings := read_settings(folder)) is None:
         return None
     return "quantization_config" in settings or (folder / "hf_quant_config.json").exists()
 
@@ -83,7 +91,7 @@ class Checkpoint:
 
     def __init__(self, model_path: str | Path) -> None:
         self._path = model_path
-        folder = find_folder(str(model_path))
+        folder = find_folder(model_path)
         try:
             self._tensors = {k: v for file in (_files(folder) if folder else ()) for k, v in _read_header(file).items()}
             if folder is None or not self._tensors:
@@ -92,10 +100,9 @@ class Checkpoint:
                     "and a wrong one would kill SGLang: name a copy with checkpoint=, or pass validate=False"
                 )
             self.config = (folder / "config.json").read_text()
-            settings: dict[str, Any] = json.loads(self.config)
-        except (OSError, ValueError, KeyError, TypeError, struct.error) as error:
+            settings = _with_text_model(self.config)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, struct.error) as error:
             raise InputError(f"cannot read the checkpoint at {model_path}: {error!r}") from error
-        settings = (settings.get("text_config") or {}) | settings
         self._layers = settings.get("num_hidden_layers")
         embedding = next((name for name in self._tensors if name.endswith("embed_tokens.weight")), None)
         self._stored = frozenset(self._tensors)

@@ -12,7 +12,7 @@ from reshard._trainers.torch.slot import local_part
 from reshard._transfer.memory.exporter import TensorExporter
 from reshard._transfer.memory.guard import Guard
 from reshard._transfer.memory.writes import WriteWatch, watch_optimizers
-from reshard.sglang._groups import Named
+from reshard.sglang._whole.groups import Named
 
 
 @contextmanager

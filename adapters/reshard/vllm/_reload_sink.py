@@ -1,4 +1,4 @@
-"""The two ways to write a worker's model. Only vLLM's workers import this."""
+"""Only vLLM's workers import this."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,48 +6,29 @@ from typing import Any
 
 import torch
 
-from reshard._endpoints import Aftermath, Group, Sink
-from reshard._engines import EngineSink, WeightState, WorkerConfig
+from reshard._endpoints import Aftermath, Group
+from reshard._engines import ModelAdapter
 from reshard._engines.overflow import check_all_fit
+from reshard._engines.sink import ModelSink
 from reshard._engines.tracer.weights import Snapshot
-from reshard._engines.weight_state import sleeps
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._report import EVERY_TENSOR
 from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
-from reshard._utils.cuda import gpu_at
 from reshard.vllm import _releases
-from reshard.vllm._draft import refuse_blank_draft
-from reshard.vllm._loading import as_at_start, config_text, ready_for_repacking
+from reshard.vllm._loading import as_at_start, ready_for_repacking
 
 
-class TracedSink(EngineSink):
-    def __init__(self, worker: Any, settings: WorkerConfig) -> None:
-        from reshard.vllm._model import VllmModel
-
-        model = VllmModel(worker.model_runner.get_model(), worker.vllm_config, worker.device)
-        super().__init__(model, level=settings.level, check=settings.check)
-        self._worker = worker
-
-    def begin(self, version: int) -> Sequence[torch.Tensor]:
-        self._require_awake()
-        refuse_blank_draft(self._worker)
-        return super().begin(version)
-
-
-class ReloadSink(Sink):
+class ReloadSink(ModelSink):
     """Level 2 with nothing but vLLM's public functions for reloading, for a release that cannot be traced.
 
     vLLM's loader alone judges the tensors, as they come. What they have left out is known only at the end.
     """
 
-    def __init__(self, worker: Any, holding: WeightState, reason: str) -> None:
-        self._worker, self._holding, self._reason = worker, holding, reason
-        self._model, self._vllm_config, self._device = (
-            worker.model_runner.get_model(),
-            worker.vllm_config,
-            worker.device,
-        )
+    def __init__(self, adapter: ModelAdapter, vllm_config: Any, reason: str) -> None:
+        super().__init__(adapter)
+        self._model: Any = adapter.model
+        self._vllm_config, self._reason = vllm_config, reason
         self._before: Snapshot | None = None  # While vLLM is reloading.
         self._awaited: set[str] = set()
 
@@ -58,12 +39,6 @@ class ReloadSink(Sink):
         if is_quantised and all(info.dtype in CASTABLE for info in offer.tensors.values() if len(info.shape) > 1):
             raise InputError(f"{self._reason}, so the trainer's weights cannot be quantised for it")
         return whole_tensors(offer)
-
-    def begin(self, version: int) -> Sequence[torch.Tensor]:
-        if sleeps(self._model):
-            raise InputError("the engine is asleep, and its weights have no GPU memory; wake them first")
-        refuse_blank_draft(self._worker)
-        return ()
 
     def take(self, group: Group) -> None:
         check_all_fit(group, self._vllm_config.model_config.dtype)
@@ -78,15 +53,15 @@ class ReloadSink(Sink):
         if missing := sorted(self._awaited):
             raise InputError(f"none of the trainer's tensors is loaded into {', '.join(missing[:3])}")
         self._finish()
-        self._holding.note_update(self._model)
+        super().commit(version)
 
     def abort(self, aftermath: Aftermath) -> None:
-        self._holding.is_torn |= aftermath == "incomplete"
+        super().abort(aftermath)
         with contextlib.suppress(Exception):  # It puts the model's own tensors back, and then may miss some.
             self._finish()
 
-    def has_weights(self) -> bool:
-        return self._holding.has_weights(self._model)
+    def fallback_reasons(self) -> Mapping[str, str]:
+        return {EVERY_TENSOR: self._reason}
 
     def _start(self) -> None:
         self._before = Snapshot({module: name for name, module in self._model.named_modules()})
@@ -105,19 +80,10 @@ class ReloadSink(Sink):
         before, self._before = self._before, None
         if before is not None:
             with self._loading():
-                _releases.finish_reload(self._model, self._vllm_config, self._device)
+                _releases.finish_reload(self._model, self._vllm_config, self._adapter.device())
                 before.keep_addresses()
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
-        with torch.no_grad(), torch.device(self._device), as_at_start(self._vllm_config):
+        with torch.no_grad(), torch.device(self._adapter.device()), as_at_start(self._vllm_config):
             yield
-
-    def fallback_reasons(self) -> Mapping[str, str]:
-        return {EVERY_TENSOR: self._reason}
-
-    def gpu_index(self) -> int | None:
-        return gpu_at(self._device)
-
-    def config_json(self) -> str | None:
-        return config_text(self._vllm_config)

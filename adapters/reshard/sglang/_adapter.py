@@ -1,19 +1,16 @@
-"""What the tracer must know of SGLang. This module alone runs in SGLang's ranks and uses their insides."""
+"""SGLang's ModelAdapter. This module alone uses the insides of SGLang's ranks."""
 
-import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from reshard._endpoints import Aftermath, Group
-from reshard._engines import EngineSink, ModelAdapter
+from reshard._engines import ModelAdapter
 from reshard._errors import InputError
-from reshard._report import EVERY_TENSOR
 from reshard.sglang import _releases
-from reshard.sglang._checkpoint import find_folder
+from reshard.sglang._whole.checkpoint import read_config
 
 _POST_PROCESS = "process_weights_after_loading"
 _CACHE_SCALES = ("k_scale", "v_scale")
@@ -46,19 +43,13 @@ def _is_computed(module: torch.nn.Module, name: str) -> bool:
     return name.endswith("weight_scale") and not getattr(config, "is_checkpoint_fp8_serialized", True)
 
 
-def _why_only_the_loader(model: torch.nn.Module) -> str | None:
-    if missing := _releases.missing_convention():
-        return f"SGLang {_releases.installed()} has no {missing}, so there is no telling which writes are safe"
-    for module in model.modules():
-        if why := getattr(module, "_direct_weight_update_error", None) or _UNTRACEABLE.get(type(module).__module__):
-            return str(why)
-    return None
+class SglangAdapter(ModelAdapter):
+    loads_on_threads = True
 
-
-class _SGLang(ModelAdapter):
-    def __init__(self, model: torch.nn.Module, bracketed: bool) -> None:
+    def __init__(self, model: torch.nn.Module, *, in_session: bool) -> None:
+        """With `in_session`, SGLang follows each step with end_weight_update, which post-processes the weights."""
         super().__init__(model)
-        self._bracketed = bracketed
+        self._in_session = in_session
         self._names = {module: name for name, module in model.named_modules()}
         self._derived_early: set[str] = set()
         self._deriving: dict[Any, None] = {}  # The modules whose post_load_weights the loader calls, in its order.
@@ -67,19 +58,19 @@ class _SGLang(ModelAdapter):
         # A loader ends by rebuilding derived state. That is put off until `finish`, when all has arrived.
         deriving = [module for module in self._names if hasattr(type(module), "post_load_weights")]
         for module in deriving:
-            vars(module)["post_load_weights"] = partial(self._put_off, module)
-        self._forget()
+            vars(module)["post_load_weights"] = partial(self._defer, module)
+        self._clear_loader_caches()
         try:
             super().load_weights(weights)
         finally:
-            self._forget()
+            self._clear_loader_caches()
             for module in deriving:
                 del vars(module)["post_load_weights"]
 
-    def _put_off(self, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
+    def _defer(self, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         self._deriving[module] = None
 
-    def _forget(self) -> None:
+    def _clear_loader_caches(self) -> None:
         for module in self._names:
             vars(module).pop("_cached_params_dict", None)
             if discard := getattr(type(module), "discard_pending_weight_halves", None):
@@ -130,7 +121,7 @@ class _SGLang(ModelAdapter):
 
     def _is_left_to_sglang(self, module: Any) -> bool:
         """Whether begin_weight_update has unpacked it, for end_weight_update to pack again."""
-        if not self._bracketed:
+        if not self._in_session:
             return False
         from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
 
@@ -165,27 +156,45 @@ class _SGLang(ModelAdapter):
         module, _, attribute = name.rpartition(".")
         return attribute in _CACHE_SCALES or _is_computed(self.model.get_submodule(module), attribute)
 
-    def is_padded(self, parameter: torch.Tensor) -> bool:
-        return False  # SGLang's loaders write the zeros themselves.
-
     def is_known_release(self) -> bool:
         return _releases.is_known()
 
     def is_loaded(self) -> bool:
         return bool(_releases.server_args().load_format != "dummy")
 
-    def wants_power_of_two_scales(self) -> bool:
+    def needs_power_of_two_scales(self) -> bool:
         from sglang.srt.layers import deep_gemm_wrapper
 
-        return super().wants_power_of_two_scales() or bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
+        return super().needs_power_of_two_scales() or bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
 
-    def config(self) -> str | None:
-        folder = find_folder(_releases.server_args().model_path)
-        return (folder / "config.json").read_text() if folder else None
+    def config_json(self) -> str | None:
+        return read_config(_releases.server_args().model_path)
+
+    def no_shards_reason(self) -> str | None:
+        if missing := _releases.missing_convention():
+            return f"SGLang {_releases.installed()} has no {missing}, so there is no telling which writes are safe"
+        for module in self._names:
+            if why := getattr(module, "_direct_weight_update_error", None) or _UNTRACEABLE.get(type(module).__module__):
+                return str(why)
+        return None
+
+    def after_step(self) -> None:
+        if self._in_session:
+            _skip_once(self._post_processed)
+
+    @cached_property
+    def _post_processed(self) -> list[torch.nn.Module]:
+        return list(filter(self._is_post_processed, self._names))
+
+    def _is_post_processed(self, module: torch.nn.Module) -> bool:
+        try:
+            return self.repacks(module)
+        except InputError:  # Then the update was refused, and the module is as it was.
+            return True
 
 
-def _pass_over_once(modules: Iterable[Any]) -> None:
-    """Has the coming end_weight_update leave these alone: most layers are spoilt by being post-processed twice."""
+def _skip_once(modules: Iterable[Any]) -> None:
+    """Has the coming end_weight_update leave these alone: post-processing most layers twice corrupts them."""
     waiting: dict[int, set[torch.nn.Module]] = {}
 
     def stand_in(method: Any) -> Any:
@@ -202,50 +211,3 @@ def _pass_over_once(modules: Iterable[Any]) -> None:
     for module in modules:
         waiting.setdefault(id(module.quant_method), set()).add(module)
         setattr(module.quant_method, _POST_PROCESS, stand_in(module.quant_method))
-
-
-class ModelSink(EngineSink):
-    def __init__(self, model: torch.nn.Module, *, check: bool, bracketed: bool) -> None:
-        self.model = model
-        self.untouched = True  # By the current update.
-        self._was_untouched = True  # Before its current try. With fan-out it may take several.
-        self._sglang = _SGLang(model, bracketed)
-        self._bracketed = bracketed
-        self._needs_loader = _why_only_the_loader(model)
-        super().__init__(self._sglang, level=2 if self._needs_loader else 3, check=check)
-
-    def fallback_reasons(self) -> Mapping[str, str]:
-        return {EVERY_TENSOR: self._needs_loader} if self._needs_loader else self.fallbacks
-
-    def begin(self, version: int) -> Sequence[torch.Tensor]:
-        memory = super().begin(version)
-        self._was_untouched, self.untouched = self.untouched, False
-        return memory
-
-    @torch.no_grad()
-    def take(self, group: Group) -> None:
-        # Not in inference mode: some of SGLang's loaders write from other threads, which would be outside it.
-        inspect.unwrap(EngineSink.take)(self, group)
-
-    def abort(self, aftermath: Aftermath) -> None:
-        self.untouched = self._was_untouched and aftermath == "untouched"
-        super().abort(aftermath)
-
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        self.untouched = True
-        try:
-            yield
-        finally:
-            if self._bracketed:
-                _pass_over_once(self._repacked)
-
-    @cached_property
-    def _repacked(self) -> list[torch.nn.Module]:
-        return list(filter(self._keeps_its_form, self.model.modules()))
-
-    def _keeps_its_form(self, module: torch.nn.Module) -> bool:
-        try:
-            return self._sglang.repacks(module)
-        except InputError:  # Then the update was refused, and the module is as it was.
-            return True

@@ -1,39 +1,22 @@
 """Whole tensors in groups of a bounded size, one for each call to the engine."""
 
-import re
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Hashable, Iterable, Iterator, Sequence
 
 import torch
 
 from reshard._errors import InputError
+from reshard._transfer.whole_tensors import match_of
 
 Named = tuple[str, torch.Tensor]
-
-# SGLang joins each of these pairs into one parameter. Some releases drop both unless they come in one call, and
-# others hold on to the first, whose memory we use again.
-_PAIRS = (
-    re.compile(r"(.*)\.(?:q_a_proj|kv_a_proj_with_mqa)\.(\w+)"),
-    re.compile(r"(.*\.indexer)\.(?:wk|weights_proj)\.(weight)"),
-    re.compile(r"(.*attn)\.(?:wq_a|wkv)\.(\w+)"),
-    re.compile(r"(.*\.compressor)\.(?:wkv|wgate)\.(\w+)"),
-)
-
-
-def pair_of(name: str) -> Hashable | None:
-    """What `name` has in common with the tensor that must share its call, if there may be one."""
-    for index, pattern in enumerate(_PAIRS):
-        if match := pattern.fullmatch(name):
-            return (index, *match.groups())
-    return None
 
 
 def check_only(only: Collection[str], names: Collection[str]) -> None:
     """Raises InputError unless `only` is some of the trainer's `names`, and parts no pair."""
     if absent := [name for name in only if name not in names]:
         raise InputError(f"the option 'only' has {min(absent)}, but the trainer does not")
-    pairs = {pair: name for name in only if (pair := pair_of(name))}
+    pairs = {pair: name for name in only if (pair := match_of(name))}
     for name in names:
-        if name not in only and (pair := pair_of(name)) in pairs:
+        if name not in only and (pair := match_of(name)) in pairs:
             raise InputError(f"the option 'only' has {pairs[pair]}, so it needs {name} too: SGLang joins them")
 
 
@@ -73,7 +56,7 @@ class _Grouper:
                     key = (name.removesuffix(suffix), tuple(suffixes))
                     self._promised.add(key)
                     return key, len(suffixes)
-        pair = pair_of(name)
+        pair = match_of(name)
         return pair, 1 if pair is None else 2
 
     def _place(self, run: list[Named]) -> Iterator[list[Named]]:
