@@ -110,11 +110,16 @@ class PythonSink final : public Endpoint<Sink>, public GroupLender {
     return call([](nb::handle port) { return nb::cast<bool>(port.attr("has_weights")()); });
   }
 
+  /// In fan-out, rank() counts through all the replicas, which would mean nothing to the user.
+  void set_rank_name(std::string name) { rank_name_ = std::move(name); }
+  [[nodiscard]] std::string rank_name() const override { return rank_name_; }
+
   /// An audit may run while another thread waits for an update, so it does not call back into Python.
   void show(std::span<const ConstMemory> weights) { shown_ = weights; }
   [[nodiscard]] std::span<const ConstMemory> weights() override { return shown_; }
 
  private:
+  std::string rank_name_;
   std::span<const ConstMemory> shown_;
 };
 

@@ -42,7 +42,6 @@ nb::tuple describe_rank(std::string_view config, std::string_view origin,
 
 void bind_megatron(nb::module_& module) {
   module.def("describe_megatron_rank", &describe_rank, "config"_a, "origin"_a, "settings"_a, "tensors"_a);
-  module.def("has_family", &has_family, "config"_a);
 }
 
 }  // namespace reshard::python

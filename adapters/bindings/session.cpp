@@ -129,7 +129,10 @@ class Session {
     for (const auto& [layout, rank] : sources)
       source_list.push_back(&sources_.emplace_back(interpreter_, layout, rank));
     for (const auto& [layout, rank] : sinks) sink_list.push_back(&sinks_.emplace_back(interpreter_, layout, rank));
-    for (std::size_t index = 0; index < sinks_.size(); ++index) sinks_[index].attach(sink_ports[index]);
+    for (std::size_t index = 0; index < sinks_.size(); ++index) {
+      sinks_[index].attach(sink_ports[index]);
+      sinks_[index].set_rank_name(nb::cast<std::string>(sink_ports[index].attr("rank_name")));
+    }
     interpreter_.without_gil([&] {
       const std::scoped_lock lock(connection_mutex_);
       connection_ = std::make_unique<Connection>(group_over(plane_), source_list, sink_list, options);

@@ -59,26 +59,26 @@ class Source(ABC):
         """The weights may change again. Follows every `acquire` that returned."""
 
     def frozen(self) -> Set[str]:
-        """After `describe`: the tensors that are not expected to change."""
+        """Returns the tensors that are not expected to change. It is called after `describe`."""
         return frozenset()
 
     def gpu_index(self) -> int | None:
-        """The GPU that it trains on, even while it is offloaded. It never raises."""
+        """Returns the GPU that it trains on, even while it is offloaded. It never raises."""
         return None
 
     def parameter_views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
-        """After `acquire`: the names and objects through which its memory is written, if those are not what it gave."""
+        """Returns the names and objects through which the acquired memory is written, if it did not give those."""
         return (), []
 
     def state_indices(self) -> Sequence[int]:
-        """After `acquire`: which of its tensors are no parameters, so that a forward pass may write them."""
+        """Returns which of the acquired tensors are no parameters, so that a forward pass may write them."""
         return ()
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """On any thread, once the tensors have been read: raises if anything else that `acquire` read has changed."""
+        """Raises if anything but the tensors has changed since `acquire`. Any thread may call it."""
 
     def set_engine_config(self, config: str | None) -> None:  # noqa: B027
-        """Before `describe`: the text of the engine's config.json, if it has one."""
+        """Takes the text of the engine's config.json, if it has one, before `describe`."""
 
 
 class Sink(ABC):
@@ -124,7 +124,7 @@ class Sink(ABC):
         return False
 
     def audit_derived(self) -> Mapping[str, int]:
-        """For an audit: reads again what no digest covers, and returns the bytes by name. Raises SystemError."""
+        """Reads again, for an audit, what no digest covers, and returns the bytes by name. Raises SystemError."""
         return {}
 
     def needs_power_of_two_scales(self) -> bool:
@@ -132,21 +132,21 @@ class Sink(ABC):
         return False
 
     def gpu_index(self) -> int | None:
-        """The GPU that it serves on."""
+        """Returns the GPU that it serves on."""
         return None
 
     def config_json(self) -> str | None:
-        """The text of the model's config.json, from which a Megatron trainer learns the tensors' names."""
+        """Returns the model's config.json, from which a Megatron trainer learns the tensors' names."""
         return None
 
     def fallback_reasons(self) -> Mapping[str, str]:
-        """After `describe`: what the reports of both sides list as `fallbacks`."""
+        """Returns what the reports of both sides list as `fallbacks`. It is called after `describe`."""
         return {}
 
     def loader_reads(self) -> Mapping[str, bool]:
-        """After `describe`: the tensors that its loader reads, each with whether that may include the last element."""
+        """Returns the described tensors that its loader reads, each with whether that may include the last element."""
         return {}
 
     def memory_for_groups(self, size: int) -> torch.Tensor | None:
-        """After `describe`: `size` bytes from a multiple of 64, if every group is to be assembled there."""
+        """Returns `size` bytes from a multiple of 64, if every group is to be assembled there."""
         return None

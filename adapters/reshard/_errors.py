@@ -44,10 +44,10 @@ class Failure(NamedTuple):
 
 
 def join_errors(failures: Mapping[int, BaseException], is_alone: bool) -> BaseException:
-    """One exception, of the first's kind, that names every replica that failed."""
+    """Returns one exception, of the first's kind, that names every replica that failed, unless the one `is_alone`."""
     ordered = sorted(failures.items())
-    if strange := [error for _, error in ordered if not isinstance(error, Error)]:
-        return strange[0]
+    if foreign := [error for _, error in ordered if not isinstance(error, Error)]:
+        return foreign[0]
     first = ordered[0][1]
     if is_alone:
         return first

@@ -1,9 +1,9 @@
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 EVERY_TENSOR = "*"  # Among a report's fallbacks.
 TIMES = ("connect", "prepare", "stream", "commit", "pause", "lag")
-COUNTS = ("version", "bytes_sent", "bytes_received", "buckets_sent", "working_bytes", "device_bytes")
+TOTALS = ("bytes_sent", "bytes_received", "buckets_sent", "working_bytes", "device_bytes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,9 @@ class Report:
     """How long the engine's weights could not be served. If it is staged, only the report of `swap` has that."""
     slowest: str
     """The rank that the others waited for, such as "engine rank 1". Ranks in one process go by the trainer's name."""
+    slowest_rank: int = 0
+    slowest_replica: int = -1
+    """The same as numbers. The replica is -1 for a rank of the trainer."""
     lag: float
     """The longest that another waited for it."""
     bytes_sent: int
@@ -52,11 +55,9 @@ class Report:
 
     def metrics(self, prefix: str = "reshard/") -> dict[str, float]:
         """The figures by name, for a metrics logger."""
-        side, _, rank, *rest = self.slowest.split()
-        replica = -1 if side == "trainer" else int(rest[-1]) if rest else self.replicas[0]
         figures = {f"{name}_seconds": getattr(self, name) for name in TIMES}
-        figures |= {name: getattr(self, name) for name in COUNTS}
-        figures |= {"slowest_rank": int(rank), "slowest_replica": replica, "slowest_is_engine": int(side == "engine")}
+        figures |= {name: getattr(self, name) for name in ("version", *TOTALS, "slowest_rank", "slowest_replica")}
+        figures["slowest_is_engine"] = int(self.slowest_replica >= 0)
         figures |= {"replicas": len(self.replicas), "fallback_tensors": len(self.fallbacks)}
         return {prefix + name: value for name, value in figures.items()}
 
@@ -72,30 +73,29 @@ class Audit:
     """The buffers that the engine does not keep as they were delivered, or that the updates leave out."""
 
 
+def rank_name(rank: int, replica: int, *, names_replica: bool = True) -> str:
+    """The trainer's replica is -1."""
+    if replica < 0:
+        return f"trainer rank {rank}"
+    return f"engine rank {rank} of replica {replica}" if names_replica else f"engine rank {rank}"
+
+
 def combine(reports: Sequence[Report]) -> Report:
-    """Of replicas that were updated side by side: the times of the slowest, and the bytes of all."""
+    """Joins the reports of replicas that were updated side by side: the times of the slowest, and the bytes of all."""
+    if len(reports) == 1:
+        return reports[0]
     traffic = {report.replicas: report for report in reports}.values()  # Those in one connection tell of the same.
     slowest = max(reports, key=lambda report: report.seconds)
-    is_ambiguous = len(reports) > 1 and slowest.slowest.startswith("engine") and " of " not in slowest.slowest
-    return Report(
-        version=slowest.version,
+    return replace(
+        slowest,
         replicas=tuple(sorted(replica for report in traffic for replica in report.replicas)),
         connect=max(report.connect for report in reports),
-        prepare=slowest.prepare,
-        stream=slowest.stream,
-        commit=slowest.commit,
         pause=max(report.pause for report in reports),
-        slowest=slowest.slowest + (f" of replica {slowest.replicas[0]}" if is_ambiguous else ""),
-        lag=slowest.lag,
-        bytes_sent=sum(report.bytes_sent for report in traffic),
-        bytes_received=sum(report.bytes_received for report in traffic),
-        buckets_sent=sum(report.buckets_sent for report in traffic),
-        working_bytes=sum(report.working_bytes for report in traffic),
-        device_bytes=sum(report.device_bytes for report in traffic),
+        slowest=rank_name(slowest.slowest_rank, slowest.slowest_replica),
         digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
-        trainer_ranks=slowest.trainer_ranks,
         checked=any(report.checked for report in reports),
         joined={replica: ranks for report in reports for replica, ranks in report.joined.items()},
         transports=tuple(sorted({name for report in reports for name in report.transports})),
+        **{name: sum(getattr(report, name) for report in traffic) for name in TOTALS},
     )

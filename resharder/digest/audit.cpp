@@ -1,5 +1,6 @@
 #include "resharder/digest/audit.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
@@ -44,7 +45,7 @@ Audit audit(const Schedule& schedule, const DigestVerifier& verifier, std::span<
   std::vector<Location> locations(schedule.targets.end_number());
   for (Sink* sink : sinks) {
     const LocalRanks::Rank& local = schedule.targets.ranks().at(sink->rank());
-    with_context(fmt::format("target rank {}", sink->rank()), [&] {
+    with_context(sink->rank_name(), [&] {
       const std::span<const ConstMemory> memory = sink->weights();
       if (memory.empty() && !local.local_buffers.empty())
         fail("it does not show its weights, so they cannot be audited");
@@ -76,10 +77,10 @@ Audit audit(const Schedule& schedule, const DigestVerifier& verifier, std::span<
     const Digest written = expected.at(spot_of(rank, row, slice));
     if (scan.digest_of(index) == written) continue;
     const BufferRow& buffer = tables.buffers[row];
-    if (slice == nullptr)
-      fail<SystemError>("the padding of {} on target rank {} is no longer zeros", buffer.label.name, rank);
-    fail<SystemError>("{} has changed in {} on target rank {}: its digest was {} when written, and is {} now",
-                      tables.tensors[buffer.tensors[slice->member]].name, buffer.label.name, rank, to_string(written),
+    const std::string name = (*std::ranges::find(sinks, rank, &Sink::rank))->rank_name();
+    if (slice == nullptr) fail<SystemError>("the padding of {} on {} is no longer zeros", buffer.label.name, name);
+    fail<SystemError>("{} has changed in {} on {}: its digest was {} when written, and is {} now",
+                      tables.tensors[buffer.tensors[slice->member]].name, buffer.label.name, name, to_string(written),
                       to_string(scan.digest_of(index)));
   }
   return result;

@@ -1,4 +1,4 @@
-"""Gives a PyTorch without CUDA the GPUs of tests/backends/devices/cuda/simulator, which reshard then loads as its driver.
+"""Gives a PyTorch without CUDA the GPUs of our simulator of the CUDA driver, which reshard then loads.
 
 Tensors are PyTorch's own, on the device "cuda", and their addresses are the simulator's: to touch one from the host is
 a segmentation fault. A plain copy is queued on the thread's current stream, and runs late. Any other operator reads its

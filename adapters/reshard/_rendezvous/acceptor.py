@@ -1,4 +1,4 @@
-"""Answers at the host's address, on a thread of its own, so that guests can come while the trainer trains."""
+"""Serves the rendezvous's sockets on a thread of its own, so that clients can come while the trainer trains."""
 
 import errno
 import os
@@ -14,17 +14,16 @@ from reshard._errors import Failure, PeerError
 from reshard._rendezvous import handshake, sockets
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.handshake import ServerHandshake
-from reshard._rendezvous.messages import JoinRequest
-from reshard._rendezvous.reply_store import ReplyStore
+from reshard._rendezvous.messages import STATUS_SECONDS, JoinRequest
+from reshard._rendezvous.replies import ReplyStore
 from reshard._rendezvous.token import Token
 from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
 from reshard._utils.deadline import POLL_SECONDS, Deadline, start_thread
 
-# Beyond this many who have proved nothing, the one who came first is put out. A guest then dials again.
+# Beyond this many peers that have proved nothing, the oldest is disconnected. A client then dials again.
 MOST_UNAUTHENTICATED = 128
 ANSWER_SECONDS = 2.0
-REPEAT_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -32,167 +31,170 @@ class Peer:
     wire: Wire
     handshake: ServerHandshake
     ip: str
-    news: str = ""  # What it was last told.
+    request: JoinRequest | None = None
+    status: str = ""  # What it was last told, and when.
     told_at: float = 0.0
 
 
 class Acceptor:
-    """Whoever calls a method other than `stop` must hold `desk`."""
+    """Whoever calls a method other than `stop` must hold `lock`."""
 
-    def __init__(self, address: Address, token: Token, sender: str) -> None:
-        self.desk = threading.Condition()  # Waiting on it lets the acceptor work.
-        self.trouble: OSError | None = None  # Why it could not take the last guest in.
-        self.refused = ""  # The IP address of the last guest that had another token.
-        self.departed: list[JoinRequest] = []  # Of those who left the rooms that are being called.
-        self.called: set[int] = set()
-        self.called_off: dict[int, Failure] = {}  # The rooms that a trainer rank has given up on, in this update.
-        self._arrivals: dict[int, int] = {}  # Of the trainer ranks that have checked in.
+    def __init__(self, address: Address, token: Token, sender_id: str) -> None:
+        self.lock = threading.Condition()  # Waiting on it lets the thread work.
+        self.error: OSError | None = None  # Why the last connection could not be accepted.
+        self.refused_ip = ""  # Of the last client that had another token.
+        self.departed: dict[int, list[JoinRequest]] = {}  # For each group that the server waits for: who has left it.
+        self.cancelled: dict[int, Failure] = {}  # The groups that a trainer rank has given up on, in this update.
+        self._arrivals: dict[int, int] = {}  # Of the trainer ranks that have registered.
         self._token = token
-        self._sender = sender
-        self._strangers: dict[Peer, None] = {}  # In the order of their coming.
-        self._trusted: set[Peer] = set()
-        self._rooms: dict[int, dict[Peer, JoinRequest]] = {}
-        self._cards: dict[Peer, JoinRequest] = {}
-        self._notes = ReplyStore()
+        self._sender_id = sender_id
+        self._unauthenticated: dict[Peer, None] = {}  # The oldest first.
+        self._authenticated: set[Peer] = set()
+        self._groups: dict[int, dict[Peer, JoinRequest]] = {}
+        self._replies = ReplyStore()
         self._process = os.getpid()
         with ExitStack() as stack:
             self._listener = stack.enter_context(sockets.listen(address))
             self.port: int = self._listener.getsockname()[1]
-            self._bell, self._clapper = map(stack.enter_context, sockets.pair())
+            self._stop_reader, self._stop_writer = map(stack.enter_context, sockets.pair())
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._selector.register(self._listener, selectors.EVENT_READ)
-            self._selector.register(self._bell, selectors.EVENT_READ)
-            self._thread = start_thread(self._serve, "reshard-acceptor", daemon=True)
+            self._selector.register(self._stop_reader, selectors.EVENT_READ)
+            self._thread = start_thread(self._serve, "reshard-rendezvous", daemon=True)
             stack.pop_all()
 
-    def rooms(self) -> list[int]:
-        return list(self._rooms)
+    def group_ids(self) -> list[int]:
+        return list(self._groups)
 
-    def guests(self, room: int) -> dict[Peer, JoinRequest]:
-        return dict(self._rooms.get(room, {}))
+    def waiting_in(self, group_id: int) -> dict[Peer, JoinRequest]:
+        return dict(self._groups.get(group_id, {}))
 
-    def sweep(self, room: int) -> None:
-        """Puts out those who have hung up, even if the thread has yet to notice."""
-        for visit in self.guests(room):
-            self._listen_to(visit)
+    def drop_disconnected(self, group_id: int) -> None:
+        """The thread may have yet to notice them."""
+        for peer in self.waiting_in(group_id):
+            self._read(peer)
 
-    def tell(self, rooms: Iterable[int], news: str) -> None:
-        """It is repeated, so that a guest can tell when it is no longer so, as the host has frozen."""
+    def send_status(self, group_ids: Iterable[int], status: str) -> None:
         now = time.monotonic()
-        for visit in (visit for room in rooms for visit in self.guests(room)):
-            if visit.news != news or (news and now - visit.told_at > REPEAT_SECONDS):
-                visit.wire.send({"news": news})
-                visit.news, visit.told_at = news, now
+        for peer in (peer for group_id in group_ids for peer in self.waiting_in(group_id)):
+            if peer.status != status or (status and now - peer.told_at > STATUS_SECONDS):
+                peer.wire.send({"status": status})
+                peer.status, peer.told_at = status, now
 
-    def hand_over(self, visit: Peer) -> Wire:
-        self._selector.unregister(visit.wire.socket)
-        self._strangers.pop(visit, None)
-        self._trusted.discard(visit)
-        if card := self._cards.pop(visit, None):
-            del self._rooms[card.room][visit]
-            if not self._rooms[card.room]:
-                del self._rooms[card.room]
-        return visit.wire
+    def reject(self, group_ids: Iterable[int], failure: Failure) -> None:
+        for peer in (peer for group_id in group_ids for peer in self.waiting_in(group_id)):
+            self._close_with(peer, {"failure": failure})
 
-    def turn_away(self, visit: Peer, last_words: Message) -> None:
-        visit.wire.send(last_words)
-        self.hand_over(visit).socket.close()
+    def detach(self, peer: Peer) -> Wire:
+        """Stops serving the peer, whose socket is then the caller's."""
+        self._selector.unregister(peer.wire.socket)
+        self._unauthenticated.pop(peer, None)
+        self._authenticated.discard(peer)
+        if request := peer.request:
+            del self._groups[request.group_id][peer]
+            if not self._groups[request.group_id]:
+                del self._groups[request.group_id]
+        return peer.wire
 
-    def stop(self, check_ins: int, farewell: float) -> None:
+    def stop(self, registrations: int, linger: float) -> None:
         # A forked process has neither the sockets nor the thread.
         if os.getpid() != self._process:
             return
         # The garbage collector may run this on any thread.
         is_elsewhere = threading.current_thread() is not self._thread
         try:
-            Deadline(farewell * is_elsewhere).until(lambda: len(self._arrivals) >= check_ins)
+            Deadline(linger * is_elsewhere).until(lambda: len(self._arrivals) >= registrations)
         finally:
-            with self._clapper, suppress(OSError):
-                self._clapper.send(b"!", socket.MSG_NOSIGNAL)
+            with self._stop_writer, suppress(OSError):
+                self._stop_writer.send(b"!", socket.MSG_NOSIGNAL)
         if is_elsewhere:
             self._thread.join()
 
     def _serve(self) -> None:
         try:
-            while self._attend():
-                if self.trouble:
+            while self._handle_events():
+                if self.error:
                     time.sleep(POLL_SECONDS)
         finally:
-            with self.desk:
+            with self.lock:
                 with suppress(OSError):
                     self._listener.shutdown(socket.SHUT_RDWR)  # Frees the address, even in the midst of a fork.
-                for visit in [*self._strangers, *self._trusted]:
-                    self.hand_over(visit).socket.close()
-                for own in self._selector, self._listener, self._bell:
+                for peer in [*self._unauthenticated, *self._authenticated]:
+                    self.detach(peer).socket.close()
+                for own in self._selector, self._listener, self._stop_reader:
                     own.close()
 
-    def _attend(self) -> bool:
+    def _handle_events(self) -> bool:
         events = self._selector.select()
-        with self.desk:
+        with self.lock:
             for key, _ in events:
-                if key.fileobj is self._bell:
+                if key.fileobj is self._stop_reader:
                     return False
                 if key.fileobj is self._listener:
-                    self._open_door()
-                elif key.data in self._strangers or key.data in self._trusted:
-                    self._listen_to(key.data)
+                    self._accept()
+                elif key.data in self._unauthenticated or key.data in self._authenticated:
+                    self._read(key.data)
         return True
 
-    def _open_door(self) -> None:
-        if len(self._strangers) >= MOST_UNAUTHENTICATED:
-            self.hand_over(next(iter(self._strangers))).socket.close()
+    def _accept(self) -> None:
+        if len(self._unauthenticated) >= MOST_UNAUTHENTICATED:
+            self.detach(next(iter(self._unauthenticated))).socket.close()
         try:
             connection = sockets.accept(self._listener)
-            hands = ServerHandshake(self._token, self._sender, Address(*connection.getsockname()[:2]))
-            visit = Peer(Wire(connection), hands, connection.getpeername()[0])
-            self._selector.register(visit.wire.socket, selectors.EVENT_READ, visit)
+            begun = ServerHandshake(self._token, self._sender_id, Address(*connection.getsockname()[:2]))
+            peer = Peer(Wire(connection), begun, connection.getpeername()[0])
+            self._selector.register(peer.wire.socket, selectors.EVENT_READ, peer)
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            if error.errno != errno.ENOTCONN:  # It has hung up already.
-                self.trouble = error
+            if error.errno != errno.ENOTCONN:  # It has disconnected already.
+                self.error = error
             return
-        self.trouble = None
-        self._strangers[visit] = None
-        visit.wire.send(visit.handshake.greeting())
+        self.error = None
+        self._unauthenticated[peer] = None
+        peer.wire.send(peer.handshake.greeting())
 
-    def _listen_to(self, visit: Peer) -> None:
+    def _read(self, peer: Peer) -> None:
         try:
-            if visit in self._strangers:
-                self._examine(visit)
-            elif (message := visit.wire.try_receive()) is None:
+            if peer in self._unauthenticated:
+                self._authenticate(peer)
+            elif (message := peer.wire.try_receive()) is None:
                 return
-            elif "call_off" in message:
-                room = number_of(message["call_off"], 0, MOST_REPLICAS - 1)
-                self.called_off.setdefault(room, Failure.of(PeerError(text_of(message.get("reason")))))
-                visit.wire.send({})
-            elif "check_in" in message:
-                rank = number_of(message["check_in"], 1, MOST_RANKS - 1)
-                visit.wire.send({"arrival": self._arrivals.setdefault(rank, checked(message.get("arrival"), int))})
-            elif "room" not in message:
-                visit.wire.send(self._notes.answer(message), ANSWER_SECONDS)
+            elif "cancel" in message:
+                replica = number_of(message["cancel"], 0, MOST_REPLICAS - 1)
+                self.cancelled.setdefault(replica, Failure.of(PeerError(text_of(message.get("reason")))))
+                peer.wire.send({})
+            elif "register" in message:
+                rank = number_of(message["register"], 1, MOST_RANKS - 1)
+                peer.wire.send({"arrival": self._arrivals.setdefault(rank, checked(message.get("arrival"), int))})
+            elif "group_id" in message:
+                self._add_to_group(peer, JoinRequest.from_json(message))
             else:
-                self._seat(visit, JoinRequest.from_json(message))
+                peer.wire.send(self._replies.answer(message), ANSWER_SECONDS)
         except OSError:
-            if (card := self._cards.get(visit)) and card.room in self.called:
-                self.departed.append(card)
-            self.hand_over(visit).socket.close()
+            if peer.request and peer.request.group_id in self.departed:
+                self.departed[peer.request.group_id].append(peer.request)
+            self.detach(peer).socket.close()
 
-    def _examine(self, visit: Peer) -> None:
-        if (reply := visit.wire.try_receive(handshake.MOST_BYTES)) is None:
+    def _authenticate(self, peer: Peer) -> None:
+        if (reply := peer.wire.try_receive(handshake.MOST_BYTES)) is None:
             return
-        if (answer := visit.handshake.answer(reply))["proof"]:
-            del self._strangers[visit]
-            self._trusted.add(visit)
-            visit.wire.send(answer)
+        if (answer := peer.handshake.answer(reply))["proof"]:
+            del self._unauthenticated[peer]
+            self._authenticated.add(peer)
+            peer.wire.send(answer)
         else:
-            self.refused = visit.ip
-            self.turn_away(visit, answer)
+            self.refused_ip = peer.ip
+            self._close_with(peer, answer)
 
-    def _seat(self, visit: Peer, card: JoinRequest) -> None:
-        if visit in self._cards:
-            raise MalformedError("a guest spoke out of turn")
-        if card.ranks["trainer"] and card.room in self.called_off:
-            self.turn_away(visit, {"failure": self.called_off[card.room]})
-            return
-        self._cards[visit] = self._rooms.setdefault(card.room, {})[visit] = card
+    def _add_to_group(self, peer: Peer, request: JoinRequest) -> None:
+        if peer.request:
+            raise MalformedError("a client has asked to join twice")
+        if request.ranks["trainer"] and request.group_id in self.cancelled:
+            self._close_with(peer, {"failure": self.cancelled[request.group_id]})
+        else:
+            peer.request = self._groups.setdefault(request.group_id, {})[peer] = request
+
+    def _close_with(self, peer: Peer, message: Message) -> None:
+        peer.wire.send(message)
+        self.detach(peer).socket.close()

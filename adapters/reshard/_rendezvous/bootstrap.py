@@ -1,3 +1,5 @@
+"""Gives a trainer rank its end of the rendezvous. Rank 0 can pass its port on through the job's store."""
+
 import secrets
 import time
 from typing import Any
@@ -16,10 +18,10 @@ from reshard._utils.lifetime import ending_before_exit
 Rendezvous = RendezvousServer | RendezvousClient
 
 # How long rank 0 stays, once it has failed or is closed, for ranks that have yet to make their Senders.
-FAREWELL_SECONDS = 10.0
+LINGER_SECONDS = 10.0
 
 
-def open_alone(address: Address, rank: int, token: Token) -> Rendezvous:
+def open_standalone(address: Address, rank: int, token: Token) -> Rendezvous:
     if rank == 0:
         return RendezvousServer(address, token)
     if address.port == 0:
@@ -28,8 +30,8 @@ def open_alone(address: Address, rank: int, token: Token) -> Rendezvous:
 
 
 @ending_before_exit()
-def open_together(address: Address, token: Token, timeout: float) -> Rendezvous:
-    """For a trainer that is the default process group. Its ranks learn from its store whether rank 0 got the address.
+def open_in_job(address: Address, token: Token, timeout: float) -> Rendezvous:
+    """The ranks of the default process group learn from its store whether rank 0 got the address.
 
     Otherwise they would go and join whoever has it. No collective is run, so the group's own order is not disturbed,
     and rank 0 does not wait for the others.
@@ -37,16 +39,16 @@ def open_together(address: Address, token: Token, timeout: float) -> Rendezvous:
     key = f"reshard/sender/{address}/{next(current_run().counters[str(address)])}"
     try:
         if dist.get_rank() == 0:
-            return _open_host(default_store(), key, address, token, min(timeout, FAREWELL_SECONDS))
-        return _open_guest(default_store(), key, address, token, timeout)
+            return _open_server(default_store(), key, address, token, min(timeout, LINGER_SECONDS))
+        return _open_client(default_store(), key, address, token, timeout)
     except dist.DistError as error:
         raise PeerError(f"trainer rank 0 never joined, and the job's store is gone: {error}") from error
 
 
-def _open_host(store: Any, key: str, address: Address, token: Token, farewell: float) -> RendezvousServer:
+def _open_server(store: Any, key: str, address: Address, token: Token, linger: float) -> RendezvousServer:
     others = dist.get_world_size() - 1
     try:
-        host = RendezvousServer(address, token, others, farewell)
+        server = RendezvousServer(address, token, others, linger)
     except Error as error:
         fields: dict[str, Any] = {"failure": Failure.of(error), "readers": f"{key}/{secrets.token_hex(8)}"}
 
@@ -54,13 +56,13 @@ def _open_host(store: Any, key: str, address: Address, token: Token, farewell: f
             post(store, key, fields)
             return bool(store.add(fields["readers"], 0) == others)
 
-        Deadline(farewell).until(is_read)
+        Deadline(linger).until(is_read)
         raise
-    post(store, key, {"port": host.address.port, "sender": host.sender})
-    return host
+    post(store, key, {"port": server.address.port, "sender": server.sender_id})
+    return server
 
 
-def _open_guest(store: Any, key: str, address: Address, token: Token, timeout: float) -> RendezvousClient:
+def _open_client(store: Any, key: str, address: Address, token: Token, timeout: float) -> RendezvousClient:
     """A port is believed once the sender that it names has answered there."""
 
     def watch() -> None:
@@ -70,18 +72,18 @@ def _open_guest(store: Any, key: str, address: Address, token: Token, timeout: f
     arrival, deadline = arrive(store), Deadline(timeout)
     while True:
         arrivals, fields = read(store, key)
-        trouble = f"it made no Sender for {address}"
+        reason = f"it made no Sender for {address}"
         if "port" in fields:
-            guest = RendezvousClient(Address(address.host, fields["port"]), token, fields["sender"])
-            if guest.check_in(dist.get_rank(), arrival, Deadline(deadline.seconds_left, watch=watch)):
-                return guest
-            trouble += f", or cannot be reached at {guest.address}"
+            client = RendezvousClient(Address(address.host, fields["port"]), token, fields["sender"])
+            if client.register(dist.get_rank(), arrival, Deadline(deadline.seconds_left, watch=watch)):
+                return client
+            reason += f", or cannot be reached at {client.address}"
         elif "failure" in fields:
             error = Failure(*fields["failure"]).error()
             if arrivals >= arrival:
                 store.add(fields["readers"], 1)
                 raise error
-            trouble += f", and its last try, perhaps before a restart, ended in: {error}"
+            reason += f", and its last try, perhaps before a restart, ended in: {error}"
         if not deadline.has_time():
-            raise PeerError(f"trainer rank 0 never joined: {trouble} (waited {timeout:g} s)")
+            raise PeerError(f"trainer rank 0 never joined: {reason} (waited {timeout:g} s)")
         time.sleep(POLL_SECONDS)

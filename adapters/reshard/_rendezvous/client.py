@@ -1,60 +1,48 @@
+"""The end of the rendezvous that every process but trainer rank 0 has."""
+
 import select
 import socket
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 
 from reshard._errors import Error, Failure, InputError, PeerError
 from reshard._rendezvous import handshake, sockets
-from reshard._rendezvous.acceptor import REPEAT_SECONDS
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.handshake import ClientHandshake
-from reshard._rendezvous.messages import TRAINER_GROUP, JoinRequest, JoinResult, Membership
+from reshard._rendezvous.messages import STATUS_SECONDS, TRAINER_GROUP, JoinRequest, JoinResult, Membership
 from reshard._rendezvous.token import Token
 from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of, text_of
 from reshard._utils.deadline import POLL_SECONDS, Deadline
 
-CALL_OFF_SECONDS = 2.0
+CANCEL_SECONDS = 2.0
 DIAL_SECONDS = 10.0
 
 
 class RendezvousClient:
-    def __init__(self, address: Address, token: Token, sender: str | None = None) -> None:
-        """A trainer rank belongs to one `sender`, which by default is the first that it meets."""
+    def __init__(self, address: Address, token: Token, sender_id: str | None = None) -> None:
+        """A trainer rank belongs to one sender, which by default is the first that it joins."""
         self.address = address
         self._token = token
-        self._sender = sender
+        self._sender_id = sender_id
 
-    def meet(self, card: JoinRequest, deadline: Deadline) -> JoinResult:
+    def join(self, request: JoinRequest, deadline: Deadline) -> JoinResult:
         try:
-            return self._meet(card, deadline)
+            return self._join(request, deadline)
         except PeerError:
-            if deadline.is_interrupted and card.ranks["trainer"] and card.room > TRAINER_GROUP:
-                self._call_off(card)
+            if deadline.is_interrupted and request.ranks["trainer"] and request.group_id > TRAINER_GROUP:
+                self._cancel(request)
             raise
 
-    def waiting(self) -> list[int]:
-        return []
-
-    def reopen(self) -> None:
-        pass
-
-    def turn_away(self, rooms: Iterable[int] | None, error: Error) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-    def find_host(self, deadline: Deadline) -> tuple[Wire, str]:
-        """Also returns the name of its sender."""
-        trouble = f"nothing listens at {self.address}"
+    def connect(self, deadline: Deadline) -> tuple[Wire, str]:
+        """Waits for the server, and returns an authenticated wire to it and the id of its sender."""
+        reason = f"nothing listens at {self.address}"
         while True:
-            if connection := dial(self.address, deadline):
-                trouble = f"it does not answer at {self.address}, or something else has taken that address"
+            if connection := _dial(self.address, deadline):
+                reason = f"it does not answer at {self.address}, or something else has taken that address"
                 try:
                     wire = Wire(connection)
-                    return wire, self._shake_hands(wire, next_message(wire, deadline, handshake.MOST_BYTES), deadline)
+                    return wire, self._authenticate(wire, next_message(wire, deadline, handshake.MOST_BYTES), deadline)
                 except BaseException as error:
                     connection.close()
                     if isinstance(error, MalformedError):
@@ -63,78 +51,79 @@ class RendezvousClient:
                     if not isinstance(error, OSError):
                         raise
             if not deadline.has_time():
-                raise PeerError(f"trainer rank 0 never joined: {trouble} (waited {deadline.seconds:g} s)")
+                raise PeerError(f"trainer rank 0 never joined: {reason} (waited {deadline.seconds:g} s)")
             time.sleep(POLL_SECONDS)
 
-    def check_in(self, rank: int, arrival: int, deadline: Deadline) -> bool:
-        """Whether its sender is there, and has had no earlier `arrival` of this trainer rank."""
-        if connection := dial(self.address, deadline):
+    def register(self, rank: int, arrival: int, deadline: Deadline) -> bool:
+        """Returns whether its sender is there, and has had no earlier `arrival` of this trainer rank."""
+        if connection := _dial(self.address, deadline):
             with connection, suppress(OSError):
                 wire = Wire(connection)
-                if (greeting := next_message(wire, deadline, handshake.MOST_BYTES)).get("sender") == self._sender:
-                    self._shake_hands(wire, greeting, deadline)
-                    wire.send({"check_in": rank, "arrival": arrival})
-                    return next_message(wire, deadline, MOST_BYTES).get("arrival") == arrival
+                if (greeting := next_message(wire, deadline, handshake.MOST_BYTES)).get("sender") == self._sender_id:
+                    self._authenticate(wire, greeting, deadline)
+                    wire.send({"register": rank, "arrival": arrival})
+                    return next_message(wire, deadline).get("arrival") == arrival
         return False
 
-    def _call_off(self, card: JoinRequest) -> None:
+    def _cancel(self, request: JoinRequest) -> None:
         """Otherwise the other trainer ranks would wait on, and keep other replicas waiting."""
-        deadline = Deadline(CALL_OFF_SECONDS)
+        deadline = Deadline(CANCEL_SECONDS)
         with suppress(Error, OSError):
-            wire, sender = self.find_host(deadline)
+            wire, sender_id = self.connect(deadline)
             with wire.socket:
-                if sender == self._sender:
-                    wire.send({"call_off": card.room, "reason": f"{card.name} was interrupted"})
-                    next_message(wire, deadline, MOST_BYTES)
+                if sender_id == self._sender_id:
+                    wire.send({"cancel": request.group_id, "reason": f"{request.name} was interrupted"})
+                    next_message(wire, deadline)
 
-    def _meet(self, card: JoinRequest, deadline: Deadline) -> JoinResult:
-        wire, sender = self.find_host(deadline)
+    def _join(self, request: JoinRequest, deadline: Deadline) -> JoinResult:
+        wire, sender_id = self.connect(deadline)
         try:
             # It may have been frozen, and replaced. Its weights are not those of the trainer that is there now.
-            if card.ranks["trainer"] and self._sender not in (None, sender):
-                raise InputError(f"{card.name} belongs to an earlier trainer at {self.address}; make a new Sender")
-            wire.send(asdict(card), deadline.seconds)
-            meeting = self._await_roster(wire, card, deadline)
+            if request.ranks["trainer"] and self._sender_id not in (None, sender_id):
+                raise InputError(f"{request.name} belongs to an earlier trainer at {self.address}; make a new Sender")
+            wire.send(asdict(request), deadline.seconds)
+            joined = self._await_membership(wire, request, deadline)
         except BaseException:
             wire.socket.close()
             raise
-        self._sender = sender
-        return meeting
+        self._sender_id = sender_id
+        return joined
 
-    def _shake_hands(self, wire: Wire, greeting: Message, deadline: Deadline) -> str:
-        dialled = Address(*wire.socket.getpeername()[:2])
-        hands = ClientHandshake(self._token, self.address, dialled, greeting)
-        wire.send(hands.reply())
-        hands.check(next_message(wire, deadline, handshake.MOST_BYTES))
-        return hands.sender
+    def _authenticate(self, wire: Wire, greeting: Message, deadline: Deadline) -> str:
+        begun = ClientHandshake(self._token, self.address, Address(*wire.socket.getpeername()[:2]), greeting)
+        wire.send(begun.reply())
+        begun.check(next_message(wire, deadline, handshake.MOST_BYTES))
+        return begun.sender_id
 
-    def _await_roster(self, wire: Wire, card: JoinRequest, deadline: Deadline) -> JoinResult:
-        usual = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a {card.name}"
-        news, told_at = "", 0.0
+    def _await_membership(self, wire: Wire, request: JoinRequest, deadline: Deadline) -> JoinResult:
+        status, told_at = "", 0.0
         try:
             own_ip = wire.socket.getsockname()[0]
-            while "news" in (message := next_message(wire, deadline, MOST_BYTES)):
-                news, told_at = text_of(message["news"]), time.monotonic()
+            while "status" in (message := next_message(wire, deadline)):
+                status, told_at = text_of(message["status"]), time.monotonic()
             if "failure" in message:
                 if len(pair := checked(message["failure"], list)) != 2:
                     raise MalformedError("a failure has no kind or no text")
                 raise Failure(*map(text_of, pair)).error()
-            roster = Membership.from_json(checked(message.get("roster"), dict))
-            process = number_of(message.get("process"), 1, len(roster.names) - 1)
-            return JoinResult(card, process, roster, [wire], own_ip)
+            membership = Membership.from_json(checked(message.get("membership"), dict))
+            process = number_of(message.get("process"), 1, membership.size - 1)
+            return JoinResult(request, process, membership, membership.names, [wire], own_ip)
         except SilenceError:
-            if news and time.monotonic() - told_at > 2 * REPEAT_SECONDS:
-                news = f"trainer rank 0 has fallen silent, and last said that {news}"
-            raise PeerError(f"{news or usual} (waited {deadline.seconds:g} s)") from None
+            if not status:
+                status = f"trainer rank 0 at {self.address} never joined: it has not called send(), or already has a "
+                status += request.name
+            elif time.monotonic() - told_at > 2 * STATUS_SECONDS:
+                status = f"trainer rank 0 has fallen silent, and last said that {status}"
+            raise PeerError(f"{status} (waited {deadline.seconds:g} s)") from None
         except OSError as error:
             raise PeerError(f"trainer rank 0 left {self.address} before all ranks had joined: {error}") from error
 
 
 class SilenceError(TimeoutError):
-    pass
+    """No message came before the deadline."""
 
 
-def next_message(wire: Wire, deadline: Deadline, most_bytes: int) -> Message:
+def next_message(wire: Wire, deadline: Deadline, most_bytes: int = MOST_BYTES) -> Message:
     poller = select.poll()
     poller.register(wire.socket, select.POLLIN)
     while (message := wire.try_receive(most_bytes)) is None:
@@ -144,7 +133,7 @@ def next_message(wire: Wire, deadline: Deadline, most_bytes: int) -> Message:
     return message
 
 
-def dial(address: Address, deadline: Deadline) -> socket.socket | None:
+def _dial(address: Address, deadline: Deadline) -> socket.socket | None:
     for ip in address.resolve():
         with suppress(OSError):
             return sockets.dial(ip, address.port, deadline.at_most(DIAL_SECONDS))

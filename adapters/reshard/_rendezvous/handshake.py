@@ -1,8 +1,8 @@
 """The first three messages. Each end checks the other's protocol, and then that it has the same token.
 
-host:  protocol, challenge, and the name of this sender
-guest: protocol, challenge, the address that it has dialled, proof
-host:  proof; or why there is none
+server: protocol, challenge, and the id of its sender
+client: protocol, challenge, the address that it has dialled, proof
+server: proof; or why there is none
 """
 
 import hmac
@@ -28,50 +28,50 @@ def has_proof(message: Message, wanted: str) -> bool:
 
 
 class ServerHandshake:
-    def __init__(self, token: Token, sender: str, reached: Address) -> None:
-        """`reached` is the host's end of the socket."""
+    def __init__(self, token: Token, sender_id: str, reached: Address) -> None:
+        """`reached` is the server's end of the socket."""
         self._token = token
-        self._sender = sender
+        self._sender_id = sender_id
         self._reached = reached
         self._challenge = secrets.token_hex(32)
 
     def greeting(self) -> Message:
-        return {"reshard": PROTOCOL, "challenge": self._challenge, "sender": self._sender}
+        return {"reshard": PROTOCOL, "challenge": self._challenge, "sender": self._sender_id}
 
     def answer(self, reply: Message) -> Message:
-        """Its proof is empty if the guest is refused."""
+        """Its proof is empty if the client is refused."""
         if reply.get("reshard") != PROTOCOL:
-            raise MalformedError("the guest speaks another protocol")
-        facts = self._challenge, self._sender, text_of(reply.get("challenge")), text_of(reply.get("dialled"))
-        if not has_proof(reply, proof(self._token, "guest", *facts)):
+            raise MalformedError("the client speaks another protocol")
+        facts = self._challenge, self._sender_id, text_of(reply.get("challenge")), text_of(reply.get("dialled"))
+        if not has_proof(reply, proof(self._token, "client", *facts)):
             return {"proof": ""}
-        # A user's jobs share the file, so a stranger at the old port of one could pass its engine's answer to another.
+        # A user's jobs share the file, so whoever took the old port of one could pass its engine's answer to another.
         if self._token.file and reply["dialled"] != str(self._reached):
             return {"proof": "", "relayed": True}
-        return {"proof": proof(self._token, "host", *facts)}
+        return {"proof": proof(self._token, "server", *facts)}
 
 
 class ClientHandshake:
     def __init__(self, token: Token, address: Address, dialled: Address, greeting: Message) -> None:
-        """`address` is as the user gave it, and `dialled` is the host's end of the socket."""
+        """`address` is as the user gave it, and `dialled` is the server's end of the socket."""
         if (protocol := checked(greeting.get("reshard"), int)) != PROTOCOL:
             raise InputError(
                 f"the sender at {address} speaks protocol {protocol}, and this process {PROTOCOL}; "
                 "install the same release of reshard on both sides"
             )
-        self.sender = text_of(greeting.get("sender"))
+        self.sender_id = text_of(greeting.get("sender"))
         self._token = token
         self._address = address
-        self._facts = text_of(greeting.get("challenge")), self.sender, secrets.token_hex(32), str(dialled)
+        self._facts = text_of(greeting.get("challenge")), self.sender_id, secrets.token_hex(32), str(dialled)
 
     def reply(self) -> Message:
         *_, challenge, dialled = self._facts
-        own = proof(self._token, "guest", *self._facts)
+        own = proof(self._token, "client", *self._facts)
         return {"reshard": PROTOCOL, "challenge": challenge, "dialled": dialled, "proof": own}
 
     def check(self, answer: Message) -> None:
         if answer.get("relayed"):
             raise InputError(f"{self._address} leads to a sender through a proxy or NAT; for that, {REMEDY}")
-        if not has_proof(answer, proof(self._token, "host", *self._facts)):
+        if not has_proof(answer, proof(self._token, "server", *self._facts)):
             ours = f"the one in {self._token.file}" if self._token.file else "this process"
             raise InputError(f"the sender at {self._address} has another token than {ours}; {REMEDY}")

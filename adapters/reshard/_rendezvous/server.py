@@ -1,111 +1,120 @@
+"""Trainer rank 0's end of the rendezvous: it waits until a group is complete, and tells each client who is in it."""
+
 import errno
 import secrets
 import time
 import weakref
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from reshard._errors import Error, Failure, InputError, PeerError, SystemError
 from reshard._rendezvous.acceptor import Acceptor
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.messages import TRAINER_GROUP, JoinRequest, JoinResult, Membership, absentees, check_ranks
+from reshard._rendezvous.messages import (
+    SIDES,
+    TRAINER_GROUP,
+    JoinRequest,
+    JoinResult,
+    Membership,
+    check_ranks,
+    missing_ranks,
+)
 from reshard._rendezvous.token import REMEDY, Token
 from reshard._utils.deadline import POLL_SECONDS, Deadline
 
-NEWS_SECONDS = 0.1
+NEW_STATUS_SECONDS = 0.1
 STRAGGLER_SECONDS = 2.0
 
 
 class RendezvousServer:
-    """Listens at the address, and on that interface alone, from when it is made."""
+    """It listens at the address, and on that interface alone, from when it is made."""
 
-    def __init__(self, address: Address, token: Token, check_ins: int = 0, farewell: float = 0) -> None:
-        """Before it closes, it waits up to `farewell` seconds for that many trainer ranks to have checked in."""
-        self.sender = secrets.token_hex(16)  # Tells it from an earlier or a later one at the same address.
+    def __init__(self, address: Address, token: Token, registrations: int = 0, linger: float = 0) -> None:
+        """Before it closes, it waits up to `linger` seconds until that many trainer ranks have registered."""
+        self.sender_id = secrets.token_hex(16)  # Tells it from an earlier or a later one at the same address.
         try:
-            self._acceptor = Acceptor(address, token, self.sender)
+            self._acceptor = Acceptor(address, token, self.sender_id)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise InputError(f"the address {address} is taken; reshard needs a port of its own") from error
             kind = InputError if error.errno in (errno.EADDRNOTAVAIL, errno.EACCES) else SystemError
             raise kind(f"trainer rank 0 cannot listen at {address}: {error.strerror}") from error
         self.address = Address(address.host, self._acceptor.port)
-        self.close = weakref.finalize(self, self._acceptor.stop, check_ins, farewell)
+        self.close = weakref.finalize(self, self._acceptor.stop, registrations, linger)
 
-    def meet(self, card: JoinRequest, deadline: Deadline) -> JoinResult:
-        acceptor = self._acceptor
-        with acceptor.desk:
-            acceptor.called.add(card.room)
+    def join(self, request: JoinRequest, deadline: Deadline) -> JoinResult:
+        acceptor, group_id = self._acceptor, request.group_id
+        with acceptor.lock:
+            acceptor.departed[group_id] = []
             try:
-                self._fill(card, deadline)
-                guests = sorted(acceptor.guests(card.room).items(), key=lambda guest: guest[1].place)
-                roster = Membership.of([card, *(card for _, card in guests)])
+                self._wait_until_complete(request, deadline)
+                clients = sorted(acceptor.waiting_in(group_id).items(), key=lambda client: client[1].first_rank)
+                membership = Membership.of([request, *(other for _, other in clients)])
             except Error as error:
                 # Ranks with wrong arguments start together, and those that are a moment late should hear why, too.
                 if isinstance(error, InputError):
-                    acceptor.desk.wait(min(STRAGGLER_SECONDS, deadline.seconds))
-                news = PeerError(f"{card.name} was interrupted") if deadline.is_interrupted else error
-                self.turn_away([card.room], news)
-                if card.room != TRAINER_GROUP:
-                    acceptor.called_off[card.room] = Failure.of(news)
+                    acceptor.lock.wait(min(STRAGGLER_SECONDS, deadline.seconds))
+                failure = Failure.of(PeerError(f"{request.name} was interrupted") if deadline.is_interrupted else error)
+                acceptor.reject([group_id], failure)
+                if group_id != TRAINER_GROUP:
+                    acceptor.cancelled[group_id] = failure
                 raise
             finally:
-                acceptor.called.remove(card.room)
-                acceptor.departed = [other for other in acceptor.departed if other.room != card.room]
-            wires = [acceptor.hand_over(visit) for visit, _ in guests]
-            if card.room > TRAINER_GROUP:
-                acceptor.refused = ""
-            elif card.room == TRAINER_GROUP:
-                acceptor.tell(acceptor.rooms(), "")
-        fields = asdict(roster)
+                del acceptor.departed[group_id]
+            wires = [acceptor.detach(peer) for peer, _ in clients]
+            if group_id > TRAINER_GROUP:
+                acceptor.refused_ip = ""
+            elif group_id == TRAINER_GROUP:
+                acceptor.send_status(acceptor.group_ids(), "")
+        fields = asdict(membership)
         for process, wire in enumerate(wires, 1):
-            wire.send({"process": process, "roster": fields}, deadline.seconds)
+            wire.send({"process": process, "membership": fields}, deadline.seconds)
         # It reaches the engine by the way that the engine's last rank came.
-        return JoinResult(card, 0, roster, wires, wires[-1].socket.getsockname()[0] if wires else "")
+        return JoinResult(
+            request, 0, membership, membership.names, wires, wires[-1].socket.getsockname()[0] if wires else ""
+        )
 
-    def waiting(self) -> list[int]:
-        """The replicas whose engine ranks have all come."""
-        with self._acceptor.desk:
-            rooms = [room for room in self._acceptor.rooms() if room > TRAINER_GROUP]
-            return [room for room in rooms if not absentees(self._acceptor.guests(room).values(), ["engine"])]
-
-    def reopen(self) -> None:
-        """While no trainer rank is in an update: the rooms that were called off in the last can be met in again."""
-        with self._acceptor.desk:
-            self._acceptor.called_off.clear()
-
-    def turn_away(self, rooms: Iterable[int] | None, error: Error) -> None:
-        """Those who wait there, or anywhere, raise `error`."""
-        with self._acceptor.desk:
-            for room in self._acceptor.rooms() if rooms is None else rooms:
-                for visit in self._acceptor.guests(room):
-                    self._acceptor.turn_away(visit, {"failure": Failure.of(error)})
-
-    def _fill(self, own: JoinRequest, deadline: Deadline) -> None:
+    def waiting_replicas(self) -> list[int]:
+        """Returns the replicas whose engine ranks have all come."""
         acceptor = self._acceptor
-        sides = ["trainer"] if own.room == TRAINER_GROUP else ["trainer", "engine"]
-        next_news = 0.0
+        with acceptor.lock:
+            replicas = [group_id for group_id in acceptor.group_ids() if group_id > TRAINER_GROUP]
+            return [one for one in replicas if not missing_ranks(acceptor.waiting_in(one).values(), ["engine"])]
+
+    def forget_cancellations(self) -> None:
+        """Lets the groups that the last update gave up on be joined again. No trainer rank may be in an update."""
+        with self._acceptor.lock:
+            self._acceptor.cancelled.clear()
+
+    def reject_all(self, error: Error) -> None:
+        """Has every client that waits raise `error`."""
+        with self._acceptor.lock:
+            self._acceptor.reject(self._acceptor.group_ids(), Failure.of(error))
+
+    def _wait_until_complete(self, own: JoinRequest, deadline: Deadline) -> None:
+        acceptor, group_id = self._acceptor, own.group_id
+        sides = ["trainer"] if group_id == TRAINER_GROUP else SIDES
+        next_status = 0.0
         while True:
-            if own.room in acceptor.called_off:
-                raise acceptor.called_off[own.room].error()
-            acceptor.sweep(own.room)
-            cards = [own, *acceptor.guests(own.room).values()]
-            check_ranks(cards)
-            if not (absent := absentees(cards, sides)):
+            if group_id in acceptor.cancelled:
+                raise acceptor.cancelled[group_id].error()
+            acceptor.drop_disconnected(group_id)
+            requests = [own, *acceptor.waiting_in(group_id).values()]
+            check_ranks(requests)
+            if not (missing := missing_ranks(requests, sides)):
                 return
-            if acceptor.trouble:
-                raise SystemError(f"trainer rank 0 cannot accept another rank's connection: {acceptor.trouble}")
-            never = absentees([*cards, *(card for card in acceptor.departed if card.room == own.room)], sides)
-            news = (
-                f"{never} never joined {self.address}" if never else f"{absent} joined {self.address}, but left again"
-            )
-            if acceptor.refused:
-                news += f"; a process at {acceptor.refused} was refused for its token, so perhaps {REMEDY}"
+            if acceptor.error:
+                raise SystemError(f"trainer rank 0 cannot accept another rank's connection: {acceptor.error}")
+            if never := missing_ranks([*requests, *acceptor.departed[group_id]], sides):
+                status = f"{never} never joined {self.address}"
+            else:
+                status = f"{missing} joined {self.address}, but left again"
+            if acceptor.refused_ip:
+                status += f"; a process at {acceptor.refused_ip} was refused for its token, so perhaps {REMEDY}"
             if not deadline.has_time():
-                raise PeerError(f"{news} (waited {deadline.seconds:g} s)")
-            # A guest's deadline may end first, and then it too can say whom it waited for.
-            if time.monotonic() >= next_news:
-                next_news = time.monotonic() + NEWS_SECONDS
-                acceptor.tell(acceptor.rooms() if own.room == TRAINER_GROUP else [own.room], news)
-            # A look at a large room takes a while, in which the acceptor can let nobody in.
-            acceptor.desk.wait(min(POLL_SECONDS, 0.002 * len(cards)))
+                raise PeerError(f"{status} (waited {deadline.seconds:g} s)")
+            # A client's deadline may come first, and then it too can say whom it waited for.
+            if time.monotonic() >= next_status:
+                next_status = time.monotonic() + NEW_STATUS_SECONDS
+                acceptor.send_status(acceptor.group_ids() if group_id == TRAINER_GROUP else [group_id], status)
+            # A look at a large group takes a while, in which the acceptor can let nobody in.
+            acceptor.lock.wait(min(POLL_SECONDS, 0.002 * len(requests)))

@@ -61,7 +61,7 @@ def http_connection(host: str, port: int | None, timeout: float, *, secure: bool
 
 
 def _create_connection(address: tuple[str, int], timeout: float, source: None) -> socket.socket:
-    """As the standard library's, which could not be called without holding up forks until it has connected."""
+    """This does what the standard library's does, which would hold up forks until it has connected."""
     failure = OSError(f"{address[0]} has no address")
     for family, kind, protocol, _, place in socket.getaddrinfo(*address, type=socket.SOCK_STREAM):
         with ExitStack() as stack:

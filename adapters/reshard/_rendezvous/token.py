@@ -41,7 +41,7 @@ def token_in_environment() -> str | None:
 
 
 def _token_of_user() -> Token:
-    obstacles = []
+    reasons = []
     for find_folder in _folder_in_home, _temporary_folder:
         try:
             file = find_folder() / "token"
@@ -49,8 +49,8 @@ def _token_of_user() -> Token:
         except OSError as error:
             if error.errno not in UNUSABLE:
                 raise SystemError(f"cannot read or make this user's token: {error}; {REMEDY}") from error
-            obstacles.append(str(error))
-    raise InputError(f"there is no folder for this user's token ({'; '.join(obstacles)}); {REMEDY}")
+            reasons.append(str(error))
+    raise InputError(f"there is no folder for this user's token ({'; '.join(reasons)}); {REMEDY}")
 
 
 def _folder_in_home() -> Path:

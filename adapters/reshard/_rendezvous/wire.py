@@ -1,3 +1,5 @@
+"""Messages of JSON over a socket, and the checks of what a peer has put in them."""
+
 import json
 import re
 import socket
@@ -16,7 +18,7 @@ class MalformedError(ConnectionError):
 
 
 class Wire:
-    """JSON objects over a socket. It never reads beyond one, since what follows the roster is not for it."""
+    """JSON objects over a socket. It never reads beyond one, since what follows the membership is for C++."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,3 +1,5 @@
+"""A session of control messages among the processes of one group."""
+
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -21,7 +23,7 @@ class Ending(NamedTuple):
 
 
 class ControlChannel(ABC):
-    """A session with the processes of one room. It is made when it is first needed, and anew after a PeerError."""
+    """It joins its group when it is first used, and anew after a PeerError."""
 
     def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
         self._rendezvous = rendezvous
@@ -37,7 +39,7 @@ class ControlChannel(ABC):
         return self._session is not None
 
     def ending(self) -> Ending | None:
-        """Between calls: why another process has ended the session, if one has."""
+        """Returns why another process has ended the session, if one has. It is for between calls."""
         with self._lock:
             ending = self._session.ending() if self._session else None
         return Ending(*ending) if ending else None
@@ -50,13 +52,13 @@ class ControlChannel(ABC):
             raise PeerError(ending.reason)
 
     def interrupt(self) -> None:
-        """From any thread. The call that is under way fails, or else the next does, unless the line is closed first."""
+        """Any thread may call it. The call under way fails, or else the next does, unless `close` comes first."""
         self._interrupted.set()
         if session := self._session:
             session.interrupt()
 
     def close(self, reason: str | None = None) -> None:
-        """From any thread, and even from a signal handler or a sink, in the midst of this thread's own call."""
+        """Any thread may call it, and so may a signal handler or a sink, in the midst of this thread's own call."""
         self.interrupt()
         with self._lock:
             if not self._is_busy:
@@ -64,7 +66,7 @@ class ControlChannel(ABC):
                 self._interrupted.clear()
 
     def drop(self, reason: str) -> None:
-        """Between calls: ends the session, and tells the others why."""
+        """Ends the session between calls, and tells the others why."""
         with self._lock:
             if self._session:
                 self._session.close(reason.encode(errors="replace").decode())
@@ -75,16 +77,16 @@ class ControlChannel(ABC):
         return str(error) if isinstance(error, Error) else f"{self._name} left with {error!r}"
 
     @abstractmethod
-    def _card(self) -> JoinRequest: ...
+    def _request(self) -> JoinRequest: ...
 
-    def _meet(self, deadline: Deadline) -> JoinResult:
-        return self._rendezvous.meet(self._card(), deadline)
+    def _join(self, deadline: Deadline) -> JoinResult:
+        return self._rendezvous.join(self._request(), deadline)
 
-    def _join(self, session: Session, meeting: JoinResult) -> None:  # noqa: B027
-        """The rest of connecting."""
+    def _on_join(self, session: Session, joined: JoinResult) -> None:  # noqa: B027
+        """Does the rest of opening."""
 
     def _on_drop(self) -> None:  # noqa: B027
-        """Lets go of what `_join` made."""
+        """Lets go of what `_on_join` made."""
 
     @contextmanager
     def _in_use(self, watch: Callable[[], None] = lambda: None) -> Iterator[Session]:
@@ -94,22 +96,22 @@ class ControlChannel(ABC):
                 raise InputError("an update cannot begin from within another")
             self._is_busy = True
             try:
-                session = self._session or self._connect(Deadline(self._timeout, self._interrupted, watch))
+                session = self._session or self._open(Deadline(self._timeout, self._interrupted, watch))
                 with self._dropping_on_failure(AGREED):
                     yield session
             finally:
                 self._is_busy = False
 
-    def _connect(self, deadline: Deadline) -> Session:
+    def _open(self, deadline: Deadline) -> Session:
         with self._dropping_on_failure():
-            meeting = self._meet(deadline)
-            roster = meeting.roster
-            self._name = roster.names[meeting.process]
-            descriptors = [wire.socket.detach() for wire in meeting.wires]
-            self._session = session = Session(meeting.process, roster.names, descriptors, roster.options["timeout"])
+            joined = self._join(deadline)
+            self._name = joined.names[joined.process]
+            descriptors = [wire.socket.detach() for wire in joined.wires]
+            timeout = joined.membership.options["timeout"]
+            self._session = session = Session(joined.process, joined.names, descriptors, timeout)
             if self._interrupted.is_set():
                 session.interrupt()
-            self._join(session, meeting)
+            self._on_join(session, joined)
             return session
 
     @contextmanager

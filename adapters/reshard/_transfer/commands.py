@@ -9,7 +9,7 @@ from reshard._utils.arguments import MOST_REPLICAS
 
 
 class Heartbeat(NamedTuple):
-    """The update is under way, and has yet to get to this replica. The wait for the next order begins anew."""
+    """The update is under way, and has yet to get to this replica. The wait for the next command begins anew."""
 
 
 class Connect(NamedTuple):
@@ -17,14 +17,14 @@ class Connect(NamedTuple):
 
 
 class JoinFanOut(NamedTuple):
-    """Make one with other replicas, at a meeting in `room`."""
+    """Make a connection that these replicas share."""
 
-    room: int
+    group_id: int
     replicas: list[int]
 
 
 class RunUpdate(NamedTuple):
-    """By the connection that was made last."""
+    """Receive an update, by the connection that was made last."""
 
     version: int
 
@@ -36,8 +36,8 @@ class HealthCheck(NamedTuple):
 Command = Heartbeat | Connect | JoinFanOut | RunUpdate | HealthCheck
 
 
-def encode(order: Command) -> str:
-    return json.dumps([type(order).__name__, *order])
+def encode(command: Command) -> str:
+    return json.dumps([type(command).__name__, *command])
 
 
 def decode(text: str) -> Command:
@@ -46,11 +46,15 @@ def decode(text: str) -> Command:
             return Heartbeat()
         case ["Connect"]:
             return Connect()
-        case ["JoinFanOut", room, replicas]:
-            numbers = [number_of(replica, 0, MOST_REPLICAS - 1) for replica in checked(replicas, list)]
-            return JoinFanOut(number_of(room, LOWEST_GROUP_ID, TRAINER_GROUP - 1), sorted(set(numbers)))
+        case ["JoinFanOut", group_id, replicas]:
+            numbers = sorted(set(map(replica_of, checked(replicas, list))))
+            return JoinFanOut(number_of(group_id, LOWEST_GROUP_ID, TRAINER_GROUP - 1), numbers)
         case ["RunUpdate", version]:
             return RunUpdate(number_of(version, -(1 << 63), (1 << 63) - 1))
         case ["HealthCheck"]:
             return HealthCheck()
-    raise MalformedError("trainer rank 0 spoke out of turn")
+    raise MalformedError("trainer rank 0 has sent no known command")
+
+
+def replica_of(value: object) -> int:
+    return number_of(value, 0, MOST_REPLICAS - 1)

@@ -1,4 +1,5 @@
-import re
+"""The C++ plan that moves the bytes, and the reports of its updates."""
+
 import threading
 import warnings
 from collections.abc import Sequence
@@ -9,127 +10,113 @@ import torch.distributed as dist
 from reshard._core import Session
 from reshard._errors import InputError, SystemError
 from reshard._rendezvous.messages import JoinResult
-from reshard._report import Audit, Report
+from reshard._report import Audit, Report, rank_name
 from reshard._transfer import network
 from reshard._transfer.callbacks import SourceCallbacks
-from reshard._transfer.lora import agree_on_frozen
 from reshard._transfer.negotiate import NegotiatedLayouts
 from reshard._utils.cuda import stream_handle
 
-OVERLAP = (
+NCCL_OVERLAP = (
     "a send that does not block cannot use NCCL, which may deadlock with the trainer's own collectives; let it block, "
     'or use Options(transport="network")'
 )
 
 
 class Connection:
-    """One process's part in the plan that moves the trainer's weights to `replicas`, which are all as described.
+    """One process's part in moving the trainer's weights to `replicas`, which all have the same layout.
 
-    In C++ they are one target, with their ranks one after another.
+    In C++ they are one target, with their ranks one after another. Every process calls `open` and `update`.
     """
 
-    def __init__(self, session: Session, ends: NegotiatedLayouts, replicas: Sequence[int], uses_nccl: bool) -> None:
+    def __init__(self, session: Session, layouts: NegotiatedLayouts, replicas: Sequence[int], uses_nccl: bool) -> None:
         """Only a trainer rank needs to know whether it `uses_nccl`."""
         self._session = session
-        self._ends = ends
+        self._layouts = layouts
         self._replicas = tuple(replicas)
         self._uses_nccl = uses_nccl
-        self._names: Sequence[str] = ()
         self._transports: tuple[str, ...] = ()
         self._is_new = True
 
-    def open(self, meeting: JoinResult, interrupted: threading.Event) -> None:
-        """Collective."""
-        session, ends = self._session, self._ends
-        self._names = meeting.roster.names
-        options = replace(ends.options, timeout=meeting.roster.options["timeout"])
+    def open(self, joined: JoinResult, interrupted: threading.Event) -> None:
+        session, layouts = self._session, self._layouts
+        options = replace(layouts.options, timeout=joined.membership.options["timeout"])
         session.gather("checking for collectives", self._refuse_overlap)
-        trainers = [ends.trainer] if ends.trainer else []
+        sources = [(layouts.source, layouts.trainer.rank)] if layouts.trainer else []
         targets = []
-        if ends.target:
-            target = ends.target.side_by_side(len(self._replicas))
-            first = self._replicas.index(ends.replica) * ends.engine_processes
-            targets = [(target, first + port.rank) for port in ends.sinks]
-        detours = session.connect(
-            [(ends.source, trainer.rank) for trainer in trainers],
-            targets,
-            ends.sinks,
-            options,
-            ends.gpu,
-            agree_on_frozen(session, ends.source, [trainer.source for trainer in trainers if options.digest]),
-        )
-        network.connect(session, meeting, interrupted)
+        if layouts.target:
+            target = layouts.target.side_by_side(len(self._replicas))
+            first = self._replicas.index(layouts.replica) * layouts.engine_ranks
+            targets = [(target, first + one.rank) for one in layouts.sinks]
+        for one in layouts.sinks:
+            one.rank_name = f"target rank {one.rank}" + f" of replica {one.replica}" * (len(self._replicas) > 1)
+        remarks = session.connect(sources, targets, layouts.sinks, options, layouts.gpu, layouts.frozen)
+        network.connect(session, joined, interrupted)
         used = session.share("listing transports", ",".join(session.transports()))
         self._transports = tuple(sorted({name for names in used for name in names.split(",") if name}))
-        for detour in detours:
-            warnings.warn(f"reshard: {detour}", RuntimeWarning, stacklevel=1)
-        for port in ends.sinks:
-            port.audit = self._audit
-            port.keeps_groups = bool(options.keep_device_memory)
-            port.expect_deltas(options.delta)
+        for remark in remarks:
+            warnings.warn(f"reshard: {remark}", RuntimeWarning, stacklevel=1)
+        for one in layouts.sinks:
+            one.connect(options, self._audit)
 
     def update(self, version: int, source: SourceCallbacks | None) -> Report:
-        """Collective."""
-        ends = self._ends
+        layouts = self._layouts
         if source:
-            source.objection = self._objection()
-        fields = self._session.update(version, [source] if source else [], ends.sinks, stream_handle(ends.gpu))
-        fields["slowest"] = self._names[fields["slowest"]]
-        if ends.is_staged:
+            source.refusal = NCCL_OVERLAP if self._overlaps_collectives() else None
+        fields = self._session.update(version, [source] if source else [], layouts.sinks, stream_handle(layouts.gpu))
+        rank, replica = self._rank_of(fields.pop("slowest"))
+        if layouts.is_staged:
             fields["pause"] = 0.0
-        replicas = self._replicas if source else (ends.replica,)
+        replicas = self._replicas if source else (layouts.replica,)
         is_new, self._is_new = self._is_new, False
         return Report(
             version=version,
             replicas=replicas,
             connect=0.0,
-            fallbacks=ends.fallbacks,
-            checked=is_new and ends.is_checked,
-            trainer_ranks=ends.roster.trainer_ranks,
-            joined=dict.fromkeys(replicas, ends.engine_ranks) if is_new else {},
+            slowest=rank_name(rank, replica, names_replica=len(self._replicas) > 1),
+            slowest_rank=rank,
+            slowest_replica=replica,
+            fallbacks=layouts.fallbacks,
+            checked=is_new and layouts.is_checked,
+            trainer_ranks=layouts.membership.trainer_ranks,
+            joined=dict.fromkeys(replicas, layouts.engine_ranks) if is_new else {},
             transports=self._transports,
             **fields,
         )
 
     def close(self) -> None:
-        """The session can then have another."""
+        """The session can then have another connection."""
         self._session.disconnect()
-        for port in self._ends.sinks:
-            port.disconnect()
+        for one in self._layouts.sinks:
+            one.disconnect()
 
-    def _objection(self) -> str | None:
-        trains_on = self._ends.trainer is not None and self._ends.trainer.trains_on
-        return (
-            OVERLAP if self._uses_nccl and trains_on and dist.is_initialized() and dist.get_world_size() > 1 else None
-        )
+    def _rank_of(self, process: int) -> tuple[int, int]:
+        """Returns the rank that a process goes by, and its replica, which is -1 for the trainer."""
+        membership = self._layouts.membership
+        if process < membership.trainer_ranks:
+            return process, -1
+        replica, index = divmod(process - membership.trainer_ranks, len(membership.engine_processes))
+        return membership.engine_processes[index], self._replicas[replica]
+
+    def _overlaps_collectives(self) -> bool:
+        is_training = self._layouts.trainer is not None and self._layouts.trainer.overlaps_training
+        return self._uses_nccl and is_training and dist.is_initialized() and dist.get_world_size() > 1
 
     def _refuse_overlap(self) -> str:
-        if objection := self._objection():
-            raise InputError(objection)
+        if self._overlaps_collectives():
+            raise InputError(NCCL_OVERLAP)
         return ""
 
     def _audit(self, version: int) -> Audit:
-        ends = self._ends
-        shown = [port.show() for port in ends.sinks]
+        sinks, stream = self._layouts.sinks, stream_handle(self._layouts.gpu)
+        shown = [one.show() for one in sinks]
         try:
-            size, skipped = self._session.audit(version, [addresses for addresses, _ in shown], stream_handle(ends.gpu))
-            derived = [port.audit_derived() for port in ends.sinks]
-        except SystemError as error:
+            size, skipped = self._session.audit(version, [addresses for addresses, _ in shown], stream)
+            derived = [one.audit_derived() for one in sinks]
+        except SystemError:
             # It stops at the first fault, so none of the ranks here is known to be whole.
-            for port in ends.sinks:
-                port.lose_version()
-            error.args = (in_own_ranks(str(error), self._replicas, ends.engine_processes),)
+            for one in sinks:
+                one.record.mark_all_dirty()
             raise
         size += sum(count for sizes in derived for count in sizes.values())
         skipped = [name for name in skipped if not any(name in sizes for sizes in derived)]
         return Audit(version=version, bytes=size, skipped=tuple(skipped))
-
-
-def in_own_ranks(message: str, replicas: Sequence[int], ranks: int) -> str:
-    """One from C++ about a target of several `replicas` with `ranks` each, numbered as those replicas have it."""
-
-    def renumber(match: re.Match[str]) -> str:
-        place, rank = divmod(int(match[1]), ranks)
-        return f"target rank {rank} of replica {replicas[place]}" if place < len(replicas) else match[0]
-
-    return re.sub(r"target rank (\d{1,9})", renumber, message) if len(replicas) > 1 else message

@@ -1,6 +1,6 @@
 """Finds the receivers that a sender's own thread has made for its address.
 
-A thread cannot be inside send() and receive() at once, so the sender drives those sinks as well as its source.
+A thread cannot be inside send() and receive() at once, so the sender writes those sinks itself.
 """
 
 import os
@@ -8,68 +8,52 @@ import threading
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from reshard._options import Options
 from reshard._rendezvous.address import Address
 from reshard._transfer.callbacks import SinkCallbacks
 
 
 @dataclass(eq=False)
 class LocalEndpoint:
-    """A sender or a receiver, for as long as it is open."""
+    """A receiver if it has a `sink`, and otherwise a sender. It can be found until it is closed or dropped."""
 
     address: Address
+    sink: SinkCallbacks | None = None
+    attached: frozenset[int] = frozenset()  # The replicas that a sender writes, whichever thread made their receivers.
     thread: threading.Thread = field(default_factory=threading.current_thread)
-    hosted: frozenset[int] = frozenset()  # The replicas whose receivers a sender drives, whichever thread made them.
 
-    def is_beside(self, other: "LocalEndpoint") -> bool:
-        is_near = self.thread is other.thread or self._hosts(other) or other._hosts(self)
-        return is_near and self.address.is_same_as(other.address)
+    def __post_init__(self) -> None:
+        with _lock:
+            _endpoints.add(self)
 
-    def _hosts(self, other: "LocalEndpoint") -> bool:
-        return isinstance(other, LocalReceiver) and other.replica in self.hosted
+    def close(self) -> None:
+        with _lock:
+            _endpoints.discard(self)
 
+    def sinks(self) -> list[SinkCallbacks]:
+        """Returns those that this sender writes."""
+        return sorted((one.sink for one in _listed() if one.sink and _writes(self, one)), key=lambda sink: sink.rank)
 
-@dataclass(eq=False, kw_only=True)
-class LocalReceiver(LocalEndpoint):
-    replica: int
-    port: SinkCallbacks
-    options: Options
+    def has_sender(self) -> bool:
+        return any(not one.sink and _writes(one, self) for one in _listed())
 
 
 _lock = threading.Lock()
-_seats: WeakSet[LocalEndpoint] = WeakSet()
+_endpoints: WeakSet[LocalEndpoint] = WeakSet()
 
 
-def _forget_seats() -> None:
-    """Those of a forked process's parent are not beside its own."""
-    _seats.clear()
+def _listed() -> list[LocalEndpoint]:
+    with _lock:
+        return list(_endpoints)
+
+
+def _writes(sender: LocalEndpoint, receiver: LocalEndpoint) -> bool:
+    is_attached = receiver.sink is not None and receiver.sink.replica in sender.attached
+    return (is_attached or sender.thread is receiver.thread) and sender.address.is_same_as(receiver.address)
+
+
+def _forget_the_parents() -> None:
+    _endpoints.clear()
     _lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_seats)
-
-
-def enter(seat: LocalEndpoint) -> None:
-    with _lock:
-        _seats.add(seat)
-
-
-def leave(seat: LocalEndpoint) -> None:
-    with _lock:
-        _seats.discard(seat)
-
-
-def _beside(seat: LocalEndpoint) -> list[LocalEndpoint]:
-    with _lock:
-        seats = list(_seats)
-    return [other for other in seats if other is not seat and other.is_beside(seat)]
-
-
-def lodgers_of(sender: LocalEndpoint) -> list[LocalReceiver]:
-    return sorted(
-        (seat for seat in _beside(sender) if isinstance(seat, LocalReceiver)), key=lambda seat: seat.port.rank
-    )
-
-
-def has_sender(receiver: LocalReceiver) -> bool:
-    return any(not isinstance(seat, LocalReceiver) for seat in _beside(receiver))
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_the_parents)

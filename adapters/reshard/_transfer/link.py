@@ -1,8 +1,11 @@
-"""What joins a trainer to one engine replica. The trainer's end leads, and the engine's follows its orders."""
+"""What joins a trainer to one engine replica. Trainer rank 0 sends commands, and the engine's ranks follow them.
+
+alone        Connect, and then RunUpdate for each update
+in fan-out   JoinFanOut, and then RunUpdate for each update. If either fails: HealthCheck, and one of the two anew.
+"""
 
 import json
 import math
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,263 +19,253 @@ from reshard._rendezvous.messages import JoinRequest, JoinResult
 from reshard._rendezvous.wire import MalformedError
 from reshard._report import Report
 from reshard._transfer import commands
-from reshard._transfer.callbacks import SinkCallbacks, SourceCallbacks, TrainerRank
+from reshard._transfer.callbacks import SinkCallbacks, SourceCallbacks
 from reshard._transfer.channel import AGREED, ControlChannel
 from reshard._transfer.commands import Command, Connect, HealthCheck, Heartbeat, JoinFanOut, RunUpdate
 from reshard._transfer.connection import Connection
 from reshard._transfer.delays import Delays
 from reshard._transfer.fanout import FanOutGroup
-from reshard._transfer.negotiate import NegotiatedLayouts, describe, may_use_nccl
+from reshard._transfer.lease import TrainerRank
+from reshard._transfer.negotiate import NegotiatedLayouts, may_use_nccl, negotiate
 from reshard._utils.deadline import Deadline
 
-# What a process still gets to answer in, once a convoy has waited out the timeout.
-OVERTIME_SECONDS = 10.0
-MOST_SILENT_SECONDS = 2.0
-DEBRIEFING = "going on after a failure in fan-out"
+GRACE_SECONDS = 10.0  # What a process still gets to answer in, once a fan-out has waited out the timeout.
+HEARTBEAT_SECONDS = 2.0
+CHECKING_HEALTH = "going on after a failure in fan-out"
 
 
 class Link(ControlChannel):
-    """The weights travel by a connection of its own or by a convoy's, and it never has both."""
+    """The weights travel by a connection of its own or by that of a FanOutGroup, and it never has both."""
 
     def __init__(self, rendezvous: Rendezvous, replica: int, options: Options, trainer: TrainerRank | None) -> None:
         super().__init__(rendezvous, options.timeout)
         self.replica = replica
-        self.sinks: dict[SinkCallbacks, Options] = {}
-        self.convoy: FanOutGroup | None = None
-        self.ticket = ""  # All trainer ranks have the same, and a new one for each convoy.
-        self.was_planned = False  # Since the ranks met.
+        self.sinks: list[SinkCallbacks] = []  # The replica's ranks in this process.
+        self.fan_out: FanOutGroup | None = None
+        self.was_planned = False  # It has had a connection since the ranks joined.
         self.delays = Delays()  # Of the update that is under way.
         self._options = options
         self._trainer = trainer
-        self._met: tuple[JoinResult, NegotiatedLayouts] | None = None
+        self._layouts: NegotiatedLayouts | None = None
         self._connection: Connection | None = None
 
     @property
-    def ends(self) -> NegotiatedLayouts:
-        assert self._met
-        return self._met[1]
-
-    def host(self, sinks: dict[SinkCallbacks, Options]) -> None:
-        """Sets the engine ranks that are in this process. A change takes a new meeting."""
-        if list(sinks) != list(self.sinks):
-            self.close(f"the engine ranks in the process of {self._name} have changed")
-            self.sinks = sinks
+    def layouts(self) -> NegotiatedLayouts:
+        assert self._layouts
+        return self._layouts
 
     def interrupt(self) -> None:
-        """Its convoy then fails too, and the other replicas go on in another."""
+        """Its fan-out then fails too, and the other replicas go on in another."""
         super().interrupt()
-        if convoy := self.convoy:
-            convoy.interrupt()
+        if fan_out := self.fan_out:
+            fan_out.interrupt()
 
-    def _card(self) -> JoinRequest:
+    def _request(self) -> JoinRequest:
         options: dict[str, Any] = {"timeout": self._options.timeout}
+        given = [self._options, *(one.options for one in self.sinks)]
         for key in SHARED:
-            values = {getattr(own, key) for own in (self._options, *self.sinks.values())} - {getattr(Options, key)}
+            values = {getattr(own, key) for own in given} - {getattr(Options, key)}
             if len(values) > 1:
                 raise InputError(f"the option {key} has several values in one process: {values!r:.400}")
             if values:
-                options[key] = json.loads(json.dumps(values.pop()))  # As the other cards will have it.
-        if any(sink.sink.needs_power_of_two_scales() for sink in self.sinks):
+                options[key] = json.loads(json.dumps(values.pop()))  # As the other requests will have it.
+        if any(one.sink.needs_power_of_two_scales() for one in self.sinks):
             options["power_of_two_scales"] = True
         ranks = {
             "trainer": [(self._trainer.rank, self._trainer.world_size)] if self._trainer else [],
-            "engine": [(sink.rank, sink.world_size) for sink in self.sinks],
+            "engine": [(one.rank, one.world_size) for one in self.sinks],
         }
-        config = next((sink.sink.config_json() for sink in self.sinks if sink.rank == 0), None)
+        config = next((one.sink.config_json() for one in self.sinks if one.rank == 0), None)
         return JoinRequest(self.replica, ranks, host_identity(), options, config)
 
-    def _connect(self, deadline: Deadline) -> Session:
+    def _open(self, deadline: Deadline) -> Session:
         with self.delays.connecting():
-            return super()._connect(deadline)
+            return super()._open(deadline)
 
-    def _join(self, session: Session, meeting: JoinResult) -> None:
-        ends = describe(session, meeting.card, meeting.roster, self._options, self._trainer, list(self.sinks))
-        self._met = meeting, ends
-        self.ticket = session.share("naming the link", secrets.token_hex(16) * (meeting.process == 0))[0]
+    def _on_join(self, session: Session, joined: JoinResult) -> None:
+        self._layouts = negotiate(session, joined, self._options, self._trainer, self.sinks)
 
     def _on_drop(self) -> None:
         self._disconnect()
-        self._met, self.was_planned = None, False
+        self._layouts, self.was_planned = None, False
 
     def _disconnect(self) -> None:
-        connection, convoy, self._connection, self.convoy = self._connection, self.convoy, None, None
+        connection, fan_out, self._connection, self.fan_out = self._connection, self.fan_out, None, None
         if connection:
             connection.close()
-        if convoy:
-            convoy.close()
+        if fan_out:
+            fan_out.close()
 
-    def _take_seat(self, convoy: FanOutGroup) -> None:
+    def _use_fan_out(self, fan_out: FanOutGroup) -> None:
         self._disconnect()
-        self.convoy = convoy
+        self.fan_out = fan_out
         if self._interrupted.is_set():
-            convoy.interrupt()
+            fan_out.interrupt()
 
-    def _plan(self, session: Session) -> None:
-        assert self._met
-        meeting, ends = self._met
+    def _connect_alone(self, session: Session) -> None:
         # Whatever is put right after a failure must be described again.
         with self.delays.connecting(), self._dropping_on_failure():
             self._disconnect()
-            self._connection = Connection(session, ends, [self.replica], may_use_nccl([ends]))
-            self._connection.open(meeting, self._interrupted)
+            self._connection = Connection(session, self.layouts, [self.replica], may_use_nccl([self.layouts]))
+            self._connection.open(self.layouts.joined, self._interrupted)
         self.was_planned = True
 
-    def _patience_after_setback(self) -> float:
-        """How long to wait for an answer, where the convoy has just failed."""
-        timeout = self.ends.options.timeout
-        return min(timeout, OVERTIME_SECONDS) if self.convoy and self.convoy.is_overdue else timeout
+    def _health_check_seconds(self) -> float:
+        timeout = self.layouts.options.timeout
+        return min(timeout, GRACE_SECONDS) if self.fan_out and self.fan_out.has_timed_out else timeout
 
 
 class TrainerLink(Link):
     def __init__(self, rendezvous: Rendezvous, replica: int, options: Options, trainer: TrainerRank) -> None:
         super().__init__(rendezvous, replica, options, trainer)
-        self._last_order = 0.0
-        self.last_step = 0.0  # When an order other than Heartbeat was last due.
+        self._last_command = 0.0
+        self.last_step = 0.0  # When a command other than a heartbeat was last due.
 
-    def meet(self) -> None:
+    def join(self) -> None:
+        """Begins each update. It joins the replica and negotiates, unless that has been done."""
         self.delays = Delays()
         with self._in_use():
             pass
 
-    def plan(self) -> None:
-        """Unless it has a connection of its own."""
+    def connect_alone(self) -> None:
+        """Gives the replica a connection of its own, unless it has one."""
         with self._in_use() as session:
             if not self._connection:
-                self._tell(Connect())
-                self._plan(session)
+                self._command(Connect())
+                self._connect_alone(session)
 
-    def send(self, version: int, source: SourceCallbacks) -> Report:
-        """After `plan`."""
+    def update_alone(self, version: int, source: SourceCallbacks) -> Report:
         with self._in_use():
             assert self._connection
-            self.announce(version)
+            self.announce_update(version)
             return self._connection.update(version, source)
 
-    def announce(self, version: int) -> None:
+    def announce_update(self, version: int) -> None:
         self.delays.begin_try()
-        self._tell(RunUpdate(version))
+        self._command(RunUpdate(version))
 
-    def board(self, convoy: FanOutGroup, order: JoinFanOut) -> None:
-        self._take_seat(convoy)
-        self.ticket = str(order.room)
-        self._tell(order)
+    def join_fan_out(self, fan_out: FanOutGroup) -> None:
+        self._use_fan_out(fan_out)
+        self._command(JoinFanOut(fan_out.group_id, list(fan_out.replicas)))
 
-    def debrief(self, look: Callable[[], object]) -> None:
-        """After its convoy has failed: raises if a rank of this replica or of the trainer is lost or at fault."""
+    def check_health(self, check_source: Callable[[], object]) -> None:
+        """After its fan-out has failed, this raises if a rank of the replica or of the trainer is lost or at fault."""
 
         def answer() -> str:
-            look()
+            check_source()
             return ""
 
         with self._in_use() as session:
             self.check()
-            self._tell(HealthCheck())
-            session.gather(DEBRIEFING, answer, self._patience_after_setback())
+            self._command(HealthCheck())
+            session.gather(CHECKING_HEALTH, answer, self._health_check_seconds())
 
-    def hold(self) -> None:
-        """From any thread, and often: keeps the replica from giving up while it waits for others."""
+    def heartbeat(self) -> None:
+        """Keeps the replica from giving up while it waits for others. Any thread may call it, and often."""
         if self._lock.acquire(blocking=False):
             try:
-                silence = time.monotonic() - self._last_order
-                if self._met and silence > min(self.ends.options.timeout / 4, MOST_SILENT_SECONDS):
-                    self._tell(Heartbeat())
+                silence = time.monotonic() - self._last_command
+                if self._layouts and silence > min(self._layouts.options.timeout / 4, HEARTBEAT_SECONDS):
+                    self._command(Heartbeat())
             finally:
                 self._lock.release()
 
-    def _tell(self, order: Command) -> None:
+    def _command(self, command: Command) -> None:
         """If the link has ended, that shows in what follows."""
-        if not isinstance(order, Heartbeat):
+        if not isinstance(command, Heartbeat):
             self.last_step = time.monotonic()
         with self._lock, suppress(PeerError):
-            if self._session and self._met and (meeting := self._met[0]).process == 0:
-                engines = range(meeting.roster.trainer_ranks, len(meeting.roster.names))
-                self._session.announce(commands.encode(order), engines)
-                self._last_order = time.monotonic()
+            if self._session and self._layouts and self._layouts.joined.process == 0:
+                membership = self._layouts.membership
+                self._session.announce(commands.encode(command), range(membership.trainer_ranks, membership.size))
+                self._last_command = time.monotonic()
 
 
 class EngineLink(Link):
-    def __init__(self, rendezvous: Rendezvous, replica: int, options: Options) -> None:
-        super().__init__(rendezvous, replica, options, None)
+    def __init__(self, rendezvous: Rendezvous, sink: SinkCallbacks) -> None:
+        super().__init__(rendezvous, sink.replica, sink.options, None)
+        self.sinks = [sink]
         self._next: Command | None = None  # It came early.
-        self._setback: Error | None = None  # Of the convoy, until the debriefing.
-        self._fault: BaseException | None = None  # The sink's, if that was the cause.
+        self._fan_out_error: Error | None = None  # Until the health check.
+        self._sink_error: BaseException | None = None  # If that was the cause.
 
     def connect(self) -> None:
         with self._in_use() as session:
-            while not self.was_planned and (order := self._await_order(session)) is not None:
-                self._obey(session, order)
+            while not self.was_planned and (command := self._await_command(session)) is not None:
+                self._follow(session, command)
         if not self.was_planned:
             raise PeerError(f"trainer rank 0 planned no update within {self._timeout:g} s; connect() can wait again")
 
     def receive(self) -> Report:
-        """It outlasts a convoy that fails through another replica, as the trainer then sends again."""
+        """It goes on if a fan-out fails through another replica, as the trainer then sends again."""
         self.delays = Delays()
         with self._in_use() as session:
-            while (order := self._await_order(session)) is not None:
-                if isinstance(order, RunUpdate):
+            while (command := self._await_command(session)) is not None:
+                if isinstance(command, RunUpdate):
                     self.delays.begin_try()
-                if report := self._obey(session, order):
+                if report := self._follow(session, command):
                     return self.delays.added_to(report)
         raise PeerError(f"trainer rank 0 began no update within {self._timeout:g} s; receive() can wait again")
 
     def _on_drop(self) -> None:
         super()._on_drop()
-        self._next = self._setback = self._fault = None
+        self._next = self._fan_out_error = self._sink_error = None
 
-    def _await_order(self, session: Session) -> Command | None:
-        seconds = self._patience_after_setback() if self._setback else self._timeout
+    def _await_command(self, session: Session) -> Command | None:
+        seconds = self._health_check_seconds() if self._fan_out_error else self._timeout
         self._listen(session, seconds)
-        order, self._next = self._next, None
-        if order is None and self._setback:
-            raise PeerError(f"no answer from trainer rank 0 within {seconds:g} s, after this: {self._setback}")
-        return order
+        command, self._next = self._next, None
+        if command is None and self._fan_out_error:
+            raise PeerError(f"no answer from trainer rank 0 within {seconds:g} s, after this: {self._fan_out_error}")
+        return command
 
     def _listen(self, session: Session, seconds: float) -> None:
-        # Rank 0 has a timeout in which to leave a failed convoy. Its Holds come from another thread, and prove nothing.
-        deadline = time.monotonic() + seconds + self.ends.options.timeout if self._setback else math.inf
+        # Rank 0 has a timeout in which to leave a failed fan-out. Its heartbeats are another thread's.
+        end = time.monotonic() + seconds + self.layouts.options.timeout if self._fan_out_error else math.inf
         while self._next is None and (text := session.await_announcement(seconds)) is not None:
-            if not isinstance(order := commands.decode(text), Heartbeat):
-                self._next = order
-            elif time.monotonic() > deadline:
+            if not isinstance(command := commands.decode(text), Heartbeat):
+                self._next = command
+            elif time.monotonic() > end:
                 return
 
-    def _obey(self, session: Session, order: Command) -> Report | None:
-        def watch() -> None:
+    def _follow(self, session: Session, command: Command) -> Report | None:
+        def check_link() -> None:
             self._listen(session, 0)
             if self._next is not None:
-                raise PeerError("trainer rank 0 has given up on the meeting")
+                raise PeerError("trainer rank 0 has given up on the fan-out")
 
-        match order:
+        match command:
             case Connect():
-                self._plan(session)
+                self._connect_alone(session)
             case RunUpdate(version) if self._connection:
                 return self._connection.update(version, None)
-            case JoinFanOut(room, replicas) if self.replica in replicas:
-                self._take_seat(convoy := FanOutGroup(self._rendezvous, self.ends, room, replicas, False))
-                with self.delays.connecting(), self._outlasting(is_update=False):
-                    convoy.connect(watch)
+            case JoinFanOut(_, replicas) if self.replica in replicas:
+                self._use_fan_out(fan_out := FanOutGroup(self._rendezvous, self.layouts, command, False))
+                with self.delays.connecting(), self._deferring_failure(is_update=False):
+                    fan_out.connect(check_link)
                     self.was_planned = True
-            case RunUpdate(version) if self.convoy:
-                with self._outlasting(is_update=True):
-                    return self.convoy.update(version, None, watch)
+            case RunUpdate(version) if self.fan_out:
+                with self._deferring_failure(is_update=True):
+                    return self.fan_out.update(version, None, check_link)
             case HealthCheck():
-                self._setback = None
+                self._fan_out_error = None
                 self.check()
-                session.gather(DEBRIEFING, self._confess)
+                session.gather(CHECKING_HEALTH, self._raise_sink_error)
             case _:
-                raise MalformedError("trainer rank 0 spoke out of turn")
+                raise MalformedError("trainer rank 0 has sent a command that does not apply")
         return None
 
     @contextmanager
-    def _outlasting(self, *, is_update: bool) -> Iterator[None]:
+    def _deferring_failure(self, *, is_update: bool) -> Iterator[None]:
+        """The health check decides whether the failure of a fan-out is this replica's."""
         try:
             yield
         except Error as error:
-            self._setback = error
-            self._fault = error.__cause__ if is_update and isinstance(error, AGREED) else None
+            self._fan_out_error = error
+            self._sink_error = error.__cause__ if is_update and isinstance(error, AGREED) else None
 
-    def _confess(self) -> str:
-        fault, self._fault = self._fault, None
-        if fault:
-            raise fault
+    def _raise_sink_error(self) -> str:
+        error, self._sink_error = self._sink_error, None
+        if error:
+            raise error
         return ""

@@ -1,118 +1,175 @@
-"""What a trainer and one replica tell each other when they meet. Any number of connections can be planned from it."""
+"""What a trainer and one replica tell each other first. Any number of connections can be planned from it.
+
+The trainer's ranks describe their buffers. That gives the offer, for which the engine's ranks describe theirs. Each
+process then states its Traits, and all come to the same conclusions from those.
+"""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, get_origin
 
 from reshard._core import Layout, Session
 from reshard._errors import InputError
 from reshard._layout import Offer
 from reshard._options import SHARED, WHEN_UNSET, Options
-from reshard._rendezvous.messages import JoinRequest, Membership
-from reshard._rendezvous.wire import checked, parse, text_of
-from reshard._transfer.callbacks import SinkCallbacks, TrainerRank
-from reshard._transfer.lora import once_merged
-from reshard._transfer.oversize import refuse_oversize
+from reshard._rendezvous.messages import JoinResult, Membership
+from reshard._rendezvous.wire import bits_of, checked, parse, text_of
+from reshard._trainers.torch.lora import once_merged
+from reshard._transfer.callbacks import SinkCallbacks
+from reshard._transfer.lease import TrainerRank
 from reshard._transfer.unused import without_unused
 
 
 @dataclass(frozen=True, kw_only=True)
 class NegotiatedLayouts:
-    card: JoinRequest  # This process's.
-    roster: Membership
+    joined: JoinResult
     trainer: TrainerRank | None
     sinks: list[SinkCallbacks]
     options: Options
     source: Layout
     target: Layout | None  # Only where there are sinks.
+    frozen: list[str]
     fallbacks: dict[str, str]
     engine_ranks: int
     is_staged: bool  # On every rank of the engine.
     is_checked: bool  # Against the engine's loader, in the first update.
     gpu: int | None
     gpu_hosts: list[str]  # For each process, its host if it has a GPU.
-    kind: str | None
-    """Equal for replicas that can share a connection, and None for one that shares with no other."""
+    fan_out_key: str | None  # Equal for replicas that can share a connection, and None for one that must not.
 
     @property
     def replica(self) -> int:
-        return self.card.room
+        return self.joined.request.group_id
 
     @property
-    def engine_processes(self) -> int:
-        return len(self.roster.names) - self.roster.trainer_ranks
+    def membership(self) -> Membership:
+        return self.joined.membership
 
 
-def describe(
-    session: Session,
-    card: JoinRequest,
-    roster: Membership,
-    own: Options,
-    trainer: TrainerRank | None,
-    sinks: list[SinkCallbacks],
+class Traits(NamedTuple):
+    """What a process adds to the layouts. Sets of tensors travel as bits, since a model may have tens of thousands."""
+
+    frozen: str
+    read: str  # By the engine's loader.
+    read_to_the_end: str
+    fallbacks: dict[str, str]
+    sinks: int
+    is_staged: bool
+    is_checked: bool
+    allows_fan_out: bool
+    gpu_host: str
+
+    @staticmethod
+    def from_json(text: str) -> "Traits":
+        fields = parse(text, dict)
+        kinds: dict[str, Any] = {name: get_origin(kind) or kind for name, kind in Traits.__annotations__.items()}
+        traits = Traits(*(checked(fields.get(name), kind) for name, kind in kinds.items()))
+        return traits._replace(fallbacks=texts_of(traits.fallbacks))
+
+
+def negotiate(
+    session: Session, joined: JoinResult, own: Options, trainer: TrainerRank | None, sinks: list[SinkCallbacks]
 ) -> NegotiatedLayouts:
-    """Collective."""
-    trainers = [trainer] if trainer else []
-    options = replace(own, **(WHEN_UNSET | roster.options))
+    """Every process of the session calls it."""
+    trainers, config = [trainer] if trainer else [], joined.membership.config
+    options = replace(own, **(WHEN_UNSET | joined.membership.options))
     source = Layout.from_json(
-        session.assemble("describing the trainer", lambda: {one.rank: one.describe(roster.config) for one in trainers})
+        session.assemble("describing the trainer", lambda: {one.rank: one.describe(config) for one in trainers})
     )
-    aliases = merged(session.gather("listing ties", lambda: json.dumps([dict(one.aliases) for one in trainers])))
+    ties = session.gather("listing ties", lambda: json.dumps(trainer.aliases if trainer else {}))
+    aliases = {alias: name for text in ties for alias, name in texts_of(parse(text, dict)).items()}
     offer = Offer(once_merged(source.tensors()) if sinks else {}, aliases, frozenset(options.only or ()) or None)
-    target = session.assemble("describing the engine", lambda: {port.rank: port.describe(offer) for port in sinks})
+    target = session.assemble("describing the engine", lambda: {one.rank: one.describe(offer) for one in sinks})
     if options.skip_unused:
-        options = without_unused(options, source, Layout.from_json(target), aloud=bool(trainer and trainer.rank == 0))
-    refuse_oversize(session, offer, [port.sink for port in sinks])
-    fallbacks = merged(
-        session.gather("listing fallbacks", lambda: json.dumps([dict(port.sink.fallback_reasons()) for port in sinks]))
-    )
-    # A letter for each engine rank.
-    stages = "".join(session.share("listing stages", "".join("s" if port.is_staged else "-" for port in sinks)))
-    is_staged = "-" not in stages
-    is_checked = any(session.share("listing checks", "check" * any(port.sink.checks_layout() for port in sinks)))
+        options = without_unused(options, source, Layout.from_json(target), warns=joined.process == 0)
+    offered = [name for name in offer.tensors if offer.only is None or name in offer.only]
     gpus = {end.gpu for end in (trainer, *sinks) if end and end.gpu is not None}
 
-    def tell_host() -> str:
+    def own_traits() -> str:
         if len(gpus) > 1:
             raise InputError(f"the ranks in one process must share a GPU, but have cuda:{min(gpus)} and {max(gpus)}")
-        return card.host if gpus else ""
+        frozen = set(trainer.source.frozen()) if trainer and options.digest else set()
+        if frozen and (unknown := frozen - source.tensors().keys()):
+            raise InputError(f"frozen() names {min(unknown)!r}, which the source does not have")
+        reads = [pair for one in sinks for pair in one.sink.loader_reads().items()]
+        traits = Traits(
+            frozen=encode_set(frozen, list(source.tensors()) if frozen else []),
+            read=encode_set((name for name, _ in reads), offered),
+            read_to_the_end=encode_set((name for name, to_the_end in reads if to_the_end), offered),
+            fallbacks={name: reason for one in sinks for name, reason in one.sink.fallback_reasons().items()},
+            sinks=len(sinks),
+            is_staged=all(one.staged for one in sinks),
+            is_checked=any(one.sink.checks_layout() for one in sinks),
+            # Another replica's failure would leave this one incomplete, which an update of some tensors cannot repair.
+            allows_fan_out=all(one.allows_fan_out and not one.record.is_partial and not trainer for one in sinks),
+            gpu_host=joined.request.host if gpus else "",
+        )
+        return json.dumps(traits._asdict())
 
-    gpu_hosts = session.gather("listing GPUs", tell_host)
-    # Another replica's failure would leave this one incomplete, and an update of only some tensors cannot mend that.
-    stays_apart = any(trainer or port.stays_apart or port.damage.is_partial for port in sinks)
-    kind = None
-    if options.fan_out and not any(session.share("listing who stays apart", "apart" * stays_apart)):
+    everyone = list(map(Traits.from_json, session.gather("listing traits", own_traits)))
+    session.gather("checking sizes", lambda: check_sizes(offer, offered, everyone) if sinks else "")
+
+    frozen = {one.frozen for one in everyone} - {"0"}
+    fallbacks = {name: reason for one in everyone for name, reason in one.fallbacks.items()}
+    is_staged = all(one.is_staged for one in everyone)
+    gpu_hosts = [one.gpu_host for one in everyone]
+    fan_out_key = None
+    if options.fan_out and all(one.allows_fan_out for one in everyone):
         # The planner proves only that the target as a whole lacks nothing. For equal layouts, that proves it of each.
-        traits = [getattr(options, key) for key in SHARED], is_staged, list(map(bool, gpu_hosts)), fallbacks
-        kind = hashlib.sha256((json.dumps(traits) + target).encode()).hexdigest()
+        alike = [getattr(options, key) for key in SHARED], is_staged, list(map(bool, gpu_hosts)), fallbacks
+        fan_out_key = hashlib.sha256((json.dumps(alike) + target).encode()).hexdigest()
     return NegotiatedLayouts(
-        card=card,
-        roster=roster,
+        joined=joined,
         trainer=trainer,
         sinks=sinks,
         options=options,
         source=source,
         target=Layout.from_json(target) if sinks else None,
+        frozen=decode_union(frozen, list(source.tensors())) if frozen else [],
         fallbacks=fallbacks,
-        engine_ranks=len(stages),
+        engine_ranks=sum(one.sinks for one in everyone),
         is_staged=is_staged,
-        is_checked=is_checked,
+        is_checked=any(one.is_checked for one in everyone),
         gpu=min(gpus, default=None),
         gpu_hosts=gpu_hosts,
-        kind=kind,
+        fan_out_key=fan_out_key,
     )
 
 
-def may_use_nccl(party: Sequence[NegotiatedLayouts]) -> bool:
+def check_sizes(offer: Offer, offered: Sequence[str], everyone: Sequence[Traits]) -> str:
+    """Refuses a tensor that is too large for an engine which takes it whole, and whose loaders would cut it unnoticed.
+
+    Each rank's loader reads only its own part, so it takes all of them to see that none reads the end.
+    """
+    complete = set(decode_union((one.read_to_the_end for one in everyone), offered))
+    if cut := [name for name in decode_union((one.read for one in everyone), offered) if name not in complete]:
+        shape = list(offer.tensors[cut[-1]].shape)
+        raise InputError(f"{cut[-1]} of shape {shape} is too large: no rank of the engine loads all the way to its end")
+    return ""
+
+
+def may_use_nccl(replicas: Sequence[NegotiatedLayouts]) -> bool:
     """Whether any process may, in one connection to these replicas."""
-    first, *others = party
-    everywhere = [*first.gpu_hosts, *(host for one in others for host in one.gpu_hosts[one.roster.trainer_ranks :])]
-    hosts = list(filter(None, everywhere))
+    first, *others = replicas
+    engines = (host for one in others for host in one.gpu_hosts[one.membership.trainer_ranks :])
+    hosts = list(filter(None, [*first.gpu_hosts, *engines]))
     return {"nccl": len(hosts), "automatic": len(set(hosts))}.get(first.options.transport, 0) > 1
 
 
-def merged(texts: Sequence[str]) -> dict[str, str]:
-    """Each text is a list of JSON objects."""
-    mappings = (checked(mapping, dict) for text in texts for mapping in parse(text, list))
-    return {text_of(key): text_of(value) for mapping in mappings for key, value in mapping.items()}
+def encode_set(members: Iterable[str], names: Sequence[str]) -> str:
+    """Returns a number in hexadecimal, whose bit k says whether names[k] is among `members`."""
+    chosen = set(members)
+    return f"{int('0' + ''.join('01'[name in chosen] for name in reversed(names)), 2):x}"
+
+
+def decode_union(texts: Iterable[str], names: Sequence[str]) -> list[str]:
+    bits = 0
+    for text in texts:
+        bits |= bits_of(text, len(names))
+    return [name for name, bit in zip(names, f"{bits:b}"[::-1], strict=False) if bit == "1"]
+
+
+def texts_of(mapping: object) -> dict[str, str]:
+    return {text_of(key): text_of(value) for key, value in checked(mapping, dict).items()}

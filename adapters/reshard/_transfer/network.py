@@ -45,7 +45,7 @@ class Listener:
         self.admitted: dict[End, Wire] = {}
         self._callers = callers
         self._secret = secrets.token_hex(32)
-        self._strangers: dict[int, Wire] = {}  # By descriptor, in the order of their coming.
+        self._unauthenticated: dict[int, Wire] = {}  # By descriptor, the oldest first.
         self._poller = select.poll()
         self._is_closing = threading.Event()
         with ExitStack() as stack:
@@ -58,7 +58,7 @@ class Listener:
         self._is_closing.set()
         wait([self.finished])
         self._socket.close()
-        for wire in [*self._strangers.values(), *self.admitted.values()]:
+        for wire in [*self._unauthenticated.values(), *self.admitted.values()]:
             wire.socket.close()
 
     def _admit_all(self) -> None:
@@ -67,20 +67,20 @@ class Listener:
             for descriptor, _ in self._poller.poll(POLL_SECONDS * 1000):
                 if descriptor == self._socket.fileno():
                     self._accept()
-                elif descriptor in self._strangers:
-                    self._examine(descriptor)
+                elif descriptor in self._unauthenticated:
+                    self._authenticate(descriptor)
 
     def _accept(self) -> None:
-        if len(self._strangers) >= len(self._callers) + MOST_UNAUTHENTICATED:
-            self._take(next(iter(self._strangers))).socket.close()
+        if len(self._unauthenticated) >= len(self._callers) + MOST_UNAUTHENTICATED:
+            self._take(next(iter(self._unauthenticated))).socket.close()
         with suppress(BlockingIOError, ConnectionError):
             wire = Wire(sockets.accept(self._socket))
-            self._strangers[wire.socket.fileno()] = wire
+            self._unauthenticated[wire.socket.fileno()] = wire
             self._poller.register(wire.socket, select.POLLIN)
 
-    def _examine(self, descriptor: int) -> None:
+    def _authenticate(self, descriptor: int) -> None:
         with suppress(OSError):
-            if (message := self._strangers[descriptor].try_receive(handshake.MOST_BYTES)) is None:
+            if (message := self._unauthenticated[descriptor].try_receive(handshake.MOST_BYTES)) is None:
                 return
             is_invited = hmac.compare_digest(text_of(message.get("secret")).encode(), self._secret.encode())
             end = End(*(checked(message.get(field), int) for field in End._fields))
@@ -91,14 +91,14 @@ class Listener:
 
     def _take(self, descriptor: int) -> Wire:
         self._poller.unregister(descriptor)
-        return self._strangers.pop(descriptor)
+        return self._unauthenticated.pop(descriptor)
 
 
-def connect(session: Session, meeting: JoinResult, interrupted: threading.Event) -> None:
-    """Collective, once the session has a connection."""
-    names, timeout = meeting.roster.names, meeting.roster.options["timeout"]
+def connect(session: Session, joined: JoinResult, interrupted: threading.Event) -> None:
+    """Every process calls it, once the session has a connection."""
+    names, timeout = joined.names, joined.membership.options["timeout"]
     ends = list(numbered(session.network_peers()))
-    callers = {end for end in ends if end.process > meeting.process}
+    callers = {end for end in ends if end.process > joined.process}
     listener: Listener | None = None
     wires: dict[End, Wire] = {}
 
@@ -110,7 +110,7 @@ def connect(session: Session, meeting: JoinResult, interrupted: threading.Event)
         nonlocal listener
         if not callers:
             return ""
-        listener = stack.enter_context(closing(Listener(ip_to_listen_at(meeting), callers)))
+        listener = stack.enter_context(closing(Listener(ip_to_listen_at(joined), callers)))
         return listener.invitation
 
     def dial() -> str:
@@ -122,7 +122,7 @@ def connect(session: Session, meeting: JoinResult, interrupted: threading.Event)
             except OSError as error:
                 remedy = f"{INTERFACE_VARIABLE} chooses the interface that it listens on"
                 raise SystemError(f"cannot reach {names[end.process]} at {address}: {error}; {remedy}") from error
-            wires[end].send({"process": meeting.process, "number": end.number, "secret": text_of(fields.get("secret"))})
+            wires[end].send({"process": joined.process, "number": end.number, "secret": text_of(fields.get("secret"))})
         return ""
 
     def start() -> str:
@@ -153,8 +153,8 @@ def numbered(peers: Sequence[int]) -> Iterator[End]:
         counts[peer] += 1
 
 
-def ip_to_listen_at(meeting: JoinResult) -> str:
-    if meeting.roster.is_one_host:
+def ip_to_listen_at(joined: JoinResult) -> str:
+    if joined.membership.is_one_host:
         return "127.0.0.1"
     interface = os.environ.get(INTERFACE_VARIABLE, "").partition(",")[0]
-    return address_of_interface(interface) if interface else meeting.own_ip
+    return address_of_interface(interface) if interface else joined.own_ip

@@ -19,17 +19,19 @@ class Patch:
         self._staged = staged  # C++ has only their addresses.
         self._gpu = gpu
         self._core = _core.Patch(TensorExporter(buffers, range(len(buffers))).lend(Guard(staged)), gpu)
-        self._lender = TensorExporter(buffers, range(len(buffers)), gpu)
+        self._exporter = TensorExporter(buffers, range(len(buffers)), gpu)
         self._live: _core.Addresses | None = None
         self._compared: list[torch.Tensor] = []
         self._counts = b""  # Of the writes to those.
 
     def find(self, weights: Sequence[torch.Tensor | None]) -> None:
         shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
-        lender = self._lender if len(shown) == len(weights) else TensorExporter(self._buffers, list(shown), self._gpu)
+        exporter = (
+            self._exporter if len(shown) == len(weights) else TensorExporter(self._buffers, list(shown), self._gpu)
+        )
         with Guard(shown.values()) as guard:
             self._compared, self._counts = guard.tensors, _core.write_counts(guard.tensors)
-            self._core.find(lender.lend(guard))
+            self._core.find(exporter.lend(guard))
 
     def clear(self) -> None:
         self._compared, self._counts = [], b""
@@ -40,7 +42,7 @@ class Patch:
         compared, self._compared, self._live = self._compared, [], None
         if _core.write_counts(compared) == self._counts:
             with suppress(InputError):
-                self._live = self._lender.lend(guard)
+                self._live = self._exporter.lend(guard)
         return self._live is not None
 
     def apply(self) -> bool:

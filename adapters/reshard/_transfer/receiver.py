@@ -10,12 +10,10 @@ from reshard._rendezvous.client import RendezvousClient
 from reshard._rendezvous.token import Token
 from reshard._report import Audit, Report
 from reshard._trainers.torch.module import ModuleSink
-from reshard._transfer import in_process
 from reshard._transfer.callbacks import SinkCallbacks
+from reshard._transfer.in_process import LocalEndpoint
 from reshard._transfer.link import EngineLink
-from reshard._transfer.staging import StagedSink
 from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
-from reshard._utils.cuda import GpuChoice
 from reshard._utils.lifetime import Lifetime
 
 
@@ -45,28 +43,21 @@ class Receiver:
         place = Address.parse(address)
         if place.port == 0:
             raise InputError(f"{address} has no port; use the address of the Sender")
-        self._options = options or Options()
-        self._sink = sink = model if isinstance(model, Sink) else ModuleSink(model)
-        choice = GpuChoice(self._options.device)
-        self._staged = StagedSink(sink, choice) if staged else None
-        # A staged update stays off the GPU, where the engine's own kernels and collectives are running.
-        connected = GpuChoice("cpu") if staged else choice
-        self._port = SinkCallbacks(
-            self._staged or sink, *rank_among(rank, world_size), self._options.timeout, connected
-        )
+        options = options or Options()
+        self._sink = model if isinstance(model, Sink) else ModuleSink(model)
         replica = whole_number("replica", replica, 0, MOST_REPLICAS - 1)
-        self._link = EngineLink(RendezvousClient(place, Token.find(self._options.token)), replica, self._options)
-        self._link.host({self._port: self._options})
-        self._seat = in_process.LocalReceiver(place, replica=replica, port=self._port, options=self._options)
+        self._callbacks = SinkCallbacks(self._sink, *rank_among(rank, world_size), replica, options, staged)
+        self._staged = self._callbacks.staged
+        self._link = EngineLink(RendezvousClient(place, Token.find(options.token)), self._callbacks)
         self._lifetime = Lifetime("Receiver")
         self._closed = False
-        in_process.enter(self._seat)
+        self._local = LocalEndpoint(place, self._callbacks)
 
     @property
     def version(self) -> int | None:
         """What the weights are. None before the first update, while one writes them, after one that failed part-way,
         and while the sink says that it has no weights."""
-        version = (self._staged or self._port).version
+        version = self._callbacks.record.version
         return version if version is not None and self._sink.has_weights() else None
 
     @property
@@ -83,12 +74,12 @@ class Receiver:
     def connect(self) -> None:
         """Waits for every rank of both sides, and plans the update. Otherwise the first `receive` does."""
         with self._lifetime.call(self._link.interrupt):
-            if not self._is_lodger():
+            if not self._has_local_sender():
                 self._link.connect()
 
     def receive(self) -> Report:
         """Waits for the trainer's next update, and returns when every rank of this replica has it."""
-        self._port.result_slot.engine = threading.current_thread()
+        self._callbacks.result_slot.engine = threading.current_thread()
         report = self._receive()
         if self._staged:
             self._staged.confirm(report)
@@ -110,19 +101,19 @@ class Receiver:
         Raises SystemError, which names the tensor, unless it is what the last update wrote. The engine then has no
         version. Any other ranks of the replica in this process are read too, and lose theirs with it.
         """
-        if (version := (self._staged or self._port).version) is None:
+        if (version := self._callbacks.record.version) is None:
             raise InputError("there is nothing to audit: the engine has no version")
-        if not self._port.audit or self.staged_version is not None:
+        if not self._callbacks.audit or self.staged_version is not None:
             raise InputError(f"version {version} cannot be audited, as its connection has closed or staged another")
         with self._lifetime.call():
-            return self._port.audit(version)
+            return self._callbacks.audit(version)
 
     def close(self) -> None:
         """Also ends a `receive` on another thread. The replica leaves, and the trainer goes on with any others."""
         if self._lifetime.is_inherited:
             return
         self._closed = True
-        in_process.leave(self._seat)
+        self._local.close()
         self._interrupt()
 
     def __enter__(self) -> "Receiver":
@@ -132,19 +123,20 @@ class Receiver:
         self.close()
 
     def _receive(self) -> Report:
-        with self._lifetime.call(self._link.interrupt, self._port.result_slot.dismiss):
-            if not self._is_lodger():
+        with self._lifetime.call(self._link.interrupt, self._callbacks.result_slot.cancel_wait):
+            if not self._has_local_sender():
                 return self._link.receive()
-            self._port.finish_work()  # The sender's thread knows nothing of what this one has queued.
-            if update := self._port.result_slot.collect():
+            self._callbacks.finish_work()  # The sender's thread knows nothing of what this one has queued.
+            if update := self._callbacks.result_slot.collect():
                 return update.result()
-        raise PeerError(f"the trainer began no update within {self._options.timeout:g} s; in one thread, send first")
+        timeout = self._callbacks.options.timeout
+        raise PeerError(f"the trainer began no update within {timeout:g} s; in one thread, send first")
 
     def _interrupt(self) -> None:
-        self._port.result_slot.dismiss()
+        self._callbacks.result_slot.cancel_wait()
         self._link.close()
 
-    def _is_lodger(self) -> bool:
+    def _has_local_sender(self) -> bool:
         if self._closed:
             raise InputError("the receiver is closed")
-        return bool(self._port.result_slot) or in_process.has_sender(self._seat)
+        return bool(self._callbacks.result_slot) or self._local.has_sender()

@@ -12,7 +12,7 @@ class ResultSlot:
         self._timeout = timeout
         self._changed = threading.Condition()
         self._update: Future[Report] | None = None
-        self._dismissals = 0
+        self._cancellations = 0
         self.is_awaited = False  # A collect() is waiting.
         self._sender: threading.Thread | None = None
         # An engine with a thread of its own may be generating, so its weights are written only while it waits for them.
@@ -26,7 +26,7 @@ class ResultSlot:
             self._update, self._sender = update, threading.current_thread()
             self._changed.notify_all()
 
-    def hang_up(self, reason: str) -> None:
+    def close_with(self, reason: str) -> None:
         """Fails the next collect(), unless that has an update to return."""
         failure: Future[Report] = Future()
         failure.set_exception(PeerError(reason))
@@ -36,19 +36,19 @@ class ResultSlot:
 
     def collect(self) -> Future[Report] | None:
         with self._changed:
-            dismissals, self.is_awaited = self._dismissals, True
-            self._changed.wait_for(lambda: self._update or self._dismissals > dismissals, self._timeout)
+            cancellations, self.is_awaited = self._cancellations, True
+            self._changed.wait_for(lambda: self._update or self._cancellations > cancellations, self._timeout)
             self.is_awaited = False
-            if self._dismissals > dismissals:
+            if self._cancellations > cancellations:
                 raise PeerError("this process was interrupted")
             update, self._update = self._update, None
             self._changed.notify_all()
             return update
 
-    def dismiss(self) -> None:
+    def cancel_wait(self) -> None:
         """Ends a collect() that waits."""
         with self._changed:
-            self._dismissals += 1
+            self._cancellations += 1
             self._changed.notify_all()
 
     def await_permission(self) -> None:

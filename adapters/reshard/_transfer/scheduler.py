@@ -1,212 +1,260 @@
-"""Takes some replicas through one update, or through connecting. Every trainer rank does the same, in the same order.
+"""Takes the replicas through one update, or through connecting. Every trainer rank does the same, in the same order.
 
-A party is the replicas that share a connection: without fan-out, always just one.
+Each replica joins on a thread of its own, and usually goes straight on to its update. Those that may fan out or use
+NCCL wait until all have joined, and are then sorted by the connection that they will share. A replica's outcome is set
+as soon as its own part ends, so a failure holds up no other.
 """
 
 import hashlib
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from reshard._errors import Error
-from reshard._rendezvous.bootstrap import Rendezvous
+from reshard._errors import Error, PeerError, join_errors
 from reshard._rendezvous.messages import LOWEST_GROUP_ID, TRAINER_GROUP
-from reshard._report import Report
-from reshard._transfer.callbacks import SourceCallbacks, WeightLease
+from reshard._report import Report, combine, rank_name
+from reshard._transfer.callbacks import SourceCallbacks
 from reshard._transfer.commands import JoinFanOut
-from reshard._transfer.connection import in_own_ranks
 from reshard._transfer.fanout import FanOutGroup
+from reshard._transfer.lease import WeightLease
 from reshard._transfer.link import TrainerLink
+from reshard._transfer.membership import Participants, ReplicaLinks
 from reshard._transfer.negotiate import may_use_nccl
-from reshard._transfer.trainer_group import Straggler
 from reshard._utils.deadline import in_background
+from reshard._utils.log import log
 
-Party = Sequence[TrainerLink]
-Outcomes = Mapping[int, Future[Report | None]]
-
-_log = logging.getLogger("reshard")
+Links = Sequence[TrainerLink]
 
 
 class UpdateRequest(NamedTuple):
     version: int
     lease: WeightLease
-    straggler: Straggler  # To the roll call.
 
 
 class TransferScheduler:
-    def __init__(
-        self, rendezvous: Rendezvous, links: Party, cargo: UpdateRequest | None, interrupt: Callable[[], None]
-    ) -> None:
-        """Without `cargo` it only connects."""
-        self.replicas = [link.replica for link in links]
-        self._rendezvous = rendezvous
+    def __init__(self, links: ReplicaLinks, chosen: Sequence[int] | None, update: UpdateRequest | None) -> None:
+        """It takes the update's lease over. Without an update it only connects."""
         self._links = links
-        self._cargo = cargo
-        self._outcomes: Outcomes = {}
-        self._interrupt = interrupt
-        # A replica in a convoy may need the weights a second time, so it holds them until it has committed.
-        self._sources: Mapping[int, SourceCallbacks] = {
-            link.replica: SourceCallbacks(cargo.lease) for link in links if cargo
-        }
+        self._chosen = chosen
+        self._update = update
+        self._participants: Participants
+        self._outcomes: dict[int, Future[Any]] = {}  # Each is a report, or None if it only connects.
+        self._sources: dict[int, SourceCallbacks] = {}
+        for replica, link in links.items() if update else ():
+            for sink in link.sinks if self._is_pending(replica) else ():
+                sink.result_slot.post(self.outcome_of(replica))
 
-    def run(self, outcomes: Outcomes) -> None:
-        """Sets each replica's outcome as soon as its part ends. Raises only the likes of Ctrl-C, when all have."""
-        self._outcomes = outcomes
+    def outcome_of(self, replica: int) -> Future[Report]:
+        """Any thread may call it, at any time."""
+        return self._outcomes.setdefault(replica, Future())
+
+    def run(self) -> Report | None:
+        """Returns the update's report, or raises for the replicas that failed, once all have ended."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._links.sending_heartbeats(self._is_pending))
+                self._participants = participants = self._links.sync_membership(self._chosen)
+            except BaseException as error:
+                self.abandon(error)
+                raise
+            outcomes = {replica: self.outcome_of(replica) for replica in [*participants.replicas, *participants.lost]}
+            for replica, reason in participants.lost.items():
+                outcomes[replica].set_exception(PeerError(reason))
+            self._run_all([self._links[replica] for replica in participants.replicas])
+            self._links.forget_disconnected(participants.replicas)
+        failures = {replica: failure for replica, future in outcomes.items() if (failure := future.exception())}
+        reports = [one for replica, future in outcomes.items() if replica not in failures and (one := future.result())]
+        report = combine(reports) if reports else None
+        if not failures:
+            return report
+        joined = join_errors(failures, is_alone=list(outcomes) == [0])
+        if isinstance(joined, Error):
+            joined.report = report
+        raise joined
+
+    def abandon(self, error: BaseException) -> None:
+        """Fails an update that has not begun."""
+        for future in self._outcomes.copy().values():
+            future.set_exception(error)
+        if self._update:
+            _release(self._update.lease)
+
+    def _run_all(self, links: Links) -> None:
+        """Raises only the likes of Ctrl-C, once every replica has been stopped."""
         try:
-            self._side_by_side([[link] for link in self._links], lambda party: self._begin(*party))
-            self._serve_all(parties_of(self._unfinished(self._links)))
+            if self._update:
+                # A replica in fan-out may need the weights a second time, so it holds them until it has committed.
+                self._sources = {link.replica: SourceCallbacks(self._update.lease) for link in links}
+                _release(self._update.lease)
+            if self._links.is_interrupted:
+                self._links.interrupt()  # For the links that are new.
+            self._side_by_side([[link] for link in links], lambda one: self._join(*one))
+            self._run_connections(_by_connection(self._unfinished(links)))
         except BaseException as error:
-            for link in self._unfinished(self._links):
+            for link in self._unfinished(links):
                 self._finish(link, error)
+            self._links.close()
             raise
 
-    def _begin(self, link: TrainerLink) -> None:
-        with self._answering_for(link):
-            link.meet()
-            if self._cargo is None and link.was_planned:
+    def _join(self, link: TrainerLink) -> None:
+        with self._finishing_on_failure(link):
+            link.join()
+            if self._update is None and link.was_planned:
                 self._finish(link, None)
-            elif not (link.ends.options.fan_out or uses_nccl([link])):
-                self._serve([link])
+            elif not (link.layouts.options.fan_out or _uses_nccl([link])):
+                self._run_alone(link)
 
-    def _serve_all(self, parties: Sequence[Party]) -> None:
-        """NCCL communicators that run at the same time on one GPU can deadlock, so those parties go last, in turn.
+    def _run_connections(self, connections: Sequence[Links]) -> None:
+        """NCCL communicators that run at the same time on one GPU can deadlock, so their connections go last, in turn.
 
         The others would do no harm by copying, but freeing GPU memory waits for every kernel, and holds up launches.
         """
-        in_turn = [party for party in parties if uses_nccl(party)]
-        self._side_by_side([party for party in parties if party not in in_turn], self._serve)
-        for party in in_turn:
-            self._serve(party)
+        in_turn = [links for links in connections if _uses_nccl(links)]
+        self._side_by_side([links for links in connections if links not in in_turn], self._run_connection)
+        for links in in_turn:
+            self._run_connection(links)
 
-    def _serve(self, party: Party) -> None:
-        if len(party) == 1:
-            with self._answering_for(link := party[0]):
-                link.plan()
-                cargo = self._cargo
-                self._finish(link, link.send(cargo.version, self._sources[link.replica]) if cargo else None)
+    def _run_connection(self, links: Links) -> None:
+        if len(links) == 1:
+            self._run_alone(*links)
             return
         try:
-            report = self._travel(party)
+            report = self._run_fan_out(links)
         except Error as error:
-            self._regroup(party, error)
+            self._retry_fan_out(links, error)
         else:
-            for link in party:
+            for link in links:
                 self._finish(link, report)
 
-    def _travel(self, party: Party) -> Report | None:
-        def watch() -> None:
-            for link in party:
+    def _run_alone(self, link: TrainerLink) -> None:
+        with self._finishing_on_failure(link):
+            link.connect_alone()
+            self._finish(link, self._update and link.update_alone(self._update.version, self._sources[link.replica]))
+
+    def _run_fan_out(self, links: Links) -> Report | None:
+        def check_links() -> None:
+            for link in links:
                 link.check()
 
-        if not (convoy := convoy_of(party)):
+        if not (fan_out := _fan_out_of(links)):
             with ExitStack() as stack:
-                for link in party:
+                for link in links:
                     stack.enter_context(link.delays.connecting())
-                convoy = self._board(party)
-                convoy.connect(watch)
-            for link in party:
+                fan_out = self._new_fan_out(links)
+                fan_out.connect(check_links)
+            for link in links:
                 link.was_planned = True
-        if not (cargo := self._cargo):
+        if not (update := self._update):
             return None
-        for link in party:
-            link.announce(cargo.version)
-        source = SourceCallbacks(cargo.lease)
+        for link in links:
+            link.announce_update(update.version)
+        source = SourceCallbacks(update.lease)
         try:
-            return convoy.update(cargo.version, source, watch)
+            return fan_out.update(update.version, source, check_links)
         finally:
             source.release()
 
-    def _board(self, party: Party) -> FanOutGroup:
-        # A rank that froze in an earlier convoy's room may still be there. Those that shared a convoy have one ticket.
-        tickets = hashlib.sha256(" ".join(f"{link.replica}:{link.ticket}" for link in party).encode()).hexdigest()
-        order = JoinFanOut(
-            LOWEST_GROUP_ID + int(tickets, 16) % (TRAINER_GROUP - LOWEST_GROUP_ID), [link.replica for link in party]
-        )
-        ends = min((link.ends for link in party), key=lambda ends: ends.options.timeout)
-        convoy = FanOutGroup(self._rendezvous, ends, order.room, order.replicas, uses_nccl(party))
-        for link in party:
-            link.board(convoy, order)
-        return convoy
+    def _new_fan_out(self, links: Links) -> FanOutGroup:
+        # No id is used twice, since a rank that froze while it joined an earlier group may still be waiting there.
+        replicas = [link.replica for link in links]
+        digest = hashlib.sha256(f"{self._participants.nonce} {replicas}".encode()).hexdigest()
+        command = JoinFanOut(LOWEST_GROUP_ID + int(digest, 16) % (TRAINER_GROUP - LOWEST_GROUP_ID), replicas)
+        layouts = min((link.layouts for link in links), key=lambda one: one.options.timeout)
+        fan_out = FanOutGroup(self._links.rendezvous, layouts, command, _uses_nccl(links))
+        for link in links:
+            link.join_fan_out(fan_out)
+        return fan_out
 
-    def _regroup(self, party: Party, error: Error) -> None:
-        """A convoy's error may blame a replica that only passed a fault on. Each one's own link tells the truth."""
-        replicas, ends = [link.replica for link in party], party[0].ends
-        self._side_by_side([[link] for link in party], lambda one: self._debrief(*one))
-        if len(rest := self._unfinished(party)) < len(party):
-            self._serve_all([rest] if rest else [])
+    def _retry_fan_out(self, links: Links, error: Error) -> None:
+        """The error may blame a replica that only passed a fault on, so each one's own link is asked."""
+        self._side_by_side([[link] for link in links], lambda one: self._check_health(*one))
+        if len(healthy := self._unfinished(links)) < len(links):
+            self._run_connections([healthy] if healthy else [])
             return
-        if ends.trainer and ends.trainer.rank == 0:
-            cause = in_own_ranks(str(error), replicas, ends.engine_processes)
-            _log.warning("fan-out to the replicas %s failed, so each is sent this update alone: %s", replicas, cause)
-        self._serve_all([[link] for link in party])
+        if self._links.trainer.rank == 0:
+            log.warning(
+                "fan-out to the replicas %s failed, so each is sent this update alone: %s (target ranks are numbered "
+                "through those replicas)",
+                [link.replica for link in links],
+                str(error),
+            )
+        self._run_connections([[link] for link in links])
 
-    def _debrief(self, link: TrainerLink) -> None:
-        with self._answering_for(link):
-            link.debrief(self._cargo.lease.addresses if self._cargo else lambda: None)
+    def _check_health(self, link: TrainerLink) -> None:
+        with self._finishing_on_failure(link):
+            link.check_health(self._update.lease.addresses if self._update else lambda: None)
 
     def _finish(self, link: TrainerLink, outcome: Report | BaseException | None) -> None:
         try:
             if source := self._sources.get(link.replica):
-                source.release()
-        except Exception:
-            _log.exception("the source failed to release its weights")
+                _release(source)
         finally:
             future = self._outcomes[link.replica]
             if isinstance(outcome, BaseException):
                 future.set_exception(outcome)
-            elif outcome and self._cargo:
-                future.set_result(with_straggler(link.delays.added_to(outcome), self._cargo.straggler))
             else:
-                future.set_result(None)
+                future.set_result(outcome and self._with_straggler(link.delays.added_to(outcome)))
 
-    def _unfinished(self, links: Party) -> Party:
+    def _with_straggler(self, report: Report) -> Report:
+        """The wait for a late trainer rank comes before the update, which therefore does not see it."""
+        rank, lag = self._participants.straggler
+        if lag <= report.lag:
+            return report
+        return replace(report, slowest=rank_name(rank, -1), slowest_rank=rank, slowest_replica=-1, lag=lag)
+
+    def _is_pending(self, replica: int) -> bool:
+        has_ended = replica in self._outcomes and self._outcomes[replica].done()
+        return not has_ended and (self._chosen is None or replica in self._chosen)
+
+    def _unfinished(self, links: Links) -> Links:
         return [link for link in links if not self._outcomes[link.replica].done()]
 
     @contextmanager
-    def _answering_for(self, link: TrainerLink) -> Iterator[None]:
+    def _finishing_on_failure(self, link: TrainerLink) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._finish(link, error)
 
-    def _side_by_side(self, parties: Sequence[Party], action: Callable[[Party], None]) -> None:
+    def _side_by_side(self, connections: Sequence[Links], action: Callable[[Links], None]) -> None:
         # A sink in this process is best called on the thread that made it.
-        ordered = sorted(parties, key=lambda party: not party[0].sinks)
+        ordered = sorted(connections, key=lambda links: not links[0].sinks)
         started: list[Future[None]] = []
         try:
-            started.extend(in_background(partial(action, party), daemon=False) for party in ordered[1:])
-            for party in ordered[:1]:
-                action(party)
+            started.extend(in_background(partial(action, links), daemon=False) for links in ordered[1:])
+            for links in ordered[:1]:
+                action(links)
             for future in started:
                 future.result()
         except BaseException:
-            self._interrupt()
+            self._links.interrupt()
             wait(started)
             raise
 
 
-def parties_of(links: Party) -> list[Party]:
-    parties: dict[object, list[TrainerLink]] = {}
+def _release(holder: WeightLease | SourceCallbacks) -> None:
+    try:
+        holder.release()
+    except Exception:
+        log.exception("the source failed to release its weights")
+
+
+def _by_connection(links: Links) -> list[Links]:
+    connections: dict[object, list[TrainerLink]] = {}
     for link in links:
-        parties.setdefault(link.ends.kind or link, []).append(link)
-    return list(parties.values())
+        connections.setdefault(link.layouts.fan_out_key or link, []).append(link)
+    return list(connections.values())
 
 
-def convoy_of(party: Party) -> FanOutGroup | None:
-    """That of its last update, if that will do."""
-    convoy = party[0].convoy
-    is_theirs = convoy and len(convoy.replicas) == len(party) and all(link.convoy is convoy for link in party)
-    return convoy if convoy and is_theirs and convoy.is_connected else None
+def _fan_out_of(links: Links) -> FanOutGroup | None:
+    """Returns that of their last update, if it will do."""
+    fan_out = links[0].fan_out
+    is_theirs = fan_out and len(fan_out.replicas) == len(links) and all(link.fan_out is fan_out for link in links)
+    return fan_out if fan_out and is_theirs and fan_out.is_connected else None
 
 
-def uses_nccl(party: Party) -> bool:
-    return may_use_nccl([link.ends for link in party])
-
-
-def with_straggler(report: Report, late: Straggler) -> Report:
-    """The roll call has taken up the wait for a late trainer rank, so the update itself does not see it."""
-    return replace(report, slowest=late.name, lag=late.lag) if late.lag > report.lag else report
+def _uses_nccl(links: Links) -> bool:
+    return may_use_nccl([link.layouts for link in links])

@@ -1,27 +1,27 @@
 import os
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 
 from reshard._endpoints import Source
-from reshard._errors import Error, InputError, SystemError
+from reshard._errors import InputError
 from reshard._options import Options
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.bootstrap import open_alone, open_together
+from reshard._rendezvous.bootstrap import open_in_job, open_standalone
+from reshard._rendezvous.server import RendezvousServer
 from reshard._rendezvous.token import Token
 from reshard._report import Report
 from reshard._trainers import source_for
-from reshard._transfer import in_process
-from reshard._transfer.callbacks import SourceCallbacks, TrainerRank, WeightLease
-from reshard._transfer.membership import Replicas
+from reshard._transfer.in_process import LocalEndpoint
+from reshard._transfer.lease import TrainerRank, WeightLease
+from reshard._transfer.membership import ReplicaLinks
+from reshard._transfer.scheduler import TransferScheduler, UpdateRequest
 from reshard._transfer.sending import Sending
 from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._utils.cuda import GpuChoice, forked_stream
 from reshard._utils.lifetime import Lifetime
-from reshard._utils.log import log_update
 
 
 class Sender:
@@ -58,15 +58,14 @@ class Sender:
         )
         place, token = Address.parse(address), Token.find(options.token)
         if is_whole_job:
-            self._rendezvous = open_together(place, token, options.timeout)
+            self._rendezvous = open_in_job(place, token, options.timeout)
         else:
-            self._rendezvous = open_alone(place, self._trainer.rank, token)
-        self._links = Replicas(self._rendezvous, replicas, options, self._trainer)
+            self._rendezvous = open_standalone(place, self._trainer.rank, token)
+        self._links = ReplicaLinks(self._rendezvous, replicas, options, self._trainer)
         self._lifetime = Lifetime("Sender")
         self._closed = False
         self._sending: Sending | None = None
-        self._seat = in_process.LocalEndpoint(self._rendezvous.address)
-        in_process.enter(self._seat)
+        self._local = LocalEndpoint(self._rendezvous.address)
 
     @property
     def address(self) -> str:
@@ -75,12 +74,11 @@ class Sender:
 
     def connect(self, *, replicas: Iterable[int] | None = None) -> None:
         """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
-        chosen = numbers_of(replicas)
+        chosen = _numbers_of(replicas)
         with self._lifetime.call(self._links.interrupt):
-            self._get_ready()
-            self._trainer.trains_on = False
+            self._prepare(overlaps_training=False)
             self._trainer.find_gpu()
-            self._links.connect(chosen)
+            TransferScheduler(self._links, chosen, None).run()
 
     @overload
     def send(
@@ -94,8 +92,35 @@ class Sender:
         `replicas` names exactly those to update. The default is those that are there, as docs/failures.md has it.
         On a GPU, the weights are read after the work that is now on the current stream.
         """
-        sending = self._send(version, replicas, blocking=blocking, trains_on=not blocking, logs=self._trainer.rank == 0)
+        logs = self._trainer.rank == 0
+        sending = self._send(version, replicas, blocking=blocking, overlaps_training=not blocking, logs=logs)
         return sending.result() if blocking else sending
+
+    def start(self, version: int, replicas: Iterable[int]) -> Sending:
+        """Sends in the background, for a caller that drives the engines meanwhile, and does not train.
+
+        So it may use NCCL, unlike a `send` that does not block. It leaves the update's log line to the caller.
+        """
+        return self._send(version, replicas, blocking=False, overlaps_training=False, logs=False)
+
+    def interrupt(self, replica: int) -> None:
+        """Fails this replica's part of the update that is under way, or else of the next. Any thread may call it."""
+        self._links[replica].interrupt()
+        for sink in self._local.sinks():
+            if sink.replica == replica:
+                sink.result_slot.cancel_wait()
+
+    def is_stuck(self) -> bool:
+        """Whether the call under way on another thread has outlasted all its deadlines, as in a source that hangs."""
+        return self._links.is_stuck()
+
+    def attach(self, replicas: Iterable[int]) -> None:
+        """Has `send` write these replicas' ranks in this process, although other threads make their receivers."""
+        self._local.attached = frozenset(replicas)
+
+    def is_receiver_waiting(self, replica: int) -> bool:
+        """Whether a receiver that this sender writes itself is in `receive`, for this replica."""
+        return any(sink.result_slot.is_awaited for sink in self._local.sinks() if sink.replica == replica)
 
     def close(self) -> None:
         """Finishes an update that is under way, and frees the address. Receivers that wait get a PeerError."""
@@ -104,12 +129,13 @@ class Sender:
         try:
             self._finish_sending()
         finally:
-            for seat in in_process.lodgers_of(self._seat):
-                seat.port.result_slot.hang_up(f"trainer rank {self._trainer.rank} has closed the connection")
-            in_process.leave(self._seat)
+            for sink in self._local.sinks():
+                sink.result_slot.close_with(f"trainer rank {self._trainer.rank} has closed the connection")
+            self._local.close()
             self._links.close()
             self._closed = True
-            self._rendezvous.close()
+            if isinstance(self._rendezvous, RendezvousServer):
+                self._rendezvous.close()
 
     def __enter__(self) -> "Sender":
         return self
@@ -119,83 +145,34 @@ class Sender:
             self._sending.cancel()
         self.close()
 
-    def start(self, version: int, replicas: Iterable[int]) -> Sending:
-        """A send in the background, for a caller that leaves the GPU alone until it has ended, and logs it."""
-        return self._send(version, replicas, blocking=False, trains_on=False, logs=False)
-
     def _send(
-        self, version: int, replicas: Iterable[int] | None, *, blocking: bool, trains_on: bool, logs: bool
+        self, version: int, replicas: Iterable[int] | None, *, blocking: bool, overlaps_training: bool, logs: bool
     ) -> Sending:
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
-        chosen = numbers_of(replicas)
+        chosen = _numbers_of(replicas)
         with self._lifetime.call(self._links.interrupt):
-            return self._begin(version, chosen, blocking, trains_on, logs)
+            self._prepare(overlaps_training)
+            update = UpdateRequest(version, WeightLease(self._trainer, version))
+            self._sending = sending = Sending(self._links, self._lifetime, update, chosen)
+            # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
+            with forked_stream(self._trainer.gpu if overlaps_training else None):
+                sending._start(blocking=blocking, logs=logs)
+            return sending
 
-    def _begin(
-        self, version: int, chosen: Sequence[int] | None, blocking: bool, trains_on: bool, logs: bool
-    ) -> Sending:
-        self._get_ready()
-        self._trainer.trains_on = trains_on
-        lease = WeightLease(self._trainer, version)
-        self._sending = sending = Sending(self._links, self._lifetime, version, lease.released)
-        for replica, link in self._links.items():
-            for sink in link.sinks if chosen is None or replica in chosen else ():
-                sink.result_slot.post(sending._future_of(replica))
-        send = partial(self._links.send, version, lease, chosen, sending._outcomes)
-        # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
-        with forked_stream(self._trainer.gpu if trains_on else None):
-            try:
-                sending._start(partial(_logged, send) if logs else send, blocking)
-            except SystemError:  # There is no thread for it.
-                SourceCallbacks(lease).release()
-                raise
-        return sending
-
-    def interrupt(self, replica: int) -> None:
-        """From any thread: fails this replica's part of the update that is under way, or else of the next."""
-        self._links[replica].interrupt()
-        for seat in in_process.lodgers_of(self._seat):
-            if seat.replica == replica:
-                seat.port.result_slot.dismiss()
-
-    def attach(self, replicas: Iterable[int]) -> None:
-        """Has it write these replicas' ranks in this process directly, although other threads make their receivers."""
-        self._seat.hosted = frozenset(replicas)
-
-    def is_receiver_waiting(self, replica: int) -> bool:
-        """Whether a receiver of this replica, in this process, is waiting for an update."""
-        return any(
-            seat.port.result_slot.is_awaited for seat in in_process.lodgers_of(self._seat) if seat.replica == replica
-        )
-
-    def is_stuck(self) -> bool:
-        """From any thread: whether the call under way has outlasted all its deadlines, as in a source that hangs."""
-        return self._links.is_stuck()
+    def _prepare(self, overlaps_training: bool) -> None:
+        if self._closed:
+            raise InputError("the sender is closed")
+        self._finish_sending()
+        self._links.set_local_sinks(self._local.sinks())
+        self._trainer.overlaps_training = overlaps_training
 
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None
         if sending:
             sending._finish()
 
-    def _get_ready(self) -> None:
-        if self._closed:
-            raise InputError("the sender is closed")
-        self._finish_sending()
-        self._links.host(in_process.lodgers_of(self._seat))
 
-
-def _logged(send: Callable[[], Report]) -> Report:
-    try:
-        report = send()
-    except Error as error:
-        if error.report:  # Other replicas have been updated.
-            log_update(error.report)
-        raise
-    log_update(report)
-    return report
-
-
-def numbers_of(replicas: Iterable[int] | None) -> list[int] | None:
+def _numbers_of(replicas: Iterable[int] | None) -> list[int] | None:
     if replicas is None:
         return None
     if not isinstance(replicas, Iterable) or not (listed := list(replicas)):

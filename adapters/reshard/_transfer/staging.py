@@ -12,11 +12,11 @@ from reshard._endpoints import Aftermath, Group, Sink
 from reshard._errors import Error, InputError
 from reshard._layout import Buffer, Offer
 from reshard._report import Report
-from reshard._transfer.dirty import DirtyTensors
 from reshard._transfer.memory.exporter import check_apart, check_count, check_tensors, check_unmoved, moved
 from reshard._transfer.memory.group_views import GroupViews
 from reshard._transfer.memory.guard import Guard
 from reshard._transfer.patch import Patch
+from reshard._transfer.weight_record import WeightRecord
 from reshard._utils.cuda import GpuChoice, finish
 
 
@@ -37,9 +37,7 @@ class StagedSink(Sink):
         self._patch: Patch | None = None
         self.report: Report | None = None
         """Of the update that can be swapped in."""
-        self.version: int | None = None
-        """The version that the inner sink holds."""
-        self.damage = DirtyTensors()
+        self.record = WeightRecord()  # Of the inner sink.
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         with self._lock:
@@ -52,13 +50,13 @@ class StagedSink(Sink):
                 self._shards = [buffer for buffer in self._buffers if buffer.delivery == "shards"]
                 self._memory = [host_memory(one.shape, one.dtype, is_covered(one, offer.only)) for one in self._shards]
                 self._offer = offer
-                self.damage.expect(self._buffers, offer)
+                self.record.expect(self._buffers, offer)
             return self._buffers
 
     def expect_deltas(self, delta: bool) -> None:
         """When connecting, as it takes memory on the engine's GPU."""
         with self._lock, suppress(Error):  # A staged engine may run where our kernels do not.
-            if not (delta and self._shards) or self.damage.is_partial:
+            if not (delta and self._shards) or self.record.is_partial:
                 self._patch = None
             elif not self._patch:
                 self._patch = Patch(self._shards, self._memory, self._choice.or_else(self._sink.gpu_index))
@@ -91,7 +89,7 @@ class StagedSink(Sink):
             self._discard()
 
     def has_weights(self) -> bool:
-        return self.damage.will_be_mended and self._sink.has_weights()
+        return self.record.is_repairable and self._sink.has_weights()
 
     def weights(self) -> Sequence[torch.Tensor | None]:
         return self._sink.weights()
@@ -109,7 +107,7 @@ class StagedSink(Sink):
             if version not in (None, report.version):
                 raise InputError(f"version {version} is not staged; version {report.version} is")
             has_weights = self.has_weights()
-            if self.damage.is_partial and not has_weights:
+            if self.record.is_partial and not has_weights:
                 raise InputError(f"the engine has lost its weights, and version {report.version} has only some of them")
             start = time.perf_counter()
             tensors = self._sink.begin(report.version)
@@ -120,8 +118,8 @@ class StagedSink(Sink):
                     patch = self._patch if has_weights and self._patch and self._patch.accepts(guard) else None
                     # A loader may change the groups that it is given, so there is no second try from here on.
                     self._discard()
-                    aftermath, self.version = "incomplete", None
-                    self.damage.spoil()
+                    aftermath = "incomplete"
+                    self.record.mark_incomplete()
                     if not (patch and patch.apply()):
                         self._write_shards(tensors)
                     check_unmoved(guard, self._shards)
@@ -131,8 +129,7 @@ class StagedSink(Sink):
             except BaseException:
                 self._sink.abort(aftermath)
                 raise
-            self.version = report.version
-            self.damage.mend()
+            self.record.commit(report.version)
             return replace(report, pause=time.perf_counter() - start)
 
     def checks_layout(self) -> bool:

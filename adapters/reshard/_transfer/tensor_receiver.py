@@ -35,7 +35,7 @@ class QueueSink(Sink):
         self._timeout = timeout
         self._current = GroupQueue()
         self.taker = threading.current_thread()
-        self.open_hatch: GroupQueue | None = None  # Until an update claims it.
+        self.offered: GroupQueue | None = None  # Until an update claims it.
         self.is_closed = False
         self.result_slot: ResultSlot  # The receiver's.
 
@@ -45,16 +45,16 @@ class QueueSink(Sink):
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         if threading.current_thread() is self._current.receiving:  # Another replica has failed, and it starts again.
             return ()
-        if not self.open_hatch and threading.current_thread() is self.taker:
+        if not self.offered and threading.current_thread() is self.taker:
             raise InputError("one thread cannot both wait in send() and take the groups; use send(blocking=False)")
-        Deadline(self._timeout).until(lambda: self.open_hatch or self.is_closed)
+        Deadline(self._timeout).until(lambda: self.offered or self.is_closed)
         if self.is_closed:
             raise SystemError("the receiver is closed")
-        if not (hatch := self.open_hatch):
+        if not (queue := self.offered):
             raise SystemError(f"nothing began to take the groups of receive() within {self._timeout:g} s")
         # The loop must learn this update's outcome, before the next update takes its place.
         self.result_slot.await_collection()
-        self._current, self.open_hatch = hatch, None
+        self._current, self.offered = queue, None
         return ()
 
     def take(self, group: Group) -> None:
@@ -100,19 +100,19 @@ class TensorReceiver:
         self._receiver = Receiver(
             self._sink, address, rank=rank, world_size=world_size, replica=replica, options=options
         )
-        self._sink.result_slot = self._receiver._port.result_slot
-        self._receiver._port.stays_apart = exactly_once
+        self._sink.result_slot = self._receiver._callbacks.result_slot
+        self._receiver._callbacks.allows_fan_out = not exactly_once
         self._loop: tuple[GroupQueue, Future[Report]] | None = None
         self._report: Report | None = None
 
     @property
     def report(self) -> Report | None:
-        """Of the last update, if it succeeded."""
+        """The report of the last update, if it succeeded."""
         return self._report
 
     @property
     def version(self) -> int | None:
-        """Of the last update. None before the first, and after one that failed part-way."""
+        """The version of the last update. It is None before the first, and after one that failed part-way."""
         return self._receiver.version
 
     def connect(self) -> None:
@@ -131,31 +131,31 @@ class TensorReceiver:
             self._leave(*self._loop)
         self._report = None
         self._sink.taker = threading.current_thread()
-        self._sink.open_hatch = hatch = GroupQueue()
+        self._sink.offered = queue = GroupQueue()
 
         def receive() -> Report:
-            hatch.receiving = threading.current_thread()
-            with self._receiver._lifetime.call(partial(hatch.wants_more.put, False)):
+            queue.receiving = threading.current_thread()
+            with self._receiver._lifetime.call(partial(queue.wants_more.put, False)):
                 return self._receiver._receive()
 
         update = in_background(receive, daemon=True)
-        update.add_done_callback(lambda _: hatch.groups.put(None))
-        self._loop = hatch, update
+        update.add_done_callback(lambda _: queue.groups.put(None))
+        self._loop = queue, update
         try:
-            for group in iter(hatch.groups.get, None):
+            for group in iter(queue.groups.get, None):
                 yield group
                 finish(gpu_among([group.flat]))  # The update may be on another stream than the loop's reads.
-                hatch.wants_more.put(True)
+                queue.wants_more.put(True)
             self._report = update.result()
         except GeneratorExit:
             raise
         except BaseException:  # Such as from a signal handler.
-            hatch.wants_more.put(False)
+            queue.wants_more.put(False)
             while not wait([update], POLL_SECONDS).done:
                 self._receiver._interrupt()
             raise
         finally:
-            self._leave(hatch, update)
+            self._leave(queue, update)
 
     def close(self) -> None:
         self._sink.is_closed = True
@@ -169,10 +169,10 @@ class TensorReceiver:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _leave(self, hatch: GroupQueue, update: Future[Report]) -> None:
-        if self._sink.open_hatch is hatch:
-            self._sink.open_hatch = None
+    def _leave(self, queue: GroupQueue, update: Future[Report]) -> None:
+        if self._sink.offered is queue:
+            self._sink.offered = None
         # The update's thread does not run in a forked process, nor once the interpreter is shutting down.
         if not (sys.is_finalizing() or self._receiver._lifetime.is_inherited):
-            hatch.wants_more.put(False)
+            queue.wants_more.put(False)
             wait([update])

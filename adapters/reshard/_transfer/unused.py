@@ -5,21 +5,21 @@ from dataclasses import replace
 
 from reshard._core import Layout
 from reshard._options import Options
-from reshard._transfer.lora import once_merged
+from reshard._trainers.torch.lora import once_merged
 from reshard._utils.log import log
 
 _HEAD = "lm_head.weight"  # An engine that ties its own would generate from another model.
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
-def without_unused(options: Options, source: Layout, target: Layout, *, aloud: bool) -> Options:
+def without_unused(options: Options, source: Layout, target: Layout, *, warns: bool) -> Options:
     """Narrows `only`. A tensor of a layer that the engine does have changes what that computes, so it stays refused."""
     held = target.tensors()
     unused = [name for name in options.only or once_merged(source.tensors()) if name not in held]
     kept = [name for name in options.only or held if name in held]
     if not (unused and kept) or _HEAD in unused or not set(map(_part_of, held)).isdisjoint(map(_part_of, unused)):
         return options
-    if aloud:
+    if warns:
         more = f" and {len(unused) - 1} more" * (len(unused) > 1)
         log.warning("The engine has no place for %s%s, so updates leave that out", unused[0], more)
     return replace(options, only=kept)

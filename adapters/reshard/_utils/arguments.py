@@ -1,3 +1,5 @@
+"""Checks of the numbers that callers give."""
+
 import operator
 from typing import Any
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from reshard import _core
+from reshard._core import is_mapped, new_stream
 from reshard._errors import Error, InputError
 
 Result = TypeVar("Result")
@@ -60,9 +60,9 @@ def join_streams(holders: Iterable[object]) -> None:
 
 
 def why_unusable(gpu: int) -> str | None:
-    """As when reshard was built without CUDA, or the GPU is not NVIDIA's."""
+    """Says why our kernels cannot run there, as when reshard was built without CUDA, or the GPU is not NVIDIA's."""
     try:
-        _core.new_stream(gpu)
+        new_stream(gpu)
     except Error as error:
         return str(error)
     return None
@@ -70,9 +70,9 @@ def why_unusable(gpu: int) -> str | None:
 
 @cache
 def _own_stream(gpu: int) -> "torch.cuda.Stream | None":
-    """torch.cuda.Stream() deals from a small pool, and so would at times give the stream of the trainer's NCCL."""
+    """torch.cuda.Stream() draws from a small pool, and so would at times give the stream of the trainer's NCCL."""
     try:
-        return torch.cuda.ExternalStream(_core.new_stream(gpu), gpu)
+        return torch.cuda.ExternalStream(new_stream(gpu), gpu)
     except Error:  # Connecting will say why, on every rank.
         return None
 
@@ -109,5 +109,5 @@ def is_asleep(tensor: torch.Tensor) -> bool:
     """Whether an engine has unmapped its memory. To touch it then would end CUDA for the process."""
     if tensor.is_cuda and tensor.numel():
         with suppress(Error):  # A staged engine needs none of our kernels, and so runs where they do not.
-            return not _core.is_mapped(tensor.device.index, tensor.data_ptr())
+            return not is_mapped(tensor.device.index, tensor.data_ptr())
     return False

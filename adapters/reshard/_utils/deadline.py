@@ -1,3 +1,5 @@
+"""Waits that end at a deadline or an interruption, and the threads that run beside them."""
+
 import threading
 import time
 from collections.abc import Callable
@@ -63,7 +65,7 @@ class Deadline:
         return max(self._end - time.monotonic(), 0)
 
     def at_most(self, seconds: float) -> "Deadline":
-        """For one try among several. It begins now."""
+        """Returns the deadline of one try among several, which begins now."""
         return Deadline(min(self.seconds, seconds), self._interrupted, self._watch)
 
     def has_time(self) -> bool:

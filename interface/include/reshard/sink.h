@@ -54,6 +54,9 @@ class Sink {
   [[nodiscard]] virtual const Layout& layout() const = 0;
   [[nodiscard]] virtual int rank() const = 0;
 
+  /// What the errors of an audit call this rank.
+  [[nodiscard]] virtual std::string rank_name() const { return "target rank " + std::to_string(rank()); }
+
   /// Returns the memory of each of `layout().buffers(rank())`, valid until the update ends. Entries for
   /// Delivery::tensors are ignored, and a sink with only those may return an empty list.
   [[nodiscard]] virtual std::span<const Memory> begin(Version version) = 0;

@@ -67,7 +67,7 @@ def public_api():
             value = None if module.startswith("reshard.verl") else getattr(import_module(module), name)
             yield from describe(f"{module}.{name}", value)
     report = dict.fromkeys((field.name for field in dataclasses.fields(reshard.Report)), 0)
-    report |= {"replicas": (0,), "slowest": "trainer rank 0", "fallbacks": {}}
+    report |= {"replicas": (0,), "fallbacks": {}}
     yield from (f"metric {name}" for name in sorted(reshard.Report(**report).metrics()))
 
 

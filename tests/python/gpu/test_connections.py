@@ -232,7 +232,7 @@ def test_an_engines_own_thread_finishes_its_reads_first(gpus):
         with sender, reshard.Receiver(target, sender.address) as receiver, ThreadPoolExecutor() as pool:
             sender.connect()
             engine = pool.submit(generate)
-            while not receiver._port.result_slot.engine:
+            while not receiver._callbacks.result_slot.engine:
                 time.sleep(0.001)
             sender.send(1)
             engine.result()
@@ -388,8 +388,8 @@ def test_a_replica_on_this_host_goes_before_one_that_needs_nccl(simulated, addre
     run(simulated.job(trainer), far, simulated.job(serve(address, replica=1), first=2))
 
 
-@pytest.mark.parametrize("fate", ["absent", "frozen"])
-def test_a_replica_outwaits_a_lost_one_for_its_turn_at_nccl(simulated, address, fate, tmp_path):
+@pytest.mark.parametrize("fault_kind", ["absent", "frozen"])
+def test_a_replica_outwaits_a_lost_one_for_its_turn_at_nccl(simulated, address, fault_kind, tmp_path):
     def trainer(rank):
         model = module(version=1)
         with reshard.Sender(model, address, replicas=2, options=reshard.Options(transport="nccl", timeout=8)) as sender:
@@ -411,7 +411,7 @@ def test_a_replica_outwaits_a_lost_one_for_its_turn_at_nccl(simulated, address, 
         assert_holds(model, 1)
         assert simulated_cuda.count("nccl groups") > 0
 
-    lost = [simulated.job(frozen, first=1)] if fate == "frozen" else []
+    lost = [simulated.job(frozen, first=1)] if fault_kind == "frozen" else []
     run(simulated.job(trainer), simulated.job(healthy, first=2), *lost)
 
 

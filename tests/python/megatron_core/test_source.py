@@ -18,7 +18,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 import reshard
 from cpu_training import TOKENS, Trainer, model_folder, read_config
 from jobs import Job, assert_same_bits, run
-from reshard._trainers.megatron import MegatronSource, has_family, is_megatron
+from reshard._trainers.megatron import MegatronSource, is_megatron
 
 
 def on_ranks(count):
@@ -85,12 +85,6 @@ def test_recognising_a_model_does_not_import_megatron():
     check = "import sys, reshard._trainers.megatron as m; "
     check += "assert not (m.is_megatron([m.nn.ReLU()]) or 'megatron' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
-
-
-def test_has_family():
-    assert has_family('{"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}')
-    assert not has_family('{"model_type": "llama", "architectures": ["LlamaForTokenClassification"]}')
-    assert not has_family('{"model_type": "gpt2"}')
 
 
 @on_ranks(1)
@@ -335,17 +329,17 @@ def test_a_rank_must_give_all_of_its_virtual_stages():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda gpt: gpt.add_module("value_head", torch.nn.Linear(12, 1)), r"value_head\.weight"),
         (lambda gpt: gpt.output_layer.weight.untyped_storage().resize_(0), r"output_layer\.weight has been freed"),
     ],
 )
-def test_one_stages_refusal_reaches_every_rank(address, spoil, message):
+def test_one_stages_refusal_reaches_every_rank(address, corrupt, message):
     def train(rank):
         trainer = Trainer("mistral", "pp=2")
         if rank == 1:
-            spoil(trainer.bare[0])
+            corrupt(trainer.bare[0])
         with pytest.raises(reshard.InputError, match=message):
             reshard.Sender(trainer.chunks, address, config=model_folder("mistral")).send(0)
 

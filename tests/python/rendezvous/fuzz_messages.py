@@ -16,18 +16,16 @@ from unittest import mock
 
 import reshard
 from reshard._core import Session
-from reshard._rendezvous import server as hosting
+from reshard._rendezvous import server as server_module
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.client import RendezvousClient, next_message
 from reshard._rendezvous.handshake import ClientHandshake, ServerHandshake
 from reshard._rendezvous.messages import JoinRequest, Membership
 from reshard._rendezvous.token import Token
-from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Wire
-from reshard._report import COUNTS, TIMES
+from reshard._rendezvous.wire import MalformedError, Wire
 from reshard._transfer import commands
-from reshard._transfer.lora import agree_on_frozen
-from reshard._transfer.negotiate import merged
-from reshard._transfer.trainer_group import View
+from reshard._transfer.membership import View
+from reshard._transfer.negotiate import Traits, decode_union
 from reshard._utils.deadline import Deadline
 from toys import framed
 
@@ -35,7 +33,6 @@ TOKEN = Token(b"key")
 OPTIONS = {"timeout": 5.0, "bucket_bytes": 128, "only": ["w"], "transport": "network"}
 TRAINER = JoinRequest(0, {"trainer": [(0, 1)], "engine": []}, "here", {"timeout": 5.0}, None)
 ENGINE = JoinRequest(0, {"trainer": [], "engine": [(0, 2), (1, 2)]}, "there", OPTIONS, "{}")
-NINE_TENSORS = mock.Mock(tensors=lambda: dict.fromkeys("abcdefghi"))
 NUMBERS = [0, 1, 2, -1, -2, 4096, 1 << 20, 1 << 31, 1 << 64, 10**400, 0.5, 1e308, float("inf"), float("nan")]
 ODDITIES = [*NUMBERS, None, True, "", "0", "\ud800", "é" * 40, [], [[]], [0], [[0, 1]], ["\ud800"], {}, {"0": {}}]
 
@@ -83,83 +80,80 @@ def outcome_of(action):
     return "accepted"
 
 
-def use(meeting):
+def use(joined):
     """As a link would go on."""
-    roster = meeting.roster
-    reshard.Options(**roster.options)
-    for name in roster.names:
-        reshard.Report(**dict.fromkeys(TIMES + COUNTS), replicas=(0,), slowest=name, digest=None).metrics()
-    descriptors = [wire.socket.detach() for wire in meeting.wires]
-    Session(meeting.process, roster.names, descriptors, roster.options["timeout"]).close("done")
+    options = reshard.Options(**joined.membership.options)
+    descriptors = [wire.socket.detach() for wire in joined.wires]
+    Session(joined.process, joined.names, descriptors, options.timeout).close("done")
 
 
-def guest_says(host, chance):
-    """The host is real, and the guest is played."""
+def client_says(server, chance):
+    """The server is real, and the client is played."""
     deadline = Deadline(30)
-    host.reopen()
-    with socket.create_connection((host.address.host, host.address.port)) as connection:
+    server.forget_cancellations()
+    with socket.create_connection((server.address.host, server.address.port)) as connection:
         wire = Wire(connection)
-        hands = ClientHandshake(TOKEN, host.address, host.address, next_message(wire, deadline, MOST_BYTES))
-        reply = hands.reply()
+        handshake = ClientHandshake(TOKEN, server.address, server.address, next_message(wire, deadline))
+        reply = handshake.reply()
         requests = (
-            {"post": "a", "text": "b"},
-            {"collect": ["a", "c"]},
-            {"call_off": 0, "reason": "d"},
-            {"check_in": 1, "arrival": 2},
+            {"put": "a", "text": "b"},
+            {"get": ["a", "c"]},
+            {"cancel": 0, "reason": "d"},
+            {"register": 1, "arrival": 2},
         )
         message = chance.choice([reply, *requests, *[asdict(ENGINE)] * 4])
         if message is not reply:
             wire.send(reply)
-            hands.check(next_message(wire, deadline, MOST_BYTES))
+            handshake.check(next_message(wire, deadline))
         connection.settimeout(30)
-        # The acceptor answers the last message only if it has kept the guest after the damaged one.
+        # The acceptor answers the last message only if it has kept the client after the damaged one.
         with suppress(ConnectionError):
-            connection.sendall(damaged_frame(message, chance) + framed({"collect": ["last"]}))
+            connection.sendall(damaged_frame(message, chance) + framed({"get": ["last"]}))
         try:
-            while next_message(wire, deadline, MOST_BYTES).get("missing") != "last":
+            while next_message(wire, deadline).get("missing") != "last":
                 pass
         except ConnectionError:
             return "refused"
-        host.waiting()
-        return outcome_of(lambda: use(host.meet(TRAINER, Deadline(0))))
+        server.waiting_replicas()
+        return outcome_of(lambda: use(server.join(TRAINER, Deadline(0))))
 
 
-def host_says(listener, chance):
-    """The guest is real, and the host is played."""
-    roster = {"process": 1, "roster": asdict(Membership.of([TRAINER, ENGINE]))}
-    last = chance.choice([roster, roster, roster, {"news": "none"}, {"failure": ["PeerError", "no"]}])
+def server_says(listener, chance):
+    """The client is real, and the server is played."""
+    membership = {"process": 1, "membership": asdict(Membership.of([TRAINER, ENGINE]))}
+    last = chance.choice([membership, membership, membership, {"status": "none"}, {"failure": ["PeerError", "no"]}])
     turn = chance.choice([0, 1, 2, 2, 2, 2])
 
     def play():
         connection, deadline = listener.accept()[0], Deadline(30)
-        hands = ServerHandshake(TOKEN, "sender", Address(*connection.getsockname()))
+        handshake = ServerHandshake(TOKEN, "sender", Address(*connection.getsockname()))
         with connection, suppress(OSError):
-            wire, message = Wire(connection), hands.greeting()
+            wire, message = Wire(connection), handshake.greeting()
             for step in range(turn):
                 wire.send(message)
-                heard = next_message(wire, deadline, MOST_BYTES)
-                message = hands.answer(heard) if step == 0 else last
+                heard = next_message(wire, deadline)
+                message = handshake.answer(heard) if step == 0 else last
             connection.sendall(damaged_frame(message, chance))
         is_over.set()
 
     is_over = threading.Event()
     player = threading.Thread(target=play)
     player.start()
-    guest = RendezvousClient(Address(*listener.getsockname()), TOKEN)
-    # Only a guest whose handshake failed would dial again. Any other must have time to read the last message.
+    client = RendezvousClient(Address(*listener.getsockname()), TOKEN)
+    # Only a client whose handshake failed would dial again. Any other must have time to read the last message.
     deadline = Deadline(30) if turn == 2 else mock.Mock(seconds=30, has_time=lambda: not is_over.wait(0.001))
-    outcome = outcome_of(lambda: use(guest.meet(ENGINE, deadline)))
+    outcome = outcome_of(lambda: use(client.join(ENGINE, deadline)))
     player.join()
     return outcome
 
 
 def rank_says(chance):
     """What is gathered once a session is there."""
-    view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}))
-    ties = [{"a": "b"}, {}], lambda text: merged([text])
-    order = chance.choice([["JoinFanOut", -7, [0, 2]], ["RunUpdate", 3], ["Heartbeat"]]), commands.decode
-    frozen = 101, lambda text: agree_on_frozen(mock.Mock(gather=lambda *_: [text]), NINE_TENSORS, [])
-    message, read = chance.choice([(view, View.from_json), ties, order, frozen])
+    view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}, "nonce")), View.from_json
+    traits = Traits("101", "0", "0", {"a": "b"}, 1, False, False, True, "")._asdict(), Traits.from_json
+    command = chance.choice([["JoinFanOut", -7, [0, 2]], ["RunUpdate", 3], ["Heartbeat"]]), commands.decode
+    names = 101, lambda text: decode_union([text], "abcdefghi")
+    message, read = chance.choice([view, traits, command, names])
     return outcome_of(lambda: read(damaged(message, chance).decode(errors="replace")))
 
 
@@ -167,15 +161,15 @@ def run(rounds, seed):
     """Counts the outcomes of each target."""
     chance, counts = random.Random(seed), Counter()
     with (
-        closing(hosting.RendezvousServer(Address("127.0.0.1", 0), TOKEN)) as host,
+        closing(server_module.RendezvousServer(Address("127.0.0.1", 0), TOKEN)) as server,
         socket.create_server(("127.0.0.1", 0)) as listener,
-        mock.patch.object(hosting, "STRAGGLER_SECONDS", 0),
+        mock.patch.object(server_module, "STRAGGLER_SECONDS", 0),
     ):
         for _ in range(rounds):
-            counts["guest", guest_says(host, chance)] += 1
-            counts["host", host_says(listener, chance)] += 1
+            counts["client", client_says(server, chance)] += 1
+            counts["server", server_says(listener, chance)] += 1
             counts["rank", rank_says(chance)] += 1
-            assert host._acceptor._thread.is_alive()
+            assert server._acceptor._thread.is_alive()
     return counts
 
 

@@ -88,7 +88,7 @@ def test_the_token_is_not_shown():
 
 def test_the_token_is_not_sent_and_a_recorded_answer_is_of_no_use(address):
     def both():
-        said = {"host": bytearray(), "guest": bytearray()}
+        said = {"server": bytearray(), "client": bytearray()}
 
         def copy(source, target, record):
             with suppress(OSError):
@@ -97,9 +97,9 @@ def test_the_token_is_not_sent_and_a_recorded_answer_is_of_no_use(address):
                     target.sendall(chunk)
 
         def relay(listener):
-            guest, host = listener.accept()[0], dial(address)
-            threading.Thread(target=copy, args=(host, guest, said["host"]), daemon=True).start()
-            copy(guest, host, said["guest"])
+            client, server = listener.accept()[0], dial(address)
+            threading.Thread(target=copy, args=(server, client, said["server"]), daemon=True).start()
+            copy(client, server, said["client"])
 
         options = reshard.Options(token=TOKEN)
         sender = reshard.Sender(Rows(), address, options=options)
@@ -109,7 +109,7 @@ def test_the_token_is_not_sent_and_a_recorded_answer_is_of_no_use(address):
         assert all(b"challenge" in record and TOKEN.encode() not in record for record in said.values())
 
         again = dial(address)
-        again.sendall(said["guest"][: 4 + int.from_bytes(said["guest"][:4], "little")])
+        again.sendall(said["client"][: 4 + int.from_bytes(said["client"][:4], "little")])
         assert again.makefile("rb").read().endswith(framed({"proof": ""}))
 
     alone(both)
@@ -131,26 +131,26 @@ def test_a_receiver_tells_nothing_to_what_is_not_its_sender(words, phrase):
         receiver = reshard.Receiver(Columns(), address, options=reshard.Options(token=TOKEN))
         with ThreadPoolExecutor(1) as pool:
             failure = pool.submit(failure_of, receiver.receive)
-            guest = listener.accept()[0]
-            guest.sendall(words)
+            client = listener.accept()[0]
+            client.sendall(words)
             assert failure.result().startswith("InputError")
             assert phrase in failure.result()
             with suppress(ConnectionResetError):
-                assert b"ranks" not in guest.makefile("rb").read()
+                assert b"ranks" not in client.makefile("rb").read()
 
     alone(engine)
 
 
-def test_strangers_at_the_door_change_nothing(address):
+def test_peers_without_the_token_change_nothing(address):
     def both():
         sender = reshard.Sender(Rows(), address)
-        card = {"room": 0, "ranks": {"trainer": [], "engine": [[0, 1]]}, "host": "", "options": {"timeout": 1}}
-        greetings = [b"GET / HTTP/1.1\r\n\r\n", framed([]), framed({}), framed(card), (2000).to_bytes(4, "little")]
+        request = {"group_id": 0, "ranks": {"trainer": [], "engine": [[0, 1]]}, "host": "", "options": {"timeout": 1}}
+        greetings = [b"GET / HTTP/1.1\r\n\r\n", framed([]), framed({}), framed(request), (2000).to_bytes(4, "little")]
         for words in greetings:
-            stranger = dial(address)
-            stranger.sendall(words)
+            peer = dial(address)
+            peer.sendall(words)
             with suppress(ConnectionResetError):
-                assert list(json.loads(stranger.makefile("rb").read()[4:])) == list(GREETING)
+                assert list(json.loads(peer.makefile("rb").read()[4:])) == list(GREETING)
         silent = [dial(address) for _ in range(acceptor.MOST_UNAUTHENTICATED + 1)]
         assert silent[0].makefile("rb").read()  # It ends, as the first has been put out.
         update(sender, address)
@@ -158,7 +158,7 @@ def test_strangers_at_the_door_change_nothing(address):
     alone(both)
 
 
-def test_the_drop_box_takes_the_token_and_gives_each_note_once(address):
+def test_the_reply_store_takes_the_token_and_gives_each_text_once(address):
     def both():
         _sender = reshard.Sender(Rows(), address, options=reshard.Options(token=TOKEN))
         assert "another token" in failure_of(lambda: replies.put(address, None, "a", "forged", 5))
@@ -203,9 +203,9 @@ def test_on_one_host_only_loopback_listens_for_buckets_and_only_while_connecting
     alone(both)
 
 
-def test_strangers_at_the_port_for_buckets_get_none(address, monkeypatch):
+def test_peers_without_the_token_at_the_port_for_buckets_get_none(address, monkeypatch):
     def both():
-        strangers = []
+        peers = []
 
         class Watched(network.Listener):
             def __init__(self, ip, callers):
@@ -214,15 +214,15 @@ def test_strangers_at_the_port_for_buckets_get_none(address, monkeypatch):
                 engine = {"process": 1, "number": 0}
                 claims = engine, engine | {"secret": "0" * 64}, engine | {"number": 1, "secret": fields["secret"]}
                 for words in *map(framed, claims), b"GET / HTTP/1.1", *[b""] * (acceptor.MOST_UNAUTHENTICATED + 2):
-                    strangers.append(dial(f"{ip}:{fields['port']}"))
-                    strangers[-1].sendall(words)
+                    peers.append(dial(f"{ip}:{fields['port']}"))
+                    peers[-1].sendall(words)
 
         monkeypatch.setattr(network, "Listener", Watched)
         update(reshard.Sender(Rows(), address, options=reshard.Options(transport="network")), address)
-        assert strangers
-        for stranger in strangers:
+        assert peers
+        for peer in peers:
             with suppress(ConnectionResetError):
-                assert stranger.recv(1) == b""
+                assert peer.recv(1) == b""
 
     alone(both)
 

@@ -157,9 +157,9 @@ def test_the_users_token_does_not_admit_through_a_relay(home):
                     target.sendall(chunk)
 
         def relay():
-            guest, host = listener.accept()[0], socket.create_connection(sender.address.split(":"))
-            threading.Thread(target=copy, args=(host, guest), daemon=True).start()
-            copy(guest, host)
+            client, server = listener.accept()[0], socket.create_connection(sender.address.split(":"))
+            threading.Thread(target=copy, args=(server, client), daemon=True).start()
+            copy(client, server)
 
         sender = reshard.Sender(Rows(), "127.0.0.1:0")
         listener = socket.create_server(("127.0.0.1", 0))

@@ -356,7 +356,7 @@ def test_a_staged_engine_whose_weights_share_memory_is_refused(is_connected):
     alone(test)
 
 
-def test_a_staged_delta_mends_what_the_engine_wrote_before_the_swap():
+def test_a_staged_delta_repairs_what_the_engine_wrote_before_the_swap():
     def test():
         trainer, engine = module(w=torch.ones(1 << 16)), module(w=torch.zeros(1 << 16))
         sender = reshard.Sender(trainer, "127.0.0.1:0", options=reshard.Options(delta=True))

@@ -31,7 +31,7 @@ def copies_in(report):
 
 
 @contextmanager
-def fleet(source, models, staged=(), **given):
+def replicas_of(source, models, staged=(), **given):
     """A sender, and a receiver for each of `models`. The function sends while they receive, and gives all outcomes."""
 
     def outcome_of(action):
@@ -57,8 +57,8 @@ def fleet(source, models, staged=(), **given):
         yield update, receivers
 
 
-def convoys_of(receivers):
-    return [receiver._link.convoy and receiver._link.convoy.replicas for receiver in receivers]
+def fan_outs_of(receivers):
+    return [receiver._link.fan_out and receiver._link.fan_out.replicas for receiver in receivers]
 
 
 @pytest.mark.parametrize("delta", [False, True])
@@ -97,9 +97,9 @@ def test_only_replicas_that_are_alike_share_a_connection():
     def test():
         types = [torch.float32, torch.bfloat16, torch.float32, torch.bfloat16, torch.float16, *[torch.float32] * 2]
         models = [module(w=torch.zeros(SHAPE, dtype=dtype)) for dtype in types]
-        with fleet(Rows(), models, staged=(5, 6), transport="automatic") as (update, receivers):
+        with replicas_of(Rows(), models, staged=(5, 6), transport="automatic") as (update, receivers):
             sent, received = update(1)
-            assert convoys_of(receivers) == [(0, 2), (1, 3), (0, 2), (1, 3), None, (5, 6), (5, 6)]
+            assert fan_outs_of(receivers) == [(0, 2), (1, 3), (0, 2), (1, 3), None, (5, 6), (5, 6)]
             assert sent.replicas == tuple(range(7))
             assert sent.bytes_sent == sum(report.bytes_received for report in received)
             assert [receiver.version for receiver in receivers] == [1] * 5 + [None] * 2
@@ -113,7 +113,7 @@ def test_only_replicas_that_are_alike_share_a_connection():
 def test_a_replica_that_lacks_a_tensor_is_refused_though_the_others_have_it():
     def test():
         models = [module(a=weights(0), b=weights(0)), module(a=weights(0)), module(a=weights(0), b=weights(0))]
-        with fleet(module(a=weights(1), b=weights(2)), models) as (update, _):
+        with replicas_of(module(a=weights(1), b=weights(2)), models) as (update, _):
             sent, received = update(1)
         assert str(sent) == f"replica 1: {received[1]}" == "replica 1: unused, as the target has no place for it: b"
         assert sent.report.replicas == (0, 2)
@@ -126,7 +126,7 @@ def test_a_replica_that_lacks_a_tensor_is_refused_though_the_others_have_it():
 def test_replicas_at_different_versions_get_what_they_need(delta):
     def test():
         sinks = [Columns() for _ in range(3)]
-        with fleet(Rows(), sinks, delta=delta) as (update, receivers):
+        with replicas_of(Rows(), sinks, delta=delta) as (update, receivers):
             steps = [(0, 1, 2), (0, 2), (0, 2), (1,), (0, 2), (0, 1, 2), (2,), (2,), (1, 2), (0, 1, 2)]
             held, connects = [None] * 3, []
             for version, chosen in enumerate(steps):
@@ -142,14 +142,14 @@ def test_replicas_at_different_versions_get_what_they_need(delta):
     alone(test)
 
 
-def test_no_two_convoys_meet_in_one_room():
+def test_no_two_fan_outs_have_one_group_id():
     def test():
-        with fleet(Rows(), [Columns() for _ in range(4)]) as (update, receivers):
-            rooms = set()
+        with replicas_of(Rows(), [Columns() for _ in range(4)]) as (update, receivers):
+            group_ids = set()
             for chosen in (0, 1, 2, 3), (0, 1), (2, 3), (0, 1, 2, 3):
                 update(1, chosen)
-                rooms.add(receivers[chosen[0]]._link.convoy._room)
-        assert len(rooms) == 4
+                group_ids.add(receivers[chosen[0]]._link.fan_out.group_id)
+        assert len(group_ids) == 4
 
     alone(test)
 
@@ -158,7 +158,7 @@ def test_frozen_tensors_are_sent_again_if_one_replica_has_lost_them():
     def test():
         source, sinks = Rows(), [Columns(), Columns()]
         source.frozen = lambda: {"w"}
-        with fleet(source, sinks) as (update, _):
+        with replicas_of(source, sinks) as (update, _):
             assert [update(1)[0].bytes_sent > 0 for _ in range(2)] == [True, False]
             sinks[1].tensor.fill_(-1)
             update(1)
@@ -177,7 +177,7 @@ def test_blocks_that_straddle_the_trainers_ranks_are_quantised_for_all(address):
         source.acquire, source.release = lambda version: [whole[rows.start : rows.stop]], lambda: None
         with reshard.Sender(source, address, replicas=2, options=fanning()) as sender:
             sender.send(1)
-            assert sender._links[0].convoy.replicas == (0, 1)
+            assert sender._links[0].fan_out.replicas == (0, 1)
 
     def engine(replica):
         sink = InBlocks()
@@ -190,7 +190,7 @@ def test_blocks_that_straddle_the_trainers_ranks_are_quantised_for_all(address):
 def test_a_connection_that_is_replaced_leaves_nothing_open():
     def test():
         counts = []
-        with fleet(Rows(), [Columns() for _ in range(3)], transport="automatic") as (update, _):
+        with replicas_of(Rows(), [Columns() for _ in range(3)], transport="automatic") as (update, _):
             for _ in range(4):
                 for chosen in (0, 1), (2,), (0,), (0, 1, 2):
                     update(1, chosen)
@@ -204,16 +204,16 @@ def test_a_connection_that_is_replaced_leaves_nothing_open():
 def test_a_sink_that_throws_fails_its_own_replica_alone(method):
     def test():
         source, sinks = Rows(), [Columns() for _ in range(3)]
-        with fleet(source, sinks) as (update, receivers):
+        with replicas_of(source, sinks) as (update, receivers):
             update(1)
             with mock.patch.object(sinks[1], method, side_effect=KeyError("lost")) as faulty:
                 sent, received = update(2)
             assert faulty.call_count == 1
             assert (type(sent), str(sent)) == (reshard.SystemError, "replica 1: engine rank 0: KeyError: 'lost'")
             assert isinstance(received[1].__cause__, KeyError)
-            assert (sent.report.replicas, convoys_of(receivers)[::2]) == ((0, 2), [(0, 2)] * 2)
+            assert (sent.report.replicas, fan_outs_of(receivers)[::2]) == ((0, 2), [(0, 2)] * 2)
             assert [receiver.version for receiver in receivers] == [2, 1 if method == "begin" else None, 2]
-            # The source spoils its weights when they are released.
+            # The source overwrites its weights when they are released.
             assert (sinks[0].holds(2), sinks[2].holds(2), source.calls[2:]) == (True, True, ["acquire 2", "release"])
             assert update(3)[0].replicas == (0, 1, 2)
 
@@ -223,7 +223,7 @@ def test_a_sink_that_throws_fails_its_own_replica_alone(method):
 def test_a_source_that_throws_fails_all_and_the_connection_stays():
     def test():
         source, sinks = Rows(), [Columns(), Columns()]
-        with fleet(source, sinks) as (update, receivers):
+        with replicas_of(source, sinks) as (update, receivers):
             update(1)
             with mock.patch.object(source, "acquire", side_effect=KeyError("lost")):
                 sent, received = update(2)
@@ -238,14 +238,14 @@ def test_a_source_that_throws_fails_all_and_the_connection_stays():
 def test_replicas_go_alone_after_a_failure_that_is_nobodys():
     def test():
         sinks = [Columns(), Columns()]
-        unreachable = mock.patch.object(fanout.FanOutGroup, "_join", side_effect=reshard.PeerError("no route"))
-        with fleet(Rows(), sinks) as (update, receivers):
+        unreachable = mock.patch.object(fanout.FanOutGroup, "_on_join", side_effect=reshard.PeerError("no route"))
+        with replicas_of(Rows(), sinks) as (update, receivers):
             with unreachable, mock.patch.object(logging.getLogger("reshard"), "warning") as warning:
                 assert update(1)[0].replicas == (0, 1)
             assert "no route" in warning.call_args.args
-            assert (convoys_of(receivers), sinks[0].holds(1), sinks[1].holds(1)) == ([None] * 2, True, True)
+            assert (fan_outs_of(receivers), sinks[0].holds(1), sinks[1].holds(1)) == ([None] * 2, True, True)
             update(2)
-            assert convoys_of(receivers) == [(0, 1)] * 2
+            assert fan_outs_of(receivers) == [(0, 1)] * 2
 
     alone(test)
 
@@ -253,9 +253,9 @@ def test_replicas_go_alone_after_a_failure_that_is_nobodys():
 def test_an_update_of_some_tensors_does_not_fan_out():
     def test():
         models = [module(a=weights(0), b=weights(0)) for _ in range(2)]
-        with fleet(module(a=weights(1), b=weights(2)), models, only=["b"]) as (update, receivers):
+        with replicas_of(module(a=weights(1), b=weights(2)), models, only=["b"]) as (update, receivers):
             assert update(1)[0].replicas == (0, 1)
-            assert convoys_of(receivers) == [None] * 2
+            assert fan_outs_of(receivers) == [None] * 2
 
     alone(test)
 
@@ -264,7 +264,7 @@ def test_reports_and_audits_number_ranks_as_their_replicas_do():
     def test():
         sinks = [Columns(), Columns()]
         sinks[1].commit = lambda version: time.sleep(1.5)
-        with fleet(Rows(), sinks) as (update, receivers):
+        with replicas_of(Rows(), sinks) as (update, receivers):
             sent, received = update(1)
             assert {report.slowest for report in (sent, *received)} == {"engine rank 0 of replica 1"}
             assert received[0].metrics()["reshard/slowest_replica"] == 1
@@ -282,7 +282,7 @@ def test_the_time_that_a_failed_try_took_is_reported():
 
     def test():
         sinks = [Columns(), Columns()]
-        with fleet(Rows(), sinks) as (update, _):
+        with replicas_of(Rows(), sinks) as (update, _):
             update(1)
             sinks[1].commit = fail_slowly
             sent, received = update(2)
@@ -313,7 +313,7 @@ def test_a_replica_whose_driver_gives_up_does_not_hold_the_others():
 
 
 @pytest.mark.parametrize("driver", [0, 1])
-def test_one_trainer_rank_calls_off_the_wait_for_a_replica_that_has_not_come(driver, address, tmp_path):
+def test_one_trainer_rank_cancels_the_wait_for_a_replica_that_has_not_come(driver, address, tmp_path):
     def trainer(rank):
         with reshard.Sender(Rows(rank, 3), address, replicas=3, options=fanning()) as sender:
             if rank == driver:
@@ -333,13 +333,13 @@ def test_one_trainer_rank_calls_off_the_wait_for_a_replica_that_has_not_come(dri
 
 
 @pytest.mark.parametrize(
-    ("fate", "moment"),
-    [*((signal.SIGKILL, moment) for moment in ("meeting", "begin", "commit")), (signal.SIGSTOP, "meeting")],
-    ids=["dies meeting", "dies beginning", "dies committing", "freezes meeting"],
+    ("fault_kind", "moment"),
+    [*((signal.SIGKILL, moment) for moment in ("joining", "begin", "commit")), (signal.SIGSTOP, "joining")],
+    ids=["dies joining", "dies beginning", "dies committing", "freezes joining"],
 )
-def test_a_lost_replica_does_not_fail_the_others(fate, moment, address, tmp_path):
+def test_a_lost_replica_does_not_fail_the_others(fault_kind, moment, address, tmp_path):
     # A death must be got over long before the timeout.
-    options = fanning(timeout=300 if fate == signal.SIGKILL else 3, group_bytes=1)
+    options = fanning(timeout=300 if fault_kind == signal.SIGKILL else 3, group_bytes=1)
 
     def trainer(rank):
         with reshard.Sender(Rows(rank, 2), address, replicas=3, options=options) as sender:
@@ -349,17 +349,17 @@ def test_a_lost_replica_does_not_fail_the_others(fate, moment, address, tmp_path
             assert caught.value.report.replicas == (1, 2)
             report = sender.send(2)
             assert (report.replicas, report.connect) == ((1, 2), 0)
-            if rank == 0 and fate == signal.SIGSTOP:
-                os.kill(int(next(tmp_path.glob("victim*")).suffix[1:]), signal.SIGKILL)
+            if rank == 0 and fault_kind == signal.SIGSTOP:
+                os.kill(int(next(tmp_path.glob("faulty*")).suffix[1:]), signal.SIGKILL)
 
-    def strike(*_):
-        (tmp_path / f"victim.{os.getpid()}").touch()
-        signal.raise_signal(fate)
+    def inject_fault(*_):
+        (tmp_path / f"faulty.{os.getpid()}").touch()
+        signal.raise_signal(fault_kind)
 
     def engine(replica):
         receiver = reshard.TensorReceiver(address, replica=replica, options=options)
         if replica == 0:
-            setattr(*((fanout.FanOutGroup, "_meet") if moment == "meeting" else (receiver._sink, moment)), strike)
+            setattr(*((fanout.FanOutGroup, "_join") if moment == "joining" else (receiver._sink, moment)), inject_fault)
         (tmp_path / f"ready{replica}").touch()
         until(lambda: len(list(tmp_path.glob("ready*"))) == 3)
         for version in 1, 2:
@@ -378,10 +378,10 @@ def test_replicas_give_up_on_a_trainer_that_is_stuck_in_a_call(call, address, tm
             os._exit(0)
 
         source = Rows()
-        if call == "lend":  # Within the convoy's update, so the replicas know that it is overdue.
+        if call == "lend":  # Within the fan-out's update, so the replicas know that it is overdue.
             callbacks.SourceCallbacks.lend, membership.MOST_TIMEOUTS_IN_A_STEP = hang, 1000
         else:  # After the commit, while one replica has yet to be let go of.
-            source.release, membership.MOST_TIMEOUTS_IN_A_STEP, membership.OVERTIME_SECONDS = hang, 1, 0
+            source.release, membership.MOST_TIMEOUTS_IN_A_STEP, membership.GRACE_SECONDS = hang, 1, 0
         until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
         reshard.Sender(source, address, replicas=2, options=fanning(timeout=2)).send(1)
 

@@ -34,7 +34,7 @@ def engine_of(address, replica, versions, before=lambda: None, after=lambda rank
 
 def await_at_the_door(sender, rank, replica):
     if rank == 0:
-        until(lambda: replica in sender._rendezvous.waiting())
+        until(lambda: replica in sender._rendezvous.waiting_replicas())
 
 
 def test_replicas_join_and_leave_between_updates(address, tmp_path):
@@ -58,28 +58,28 @@ def test_replicas_join_and_leave_between_updates(address, tmp_path):
     assert run(Job(trainer, 2), first, second, seconds=60)[0] == [[(0,), (0, 7), (7,)]] * 2
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
-def test_a_lost_replica_fails_one_send_and_can_come_back(fate, address, tmp_path):
+@pytest.mark.parametrize("fault_kind", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+def test_a_lost_replica_fails_one_send_and_can_come_back(fault_kind, address, tmp_path):
     def trainer(rank):
         with reshard.Sender(Rows(rank, 2), address, replicas=2, options=BRIEF) as sender:
             sender.send(1)
-            until(lambda: list(tmp_path.glob("victim*")))
+            until(lambda: list(tmp_path.glob("faulty*")))
             time.sleep(0.2)
             with pytest.raises(reshard.PeerError, match=r"^replica 1: .*engine rank 1") as caught:
                 sender.send(2)
             assert (caught.value.report.version, caught.value.report.replicas) == (2, (0,))
             # Its other rank waits at the door all the while.
             assert [sender.send(version).replicas for version in (3, 4)] == [(0,)] * 2
-            if rank == 0 and fate == signal.SIGSTOP:
-                os.kill(int(next(tmp_path.glob("victim*")).suffix[1:]), signal.SIGKILL)
+            if rank == 0 and fault_kind == signal.SIGSTOP:
+                os.kill(int(next(tmp_path.glob("faulty*")).suffix[1:]), signal.SIGKILL)
             (tmp_path / "may restart").touch()
             await_at_the_door(sender, rank, 1)
             assert sender.send(5).replicas == (0, 1)
 
-    def strike(rank, receiver):
+    def inject_fault(rank, receiver):
         if rank == 1:
-            (tmp_path / f"victim.{os.getpid()}").touch()
-            os.kill(os.getpid(), fate)
+            (tmp_path / f"faulty.{os.getpid()}").touch()
+            os.kill(os.getpid(), fault_kind)
         assert "engine rank 1" in failure_of(receiver.receive)
         assert (receiver.version, receiver.receive().version) == (1, 5)
 
@@ -89,8 +89,8 @@ def test_a_lost_replica_fails_one_send_and_can_come_back(fate, address, tmp_path
         reshard.Receiver(sink, address, rank=1, world_size=2, replica=1).receive()
         assert sink.holds(5)
 
-    healthy, unlucky = engine_of(address, 0, range(1, 6)), engine_of(address, 1, [1], after=strike)
-    run(Job(trainer, 2), healthy, unlucky, Job(successor, distributed=False), seconds=60)
+    healthy, failing = engine_of(address, 0, range(1, 6)), engine_of(address, 1, [1], after=inject_fault)
+    run(Job(trainer, 2), healthy, failing, Job(successor, distributed=False), seconds=60)
 
 
 def test_a_replica_that_never_comes_is_waited_for_once(address):
@@ -150,7 +150,7 @@ def test_a_restarted_trainer_has_another_layout_and_sends_the_same_version(trans
         assert receiver.version is None
         (tmp_path / "has failed").touch()
         assert receiver.receive().version == 2
-        assert receiver._port.sink.holds(2)
+        assert receiver._callbacks.sink.holds(2)
 
     run(Job(first, 3), Job(second, 2), engine_of(address, 0, [1], after=carry_on), seconds=60)
 

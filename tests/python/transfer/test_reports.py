@@ -16,21 +16,21 @@ from toys import Columns, Rows, alone, failure_of, module, weights
     ("slow", "name"), [("trainer", "trainer rank 1"), ("receive", "engine rank 1"), ("commit", "engine rank 1")]
 )
 def test_the_slowest_rank_is_named(slow, name, address):
-    def dawdle(rank, at):
+    def delay_at(rank, at):
         time.sleep(1.5 if (rank, at) == (1, slow) else 0)
 
     def trainer(rank):
         sender = reshard.Sender(Rows(rank, 2), address)
         sender.connect()
-        dawdle(rank, "trainer")
+        delay_at(rank, "trainer")
         return sender.send(3)
 
     def engine(rank):
         sink = Columns(rank, 2)
-        sink.commit = lambda version: dawdle(rank, "commit")
+        sink.commit = lambda version: delay_at(rank, "commit")
         receiver = reshard.Receiver(sink, address, rank=rank, world_size=2)
         receiver.connect()
-        dawdle(rank, "receive")
+        delay_at(rank, "receive")
         return receiver.receive()
 
     trainers, engines = run(Job(trainer, 2), Job(engine, 2, distributed=False))

@@ -71,7 +71,7 @@ def test_with_deltas_a_swap_writes_only_what_differs(meanwhile, address):
             receiver.receive()
             if version == 2:
                 assert not torch.equal(engine.w, trainer.w)
-                engine.w.data[-1] = 7  # If that is not mended, it was not written.
+                engine.w.data[-1] = 7  # If that is not repaired, it was not written.
                 if meanwhile in ("moved", "overwritten"):
                     engine.w.data = engine.w.data.clone() if meanwhile == "moved" else engine.w.data.zero_()
             receiver.swap()

@@ -37,16 +37,16 @@ def cut(tensor, box):
 
 
 class Rank:
-    trap = None  # A call, and the signal that the process sends itself there.
+    fault = None  # A call, and the signal that the process sends itself there.
     seed = 0
 
     def reach(self, call):
-        if self.trap and self.trap[0] == call:
-            number, self.trap = self.trap[1], None
+        if self.fault and self.fault[0] == call:
+            number, self.fault = self.fault[1], None
             os.kill(os.getpid(), number)
 
-    def set_trap(self, call, number):
-        self.trap = call, number
+    def set_fault(self, call, number):
+        self.fault = call, number
 
     def usage(self):
         """Resident bytes, Python's objects, descriptors, threads and mappings."""

@@ -88,13 +88,13 @@ def test_a_trainer_rank_never_joins(address):
 
 def test_rank_0_is_named_if_it_freezes_while_it_waits_for_another(address, tmp_path):
     def trainer(rank):
-        def tell(acceptor, rooms, news, original=Acceptor.tell):
-            original(acceptor, rooms, news)
-            if acceptor.guests(0):
+        def send_status(acceptor, group_ids, status, original=Acceptor.send_status):
+            original(acceptor, group_ids, status)
+            if acceptor.waiting_in(0):
                 (tmp_path / str(os.getpid())).touch()
                 signal.raise_signal(signal.SIGSTOP)
 
-        Acceptor.tell = tell
+        Acceptor.send_status = send_status
         reshard.Sender(Rows(0, 2), address, rank=0, world_size=2).connect()
 
     def engine(rank):
@@ -319,7 +319,7 @@ def press_ctrl_c_during(action):
     ],
     ids=["send", "replicas", "handle", "receive", "groups", "groups-beside-a-sender"],
 )
-def test_ctrl_c_while_meeting(wait, address):
+def test_ctrl_c_while_joining(wait, address):
     run(Job(lambda rank: press_ctrl_c_during(lambda: wait(address)), distributed=False), seconds=30)
 
 
@@ -356,7 +356,7 @@ def test_ctrl_c_in_a_call_that_cannot_fail_is_not_lost(method, address):
 
 @pytest.mark.parametrize("place", ["waiting", "committing"])
 def test_a_program_ends_while_its_daemon_thread_is_in_receive(place, address):
-    class Farewell:
+    class UsedAtExit:
         """Wakes the thread when the interpreter is already shutting down."""
 
         def __init__(self, sender):
@@ -383,7 +383,7 @@ def test_a_program_ends_while_its_daemon_thread_is_in_receive(place, address):
                 receiver.receive()
 
         threading.Thread(target=engine, daemon=True).start()
-        sys.last_value = Farewell(reshard.Sender(Rows(), address))
+        sys.last_value = UsedAtExit(reshard.Sender(Rows(), address))
         trainer = threading.Thread(target=sys.last_value.sender.send, args=(1,), daemon=True)
         trainer.start()
         has_committed.wait()

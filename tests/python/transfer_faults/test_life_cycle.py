@@ -160,8 +160,8 @@ def test_no_fork_gets_a_socket_while_another_thread_connects():
     alone(both)
 
 
-@pytest.mark.parametrize("victim", ["trainer", "engine"])
-def test_a_death_shows_at_once_though_a_forked_process_lives_on(victim, address, tmp_path):
+@pytest.mark.parametrize("faulty", ["trainer", "engine"])
+def test_a_death_shows_at_once_though_a_forked_process_lives_on(faulty, address, tmp_path):
     options = reshard.Options(transport="network")
 
     def die():
@@ -178,10 +178,10 @@ def test_a_death_shows_at_once_though_a_forked_process_lives_on(victim, address,
         else:
             update = reshard.Receiver(Columns(), address, options=options).receive
         update()
-        if is_trainer == (victim == "trainer"):
+        if is_trainer == (faulty == "trainer"):
             die()
-        assert f"{victim} rank 0 is gone" in failure_of(update)
-        if victim == "trainer":
+        assert f"{faulty} rank 0 is gone" in failure_of(update)
+        if faulty == "trainer":
             until(lambda: outcome_of(lambda: reshard.Sender(Rows(), address).close()) == "done")
         (tmp_path / "over").touch()
 

@@ -9,7 +9,7 @@ import kills
 @pytest.mark.parametrize(("transport", "replicas"), [("shared_memory", 1), ("network", 1), ("network", 3)])
 def test_a_killed_or_frozen_rank_is_named_and_the_retry_is_right(transport, replicas):
     trials = list(kills.run(transport, trials=4, seed=1, timeout=4, replicas=replicas))
-    assert len({(side, fate) for side, fate, *_ in trials}) == 4
+    assert len({(side, fault_kind) for side, fault_kind, *_ in trials}) == 4
 
 
 @pytest.mark.parametrize("restart_every", [None, 10])

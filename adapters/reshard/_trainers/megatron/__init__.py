@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from reshard import _core
+from reshard._core import describe_megatron_rank
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
@@ -25,11 +25,6 @@ def is_megatron(model: object) -> bool:
     if base is None or not chunks:
         return False
     return all(isinstance(chunk, nn.Module) and isinstance(wrappers(chunk)[-1], base) for chunk in chunks)
-
-
-def has_family(config: str) -> bool:
-    """Whether MegatronSource can name the tensors of the model that this text of a config.json describes."""
-    return _core.has_family(config)
 
 
 class MegatronSource(Source):
@@ -56,7 +51,7 @@ class MegatronSource(Source):
                 "offer; give it to the Sender as `config`"
             )
         weights = self._inventory.weights
-        pieces, self._aliases = _core.describe_megatron_rank(
+        pieces, self._aliases = describe_megatron_rank(
             config, origin, _settings(self._chunks[0]), [(weight.name, weight.shards) for weight in weights]
         )
         return [Buffer(w.name, w.dtype, w.shape, held) for w, held in zip(weights, pieces, strict=True)]

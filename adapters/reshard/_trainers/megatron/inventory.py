@@ -22,7 +22,7 @@ def wrappers(module: nn.Module) -> list[nn.Module]:
 
 
 class Shard(NamedTuple):
-    """As in backends/megatron/shard.h."""
+    """This mirrors backends/trainers/megatron/sharded_tensor.h."""
 
     key: str
     shape: Shape

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 import torch
 
 from reshard._layout import Piece, row_major
-from reshard._transfer.memory.exporter import why_freed
 from reshard._utils.cuda import is_asleep
+from reshard._utils.tensors import why_freed
 
 GRID = 32  # Values along each side.
 

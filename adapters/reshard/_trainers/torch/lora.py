@@ -11,16 +11,29 @@ from weakref import ref
 import torch
 
 from reshard._errors import InputError
-from reshard._layout import Buffer, Piece
+from reshard._layout import Buffer, Piece, TensorInfo
 from reshard._trainers.torch.bases import BaseSamples
 from reshard._trainers.torch.hub import HubNames
 from reshard._trainers.torch.inventory import Inventory
 from reshard._trainers.torch.matching import REMEDY
 from reshard._trainers.torch.module import ModuleSource
 from reshard._trainers.torch.tree import walk
-from reshard._transfer.lora import SCALE, A, B
 
 SAVED_PREFIX = "base_model.model."
+A, B, SCALE = (
+    ".lora_A",
+    ".lora_B",
+    ".lora_scale",
+)  # After a matrix's name, these have the core merge an adapter into it.
+
+
+def once_merged(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Returns the tensors that an engine is offered: all but the factors and scales of adapters."""
+    return {
+        name: info
+        for name, info in tensors.items()
+        if not (name.endswith((A, B, SCALE)) and name.rpartition(".")[0] in tensors)
+    }
 
 
 def has_adapters(model: torch.nn.Module) -> bool:
@@ -140,7 +153,7 @@ class PeftSource(ModuleSource):
     def _is_current(self) -> bool:
         return super()._is_current() and self._adapters.is_current()
 
-    def _survey(self) -> None:
+    def _inspect(self) -> None:
         inventory, adapters = Inventory(self._model), Adapters(self._model)
         self._adopt(inventory, *self._offer(inventory, adapters))
         self._adapters = adapters

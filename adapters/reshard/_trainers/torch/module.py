@@ -29,7 +29,7 @@ class ModuleSource(Source):
 
     def describe(self) -> Sequence[Buffer]:
         if self._described is None:
-            self._follow()
+            self._refresh()
         assert self._described
         return self._described[0]
 
@@ -37,7 +37,7 @@ class ModuleSource(Source):
         return self._described[1] if self._described else {}
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
-        self._follow()
+        self._refresh()
         tensors = pick(self._tensors(), self._places)
         # FSDP1's mixed precision casts buffers for good at the first forward, and its state dict casts copies back.
         for place in self._state if self._inventory.units else ():
@@ -54,17 +54,17 @@ class ModuleSource(Source):
     def gpu_index(self) -> int | None:
         return gpu_of(self._model)
 
-    def _follow(self) -> None:
+    def _refresh(self) -> None:
         if self._described and self._is_current():
             check_gathered(self._model, self._inventory.fsdp2)
         else:
             check_gathered(self._model, self._model.modules())
-            self._survey()
+            self._inspect()
 
     def _is_current(self) -> bool:
         return self._inventory.is_current()
 
-    def _survey(self) -> None:
+    def _inspect(self) -> None:
         inventory = Inventory(self._model)
         self._adopt(inventory, *offer_of(self._model, inventory))
 

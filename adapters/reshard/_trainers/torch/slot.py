@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from reshard._errors import InputError
 from reshard._layout import Buffer, row_major, whole
 from reshard._trainers.torch.placements import check_local_shape, held_by, no_piece, pieces_of
-from reshard._transfer.memory.exporter import why_freed, why_not_plain
+from reshard._utils.tensors import why_freed, why_not_plain
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from reshard._core import Addresses
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._transfer.memory.guard import Guard
+from reshard._utils.tensors import why_freed, why_not_plain
 
 
 class TensorExporter:
@@ -49,14 +50,14 @@ class TensorExporter:
 
 
 def differences(before: bytes, after: bytes) -> Iterator[int]:
-    """The places at which two lists of packed numbers differ."""
+    """Yields the places at which two lists of packed numbers differ."""
     if before != after:
         pairs = zip(memoryview(before).cast("Q"), memoryview(after).cast("Q"), strict=True)
         yield from (index for index, (old, new) in enumerate(pairs) if old != new)
 
 
 def moved(before: bytes, after: bytes) -> list[int]:
-    """The same for fingerprints, of which zero is unknown."""
+    """Returns the places whose fingerprints differ, or are zero, which stands for unknown."""
     if before == after and bytes(8) not in after:
         return []
     unknown = (index for index, number in enumerate(memoryview(after).cast("Q")) if not number)
@@ -69,7 +70,7 @@ def check_unmoved(guard: Guard, buffers: Sequence[Buffer]) -> None:
 
 
 def check_apart(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:
-    """For tensors that are written from Python. An update in C++ checks its own."""
+    """Refuses tensors that overlap, if Python is to write them. An update in C++ checks its own."""
     spans = sorted(
         (tensor.get_device(), tensor.data_ptr(), tensor.nbytes, buffer.name)
         for tensor, buffer in zip(tensors, buffers, strict=True)
@@ -111,20 +112,3 @@ def flaw_of(tensor: object, buffer: Buffer) -> str | None:
     if not tensor.is_contiguous():
         return f"has the strides {list(tensor.stride())}, but was described as contiguous when connecting"
     return why_freed(tensor, tensor.numel())
-
-
-def why_freed(tensor: torch.Tensor, extent: int) -> str | None:
-    """`extent` counts the elements from its first to its last."""
-    needed = (int(tensor.storage_offset()) + extent) * tensor.element_size()
-    if (held := tensor.untyped_storage().nbytes()) < needed:
-        return f"has been freed or offloaded: its storage has {held} bytes, and it needs {needed}"
-    return None
-
-
-def why_not_plain(tensor: torch.Tensor) -> str | None:
-    """A tensor is plain if its bytes are its values."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"is a {type(tensor).__name__}, whose bytes cannot be used in place"
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
-        return "is sparse, quantised, nested, conjugated or negated, so its bytes cannot be used in place"
-    return None

@@ -72,7 +72,7 @@ class WriteWatch:
             self._note_step(step)
 
     def sample(self, addresses: Addresses) -> None:
-        """Of the guard's tensors, which must be on the host, with no work queued that writes them."""
+        """Samples the guard's tensors, which must be on the host, with no work queued that writes them."""
         self._sampled = addresses, addresses.samples()
 
     def check(self, buffers: Sequence[Buffer]) -> None:
