@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._report import Report
@@ -41,6 +41,11 @@ class Failure(NamedTuple):
 
     def error(self, remark: str = "") -> Error:
         return _KINDS.get(self.kind, SystemError)(self.message + remark)
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Lists the first few of `names`, for a message."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def join_errors(failures: Mapping[int, BaseException], is_alone: bool) -> BaseException:

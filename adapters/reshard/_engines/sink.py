@@ -3,14 +3,13 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from reshard._endpoints import Aftermath, Group, Sink
-from reshard._engines.derived import Derived
+from reshard._engines.audit import DerivedTensors, RepackTracker
 from reshard._engines.model import ModelAdapter
-from reshard._engines.repack_tracker import RepackTracker
 from reshard._engines.tracer.fp8 import as_quantised
-from reshard._engines.tracer.plan import Plan, make_plan
+from reshard._engines.tracer.plan import LoadPlan, Planner
 from reshard._engines.tracer.trace import trace
-from reshard._engines.tracer.weights import Snapshots, layers_of
-from reshard._engines.update import ModelUpdate
+from reshard._engines.tracer.weights import layers_of
+from reshard._engines.update import ModelUpdate, Snapshots
 from reshard._engines.weight_state import WeightState, WeightTracker, is_unmapped
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
@@ -61,28 +60,28 @@ class TracedSink(ModelSink):
 
     def __init__(self, adapter: ModelAdapter, *, level: int = 3, check: bool = False) -> None:
         if level not in (2, 3):
-            raise InputError(f"the level is 2 (whole tensors) or 3 (shard to shard), not {level!r}")
+            raise InputError(f"the level is 2 (whole tensors) or 3 (sharded), not {level!r}")
         super().__init__(adapter)
         self._no_shards_reason = adapter.no_shards_reason()
         self._level = 2 if self._no_shards_reason else level
         self._check = self._level == 3 and (check or not adapter.is_known_release())
-        self._plan = Plan()
+        self._plan = LoadPlan()
         self._before: Snapshots | None = None
         self._parameters: set[str] = set()  # When connecting.
         self._memory: list[torch.Tensor] = []
         self._update: ModelUpdate | None = None
         self._repacks = RepackTracker()
-        self._derived = Derived(adapter.model, [], None)
+        self._derived = DerivedTensors(adapter.model, [], None)
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         self._require_awake()
         layers = layers_of(self._adapter)
         offer = as_quantised(self._adapter, layers, offer)
         traced = trace(self._adapter, layers, offer)
-        self._plan = make_plan(self._adapter, layers, offer, traced, self._level, self._check)
+        self._plan = Planner(self._adapter, layers, offer, traced, self._level, self._check).plan
         self._before, self._repacks = None, RepackTracker()
         self._parameters = set(self._parameter_names())
-        self._derived = Derived(self._adapter.model, layers, self._plan.loaded if self._level == 3 else None)
+        self._derived = DerivedTensors(self._adapter.model, layers, self._plan.loaded if self._level == 3 else None)
         return self._plan.buffers
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
@@ -116,7 +115,7 @@ class TracedSink(ModelSink):
     def weights(self) -> Sequence[torch.Tensor | None]:
         self._require_awake()
         pairs = zip(self._plan.direct, self._find_memory(), strict=True)
-        kept = {weight.name: memory for weight, memory in pairs if self._repacks.is_kept(weight)}
+        kept = {weight.name: memory for weight, memory in pairs if self._repacks.is_unchanged(weight)}
         return [kept.get(buffer.name) for buffer in self._plan.buffers]
 
     def checks_layout(self) -> bool:

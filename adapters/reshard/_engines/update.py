@@ -6,15 +6,22 @@ from collections.abc import Sequence
 import torch
 
 from reshard._endpoints import Group
-from reshard._engines.derived import Derived
+from reshard._engines.audit import DerivedTensors, RepackTracker
 from reshard._engines.model import ModelAdapter
 from reshard._engines.overflow import check_fits
-from reshard._engines.repack_tracker import RepackTracker
 from reshard._engines.tracer.check import check
-from reshard._engines.tracer.plan import Plan, Whole, index_of
-from reshard._engines.tracer.weights import Layer, Snapshots, Weight
+from reshard._engines.tracer.plan import LoadPlan, WholeTensor, index_of
+from reshard._engines.tracer.weights import Layer, Snapshot, Weight, names_of
 from reshard._errors import InputError
 from reshard._utils.cuda import finish, gpu_at
+
+
+class Snapshots:
+    """The snapshots of a model and of its layers. They are slow to take, so they serve while they are current."""
+
+    def __init__(self, model: torch.nn.Module, layers: Sequence[Layer]) -> None:
+        self.model = Snapshot(names_of(model))
+        self.layers = {layer: Snapshot(layer.modules) for layer in layers}
 
 
 class ModelUpdate:
@@ -23,7 +30,7 @@ class ModelUpdate:
     """
 
     def __init__(
-        self, adapter: ModelAdapter, plan: Plan, before: Snapshots, repacks: RepackTracker, derived: Derived
+        self, adapter: ModelAdapter, plan: LoadPlan, before: Snapshots, repacks: RepackTracker, derived: DerivedTensors
     ) -> None:
         self._adapter, self._plan = adapter, plan
         self._before, self._repacks, self._derived = before, repacks, derived
@@ -41,7 +48,7 @@ class ModelUpdate:
                 wholes.append((self._plan.wholes[name], tensor))
                 continue
             layer, weight = self._plan.buffered[name]
-            # A copy, since repacking may change it or keep it, and a group's memory is only lent.
+            # A copy, since repacking may change it or keep it, and a group's memory is used again.
             self._opened(layer)[weight].data.copy_(tensor)
             self._arrived(layer)
         if wholes:
@@ -68,10 +75,10 @@ class ModelUpdate:
         self._open.clear()
 
     def _start(self) -> None:
-        """The first group comes after all that is written in place."""
+        """Runs once the shards are in place, which is before the first group."""
         self._started = True
         self._repacks.note_delivery(self._plan.direct)
-        for weight, values in self._plan.kept.items():
+        for weight, values in self._plan.optional.items():
             _memory_of(weight).copy_(values)
         self._awaited.update(layer for whole in self._plan.wholes.values() for layer in whole.layers)
         self._awaited.update(layer for layer, _ in self._plan.buffered.values())
@@ -79,11 +86,11 @@ class ModelUpdate:
             self._opened(layer)
             self._awaited[layer] += 1
         if self._plan.units:
-            # Before any real tensor goes through the loader, which then mends what it has derived from random ones.
+            # Before any real tensor goes through the loader, which then overwrites what it derived from random ones.
             check(self._adapter, self._plan)
             self._plan.units = []
 
-    def _load(self, wholes: Sequence[tuple[Whole, torch.Tensor]]) -> None:
+    def _load(self, wholes: Sequence[tuple[WholeTensor, torch.Tensor]]) -> None:
         names = {whole.name for whole, _ in wholes}
         for whole, tensor in wholes:
             check_fits(whole.name, tensor, whole.dtype)
@@ -94,7 +101,7 @@ class ModelUpdate:
         if wholes[0][1].is_cpu:  # SGLang loads those on other threads, whose streams would overtake ours.
             finish(gpu_at(self._device))
         # A loader that does more than copy might change a tensor or keep it.
-        given = {whole.name: tensor if whole.is_proved else tensor.clone() for whole, tensor in wholes}
+        given = {whole.name: tensor if whole.is_only_copied else tensor.clone() for whole, tensor in wholes}
         with self._derived.watching(given.values()):
             self._adapter.load_weights(iter(given.items()))
         for whole, _ in wholes:
@@ -109,11 +116,11 @@ class ModelUpdate:
     def _opened(self, layer: Layer) -> dict[Weight, torch.Tensor]:
         if layer not in self._open:
             in_place = layer.in_place
-            self._open[layer] = layer.install(lambda weight: self._blank(weight, in_place))
+            self._open[layer] = layer.install(lambda weight: self._memory_to_load(weight, in_place))
         return self._open[layer]
 
-    def _blank(self, weight: Weight, in_place: bool) -> torch.Tensor:
-        """The memory for the loader to write a weight to."""
+    def _memory_to_load(self, weight: Weight, in_place: bool) -> torch.Tensor:
+        """Returns the memory for the loader to write a weight to."""
         if weight not in self._plan.written and weight.form.numel():
             return _memory_of(weight) if in_place else (weight.form if weight.memory is None else weight.memory).clone()
         if in_place:
@@ -122,7 +129,7 @@ class ModelUpdate:
             data = torch.empty(weight.form.shape, dtype=weight.form.dtype, device=self._device)
         for box in self._plan.padding.get(weight, ()):
             data[index_of(box)].zero_()
-        for box in self._plan.unproved.get(weight, ()):
+        for box in self._plan.unverified.get(weight, ()):
             if data.is_floating_point():
                 data[index_of(box)].fill_(torch.nan)
         return data
@@ -130,7 +137,7 @@ class ModelUpdate:
     def _close(self, layer: Layer) -> None:
         for weight in self._opened(layer):
             loaded = getattr(*weight.holders[0])
-            for box in self._plan.unproved.get(weight, ()):
+            for box in self._plan.unverified.get(weight, ()):
                 if loaded.data[index_of(box)].float().isnan().any():
                     raise InputError(f"the trainer's tensors leave {weight.name} unwritten, or partly so")
         self._repack(layer)

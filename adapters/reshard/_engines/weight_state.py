@@ -45,8 +45,8 @@ class WeightTracker:
     def state(self, model: torch.nn.Module) -> WeightState:
         if self.is_incomplete:
             return WeightState.INCOMPLETE
-        is_kept = self._sample is not None and not is_unmapped(model) and torch.equal(self._sample, _sample(model))
-        return WeightState.VALID if is_kept else WeightState.ABSENT
+        is_same = self._sample is not None and not is_unmapped(model) and torch.equal(self._sample, _sample(model))
+        return WeightState.VALID if is_same else WeightState.ABSENT
 
     def note_commit(self, model: torch.nn.Module) -> None:
         self._sample, self.is_incomplete = _sample(model), False
@@ -67,7 +67,7 @@ def is_unmapped(model: torch.nn.Module) -> bool:
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of a few elements from all over a contiguous tensor."""
+    """Returns the bytes of a few elements from all over a contiguous tensor."""
     flat = tensor.data.view(-1)
     return flat[:: len(flat) // _SAMPLED_ELEMENTS | 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 

@@ -79,7 +79,7 @@ class SglangAdapter(ModelAdapter):
     def as_loaded(self, module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
         if _is_plain(module) or not _own_parameters(module):
             return _own_parameters(module)
-        built = _own_parameters(self._twin.get_submodule(self._names[module]))
+        built = _own_parameters(self._meta_model.get_submodule(self._names[module]))
         for name in filter(lambda name: _is_computed(module, name), built):
             ones = torch.ones_like(built[name], device=self.device())
             built[name] = torch.nn.Parameter(ones, requires_grad=False)
@@ -91,7 +91,7 @@ class SglangAdapter(ModelAdapter):
         return built
 
     @cached_property
-    def _twin(self) -> torch.nn.Module:
+    def _meta_model(self) -> torch.nn.Module:
         """The model as it was built, with no memory."""
         from sglang.srt.configs.load_config import LoadConfig
         from sglang.srt.configs.model_config import ModelConfig
@@ -107,13 +107,13 @@ class SglangAdapter(ModelAdapter):
                 )
             quantization = loader._get_quantization_config(config, load_config)
             with set_default_torch_dtype(config.dtype), torch.device("meta"):
-                twin: torch.nn.Module = loader._initialize_model(config, load_config, quantization)
+                model: torch.nn.Module = loader._initialize_model(config, load_config, quantization)
         except Exception as error:
             raise InputError(
                 f"SGLang repacked {type(self.model).__name__} after loading it, and it cannot be built on the meta "
                 f"device to learn how it was before: {error!r}"
             ) from error
-        return twin
+        return model
 
     def repacks(self, module: torch.nn.Module) -> bool:
         method = getattr(module, "quant_method", None)

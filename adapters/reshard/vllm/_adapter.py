@@ -10,7 +10,7 @@ import torch
 from reshard._endpoints import Sink
 from reshard._engines import ModelAdapter, WeightState
 from reshard._errors import InputError
-from reshard.vllm import _draft, _releases, _requirements
+from reshard.vllm import _releases, _requirements
 
 
 def adapter_for(worker: Any, *, in_session: bool = False) -> "VllmAdapter":
@@ -71,8 +71,8 @@ class VllmAdapter(ModelAdapter):
 
     def warnings(self) -> list[str]:
         warnings = _releases.losses(self._worker)
-        if _draft.has_draft(self._config):
-            warnings.append(_draft.STALE)
+        if _requirements.has_draft(self._config):
+            warnings.append(_requirements.STALE_DRAFT)
         if reason := _untraceable_reason():
             warnings.append(f"{reason}, so every tensor travels whole")
         return warnings
@@ -108,7 +108,7 @@ class VllmAdapter(ModelAdapter):
             _releases.set_incomplete(self._worker, is_incomplete)
 
     def check_writable(self) -> None:
-        _draft.refuse_blank_draft(self._worker)
+        _requirements.refuse_blank_draft(self._worker)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

@@ -4,9 +4,9 @@ Only vLLM's workers call this. It imports vLLM late, so that a name which has go
 """
 
 import contextlib
-import importlib
 import inspect
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -31,16 +31,12 @@ _ATTRIBUTES_WITH_SESSIONS = {
 }
 
 
-def _module(name: str) -> Any:
-    return importlib.import_module(name)
-
-
 def version() -> str:
-    return str(_module("vllm").__version__)
+    return str(import_module("vllm").__version__)
 
 
 def is_known() -> bool:
-    return _OLDEST <= tuple(_module("vllm").__version_tuple__[:2]) <= _NEWEST
+    return _OLDEST <= tuple(import_module("vllm").__version_tuple__[:2]) <= _NEWEST
 
 
 # Loading.
@@ -48,23 +44,23 @@ def is_known() -> bool:
 
 def _has_sessions() -> bool:
     """From 0.34, every update lies between `start_reload` and `finish_reload`."""
-    return hasattr(_module(f"{_LOADER}.reload"), "start_reload")
+    return hasattr(import_module(f"{_LOADER}.reload"), "start_reload")
 
 
 def require_attributes() -> None:
     """Raises ImportError if one has gone."""
     for name, place in (_ATTRIBUTES | (_ATTRIBUTES_WITH_SESSIONS if _has_sessions() else {})).items():
-        if name not in inspect.getsource(_module(place)):
+        if name not in inspect.getsource(import_module(place)):
             raise ImportError(f"{place} has no {name}")
 
 
 def start_reload(model: torch.nn.Module) -> None:
-    reload = _module(f"{_LOADER}.reload")
+    reload = import_module(f"{_LOADER}.reload")
     (reload.start_reload if _has_sessions() else reload.initialize_layerwise_reload)(model)
 
 
 def finish_reload(model: torch.nn.Module, config: Any, device: torch.device) -> None:
-    reload = _module(f"{_LOADER}.reload")
+    reload = import_module(f"{_LOADER}.reload")
     if _has_sessions():
         reload.finish_reload(model, config.model_config, device)
     else:
@@ -77,7 +73,7 @@ def loading_in_parts() -> Iterator[None]:
     if not _has_sessions():
         yield
         return
-    lifecycle = _module(f"{_LOADER}.reload.lifecycle")
+    lifecycle: Any = import_module(f"{_LOADER}.reload.lifecycle")
     before, lifecycle._weight_update_active = lifecycle._weight_update_active, True
     try:
         yield
@@ -88,9 +84,9 @@ def loading_in_parts() -> Iterator[None]:
 def finalize(model: Any, config: Any, device: torch.device) -> None:
     """What vLLM does at start-up once every layer is repacked."""
     if _has_sessions():
-        _module(f"{_LOADER}.weight_utils").finalize_model_weights(model, device)
+        import_module(f"{_LOADER}.weight_utils").finalize_model_weights(model, device)
         return
-    with_model = getattr(_module(f"{_LOADER}.utils"), "HpcModule", ())  # Only from 0.25 to 0.29.
+    with_model = getattr(import_module(f"{_LOADER}.utils"), "HpcModule", ())  # Only from 0.25 to 0.29.
     for module in filter(is_attention, model.modules()):
         module.process_weights_after_loading(config.model_config.dtype)
         _refill_constants(module)
@@ -103,7 +99,7 @@ def finalize(model: Any, config: Any, device: torch.device) -> None:
 
 
 def is_attention(module: torch.nn.Module) -> bool:
-    layers = _module("vllm.model_executor.layers.attention")
+    layers = import_module("vllm.model_executor.layers.attention")
     if hasattr(layers, "is_deferred_attention_layer"):  # From 0.28.
         return bool(layers.is_deferred_attention_layer(module))
     return isinstance(module, layers.Attention | layers.MLAAttention | layers.MMEncoderAttention)
@@ -113,7 +109,7 @@ def _refill_constants(layer: Any) -> None:
     """Before 0.34, sleep discards all but buffers. For a quantised model, vLLM does not make these again."""
     for part in "qkv":
         if (limit := getattr(layer, f"{part}_range", None)) is not None:
-            limit.fill_(getattr(_module("vllm.envs"), f"{part.upper()}_SCALE_CONSTANT"))
+            limit.fill_(getattr(import_module("vllm.envs"), f"{part.upper()}_SCALE_CONSTANT"))
         if (scale := getattr(layer, f"_{part}_scale_cpu", None)) is not None:  # On the GPU, for all its name.
             scale.fill_(getattr(layer, f"_{part}_scale_float"))
 
@@ -168,7 +164,7 @@ def sleep_of(worker: Any) -> tuple[bool, bool] | None:
         if hasattr(backend, "_get_allocator"):  # From 0.35.
             allocator = backend._get_allocator()  # type: ignore[union-attr]
         elif getattr(worker.vllm_config.model_config, "sleep_mode_backend", "cumem") == "cumem":
-            allocator = _module("vllm.device_allocator").get_mem_allocator_instance()
+            allocator = import_module("vllm.device_allocator").get_mem_allocator_instance()
         else:
             return None
         weights = [one for one in allocator.pointer_to_data.values() if one.tag == "weights"]
@@ -197,12 +193,12 @@ def lends_memory(worker: Any) -> bool:
 
 
 def borrowing_memory(worker: Any) -> contextlib.AbstractContextManager[None] | None:
-    """None if the way to ask for it has changed."""
+    """Returns None if the way to ask for it has changed."""
     if not lends_memory(worker):
         return contextlib.nullcontext()
     runner = worker.model_runner
     try:
-        lend = _module("vllm.v1.worker.extensible_kv_cache").kv_cache_lent_for_weight_update
+        lend = import_module("vllm.v1.worker.extensible_kv_cache").kv_cache_lent_for_weight_update
         # Most updates are in place, and need less room than vLLM's own would.
         options = {"reclaimable": worker._kv_cache_reclaimable, "fail_if_short": False}
         return lend(runner.extensible_kv_cache, runner.get_model(), **options)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Only vLLM's workers import this."""
+"""The sink for a release of vLLM whose loader cannot be traced. Only vLLM's workers import this."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +10,8 @@ from reshard._endpoints import Aftermath, Group
 from reshard._engines import ModelAdapter
 from reshard._engines.overflow import check_all_fit
 from reshard._engines.sink import ModelSink
-from reshard._engines.tracer.weights import Snapshot
-from reshard._errors import InputError
+from reshard._engines.tracer.weights import Snapshot, names_of
+from reshard._errors import InputError, some_of
 from reshard._layout import Buffer, Offer
 from reshard._report import EVERY_TENSOR
 from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
@@ -20,7 +20,7 @@ from reshard.vllm._loading import as_at_start, ready_for_repacking
 
 
 class ReloadSink(ModelSink):
-    """Level 2 with nothing but vLLM's public functions for reloading, for a release that cannot be traced.
+    """Takes every tensor whole, with nothing but vLLM's public functions for reloading.
 
     vLLM's loader alone judges the tensors, as they come. What they have left out is known only at the end.
     """
@@ -50,8 +50,8 @@ class ReloadSink(ModelSink):
             self._awaited -= self._awaited if loaded is None else set(loaded)
 
     def commit(self, version: int) -> None:
-        if missing := sorted(self._awaited):
-            raise InputError(f"none of the trainer's tensors is loaded into {', '.join(missing[:3])}")
+        if self._awaited:
+            raise InputError(f"none of the trainer's tensors is loaded into {some_of(sorted(self._awaited))}")
         self._finish()
         super().commit(version)
 
@@ -64,7 +64,7 @@ class ReloadSink(ModelSink):
         return {EVERY_TENSOR: self._reason}
 
     def _start(self) -> None:
-        self._before = Snapshot({module: name for name, module in self._model.named_modules()})
+        self._before = Snapshot(names_of(self._model))
         before = {name for name, one in self._model.named_parameters() if one.dim() and one.numel()}
         for module in self._model.modules():
             ready_for_repacking(module)

@@ -118,7 +118,7 @@ def test_the_check_finds_a_derived_tensor_that_the_trace_missed(how, engine, che
     model, tensors = toy(DERIVATIONS[how], only_if_real=True)
     with connected(TracedSink(engine(model), check=check), tensors) as sender:
         for version in 1, 2:  # A failed check is not forgotten.
-            with pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, norm\.gain"):
+            with pytest.raises(reshard.InputError, match=r"the check failed: in a sharded update, norm\.gain"):
                 sender.send(version)
 
 
@@ -129,7 +129,7 @@ def test_the_check_finds_a_loader_that_treats_stand_ins_differently_whatever_the
     tensors = {"a": torch.ones(3, 3), "b": torch.ones(3, 3)}
     with (
         connected(TracedSink(ModelAdapter(Toy(load, a=(3, 3), b=(3, 3))), check=True), tensors) as sender,
-        pytest.raises(reshard.InputError, match=r"the check failed: shard to shard, b\.weight got other bits"),
+        pytest.raises(reshard.InputError, match=r"the check failed: in a sharded update, b\.weight got other bits"),
     ):
         sender.send(1)
 

@@ -11,30 +11,28 @@ import torch
 
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.operators import DataFlow
-from reshard._engines.tracer.plan import Plan, Unit, index_of
-from reshard._engines.tracer.weights import Snapshot, Weight, tensors_of
-from reshard._errors import InputError
+from reshard._engines.tracer.plan import CheckUnit, LoadPlan, index_of
+from reshard._engines.tracer.weights import Snapshot, Weight, names_of, tensors_of
+from reshard._errors import InputError, some_of
 from reshard._layout import Piece, TensorInfo
 from reshard._transfer.whole_tensors import CASTABLE
 
 _PERIOD = 65521  # The random values repeat, which is quick. It is a prime, so that no shift by rows or heads hides.
 
 
-def check(adapter: ModelAdapter, plan: Plan) -> None:
+def check(adapter: ModelAdapter, plan: LoadPlan) -> None:
     """Raises InputError unless the loader does just what the plan does."""
     flow = DataFlow()
     wrong = [name for unit in plan.units for name in _check_unit(adapter, plan, unit, flow)]
-    names = {module: name for name, module in adapter.model.named_modules()}
-    wrong += _outputs(flow, names)
+    wrong += _outputs(flow, names_of(adapter.model))
     if wrong:
-        more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
         raise InputError(
-            f"the check failed: shard to shard, {', '.join(wrong[:3])}{more} got other bits than from the "
-            "engine's loader; use level 2 for this model"
+            f"the check failed: in a sharded update, {some_of(sorted(set(wrong)))} got other bits than from the "
+            "engine's loader; use whole-tensor updates (level=2) for this model"
         )
 
 
-def _check_unit(adapter: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -> list[str]:
+def _check_unit(adapter: ModelAdapter, plan: LoadPlan, unit: CheckUnit, flow: DataFlow) -> list[str]:
     device = adapter.device()
     modules = {module: name for layer in unit.layers for module, name in layer.modules.items()}
     snapshot = Snapshot(modules)
@@ -42,7 +40,7 @@ def _check_unit(adapter: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -
     def scratch(weight: Weight) -> torch.Tensor:
         data = torch.zeros(weight.form.shape, dtype=weight.form.dtype, device=device)
         if weight in unit.buffers:
-            # So that nothing matches by having been left alone. Mere zeros may come with a tensor of another unit.
+            # Nothing may match by being left alone. But a buffer of only zeros may come with another unit's tensor.
             _bytes_of(data).fill_(0xFF if unit.buffers[weight].pieces else 0)
             for box in plan.padding.get(weight, ()):
                 data[index_of(box)].zero_()
@@ -52,9 +50,9 @@ def _check_unit(adapter: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -
 
     try:
         with torch.inference_mode(False):  # A loader may write from other threads, which are not in that mode.
-            twins = {weight: twin for layer in unit.layers for weight, twin in layer.install(scratch).items()}
-            expected = {weight: torch.zeros_like(twins[weight].data) for weight in unit.buffers}
-        flow.add_inputs([*twins.values(), *expected.values()])
+            installed = dict(pair for layer in unit.layers for pair in layer.install(scratch).items())
+            expected = {weight: torch.zeros_like(installed[weight].data) for weight in unit.buffers}
+        flow.add_inputs([*installed.values(), *expected.values()])
         with flow:
             adapter.load_weights(_random_tensors(plan, unit, expected, device, flow))
         wrong = [
@@ -68,9 +66,9 @@ def _check_unit(adapter: ModelAdapter, plan: Plan, unit: Unit, flow: DataFlow) -
 
 
 def _random_tensors(
-    plan: Plan, unit: Unit, expected: dict[Weight, torch.Tensor], device: torch.device, flow: DataFlow
+    plan: LoadPlan, unit: CheckUnit, expected: dict[Weight, torch.Tensor], device: torch.device, flow: DataFlow
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each is also put into `expected`, as an update would put it."""
+    """Yields the tensors of `unit`. Each is also put into `expected`, as an update would put it."""
     places: dict[str, list[tuple[torch.Tensor, Piece]]] = {}
     for weight, buffer in unit.buffers.items():
         for piece in buffer.pieces:
@@ -97,7 +95,7 @@ def _random(info: TensorInfo, seed: int, device: torch.device) -> torch.Tensor:
 
 
 def _outputs(flow: DataFlow, modules: dict[torch.nn.Module, str]) -> list[str]:
-    """The model's own tensors that the loader has written from the random ones. No update would."""
+    """Lists the model's own tensors that the loader has written from the random ones. No update would."""
     tensors = tensors_of(modules)
     return [f"{modules[module]}.{name}".lstrip(".") for module, name, tensor in tensors if flow.is_output(tensor)]
 

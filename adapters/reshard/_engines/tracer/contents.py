@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -48,20 +49,17 @@ class Contents:
         self.blocks += map(Block, regions(self.shape, int(view.storage_offset()), axes))
 
     def copy(self, view: torch.Tensor, other: "Contents", other_view: torch.Tensor) -> int:
-        """As view.copy_(other_view), for equal shapes. Returns how many of the elements had been written."""
+        """Records view.copy_(other_view), for equal shapes. Returns how many of the elements had been written."""
         elements = 0
         for block, start, first, axes in list(other._read(other_view, view)):
             casts = block.casts if block.casts[-1:] == (self.dtype,) else (*block.casts, self.dtype)
             for box, offset, strides in regions(self.shape, start, axes):
                 self.blocks.append(Block(Region(box, first + offset, strides), block.source, casts))
-            count = 1
-            for axis in axes:
-                count *= axis.size
-            elements += count
+            elements += prod([axis.size for axis in axes])
         return elements
 
     def _read(self, view: torch.Tensor, target: torch.Tensor) -> Iterator[tuple[Block, int, int, tuple[Axis, ...]]]:
-        """For each block under `view`: where its part begins in the target and in the source, and the loops."""
+        """Yields each block under `view`, where its part begins in the target and in the source, and the loops."""
         offset, start = int(view.storage_offset()), int(target.storage_offset())
         if len(self.blocks) == 1 and self.blocks[0].region == (whole(self.shape), 0, row_major(self.shape)):
             # Nearly every read is of a source itself, whose elements are numbered as the storage's are.

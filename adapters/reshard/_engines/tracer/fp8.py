@@ -8,15 +8,15 @@ from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.trace import trace
 from reshard._engines.tracer.weights import Layer
 from reshard._layout import Offer, TensorInfo
+from reshard._transfer.whole_tensors import CASTABLE
 
 # These mirror interface/block_fp8.h.
 _BLOCK = 128
 _SCALE_SUFFIX = "_scale_inv"
-_QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Offer:
-    """The offer as a checkpoint in FP8 would make it. The core quantises whatever a sink then asks for that way.
+    """Returns the offer as an FP8 checkpoint would make it. The core quantises whatever a sink then asks for that way.
 
     A first trace shows which tensors the loader puts into parameters that have block scales.
     """
@@ -29,16 +29,17 @@ def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -
     if not narrow or any(name.endswith(_SCALE_SUFFIX) for name in offer.tensors):
         return offer
     traced = trace(adapter, layers, offer)
+    recorder = traced.recorder
     wanted = {traced.names[source] for weight in narrow for source in traced.contents[weight].sources}
     # Of a tensor that is only for other ranks, this one cannot tell the type that they want.
-    used = set(traced.fallback_reasons).union(
-        *traced.load_together, *(contents.sources for contents in traced.contents.values())
+    used = set(recorder.fallback_reasons).union(
+        *recorder.load_together, *(contents.sources for contents in traced.contents.values())
     )
     used = {traced.names[name] for name in used if name in traced.names}
 
     tensors = {}
     for name, info in offer.tensors.items():
-        if name in wanted and len(info.shape) == 2 and info.dtype in _QUANTISABLE:
+        if name in wanted and len(info.shape) == 2 and info.dtype in CASTABLE:
             tensors[name] = TensorInfo(info.shape, torch.float8_e4m3fn)
             tensors[name + _SCALE_SUFFIX] = TensorInfo(tuple(-(-size // _BLOCK) for size in info.shape), torch.float32)
         elif name in used:

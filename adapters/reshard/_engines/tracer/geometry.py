@@ -55,7 +55,7 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 
 def subtract(boxes: Sequence[Box], cut: Box) -> list[Box]:
-    """What `boxes` have outside `cut`."""
+    """Returns what `boxes` have outside `cut`."""
     left = []
     for box in boxes:
         shared = intersect(box, cut)
@@ -80,7 +80,7 @@ def overlay(whole: Box, layers: tuple[Box, ...]) -> tuple[tuple[tuple[int, Box],
 
 
 def runs(shape: Shape, boxes: Sequence[Box]) -> list[range]:
-    """The stretches of a row-major array that `boxes` occupy."""
+    """Returns the ranges of a row-major array that `boxes` occupy."""
     strides = row_major(shape)
     found = []
     for box in boxes:

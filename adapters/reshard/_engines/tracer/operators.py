@@ -24,17 +24,22 @@ def written_by(func: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return list(tensors_in(given.get(one.name) for one in formals if one.alias_info and one.alias_info.is_write))
 
 
-class DataFlow(TorchDispatchMode):
-    """Notes which real memory gets values that depend on some inputs. It sees one thread, and keeps nothing alive."""
+class OperatorMode(TorchDispatchMode):
+    """Sees the operators that run on this thread."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Nothing is compiled here, and the guard against it costs more than most operations do.
+        return False
+
+
+class DataFlow(OperatorMode):
+    """Notes which real memory gets values that depend on some inputs. It keeps nothing alive."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._inputs: set[StorageWeakRef] = set()
         self._outputs: set[StorageWeakRef] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # As for the Recorder.
 
     def add_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
         self._inputs.update(map(_memory_of, tensors))

@@ -14,25 +14,25 @@ from reshard._engines.tracer.geometry import Axis, TooScatteredError, regions, r
 from reshard._engines.tracer.recorder import SCATTERED
 from reshard._engines.tracer.trace import Trace
 from reshard._engines.tracer.weights import Layer, Weight, clusters
-from reshard._errors import InputError
+from reshard._errors import InputError, some_of
 from reshard._layout import Box, Buffer, Offer, Piece, row_major
 from reshard._transfer.whole_tensors import CASTABLE
 
 
 @dataclass(frozen=True)
-class Whole:
+class WholeTensor:
     """A tensor that goes through the engine's loader."""
 
     name: str  # As the loader knows it.
     layers: Sequence[Layer]  # Those that it writes to.
     bundle: Sequence[str]  # The tensors that the loader must get in the same call.
-    is_proved: bool  # The loader only copies from it.
+    is_only_copied: bool  # The loader only copies from it.
     dtype: torch.dtype | None  # The narrowest that the loader may cast it to.
 
 
 @dataclass(frozen=True)
-class Unit:
-    """Tensors that travel as shards, and the weights that they make up. No other tensor reaches those layers so."""
+class CheckUnit:
+    """Tensors that travel as shards, and the weights that they make up. No other shards reach those layers."""
 
     tensors: Mapping[str, str]  # The loader's names, in order, each with the offered tensor behind it.
     layers: Sequence[Layer]
@@ -40,32 +40,28 @@ class Unit:
 
 
 @dataclass
-class Plan:
+class LoadPlan:
+    """How each weight of a rank is written in an update."""
+
     offer: Offer = field(default_factory=lambda: Offer({}))
     buffers: list[Buffer] = field(default_factory=list)
     direct: list[Weight] = field(default_factory=list)  # One for each buffer with the delivery "shards".
-    buffered: dict[str, tuple[Layer, Weight]] = field(default_factory=dict)  # By buffer name, as is the next.
-    wholes: dict[str, Whole] = field(default_factory=dict)
+    buffered: dict[str, tuple[Layer, Weight]] = field(default_factory=dict)  # Shards of a layer with another form.
+    wholes: dict[str, WholeTensor] = field(default_factory=dict)  # These and the last are by their buffers' names.
     layers: list[Layer] = field(default_factory=list)  # Those that an update writes to.
     read_layers: list[Layer] = field(default_factory=list)  # Those that any call of the loader may read.
-    units: list[Unit] = field(default_factory=list)  # What a check goes through, if there is to be one.
+    units: list[CheckUnit] = field(default_factory=list)  # What a check goes through, if there is to be one.
     loaded: list[Weight] = field(default_factory=list)  # Those that the loader writes.
-    written: set[Weight] = field(default_factory=set)
+    written: set[Weight] = field(default_factory=set)  # Those, and the ones that get shards.
     padding: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What the loader is known to leave out.
-    unproved: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What it must be seen to write.
-    kept: dict[Weight, torch.Tensor] = field(default_factory=dict)  # Optional parameters, which sleep may drop.
-    fallbacks: dict[str, str] = field(default_factory=dict)
+    unverified: dict[Weight, Sequence[Box]] = field(default_factory=dict)  # What an update must see it write.
+    optional: dict[Weight, torch.Tensor] = field(default_factory=dict)  # The values of those that nothing writes.
+    fallbacks: dict[str, str] = field(default_factory=dict)  # For Sink.fallback_reasons.
     reads: dict[str, bool] = field(default_factory=dict)  # For Sink.loader_reads.
 
 
 def index_of(box: Box) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
-
-
-def make_plan(
-    adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
-) -> Plan:
-    return _Planner(adapter, layers, offer, trace, level, check).plan
 
 
 @cache
@@ -96,30 +92,32 @@ def _refuse_uneven_stack(weight: Weight, holes: Sequence[Box]) -> None:
         raise InputError(f"none of the trainer's tensors is loaded into part of {weight.name}[{worst}]")
 
 
-class _Planner:
+class Planner:
+    """Makes its `plan` as it is built. Raises InputError if the trainer's tensors do not fit the model."""
+
     def __init__(
         self, adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, trace: Trace, level: int, check: bool
     ) -> None:
         self._adapter, self._offer, self._trace, self._level = adapter, offer, trace, level
-        self.plan = Plan(offer)
+        self.plan = LoadPlan(offer)
         self._layer_of = {weight: layer for layer in layers for weight in layer.weights}
         self._writers = {weight: set(contents.sources) for weight, contents in trace.contents.items()}
         self._shards: dict[Weight, Buffer] = {}
-        self._reasons = dict(trace.fallback_reasons)
+        self._reasons = dict(trace.recorder.fallback_reasons)
 
         self._read_weights()
         self._targets: dict[str, list[Weight]] = {}
         for weight, writers in self._writers.items():
             for name in writers:
                 self._targets.setdefault(name, []).append(weight)
-        self._unproved = set(self._reasons)
+        self._not_copied = set(self._reasons)
         self._list_reads()
         self._spread_reasons()
         self.plan.fallbacks = {name: self._reasons[name] for name in trace.names if name in self._reasons and level > 2}
         self.plan.layers = loaded = [layer for layer in layers if not self.plan.written.isdisjoint(layer.weights)]
         for layer in loaded:
             self._check_layer(layer)
-        # Also of layers that `only` leaves alone: their buffers are how the core knows that the update is partial.
+        # Layers that `only` leaves alone have buffers too: that is how the core knows that the update is partial.
         self._list_buffers(loaded)
         self._list_read_layers()
         self.plan.loaded = [
@@ -134,31 +132,30 @@ class _Planner:
             blocks, holes = contents.visible()
             if not blocks and (not holes or weight.is_buffer or self._adapter.is_optional(weight.name)):
                 if holes and not weight.is_buffer and weight.memory is not None:
-                    self.plan.kept[weight] = (weight.memory if weight.form.is_meta else weight.form.data).clone()
+                    self.plan.optional[weight] = (weight.memory if weight.form.is_meta else weight.form.data).clone()
                 continue
             self.plan.written.add(weight)
-            fallback_reason = contents.fallback_reason
-            if blocks and holes and self._adapter.is_padded(weight.form) and not self._trace.unseen:
+            reason = contents.fallback_reason
+            if blocks and holes and self._adapter.is_padded(weight.form) and not self._trace.unfinished:
                 _refuse_uneven_stack(weight, holes)
                 self.plan.padding[weight] = holes
-            elif holes and self._trace.unseen:
-                self.plan.unproved[weight] = holes
-                self._writers[weight].update(self._trace.unseen)
-                fallback_reason = f"the loader was not seen to write all of {weight.name}"
+            elif holes and self._trace.unfinished:
+                self.plan.unverified[weight] = holes
+                self._writers[weight].update(self._trace.unfinished)
+                reason = f"the loader was not seen to write all of {weight.name}"
             elif not blocks:
                 unwritten.append(weight.name)
             elif holes:
                 self._refuse_unless_padding(weight, blocks, holes)
                 self.plan.padding[weight] = holes
-                fallback_reason = fallback_reason or f"the loader writes only part of {weight.name}"
-            if fallback_reason := fallback_reason or self._describe(weight, blocks, holes):
+                reason = reason or f"the loader writes only part of {weight.name}"
+            if reason := reason or self._describe(weight, blocks, holes):
                 if not self._writers[weight]:
-                    raise InputError(f"{weight.name} is made from none of the trainer's tensors: {fallback_reason}")
+                    raise InputError(f"{weight.name} is made from none of the trainer's tensors: {reason}")
                 for name in self._writers[weight]:
-                    self._reasons.setdefault(name, fallback_reason)
+                    self._reasons.setdefault(name, reason)
         if unwritten:
-            more = f" and {len(unwritten) - 3} more" if len(unwritten) > 3 else ""
-            raise InputError(f"none of the trainer's tensors is loaded into {', '.join(unwritten[:3])}{more}")
+            raise InputError(f"none of the trainer's tensors is loaded into {some_of(unwritten)}")
 
     def _refuse_unless_padding(self, weight: Weight, blocks: Sequence[Block], holes: Sequence[Box]) -> None:
         """A hole is padding only if none of the weight's tensors would fit, and the loaded model has zeros there."""
@@ -204,20 +201,20 @@ class _Planner:
                 if source and not reads.get(names[source]):
                     last = first + sum((len(side) - 1) * step for side, step in zip(box, steps, strict=True))
                     reads[names[source]] = last + 1 == prod(self._offer.tensors[names[source]].shape)
-        reads.update((names[name], True) for name in self._unproved)
+        reads.update((names[name], True) for name in self._not_copied)
 
     def _spread_reasons(self) -> None:
-        """A weight is written either by the core or by the loader, and so are tensors that are tied."""
-        tied: dict[str, list[str]] = {}
-        for a, b in self._trace.load_together:
-            tied.setdefault(a, []).append(b)
-            tied.setdefault(b, []).append(a)
+        """A weight is written either by the core or by the loader, and so are tensors that it loads together."""
+        partners: dict[str, list[str]] = {}
+        for a, b in self._trace.recorder.load_together:
+            partners.setdefault(a, []).append(b)
+            partners.setdefault(b, []).append(a)
         if self._level < 3:
             self._reasons = dict.fromkeys([*self._targets, *self._reasons], "")
         pending = sorted(self._reasons)
         while pending:
             name = pending.pop()
-            others = [(other, f"the loader needs it together with {name}") for other in sorted(tied.get(name, ()))]
+            others = [(other, f"the loader needs it together with {name}") for other in sorted(partners.get(name, ()))]
             for weight in self._targets.get(name, ()):
                 if weight in self._shards and self._shards[weight].pieces:
                     del self._shards[weight]
@@ -249,7 +246,7 @@ class _Planner:
         for layer in loaded:
             for weight in filter(self._shards.__contains__, layer.weights):
                 if not self._shards[weight].pieces and layer not in plan.layers:
-                    continue  # The core writes mere zeros in every update.
+                    continue  # The core writes buffers of only zeros in every update.
                 if layer.in_place:
                     plan.direct.append(weight)
                     plan.buffers.append(self._shards[weight])
@@ -258,21 +255,21 @@ class _Planner:
                     plan.buffered[weight.name] = layer, weight
                     grouped.append((first, replace(self._shards[weight], delivery="tensors")))
 
-        for bundle in clusters(names, self._trace.load_together):
+        for bundle in clusters(names, self._trace.recorder.load_together):
             bundle = [name for name in bundle if name in self._reasons]
             for name in bundle:
                 info, targets = self._offer.tensors[names[name]], self._targets.get(name, ())
                 dtypes = {weight.form.dtype for weight in targets}
-                is_proved = name not in self._unproved
+                is_only_copied = name not in self._not_copied
                 # Where the loader would only round master weights, half the bytes need travel.
                 # And it would let a bf16 overflow fp16 in silence.
                 is_narrowed = info.dtype == torch.float32 or (info.dtype == torch.bfloat16 and torch.float16 in dtypes)
-                is_rounded = is_proved and is_narrowed and len(dtypes) == 1
+                is_rounded = is_only_copied and is_narrowed and len(dtypes) == 1
                 buffer = Buffer.holding(names[name], info.shape, dtypes.pop() if is_rounded else info.dtype)
                 buffer = replace(buffer, name=f"{name} (whole)", delivery="tensors", with_previous=name != bundle[0])
                 layers = list(dict.fromkeys(self._layer_of[weight] for weight in targets))
                 narrow = narrowest(weight.form.dtype for weight in targets)
-                plan.wholes[buffer.name] = Whole(name, layers, bundle, is_proved, narrow)
+                plan.wholes[buffer.name] = WholeTensor(name, layers, bundle, is_only_copied, narrow)
                 grouped.append((place[bundle[0]], buffer))
         plan.buffers += [buffer for _, buffer in sorted(grouped, key=lambda pair: pair[0])]
 
@@ -280,8 +277,8 @@ class _Planner:
         """A loader that ends each call by deriving something must find those layers as it loaded them."""
         layer_of = {contents: self._layer_of[weight] for weight, contents in self._trace.contents.items()}
         readers: dict[Layer, set[str | None]] = {}
-        for contents, in_hand in self._trace.reads:
-            readers.setdefault(layer_of[contents], set()).add(in_hand)
+        for contents, loading in self._trace.recorder.reads:
+            readers.setdefault(layer_of[contents], set()).add(loading)
         for layer in dict.fromkeys(self._layer_of.values()):
             own = {name for weight in layer.weights for name in self._writers[weight]}
             if own and not readers.get(layer, own) <= own:
@@ -293,7 +290,7 @@ class _Planner:
         names = {name: offered for name, offered in self._trace.names.items() if name not in self._reasons}
         shards = [weight for weight in self._shards if self._writers[weight] <= names.keys()]
         links: list[tuple[str | Layer, str | Layer]] = [
-            pair for pair in self._trace.load_together if set(pair) <= names.keys()
+            pair for pair in self._trace.recorder.load_together if set(pair) <= names.keys()
         ]
         links += [(name, self._layer_of[weight]) for name in names for weight in self._targets.get(name, ())]
         checked = {weight: self._shards[weight] for weight in shards if self._writers[weight]}
@@ -302,4 +299,4 @@ class _Planner:
             layers = [item for item in cluster if isinstance(item, Layer)]
             if buffers := {weight: checked[weight] for one in layers for weight in one.weights if weight in checked}:
                 tensors = {item: names[item] for item in cluster if isinstance(item, str)}
-                self.plan.units.append(Unit(tensors, layers, buffers))
+                self.plan.units.append(CheckUnit(tensors, layers, buffers))

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from reshard._engines.tracer.contents import Block, Contents
 from reshard._engines.tracer.geometry import MAX_BOXES, Region, TooScatteredError
-from reshard._engines.tracer.operators import Operator, tensors_in, written_by
+from reshard._engines.tracer.operators import Operator, OperatorMode, tensors_in, written_by
 from reshard._errors import InputError
 from reshard._layout import whole
 
@@ -28,25 +27,20 @@ class UntraceableError(Exception):
     """The loader cannot go on without values."""
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(OperatorMode):
     """Views of meta tensors need no help: the storage and strides of each say what it shows. So only operations that
     make or write a storage are followed, in a `Contents` for each."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.turn: str | None = None  # The tensor that the loader took last.
-        self.drained = False  # It has asked for one more than there are.
-        self.fallback_reasons: dict[str, str] = {}  # Tensors that cannot be proved, wherever they went.
+        self.last_taken: str | None = None  # The tensor that the loader last took from its iterator.
+        self.has_taken_all = False  # It has asked for one more than there are.
+        self.fallback_reasons: dict[str, str] = {}  # Tensors that must go whole, wherever they went.
         self.load_together: set[tuple[str, str]] = set()  # Tensors that the loader has to see in one call.
         self.has_side_effects = False  # Each call writes a real tensor, whatever it is given.
-        self.reads: set[tuple[Contents, str | None]] = set()  # Of parameters, each with the tensor then in hand.
+        self.reads: set[tuple[Contents, str | None]] = set()  # Of parameters, each with the tensor then being loaded.
         self._contents: dict[torch.UntypedStorage, Contents] = {}
         self._scratch: set[torch.UntypedStorage] = set()  # Real memory that the loader itself allocated.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Nothing is compiled here, and the guard against it costs more than most operations do.
-        return False
 
     def stand_in(self, contents: Contents) -> torch.Tensor:
         tensor = torch.empty(contents.shape, dtype=contents.dtype, device="meta")
@@ -56,11 +50,11 @@ class Recorder(TorchDispatchMode):
     def contents(self, tensor: torch.Tensor) -> Contents | None:
         return self._contents.get(tensor.untyped_storage())
 
-    def distrust(self, names: Iterable[str], reason: str) -> None:
+    def force_fallback(self, names: Iterable[str], reason: str) -> None:
         for name in names:
             self.fallback_reasons.setdefault(name, reason)
 
-    def distrust_survivors(self) -> None:
+    def end_recording(self) -> None:
         """Ends the recording. A stand-in that outlives it is held by the loader, in whatever object."""
         made = [(StorageWeakRef(storage), one) for storage, one in self._contents.items() if not one.is_parameter]
         self._contents.clear()
@@ -68,11 +62,12 @@ class Recorder(TorchDispatchMode):
             gc.collect()
         for storage, contents in made:
             if not storage.expired():
-                self.distrust(contents.sources, KEPT)
+                self.force_fallback(contents.sources, KEPT)
 
     @property
-    def _in_hand(self) -> str | None:
-        return None if self.drained else self.turn
+    def _loading(self) -> str | None:
+        """The tensor that the loader is working on, if that is known."""
+        return None if self.has_taken_all else self.last_taken
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = _handler_of(func)
@@ -81,27 +76,26 @@ class Recorder(TorchDispatchMode):
         return handler(self, func, *args, **(kwargs or {}))
 
     def _depend(self, target: Contents, on: Contents | None) -> None:
+        """Records that `target` is made from `on`, or from a constant."""
         if on is not None and on is not target:
             target.sources |= on.sources
             self._note_read(on)
-        if self.turn is None or not target.is_parameter:
+        if self.last_taken is None or not target.is_parameter:
             return
         if on is None or not on.sources:
-            # Zeros and other constants are put down to the tensor in hand.
-            target.sources.add(self.turn)
+            # Zeros and other constants are attributed to the tensor being loaded.
+            target.sources.add(self.last_taken)
         elif not on.is_parameter:
-            # A loader that drains its input first holds on to everything, and so shows nothing by doing that.
-            anchor = min(on.sources) if self.drained else self.turn
+            # A loader that takes all its input first holds on to everything, and so shows nothing by doing that.
+            anchor = min(on.sources) if self.has_taken_all else self.last_taken
             self.load_together.update((name, anchor) for name in on.sources if name != anchor)
 
-    def _write(
-        self, view: torch.Tensor, inputs: Sequence[torch.Tensor] = (), fallback_reason: str | None = None
-    ) -> None:
-        """Records that `view` gets zeros; or, with a `fallback_reason`, something made from `inputs`."""
+    def _write(self, view: torch.Tensor, inputs: Sequence[torch.Tensor] = (), reason: str | None = None) -> None:
+        """Records that `view` gets zeros; or, with a `reason`, something made from `inputs`."""
         origins = [self.contents(tensor) for tensor in inputs]
         target = self.contents(view)
         if target is None:
-            self._escape(origins)
+            self._write_real(origins)
             return
         if view.numel() == 0:
             return
@@ -113,22 +107,22 @@ class Recorder(TorchDispatchMode):
             target.fill(view)
         except TooScatteredError:
             target.blocks.append(Block(Region(whole(target.shape), 0, (0,) * len(target.shape))))
-            fallback_reason = fallback_reason or SCATTERED
-        target.fallback_reason = target.fallback_reason or fallback_reason
+            reason = reason or SCATTERED
+        target.fallback_reason = target.fallback_reason or reason
 
     def _note_read(self, origin: Contents) -> None:
         if origin.is_parameter:
-            self.reads.add((origin, self._in_hand))
+            self.reads.add((origin, self._loading))
 
-    def _escape(self, origins: Sequence[Contents | None]) -> None:
+    def _write_real(self, origins: Sequence[Contents | None]) -> None:
         """A write to a real tensor is dropped, so the loader must make it again in every update."""
         for origin in filter(None, origins):
             self._note_read(origin)
-            self.distrust(origin.sources, KEPT)
+            self.force_fallback(origin.sources, KEPT)
         if any(origin and origin.sources for origin in origins):
             return
-        if self._in_hand:
-            self.distrust([self._in_hand], SIDE_EFFECT)
+        if self._loading:
+            self.force_fallback([self._loading], SIDE_EFFECT)
         else:
             self.has_side_effects = True
 
@@ -141,7 +135,7 @@ class Recorder(TorchDispatchMode):
         target, origin = self.contents(view), self.contents(value)
         if origin is None:
             is_zero = self._is_scratch(value) and not (value.any() or value.signbit().any())
-            self._write(view, fallback_reason=None if is_zero else "the loader writes values of its own")
+            self._write(view, reason=None if is_zero else "the loader writes values of its own")
         elif target is None or origin.fallback_reason:
             self._write(view, [value], origin.fallback_reason)
         elif (view.dtype, value.dtype) != (target.dtype, origin.dtype):
@@ -169,7 +163,7 @@ class Recorder(TorchDispatchMode):
 
     def _fill_with(self, view: torch.Tensor, value: float) -> torch.Tensor:
         is_zero = value == 0 and math.copysign(1, value) > 0
-        self._write(view, fallback_reason=None if is_zero else f"the loader fills in the value {value}")
+        self._write(view, reason=None if is_zero else f"the loader fills in the value {value}")
         return view
 
     # Each of the rest stands in for the operators that _HANDLERS lists for it.
@@ -253,9 +247,9 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         for origin in filter(None, map(self.contents, stand_ins)):
             self._note_read(origin)
-            self.distrust(origin.sources, READ)
-        # The answer may steer what happens to the tensor in hand.
-        self.distrust([self._in_hand] if self._in_hand else [], READ)
+            self.force_fallback(origin.sources, READ)
+        # The answer may steer what happens to the tensor being loaded.
+        self.force_fallback([self._loading] if self._loading else [], READ)
         dtype = args[0].dtype if func is aten._local_scalar_dense.default else torch.bool
         return True if dtype == torch.bool else 1.0 if dtype.is_floating_point else 1
 
@@ -277,21 +271,20 @@ class Recorder(TorchDispatchMode):
             return result
 
         earlier = (origin.fallback_reason for origin in map(self.contents, inputs) if origin and origin.fallback_reason)
-        fallback_reason = next(earlier, f"the loader computes with it ({func.overloadpacket.__name__})")
+        reason = next(earlier, f"the loader computes with it ({func.overloadpacket.__name__})")
         if written:
             for view in written:
-                self._write(view, inputs, fallback_reason)
+                self._write(view, inputs, reason)
             return None if not func._schema.returns else written[0] if len(written) == 1 else tuple(written)
         try:
             result = func(*_on_meta(args), **{key: _on_meta(value) for key, value in kwargs.items()})
         except Exception as error:
-            raise UntraceableError(fallback_reason) from error
+            raise UntraceableError(reason) from error
         for tensor in tensors_in([result]):
             storage = tensor.untyped_storage()
             if storage not in self._contents:
-                self._contents[storage] = Contents(
-                    (storage.nbytes() // tensor.itemsize,), tensor.dtype, fallback_reason=fallback_reason
-                )
+                shape = (storage.nbytes() // tensor.itemsize,)
+                self._contents[storage] = Contents(shape, tensor.dtype, fallback_reason=reason)
                 for origin in map(self.contents, inputs):
                     self._depend(self._contents[storage], origin)
         return result
@@ -336,7 +329,7 @@ _HANDLERS: dict[Operator, Callable[..., Any] | None] = {
 
 @cache
 def _handler_of(func: Operator) -> Callable[..., Any] | None:
-    """None for a view, which simply runs."""
+    """Returns None for a view, which simply runs."""
     if func in _HANDLERS:
         return _HANDLERS[func]
     # In inference mode, operators such as reshape arrive whole, and may or may not copy.

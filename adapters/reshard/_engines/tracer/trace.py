@@ -6,14 +6,13 @@ import mmap
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.contents import Contents
 from reshard._engines.tracer.recorder import KEPT, READ, SIDE_EFFECT, Recorder, UntraceableError
-from reshard._engines.tracer.weights import Layer, Snapshot, Weight, tensors_of
+from reshard._engines.tracer.weights import Layer, Snapshot, Weight, names_of, tensors_of
 from reshard._errors import InputError
 from reshard._layout import Offer, TensorInfo
 
@@ -21,17 +20,7 @@ from reshard._layout import Offer, TensorInfo
 _NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Trace:
-    names: Mapping[str, str]  # What the loader was given, in order, each with the offered tensor behind that name.
-    contents: Mapping[Weight, Contents]
-    fallback_reasons: Mapping[str, str]  # Tensors that cannot be proved, whatever the contents say, and why.
-    load_together: set[tuple[str, str]]
-    unseen: Sequence[str]  # Tensors whose loading was not seen to its end: they may write to anything.
-    reads: set[tuple[Contents, str | None]]  # Parameters that the loader reads, each with the tensor then in hand.
-
-
-def trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Trace:
+def trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> "Trace":
     """Leaves the model as it was. If the loader rejects a tensor that is to be sent, raises InputError.
 
     Those that `only` leaves out are traced too, to see whether the engine holds them.
@@ -49,19 +38,20 @@ def trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Trace
     return _trace(adapter, layers, offer, rejected)
 
 
-def _trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> Trace:
+def _trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> "Trace":
     with _running(adapter, layers, offer) as run:
         run.load({name: name for name in offer.tensors if name not in rejected})
         aliases = {alias: name for alias, name in offer.aliases.items() if alias not in rejected}
         if aliases and run.leaves_weights_unwritten():
             run.load(aliases)
         run.find_rebound()
-    return run.result()
+    run.finish()
+    return run
 
 
 @contextlib.contextmanager
-def _running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["_Run"]:
-    run = _Run(adapter, offer)
+def _running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["Trace"]:
+    run = Trace(adapter, offer)
     snapshot = Snapshot(run.modules)
     containers = [
         (value, value.copy())
@@ -72,7 +62,7 @@ def _running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> It
     try:
         with torch.inference_mode(False), torch.no_grad():
             for layer in layers:
-                run.twins |= layer.install(run.stand_in_for)
+                run.installed |= layer.install(run.stand_in_for)
             yield run
     finally:
         for container, items in containers:
@@ -81,60 +71,62 @@ def _running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> It
         snapshot.restore()
 
 
-def _untouched_zeros(info: TensorInfo) -> torch.Tensor:
-    """They take no memory while they are only read."""
+def _lazy_zeros(info: TensorInfo) -> torch.Tensor:
+    """Returns zeros that take no memory while they are only read."""
     count = math.prod(info.shape)
     pages = mmap.mmap(-1, max(count, 1) * info.dtype.itemsize, mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=info.dtype)[:count].view(info.shape)
 
 
-class _Run:
+class Trace:
+    """One run of the loader on stand-ins, and what that has shown."""
+
     def __init__(self, adapter: ModelAdapter, offer: Offer) -> None:
         self._adapter, self._offer = adapter, offer
-        self._recorder = Recorder()
-        self._contents: dict[Weight, Contents] = {}
-        self._names: dict[str, str] = {}
-        self._unseen: list[str] = []
+        self.recorder = Recorder()
+        self.contents: dict[Weight, Contents] = {}
+        self.names: dict[str, str] = {}  # What the loader was given, in order, each with the offered tensor behind it.
+        self.unfinished: list[str] = []  # Tensors whose loading was not seen to its end: they may write to anything.
         self._threads = threading.active_count()
         self._threaded = False
-        self.modules = {module: name for name, module in adapter.model.named_modules()}
-        self.twins: dict[Weight, torch.Tensor] = {}
+        self.modules = names_of(adapter.model)
+        self.installed: dict[Weight, torch.Tensor] = {}
 
     def stand_in_for(self, weight: Weight) -> torch.Tensor:
-        self._contents[weight] = Contents(tuple(weight.form.shape), weight.form.dtype, is_parameter=True)
-        return self._recorder.stand_in(self._contents[weight])
+        self.contents[weight] = Contents(tuple(weight.form.shape), weight.form.dtype, is_parameter=True)
+        return self.recorder.stand_in(self.contents[weight])
 
     def leaves_weights_unwritten(self) -> bool:
         return any(
             not (contents.blocks or weight.is_buffer or self._adapter.is_optional(weight.name))
-            for weight, contents in self._contents.items()
+            for weight, contents in self.contents.items()
             if weight.form.numel()
         )
 
     def load(self, names: Mapping[str, str]) -> None:
-        self._names |= names
-        recorder = self._recorder
+        self.names |= names
+        recorder = self.recorder
         stand_ins = []
         for name, offered in names.items():
             info = self._offer.tensors[offered]
             stand_ins.append((name, recorder.stand_in(Contents.of_source(name, tuple(info.shape), info.dtype))))
         remaining = iter(stand_ins)
         while True:
-            recorder.turn, recorder.drained = None, False
+            recorder.last_taken, recorder.has_taken_all = None, False
             taken: list[str] = []
             try:
                 with recorder:
                     self._adapter.load_weights(self._feed(remaining, taken))
             except Exception as error:
-                # After draining its input, the loader may have stopped at any tensor.
-                is_known = bool(taken) and not recorder.drained
+                # After taking all its input, the loader may have stopped at any tensor.
+                is_known = bool(taken) and not recorder.has_taken_all
                 self._stopped(taken[-1:] if is_known else [*taken, *(name for name, _ in remaining)], error)
                 if is_known:
                     continue
             return
 
     def find_rejected(self, names: Sequence[tuple[str, str]]) -> set[str]:
-        """By halves, as a loader that drains its input does not show where it stopped."""
+        """Bisects, since a loader that takes all its input first does not show where it stopped."""
         try:
             self.load(dict(names))
         except InputError:
@@ -147,11 +139,11 @@ class _Run:
         self, stand_ins: Iterator[tuple[str, torch.Tensor]], taken: list[str]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         for name, stand_in in stand_ins:
-            self._recorder.turn = name
+            self.recorder.last_taken = name
             taken.append(name)
             yield name, stand_in
             self._threaded |= threading.active_count() > self._threads
-        self._recorder.drained = True
+        self.recorder.has_taken_all = True
 
     def _stopped(self, names: Sequence[str], error: Exception) -> None:
         if isinstance(error, UntraceableError):
@@ -163,50 +155,49 @@ class _Run:
         else:
             what = "the trainer's tensors"
             if len(names) == 1:
-                what = f"{names[0]} of shape {list(self._offer.tensors[self._names[names[0]]].shape)}"
+                what = f"{names[0]} of shape {list(self._offer.tensors[self.names[names[0]]].shape)}"
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             raise InputError(f"the engine's loader rejects {what}: {kind}{error}") from error
-        self._recorder.distrust(names, reason)
-        self._unseen += names
+        self.recorder.force_fallback(names, reason)
+        self.unfinished += names
 
     def _takes_real(self, names: Sequence[str]) -> bool:
-        """Whether it was only the stand-ins that the loader could not bear, and not their names or shapes."""
-        self._recorder.turn, self._recorder.drained = None, False
-        tensors = [(name, _untouched_zeros(self._offer.tensors[self._names[name]])) for name in names]
+        """Whether it was only the stand-ins that the loader failed on, and not their names or shapes."""
+        self.recorder.last_taken, self.recorder.has_taken_all = None, False
+        tensors = [(name, _lazy_zeros(self._offer.tensors[self.names[name]])) for name in names]
         try:
-            with self._recorder:
+            with self.recorder:
                 self._adapter.load_weights(self._feed(iter(tensors), []))
         except Exception as error:
             return isinstance(error, UntraceableError) or bool(_NO_VALUES.search(str(error)))
         return bool(names)
 
     def find_rebound(self) -> None:
-        """Assignments, as in `parameter.data = tensor`, are no operators."""
-        for weight, twin in self.twins.items():
+        """Finds assignments such as `parameter.data = tensor`, which are no operators."""
+        for weight, parameter in self.installed.items():
             for module, attribute in weight.holders:
                 now = getattr(module, attribute, None)
-                found = self._recorder.contents(now) if isinstance(now, torch.Tensor) else None
-                ours = self._contents[weight]
-                if found is not ours or now is not twin or twin.shape != weight.form.shape or not twin.is_contiguous():
+                found = self.recorder.contents(now) if isinstance(now, torch.Tensor) else None
+                ours = self.contents[weight]
+                is_same = now is parameter and parameter.shape == weight.form.shape and parameter.is_contiguous()
+                if found is not ours or not is_same:
                     ours.sources |= found.sources if found else set()
                     ours.fallback_reason = f"the loader replaces {weight.name}"
                     ours.blocks += Contents.of_source("", ours.shape, ours.dtype).blocks
-        holders = {holder for weight in self.twins for holder in weight.holders}
+        holders = {holder for weight in self.installed for holder in weight.holders}
         for module, attribute, value in tensors_of(self.modules):
-            if value.is_meta and (module, attribute) not in holders and (found := self._recorder.contents(value)):
-                self._recorder.distrust(found.sources, KEPT)
-        self._recorder.distrust_survivors()
+            if value.is_meta and (module, attribute) not in holders and (found := self.recorder.contents(value)):
+                self.recorder.force_fallback(found.sources, KEPT)
+        self.recorder.end_recording()
 
-    def result(self) -> Trace:
-        recorder = self._recorder
-        seen = set().union(*(contents.sources for contents in self._contents.values()))
+    def finish(self) -> None:
+        """Makes fallbacks for what the recorder could not attribute to a tensor."""
+        recorder = self.recorder
+        seen = set().union(*(contents.sources for contents in self.contents.values()))
         if recorder.has_side_effects:  # Any call of the loader will do.
-            sizes = {name: math.prod(self._offer.tensors[self._names[name]].shape) for name in sorted(seen)}
-            recorder.distrust(sorted(sizes, key=sizes.__getitem__)[:1], SIDE_EFFECT)
+            sizes = {name: math.prod(self._offer.tensors[self.names[name]].shape) for name in sorted(seen)}
+            recorder.force_fallback(sorted(sizes, key=sizes.__getitem__)[:1], SIDE_EFFECT)
         if self._threaded and self.leaves_weights_unwritten():
             # A recorder sees one thread only.
-            missed = [name for name in self._names if name not in seen]
+            missed = [name for name in self.names if name not in seen]
             self._stopped(missed, UntraceableError("the loader works on other threads"))
-        return Trace(
-            self._names, self._contents, recorder.fallback_reasons, recorder.load_together, self._unseen, recorder.reads
-        )

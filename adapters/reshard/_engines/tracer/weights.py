@@ -32,8 +32,12 @@ def clusters(items: Iterable[T], links: Iterable[tuple[T, T]]) -> list[list[T]]:
     return list(found.values())
 
 
+def names_of(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+    return {module: name for name, module in model.named_modules()}
+
+
 def place_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that show the same memory in the same way."""
+    """Returns a key that is equal for tensors that show the same memory in the same way."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
@@ -42,10 +46,10 @@ class Weight:
     """A parameter or persistent buffer as the loader knows it. Tied ones are one weight."""
 
     name: str
-    form: torch.Tensor  # Has its class, attributes, shape and type.
+    form: torch.Tensor  # A tensor with its class, attributes, shape and type.
     live: torch.Tensor | None  # What the model has under that name now.
     is_buffer: bool
-    holders: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
+    holders: list[tuple[torch.nn.Module, str]] = field(default_factory=list)  # Its modules, and its name in each.
 
     @property
     def memory(self) -> torch.Tensor | None:
@@ -63,14 +67,14 @@ class Weight:
         return first is self.live and all(other is not None and place_of(other) == place for other in others)
 
     def install(self, data: torch.Tensor) -> torch.Tensor:
-        """Puts `data` in the model, dressed as the loader expects."""
-        twin = torch.Tensor._make_subclass(type(self.form), data, False)
-        twin.__dict__.update(self.form.__dict__)
+        """Puts `data` in the model, with the class and attributes that the loader expects."""
+        parameter = torch.Tensor._make_subclass(type(self.form), data, False)
+        parameter.__dict__.update(self.form.__dict__)
         for module, attribute in self.holders:
             for table in _tables_of(module):
                 table.pop(attribute, None)
-            _tables_of(module)[self.is_buffer][attribute] = twin
-        return twin
+            _tables_of(module)[self.is_buffer][attribute] = parameter
+        return parameter
 
 
 @dataclass(eq=False)
@@ -102,7 +106,7 @@ class Layer:
 
 
 def layers_of(adapter: ModelAdapter) -> list[Layer]:
-    names = {module: name for name, module in adapter.model.named_modules()}
+    names = names_of(adapter.model)
     weights: dict[Hashable, Weight] = {}
     for module, prefix in names.items():
         forms = [(name, form, False) for name, form in adapter.as_loaded(module).items()]
@@ -132,7 +136,7 @@ def _tables_of(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
 
 
 def tensors_of(modules: Iterable[torch.nn.Module]) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
-    """Their parameters, buffers and plain attributes."""
+    """Yields their parameters, buffers and plain attributes."""
     for module in modules:
         for table in _tables_of(module):
             yield from ((module, name, value) for name, value in table.items() if isinstance(value, torch.Tensor))
@@ -205,11 +209,3 @@ class Snapshot:
             if isinstance(new, torch.nn.Parameter):
                 new.data = memory  # A kernel may have kept the new object.
         self.restore_tensors()
-
-
-class Snapshots:
-    """Of a whole model, and of each of its layers. They are slow to take, so they serve while they are current."""
-
-    def __init__(self, model: torch.nn.Module, layers: Iterable[Layer]) -> None:
-        self.model = Snapshot({module: name for name, module in model.named_modules()})
-        self.layers = {layer: Snapshot(layer.modules) for layer in layers}

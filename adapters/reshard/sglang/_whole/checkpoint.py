@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from reshard._errors import InputError
+from reshard._errors import InputError, some_of
 from reshard._layout import Shape, TensorInfo
 
 _MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
@@ -82,10 +82,6 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("model-rank-"))
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
 class Checkpoint:
     """The names, shapes and types in a Hugging Face checkpoint. Only its headers are read."""
 
@@ -136,7 +132,7 @@ class Checkpoint:
     def check_complete(self, names: Collection[str]) -> None:
         if missing := [name for name in self._tensors if name not in names and not self._is_optional(name)]:
             raise InputError(
-                f"the engine's checkpoint at {self._path} has {_listed(missing)}, but the trainer does not"
+                f"the engine's checkpoint at {self._path} has {some_of(missing)}, but the trainer does not"
             )
 
     def check_all(self, tensors: Mapping[str, torch.Tensor | TensorInfo]) -> None:

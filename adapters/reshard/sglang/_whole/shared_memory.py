@@ -47,14 +47,14 @@ def _parent(process: Path) -> Path:
 
 
 def surroundings() -> list[object]:
-    """Equal in processes that have the same host, user, network, /dev/shm and /tmp."""
+    """Returns a value that is equal in processes that have the same host, user, network, /dev/shm and /tmp."""
     places = map(os.stat, ("/proc/self/ns/net", "/dev/shm", tempfile.gettempdir()))
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return [boot, os.getuid(), *((place.st_dev, place.st_ino) for place in places)]
 
 
 def shares_memory(host: str, port: int) -> bool:
-    """True if the process that listens there started a scheduler which has our user, /dev/shm and /tmp."""
+    """Whether the process that listens there started a scheduler which has our user, /dev/shm and /tmp."""
     if not _is_local(host):
         return False
     listeners = _listeners(port)
