@@ -37,9 +37,11 @@ class Peer:
 
 
 class Acceptor:
-    """Whoever calls a method other than `stop` must hold `lock`."""
+    """Whoever calls a method other than `take` and `stop` must hold `lock`."""
 
-    def __init__(self, address: Address, token: Token, sender_id: str) -> None:
+    def __init__(self, address: Address, token: Token, sender_id: str = "", expected: int = 0) -> None:
+        """If a number of clients is `expected`, all may come at once, and it stops if it cannot accept one."""
+        self._expected = expected
         self.lock = threading.Condition()  # Waiting on it lets the thread work.
         self.error: OSError | None = None  # Why the last connection could not be accepted.
         self.refused_ip = ""  # Of the last client that had another token.
@@ -96,7 +98,17 @@ class Acceptor:
                 del self._groups[request.group_id]
         return peer.wire
 
-    def stop(self, registrations: int, linger: float) -> None:
+    def take(self, group_id: int, rank: int, deadline: Deadline) -> Wire | None:
+        """Waits for one rank of a group, and detaches it."""
+        with self.lock:
+            while deadline.has_time():
+                for peer, request in self.waiting_in(group_id).items():
+                    if request.first_rank[1] == rank:
+                        return self.detach(peer)
+                self.lock.wait(0.001)
+        return None
+
+    def stop(self, registrations: int = 0, linger: float = 0) -> None:
         # A forked process has neither the sockets nor the thread.
         if os.getpid() != self._process:
             return
@@ -112,7 +124,7 @@ class Acceptor:
 
     def _serve(self) -> None:
         try:
-            while self._handle_events():
+            while self._handle_events() and not (self.error and self._expected):
                 if self.error:
                     time.sleep(POLL_SECONDS)
         finally:
@@ -137,7 +149,7 @@ class Acceptor:
         return True
 
     def _accept(self) -> None:
-        if len(self._unauthenticated) >= MOST_UNAUTHENTICATED:
+        if len(self._unauthenticated) >= MOST_UNAUTHENTICATED + self._expected:
             self.detach(next(iter(self._unauthenticated))).socket.close()
         try:
             connection = sockets.accept(self._listener)

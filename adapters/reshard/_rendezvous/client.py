@@ -42,7 +42,7 @@ class RendezvousClient:
                 reason = f"it does not answer at {self.address}, or something else has taken that address"
                 try:
                     wire = Wire(connection)
-                    return wire, self._authenticate(wire, next_message(wire, deadline, handshake.MOST_BYTES), deadline)
+                    return wire, self.authenticate(wire, deadline)
                 except BaseException as error:
                     connection.close()
                     if isinstance(error, MalformedError):
@@ -54,13 +54,21 @@ class RendezvousClient:
                 raise PeerError(f"trainer rank 0 never joined: {reason} (waited {deadline.seconds:g} s)")
             time.sleep(POLL_SECONDS)
 
+    def authenticate(self, wire: Wire, deadline: Deadline, greeting: Message | None = None) -> str:
+        """Returns the id of the server's sender. `greeting` is the first message, if that has been read."""
+        greeting = next_message(wire, deadline, handshake.MOST_BYTES) if greeting is None else greeting
+        begun = ClientHandshake(self._token, self.address, Address(*wire.socket.getpeername()[:2]), greeting)
+        wire.send(begun.reply())
+        begun.check(next_message(wire, deadline, handshake.MOST_BYTES))
+        return begun.sender_id
+
     def register(self, rank: int, arrival: int, deadline: Deadline) -> bool:
         """Returns whether its sender is there, and has had no earlier `arrival` of this trainer rank."""
         if connection := _dial(self.address, deadline):
             with connection, suppress(OSError):
                 wire = Wire(connection)
                 if (greeting := next_message(wire, deadline, handshake.MOST_BYTES)).get("sender") == self._sender_id:
-                    self._authenticate(wire, greeting, deadline)
+                    self.authenticate(wire, deadline, greeting)
                     wire.send({"register": rank, "arrival": arrival})
                     return next_message(wire, deadline).get("arrival") == arrival
         return False
@@ -88,12 +96,6 @@ class RendezvousClient:
             raise
         self._sender_id = sender_id
         return joined
-
-    def _authenticate(self, wire: Wire, greeting: Message, deadline: Deadline) -> str:
-        begun = ClientHandshake(self._token, self.address, Address(*wire.socket.getpeername()[:2]), greeting)
-        wire.send(begun.reply())
-        begun.check(next_message(wire, deadline, handshake.MOST_BYTES))
-        return begun.sender_id
 
     def _await_membership(self, wire: Wire, request: JoinRequest, deadline: Deadline) -> JoinResult:
         status, told_at = "", 0.0
@@ -128,7 +130,7 @@ def next_message(wire: Wire, deadline: Deadline, most_bytes: int = MOST_BYTES) -
     poller.register(wire.socket, select.POLLIN)
     while (message := wire.try_receive(most_bytes)) is None:
         if not deadline.has_time():
-            raise SilenceError
+            raise SilenceError(f"no answer within {deadline.seconds:g} s")
         poller.poll(POLL_SECONDS * 1000)
     return message
 

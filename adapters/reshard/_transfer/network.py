@@ -1,156 +1,89 @@
 """Connects the sockets that carry buckets between hosts: only between processes that exchange any.
 
-Of the two, the earlier process listens, only while they connect. It tells its port and a new secret through the
-session, which only those with the token are in, and admits those who say that secret. No process waits for another
-within a step, so a failure anywhere is raised everywhere at once.
+Of the two, the earlier process listens, only while they connect. It tells its port and a new token through the session,
+and the later one proves that token as at the rendezvous. A process waits within a step only for another's acceptor
+thread, so a failure anywhere is raised everywhere at once.
 """
 
-import hmac
 import json
 import os
-import secrets
-import select
 import threading
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import wait
-from contextlib import ExitStack, closing, suppress
-from typing import NamedTuple
+from contextlib import ExitStack
+from dataclasses import asdict
 
 from reshard._core import Session, address_of_interface
 from reshard._errors import PeerError, SystemError
-from reshard._rendezvous import handshake, sockets
-from reshard._rendezvous.acceptor import MOST_UNAUTHENTICATED
+from reshard._rendezvous import sockets
+from reshard._rendezvous.acceptor import Acceptor
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.messages import JoinResult
-from reshard._rendezvous.wire import MalformedError, Wire, checked, number_of, parse, text_of
-from reshard._utils.deadline import POLL_SECONDS, Deadline, in_background
+from reshard._rendezvous.client import RendezvousClient
+from reshard._rendezvous.messages import JoinRequest, JoinResult
+from reshard._rendezvous.token import Token, new_token
+from reshard._rendezvous.wire import MalformedError, Wire, number_of, parse, text_of
+from reshard._utils.deadline import Deadline
 
 # The one that chooses the interface for PyTorch's own traffic between CPUs.
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 DIAL_SECONDS = 30.0
 
 
-class End(NamedTuple):
-    """The other end of a socket."""
-
-    process: int
-    number: int  # Among the sockets to that process.
-
-
-class Listener:
-    """Admits `callers` on a thread of its own, since more may dial than the system would queue."""
-
-    def __init__(self, ip: str, callers: Collection[End]) -> None:
-        self.admitted: dict[End, Wire] = {}
-        self._callers = callers
-        self._secret = secrets.token_hex(32)
-        self._unauthenticated: dict[int, Wire] = {}  # By descriptor, the oldest first.
-        self._poller = select.poll()
-        self._is_closing = threading.Event()
-        with ExitStack() as stack:
-            self._socket = stack.enter_context(sockets.listen(Address(ip, 0)))
-            self.invitation = json.dumps({"ip": ip, "port": self._socket.getsockname()[1], "secret": self._secret})
-            self.finished = in_background(self._admit_all, daemon=True)
-            stack.pop_all()
-
-    def close(self) -> None:
-        self._is_closing.set()
-        wait([self.finished])
-        self._socket.close()
-        for wire in [*self._unauthenticated.values(), *self.admitted.values()]:
-            wire.socket.close()
-
-    def _admit_all(self) -> None:
-        self._poller.register(self._socket, select.POLLIN)
-        while len(self.admitted) < len(self._callers) and not self._is_closing.is_set():
-            for descriptor, _ in self._poller.poll(POLL_SECONDS * 1000):
-                if descriptor == self._socket.fileno():
-                    self._accept()
-                elif descriptor in self._unauthenticated:
-                    self._authenticate(descriptor)
-
-    def _accept(self) -> None:
-        if len(self._unauthenticated) >= len(self._callers) + MOST_UNAUTHENTICATED:
-            self._take(next(iter(self._unauthenticated))).socket.close()
-        with suppress(BlockingIOError, ConnectionError):
-            wire = Wire(sockets.accept(self._socket))
-            self._unauthenticated[wire.socket.fileno()] = wire
-            self._poller.register(wire.socket, select.POLLIN)
-
-    def _authenticate(self, descriptor: int) -> None:
-        with suppress(OSError):
-            if (message := self._unauthenticated[descriptor].try_receive(handshake.MOST_BYTES)) is None:
-                return
-            is_invited = hmac.compare_digest(text_of(message.get("secret")).encode(), self._secret.encode())
-            end = End(*(checked(message.get(field), int) for field in End._fields))
-            if is_invited and end in self._callers and end not in self.admitted:
-                self.admitted[end] = self._take(descriptor)
-                return
-        self._take(descriptor).socket.close()
-
-    def _take(self, descriptor: int) -> Wire:
-        self._poller.unregister(descriptor)
-        return self._unauthenticated.pop(descriptor)
-
-
 def connect(session: Session, joined: JoinResult, interrupted: threading.Event) -> None:
     """Every process calls it, once the session has a connection."""
-    names, timeout = joined.names, joined.membership.options["timeout"]
-    ends = list(numbered(session.network_peers()))
-    callers = {end for end in ends if end.process > joined.process}
-    listener: Listener | None = None
-    wires: dict[End, Wire] = {}
-
-    def new_deadline() -> Deadline:
-        """It ends before the others give up on this process, as its error says more."""
-        return Deadline(min(timeout / 2, DIAL_SECONDS), interrupted)
+    names, timeout, peers = joined.names, joined.membership.options["timeout"], session.network_peers()
+    callers = [peer for peer in peers if peer > joined.process]
+    seconds = min(timeout / 2, DIAL_SECONDS)  # It gives up before the others give up on it, as its error says more.
+    acceptor: Acceptor | None = None
+    wires: dict[int, list[Wire]] = {peer: [] for peer in peers}
 
     def listen() -> str:
-        nonlocal listener
+        nonlocal acceptor
         if not callers:
             return ""
-        listener = stack.enter_context(closing(Listener(ip_to_listen_at(joined), callers)))
-        return listener.invitation
+        ip, token = ip_to_listen_at(joined), new_token()
+        acceptor = Acceptor(Address(ip, 0), Token.find(token), expected=len(callers))
+        stack.callback(acceptor.stop)
+        return json.dumps({"ip": ip, "port": acceptor.port, "token": token})
 
     def dial() -> str:
-        for end in (end for end in ends if end not in callers):
-            fields = parse(invitations[end.process], dict)
+        for peer in (peer for peer in peers if peer < joined.process):
+            fields, deadline = parse(invitations[peer], dict), Deadline(seconds, interrupted)
             address = Address(text_of(fields.get("ip")), number_of(fields.get("port"), 1, 65535))
             try:
-                wires[end] = Wire(stack.enter_context(sockets.dial(address.host, address.port, new_deadline())))
+                wire = Wire(stack.enter_context(sockets.dial(address.host, address.port, deadline)))
+                RendezvousClient(address, Token(text_of(fields.get("token")).encode())).authenticate(wire, deadline)
             except OSError as error:
                 remedy = f"{INTERFACE_VARIABLE} chooses the interface that it listens on"
-                raise SystemError(f"cannot reach {names[end.process]} at {address}: {error}; {remedy}") from error
-            wires[end].send({"process": joined.process, "number": end.number, "secret": text_of(fields.get("secret"))})
+                raise SystemError(f"cannot reach {names[peer]} at {address}: {error}; {remedy}") from error
+            # Two processes may need several sockets. Each joins the group whose id is its number among those.
+            ranks = {"trainer": [], "engine": [(joined.process, len(names))]}
+            wire.send(asdict(JoinRequest(len(wires[peer]), ranks, "", {"timeout": timeout}, None)))
+            wires[peer].append(wire)
         return ""
 
-    def start() -> str:
-        if listener:
-            waiting = new_deadline()
-            while not wait([listener.finished], POLL_SECONDS).done:
-                if not waiting.has_time():
-                    late = min(callers - listener.admitted.keys())
-                    raise PeerError(f"{names[late.process]} has dialled, but did not arrive")
-            listener.finished.result()
-            wires.update(listener.admitted)
-        session.start_network([wires[end].socket.detach() for end in ends])
+    def accept() -> str:
+        deadline = Deadline(seconds, interrupted)
+        for caller in callers:
+            assert acceptor
+            if not (wire := acceptor.take(len(wires[caller]), caller, deadline)):
+                raise PeerError(f"{names[caller]} has dialled, but did not arrive")
+            stack.enter_context(wire.socket)
+            wires[caller].append(wire)
+        session.start_network([wires[peer].pop(0).socket.detach() for peer in peers])
         return ""
 
     with ExitStack() as stack:
         invitations = session.gather("listening for the network's sockets", listen)
-        if any(invitations):
+        if not any(invitations):
+            if peers:
+                raise MalformedError(f"{names[peers[0]]} does not listen")
+            return
+        try:
             session.gather("dialling the network's sockets", dial)
-            session.gather("accepting the network's sockets", start)
-        elif ends:
-            raise MalformedError(f"{names[ends[0].process]} does not listen")
-
-
-def numbered(peers: Sequence[int]) -> Iterator[End]:
-    counts: Counter[int] = Counter()
-    for peer in peers:
-        yield End(peer, counts[peer])
-        counts[peer] += 1
+        except SystemError as error:
+            if acceptor and acceptor.error:  # The process that dialled knows only that it was cut off.
+                raise SystemError(f"{names[joined.process]} cannot accept a socket: {acceptor.error}") from error
+            raise
+        session.gather("accepting the network's sockets", accept)
 
 
 def ip_to_listen_at(joined: JoinResult) -> str:

@@ -207,22 +207,28 @@ def test_peers_without_the_token_at_the_port_for_buckets_get_none(address, monke
     def both():
         peers = []
 
-        class Watched(network.Listener):
-            def __init__(self, ip, callers):
-                super().__init__(ip, callers)
-                fields = json.loads(self.invitation)
-                engine = {"process": 1, "number": 0}
-                claims = engine, engine | {"secret": "0" * 64}, engine | {"number": 1, "secret": fields["secret"]}
-                for words in *map(framed, claims), b"GET / HTTP/1.1", *[b""] * (acceptor.MOST_UNAUTHENTICATED + 2):
-                    peers.append(dial(f"{ip}:{fields['port']}"))
+        class Watched(acceptor.Acceptor):
+            def __init__(self, place, *arguments, **named):
+                super().__init__(place, *arguments, **named)
+                request = {
+                    "group_id": 0,
+                    "ranks": {"trainer": [], "engine": [[1, 2]]},
+                    "host": "",
+                    "options": {"timeout": 1},
+                }
+                reply = {"reshard": handshake.PROTOCOL, "challenge": "0" * 64, "dialled": "", "proof": "0" * 64}
+                claims = framed(request), framed(reply) + framed(request), b"GET / HTTP/1.1"
+                for words in *claims, *[b""] * (acceptor.MOST_UNAUTHENTICATED + 2):
+                    peers.append(dial(f"{place.host}:{self.port}"))
                     peers[-1].sendall(words)
 
-        monkeypatch.setattr(network, "Listener", Watched)
+        monkeypatch.setattr(network, "Acceptor", Watched)
         update(reshard.Sender(Rows(), address, options=reshard.Options(transport="network")), address)
         assert peers
         for peer in peers:
             with suppress(ConnectionResetError):
-                assert peer.recv(1) == b""
+                heard = peer.makefile("rb").read()
+                assert heard[4 + int.from_bytes(heard[:4], "little") :] in (b"", framed({"proof": ""}))
 
     alone(both)
 

@@ -293,7 +293,7 @@ def test_too_few_descriptors_are_an_error_at_every_step(transport, side, address
         return outcome
 
     for failure in sweep(transport, side, limited, address):
-        assert failure.startswith("SystemError")
+        assert failure.startswith("SystemError") and "cannot reach" not in failure
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a rank as a user that has no other threads")
