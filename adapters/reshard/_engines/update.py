@@ -8,12 +8,12 @@ import torch
 from reshard._endpoints import Group
 from reshard._engines.audit import DerivedTensors, RepackTracker
 from reshard._engines.model import ModelAdapter
-from reshard._engines.overflow import check_fits
 from reshard._engines.tracer.check import check
 from reshard._engines.tracer.plan import LoadPlan, WholeTensor, index_of
 from reshard._engines.tracer.weights import Layer, Snapshot, Weight, names_of
 from reshard._errors import InputError
 from reshard._utils.cuda import finish, gpu_at
+from reshard._utils.overflow import check_fits
 
 
 class Snapshots:

@@ -13,12 +13,12 @@ import torch
 from reshard import _control
 from reshard._endpoints import Group
 from reshard._engines import WorkerConfig, WorkerReply, WorkerRequest
-from reshard._engines.overflow import check_all_fit
 from reshard._engines.protocol import Step
 from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
 from reshard._report import Audit
 from reshard._utils.cuda import gpu_at
+from reshard._utils.overflow import check_all_fit
 from reshard.sglang._arguments import LOADER, dtype_of, obstacle_to_shards, quantization_of, unreported
 from reshard.sglang._clients import client_of
 from reshard.sglang._loader_call import LoaderCall

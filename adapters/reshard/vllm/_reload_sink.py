@@ -8,13 +8,13 @@ import torch
 
 from reshard._endpoints import Aftermath, Group
 from reshard._engines import ModelAdapter
-from reshard._engines.overflow import check_all_fit
 from reshard._engines.sink import ModelSink
 from reshard._engines.tracer.weights import Snapshot, names_of
 from reshard._errors import InputError, some_of
 from reshard._layout import Buffer, Offer
 from reshard._report import EVERY_TENSOR
 from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
+from reshard._utils.overflow import check_all_fit
 from reshard.vllm import _releases
 from reshard.vllm._loading import as_at_start, ready_for_repacking
 

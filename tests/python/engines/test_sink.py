@@ -469,7 +469,7 @@ def test_a_module_that_skips_unused_tensors_still_needs_all_its_own():
     assert model.a.weight.all() and model.b.weight.all()
 
 
-@pytest.mark.parametrize("extra", ["layers.0.q_norm.weight", "norm.bias", "lm_head.weight"])
+@pytest.mark.parametrize("extra", ["layers.0.q_norm.weight", "norm.bias", "lm_head.weight", "text.lm_head.weight"])
 def test_an_unused_tensor_that_would_change_the_output_is_never_skipped(extra):
     model = torch.nn.ModuleDict(dict(layers=torch.nn.ModuleList([torch.nn.RMSNorm(3)]), norm=torch.nn.RMSNorm(3)))
     tensors = dict.fromkeys([*model.state_dict(), "layers.1.weight"], torch.zeros(3))
@@ -481,3 +481,16 @@ def test_an_unused_tensor_that_would_change_the_output_is_never_skipped(extra):
     with connected(model, tensors, skip_unused=True) as sender:
         sender.send(1)
     assert not model.norm.weight.any()
+
+
+def test_a_head_under_any_name_is_never_skipped():
+    model = torch.nn.ModuleDict(dict(embed_in=torch.nn.Embedding(5, 3)))
+    tensors = dict.fromkeys(["embed_in.weight", "layers.9.shared_head.weight"], torch.zeros(5, 3))
+    with (
+        connected(model, tensors | {"embed_out.weight": torch.ones(5, 3)}, skip_unused=True) as sender,
+        pytest.raises(reshard.InputError, match=r"no place for it: .*embed_out\.weight"),
+    ):
+        sender.send(1)
+    with connected(model, tensors | {"value.weight": torch.ones(1, 3)}, skip_unused=True) as sender:
+        sender.send(1)
+    assert not model.embed_in.weight.any()

@@ -403,3 +403,60 @@ def test_adapters_alone_are_refused_once_the_base_has_changed(wrapper):
         assert "1.weight has changed since the first update" in failure_of(update)
 
     run(Job(test, 2))
+
+
+def unfreeze(model):
+    model.base_model.model[2].requires_grad_(True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "phrase"),
+    [
+        ({"init_lora_weights": "pissa"}, id, "'pissa' of default may have changed the base"),
+        ({"init_lora_weights": "olora"}, id, "'olora' of default may have changed the base"),
+        ({}, unfreeze, "2.weight is trained"),
+        ({}, lambda model: model.base_model.model[0].set_scale("default", 3), "0.weight was 4 and is now 12"),
+    ],
+    ids=["pissa", "olora", "a trained layer", "a scale"],
+)
+def test_adapters_alone_that_never_fitted_the_engines_base_are_refused(settings, change, phrase):
+    def test():
+        model = peft.get_peft_model(net(), config(**settings))
+        sender = reshard.Sender(model, "127.0.0.1:0", lora="adapters")
+        change(model)
+        assert phrase in failure_of(partial(names_received, sender, reshard.TensorReceiver(sender.address)))
+
+    alone(test)
+
+
+def test_a_module_within_an_fsdp2_root_is_read_and_written_in_its_shards():
+    def test(rank):
+        trainer, engine = (fully_shard(nn.Sequential(net(seed), nn.Linear(7, 1))) for seed in (0, 1))
+        optimizer = torch.optim.SGD(trainer.parameters(), lr=0.1)
+        trainer(INPUT).sum().backward()
+        with torch.no_grad():  # This leaves both roots gathered.
+            trainer(INPUT), engine(INPUT)
+        optimizer.step()
+        pair(trainer[0], engine[0], rank, 2)()
+        trainer.reshard(), engine.reshard()
+        for got, wanted in zip(engine[0].parameters(), trainer[0].parameters(), strict=True):
+            assert torch.equal(got.full_tensor(), wanted.full_tensor())
+
+    run(Job(test, 2))
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_a_module_within_an_fsdp1_unit_is_refused(use_orig_params):
+    def test(rank):
+        wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+        inner = nn.Sequential(nn.Linear(7, 7), nn.Sequential(wrap(nn.Linear(7, 7))))
+        outer = wrap(nn.Sequential(inner))
+        for part in outer.module, inner, inner[1]:
+            sender = reshard.Sender(part, "127.0.0.1:0")
+            update = partial(names_received, sender, reshard.TensorReceiver(sender.address, rank=rank, world_size=2))
+            if part is inner[1]:
+                assert sorted(update()) == ["0.bias", "0.weight"]
+            else:
+                assert "belongs to an FSDP wrapper around this module" in failure_of(update)
+
+    run(Job(test, 2))

@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import reshard
 from jobs import Job, assert_same_bits, run
 from models import build, gathered, held, layers_of, shard, steps, tokens
+from toys import failure_of, module
 
 STEPS = 3
 
@@ -281,6 +282,21 @@ def test_fsdp1_widens_a_buffer_after_the_first_update(address):
             assert model.scores.add_(0.1).dtype == torch.float32
             sender.send(1)
         assert_same_bits(held(engine), model.state_dict())
+
+    run(Job(both))
+
+
+def test_a_buffer_that_outgrows_its_first_type_is_refused(address):
+    def both(rank):
+        engine, model = (module(weight=torch.nn.Parameter(torch.ones(4).half())) for _ in range(2))
+        for one in engine, model:
+            one.register_buffer("scores", torch.zeros(4).half())
+        wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        with reshard.Sender(wrapped, address) as sender, reshard.Receiver(engine, address):
+            sender.send(0)
+            model.scores = torch.full((4,), 1e5)
+            assert "scores has the value 100000" in failure_of(lambda: sender.send(1))
+        assert not engine.scores.any()
 
     run(Job(both))
 

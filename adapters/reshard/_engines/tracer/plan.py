@@ -8,7 +8,6 @@ from math import prod
 import torch
 
 from reshard._engines.model import ModelAdapter
-from reshard._engines.overflow import narrowest
 from reshard._engines.tracer.contents import Block
 from reshard._engines.tracer.geometry import Axis, TooScatteredError, regions, runs, volume
 from reshard._engines.tracer.recorder import SCATTERED
@@ -17,6 +16,7 @@ from reshard._engines.tracer.weights import Layer, Weight, clusters
 from reshard._errors import InputError, some_of
 from reshard._layout import Box, Buffer, Offer, Piece, row_major
 from reshard._transfer.whole_tensors import CASTABLE
+from reshard._utils.overflow import narrowest
 
 
 @dataclass(frozen=True)

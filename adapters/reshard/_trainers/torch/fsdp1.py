@@ -1,10 +1,11 @@
 """FSDP1 joins a unit's parameters into one flat parameter, and cuts that with no regard for rows."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FlatParameter
 
 from reshard._core import flat_range
 from reshard._errors import InputError
@@ -16,10 +17,25 @@ from reshard._trainers.torch.slot import local_part, same_values
 COPIES = ("_mp_shard", "_full_param_padded", "_full_prec_full_param_padded")
 
 
+def check_wrapped(prefixes: Mapping[torch.nn.Module, str], units: Sequence["Unit"], managed: Set[Any]) -> None:
+    """Refuses modules with a parameter that a wrapper around them all has flattened, as only that has its values."""
+    flats = {id(unit.flat) for unit in units}
+    for module, prefix in prefixes.items():
+        if "_is_fsdp_managed_module" not in vars(module):
+            continue
+        for key, tensor in (*module._parameters.items(), *vars(module).items()):
+            if isinstance(tensor, torch.Tensor) and (module, key) not in managed and id(tensor) not in flats:
+                is_view = isinstance(tensor._base, FlatParameter) and id(tensor._base) not in flats
+                if is_view or getattr(tensor, "_fsdp_flattened", False):
+                    raise InputError(
+                        f"{prefix}{key} belongs to an FSDP wrapper around this module; give that wrapper instead"
+                    )
+
+
 class Unit:
     def __init__(self, handle: Any, prefixes: Mapping[torch.nn.Module, str]) -> None:
         self._handle = handle
-        flat = handle.flat_param
+        self.flat = flat = handle.flat_param
         if lost := [info for info in (*flat._param_infos, *flat._shared_param_infos) if info.module not in prefixes]:
             raise InputError(
                 f"{lost[0].module_name} was replaced or removed after FSDP flattened it; wrap the model anew"
@@ -67,6 +83,10 @@ class Unit:
         names = [f"the flat parameter of {self.names[0]}"] * 2
         tensors = [flat, getattr(flat, "_local_shard", flat)]
         return (names + self.names, tensors + flat._params) if self._handle._use_orig_params else (names, tensors)
+
+    def trained_names(self) -> list[str]:
+        originals = self.flat._params or [self.flat] * len(self.names)
+        return [name for name, parameter in zip(self.names, originals, strict=True) if parameter.requires_grad]
 
     def describe(self) -> Buffer:
         shard = self._shard()

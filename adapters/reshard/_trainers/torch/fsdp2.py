@@ -4,13 +4,21 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 
 from reshard._errors import InputError
 from reshard._trainers.torch.slot import local_part, same_values
 
 
-def check_gathered(root: torch.nn.Module, modules: Iterable[torch.nn.Module]) -> None:
+def fsdp2_modules(root: torch.nn.Module) -> list[Any]:
+    """Those that `fully_shard` was given, within `root` or around it, since one around it may own its parameters."""
+    own = set(root.modules())
+    sharded = [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule)]
+    return [module for module in sharded if not own.isdisjoint(module.modules())]
+
+
+def check_gathered(root: torch.nn.Module, modules: Iterable[Any]) -> None:
     """Refuses a change that was made to a gathered copy among `modules`, since only the shards are sent."""
     for group in _gathered_groups(modules):
         for parameter in filter(_differs, group.fsdp_params):
@@ -27,12 +35,11 @@ def check_gathered(root: torch.nn.Module, modules: Iterable[torch.nn.Module]) ->
                 )
 
 
-def _gathered_groups(modules: Iterable[torch.nn.Module]) -> Iterator[Any]:
+def _gathered_groups(modules: Iterable[Any]) -> Iterator[Any]:
     for module in modules:
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            yield from (group for group in groups if group and group.is_unsharded)
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from (group for group in groups if group and group.is_unsharded)
 
 
 def _differs(parameter: Any) -> bool:

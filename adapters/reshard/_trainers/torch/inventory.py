@@ -1,12 +1,13 @@
 from collections.abc import Hashable
 
 import torch
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from reshard._core import Outline, look_up, look_up_local
 from reshard._errors import InputError
 from reshard._layout import Buffer
-from reshard._trainers.torch.fsdp1 import Unit
+from reshard._trainers.torch.fsdp1 import Unit, check_wrapped
+from reshard._trainers.torch.fsdp2 import fsdp2_modules
 from reshard._trainers.torch.gpu import stream_holders
 from reshard._trainers.torch.slot import Slot, identity
 from reshard._trainers.torch.tree import walk
@@ -23,7 +24,7 @@ class Inventory:
     def __init__(self, root: torch.nn.Module) -> None:
         modules = list(walk(root))
         prefixes = {module: prefix for prefix, module in reversed(modules)}
-        self.fsdp2 = [module for module in prefixes if isinstance(module, FSDPModule)]
+        self.fsdp2 = fsdp2_modules(root)
         self._settle()
         self._outline = Outline(list(prefixes))
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
@@ -34,6 +35,7 @@ class Inventory:
         self._ties: list[tuple[Slot, Slot]] = []
 
         managed = {place for unit in self.units for place in unit.managed}
+        check_wrapped(prefixes, self.units, managed)
         firsts: dict[Hashable, Slot] = {}
         for prefix, module in modules:
             for table in module._parameters, module._buffers:
@@ -62,6 +64,11 @@ class Inventory:
 
     def describe(self) -> list[Buffer]:
         return [*(unit.describe() for unit in self.units), *(slot.describe(bool(self.fsdp2)) for slot in self.slots)]
+
+    def trained_names(self) -> list[str]:
+        """Of the parameters that now require a gradient."""
+        names = [slot.name for slot in self.slots if slot.table[slot.key].requires_grad]
+        return names + [name for unit in self.units for name in unit.trained_names()]
 
     def is_current(self) -> bool:
         """False once a module has been replaced, or has gained or lost a child or a tensor."""

@@ -3,6 +3,7 @@
 import math
 import sys
 from abc import abstractmethod
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,6 +57,11 @@ class Adapted:
     def scale(self) -> float:
         """Nothing is left to add once PEFT has merged it itself."""
         return 0.0 if self.layer.merged else float(self.layer.scaling[self.adapter])
+
+    def scale_in(self, configs: Mapping[str, Any]) -> float:
+        """What an engine would make of the adapter's config."""
+        rank, is_stabilized = self.layer.r[self.adapter], configs[self.adapter].use_rslora
+        return float(self.layer.lora_alpha[self.adapter] / (math.sqrt(rank) if is_stabilized else rank))
 
 
 class Adapters:
@@ -223,16 +229,22 @@ class AdapterSource(PeftSource):
         """The engine keeps the base and the scales that it has, so those must stay as they were."""
         tensors = super().acquire(version)
         for one in self._adapters.adapted:
-            layer, scale = self._at_first[one.module]
+            layer, scale = self._expected[one.module]
             if id(layer()) != id(one.layer):
                 raise InputError(
                     f"the LoRA layer of {one.module}weight has been replaced, so its base may have changed, which the "
                     f'adapters alone do not show; send with lora="merged", or give the engine that base, {REMEDY}'
                 )
-            if (now := one.layer.scaling[one.adapter]) != scale:
+            if not math.isclose(now := one.layer.scaling[one.adapter], scale):
                 raise InputError(
                     f"the scale of {one.module}weight was {scale:g} and is now {now:g}, which the adapters alone do "
                     f'not show; send with lora="merged", or give the engine that scale, {REMEDY}'
+                )
+        for name in self._inventory.trained_names():
+            if name in self._unsent:
+                raise InputError(
+                    f'{self._unsent[name]} is trained, which the adapters alone do not show; send with lora="merged", '
+                    "or list its module in modules_to_save"
                 )
         held = self._tensors()
         for place, piece in self._bases:
@@ -244,8 +256,11 @@ class AdapterSource(PeftSource):
         return tensors
 
     def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
+        configs = dict(ChainMap(*(vars(module).get("peft_config", {}) for _, module in walk(self._model))))
+        for adapter, config in configs.items():
+            check_keeps_base(adapter, config)
         if self._described is None:
-            self._at_first = {one.module: (ref(one.layer), one.layer.scaling[one.adapter]) for one in adapters.adapted}
+            self._expected = {one.module: (ref(one.layer), one.scale_in(configs)) for one in adapters.adapted}
             self._samples = BaseSamples()
         live = inventory.describe()
         names: dict[str, str | None] = dict.fromkeys(live_names(inventory, live))
@@ -263,12 +278,16 @@ class AdapterSource(PeftSource):
         for name in names:
             if name.startswith(tuple(adapters.replaced)):
                 names[name] = f"{SAVED_PREFIX}{adapters.plain(name)}"
-        for _, module in walk(self._model):
-            for config in vars(module).get("peft_config", {}).values():
-                if config.bias != "none":
-                    raise InputError(f"with bias={config.bias!r} the base model is trained too, so send it merged")
         kept, aliases = with_ties(inventory, names)
+        self._unsent = {name: plain for name in names if name not in kept and (plain := adapters.plain(name))}
         return [replace(buffer, pieces=list(renamed(buffer, kept))) for buffer in live], aliases
+
+
+def check_keeps_base(adapter: str, config: Any) -> None:
+    if config.bias != "none":
+        raise InputError(f"with bias={config.bias!r} the base model is trained too, so send it merged")
+    if (start := config.init_lora_weights) not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise InputError(f"init_lora_weights={start!r} of {adapter} may have changed the base model, so send it merged")
 
 
 def live_names(inventory: Inventory, buffers: Sequence[Buffer]) -> list[str]:
@@ -290,7 +309,7 @@ def find_frozen(
 ) -> set[str]:
     """Vectors are too small to matter, and some of them change without a gradient."""
     trained = {one.module + "weight" for one in adapters.adapted}
-    trained |= {names.get(slot.name, "") for slot in inventory.slots if slot.table[slot.key].requires_grad}
+    trained |= {names.get(name, "") for name in inventory.trained_names()}
     replaced = tuple(adapters.replaced)
     untrained = {live: name for live, name in names.items() if name not in trained and not live.startswith(replaced)}
     buffers = (hub.translate(replace(buffer, pieces=list(renamed(buffer, untrained)))) for buffer in live)

@@ -10,7 +10,7 @@ import torch
 from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
-from reshard._trainers.torch.fsdp2 import check_gathered
+from reshard._trainers.torch.fsdp2 import check_gathered, fsdp2_modules
 from reshard._trainers.torch.gpu import gpu_of
 from reshard._trainers.torch.hub import HubNames
 from reshard._trainers.torch.inventory import Inventory
@@ -18,6 +18,7 @@ from reshard._trainers.torch.matching import check_ties, pick, places_of
 from reshard._trainers.torch.slot import identity
 from reshard._trainers.torch.tree import unwrap
 from reshard._utils.hf_config import config_text, is_of_transformers
+from reshard._utils.overflow import check_fits
 
 
 class ModuleSource(Source):
@@ -42,6 +43,7 @@ class ModuleSource(Source):
         # FSDP1's mixed precision casts buffers for good at the first forward, and its state dict casts copies back.
         for place in self._state if self._inventory.units else ():
             if (dtype := self.describe()[place].dtype).is_floating_point:
+                check_fits(self.describe()[place].name, tensors[place], dtype)
                 tensors[place] = tensors[place].detach().to(dtype)
         return tensors
 
@@ -58,7 +60,7 @@ class ModuleSource(Source):
         if self._described and self._is_current():
             check_gathered(self._model, self._inventory.fsdp2)
         else:
-            check_gathered(self._model, self._model.modules())
+            check_gathered(self._model, fsdp2_modules(self._model))
             self._inspect()
 
     def _is_current(self) -> bool:

@@ -1,18 +1,17 @@
-"""Refuses weights that an engine's own loader would make infinite. The core checks the casts that it does itself."""
+"""Refuses weights that a cast by PyTorch would make infinite. The core checks the casts that it does itself."""
 
 from collections.abc import Iterable
 
 import torch
 
 from reshard._errors import InputError
-from reshard._transfer.whole_tensors import CASTABLE
 
-_FLOATS = (*CASTABLE, torch.float64)
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
     """Quantised types do not count, as their scales keep values in range."""
-    return min((dtype for dtype in dtypes if dtype in CASTABLE), key=lambda one: torch.finfo(one).max, default=None)
+    return min((dtype for dtype in dtypes if dtype in _FLOATS), key=lambda one: torch.finfo(one).max, default=None)
 
 
 def check_fits(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
