@@ -19,18 +19,18 @@ def pytest_unconfigure():
     gc.unfreeze()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     return versions("qwen3", tmp_path_factory.mktemp("qwen3"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def no_flush(tmp_path_factory):
     """While this file exists, `sharded` fails to flush, as it does when it holds requests."""
     return tmp_path_factory.mktemp("switches") / "no_flush"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def sharded(folders, no_flush):
     def before():
         flush = Scheduler.flush_cache
@@ -40,7 +40,7 @@ def sharded(folders, no_flush):
         yield running
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def stock(folders):
     """It has no loader of ours, and starts with random weights, as under verl."""
     with launching.server(folders[0], load_format="dummy", api_key=None) as running:

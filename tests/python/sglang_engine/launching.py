@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import gc
+import hashlib
 import json
 import multiprocessing
 import os
@@ -140,8 +141,12 @@ class Running:
         return [addresses for _, addresses in self._saved()]
 
     def fresh_load(self, folder, load_format="auto"):
-        """What each rank would serve, had SGLang been started from `folder`."""
-        return [tensors for tensors, _ in self._saved(str(folder), load_format)]
+        """What each rank would serve, had SGLang been started from `folder`, which must not change afterwards."""
+        name = hashlib.sha256(f"{folder} {load_format}".encode()).hexdigest()
+        kept = self.log.with_name(f"{self.log.name}-{name}")  # In a file, as the tests' jobs are forked.
+        if not kept.exists():
+            torch.save([tensors for tensors, _ in self._saved(str(folder), load_format)], kept)
+        return torch.load(kept)
 
     def requests(self):
         """Those in NOTED, since the last call."""

@@ -40,7 +40,7 @@ def fuse_as_on_a_gpu():
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[1].get('model_type', case[0])}:{case[3]}")
 def case(request, tmp_path_factory):
     name, changes, arguments, spec = request.param
-    folders = versions(name, tmp_path_factory.mktemp(name), 7, **changes)
+    folders = versions(name, tmp_path_factory.mktemp(name), **changes)
     with launching.server(folders[0], custom_weight_loader=[LOADER], before=fuse_as_on_a_gpu, **arguments) as running:
         server = Server(running.url, api_key=API_KEY, admin_api_key=ADMIN_KEY)
         yield SimpleNamespace(folders=folders, running=running, server=server, spec=spec)
@@ -50,23 +50,21 @@ def test_each_level_gives_what_a_fresh_load_gives(case):
     third = (case.folders[0] / "model.safetensors").stat().st_size / 3 / 2**20
 
     def train(rank):
-        for level, steps in ((3, (1, 2)), (2, (3, 4))):
-            with Updater(Trainer(case.folders), case.server, level=level, bucket_megabytes=third) as updater:
+        # Each update changes every tensor. test_updates.py repeats levels 1 and 2, whose state is not the model's.
+        for level, staged, steps in (3, False, (1, 2)), (2, False, (1,)), (3, True, (2,)):
+            settings = dict(level=level, staged=staged, bucket_megabytes=third)
+            with Updater(Trainer(case.folders), case.server, **settings) as updater:
                 for version in steps:
                     report = updater.update(version)
                     assert (report.version, report.level, dict(report.fallbacks)) == (version, level, {})
+                    assert not staged or updater.audit().version == version
                     assert_serves(case.running, case.folders[version])
-        with Updater(Trainer(case.folders), case.server, staged=True) as updater:
-            updater.update(1)
-            assert updater.audit().version == 1
-            assert_serves(case.running, case.folders[1])
-        for version in (5, 6):
-            update_weights(read(case.folders[version]).items(), case.server, version, bucket_megabytes=third)
-            assert_serves(case.running, case.folders[version])
+        update_weights(read(case.folders[1]).items(), case.server, 3, bucket_megabytes=third)
+        assert_serves(case.running, case.folders[1])
 
     addresses = case.running.addresses()
     run(Job(train, 2))
-    assert case.running.version() == "6"
+    assert case.running.version() == "3"
     assert case.running.addresses() == addresses
 
 

@@ -4,6 +4,7 @@ import vllm_ranks  # noqa: F401
 
 # isort: split
 import inspect
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_pa
 from vllm.model_executor.utils import replace_parameter
 
 from checkpoints import Files, versions
-from jobs import Job, assert_same_bits, run
+from jobs import Job, assert_same_bits, free_address, run
 from vllm_ranks import configure, drop_weights, fresh_load, send, tensors_of, workers
 
 
@@ -56,23 +57,24 @@ def with_packed_weights(model):
     }
 
 
-@pytest.mark.parametrize("level", [2, 3])
 @pytest.mark.parametrize("change", [widened_for_amx, padded_for_marlin, built_in_fp32])
-def test_biases_from_fp32_masters_are_as_in_a_fresh_load(change, level, monkeypatch, tmp_path, address):
+def test_biases_from_fp32_masters_are_as_in_a_fresh_load(change, monkeypatch, tmp_path):
     dtype, size = change(monkeypatch)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
     config = transformers.LlamaConfig(vocab_size=67, num_hidden_layers=1, attention_bias=True, mlp_bias=True, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "masters")
     folders = versions(tmp_path / "masters", tmp_path)
+    addresses = {level: free_address() for level in (3, 2)}
 
     def train(rank):
-        assert [report.fallbacks for report in send(Files(folders), address)] == [{}, {}]
+        for address in addresses.values():
+            assert [report.fallbacks for report in send(Files(folders), address)] == [{}, {}]
 
     def engine(worker):
         model = worker.model_runner.get_model()
         bias = model.model.layers[0].self_attn.o_proj.bias
         assert (bias.dtype, len(bias)) == (dtype, size)
-        for version in (1, 2):
+        for (level, address), version in product(addresses.items(), (1, 2)):
             drop_weights(model)
             worker.reshard_receive(address, level=level, timeout=60)
             assert_same_bits(with_packed_weights(model), with_packed_weights(fresh_load(worker, folders[version])))

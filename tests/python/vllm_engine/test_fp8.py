@@ -45,4 +45,5 @@ def test_what_convert_writes_is_loaded(family, tmp_path):
 def test_a_trainer_in_fp32(family, power_of_two, settings, arguments, tmp_path, address):
     masters, wanted = versions(family, tmp_path, power_of_two)
     trainer = Job(lambda rank: send(Files(masters), address), distributed=False)
-    assert update_twice(wanted, address, settings, assert_has_fp8, trainer, tp=2, **arguments).fallbacks == {}
+    report = update_twice(wanted, address, settings, prepare=assert_has_fp8, trainer=trainer, tp=2, **arguments)
+    assert report.fallbacks == {}

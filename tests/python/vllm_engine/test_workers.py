@@ -20,12 +20,19 @@ from checkpoints import DATA, FAMILIES, MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
 from reshard._engines import TracedSink
 from reshard.vllm._adapter import adapter_for
-from vllm_ranks import OPTIONS, configure, fresh_load, tensors_of, update_twice, workers
+from vllm_ranks import OPTIONS, configure, converted, fresh_load, tensors_of, update_twice, workers
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(family, tmp_path, address):
-    assert update_twice(versions(MODELS / family, tmp_path), address, tp=2).fallbacks == {}
+@pytest.mark.parametrize(
+    ("family", "grid"),
+    [*((family, {"tp": 2}) for family in FAMILIES), ("deepseek_v3", {"tp": 2, "dp": 2, "ep": True})],
+    ids=str,
+)
+def test_every_family_loads_what_convert_writes_and_is_updated(family, grid, tmp_path, address):
+    folders = versions(MODELS / family, tmp_path)
+    shards, compare = converted(folders[0], tmp_path / "shards", **grid)
+    load_format = "dummy" if "dp" in grid else "sharded_state"
+    assert not update_twice(folders, address, prepare=compare, start=shards, load_format=load_format, **grid).fallbacks
 
 
 def test_kimi_k2(tmp_path, address):
@@ -37,13 +44,11 @@ def test_kimi_k2(tmp_path, address):
     ("family", "arguments"),
     [
         ("qwen3_moe", {"tp": 4, "ep": True}),
-        ("deepseek_v3", {"tp": 2, "dp": 2, "ep": True}),
         ("mixtral", {"tp": 2, "pp": 2, "load_format": "dummy"}),
         ("qwen2", {"pp": 2}),
     ],
     ids=[
         "uneven experts, repeated KV heads",
-        "data parallel",
         "stages, from dummy weights",
         "a head tied across stages",
     ],
@@ -52,10 +57,13 @@ def test_other_parallelism(family, arguments, tmp_path, address):
     assert update_twice(versions(MODELS / family, tmp_path), address, **arguments).fallbacks == {}
 
 
-@pytest.mark.parametrize("settings", [{"level": 2}, {"check": True}], ids=["level 2", "checked"])
-@pytest.mark.parametrize(("family", "arguments"), [("deepseek_v3", {"tp": 2, "ep": True}), ("mixtral", {"pp": 2})])
-def test_through_the_loader(family, arguments, settings, tmp_path, address):
-    update_twice(versions(MODELS / family, tmp_path), address, settings, **arguments)
+def test_through_the_loader_in_stages(tmp_path, address):
+    update_twice(versions(MODELS / "mixtral", tmp_path), address, {"level": 2}, {"check": True}, pp=2)
+
+
+def test_a_check_with_experts_apart(tmp_path, address):
+    """tests/stacks/vllm_workers has this model at level 2."""
+    update_twice(versions(MODELS / "deepseek_v3", tmp_path), address, {"check": True}, tp=2, ep=True)
 
 
 def test_what_cannot_be_traced_falls_back(tmp_path, address):
@@ -68,10 +76,10 @@ def test_what_cannot_be_traced_falls_back(tmp_path, address):
     assert report.fallbacks == {f"backbone.layers.{layer}.mixer.A_log": reason for layer in (0, 1)}
 
 
-@pytest.mark.parametrize("settings", [{}, {"level": 2}], ids=["level 3", "level 2"])
-def test_fp8_that_vllm_makes_while_loading(settings, tmp_path, address):
+def test_fp8_that_vllm_makes_while_loading(tmp_path, address):
     folders = versions(MODELS / "qwen3", tmp_path)
-    assert update_twice(folders, address, settings, prepare=assert_has_fp8, tp=2, quantization="fp8").fallbacks == {}
+    report = update_twice(folders, address, {"level": 2}, {}, prepare=assert_has_fp8, tp=2, quantization="fp8")
+    assert report.fallbacks == {}
 
 
 def test_a_checkpoint_in_block_fp8(tmp_path, address):
@@ -228,8 +236,7 @@ def test_vllm_finds_the_backend_by_the_entry_point_of_the_wheel():
     run(workers(configure(MODELS / "qwen3", extension="", weight_transfer_config={"backend": "reshard"}), engine))
 
 
-@pytest.mark.parametrize("level", [2, 3])
-def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path, level):
+def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path):
     expert, norm = "model.layers.1.block_sparse_moe.experts.2.w3.weight", "model.norm.weight"
     original = MODELS / "mixtral"
     out, key, value = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "okv")
@@ -243,10 +250,10 @@ def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path, level):
         (variant(original, tmp_path / "norm", 1, [norm]), r"loaded into model\.norm\.weight"),
         (MODELS / "llama", r"the engine's loader rejects lm_head\.weight of shape \[157, 32\]"),
     ]
-    addresses = [free_address() for _ in cases]
+    trials = [(level, *case, free_address()) for level in (2, 3) for case in cases]
 
     def train(rank):
-        for (folder, message), address in zip(cases, addresses, strict=True):
+        for _, folder, message, address in trials:
             with (
                 reshard.Sender(Files([folder]), address, options=OPTIONS) as sender,
                 pytest.raises(reshard.InputError, match=message),
@@ -254,7 +261,7 @@ def test_a_trainer_that_does_not_match_is_refused_by_name(tmp_path, level):
                 sender.send(0)
 
     def engine(worker):
-        for (_, message), address in zip(cases, addresses, strict=True):
+        for level, _, message, address in trials:
             with pytest.raises(reshard.InputError, match=message):
                 worker.reshard_receive(address, level=level, timeout=60)
         assert_same_bits(tensors_of(worker.model_runner.get_model()), tensors_of(fresh_load(worker, original)))

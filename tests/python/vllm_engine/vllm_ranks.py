@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import os
+import subprocess
+from functools import partial
 
 import no_gpu  # noqa: F401
 
@@ -15,7 +17,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 import cpu_vllm.worker  # noqa: F401
 import reshard
 from checkpoints import Files
-from jobs import Job, assert_same_bits, free_address, run
+from jobs import PROGRAM, Job, assert_same_bits, free_address, run
 from reshard._engines import WorkerReply, WorkerRequest
 from vllm_oracle import fresh_load, tensors_of
 
@@ -102,18 +104,40 @@ def send(source, address, versions=(1, 2)):
         return [sender.send(version) for version in versions]
 
 
-def update_twice(folders, address, settings=(), prepare=None, trainer=None, **arguments):
-    """Returns the trainer's last report."""
+def update_twice(folders, address, *settings, prepare=None, trainer=None, start=None, **arguments):
+    """Updates one engine twice with each of `settings`. Returns the trainer's last report.
+
+    The engine starts from the first of `folders`, or from `start`.
+    """
+    runs = [(free_address() if index else address, one) for index, one in enumerate(settings or [{}])]
 
     def engine(worker):
-        def receive(version):
-            assert worker.reshard_receive(address, timeout=60, **dict(settings)) == version
+        def receive(address, settings, version):
+            assert worker.reshard_receive(address, timeout=60, **settings) == version
             assert step(worker, "audit").audit.version == version  # No post-processing is taken for damage.
 
         if prepare:
             prepare(worker)
-        follow(worker, folders, receive)
+        for one in runs:
+            follow(worker, folders, partial(receive, *one))
 
-    trainer = trainer or Job(lambda rank: send(Files(folders), address), distributed=False)
-    reports, _ = run(trainer, workers(configure(folders[0], **arguments), engine))
+    def train(rank):
+        return [report for address, _ in runs for report in send(Files(folders), address)]
+
+    config = configure(start or folders[0], **arguments)
+    reports, _ = run(trainer or Job(train, distributed=False), workers(config, engine))
     return reports[0][-1]
+
+
+def converted(original, folder, tp=1, pp=1, dp=1, ep=False):
+    """Returns what `reshard convert` writes for these workers, and a function that has a worker check it."""
+    spec = f"vllm:tp={tp},pp={pp},dp={dp},ep={tp * dp if ep else 1}"
+    subprocess.run([PROGRAM, "convert", original, "--to", spec, "-o", folder], check=True)
+
+    def compare(worker):
+        subfolder = f"dp-{worker.parallel_config.data_parallel_index}/" * (dp > 1) + "pp-{pp_rank}/" * (pp > 1)
+        pattern = subfolder and subfolder + "model-rank-{rank}-part-{part}.safetensors"
+        ours = fresh_load(worker, folder, "sharded_state", pattern)
+        assert_same_bits(tensors_of(ours), tensors_of(fresh_load(worker, original)))
+
+    return folder, compare
