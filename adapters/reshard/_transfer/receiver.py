@@ -83,6 +83,7 @@ class Receiver:
         report = self._receive()
         if self._staged:
             self._staged.confirm(report)
+        torch.clear_autocast_cache()  # Or a thread within torch.autocast would go on with its casts of the old weights.
         return report
 
     def swap(self, version: int | None = None) -> Report:
@@ -93,7 +94,9 @@ class Receiver:
         if not self._staged:
             raise InputError("swap() needs a Receiver with staged=True")
         with self._lifetime.call():
-            return self._staged.swap(version)
+            report = self._staged.swap(version)
+        torch.clear_autocast_cache()
+        return report
 
     def audit(self) -> Audit:
         """Reads the engine's memory again, padding included, with no word to another process.

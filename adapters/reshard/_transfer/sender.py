@@ -1,5 +1,7 @@
 import os
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 import torch
@@ -63,7 +65,8 @@ class Sender:
             self._rendezvous = open_standalone(place, self._trainer.rank, token)
         self._links = ReplicaLinks(self._rendezvous, replicas, options, self._trainer)
         self._lifetime = Lifetime("Sender")
-        self._closed = False
+        self._caller: int | None = None  # The thread that is in `send` or `connect`.
+        self._must_close = self._closed = False
         self._sending: Sending | None = None
         self._local = LocalEndpoint(self._rendezvous.address)
 
@@ -75,7 +78,7 @@ class Sender:
     def connect(self, *, replicas: Iterable[int] | None = None) -> None:
         """Waits for every rank of every replica, and plans the update. Otherwise the first `send` does."""
         chosen = _numbers_of(replicas)
-        with self._lifetime.call(self._links.interrupt):
+        with self._call():
             self._prepare(overlaps_training=False)
             self._trainer.find_gpu()
             TransferScheduler(self._links, chosen, None).run()
@@ -123,8 +126,15 @@ class Sender:
         return any(sink.result_slot.is_awaited for sink in self._local.sinks() if sink.replica == replica)
 
     def close(self) -> None:
-        """Finishes an update that is under way, and frees the address. Receivers that wait get a PeerError."""
+        """Finishes an update that is under way, and frees the address. Receivers that wait get a PeerError.
+
+        In a signal handler that has broken into `send` or `connect`, it fails that call, which then closes.
+        """
         if self._closed or self._lifetime.is_inherited:
+            return
+        if self._caller == threading.get_ident():
+            self._must_close = True
+            self._links.interrupt()
             return
         try:
             self._finish_sending()
@@ -150,7 +160,7 @@ class Sender:
     ) -> Sending:
         version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
         chosen = _numbers_of(replicas)
-        with self._lifetime.call(self._links.interrupt):
+        with self._call():
             self._prepare(overlaps_training)
             update = UpdateRequest(version, WeightLease(self._trainer, version))
             self._sending = sending = Sending(self._links, self._lifetime, update, chosen)
@@ -158,6 +168,19 @@ class Sender:
             with forked_stream(self._trainer.gpu if overlaps_training else None):
                 sending._start(blocking=blocking, logs=logs)
             return sending
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        with self._lifetime.call(self._links.interrupt):
+            if self._caller == threading.get_ident():
+                raise InputError("an update cannot begin from within another")
+            try:
+                self._caller = threading.get_ident()
+                yield
+            finally:
+                self._caller = None
+                if self._must_close:
+                    self.close()
 
     def _prepare(self, overlaps_training: bool) -> None:
         if self._closed:

@@ -1,6 +1,8 @@
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
+import torch
+
 from reshard._errors import Error, InputError, SystemError
 from reshard._report import Report
 from reshard._transfer.membership import ReplicaLinks
@@ -48,6 +50,8 @@ class Sending:
         except BaseException:
             self.cancel()
             raise
+        if any(link.sinks for _, link in self._links.items()):
+            torch.clear_autocast_cache()  # This thread may be the engine's.
         return self._future.result()
 
     def result_of(self, replica: int) -> Report:

@@ -147,6 +147,7 @@ class TensorReceiver:
                 finish(gpu_among([group.flat]))  # The update may be on another stream than the loop's reads.
                 queue.wants_more.put(True)
             self._report = update.result()
+            torch.clear_autocast_cache()
         except GeneratorExit:
             raise
         except BaseException:  # Such as from a signal handler.

@@ -14,7 +14,7 @@ import torch
 
 import reshard
 from jobs import Job, run
-from toys import SHAPE, Columns, Rows, failure_of, module, weights
+from toys import SHAPE, Columns, Rows, alone, failure_of, module, weights
 
 
 def trainer_of(address, ranks, versions=(5, 6, 7), **settings):
@@ -320,3 +320,35 @@ def test_deltas_send_only_what_has_changed(address, transport):
             assert torch.equal(model.w, step(version).bfloat16())
 
     run(Job(trainer, distributed=False), Job(engine, distributed=False))
+
+
+@pytest.mark.parametrize("way", ["send", "background send", "receive", "swap", "groups"])
+def test_an_engine_within_autocast_computes_with_the_new_weights(way):
+    def test():
+        trainer, engine, ones = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.ones(4)
+        with ThreadPoolExecutor(1) as other:
+            sender = other.submit(reshard.Sender, trainer, "127.0.0.1:0").result()
+            if "send" in way:
+                sender = reshard.Sender(trainer, "127.0.0.1:0")
+            if way == "groups":
+                receiver = reshard.TensorReceiver(sender.address)
+            else:
+                receiver = reshard.Receiver(engine, sender.address, staged=way == "swap")
+            with torch.autocast("cpu"):
+                old = engine(ones)
+                if way == "send":
+                    sender.send(1)
+                elif way == "background send":
+                    sender.send(1, blocking=False).result()
+                else:
+                    other.submit(sender.send, 1)
+                    for group in receiver.receive() if way == "groups" else ():
+                        engine.load_state_dict(dict(group), strict=False)
+                    if way != "groups":
+                        receiver.receive()
+                if way == "swap":
+                    assert engine(ones).equal(old)
+                    receiver.swap()
+                assert engine(ones).equal(trainer(ones)) and not engine(ones).equal(old)
+
+    alone(test)

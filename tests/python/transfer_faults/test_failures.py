@@ -430,8 +430,40 @@ def test_ctrl_c_in_an_update_reaches_the_engine(replicas, address, tmp_path):
     run(Job(trainer), Job(engine, replicas, distributed=False), seconds=30)
 
 
+@pytest.mark.parametrize("exits", [False, True])
+@pytest.mark.parametrize("call", ["connect", "first send", "later send"])
+def test_close_in_a_signal_handler_ends_the_senders_call(call, exits, address):
+    def both(rank):
+        sender = reshard.Sender(Rows(), address)
+        if call == "later send":
+            with ThreadPoolExecutor(1) as engine:
+                receiver = engine.submit(reshard.Receiver, Columns(), address).result()
+                engine.submit(receiver.receive)
+                sender.send(1)
+        signal.signal(signal.SIGALRM, lambda *_: (sender.close(), exits and sys.exit(0)))
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(SystemExit) if exits else pytest.raises(reshard.PeerError, match="interrupted"):
+            sender.connect() if call == "connect" else sender.send(2)
+        assert failure_of(lambda: sender.send(3)) == "InputError: the sender is closed"
+        reshard.Sender(Rows(), address).close()  # The address is free.
+
+    run(Job(both, distributed=False), seconds=30)
+
+
+def test_a_source_that_sends_is_refused():
+    def both(rank):
+        source = Rows()
+        sender = reshard.Sender(source, "127.0.0.1:0")
+        source.describe = lambda: sender.send(2)
+        with reshard.Receiver(Columns(), sender.address):
+            assert "cannot begin from within another" in failure_of(lambda: sender.send(1))
+
+    run(Job(both, distributed=False), seconds=30)
+
+
+@pytest.mark.parametrize("takes_groups", [False, True])
 @pytest.mark.parametrize("closer", ["thread", "signal handler"])
-def test_close_ends_a_receive_that_waits(closer, address, tmp_path):
+def test_close_ends_a_receive_that_waits(closer, takes_groups, address, tmp_path):
     def trainer(rank):
         sender = reshard.Sender(Rows(), address)
         sender.connect()
@@ -440,14 +472,14 @@ def test_close_ends_a_receive_that_waits(closer, address, tmp_path):
         return failure_of(lambda: sender.send(1))
 
     def engine(rank):
-        receiver = reshard.Receiver(Columns(), address)
+        receiver = reshard.TensorReceiver(address) if takes_groups else reshard.Receiver(Columns(), address)
         receiver.connect()
         if closer == "thread":
             threading.Timer(0.2, receiver.close).start()
         else:
             signal.signal(signal.SIGALRM, lambda *_: receiver.close())
             signal.setitimer(signal.ITIMER_REAL, 0.2)
-        failure = failure_of(receiver.receive)
+        failure = failure_of((lambda: list(receiver.receive())) if takes_groups else receiver.receive)
         (tmp_path / "ended").touch()
         return failure
 
