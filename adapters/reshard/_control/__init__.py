@@ -1,12 +1,25 @@
-"""The trainer's side of updating inference engines, whichever they are.
+"""What drives inference engines from the trainer's side, whichever they are.
 
-A Replica is one engine as the rank that drives it sees it. The ReplicaSet shares them out among the trainer's ranks,
-and a Coordinator takes them through one update, which a replica that fails drops out of. The Updater adds a Sender.
+The Coordinator takes engines through an update. It reaches each by an EngineClient, and a Transfer moves the weights.
 """
 
-from reshard._control.coordinator import Coordinator, ReplicaSet
-from reshard._control.replica import INCOMPLETE, Replica
+from reshard._control.client import INCOMPLETE, EngineClient, EngineStatus
+from reshard._control.coordinator import Candidate, Coordinator
+from reshard._control.replica import Replica
 from reshard._control.report import EngineReport
+from reshard._control.sender_transfer import SenderTransfer
+from reshard._control.transfer import Transfer
 from reshard._control.updater import Updater
 
-__all__ = ["INCOMPLETE", "Coordinator", "EngineReport", "Replica", "ReplicaSet", "Updater"]
+__all__ = [
+    "INCOMPLETE",
+    "Candidate",
+    "Coordinator",
+    "EngineClient",
+    "EngineReport",
+    "EngineStatus",
+    "Replica",
+    "SenderTransfer",
+    "Transfer",
+    "Updater",
+]

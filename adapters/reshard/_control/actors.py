@@ -5,22 +5,40 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
-from reshard._errors import Failure, InputError, PeerError
+from reshard._errors import Error, Failure, InputError, PeerError
 
-_LONGEST_POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 0.01
 
 _started: dict[str, Future[Any]] = {}  # In the actor's process: the calls whose answers have not been fetched.
 
 
-class _Answer(NamedTuple):
-    result: Any = None
-    failure: Failure | None = None
-
-
 def is_actor(value: Any) -> bool:
     return "ray" in sys.modules and isinstance(value, sys.modules["ray"].actor.ActorHandle)
+
+
+def results_of(tasks: list[Any], name: str, seconds: float) -> list[Any]:
+    """Waits for calls to Ray actors. Raises the first failure as one of our errors, or TimeoutError after `seconds`."""
+    ray = sys.modules["ray"]
+    try:
+        return list(ray.get(tasks, timeout=seconds))
+    except ray.exceptions.GetTimeoutError:
+        for task in tasks:
+            ray.cancel(task)  # A busy actor must not pause when its turn comes.
+        raise TimeoutError from None
+    except ray.exceptions.RayError as error:
+        raise error_from_ray(error, name) from error
+
+
+def error_from_ray(error: BaseException, name: str) -> Error:
+    exceptions = sys.modules["ray"].exceptions
+    while isinstance(error, exceptions.RayTaskError):  # Its text is the traceback of each actor on the way.
+        error = error.cause
+    if isinstance(error, exceptions.RayActorError):
+        return PeerError(f"{name} is gone: {error}")
+    failure = Failure.of(error)
+    return failure._replace(message=f"{name}: {failure.message}").error()
 
 
 def call_actor(handle: Any, name: str, start: Callable[[Any], Future[Any]], seconds: float) -> Any:
@@ -28,27 +46,18 @@ def call_actor(handle: Any, name: str, start: Callable[[Any], Future[Any]], seco
 
     Ray does not await what a function that it is sent returns, so the result is polled for.
     """
-    ray, deadline, key, pause = sys.modules["ray"], time.monotonic() + seconds, uuid.uuid4().hex, 0.001
+    deadline, key, pause = time.monotonic() + seconds, uuid.uuid4().hex, 0.001
 
     def ask(*call: Any) -> Any:
         if (left := deadline - time.monotonic()) <= 0:
             raise TimeoutError
-        task = handle.__ray_call__.remote(*call)
-        try:
-            return ray.get(task, timeout=left)
-        except ray.exceptions.GetTimeoutError:
-            ray.cancel(task)  # A busy actor must not pause when its turn comes.
-            raise TimeoutError from None
-        except ray.exceptions.RayActorError as error:
-            raise PeerError(f"{name} is gone: {error}") from error
+        return results_of([handle.__ray_call__.remote(*call)], name, left)[0]
 
     answer = ask(_start, key, start)
     while answer is None:
         time.sleep(pause)
         answer, pause = ask(_fetch, key), min(2 * pause, _LONGEST_POLL_SECONDS)
-    if answer.failure:
-        raise answer.failure._replace(message=f"{name}: {answer.failure.message}").error()
-    return answer.result
+    return answer[0]
 
 
 def engine_in(actor: Any, is_engine: Callable[[Any], bool], kind: str) -> Any:
@@ -59,22 +68,19 @@ def engine_in(actor: Any, is_engine: Callable[[Any], bool], kind: str) -> Any:
     return held.popitem()[1]
 
 
-def _start(actor: Any, key: str, start: Callable[[Any], Future[Any]]) -> _Answer | None:
-    try:
-        _started[key] = start(actor)
-    except InputError as error:
-        return _Answer(failure=Failure.of(error))
+def _start(actor: Any, key: str, start: Callable[[Any], Future[Any]]) -> tuple[Any] | None:
+    _started[key] = start(actor)
     return _fetch(actor, key)
 
 
-def _fetch(actor: Any, key: str) -> _Answer | None:
+def _fetch(actor: Any, key: str) -> tuple[Any] | None:
     if key not in _started:
-        return _Answer(failure=Failure.of(PeerError("it has been restarted")))
+        raise PeerError("it has been restarted")
     if not _started[key].done():
         return None
     try:
-        return _Answer(_started.pop(key).result())
+        return (_started.pop(key).result(),)
     except TimeoutError:
-        return _Answer(failure=Failure.of(PeerError("its engine did not answer in time")))
-    except Exception as error:
-        return _Answer(failure=Failure.of(error))
+        raise PeerError("its engine did not answer in time") from None
+    except Exception as error:  # The caller may lack the engine's own classes.
+        raise Failure.of(error).error() from None

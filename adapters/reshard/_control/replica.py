@@ -1,172 +1,143 @@
-import contextlib
-import time
-from abc import ABC, abstractmethod
+"""One engine's transitions, on the rank that drives it. The Coordinator's module draws them."""
 
-from reshard._engines import WorkerConfig
-from reshard._errors import InputError
-from reshard._options import Options
+import time
+from contextlib import suppress
+
+from reshard._control.client import INCOMPLETE, EngineClient, EngineStatus
+from reshard._engines.protocol import Step, WorkerConfig, WorkerReply, WorkerRequest, first_failure
+from reshard._engines.weight_state import WeightState
+from reshard._errors import InputError, SystemError
 from reshard._report import Audit
 
-INCOMPLETE = "incomplete"  # The weight version of an engine that must not serve.
 
+class Replica:
+    """What it knows of the weights lasts for one update. The next asks the engine again."""
 
-class Replica(ABC):
-    """Keeps the order that an engine needs: pause, wake the weights, write, post-process, flush, version, resume."""
+    def __init__(self, number: int, client: EngineClient) -> None:
+        self.number, self.client = number, client
+        self.config: WorkerConfig | None = None  # Of the connection that its workers are to have.
+        self.needs_connection = False  # It is new, restarted, or updated by another.
+        self._label: str | None = None  # The engine's weight version, as we last saw or set it.
+        self._paused_since: float | None = None  # While this update has it paused.
+        self._reset(EngineStatus("", WeightState.VALID, is_serving=False))
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.intact = True  # False from the first write until the update is complete. Then it must not serve.
-        self.has_weights = True  # False if they are also merely dummies, or were dropped in sleep.
-        self.has_changed = False  # It is new, restarted or updated by another, and so needs a new connection.
-        self.is_local = False  # All its ranks are on this host.
-        self.is_in_process = False  # One of its ranks is in this process, and can get its bytes by direct copies.
-        self.was_serving = True  # When this update began.
-        self.paused_seconds = 0.0  # In this update.
-        self.warnings: list[str] = []  # What its ranks have told in this update, for the trainer's log.
-        self._version: str | None = None  # As we last saw or set it.
-        self._whole_version: str | None = None  # What it has while it is intact, and labelled incomplete.
-        self._paused_since: float | None = None
-
-    def refresh(self) -> None:
-        """Begins every dealing with the engine."""
-        self._paused_since, self.paused_seconds, self.warnings = None, 0.0, []
-        version = self._served_version()
-        changed, self._version = version != self._version, version
-        self.intact = (self.intact or changed) and version != INCOMPLETE
-        self.has_changed |= changed
-        self._look(changed)
+    def __str__(self) -> str:
+        return str(self.client)
 
     @property
-    def must_forget(self) -> bool:
-        """Whether to tell its ranks, before a write, that their weights are lost.
-
-        They alone know whether `only` leaves out any that they hold, but may not know of a sleep or of a failure.
-        """
-        return self.options.only is not None and not self.intact
+    def is_incomplete(self) -> bool:
+        return self.weights is WeightState.INCOMPLETE
 
     @property
-    def held_version(self) -> str | None:
+    def version(self) -> str:
         """That of its weights, whatever its label says during a pause."""
-        if not self.intact:
-            return INCOMPLETE
-        return self._version if self._paused_since is None else self._whole_version
+        return INCOMPLETE if self.is_incomplete else self._version
 
-    def needs_this_thread(self) -> bool:
-        """Whether the engine cannot answer while the calling thread waits."""
-        return False
-
-    def check_subset(self) -> None:
-        """For a write that none of our sinks sees in the engine, so that any `only` must be taken for partial."""
-        if self.options.only is not None and not self.has_weights:
-            raise InputError(
-                f"{self} has no version, as it slept, started with dummy weights or was left incomplete: it needs the "
-                "whole model, and not only some tensors"
-            )
+    def refresh(self) -> EngineStatus:
+        self._reset(self.status._replace(weights=WeightState.VALID, is_serving=False))  # If it does not answer.
+        self._reset(status := self.client.status(self._label))
+        self.needs_connection |= status.version != self._label or status.has_lost_connection
+        self._label = status.version
+        if status.version == INCOMPLETE:
+            self.weights = WeightState.INCOMPLETE
+        return status
 
     def pause(self) -> None:
         """Also wakes the weights. The engine is labelled incomplete from here on, in case this process is killed."""
         if self._paused_since is None:
             start = time.perf_counter()
-            self._pause()
-            self._paused_since, self._whole_version = start, self._version
-            self._set_version(INCOMPLETE)
-            self._wake_weights()
+            self.client.pause()
+            self._paused_since, self._is_serving = start, False
+            self._set_label(INCOMPLETE)
+            before, self.weights = self.weights, WeightState.INCOMPLETE
+            if self.client.wake_weights():
+                self.weights = before
 
-    def finish(self, version: int, resume: bool) -> None:
+    def call_workers(self, step: Step, version: int = 0) -> list[WorkerReply]:
+        """Raises what any worker raised."""
+        before = self.weights
+        request = WorkerRequest(step, self.config, version, forget=self.is_incomplete)
+        if step in ("receive", "swap"):
+            self.weights = WeightState.INCOMPLETE  # Until their replies say that they wrote nothing.
+        replies = self.client.call_workers(request, is_serving=self._is_serving)
+        self.warnings += [warning for reply in replies for warning in reply.warnings]
+        if any(reply.has_written for reply in replies):
+            self.weights = WeightState.INCOMPLETE
+        elif first_failure(replies):
+            self.weights = before
+        if failure := first_failure(replies):
+            raise failure._replace(message=f"{self}: " * (step == "audit") + failure.message).error()
+        return replies
+
+    def commit(self, version: int) -> None:
         """Follows the writing of the weights."""
-        self.intact = False
-        self._settle(resume)
-        self._set_version(str(version))
-        self._whole_version = str(version)
-        self.intact = self.has_weights = True
-        if resume:
-            self._resume()
-        self._stop_clock()
+        self.weights = WeightState.INCOMPLETE
+        self.client.post_process()
+        self.client.flush()
+        self._set_label(str(version))
+        self.weights, self._version = WeightState.VALID, str(version)
+        self._note_pause()
 
-    def wake_up(self) -> None:
-        self.refresh()
-        if not self.intact:
+    def resume(self, *, audits: bool = False) -> None:
+        if self.is_incomplete:
             raise InputError(f"{self} must stay paused, as its weights are incomplete")
-        self._resume()
+        self.client.wake_cache()
+        if audits:
+            self.audit()
+        self.client.resume()
+        self._note_pause()
+        self._paused_since, self._is_serving = None, True
 
-    def withdraw(self) -> None:
-        """Stops an engine that may be serving, as its weights are not what they should be. `recover` follows."""
-        self.intact = False
-        with contextlib.suppress(Exception):
-            self.pause()
+    def audit(self) -> list[Audit]:
+        """Returns each worker's."""
+        if self.needs_connection or self.is_incomplete:
+            raise InputError(f"{self} does not have our last update to audit")
+        try:
+            replies = self.call_workers("audit")
+            if self.is_incomplete:
+                raise SystemError(f"{self} was in the middle of another update")
+        except SystemError:
+            self.weights = WeightState.INCOMPLETE
+            raise
+        return [reply.audit for reply in replies if reply.audit]
 
     def recover(self, resume: bool) -> str:
         """After a failure, resumes the engine if it can serve as before. Returns what the user must know."""
-        is_paused, self._paused_since = self._paused_since is not None, None
+        was_paused, self._paused_since = self._paused_since is not None, None
+        state = "is left paused, and its weights are incomplete until an update succeeds"
         try:
-            if is_paused:
-                self._abandon()
-                if self.intact:
-                    self._set_version(str(self._whole_version))
-            if not self.intact:
-                self._set_version(INCOMPLETE)
-            elif not is_paused:
-                return ""
-            elif resume and self.was_serving:
-                self._resume()
-                return ""
-            else:
-                return f"; {self} has whole weights, and is left paused"
+            if not self.client.abort(was_paused=was_paused):
+                self.weights = WeightState.INCOMPLETE
+            if self.is_incomplete and self._is_serving:
+                self.client.pause()
         except Exception:
-            if self.intact:
-                return f"; {self} has whole weights, but may be left paused"
-        return f"; {self} is left paused, and its weights are incomplete until an update succeeds"
+            self.weights, state = WeightState.INCOMPLETE, "could not be paused, and must not serve"
+        if self.is_incomplete:
+            with suppress(Exception):  # If it was paused for an update, it has that label already.
+                self._set_label(INCOMPLETE)
+            return f"; {self} {state}"
+        if not was_paused:
+            return ""
+        try:
+            self._set_label(self._version)
+            if not (resume and self.status.is_serving):
+                return f"; {self} has whole weights, and is left paused"
+            self.resume()
+        except Exception:
+            return f"; {self} has whole weights, but may be left paused"
+        return ""
 
-    @abstractmethod
-    def receive(self, settings: WorkerConfig) -> None:
-        """Has every rank take an update from the Sender. Raises what any of them raised."""
-
-    @abstractmethod
-    def listen(self, settings: WorkerConfig) -> None:
-        """Has every rank connect, and stage each update that comes from then on. An engine that served goes on."""
-
-    @abstractmethod
-    def swap(self, settings: WorkerConfig, version: int) -> None: ...
-
-    @abstractmethod
-    def audit(self, settings: WorkerConfig) -> list[Audit]:
-        """Of each rank."""
-
-    @abstractmethod
-    def disconnect(self) -> None:
-        """Never raises."""
-
-    def _set_version(self, version: str) -> None:
-        self._serve_version(version)
-        self._version = version
-
-    def _stop_clock(self) -> None:
-        if self._paused_since is not None:
-            self.paused_seconds += time.perf_counter() - self._paused_since
+    def _reset(self, status: EngineStatus) -> None:
+        self.status = status  # As it was when this update began.
+        self.weights, self._version, self._is_serving = status.weights, status.version, status.is_serving
+        self.warnings: list[str] = []  # What its workers have told in this update, for the trainer's log.
+        self.paused_seconds = 0.0
         self._paused_since = None
 
-    @abstractmethod
-    def _served_version(self) -> str: ...
+    def _set_label(self, label: str) -> None:
+        self.client.set_version(label)
+        self._label = label
 
-    @abstractmethod
-    def _serve_version(self, version: str) -> None: ...
-
-    @abstractmethod
-    def _look(self, changed: bool) -> None:
-        """Brings the attributes up to date."""
-
-    @abstractmethod
-    def _pause(self) -> None: ...
-
-    @abstractmethod
-    def _settle(self, resume: bool) -> None:
-        """Post-processes, and flushes the caches."""
-
-    @abstractmethod
-    def _resume(self) -> None: ...
-
-    def _wake_weights(self) -> None:  # noqa: B027
-        """Unless `_pause` has."""
-
-    def _abandon(self) -> None:  # noqa: B027
-        """After a failure, closes what the update has opened in the engine."""
+    def _note_pause(self) -> None:
+        if self._paused_since is not None:
+            self.paused_seconds = time.perf_counter() - self._paused_since

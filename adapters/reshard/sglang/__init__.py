@@ -2,7 +2,7 @@
 
 from reshard._control import EngineReport
 from reshard.sglang._arguments import LOADER
-from reshard.sglang._clients import Server
+from reshard.sglang._server import Server
 from reshard.sglang._updater import Updater, update_weights
 from reshard.sglang._whole.groups import get_named_tensor_buckets
 from reshard.sglang._worker import load_weights

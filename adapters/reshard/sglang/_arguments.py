@@ -9,7 +9,7 @@ import torch
 LOADER = "reshard.sglang.load_weights"
 
 # With any of these, shards would go to the wrong place, or leave something stale.
-_OBSTACLES = {
+_UNSUPPORTED = {
     "speculative_algorithm": "has a draft model, which only its own loader updates",
     "enable_eplb": "moves experts between ranks as it runs",
     "elastic_ep_backend": "moves experts between ranks as it runs",
@@ -18,7 +18,7 @@ _OBSTACLES = {
 }
 # All that we read.
 ARGUMENTS = (
-    *_OBSTACLES,
+    *_UNSUPPORTED,
     *("custom_weight_loader", "device", "dtype", "model_path", "load_format"),
     *("quantization", "json_model_override_args"),
     *("tp_size", "pp_size", "dp_size", "nnodes", "use_ray"),
@@ -26,21 +26,21 @@ ARGUMENTS = (
 )
 
 
-def obstacle_to_shards(arguments: Mapping[str, Any]) -> str | None:
+def why_no_shards(arguments: Mapping[str, Any]) -> str | None:
     """Any that `arguments` leave out have their defaults."""
     if LOADER not in (arguments.get("custom_weight_loader") or ()):
         return f"was not started with --custom-weight-loader {LOADER}"
     if (device := arguments.get("device") or "cuda") not in ("cpu", "cuda"):
         return f"runs on {device}, and shards can be written only to host memory and CUDA's"
-    for name, obstacle in _OBSTACLES.items():
+    for name, why in _UNSUPPORTED.items():
         if (value := arguments.get(name)) and value != -1:
-            return obstacle
+            return why
     return None
 
 
 def unreported(info: Mapping[str, Any]) -> str | None:
     """`info` is an engine's report of all its arguments. One that is not there may have another name by now."""
-    name = next((name for name in _OBSTACLES if name not in info), None)
+    name = next((name for name in _UNSUPPORTED if name not in info), None)
     return name and f"does not report its argument {name}, which may rule out shards"
 
 

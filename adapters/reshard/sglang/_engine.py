@@ -1,4 +1,4 @@
-"""Clients for an `sglang.Engine`, in this process or in a Ray actor.
+"""The routes of an `sglang.Engine`, in this process or in a Ray actor.
 
 Its own methods cannot pause it, set a version or give each rank its payload, so these ask its tokenizer manager, as the
 HTTP routes do.
@@ -6,82 +6,69 @@ HTTP routes do.
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
 from reshard._control.actors import call_actor, engine_in
+from reshard._control.client import naming_timeout
 from reshard._control.store_group import own_rank
-from reshard._errors import InputError, PeerError, SystemError
+from reshard._errors import InputError, SystemError
 from reshard._utils.deadline import POLL_SECONDS, fulfil, in_background
 from reshard.sglang import _releases
 from reshard.sglang._arguments import ARGUMENTS
+from reshard.sglang._routes import Routes
 from reshard.sglang._whole.shared_memory import surroundings
 
 
-class EngineClient(ABC):
-    def _call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
-        try:
+class ObjectRoutes(Routes):
+    def call(self, route: str, timeout: float, **fields: Any) -> dict[str, Any]:
+        with naming_timeout(self, route, timeout):
             reply = self._run(route, fields, timeout)
-        except TimeoutError:
-            raise PeerError(f"{self} did not answer {route} within {timeout:g} s") from None
         if not reply.get("success", True):
             raise SystemError(f"{self} failed {route}: {reply['message']}")
         return reply
 
-    def _has_route(self, route: str, timeout: float) -> bool:
-        return route == "ready" or bool(self._call("has_route", timeout, name=route)["found"])
+    def has(self, route: str, timeout: float) -> bool:
+        return route == "ready" or bool(self.call("has_route", timeout, name=route)["found"])
 
-    def _is_ready(self, timeout: float) -> bool:
-        return bool(self._call("ready", timeout)["ready"])
+    def is_ready(self, timeout: float) -> bool:
+        return bool(self.call("ready", timeout)["ready"])
 
     @abstractmethod
     def _run(self, route: str, fields: dict[str, Any], timeout: float) -> dict[str, Any]:
         """Raises TimeoutError after `timeout`."""
 
 
-class InProcess(EngineClient):
+class LocalRoutes(ObjectRoutes):
     def __init__(self, engine: Any) -> None:
         if not _is_engine(engine):
             raise InputError(
                 f"expected a Server, a URL, a Ray actor or the sglang.Engine of node 0, got {type(engine).__name__}"
             )
+        super().__init__("the sglang.Engine", f"engine {id(engine)} of rank {own_rank()}")
         self._engine = engine
 
-    def __str__(self) -> str:
-        return "the sglang.Engine"
-
-    def _identity(self) -> str:
-        return f"engine {id(self._engine)} of rank {own_rank()}"
-
-    def _shares_memory(self, timeout: float) -> bool:
+    def shares_memory(self, timeout: float) -> bool:
         return True
 
-    def _check_thread(self) -> None:
-        if asyncio._get_running_loop() is not None:
-            raise InputError("an update of an sglang.Engine would block this event loop: call it by asyncio.to_thread")
+    def needs_this_thread(self) -> bool:
+        return asyncio._get_running_loop() is not None
 
     def _run(self, route: str, fields: dict[str, Any], timeout: float) -> dict[str, Any]:
-        self._check_thread()
+        if self.needs_this_thread():
+            raise InputError("an update of an sglang.Engine would block this event loop: call it by asyncio.to_thread")
         return _run(self._engine, _loop_of(self._engine), route, fields, timeout)
 
 
-class Actor(EngineClient):
+class ActorRoutes(ObjectRoutes):
     def __init__(self, handle: Any) -> None:
+        super().__init__(f"SGLang in {handle!r}", repr(handle))  # That has the actor's class and id.
         self._handle = handle
 
-    def __str__(self) -> str:
-        return f"SGLang in {self._handle!r}"  # That has the actor's class and id.
-
-    def _identity(self) -> str:
-        return str(self)
-
-    def _shares_memory(self, timeout: float) -> bool:
-        return bool(self._call("surroundings", timeout)["surroundings"] == surroundings())
-
-    def _check_thread(self) -> None:
-        pass
+    def shares_memory(self, timeout: float) -> bool:
+        return bool(self.call("surroundings", timeout)["surroundings"] == surroundings())
 
     def _run(self, route: str, fields: dict[str, Any], timeout: float) -> dict[str, Any]:
         return dict(call_actor(self._handle, str(self), partial(_start, route, fields, timeout), timeout))

@@ -1,33 +1,26 @@
 """The trainer's side: the updates of levels 1, 2 and 3."""
 
-import hashlib
 import time
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from reshard import _control
-from reshard._control.coordinator import Candidate, Coordinator, ReplicaSet, listed
-from reshard._control.report import EngineReport
+from reshard._control import Candidate, Coordinator, EngineReport, SenderTransfer
 from reshard._control.store_group import own_rank
-from reshard._engines import WorkerConfig
+from reshard._control.updater import listed, run_update, version_of
 from reshard._errors import InputError
 from reshard._options import Options
-from reshard._report import EVERY_TENSOR, Audit
-from reshard._transfer.receiver import Receiver
-from reshard._utils.arguments import whole_number
+from reshard._report import EVERY_TENSOR
 from reshard._utils.log import log
-from reshard.sglang._clients import client_of
-from reshard.sglang._replica import Replica
-from reshard.sglang._whole.checkpoint import Checkpoint
-from reshard.sglang._whole.groups import Named, check_only, groups
-from reshard.sglang._whole.sink import FlatSink
-from reshard.sglang._whole.watch import watching
+from reshard.sglang._client import Client, routes_of
+from reshard.sglang._transfers import GatheredTransfer, Validator, WholeTensorTransfer, client_of
+from reshard.sglang._whole.groups import Named, check_only
 
 _BUCKET_MEGABYTES = 256
 
@@ -38,26 +31,15 @@ def _bytes_of(bucket_megabytes: float) -> int:
     return max(1, int(bucket_megabytes * (1 << 20)))
 
 
-def _replica_set_of(engines: object, options: Options, cuda_ipc: bool) -> ReplicaSet[Replica]:
+def _coordinator_of(engines: object, options: Options, cuda_ipc: bool) -> Coordinator:
     """An engine that several ranks name is one replica."""
 
     def candidate(engine: object) -> Candidate:
-        client = client_of(engine)
-        make = partial(Replica, engine, options, cuda_ipc=cuda_ipc)
-        return Candidate(client._identity(), client._shares_memory(options.timeout), make)
+        routes = routes_of(engine)
+        make = partial(Client, routes, options, cuda_ipc=cuda_ipc)
+        return Candidate(routes.identity, routes.shares_memory(options.timeout), make)
 
-    return ReplicaSet(lambda: list(map(candidate, listed(engines))), options.timeout)
-
-
-def _checkpoints(
-    replica_set: ReplicaSet[Replica], path: str | Path | None, validate: bool
-) -> dict[Replica, Checkpoint]:
-    """What whole tensors are to be compared with. An engine that can take none is refused, even without `validate`."""
-    replica_set.ask(lambda replica: replica.check_takes_whole_tensors(path))
-    found: dict[Replica, Checkpoint] = {}
-    if validate:
-        replica_set.ask(lambda replica: found.update({replica: Checkpoint(path or replica.model_path)}))
-    return found
+    return Coordinator(lambda: list(map(candidate, listed(engines))), options.timeout)
 
 
 def _chosen(named_tensors: Iterable[Named], only: Collection[str]) -> Iterator[Named]:
@@ -69,9 +51,19 @@ def _chosen(named_tensors: Iterable[Named], only: Collection[str]) -> Iterator[N
     check_only(only, names)
 
 
-def _conclude(replica_set: ReplicaSet[Replica]) -> None:
-    for replica in replica_set.replicas.values():
-        replica.conclude()
+@contextmanager
+def _announcing(coordinator: Coordinator, version: int | None = None, asleep: bool = False) -> Iterator[None]:
+    """Tells the clients what they cannot learn from SGLang: whether it sleeps, and whether a call is a repetition."""
+    clients = list(map(client_of, coordinator.replicas.values()))
+    for client in clients:
+        client.coming_version, client.is_asleep = str(version), asleep
+    try:
+        yield
+    finally:
+        for client in clients:
+            client.coming_version, client.is_asleep = None, False
+    for client in clients:
+        client.forget_wakings()
 
 
 def update_weights(
@@ -94,75 +86,24 @@ def update_weights(
     for name in "digest", "compare_replicas":
         if getattr(options, name):
             raise InputError(f"update_weights cannot honour Options({name}=True); use an Updater, or leave that out")
-    version = whole_number("version", version, -(1 << 63), (1 << 63) - 1)
     bucket_bytes = _bytes_of(bucket_megabytes)
-    replica_set = _replica_set_of(engines, options, cuda_ipc)
-    expected = _checkpoints(replica_set, checkpoint, validate)
+    coordinator, validator = _coordinator_of(engines, options, cuda_ipc), Validator(checkpoint, validate, options)
+    coordinator.ask(validator.check_engine)
     if options.only is not None:
         chosen = _chosen(named_tensors, frozenset(options.only))
         listed_early: list[Named] = []
         is_collection = isinstance(named_tensors, Collection)
-        replica_set.all_gather_or_raise(
-            lambda: listed_early.extend(chosen if is_collection else ())
-        )  # Before anything is paused.
+        coordinator.all_gather(lambda: listed_early.extend(chosen if is_collection else ()))  # Before any pause.
         named_tensors = listed_early if is_collection else chosen
-    replica_set.ask(lambda replica: replica.expect(asleep, version))
-    names: set[str] = set()
-    errors: dict[Replica, Exception] = {}
-
-    def prepare(replica: Replica) -> None:
-        replica.refresh()
-        replica.check_subset()
-        if replica in expected and isinstance(named_tensors, Collection):  # An iterator shows its tensors only once.
-            expected[replica].check(named_tensors)
-            if options.only is None:
-                expected[replica].check_complete(dict(named_tensors))
-        replica.pause()
-
-    def write(replicas: list[Replica]) -> str:
-        digest = hashlib.sha256()
-        for group in groups(named_tensors, bucket_bytes):
-            digest.update(repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in group]).encode())
-            names.update(name for name, _ in group)
-            whole = [(name, t.full_tensor() if isinstance(t, DTensor) else t) for name, t in group]
-            for replica in [replica for replica in replicas if replica not in errors]:
-                try:
-                    if replica in expected:
-                        expected[replica].check(whole)
-                    replica.load(whole)
-                except Exception as error:
-                    errors[replica] = error  # The other ranks still need this one in their gathers.
-        if not names:
-            raise InputError("there are no tensors to send; was the iterator used before?")
-        check_unchanged()
-        return digest.hexdigest()
-
-    def finish(replica: Replica) -> None:
-        if replica in errors:
-            raise errors[replica]
-        if replica in expected and options.only is None:
-            expected[replica].check_complete(names)
-        replica.finish(version, resume=True)
-
-    with (
-        watching(named_tensors) as check_unchanged,
-        Coordinator(replica_set, success=f"now have version {version}") as coordinator,
-    ):
-        if ready := coordinator.each(prepare):
-            digests = replica_set.all_gather_or_raise(
-                lambda: write([one for index, one in replica_set.replicas.items() if index in ready])
-            )
-            if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-                raise InputError(f"trainer ranks 0 and {others[0]} were given different tensors, or in another order")
-            coordinator.each(finish)
-    _conclude(replica_set)
+    transfer = GatheredTransfer(coordinator, validator, named_tensors, bucket_bytes)
+    with _announcing(coordinator, version_of(version), asleep):
+        run_update(coordinator, transfer, version, resume=True)
     if own_rank() == 0:
-        log.info(
-            "Updated to version %d at level 1 in %.3f s: %d tensors", version, time.perf_counter() - start, len(names)
-        )
+        seconds = time.perf_counter() - start
+        log.info("Updated to version %d at level 1 in %.3f s: %d tensors", version, seconds, len(transfer.names))
 
 
-class Updater(_control.Updater[Replica]):
+class Updater(_control.Updater):
     """Keeps SGLang engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
     `engines` is a `Server`, a URL, an `sglang.Engine`, a Ray actor that is or holds one, or a list of them; a rank that
@@ -199,28 +140,19 @@ class Updater(_control.Updater[Replica]):
         if staged and level == 2:
             raise InputError("a staged update needs level 3")
         options = options or Options()
-        replica_set = _replica_set_of(engines, options, cuda_ipc)
-        obstacle = next(filter(None, replica_set.ask(Replica.why_no_shards)), None)
-        if obstacle and (level == 3 or staged):
-            raise InputError(f"level 3 cannot be had: {obstacle}")
-        chosen = level or (2 if obstacle else 3)
-        if chosen == 2:
-            options = replace(options, group_bytes=bucket_bytes)
-        super().__init__(
-            model,
-            replica_set,
-            level=chosen,
-            check=check,
-            staged=staged,
-            address=address,
-            config=config,
-            options=options,
-        )
-        if obstacle and level is None:
-            self._fallbacks = {EVERY_TENSOR: obstacle}
-        self._checkpoint = checkpoint
-        self._expected = _checkpoints(replica_set, checkpoint, validate) if chosen == 2 else {}
-        self._receivers: list[Receiver] = []  # At level 2 they are here, and the Sender drives them.
+        coordinator = _coordinator_of(engines, options, cuda_ipc)
+        why = next(filter(None, coordinator.ask(lambda replica: client_of(replica).unsupported_reason)), None)
+        if why and (level == 3 or staged):
+            raise InputError(f"level 3 cannot be had: {why}")
+        sending: dict[str, Any] = {"address": address, "config": config}
+        if why or level == 2:
+            validator, options = Validator(checkpoint, validate, options), replace(options, group_bytes=bucket_bytes)
+            coordinator.ask(validator.check_engine)
+            super().__init__(coordinator, WholeTensorTransfer(coordinator, model, validator, options, **sending))
+            self._transfer.fallbacks = {EVERY_TENSOR: why} if why and level is None else {}
+        else:
+            sending |= {"check": check, "staged": staged}
+            super().__init__(coordinator, SenderTransfer(coordinator, model, level=3, options=options, **sending))
 
     def update(self, version: int, *, asleep: bool = False, resume: bool = True) -> EngineReport:
         """Pauses the engines, writes, flushes their caches, sets `version` and resumes. With `asleep`, it also wakes
@@ -229,47 +161,9 @@ class Updater(_control.Updater[Replica]):
         Without `resume` they stay paused, and their KV caches asleep, until `wake_up`. If one fails, the others are
         still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
-        self._replica_set.ask(lambda replica: replica.expect(asleep, version))
-        report = super().update(version, resume=resume)
-        _conclude(self._replica_set)
-        return report
-
-    def audit(self) -> Audit:
-        self._replica_set.ask(Replica.expect)
-        return super().audit()
+        with _announcing(self._coordinator, version_of(version), asleep):
+            return super().update(version, resume=resume)
 
     def wake_up(self) -> None:
-        self._replica_set.ask(Replica.expect)
-        super().wake_up()
-        _conclude(self._replica_set)
-
-    def _refresh(self, replica: Replica) -> bool:
-        changed = super()._refresh(replica)
-        if self._level == 2:
-            replica.check_subset()
-        return changed
-
-    def _prepare(self, replica: Replica) -> None:
-        if self._level == 2:  # It may have been started anew, with other arguments.
-            replica.check_takes_whole_tensors(self._checkpoint)
-        super()._prepare(replica)
-        if self._level == 3 and not self._staged and not replica.why_no_shards():
-            replica.begin()
-
-    def _receive(self, replica: Replica, settings: WorkerConfig) -> None:
-        if self._level == 3:
-            replica.receive(settings)
-
-    def _are_engines_local(self) -> bool:
-        return self._level == 2 or super()._are_engines_local()
-
-    def _open(self, address: str) -> None:
-        super()._open(address)
-        for index, replica in self._replica_set.replicas.items() if self._level == 2 else ():
-            sink = FlatSink(replica.bucket, replica.load, self._expected.get(replica), replica.config())
-            self._receivers.append(sink.receiver(self._settings(index).address, index, self._options))
-
-    def _disconnect(self) -> bool:
-        while self._receivers:
-            self._receivers.pop().close()
-        return super()._disconnect()
+        with _announcing(self._coordinator):
+            super().wake_up()

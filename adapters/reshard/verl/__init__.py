@@ -2,8 +2,8 @@
 
     actor_rollout_ref.model.external_lib=reshard.verl
 
-verl's order of aborting, waking and resuming is kept, but each replica goes through it alone, and the step that writes
-the weights is ours. _patches has all that changes in verl.
+The trainer's ranks then update the replicas as an Updater would, by the Coordinator. _rollout starts that for colocated
+replicas, and _manager for standalone ones. _patches has all that changes in verl.
 """
 
 from reshard.verl import _patches

@@ -1,7 +1,6 @@
-"""The trainer's side: verl's training engine, and the one Sender that reads it."""
+"""The trainer's side: verl's training engine, and how to read it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,8 +8,8 @@ import torch
 import torch.distributed as dist
 from verl.utils.device import get_device_id, get_device_name, get_torch_device
 
-from reshard import InputError, Options, Sender, TensorInfo
-from reshard._control.store_group import all_gather_or_raise, default_address, job_token
+from reshard import InputError, Options, TensorInfo
+from reshard._control.store_group import all_gather_or_raise
 from reshard._trainers import source_for
 from reshard._trainers.torch.hub import NO_HUB_FORM
 from reshard._utils.cuda import why_unusable
@@ -28,30 +27,23 @@ class Actor:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         model = engine.model_config
+        self.hf_config, self.model_path = model.hf_config, model.local_path
         has_lora = bool(model.lora_rank > 0 or model.lora.get("rank", 0) > 0)
         self.serves_adapters = has_lora and not model.lora.get("merge", False)
         self.metrics: dict[str, float] = {}  # Of the last colocated update, until verl has been given them.
         self._exported = ExportedSource(
             dist.get_rank(), dist.get_world_size(), tied_head=getattr(model.hf_config, "tie_word_embeddings", False)
         )
-        self._token: str | None = None
 
     @cached_property
     def why_exported(self) -> str | None:
         """Collective, the first time."""
-        return next(filter(None, all_gather_or_raise(lambda: _obstacle_to_shards(self._engine), Options.timeout)), None)
+        return next(filter(None, all_gather_or_raise(lambda: _why_exported(self._engine), Options.timeout)), None)
 
-    def listen(self, replicas: int, options: Options, *, engines_are_local: bool) -> tuple[Sender, str]:
-        """Collective. Rank 0 listens on a free port. Returns the job's token too."""
-        self._token = job_token(self._token, options.timeout)
-        sender = Sender(
-            self._exported if self.why_exported else self._engine.module,
-            default_address(engines_are_local, options.timeout),
-            replicas=replicas,
-            config=self._engine.model_config.hf_config,
-            options=replace(options, token=self._token),
-        )
-        return sender, self._token
+    @property
+    def source(self) -> Any:
+        """What a Sender reads."""
+        return self._exported if self.why_exported else self._engine.module
 
     def settle(self, exported: Iterator[Named]) -> None:
         """Collective, before each `send`."""
@@ -61,7 +53,7 @@ class Actor:
             get_torch_device().synchronize()
 
 
-def _obstacle_to_shards(engine: Any) -> str | None:
+def _why_exported(engine: Any) -> str | None:
     settings, device = engine.engine_config, get_device_name()
     if device not in ("cpu", "cuda"):
         return f"reshard has no kernels for the device {device}"
@@ -90,7 +82,6 @@ class Weights(Iterator[Named]):
 
     def __init__(self, actor: Actor, export: Export) -> None:
         self.actor = actor
-        self.why_exported = actor.why_exported
         self._export = export
         self._tensors: Iterator[Named] | None = None
 

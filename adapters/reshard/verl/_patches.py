@@ -4,12 +4,13 @@ All of a job's processes import the plug-in, vLLM's workers too. So each change 
 module that it is for, and none brings verl's training stack to a process that has no use for it.
 """
 
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from reshard._errors import InputError
@@ -46,13 +47,21 @@ def _patch_worker(module: Any) -> None:
 
 
 def _patch_checkpoint_engines(module: Any) -> None:
-    from reshard.verl._manager import for_our_backend
+    from verl.utils.ray_utils import auto_await
+
+    from reshard.verl import _manager
     from reshard.verl._settings import BACKEND
     from reshard.verl._standalone import StandaloneEngine
 
+    stock = module.CheckpointEngineManager.update_weights  # It stops all replicas if one fails.
+
+    @functools.wraps(stock)
+    async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
+        return await (_manager.update_weights if manager.backend == BACKEND else stock)(manager, global_steps)
+
     module.CheckpointEngineRegistry.register(BACKEND)(StandaloneEngine)
     # Most of verl's trainers do not read `checkpoint_manager_class`, so a subclass would not be used.
-    module.CheckpointEngineManager.update_weights = for_our_backend(module.CheckpointEngineManager.update_weights)
+    module.CheckpointEngineManager.update_weights = auto_await(update_weights)
 
 
 def _patch_rollouts(module: Any) -> None:
@@ -68,6 +77,37 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
     "verl.checkpoint_engine": _patch_checkpoint_engines,
     "verl.workers.engine_workers": _patch_worker,
 }
+
+
+def patch_sglang_server(server: Any) -> None:
+    """Runs in verl's server actor. It makes /server_info work, and lets a failed update be repeated."""
+    from sglang.srt.entrypoints.http_server import get_global_state
+
+    if vars(server).get("_reshard_is_patched"):
+        return
+    server._reshard_is_patched = True
+    if not isinstance((state := get_global_state()).scheduler_info, dict):
+        state.scheduler_info = {}  # verl puts SGLang's PortArgs here, and the route fails on them.
+    # A failed update leaves the weights awake and the KV cache asleep. SGLang dies if either is made so again.
+    manager = server.tokenizer_manager
+    is_asleep: dict[str, bool] = {}
+    manager.release_memory_occupation = _only_changes(manager.release_memory_occupation, is_asleep, True)
+    manager.resume_memory_occupation = _only_changes(manager.resume_memory_occupation, is_asleep, False)
+
+
+def _only_changes(method: Callable[..., Awaitable[Any]], is_asleep: dict[str, bool], sleeps: bool) -> Any:
+    from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
+
+    async def call(request: Any, *arguments: Any) -> Any:
+        request.tags = [tag for tag in request.tags or GPU_MEMORY_ALL_TYPES if is_asleep.get(tag) != sleeps]
+        if not request.tags:
+            return None
+        if "weights" in request.tags and not sleeps:
+            is_asleep.setdefault("kv_cache", True)  # verl never puts the weights alone to sleep.
+        is_asleep.update(dict.fromkeys(request.tags, sleeps))
+        return await method(request, *arguments)
+
+    return call
 
 
 def _require(is_there: bool, what: str) -> None:

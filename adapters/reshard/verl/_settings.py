@@ -27,6 +27,11 @@ _OPTIONS = (
 )
 
 
+def engine_arguments(config: Any) -> Mapping[str, Any]:
+    """Those that verl's `config` for the rollout passes on to the engine."""
+    return config.engine_kwargs.get(config.name) or {}
+
+
 @dataclass(frozen=True)
 class Settings:
     given_options: Options
@@ -60,9 +65,20 @@ class Settings:
         return settings
 
     @staticmethod
-    def of(checkpoint_engine: Any) -> "Settings":
+    def parse_config(checkpoint_engine: Any) -> "Settings":
         given = checkpoint_engine.engine_kwargs.get(BACKEND) or {}
         return Settings.parse(checkpoint_engine.update_weights_bucket_megabytes << 20, given)
+
+    @staticmethod
+    def of(config: Any) -> "Settings":
+        """`config` is verl's for the rollout."""
+        settings = Settings.parse_config(config.checkpoint_engine)
+        if settings.staged and config.checkpoint_engine.backend != BACKEND:
+            raise InputError(f"{KEY}.staged needs the backend {BACKEND}: colocated replicas do not serve in an update")
+        for name in "audit", "staged":
+            if getattr(settings, name) and config.name == "vllm" and config.data_parallel_size > 1:
+                raise InputError(f"{KEY}.{name} cannot be had: a data-parallel vLLM tells only of its first engine")
+        return settings
 
     @property
     def timeout(self) -> float:

@@ -1,130 +1,120 @@
 """The checkpoint engine, for replicas that do not share the trainer's processes.
 
-verl has one on each trainer rank, and one in a helper process beside each engine rank. _manager tells them what to do.
+verl has one on each trainer rank, which _manager calls, and one in a helper process beside each engine rank, which the
+trainer's StandaloneClient calls.
 """
 
 import asyncio
 import os
 import socket
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from verl.checkpoint_engine import CheckpointEngine
 
-from reshard import Error, InputError, Sender, TensorReceiver
+from reshard import Error, InputError, Options, TensorReceiver
+from reshard._control import Candidate
+from reshard._engines.protocol import WorkerConfig
 from reshard._errors import Failure
+from reshard._rendezvous.token import token_in_environment
+from reshard.sglang._client import Client, routes_of
+from reshard.sglang._server import Server
+from reshard.sglang._transfers import flat_sink
+from reshard.sglang._whole.checkpoint import Checkpoint
 from reshard.verl._actor import Actor, Named, Weights
-from reshard.verl._route import Order, Route, Status
+from reshard.verl._clients import StandaloneClient, StandaloneReplica
 from reshard.verl._settings import Settings
-
-
-class Incoming(Iterator[Named]):
-    """What a helper gives its rollout adapter. Ours go by `order`, and verl's own code can take whole tensors."""
-
-    def __init__(self, order: Order, tensors: Iterator[Named]) -> None:
-        self.order = order
-        self.why_exported = order.why_exported
-        self.status = Status(0)  # Ours put theirs here.
-        self._tensors = tensors
-
-    def __next__(self) -> Named:
-        return next(self._tensors)
+from reshard.verl._updater import Updater
 
 
 class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     def __init__(self, bucket_size: int, is_master: bool | None = None, **given: Any) -> None:
         self._settings = Settings.parse(bucket_size, given)
-        self._is_trainer = is_master is not None
-        self._sender: Sender | None = None
-        self._replicas = 0
-        self._incoming: Incoming | None = None
-        self._receiver: tuple[Route, TensorReceiver] | None = None
+        self._replicas: list[StandaloneReplica] = []
+        self._updater: Updater | None = None
+        self._updating = asyncio.Lock()  # The driver may give an update up, and try again, before it has ended here.
+        self._config: WorkerConfig | None = None
+        self._receiver: Any = None
+        self._sglang: Client | None = None
+
+    # verl's own manager would call these.
+
+    def prepare(self) -> None:
+        pass
 
     @classmethod
     def build_topology(cls, *arguments: Any) -> NoReturn:
         raise InputError("the backend reshard needs a checkpoint manager that calls verl's own update_weights")
 
-    def finalize(self) -> None:
-        pass
+    init_process_group = finalize = prepare
 
     # On a trainer rank.
 
-    def prepare(self) -> str | None:
-        """Refuses a trainer that cannot send, before any replica is paused."""
-        return _actor().why_exported if self._is_trainer else None
+    def set_replicas(self, replicas: list[StandaloneReplica], config: Any) -> None:
+        """`config` is verl's for their rollout."""
+        if Actor.current is None:
+            raise InputError("the backend reshard needs actor_rollout_ref.model.external_lib=reshard.verl")
+        if Actor.current.serves_adapters:
+            raise InputError("the backend reshard sends no LoRA adapters; set actor_rollout_ref.model.lora.merge=true")
 
-    def init_process_group(self, replicas: int, hosts: set[str]) -> tuple[str, str]:
-        """Begins a new connection to replicas on these hosts, and returns its address and token."""
-        sender, self._sender = self._sender, None
-        if sender is not None:
-            sender.close()
-        self._sender, token = _actor().listen(
-            replicas, self._settings.options, engines_are_local=hosts == {self.host()}
-        )
-        self._replicas = replicas
-        return self._sender.address, token
+        def find(level: int) -> list[Candidate]:
+            make = partial(StandaloneClient, config=config, settings=self._settings, level=level)
+            return [Candidate(str(one.number), False, partial(make, one), number=one.number) for one in replicas]
+
+        if replicas != self._replicas:
+            if self._updater is not None:
+                self._updater.close()
+            self._replicas, self._updater = replicas, Updater(config, self._settings, find, is_colocated=False)
 
     async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, Any]:
-        assert self._sender is not None
-        try:
-            weights.actor.settle(weights)
-        except Exception:
-            self._sender.close()  # The replicas are waiting.
-            raise
-        sending = self._sender.start(global_steps or 0, range(self._replicas))
-        try:
-            return {"report": await asyncio.to_thread(sending.result), "failures": {}}
-        except Error:
-            failures = {}
-            for replica in range(self._replicas):
-                try:
-                    sending.result_of(replica)
-                except Error as error:
-                    failures[replica] = Failure.of(error)
-            return {"failures": failures}
+        assert self._updater is not None
+        async with self._updating:
+            try:
+                metrics = await self._updater.write(weights, global_steps)
+                await self._updater.end()
+            except Error as error:
+                return {"failure": Failure.of(error)}
+        return {"failure": None, "metrics": metrics}
 
     def is_stuck(self) -> bool:
-        return self._sender is not None and self._sender.is_stuck()
-
-    def give_up(self, replica: int) -> None:
-        assert self._sender is not None
-        self._sender.interrupt(replica)
+        return self._updater is not None and self._updater.is_stuck()
 
     # In a helper.
-
-    def expect(self, order: Order) -> None:
-        self._incoming = Incoming(order, self._whole_tensors(order.route))
-
-    def receive_weights(self, global_steps: int | None = None) -> Incoming:
-        assert self._incoming is not None
-        return self._incoming
 
     def host(self) -> str:
         return socket.gethostname()
 
-    def status(self) -> Status:
-        return self.receive_weights().status
-
-    def _whole_tensors(self, route: Route) -> Iterator[Named]:
-        if self._receiver is None or self._receiver[0] != route:
-            if self._receiver is not None:
-                self._receiver[1].close()
+    def expect(self, config: WorkerConfig) -> None:
+        """Comes before verl's `update_weights`, which gives its adapter what `receive_weights` yields."""
+        if self._is_new(config):
             # verl makes a worker group of each replica's helpers.
-            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            options = route.options(self._settings.options)
+            rank, size, options = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), self._options(config)
             # An adapter may run a collective for each bucket, so all ranks need the same.
-            receiver = TensorReceiver(
-                route.address, rank=rank, world_size=size, replica=route.replica, exactly_once=True, options=options
-            )
-            self._receiver = route, receiver
-        for group in self._receiver[1].receive():
+            receiver = partial(TensorReceiver, rank=rank, world_size=size, options=options, exactly_once=True)
+            self._config, self._receiver = config, receiver(config.address, replica=config.replica)
+
+    def receive_weights(self, global_steps: int | None = None) -> Iterator[Named]:
+        for group in self._receiver.receive():
             # An adapter fills its own buckets with these, and the group's memory is used again before it is done.
             yield from ((name, tensor.clone()) for name, tensor in group)
 
+    def receive_for_sglang(self, config: WorkerConfig, server: Server) -> None:
+        """Level 2, in a replica's first helper."""
+        if self._is_new(config) or self._sglang is None:
+            client = self._sglang = Client(routes_of(server), self._settings.options, cuda_ipc=self._settings.cuda_ipc)
+            client.check_takes_whole_tensors(None)
+            sink = flat_sink(client, Checkpoint(client.model_path))
+            self._config, self._receiver = config, sink.receiver(config.address, config.replica, self._options(config))
+        self._receiver.receive()
+        self._sglang.post_process()
 
-def _actor() -> Actor:
-    if Actor.current is None:
-        raise InputError("the backend reshard needs actor_rollout_ref.model.external_lib=reshard.verl")
-    if Actor.current.serves_adapters:
-        raise InputError("the backend reshard cannot send LoRA adapters; set actor_rollout_ref.model.lora.merge=true")
-    return Actor.current
+    def _is_new(self, config: WorkerConfig) -> bool:
+        """If so, it closes the old connection."""
+        if config != self._config and self._receiver is not None:
+            self._receiver.close()
+        return config != self._config
+
+    def _options(self, config: WorkerConfig) -> Options:
+        return replace(self._settings.options, token=token_in_environment() or config.token)

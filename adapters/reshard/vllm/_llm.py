@@ -1,4 +1,4 @@
-"""The controls of a vllm.LLM or an AsyncLLM.
+"""The clients of a vllm.LLM or an AsyncLLM, in this process or in a Ray actor.
 
 Each call is a function of the engine, which can also be sent to another process. For an AsyncLLM it gives an awaitable.
 """
@@ -13,76 +13,89 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
+import torch.distributed as dist
+
+from reshard._control.actors import call_actor, engine_in
+from reshard._control.client import naming_timeout
+from reshard._engines.protocol import WorkerRequest
 from reshard._errors import InputError, PeerError
-from reshard._utils.deadline import in_background
-from reshard.vllm._controls import Controls
+from reshard._utils.deadline import fulfil, in_background
+from reshard.vllm._client import Client
 from reshard.vllm._worker import STEP
 
 Call = Callable[[Any], Any]
 
 
-class EngineObject(Controls):
-    def call_workers(self, step: str, argument: str) -> list[Any]:
-        call = methodcaller("collective_rpc", STEP, args=(argument,))
-        return list(self._call(f"the step {step}", call, self._seconds_for(step)))
+class ObjectClient(Client):
+    def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]:
+        with naming_timeout(self, f"the step {request.step}", seconds):
+            return list(self._run(methodcaller("collective_rpc", STEP, args=(request.encode(),)), seconds))
 
-    def world_size(self) -> int:
+    def _get_world_size(self) -> int:
         return int(self._ask("get_world_size", _world_size))
 
-    def is_sleeping(self) -> bool:
+    def _is_sleeping(self) -> bool:
         return bool(self._ask("is_sleeping", partial(_on_core, "is_sleeping")))
 
-    def wake_up(self, tag: str) -> None:
+    def _wake_up(self, tag: str) -> None:
         self._ask("wake_up", methodcaller("wake_up", [tag]))
 
-    def pause(self, mode: str, clear_cache: bool) -> None:
+    def _pause(self, mode: str, clear_cache: bool) -> None:
         self._ask("the pause", partial(_pause, mode, clear_cache))
 
-    def flush(self) -> bool:
+    def _reset_caches(self) -> bool:
         self._ask("reset_encoder_cache", partial(_on_core, "reset_encoder_cache"))
         call = methodcaller("reset_prefix_cache", reset_running_requests=True, reset_connector=True)
         return bool(self._ask("reset_prefix_cache", call))
 
-    def version(self) -> str | None:
+    def _get_version(self) -> str | None:
         version = self._ask("get_weight_version", _version)
         return None if version is None else str(version)
 
-    def set_version(self, version: str) -> None:
+    def _update_version(self, version: str) -> None:
         self._ask("update_weight_version", methodcaller("update_weight_version", version))
 
     def _ask(self, what: str, call: Call) -> Any:
-        return self._call(what, call, self._timeout)
-
-    def _call(self, what: str, call: Call, seconds: float) -> Any:
-        try:
-            return self._run(call, seconds)
-        except TimeoutError:
-            raise PeerError(f"{self} did not answer {what} within {seconds:g} s") from None
+        with naming_timeout(self, what, self._timeout):
+            return self._run(call, self._timeout)
 
     @abstractmethod
     def _run(self, call: Call, seconds: float) -> Any:
         """Raises TimeoutError after `seconds`."""
 
 
-class Local(EngineObject):
-    """An engine whose object is in this process."""
+class LocalClient(ObjectClient):
+    """Of an engine whose object is in this process."""
 
-    def __init__(self, engine: Any, timeout: float) -> None:
-        super().__init__("the AsyncLLM" if is_async(engine) else "the vllm.LLM", timeout)
+    def __init__(self, engine: Any, requests: str, timeout: float) -> None:
+        super().__init__("the AsyncLLM" if _is_async(engine) else "the vllm.LLM", requests, timeout)
         self._engine = engine
-        self.has_own_core = is_async(engine) or _core_in_process(engine) is None
-        self.is_in_process = not self.has_own_core and _world_size(engine) == 1
+        has_own_core = _is_async(engine) or _core_in_process(engine) is None
+        if requests == "wait" and not has_own_core:
+            raise InputError('requests="wait" cannot be had, as this vllm.LLM runs none while we wait; use "keep"')
+        self._is_in_process = not has_own_core and _world_size(engine) == 1
 
     def needs_this_thread(self) -> bool:
-        return is_async(self._engine) and _running_loop() is not None and _running_loop() is _loop_of(self._engine)
+        return _is_async(self._engine) and _running_loop() is not None and _running_loop() is _loop_of(self._engine)
 
     def _run(self, call: Call, seconds: float) -> Any:
         # vLLM waits for ever, so a call that is late is left behind.
         engine = self._engine
-        future = submit(call, engine) if is_async(engine) else in_background(partial(run, call, engine), daemon=True)
+        future = _submit(call, engine) if _is_async(engine) else in_background(partial(_run, call, engine), daemon=True)
         if not wait([future], seconds).done:
             raise TimeoutError
         return future.result()
+
+
+class ActorClient(ObjectClient):
+    """Of a Ray actor that is an engine, or has one as an attribute."""
+
+    def __init__(self, handle: Any, requests: str, timeout: float) -> None:
+        super().__init__(f"vLLM in {handle!r}", requests, timeout)  # That has the actor's class and id.
+        self._handle = handle
+
+    def _run(self, call: Call, seconds: float) -> Any:
+        return call_actor(self._handle, str(self), partial(_start_in_actor, call), seconds)
 
 
 def is_engine(value: Any) -> bool:
@@ -91,7 +104,7 @@ def is_engine(value: Any) -> bool:
     )
 
 
-def is_async(engine: Any) -> bool:
+def _is_async(engine: Any) -> bool:
     return not hasattr(engine, "llm_engine")
 
 
@@ -99,12 +112,23 @@ def is_launched_externally(engine: Any) -> bool:
     return bool(_parallel_config(engine).distributed_executor_backend == "external_launcher")
 
 
-def run(call: Call, llm: Any) -> Any:
+def _start_in_actor(call: Call, actor: Any) -> Future[Any]:
+    engine = engine_in(actor, is_engine, "a vllm.LLM or an AsyncLLM")
+    if is_launched_externally(engine) and dist.get_world_size() > 1:
+        raise InputError("it has only one rank of an engine, under external_launcher; use the executor mp or ray")
+    if _is_async(engine):
+        return _submit(call, engine)
+    future: Future[Any] = Future()
+    fulfil(future, partial(_run, call, engine))  # On the actor's own thread, and so between its calls to generate.
+    return future
+
+
+def _run(call: Call, llm: Any) -> Any:
     with _noting_death():
         return call(llm)
 
 
-def submit(call: Call, engine: Any) -> Future[Any]:
+def _submit(call: Call, engine: Any) -> Future[Any]:
     """Starts a call on an AsyncLLM's own event loop, from any thread."""
 
     async def answer() -> Any:
@@ -165,7 +189,7 @@ def _version(engine: Any) -> Any:
 
 
 def _pause(mode: str, clear_cache: bool, engine: Any) -> Any:
-    if is_async(engine):
+    if _is_async(engine):
         return engine.pause_generation(mode=mode, clear_cache=clear_cache)
     if not clear_cache:
         return engine.sleep(level=0, mode=mode)

@@ -1,75 +1,57 @@
-"""The controls of a server, through its routes for development."""
+"""The client of a server, through its routes for development."""
 
 import contextlib
-import http.client
 import json
 from typing import Any
-from urllib.parse import urlsplit
 
-from reshard._errors import InputError, PeerError, SystemError
-from reshard._rendezvous.sockets import http_connection
-from reshard.vllm._controls import Controls
+from reshard._control.http import HttpClient
+from reshard._engines.protocol import WorkerRequest
+from reshard._errors import InputError, SystemError
+from reshard.vllm._client import Client
 from reshard.vllm._worker import STEP
 
 
-class Server(Controls):
+class ServerClient(Client):
     """vLLM's API key does not cover these routes, so none is sent."""
 
-    def __init__(self, url: str, timeout: float) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_valid = False
-        # The URL is not quoted, as it may hold a secret.
-        if not is_valid or "@" in parts.netloc or parts.query:
-            raise InputError("the server's URL should be like http://host:8000, with no user, password or query")
-        self._parts = parts._replace(path=parts.path.rstrip("/"))
-        super().__init__(f"vLLM at {self._parts.geturl()}", timeout)
+    def __init__(self, url: str, requests: str, timeout: float) -> None:
+        self._http = HttpClient("vLLM", url)
+        super().__init__(str(self._http), requests, timeout)
 
-    def call_workers(self, step: str, argument: str) -> list[Any]:
-        body = {"method": STEP, "args": [argument]}
-        return list(self._request("POST", "collective_rpc", body, self._seconds_for(step))["results"])
+    def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]:
+        body = {"method": STEP, "args": [request.encode()]}
+        return list(self._request("POST", "collective_rpc", body, seconds)["results"])
 
-    def world_size(self) -> int:
+    def _get_world_size(self) -> int:
         return int(self._request("GET", "get_world_size")["world_size"])
 
-    def is_sleeping(self) -> bool:
+    def _is_sleeping(self) -> bool:
         return bool(self._request("GET", "is_sleeping")["is_sleeping"])
 
-    def wake_up(self, tag: str) -> None:
+    def _wake_up(self, tag: str) -> None:
         self._request("POST", f"wake_up?tags={tag}")
 
-    def pause(self, mode: str, clear_cache: bool) -> None:
+    def _pause(self, mode: str, clear_cache: bool) -> None:
         self._request("POST", f"pause?mode={mode}&clear_cache={json.dumps(clear_cache)}")
 
-    def flush(self) -> bool:
+    def _reset_caches(self) -> bool:
         self._request("POST", "reset_encoder_cache")
         reply = self._request("POST", "reset_prefix_cache?reset_running_requests=true&reset_external=true")
         return reply is None or bool(reply["success"])  # 0.24 gives no answer, and fails if its own cache stays.
 
-    def version(self) -> str | None:
+    def _get_version(self) -> str | None:
         with contextlib.suppress(InputError):  # There is no such route.
             return str(self._request("GET", "weight_info")["weight_version"])
         return None
 
-    def set_version(self, version: str) -> None:
+    def _update_version(self, version: str) -> None:
         self._request("POST", "update_weight_version", {"new_version": version})
 
     def _request(self, verb: str, route: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
-        parts, name = self._parts, route.partition("?")[0]
-        connection = http_connection(parts.netloc, None, seconds or self._timeout, secure=parts.scheme == "https")
-        try:
-            headers = {"Content-Type": "application/json"}
-            connection.request(verb, f"{parts.path}/{route}", json.dumps(body) if body else None, headers)
-            response = connection.getresponse()
-            text = response.read().decode(errors="replace")
-        except (OSError, http.client.HTTPException) as error:
-            raise PeerError(f"{self} did not answer /{name}: {error!r}") from None
-        finally:
-            connection.close()
-        if response.status == 404:
+        status, text = self._http.request(verb, route, seconds or self._timeout, json.dumps(body) if body else None)
+        name = route.partition("?")[0]
+        if status == 404:
             raise InputError(f"{self} has no /{name}; start it with VLLM_SERVER_DEV_MODE=1")
-        if response.status != 200:
-            raise SystemError(f"{self} failed /{name} with status {response.status}: {text[:1000]}")
+        if status != 200:
+            raise SystemError(f"{self} failed /{name} with status {status}: {text[:1000]}")
         return json.loads(text) if text else None

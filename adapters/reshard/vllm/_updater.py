@@ -2,21 +2,20 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 from reshard import _control
+from reshard._control import Candidate, Coordinator, SenderTransfer
 from reshard._control.actors import is_actor
-from reshard._control.coordinator import Candidate, Coordinator, ReplicaSet, listed
 from reshard._control.store_group import own_rank
+from reshard._control.updater import listed
 from reshard._errors import InputError
 from reshard._options import Options
-from reshard.vllm._controls import Controls
-from reshard.vllm._llm import Local, is_engine, is_launched_externally
-from reshard.vllm._ray import Actor
-from reshard.vllm._replica import Replica
-from reshard.vllm._server import Server
+from reshard.vllm._client import Client
+from reshard.vllm._llm import ActorClient, LocalClient, is_engine, is_launched_externally
+from reshard.vllm._server import ServerClient
 
 Requests = Literal["abort", "wait", "keep"]
 
 
-class Updater(_control.Updater[Replica]):
+class Updater(_control.Updater):
     """Keeps vLLM engines up to date with `model`. Every trainer rank makes one, and calls the same methods.
 
     `engines` is a vllm.LLM, an AsyncLLM, a Ray actor that is or has one, the URL of a server, or a list of them. A rank
@@ -45,47 +44,31 @@ class Updater(_control.Updater[Replica]):
         if requests not in get_args(Requests):
             raise InputError(f"requests must be one of {', '.join(get_args(Requests))}, not {requests!r}")
         options = options or Options()
-        replica_set: ReplicaSet[Replica] = ReplicaSet(
-            partial(_candidates, listed(engines), requests, options), options.timeout
+        coordinator = Coordinator(partial(_candidates, listed(engines), requests, options.timeout), options.timeout)
+        transfer = SenderTransfer(
+            coordinator, model, level=level, check=check, staged=staged, address=address, config=config, options=options
         )
-        super().__init__(
-            model, replica_set, level=level, check=check, staged=staged, address=address, config=config, options=options
-        )
-
-    def _coordinator(self, success: str, resume: bool = True) -> Coordinator[Replica]:
-        self._replica_set.ask(_refuse_to_block)
-        return super()._coordinator(success, resume)
+        super().__init__(coordinator, transfer)
 
 
-def _refuse_to_block(replica: Replica) -> None:
-    if replica.needs_this_thread():
-        raise InputError(
-            f"{replica} cannot answer while its event loop waits for the Updater; call that on another thread, as with "
-            "`await asyncio.to_thread(updater.update, version)`"
-        )
-
-
-def _candidates(engines: list[Any], requests: Requests, options: Options) -> list[Candidate]:
-    candidates = [_candidate(engine, requests, options) for engine in engines]
+def _candidates(engines: list[Any], requests: Requests, timeout: float) -> list[Candidate]:
+    candidates = [_candidate(engine, requests, timeout) for engine in engines]
     if len({one.key for one in candidates}) < len(candidates):
         raise InputError("an engine is listed twice")
     return candidates
 
 
-def _candidate(engine: Any, requests: Requests, options: Options) -> Candidate:
+def _candidate(engine: Any, requests: Requests, timeout: float) -> Candidate:
     """A server or an actor that several ranks name is one replica, and rank 0 drives it if that is among them."""
-    controls: Controls
+    client: Client
     if isinstance(engine, str) or is_actor(engine):
-        controls = (Server if isinstance(engine, str) else Actor)(engine, options.timeout)
-        key, is_shared = str(controls), False
+        client = (ServerClient if isinstance(engine, str) else ActorClient)(engine, requests, timeout)
+        key, is_shared = str(client), False
     elif is_engine(engine):
-        controls = local = Local(engine, options.timeout)
-        if requests == "wait" and not local.has_own_core:
-            raise InputError('requests="wait" cannot be had, as this vllm.LLM runs none while we wait; use "keep"')
-        is_shared = is_launched_externally(engine)
+        client, is_shared = LocalClient(engine, requests, timeout), is_launched_externally(engine)
         key = "a vllm.LLM under external_launcher" if is_shared else f"{id(engine)} of rank {own_rank()}"
     else:
         raise InputError(
             f"an engine is a vllm.LLM, an AsyncLLM, a Ray actor or the URL of a server, not a {type(engine).__name__}"
         )
-    return Candidate(key, own_rank() == 0, partial(Replica, controls, requests, options), is_shared)
+    return Candidate(key, own_rank() == 0, lambda: client, is_shared)

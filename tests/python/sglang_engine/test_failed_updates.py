@@ -14,7 +14,7 @@ from checkpoints import Trainer, assert_serves, read
 from jobs import Job, run
 from launching import when_tensors_come
 from reshard.sglang import LOADER, Updater, update_weights
-from reshard.sglang._replica import Replica
+from reshard.sglang._client import Client
 from updating import NORM, UP, generate, server, update
 
 
@@ -79,7 +79,7 @@ def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folder
 
 
 def test_a_server_that_turns_the_request_down_is_not_waited_for(sharded, folders, monkeypatch):
-    monkeypatch.setattr(Replica, "begin", lambda replica: None)  # SGLang takes no tensors without that.
+    monkeypatch.setattr(Client, "_open_session", lambda client: True)  # SGLang takes no tensors without that.
 
     def train(rank):
         with pytest.raises(reshard.SystemError, match="must run between"):
@@ -133,7 +133,7 @@ def test_an_engine_that_fails_to_resume_keeps_its_new_version(sharded, folders):
     def train(rank):
         with Updater(Trainer(folders), server(sharded)) as updater:
             updater.update(1)
-            failing = mock.patch.object(Replica, "_resume", side_effect=reshard.PeerError("no answer"))
+            failing = mock.patch.object(Client, "resume", side_effect=reshard.PeerError("no answer"))
             with failing, pytest.raises(reshard.PeerError, match="has whole weights, but may be left paused"):
                 updater.update(2)
             updater.wake_up()

@@ -22,7 +22,7 @@ from reshard._transfer.link import EngineLink
 from reshard._transfer.patch import Patch
 from reshard._transfer.staging import StagedSink
 from reshard.sglang import LOADER, Updater
-from reshard.sglang._replica import Replica
+from reshard.sglang._client import Client
 from updating import AFTER, BEFORE, NORM, generate, server, update
 
 CALL = [*BEFORE, "update_weights_from_tensor"]
@@ -70,7 +70,7 @@ def spare(folders):
 
 
 def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
-    def still_serves(replica, pause=Replica.pause):
+    def still_serves(replica, pause=Client.pause):
         assert running.requests() == []
         assert generate(running)["output_token_logprobs"] == old
         pause(replica)
@@ -88,7 +88,7 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
                 assert running.requests() == [*connecting, *CALL, *AFTER]
                 generate(running)
                 old = generate(running)["output_token_logprobs"]
-            with mock.patch.object(Replica, "pause", still_serves):
+            with mock.patch.object(Client, "pause", still_serves):
                 assert updater.update(2).pause > 0
             if rank == 0:
                 assert running.requests() == [*CALL, *AFTER]
@@ -200,12 +200,21 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
             updater.audit()
             assert running.requests()[-1] == "continue_generation"
 
+            client = updater._coordinator.replicas[0].client  # As if it were a release that does not tell of a pause.
+            client._features = replace(client._features, tells_of_pause=False)
+            running.http("pause_generation", {"mode": "in_place"})
+            running.requests()
+            assert updater.audit().version == 1
+            assert "continue_generation" not in running.requests()
+            running.http("continue_generation", {})
+            assert updater.audit().version == 1
+
     run(Job(train))
 
 
 @pytest.mark.parametrize("is_old", [False, True], ids=["1.0", "as if 0.5"])
 def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, faults, is_old):
-    def survey(replica, original=Replica._survey):
+    def survey(replica, original=Client._read_arguments):
         original(replica)
         replica._features = replace(replica._features, can_wake_twice=not is_old)
 
@@ -218,7 +227,7 @@ def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, 
         wakings()
 
     def train(rank):
-        Replica._survey = survey
+        Client._read_arguments = survey
         with Updater(Trainer(folders), [server(running), server(spare)]) as updater:
             sleep()
             (faults / "TracedSink").touch()
@@ -248,7 +257,7 @@ def test_only_repairs_an_engine_if_it_names_all_that_the_engine_holds(running, f
     def train(rank):
         send(1, None)
         # The ranks know nothing of this failure.
-        with mock.patch.object(Replica, "flush", side_effect=OSError), pytest.raises(reshard.SystemError):
+        with mock.patch.object(Client, "flush", side_effect=OSError), pytest.raises(reshard.SystemError):
             send(1, [NORM])
         with pytest.raises(reshard.InputError, match=r"has no weights.* is left paused"):
             send(2, [NORM])
@@ -326,16 +335,16 @@ def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders,
     def freeze_when_called():
         when_tensors_come(freeze)
 
-    def resume(replica, original=Replica._resume):
+    def resume(replica, original=Client.resume):
         original(replica)
         launching.wait_until((tmp_path / "frozen").exists, "the other to freeze")
-        assert not updater._sender._sending.done()  # The other's update is still under way.
+        assert not updater._transfer.sender._sending.done()  # The other's update is still under way.
         os.killpg(int((tmp_path / "frozen").read_text()), signal.SIGKILL)  # In the place of an hour's wait.
 
     def train(rank):
         nonlocal updater
         updater = Updater(Trainer(folders), [server(frozen), server(running)], options=reshard.Options(timeout=3600))
-        with mock.patch.object(Replica, "_resume", resume), pytest.raises(reshard.PeerError, match="1 of the 2"):
+        with mock.patch.object(Client, "resume", resume), pytest.raises(reshard.PeerError, match="1 of the 2"):
             updater.update(1)
 
     updater = None
@@ -365,18 +374,18 @@ class Dying(Trainer):
 
 def test_a_trainer_rank_dies_while_an_engine_is_down(running, spare, folders):
     def train(rank):
-        def refresh(replica, original=Replica.refresh):
-            if str(replica) != str(updater._replica_set.replicas.get(0)):
+        def status(client, last_version, original=Client.status):
+            if running.url not in str(client):
                 raise reshard.PeerError("it is down")
-            original(replica)
+            return original(client, last_version)
 
         def acquire(version, original=source.acquire):
-            updater._replica_set.timeout = 1  # Only from here, where a rank that is merely slow gives the same error.
+            updater._coordinator.timeout = 1  # Only from here, where a rank that is merely slow gives the same error.
             return original(version)
 
         with Updater(source, [server(running), server(spare)]) as updater:
             updater.update(1)
-            Replica.refresh, source.acquire = refresh, acquire
+            Client.status, source.acquire = status, acquire
             with pytest.raises(reshard.PeerError, match="trainer rank 1") as caught:
                 updater.update(2)
             assert "now have version" not in str(caught.value)
@@ -392,7 +401,7 @@ def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, fo
         with Updater(Dying(folders), server(running), staged=staged) as updater:
             updater.update(1)
             if rank == 0:  # Only here and now, where a rank that is merely slow gives the same error.
-                updater._replica_set.timeout = 1
+                updater._coordinator.timeout = 1
             with pytest.raises(reshard.PeerError, match="trainer rank 1"):
                 updater.update(2)
 
@@ -406,7 +415,7 @@ def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, fo
 def test_an_engine_whose_driver_is_killed_says_that_it_is_incomplete(running, folders):
     def die(rank):
         update(2, folders[1], server(running), 1)
-        with mock.patch.object(Replica, "flush", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+        with mock.patch.object(Client, "flush", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
             update(2, folders[2], server(running), 2)
 
     def go_on(rank):
@@ -428,7 +437,7 @@ def test_the_token_reaches_the_ranks_and_no_log(folders, capfd):
     def train(rank):
         with Updater(Trainer(folders), server(talkative), options=options) as updater:
             updater.update(1)
-            tokenless = partial(reshard.Receiver, torch.nn.Linear(1, 1), updater._sender.address, replica=1)
+            tokenless = partial(reshard.Receiver, torch.nn.Linear(1, 1), updater._transfer.sender.address, replica=1)
             with ThreadPoolExecutor() as pool, pytest.raises(reshard.Error, match="token"):
                 pool.submit(lambda: tokenless().connect()).result()
             dist.barrier()

@@ -31,7 +31,7 @@ def test_servers_share_an_update_and_outlast_one_that_dies_in_it(staged, tmp_pat
         options = reshard.Options(fan_out=True, timeout=60)
         updater = Updater(Trainer(folders), [server(one) for one in servers], staged=staged, options=options)
         assert updater.update(1).replicas == (0, 1, 2)
-        assert updater._sender._links[0].fan_out.replicas == (0, 1, 2)
+        assert updater._transfer.sender._links[0].fan_out.replicas == (0, 1, 2)
         for one in servers:
             assert_serves(one, folders[1])
         with pytest.raises(reshard.Error, match="2 of the 3 engines now have version 2"):

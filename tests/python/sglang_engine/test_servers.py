@@ -17,6 +17,7 @@ from checkpoints import Trainer, assert_serves, read
 from jobs import Job, free_address, run
 from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater
+from reshard.sglang._client import routes_of
 from updating import AFTER, BEFORE, server, update
 
 
@@ -29,16 +30,16 @@ def test_a_server_that_cannot_share_memory_gets_the_bytes_in_the_request(sharded
 
 
 def test_only_the_port_of_sglang_itself_counts_as_sharing_memory(sharded):
-    assert server(sharded)._shares_memory(60)
+    assert routes_of(server(sharded)).shares_memory(60)
     with socket.create_server(("127.0.0.1", 0)) as tunnel:
-        assert not Server(f"127.0.0.1:{tunnel.getsockname()[1]}")._shares_memory(60)
+        assert not routes_of(f"127.0.0.1:{tunnel.getsockname()[1]}").shares_memory(60)
 
 
 @pytest.mark.parametrize("keys", [{}, dict(api_key=None)], ids=["both keys", "the admin's alone"])
 def test_routes_are_found_whatever_the_keys(sharded, stock, keys):
     client = Server((stock if keys else sharded).url, **dict(api_key=API_KEY, admin_api_key=ADMIN_KEY) | keys)
     routes = "begin_weight_update", "ready", "a_route_of_a_later_release"
-    assert [client._has_route(route, 60) for route in routes] == [True, True, False]
+    assert [routes_of(client).has(route, 60) for route in routes] == [True, True, False]
 
 
 def test_keys_are_asked_for_and_never_shown(sharded, folders):

@@ -16,7 +16,7 @@ from checkpoints import Trainer, assert_serves, read, write
 from jobs import Job, run
 from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
-from reshard.sglang._replica import Replica
+from reshard.sglang._client import Client
 from reshard.sglang._whole.sink import FlatSink
 from updating import AFTER, BEFORE, NORM, UP, generate, server, update
 
@@ -31,7 +31,7 @@ def test_the_order_of_an_update(sharded, folders, level):
     run(Job(lambda rank: update(level, folders[2], server(sharded), 2, asleep=True), 2))
     wake = "resume_memory_occupation"
     assert sharded.requests() == (
-        [*BEFORE[:2], wake, BEFORE[2], "update_weights_from_tensor", AFTER[0], wake, *AFTER[1:]]
+        [*BEFORE[:2], wake, BEFORE[2], "update_weights_from_tensor", *AFTER[:-1], wake, AFTER[-1]]
     )
     assert sharded.version() == "2"
     assert_serves(sharded, folders[2])
@@ -94,14 +94,14 @@ def test_level_1_sends_only_what_is_named(sharded, folders, tmp_path, kind):
 def as_if_started_with(**arguments):
     """Most of these need a GPU, so only what the server says of itself is changed."""
 
-    def call(replica, route, original=Replica._call, **fields):
+    def call(replica, route, original=Client._call, **fields):
         reply = original(replica, route, **fields)
         if route != "server_info":
             return reply
         assert arguments.keys() <= reply.keys()
         return reply | arguments
 
-    return mock.patch.object(Replica, "_call", call)
+    return mock.patch.object(Client, "_call", call)
 
 
 def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
@@ -127,11 +127,11 @@ def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
 
 
 def test_an_argument_that_is_no_longer_reported_leads_to_level_2(sharded, folders):
-    def call(replica, route, original=Replica._call, **fields):
+    def call(replica, route, original=Client._call, **fields):
         return {name: value for name, value in original(replica, route, **fields).items() if name != "enable_eplb"}
 
     def train(rank):
-        with mock.patch.object(Replica, "_call", call):
+        with mock.patch.object(Client, "_call", call):
             report = update(None, folders[1], server(sharded), 1)
         assert report.level == 2 and "does not report its argument enable_eplb" in report.fallbacks["*"]
 
@@ -174,14 +174,14 @@ def test_replicas_get_the_highest_level_that_all_have(sharded, stock, folders):
 
 def test_level_2_assembles_every_group_in_the_one_buffer_that_the_engine_reads(sharded, folders, monkeypatch):
     def train(rank):
-        seen, load = [], Replica.load
+        seen, load = [], Client.load
 
         def spy(replica, group):
             seen.append((group.flat.data_ptr(), replica.bucket._memory.data_ptr()))
             assert all(tensor.data_ptr() % 64 == 0 for _, tensor in group)
             load(replica, group)
 
-        monkeypatch.setattr(Replica, "load", spy)
+        monkeypatch.setattr(Client, "load", spy)
         before = set(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
         with Updater(Trainer(folders), server(sharded), level=2, bucket_megabytes=0.02) as updater:
             updater.update(1)

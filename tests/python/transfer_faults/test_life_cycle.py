@@ -19,9 +19,8 @@ import torch
 
 import reshard
 from jobs import Job, end_the_interpreter, run
-from reshard._control.coordinator import Candidate, ReplicaSet
+from reshard._control import Candidate, Coordinator, SenderTransfer, Updater
 from reshard._control.store_group import all_gather_or_raise
-from reshard._control.updater import Updater
 from reshard._utils import lifetime
 from toys import Columns, Rows, alone, failure_of, module, until
 
@@ -118,12 +117,10 @@ def test_a_process_that_is_forked_in_an_update_waits_for_none_of_it():
 def test_a_forked_process_makes_no_call_to_an_updaters_engines():
     def trainer():
         engine = mock.Mock()
-        replica_set = ReplicaSet(lambda: [Candidate("engine", True, lambda: engine)], 20)
-        options = reshard.Options()
-        updater = Updater(
-            Rows(), replica_set, level=3, check=False, staged=False, address=None, config=None, options=options
-        )
-        updater._sender = reshard.Sender(Rows(), "127.0.0.1:0")
+        coordinator = Coordinator(lambda: [Candidate("engine", True, lambda: engine)], 20)
+        transfer = SenderTransfer(coordinator, Rows(), level=3, address="127.0.0.1:0", options=reshard.Options())
+        updater = Updater(coordinator, transfer)
+        transfer.connect(anew=True)
         engine.reset_mock()
 
         def child():

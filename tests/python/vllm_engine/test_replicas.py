@@ -22,7 +22,7 @@ def test_two_engines_share_a_connection(tmp_path):
         ):
             for version in (1, 2):
                 assert updater.update(version).replicas == (0, 1)
-                assert updater._sender._links[0].fan_out.replicas == (0, 1)
+                assert updater._transfer.sender._links[0].fan_out.replicas == (0, 1)
                 assert {state_of(llm, folders[version]) for llm in (first, second)} == {(str(version), True, True)}
             assert updater.audit().version == 2
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from reshard.sglang._clients import client_of
+from reshard.sglang._client import routes_of
 from reshard.sglang._whole.payloads import text_payload
 
 LOADER = "sglang_updater.probe.serve"
@@ -19,13 +19,13 @@ def on_ranks(engine, ranks, function, *arguments):
     """Returns `function(model, ...)` of each rank. `engine` is whatever an Updater takes."""
     from ray import cloudpickle
 
-    client = client_of(engine)
-    session = ["begin_weight_update", "end_weight_update"] * client._has_route("begin_weight_update", SECONDS)
+    routes = routes_of(engine)
+    session = ["begin_weight_update", "end_weight_update"] * routes.has("begin_weight_update", SECONDS)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(cloudpickle.dumps((function, arguments)))
         fields = dict(serialized_named_tensors=[text_payload(folder)] * ranks, load_format=LOADER, flush_cache=False)
         for route in *session[:1], "update_weights_from_tensor", *session[1:]:
-            client._call(route, SECONDS, **({} if route in session else fields))
+            routes.call(route, SECONDS, **({} if route in session else fields))
         outcomes = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
     for _, error in outcomes:
         assert error is None, error

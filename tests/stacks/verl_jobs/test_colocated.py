@@ -66,14 +66,17 @@ def test_the_engine_does_not_import_the_training_stack(job):
 
 def test_a_failure_part_way_is_repaired_by_the_next_update(job):
     job.run(inside.on_engine_ranks, 0, faults.fail_the_next_commit)
-    with pytest.raises(JobError, match=r"(?s)replica 0: .*a fault.*are incomplete until an update succeeds"):
+    with pytest.raises(
+        JobError,
+        match=r"(?s)a fault.*replica 0 is left paused, and its weights are incomplete until an update succeeds",
+    ):
         job.run(inside.step_and_update)
     job.run(inside.step_and_update, awake=[])
 
 
 def test_a_killed_replica_is_repaired_by_the_next_update(job):
     job.run(inside.kill_server, 0)
-    with pytest.raises(JobError, match="PeerError: replica 0: "):
+    with pytest.raises(JobError, match=r"(?s)PeerError: .* is gone.*replica 0 could not be paused"):
         job.run(inside.step_and_update, awake=[])
     job.run(inside.restart_server, 0)
     assert job.run(inside.step_and_update)["reshard/level"] == 3
@@ -138,7 +141,7 @@ def test_a_gpu_that_reshard_cannot_use_is_a_reason_to_leave_it_to_verl(job):
 
         for device in "npu", "cuda":
             with mock.patch.multiple(_actor, get_device_name=lambda device=device: device, get_device_id=lambda: 0):
-                yield _actor._obstacle_to_shards(worker.actor.engine)
+                yield _actor._why_exported(worker.actor.engine)
 
     [(npu, cuda), _] = job.run(inside.on_trainer_ranks, lambda worker: list(reasons(worker)))
     assert "no kernels for the device npu" in npu and re.search("(?i)cuda|driver", cuda)

@@ -45,7 +45,7 @@ def test_an_update_that_is_left_out_is_noticed(job):
 
 def test_a_failure_part_way_stops_only_its_replica_and_is_repaired(job):
     job.run(inside.on_engine_ranks, 1, faults.fail_the_next_commit)
-    with pytest.raises(JobError, match=r"replica 1: .*a fault.*are incomplete.*1 of the 2 replicas now serve"):
+    with pytest.raises(JobError, match=r"replica 1: .*a fault.*are incomplete.*1 of the 2 engines now have"):
         job.run(inside.step_and_update)
     job.run(inside.assert_fresh, [0])
     job.run(inside.step_and_update)
@@ -53,7 +53,7 @@ def test_a_failure_part_way_stops_only_its_replica_and_is_repaired(job):
 
 def test_a_killed_replica_does_not_stop_the_other_and_is_repaired(job):
     job.run(inside.kill_server, 0)
-    with pytest.raises(JobError, match=r"(?s)replica 0: .*1 of the 2 replicas now serve"):
+    with pytest.raises(JobError, match=r"(?s)replica 0: .*1 of the 2 engines now have"):
         job.run(inside.step_and_update)
     job.run(inside.assert_fresh, [1])
     job.run(inside.restart_server, 0)
