@@ -130,7 +130,8 @@ def start(model, *arguments, environment=None):
         words = " ".join([SMALL, own, *arguments]).replace("@", "actor_rollout_ref.").split()
         variables = os.environ | RAY | cpu_verl.ENVIRONMENT | dict(RAY_TMPDIR=scratch) | (environment or {})
         variables["VERL_USE_EXTERNAL_MODULES"] += ",breakpoints"
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(HERE), str(HERE.parent)]))
+        folders = os.getenv("PYTHONPATH"), HERE, HERE.parent, HERE.parents[1] / "python"
+        variables["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
         variables[breakpoints.SOCKET] = str(folder / "socket")
         log = Path(model).parent / "main_ppo.log"
         with log.open("w") as file:
