@@ -1,3 +1,6 @@
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from reshard._control.coordinator import Coordinator
@@ -33,6 +36,8 @@ class Updater:
 
     def __init__(self, coordinator: Coordinator, transfer: SenderTransfer) -> None:
         self._coordinator, self._transfer = coordinator, transfer
+        self._caller: threading.Thread | None = None  # Of the update or the audit that is under way.
+        self._is_closing = False
 
     def update(self, version: int, *, resume: bool = True) -> EngineReport:
         """Pauses the engines and wakes their weights, writes, flushes their caches, sets `version`, and resumes.
@@ -40,7 +45,8 @@ class Updater:
         Without `resume` they stay paused, and their KV caches asleep, until `wake_up`. If one fails, the others are
         still updated. The error is then raised on every rank, and names any engine that is left paused.
         """
-        report = run_update(self._coordinator, self._transfer, version, resume)
+        with self._deferring_close():
+            report = run_update(self._coordinator, self._transfer, version, resume)
         assert report is not None
         return report
 
@@ -51,9 +57,10 @@ class Updater:
             raise InputError("an audit needs level 3: whole tensors go through the engine's loader, and are not kept")
         if self._transfer.sender is None:
             raise InputError("there is nothing to audit: no update has succeeded since the last failure or close()")
-        self._coordinator.begin()
-        audits = self._coordinator.audit()
-        self._coordinator.end("passed the audit")
+        with self._deferring_close():
+            self._coordinator.begin()
+            audits = self._coordinator.audit()
+            self._coordinator.end("passed the audit")
         if len(versions := sorted({one.version for one in audits})) > 1:
             raise InputError(f"the engines have passed the audit, but at different versions: {versions}")
         skipped = dict.fromkeys(name for one in audits for name in one.skipped)
@@ -67,10 +74,23 @@ class Updater:
 
     def close(self) -> None:
         """Frees the connection and its memory. A later update connects anew."""
-        self._transfer.close()
+        if self._caller is threading.current_thread():  # This is a signal handler. That call ends first, or unwinds.
+            self._is_closing = True
+        else:
+            self._transfer.close()
 
     def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _deferring_close(self) -> Iterator[None]:
+        self._caller, self._is_closing = threading.current_thread(), False
+        try:
+            yield
+        finally:
+            self._caller = None
+            if self._is_closing:
+                self.close()

@@ -1,5 +1,6 @@
 """The lifecycle of an update, over an engine of one worker whose client notes each call."""
 
+import signal
 import threading
 
 import pytest
@@ -217,6 +218,27 @@ def test_an_engine_that_another_has_updated_gets_a_new_connection():
         assert updater.update(1).joined and not updater.update(2).joined
         engine.version = "7"
         assert "does not have our last update" in failure_of(updater.audit)
+        assert updater.update(3).joined and engine.serves(3)
+
+    alone(test)
+
+
+def test_a_signal_handler_can_close_the_updater_during_an_update():
+    def test():
+        def close(*_):
+            updater.close()
+            is_closed.set()
+
+        def signal_and_go_on():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            assert is_closed.wait(20)
+
+        engine, is_closed = Engine(), threading.Event()
+        updater = Updater(*parts(engine))
+        updater.update(1)
+        signal.signal(signal.SIGTERM, close)
+        engine.faults["receive"] = signal_and_go_on
+        assert not updater.update(2).joined and engine.serves(2)
         assert updater.update(3).joined and engine.serves(3)
 
     alone(test)
