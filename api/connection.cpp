@@ -2,16 +2,15 @@
 #include <set>
 
 #include <reshard/connection.h>
-#include <reshard/staged.h>
 
 #include "api/connect/bootstrap.h"
-#include "api/connect/data_plane.h"
 #include "api/exchanges.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "backends/devices/cuda/cuda_device.h"
 #include "backends/devices/cuda/cuda_transform_device.h"
+#include "backends/transports/choices.h"
+#include "backends/transports/transport_set.h"
 #include "interface/support/fail.h"
-#include "interface/support/hasher.h"
 #include "resharder/transforms/transform.h"
 #include "resharder/update/updater.h"
 
@@ -32,36 +31,9 @@ void check(const Options& options) {
   if (const int threads = options.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
     fail("the number of threads must be from 1 to {}, not {}", kMaxThreads, threads);
   }
-  if (options.device_bytes < static_cast<std::int64_t>(cuda::Ring::kGranule)) {
-    fail("the GPU memory for buckets must be at least {} bytes, not {}", cuda::Ring::kGranule, options.device_bytes);
-  }
-  if (options.delta && !options.digest)
-    fail("deltas need the digest, which is what shows that they had the right base");
   if (!options.frozen.empty() && !options.digest)
     fail("frozen tensors need the digest, which is what shows that they have not changed");
-  if (options.delta && options.transport == TransportChoice::nccl)
-    fail("deltas go through host memory, and not by NCCL");
-  if (options.transport == TransportChoice::nccl && !options.device) fail("NCCL was asked for, but no GPU");
-}
-
-std::string describe(const Subset& subset) {
-  if (!subset) return "all tensors";
-  std::vector<std::string> names = *subset;
-  std::ranges::sort(names);
-  Hasher hasher;
-  for (const std::string& name : names) hasher.add(name);
-  return fmt::format("only {} tensors, digest {:016x}", names.size(), hasher.digest());
-}
-
-/// A swap would otherwise put in bytes that no update wrote, or leave some out.
-void check_staged(std::span<Sink* const> sinks, const Subset& subset) {
-  for (const Sink* sink : sinks) {
-    const auto* staged = dynamic_cast<const StagedSink*>(sink);
-    if (staged != nullptr && describe(subset_of(*staged)) != describe(subset)) {
-      fail("a StagedSink was made for {}, but the connection is for {}", describe(subset_of(*staged)),
-           describe(subset));
-    }
-  }
+  check_transport_options(options);
 }
 
 void check_frozen(std::span<const std::string> frozen, const Layout& source) {
@@ -71,24 +43,13 @@ void check_frozen(std::span<const std::string> frozen, const Layout& source) {
 }
 
 std::string terms_of(const Options& options) {
-  constexpr std::array kChoices{"automatic", "shared memory", "network", "nccl"};
   return fmt::format(
       "connecting\nprotocol version {}\nbucket size {}\ngroup size {}\ntransport {}\n{}\ndigest {}\ncompare replicas "
       "{}\ndevice memory {}\nkeep device memory {}\nscales {}\ndelta {}\nfrozen: {}",
       kProtocolVersion, options.bucket_bytes ? std::to_string(*options.bucket_bytes) : "default", options.group_bytes,
-      kChoices.at(static_cast<std::size_t>(options.transport)), describe(options.only), options.digest,
-      options.compare_replicas, options.device_bytes, options.keep_device_memory,
-      options.power_of_two_scales ? "powers of two" : "exact", options.delta, describe(options.frozen));
-}
-
-/// Of two processes on one GPU, only the trainer sends by NCCL. So the engine passes buckets on where that is not
-/// needed.
-Relays relays_among(std::vector<std::string> gpus, const Options& options) {
-  std::erase(gpus, "");
-  std::ranges::sort(gpus);
-  const TransportChoice choice = choice_between_gpus(options);
-  if (std::ranges::adjacent_find(gpus) == gpus.end() || choice == TransportChoice::network) return Relays::anywhere;
-  return choice == TransportChoice::nccl ? Relays::nowhere : Relays::within_hosts;
+      name_of(options.transport), describe(options.only), options.digest, options.compare_replicas,
+      options.device_bytes, options.keep_device_memory, options.power_of_two_scales ? "powers of two" : "exact",
+      options.delta, describe(options.frozen));
 }
 
 std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
@@ -97,13 +58,15 @@ std::unique_ptr<Device> make_device(const Options& options, const Schedule& sche
   cuda::CudaDevice::Workload workload{{},
                                       static_cast<std::size_t>(schedule.targets.end_number()),
                                       schedule.digest_plan ? schedule.digest_plan->entries.size() : 0};
-  if (!schedule.frozen.in_target.empty()) {
+  if (schedule.frozen) {
     workload.partials = std::max(
         {workload.partials, DigestScan::most_partials(schedule.sources), DigestScan::most_partials(schedule.targets)});
   }
-  for (const Task& task : schedule.local) workload.tables.emplace_back(task.copies);
-  for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
-    for (const Bucket& bucket : *buckets) workload.tables.emplace_back(bucket.task.copies);
+  for (const Pass& pass : schedule.passes) {
+    for (const Task& task : pass.local) workload.tables.emplace_back(task.copies);
+    for (const auto* buckets : {&pass.outgoing, &pass.incoming}) {
+      for (const Bucket& bucket : *buckets) workload.tables.emplace_back(bucket.task.copies);
+    }
   }
   return std::make_unique<cuda::CudaDevice>(cuda::open_gpu(*options.device), workload, std::move(cpu));
 }
@@ -130,11 +93,10 @@ struct Connection::State {
   std::optional<Topology> topology = {};
   std::unique_ptr<transforms::Pipeline> pipeline = {};  ///< Null if the sources are sent as they are.
   Schedule schedule = {};
-  std::optional<DataPlane> data_plane = {};
+  std::optional<TransportSet> transports = {};
   std::unique_ptr<Device> device = {};
   std::optional<Updater> updater = {};
   Report report = {};  ///< The figures that are the same for every update.
-  bool pauses = false;
   bool keeps_device_memory = true;
 };
 
@@ -146,12 +108,13 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   std::string gpu;
   collective.run_all(terms_of(options), [&] {
     check(options);
-    check_staged(sinks, options.only);
+    for (const Sink* sink : sinks) {
+      if (sink != nullptr) sink->check_subset(options.only);
+    }
     if (options.device) gpu = cuda::open_gpu(*options.device).facts().uuid;
   });
 
   state_->keeps_device_memory = options.keep_device_memory;
-  state_->pauses = std::ranges::any_of(sinks, [](Sink* sink) { return dynamic_cast<StagedSink*>(sink) == nullptr; });
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Topology& topology = state_->topology.emplace(bootstrap(collective, endpoints, gpu));
   const int threads = options.threads.value_or(std::min(topology.cores, kMaxDefaultThreads));
@@ -162,9 +125,8 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
                         .digest = options.digest,
                         .delta = options.delta,
                         .local_task_bytes = options.device ? kGpuTaskBytes : kCpuTaskBytes,
-                        .relays = relays_among(topology.gpus, options),
+                        .relays = choose_relays(options, topology.gpus),
                         .frozen = options.frozen};
-  const ScheduleOf schedule_of = [&](int process) { return make_schedule(*planner, process, sizes); };
   collective.run_all("planning", [&] {
     check_frozen(options.frozen, topology.source);
     pipeline =
@@ -174,19 +136,23 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     const Subset& only = pipeline ? pipeline->only() : options.only;
     sizes.bucket_bytes = choose_bucket_bytes(options, topology.target, topology.placement, topology.gpus);
     planner.emplace(pipeline ? pipeline->layout() : topology.source, topology.target, topology.placement, only);
-    schedule = schedule_of(group.process());
+    schedule = make_schedule(*planner, group.process(), sizes);
     if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);
   });
 
   if (pipeline) connect_exchanges(*pipeline, group, options, topology);
-  const DataPlane& data_plane =
-      state_->data_plane.emplace(collective, topology, schedule, options, threads, schedule_of);
+  const TransportSet& transports = state_->transports.emplace(
+      collective, options,
+      TransportSet::Needs{
+          topology.epoch, topology.placement.host, topology.gpus, threads, {&schedule}, [&](int process) {
+            return std::vector{make_schedule(*planner, process, sizes)};
+          }});
   planner.reset();
   collective.run_all("starting the emitter", [&] {
     Device& device = *(state_->device = make_device(options, schedule, threads));
-    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), data_plane.channels(), device,
+    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), transports.channels(), device,
                                                      collective, std::move(replica_check));
-    const Footprint footprint = data_plane.footprint() + device.footprint() + updater.footprint();
+    const Footprint footprint = transports.footprint() + device.footprint() + updater.footprint();
     state_->report = {
         .threads = threads, .working_bytes = footprint.host + table_bytes(schedule), .device_bytes = footprint.gpu};
   });
@@ -202,14 +168,14 @@ Report Connection::update(Version version, Stream stream) try {
   const Clock::time_point start = Clock::now();
   Outcome outcome;
   const std::exception_ptr failure = Collective::failure_of([&] {
-    state_->data_plane->before_update();
+    state_->transports->before_update();
     const transforms::Pipeline::Hold hold =
         state_->pipeline ? state_->pipeline->prepare(version, state_->collective, *state_->device, stream) : nullptr;
     const Seconds beforehand = Clock::now() - start;
-    outcome = state_->updater->update(version, stream, state_->pauses);
+    outcome = state_->updater->update(version, stream);
     outcome.prepare += beforehand;
   });
-  state_->data_plane->after_update();
+  state_->transports->after_update();
   if (!state_->keeps_device_memory) state_->updater->release_groups();
   if (failure) std::rethrow_exception(failure);
   Report report = state_->report;
@@ -239,8 +205,8 @@ Audit Connection::audit(Stream stream) try { return state_->updater->audit(strea
   rethrow_explained();
 }
 
-std::vector<std::string> Connection::warnings() const { return state_->data_plane->warnings(); }
+std::vector<std::string> Connection::warnings() const { return state_->transports->warnings(); }
 
-std::set<std::string> Connection::transports() const { return state_->data_plane->transports(); }
+std::set<std::string> Connection::transports() const { return state_->transports->names(); }
 
 }  // namespace reshard

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "backends/transports/cuda_ipc/ring.h"
-
 namespace reshard {
 namespace {
 
 // Several fit in the least ring that a GPU can have.
-constexpr std::int64_t kMostExchangedAtOnce = cuda::Ring::kGranule / 8;
+constexpr std::int64_t kMostExchangedAtOnce = 256 << 10;
 
 /// So little is not worth a second NCCL communicator, whose buffers would take far more of the GPU's memory.
 TransportChoice without_nccl(TransportChoice choice, const Topology& topology, bool on_gpus) {
@@ -34,7 +32,7 @@ void connect_exchanges(transforms::Pipeline& pipeline, const ProcessGroup& group
                 .only = only,
                 .digest = options.digest,
                 .device = on_gpus && !endpoints.sources.empty() ? options.device : std::nullopt,
-                .device_bytes = cuda::Ring::kGranule,
+                .device_bytes = 8 * kMostExchangedAtOnce,
                 .keep_device_memory = options.keep_device_memory});
     return [exchange](Version version, Stream stream) {
       const Report report = exchange->update(version, stream);

@@ -276,7 +276,11 @@ Version StagedSink::swap(std::optional<Version> version, Stream stream) {
   return staged;
 }
 
-const Subset& subset_of(const StagedSink& sink) { return sink.state_->only; }
+/// A swap would otherwise put in bytes that no update wrote, or leave some out.
+void StagedSink::check_subset(const Subset& only) const {
+  if (describe(state_->only) == describe(only)) return;
+  fail("a StagedSink was made for {}, but the connection is for {}", describe(state_->only), describe(only));
+}
 
 const Layout& StagedSink::layout() const { return state_->layout; }
 

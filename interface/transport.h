@@ -10,7 +10,10 @@
 
 #include <reshard/process_group.h>
 
+#include "interface/device.h"
+#include "interface/pass.h"
 #include "interface/support/deadline.h"
+#include "interface/traffic_stats.h"
 
 namespace reshard {
 
@@ -18,6 +21,22 @@ namespace reshard {
 constexpr int kMaxSlots = 64;
 /// Every bucket begins with a header of this size.
 constexpr std::size_t kHeaderBytes = 64;
+
+/// What the passes of one update share.
+struct UpdateContext {
+  Version version = 0;
+  std::span<const Location> buffers;
+  std::span<PartialDigest> partials;
+  Deadline deadline;
+  bool follows_commit = false;  ///< The last update that streamed was committed, so all that it sent has arrived.
+};
+
+/// How many of a process's buckets have come how far, in one pass.
+struct BucketProgress {
+  std::size_t sent = 0;
+  std::size_t expected = 0;
+  std::size_t unpacked = 0;
+};
 
 /// The data plane: carries buckets between this process and its peers, in order for each pair.
 /// No call blocks or allocates. Each side numbers its slots itself, and has one bucket in each at a time.
@@ -39,6 +58,7 @@ class Transport {
 
   // The host writes and reads headers, so a transport whose buckets are on a GPU keeps them somewhere else.
 
+  [[nodiscard]] virtual bool takes_gpu_memory() const { return false; }
   /// Comes before any send() of the bucket, by any transport.
   virtual void write_header(int /*slot*/, std::span<std::byte> bucket, const std::byte* header) {
     std::memcpy(bucket.data(), header, kHeaderBytes);
@@ -47,31 +67,45 @@ class Transport {
   [[nodiscard]] virtual const std::byte* header_of(int /*slot*/, std::span<const std::byte> bucket) {
     return bucket.data();
   }
-};
 
-/// How many of a process's buckets have come how far, in one update.
-struct BucketProgress {
-  std::size_t sent = 0;
-  std::size_t expected = 0;
-  std::size_t unpacked = 0;
-};
+  // The rest is for a transport that has work of its own to do on the emitter's thread.
 
-/// A transport that needs the emitter's thread to move its transfers on.
-class ProgressEngine {
- public:
-  virtual ~ProgressEngine() = default;
-
-  /// If the update `skips_frozen` tensors, the progress starts beyond their buckets.
-  virtual void begin(bool /*skips_frozen*/) {}
-  /// Returns whether anything happened.
-  virtual bool advance(const BucketProgress& progress) = 0;
-  /// Whether it has finished what it does in an update for other processes.
+  /// Before each pass. Peers may still be in the one before, or in this one already.
+  virtual void begin(const Pass& /*pass*/, const UpdateContext& /*update*/) {}
+  /// Moves its transfers on. Returns whether anything happened.
+  virtual bool advance(const BucketProgress& /*progress*/) { return false; }
+  /// Whether it has buckets that peers will get only after another advance().
+  [[nodiscard]] virtual bool is_holding_back() const { return false; }
+  /// Whether it has finished what it does in this pass for other processes.
   [[nodiscard]] virtual bool is_done() const { return true; }
+  /// After the last pass, once the device has finished with the partial digests. Returns the bytes that it has spared.
+  virtual TrafficStats finish() { return {}; }
   /// At the deadline: throws a PeerError, if it is a peer that holds things up.
   virtual void fail_if_waiting_for_peer() const {}
   /// The update has been given up. Takes its transfers off the device, and is of no more use.
-  virtual void abandon() noexcept = 0;
+  virtual void abandon() noexcept {}
 };
+
+/// What the emitter sends buckets through. Only the ring's address may change between updates.
+struct Channels {
+  std::uint64_t epoch = 0;  ///< Names the connection.
+  ControlPlane* control = nullptr;
+  int slots = 1;                              ///< Buckets in flight each way, up to kMaxSlots.
+  std::span<std::byte> ring = {};             ///< `slots` equal slots, aligned, each with room for any outgoing bucket.
+  std::vector<Transport*> transport_to = {};  ///< By process.
+  /// All of them, those that are wrapped included, in the order in which they were opened.
+  std::vector<std::shared_ptr<Transport>> transports = {};
+};
+
+/// Runs part of a transfer. One that fails leaves its two ends out of step for good, which is what a PeerError says.
+template <class Action>
+decltype(auto) on_link(std::string_view link, Action action) {
+  try {
+    return action();
+  } catch (const SystemError& error) {
+    fail<PeerError>("a transfer through {} failed: {}", link, error.what());
+  }
+}
 
 struct NetworkNeeds {
   int slots = 1;                   ///< Each way.

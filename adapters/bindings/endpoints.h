@@ -5,7 +5,6 @@
 #include <reshard/sink.h>
 #include <reshard/source.h>
 
-#include "interface/group_lender.h"
 #include "interpreter.h"
 #include "memory.h"
 
@@ -62,7 +61,7 @@ class PythonSource final : public Endpoint<ShardSource> {
   }
 };
 
-class PythonSink final : public Endpoint<Sink>, public GroupLender {
+class PythonSink final : public Endpoint<Sink> {
  public:
   using Endpoint::Endpoint;
 

@@ -15,12 +15,12 @@
 #include <reshard/connection.h>
 
 #include "api/connect/assembly.h"
-#include "backends/transports/shm/host.h"
 #include "backends/transports/tcp/interfaces.h"
 #include "backends/transports/tcp/tcp_control_plane.h"
 #include "backends/transports/tcp/tcp_transport.h"
 #include "endpoints.h"
 #include "interface/support/forks.h"
+#include "interface/support/host.h"
 #include "layout.h"
 
 namespace reshard::python {
@@ -281,7 +281,7 @@ void bind_session(nb::module_& module) {
       .def("ending", &Session::ending)
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);
-  module.def("host_identity", &shm::host_identity);
+  module.def("host_identity", &host_identity);
   module.def("address_of_interface", &tcp::address_of_interface, "name"_a);
   module.def(
       "keep_from_forks", [](int descriptor) { keep_from_forks([&] { return descriptor; }); }, "descriptor"_a);

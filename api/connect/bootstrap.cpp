@@ -5,7 +5,7 @@
 #include <random>
 
 #include "api/connect/cores.h"
-#include "backends/transports/shm/host.h"
+#include "interface/support/host.h"
 #include "interface/support/json.h"
 
 namespace reshard {
@@ -162,8 +162,8 @@ Topology bootstrap(Collective& collective, Endpoints& endpoints, const std::stri
     sort_and_check("target", endpoints.sinks);
     own = Json{{"source", describe(endpoints.sources)},
                {"target", describe(endpoints.sinks)},
-               {"machine", shm::machine_identity()},
-               {"host", shm::host_identity()},
+               {"machine", machine_identity()},
+               {"host", host_identity()},
                {"gpu", gpu},
                {"cores", allowed_cores()},
                {"epoch", random_epoch()}}

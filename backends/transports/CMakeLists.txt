@@ -7,3 +7,9 @@ add_subdirectory(delta)
 if(MPI_CXX_FOUND)
   add_subdirectory(mpi)
 endif()
+
+# Those that link this see no transport by name.
+reshard_layer(transports
+  SOURCES choices.cpp transport_list.cpp transport_set.cpp
+  PUBLIC reshard_collective reshard_plan
+  PRIVATE reshard_cuda_ipc reshard_delta reshard_host_bounce reshard_nccl reshard_shm)

@@ -54,4 +54,15 @@ decltype(auto) within(std::string_view place, Action&& action) {
   }
 }
 
+/// The message of the SystemError that `action` throws, or nothing.
+template <class Action>
+[[nodiscard]] std::string system_error_of(Action action) {
+  try {
+    action();
+  } catch (const SystemError& error) {
+    return error.what();
+  }
+  return {};
+}
+
 }  // namespace reshard

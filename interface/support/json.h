@@ -18,6 +18,11 @@ constexpr int kMaxJsonDepth = 64;
 /// Throws InputError for any other flaw, or for nesting deeper than kMaxJsonDepth.
 [[nodiscard]] Json parse_json(std::string_view text);
 
+/// On one line. What is not UTF-8, as in a library's error, is replaced.
+[[nodiscard]] inline std::string dump_json(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 /// Unlike Json::get, these refuse fractions and overflow rather than rounding. They throw InputError.
 [[nodiscard]] std::int64_t as_integer(const Json& value);
 [[nodiscard]] std::vector<std::int64_t> as_integers(const Json& value);

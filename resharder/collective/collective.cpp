@@ -123,6 +123,7 @@ void Collective::exchange(std::string_view terms, const std::exception_ptr& fail
   }
 
   if (result_.front() == kFine) return;
+  ++shared_failures_;
   if (result_.front() == kInputError) fail<InputError>("{}", body_of(result_));
   if (result_.front() == kSystemError) fail<SystemError>("{}", body_of(result_));
   control_.mark_broken();

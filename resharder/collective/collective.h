@@ -29,10 +29,13 @@ class Collective {
   /// Allocates nothing on success, once it has seen terms as long.
   void agree(std::string_view terms, const std::exception_ptr& failure, Deadline deadline);
 
-  /// Runs `action`, and settles with whatever it throws.
+  /// Runs `action`, and agrees with whatever it throws. It may make collective calls itself: the other processes then
+  /// learn of a failure in the next of those.
   template <class Action>
   void run_all(std::string_view terms, Action&& action) {
+    const std::size_t earlier_failures = shared_failures_;
     const std::exception_ptr failure = failure_of(action);
+    if (failure && shared_failures_ != earlier_failures) std::rethrow_exception(failure);
     agree(terms, failure, deadline());
   }
 
@@ -114,6 +117,7 @@ class Collective {
   Clock::duration grace_;
   std::vector<std::string> reports_;  ///< Process 0 has everyone's; the others, their own. Empty if silent.
   std::string result_;
+  std::size_t shared_failures_ = 0;
 };
 
 }  // namespace reshard

@@ -20,24 +20,22 @@ FrozenCheck::FrozenCheck(const Schedule& schedule, std::int64_t task_bytes)
           schedule.sources,
           [&](const DigestScan::Item& item) {
             const BufferRow& row = schedule.sources.tables().buffers[item.row];
-            return item.slice != nullptr && schedule.frozen.in_source[row.tensors[item.slice->member]];
+            return item.slice != nullptr && schedule.frozen->in_source[row.tensors[item.slice->member]];
           },
           task_bytes),
       targets_(
           schedule.targets,
           [&](const DigestScan::Item& item) {
-            return item.slice != nullptr && schedule.is_frozen(item.row, item.slice->member);
+            const BufferRow& row = schedule.targets.tables().buffers[item.row];
+            return item.slice != nullptr && schedule.frozen->contains(row, item.slice->member);
           },
           task_bytes) {}
 
 Digest FrozenCheck::written(const DigestVerifier& verifier) const {
   const std::vector<DigestEntry>& entries = schedule_.digest_plan->entries;
   Digest total;
-  for (std::size_t index = 0; index < entries.size(); ++index) {
-    const DigestEntry& entry = entries[index];
-    if (entry.kind != DigestEntry::Kind::sent && schedule_.is_frozen(entry.row, entry.slice->member)) {
-      total += verifier.partials()[index].digest;
-    }
+  for (std::size_t index = 0; index < schedule_.passes.back().first_partial; ++index) {
+    if (entries[index].kind != DigestEntry::Kind::sent) total += verifier.partials()[index].digest;
   }
   return total;
 }

@@ -12,7 +12,7 @@ namespace reshard {
 /// own, so a trainer may have changed them after all, and an engine may have dropped or repacked them.
 class FrozenCheck {
  public:
-  /// Keeps a reference to `schedule`, which must have a digest plan.
+  /// Keeps a reference to `schedule`, which must have frozen tensors and a digest plan.
   FrozenCheck(const Schedule& schedule, std::int64_t task_bytes);
 
   /// Collective, just before each update streams. `last` has the partial digests of the one before, and is null if this

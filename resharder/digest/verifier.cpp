@@ -55,12 +55,8 @@ int DigestVerifier::tensor_of(const DigestEntry& entry) const {
   return target_.buffers[entry.row].tensors[entry.slice->member];
 }
 
-void DigestVerifier::clear(bool keeps_frozen) {
-  for (std::size_t index = 0; index < partials_.size(); ++index) {
-    if (keeps_frozen && schedule_.is_frozen(digest_plan_.entries[index].row, digest_plan_.entries[index].slice->member))
-      continue;
-    partials_[index] = {partials_[index].key};
-  }
+void DigestVerifier::clear(std::size_t first) {
+  for (PartialDigest& partial : partials().subspan(first)) partial = {partial.key};
 }
 
 DigestVerifier::Residual DigestVerifier::residual() const {

@@ -31,8 +31,8 @@ class DigestVerifier {
   [[nodiscard]] std::span<PartialDigest> partials() { return partials_; }
   [[nodiscard]] std::span<const PartialDigest> partials() const { return partials_; }
 
-  /// With `keeps_frozen`, the partial digests of frozen tensors stay, so the digest and audits still cover them.
-  void clear(bool keeps_frozen = false);
+  /// Those before the `first` stay, so the digest and audits still cover the passes that an update leaves out.
+  void clear(std::size_t first = 0);
   [[nodiscard]] Residual residual() const;
 
   /// Collective, after an uneven residual. Throws a SystemError that names the tensor and the ranks.

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "interface/pass.h"
 #include "resharder/plan/proof.h"
 #include "resharder/plan/tensor_index.h"
 
@@ -25,14 +26,6 @@ struct RankPlacement {
   /// The source has the first `source_processes`, and the target those after them.
   [[nodiscard]] static RankPlacement separate(int source_ranks, int target_ranks, int source_processes,
                                               int target_processes);
-};
-
-/// The processes between which some bytes travel.
-struct Path {
-  int sender = 0;
-  std::vector<int> readers;  ///< Ascending, and without the sender.
-
-  auto operator<=>(const Path&) const = default;
 };
 
 /// One box of a tensor, on its way from one source rank to the target ranks that hold it alike.

@@ -9,6 +9,7 @@
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
+#include "interface/support/hasher.h"
 
 namespace reshard {
 namespace {
@@ -162,6 +163,15 @@ void prove_deliverable(const TensorIndex& source, const BufferRow& row, const st
 }
 
 }  // namespace
+
+std::string describe(const Subset& subset) {
+  if (!subset) return "all tensors";
+  std::vector<std::string> names = *subset;
+  std::ranges::sort(names);
+  Hasher hasher;
+  for (const std::string& name : names) hasher.add(name);
+  return fmt::format("only {} tensors, digest {:016x}", names.size(), hasher.digest());
+}
 
 std::vector<int> prove(const TensorIndex& source, const TensorIndex& target, const Subset& subset) {
   std::vector<int> numbers = match(source.tables(), target.tables(), subset);

@@ -17,6 +17,9 @@ namespace reshard {
 /// The names of the tensors that an update covers, or nullopt for all.
 using Subset = std::optional<std::vector<std::string>>;
 
+/// Short, and the same for the same names in any order.
+[[nodiscard]] std::string describe(const Subset& subset);
+
 constexpr int kNotCovered = -1;
 
 /// Proves all three. Returns, for each target tensor, the source's number for it or kNotCovered.

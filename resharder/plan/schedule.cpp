@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -30,6 +29,18 @@ void turn_round(Task& task) {
   }
 }
 
+void link_relays(Pass& pass, int process) {
+  std::unordered_map<std::uint64_t, std::size_t> unpacked_with;
+  for (std::size_t index = 0; index < pass.incoming.size(); ++index) {
+    if (pass.incoming[index].full_path) unpacked_with[pass.incoming[index].id] = index + 1;
+  }
+  for (Bucket& bucket : pass.outgoing) {
+    if (!bucket.full_path || bucket.full_path->sender == process) continue;
+    bucket.unpacked_first = unpacked_with.at(bucket.id);
+    pass.relays = true;
+  }
+}
+
 /// Deals the routes that touch one process into tasks and buckets, a step at a time.
 class Scheduler {
  public:
@@ -39,21 +50,32 @@ class Scheduler {
         capacity_(options.bucket_bytes / kAlignment * kAlignment),
         relays_(options.relays),
         delta_(options.delta),
+        is_exchange_(options.is_exchange),
         schedule_(schedule),
-        local_(schedule.local, options.local_task_bytes) {
+        local_(pass_.local, options.local_task_bytes) {
     if (schedule.digest_plan) digest_builder_.emplace(planner.target(), *schedule.digest_plan);
   }
 
-  /// Either its frozen tensors, or the rest.
-  void add_step(int step, bool frozen) {
-    step_ = step;
+  /// For either the frozen tensors, or the rest.
+  void add_pass(bool frozen) {
     frozen_ = frozen;
-    for (const int row : schedule_.steps[step]) add_buffer(row);
-    local_.close();
-    for (Bucket* bucket : std::exchange(open_, {})) {
-      close(*bucket);
-      bucket->task.step = kNoStep;
+    pass_.steps = frozen ? 1 : static_cast<int>(schedule_.steps.size());
+    pass_.first_partial = schedule_.digest_plan ? schedule_.digest_plan->entries.size() : 0;
+    pass_.is_exchange = is_exchange_;
+    for (step_ = 0; step_ < pass_.steps; ++step_) {
+      for (const int row : schedule_.steps[step_]) add_buffer(row);
+      local_.close();
+      for (Bucket* bucket : std::exchange(open_, {})) {
+        close(*bucket);
+        bucket->task.step = kNoStep;
+      }
     }
+    const auto processes = static_cast<int>(planner_.placement().host.size());
+    for (std::vector<Bucket>* buckets : {&pass_.outgoing, &pass_.incoming}) {
+      std::ranges::sort(*buckets, std::less(), [&](const Bucket& bucket) { return wave_of(bucket, processes); });
+    }
+    link_relays(pass_, process_);
+    schedule_.passes.push_back(std::exchange(pass_, {}));
   }
 
  private:
@@ -85,7 +107,7 @@ class Scheduler {
     const BufferRow& row = planner_.target().tables().buffers[index];
     for (int member = 0; member < std::ssize(row.tensors); ++member) {
       const int tensor = planner_.source_tensor(row.tensors[member]);
-      if (tensor == kNotCovered || schedule_.is_frozen(index, member) != frozen_) continue;
+      if (tensor == kNotCovered || (schedule_.frozen && schedule_.frozen->contains(row, member)) != frozen_) continue;
       const TransferPattern& pattern = pattern_of(row, member);
       if (digest_builder_)
         first_ = {digest_builder_->open(pattern.digest_entries, index, row.tensors[member]), pattern.in_tensor};
@@ -205,7 +227,7 @@ class Scheduler {
   void add_to_buckets(const Repeat& transfer, DType dtype, Append append) {
     Bucket& bucket = *transfer.bucket;
     if (std::exchange(bucket.task.step, step_) != step_) {
-      bucket.round = frozen_ ? std::numeric_limits<std::int32_t>::min() : 0;
+      bucket.round = 0;
       open_.push_back(&bucket);
     }
     const std::int64_t size = size_of(dtype);
@@ -220,13 +242,16 @@ class Scheduler {
 
   void close(Bucket& bucket) {
     if (bucket.bytes == 0) return;
-    bucket.id = Hasher().add(step_, bucket.round, bucket.path.sender, bucket.path.readers).digest();
+    bucket.id =
+        Hasher()
+            .add(schedule_.passes.size(), is_exchange_, step_, bucket.round, bucket.path.sender, bucket.path.readers)
+            .digest();
     const std::vector<Path> hops = hops_of(bucket.path, planner_.placement().host, relays_);
     for (int hop = 0; hop < std::ssize(hops); ++hop) {
       const bool sends = hops[hop].sender == process_;
       if (!sends && !std::ranges::binary_search(hops[hop].readers, process_)) continue;
       // A copy has no spare capacity, which adds up over a large model.
-      Bucket& leg = (sends ? schedule_.outgoing : schedule_.incoming).emplace_back(bucket);
+      Bucket& leg = (sends ? pass_.outgoing : pass_.incoming).emplace_back(bucket);
       if (hops.size() > 1) leg.full_path = std::exchange(leg.path, hops[hop]);
       leg.round += hop;
       if (sends && hop > 0) turn_round(leg.task);
@@ -242,8 +267,10 @@ class Scheduler {
   std::int64_t capacity_;
   Relays relays_;
   bool delta_;
+  bool is_exchange_;
   Schedule& schedule_;
 
+  Pass pass_;
   int step_ = 0;
   bool frozen_ = false;
   std::map<std::pair<Planner::Pattern, bool>, TransferPattern> patterns_;
@@ -254,27 +281,11 @@ class Scheduler {
   DigestSlot first_;  // Of the digest entries of the tensor at hand.
 };
 
-void put_in_global_order(std::vector<Bucket>& buckets, int processes) {
-  std::ranges::sort(buckets, std::less(), [&](const Bucket& bucket) { return wave_of(bucket, processes); });
-}
-
-void link_relays(Schedule& schedule, int process) {
-  std::unordered_map<std::uint64_t, std::size_t> unpacked_with;
-  for (std::size_t index = 0; index < schedule.incoming.size(); ++index) {
-    if (schedule.incoming[index].full_path) unpacked_with[schedule.incoming[index].id] = index + 1;
-  }
-  for (Bucket& bucket : schedule.outgoing) {
-    if (!bucket.full_path || bucket.full_path->sender == process) continue;
-    bucket.unpacked_first = unpacked_with.at(bucket.id);
-    schedule.relays = true;
-  }
-}
-
-Frozen find_frozen(const Planner& planner, std::span<const std::string> names) {
+std::optional<FrozenTensors> find_frozen(const Planner& planner, std::span<const std::string> names) {
   if (names.empty()) return {};
   const std::set<std::string_view> named(names.begin(), names.end());
   const std::vector<Tensor>& tensors = planner.target().tables().tensors;
-  Frozen frozen{std::vector<bool>(planner.source().tables().tensors.size()), std::vector<bool>(tensors.size())};
+  FrozenTensors frozen{std::vector<bool>(planner.source().tables().tensors.size()), std::vector<bool>(tensors.size())};
   bool any = false;
   for (const BufferRow& row : planner.target().tables().buffers) {
     if (row.label.delivery != Delivery::shards) continue;
@@ -283,37 +294,10 @@ Frozen find_frozen(const Planner& planner, std::span<const std::string> names) {
       frozen.in_source[planner.source_tensor(tensor)] = frozen.in_target[tensor] = any = true;
     }
   }
-  return any ? frozen : Frozen();
+  return any ? std::optional(frozen) : std::nullopt;
 }
 
 }  // namespace
-
-bool Schedule::is_frozen(int row, int member) const {
-  if (frozen.in_target.empty()) return false;
-  const BufferRow& buffer = targets.tables().buffers[row];
-  return buffer.label.delivery == Delivery::shards && frozen.in_target[buffer.tensors[member]];
-}
-
-Wave wave_of(const Bucket& bucket, int processes) {
-  const Path& path = bucket.full_path ? *bucket.full_path : bucket.path;
-  return {bucket.task.step, bucket.round, (path.readers.front() - path.sender + processes) % processes,
-          path.readers.size() > 1 ? &path : nullptr};
-}
-
-std::strong_ordering Wave::operator<=>(const Wave& other) const {
-  const auto key = [](const Wave& wave) {
-    return std::tuple(wave.step, wave.round, wave.distance, wave.path != nullptr);
-  };
-  const std::strong_ordering order = key(*this) <=> key(other);
-  return std::is_neq(order) || path == nullptr ? order : *path <=> *other.path;
-}
-
-std::vector<int> peers_of(const Schedule& schedule) {
-  std::set<int> peers;
-  for (const Bucket& bucket : schedule.incoming) peers.insert(bucket.path.sender);
-  for (const Bucket& bucket : schedule.outgoing) peers.insert(bucket.path.readers.begin(), bucket.path.readers.end());
-  return {peers.begin(), peers.end()};
-}
 
 Schedule make_schedule(const Planner& planner, int process, const ScheduleOptions& options) {
   const RankPlacement& placement = planner.placement();
@@ -328,27 +312,21 @@ Schedule make_schedule(const Planner& planner, int process, const ScheduleOption
     schedule.is_subset |= planner.source_tensor(tensor) == kNotCovered && element_count(tensors[tensor].shape) > 0;
   }
 
-  Scheduler scheduler(planner, process, options, schedule);
   schedule.frozen = find_frozen(planner, options.frozen);
-  if (Frozen& frozen = schedule.frozen; !frozen.in_target.empty()) {
-    scheduler.add_step(0, true);
-    frozen.local = schedule.local.size();
-    frozen.outgoing = schedule.outgoing.size();
-    frozen.incoming = schedule.incoming.size();
-  }
-  for (int step = 0; step < std::ssize(schedule.steps); ++step) scheduler.add_step(step, false);
-  put_in_global_order(schedule.outgoing, static_cast<int>(placement.host.size()));
-  put_in_global_order(schedule.incoming, static_cast<int>(placement.host.size()));
-  link_relays(schedule, process);
+  Scheduler scheduler(planner, process, options, schedule);
+  if (schedule.frozen) scheduler.add_pass(true);
+  scheduler.add_pass(false);
   return schedule;
 }
 
 std::int64_t table_bytes(const Schedule& schedule) {
   std::size_t bytes = 0;
-  for (const Task& task : schedule.local) bytes += sizeof(Task) + task.copies.size() * sizeof(Copy);
-  for (const auto* buckets : {&schedule.outgoing, &schedule.incoming}) {
-    for (const Bucket& bucket : *buckets) {
-      bytes += sizeof(Bucket) + (bucket.task.copies.size() + bucket.contents.size()) * sizeof(Copy);
+  for (const Pass& pass : schedule.passes) {
+    for (const Task& task : pass.local) bytes += sizeof(Task) + task.copies.size() * sizeof(Copy);
+    for (const auto* buckets : {&pass.outgoing, &pass.incoming}) {
+      for (const Bucket& bucket : *buckets) {
+        bytes += sizeof(Bucket) + (bucket.task.copies.size() + bucket.contents.size()) * sizeof(Copy);
+      }
     }
   }
   if (schedule.digest_plan)

@@ -4,15 +4,10 @@
 #include <vector>
 
 #include "interface/layout/tables.h"
+#include "interface/pass.h"
 #include "resharder/plan/copy_table.h"
 
 namespace reshard {
-
-/// Copies that run as one batch, in one step.
-struct Task {
-  int step = 0;
-  std::vector<Copy> copies;
-};
 
 /// Where `box` lies in the buffer with `number`, of which `slice` holds it.
 [[nodiscard]] View view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box);

@@ -1,4 +1,3 @@
 reshard_layer(update
   SOURCES emitter.cpp group_buffers.cpp overlap_check.cpp updater.cpp
-  PUBLIC reshard_digest
-  PRIVATE reshard_delta)
+  PUBLIC reshard_digest)

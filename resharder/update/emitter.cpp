@@ -18,53 +18,44 @@ int local_event(std::size_t index) { return kLocalEvents + static_cast<int>(inde
 
 }  // namespace
 
-std::size_t slot_bytes(std::span<const Bucket> buckets) {
-  return buckets.empty() ? 0 : sizeof(BucketHeader) + std::ranges::max_element(buckets, {}, &Bucket::bytes)->bytes;
-}
-
-Emitter::Emitter(const Schedule& schedule, const Channels& channels, Device& device, GroupReceiver& receiver)
-    : schedule_(schedule), channels_(channels), device_(device), receiver_(receiver) {}
-
-void Emitter::run(Version version, std::span<const Location> buffers, std::span<PartialDigest> partials,
-                  Deadline deadline, bool skips_frozen) {
-  version_ = version;
-  buffers_ = buffers;
-  partials_ = partials;
-  const auto past = [&](std::size_t frozen) {
-    return skips_frozen ? Progress{frozen, frozen, frozen, frozen} : Progress();
-  };
-  state_ = {past(schedule_.frozen.outgoing), past(schedule_.frozen.incoming), past(schedule_.frozen.local)};
+Emitter::Result Emitter::run(std::span<const Pass> passes, const UpdateContext& update) {
+  update_ = update;
   failure_ = nullptr;
-  withheld_ = false;
-  waited_ = {};
-  traffic_ = {};
-
+  result_ = {};
   try {
-    for (ProgressEngine* progress_engine : channels_.progress_engines) progress_engine->begin(skips_frozen);
-    for (Backoff backoff; !is_done();) {
-      channels_.control->watch();
-      if (advance()) {
-        backoff.reset();
-      } else {
-        const Clock::time_point now = Clock::now();
-        if (now >= deadline) fail_if_waiting_for_peer();
-        backoff.pause();
-        if (is_device_idle()) waited_ += Clock::now() - now;
-      }
-    }
+    for (const Pass& pass : passes) run_pass(pass);
   } catch (...) {
-    // Batches may be queued behind a transfer that will never end.
-    for (ProgressEngine* progress_engine : channels_.progress_engines) progress_engine->abandon();
+    // Batches, and the copies of a later transport, may be queued behind a transfer that will never end.
+    for (const auto& transport : channels_.transports) transport->abandon();
     device_.drain();
     throw;
   }
   device_.drain();
+  for (const auto& transport : channels_.transports) result_.traffic = result_.traffic - transport->finish();
   if (!healthy() && failure_) std::rethrow_exception(failure_);
+  return result_;
+}
+
+void Emitter::run_pass(const Pass& pass) {
+  pass_ = &pass;
+  state_ = {};
+  for (const auto& transport : channels_.transports) transport->begin(pass, update_);
+  for (Backoff backoff; !is_done();) {
+    channels_.control->watch();
+    if (advance()) {
+      backoff.reset();
+    } else {
+      const Clock::time_point now = Clock::now();
+      if (now >= update_.deadline) fail_if_waiting_for_peer();
+      backoff.pause();
+      if (is_device_idle()) result_.waited += Clock::now() - now;
+    }
+  }
 }
 
 bool Emitter::is_done() const {
-  return state_.step == std::ssize(schedule_.steps) && state_.outgoing.freed == schedule_.outgoing.size() &&
-         std::ranges::all_of(channels_.progress_engines, &ProgressEngine::is_done);
+  return state_.step == pass_->steps && state_.outgoing.freed == pass_->outgoing.size() &&
+         std::ranges::all_of(channels_.transports, &Transport::is_done);
 }
 
 bool Emitter::is_device_idle() const {
@@ -77,8 +68,8 @@ bool Emitter::advance() {
   advance_outgoing();
   advance_incoming();
   bool advanced = false;
-  for (ProgressEngine* progress_engine : channels_.progress_engines) {
-    advanced |= progress_engine->advance({state_.outgoing.finished, state_.incoming.claimed, state_.incoming.finished});
+  for (const auto& transport : channels_.transports) {
+    advanced |= transport->advance({state_.outgoing.finished, state_.incoming.claimed, state_.incoming.finished});
   }
   advance_local();
   advance_steps();
@@ -88,23 +79,23 @@ bool Emitter::advance() {
 void Emitter::advance_outgoing() {
   Progress& at = state_.outgoing;
   for (; at.finished < at.launched && device_.finished(kPackEvents + slot_of(at.finished)); ++at.finished) {
-    const Bucket& bucket = schedule_.outgoing[at.finished];
+    const Bucket& bucket = pass_->outgoing[at.finished];
     const std::span<std::byte> bytes = outgoing_slot(at.finished).first(sizeof(BucketHeader) + bucket.bytes);
-    const BucketHeader header{channels_.epoch, version_, bucket.id, bucket.bytes,
+    const BucketHeader header{channels_.epoch, update_.version, bucket.id, bucket.bytes,
                               healthy() ? BucketHeader::Encoding::plain : BucketHeader::Encoding::withheld};
     for (const int reader : bucket.path.readers) {
-      channels_.transports[reader]->write_header(slot_of(at.finished), bytes,
-                                                 reinterpret_cast<const std::byte*>(&header));
+      channels_.transport_to[reader]->write_header(slot_of(at.finished), bytes,
+                                                   reinterpret_cast<const std::byte*>(&header));
     }
     for (const int reader : bucket.path.readers)
-      channels_.transports[reader]->send(reader, slot_of(at.finished), bytes);
-    traffic_.bytes_sent += bucket.bytes * std::ssize(bucket.path.readers);
-    ++traffic_.buckets_sent;
+      channels_.transport_to[reader]->send(reader, slot_of(at.finished), bytes);
+    result_.traffic.bytes_sent += bucket.bytes * std::ssize(bucket.path.readers);
+    ++result_.traffic.buckets_sent;
   }
   while (at.freed < at.finished && !holder_of(at.freed)) ++at.freed;
-  for (; at.launched < std::min(schedule_.outgoing.size(), at.freed + channels_.slots); ++at.launched) {
-    if (schedule_.outgoing[at.launched].unpacked_first > state_.incoming.finished) break;
-    launch(schedule_.outgoing[at.launched].task, outgoing_slot(at.launched).data() + sizeof(BucketHeader),
+  for (; at.launched < std::min(pass_->outgoing.size(), at.freed + channels_.slots); ++at.launched) {
+    if (pass_->outgoing[at.launched].unpacked_first > state_.incoming.finished) break;
+    launch(pass_->outgoing[at.launched].task, outgoing_slot(at.launched).data() + sizeof(BucketHeader),
            kPackEvents + slot_of(at.launched));
   }
 }
@@ -112,21 +103,21 @@ void Emitter::advance_outgoing() {
 void Emitter::advance_incoming() {
   Progress& at = state_.incoming;
   for (; at.finished < at.launched && device_.finished(kUnpackEvents + slot_of(at.finished)); ++at.finished) {
-    const int sender = schedule_.incoming[at.finished].path.sender;
-    channels_.transports[sender]->release(sender, slot_of(at.finished));
+    const int sender = pass_->incoming[at.finished].path.sender;
+    channels_.transport_to[sender]->release(sender, slot_of(at.finished));
   }
-  for (; at.claimed < std::min(schedule_.incoming.size(), at.finished + channels_.slots); ++at.claimed) {
-    const Bucket& bucket = schedule_.incoming[at.claimed];
+  for (; at.claimed < std::min(pass_->incoming.size(), at.finished + channels_.slots); ++at.claimed) {
+    const Bucket& bucket = pass_->incoming[at.claimed];
     const int sender = bucket.path.sender;
-    channels_.transports[sender]->expect(sender, slot_of(at.claimed), sizeof(BucketHeader) + bucket.bytes);
+    channels_.transport_to[sender]->expect(sender, slot_of(at.claimed), sizeof(BucketHeader) + bucket.bytes);
   }
   for (; at.launched < at.claimed; ++at.launched) {
-    const Bucket& bucket = schedule_.incoming[at.launched];
+    const Bucket& bucket = pass_->incoming[at.launched];
     const int sender = bucket.path.sender;
-    const std::span<const std::byte> bytes = channels_.transports[sender]->arrived(sender, slot_of(at.launched));
+    const std::span<const std::byte> bytes = channels_.transport_to[sender]->arrived(sender, slot_of(at.launched));
     if (bytes.empty() || !may_write(bucket.task)) break;
     check_header(bucket, slot_of(at.launched), bytes);
-    traffic_.bytes_received += bucket.bytes;
+    result_.traffic.bytes_received += bucket.bytes;
     // An unpack only reads its bucket.
     launch(bucket.task, const_cast<std::byte*>(bytes.data()) + sizeof(BucketHeader),
            kUnpackEvents + slot_of(at.launched));
@@ -139,10 +130,10 @@ void Emitter::advance_local() {
   while (at.finished < at.launched && device_.finished(local_event(at.finished))) ++at.finished;
   const auto running = [](const Progress& list) { return list.launched - list.finished; };
   const std::size_t window = std::min<std::size_t>(kMaxLocalTasks, device_.lanes() == 1 ? 1 : 32 * device_.lanes());
-  for (; at.launched < schedule_.local.size() && may_write(schedule_.local[at.launched]) &&
+  for (; at.launched < pass_->local.size() && may_write(pass_->local[at.launched]) &&
          running(at) + running(state_.outgoing) + running(state_.incoming) < window;
        ++at.launched) {
-    launch(schedule_.local[at.launched], nullptr, local_event(at.launched));
+    launch(pass_->local[at.launched], nullptr, local_event(at.launched));
   }
 }
 
@@ -151,14 +142,14 @@ void Emitter::advance_steps() {
   const int step = state_.step;
   const std::size_t local = state_.local.finished;
   const std::size_t incoming = state_.incoming.finished;
-  if (step == std::ssize(schedule_.steps)) return;
-  if (local < schedule_.local.size() && schedule_.local[local].step == step) return;
-  if (incoming < schedule_.incoming.size() && schedule_.incoming[incoming].task.step == step) return;
+  if (step == pass_->steps) return;
+  if (local < pass_->local.size() && pass_->local[local].step == step) return;
+  if (incoming < pass_->incoming.size() && pass_->incoming[incoming].task.step == step) return;
   // A group that is passed on is packed from memory that a later group will use.
   const std::size_t packed = state_.outgoing.finished;
-  if (schedule_.relays && packed < schedule_.outgoing.size() && schedule_.outgoing[packed].task.step <= step) return;
+  if (pass_->relays && packed < pass_->outgoing.size() && pass_->outgoing[packed].task.step <= step) return;
   try {
-    if (step > 0 && healthy()) receiver_.deliver(step);
+    if (step > 0 && healthy()) receiver_->deliver(step);
   } catch (...) {
     failure_ = std::current_exception();
   }
@@ -167,22 +158,22 @@ void Emitter::advance_steps() {
 
 void Emitter::launch(const Task& task, std::byte* bucket, int event) {
   // A group is about to be read by its sink; an engine's weights are not.
-  device_.launch(
-      {healthy() ? std::span(task.copies) : std::span<const Copy>(), buffers_, bucket, task.step == 0, partials_},
-      event);
+  device_.launch({healthy() ? std::span(task.copies) : std::span<const Copy>(), update_.buffers, bucket, task.step == 0,
+                  update_.partials},
+                 event);
 }
 
 void Emitter::check_header(const Bucket& bucket, int slot, std::span<const std::byte> arrived) {
   BucketHeader header;
   if (arrived.size() == sizeof(header) + bucket.bytes) {
-    std::memcpy(&header, channels_.transports[bucket.path.sender]->header_of(slot, arrived), sizeof(header));
+    std::memcpy(&header, channels_.transport_to[bucket.path.sender]->header_of(slot, arrived), sizeof(header));
   }
-  if (header.epoch != channels_.epoch || header.version != version_ || header.id != bucket.id ||
+  if (header.epoch != channels_.epoch || header.version != update_.version || header.id != bucket.id ||
       header.bytes != bucket.bytes) {
     fail<PeerError>(
         "{} sent a bucket out of turn: wanted {:x} of version {} and connection {:x}, with {} bytes; "
         "got {:x} of version {} and connection {:x}, with {}",
-        channels_.control->name_of(bucket.path.sender), bucket.id, version_, channels_.epoch,
+        channels_.control->name_of(bucket.path.sender), bucket.id, update_.version, channels_.epoch,
         sizeof(header) + bucket.bytes, header.id, header.version, header.epoch, arrived.size());
   }
   if (header.encoding == BucketHeader::Encoding::plain) return;
@@ -191,16 +182,16 @@ void Emitter::check_header(const Bucket& bucket, int slot, std::span<const std::
                     channels_.control->name_of(bucket.path.sender), static_cast<std::uint64_t>(header.encoding));
   }
   // The sender reports its own failure when the update is verified.
-  withheld_ = true;
+  result_.is_complete = false;
 }
 
 bool Emitter::healthy() {
   if (std::exception_ptr failure = device_.take_failure(); failure && !failure_) failure_ = std::move(failure);
-  return !failure_ && !withheld_;
+  return !failure_ && result_.is_complete;
 }
 
 bool Emitter::may_write(const Task& task) const {
-  return task.step < std::max(state_.step, 1) + receiver_.groups_at_once();
+  return task.step == 0 || task.step < std::max(state_.step, 1) + receiver_->groups_at_once();
 }
 
 std::span<std::byte> Emitter::outgoing_slot(std::size_t index) const {
@@ -209,25 +200,25 @@ std::span<std::byte> Emitter::outgoing_slot(std::size_t index) const {
 }
 
 std::optional<int> Emitter::holder_of(std::size_t index) const {
-  for (const int reader : schedule_.outgoing[index].path.readers) {
-    if (!channels_.transports[reader]->released(reader, slot_of(index))) return reader;
+  for (const int reader : pass_->outgoing[index].path.readers) {
+    if (!channels_.transport_to[reader]->released(reader, slot_of(index))) return reader;
   }
   return std::nullopt;
 }
 
 /// Work on its own device is bound to end, so a lone process may take as long as it needs.
 void Emitter::fail_if_waiting_for_peer() const {
-  for (const ProgressEngine* progress_engine : channels_.progress_engines) progress_engine->fail_if_waiting_for_peer();
+  for (const auto& transport : channels_.transports) transport->fail_if_waiting_for_peer();
   const Progress& in = state_.incoming;
-  if (in.launched < in.claimed && may_write(schedule_.incoming[in.launched].task)) {
+  if (in.launched < in.claimed && may_write(pass_->incoming[in.launched].task)) {
     fail<PeerError>("timed out waiting for {} to send bucket {} of {}",
-                    channels_.control->name_of(schedule_.incoming[in.launched].path.sender), in.launched + 1,
-                    schedule_.incoming.size());
+                    channels_.control->name_of(pass_->incoming[in.launched].path.sender), in.launched + 1,
+                    pass_->incoming.size());
   }
   const Progress& out = state_.outgoing;
   if (const std::optional<int> reader = out.freed < out.finished ? holder_of(out.freed) : std::nullopt) {
     fail<PeerError>("timed out waiting for {} to read bucket {} of {}", channels_.control->name_of(*reader),
-                    out.freed + 1, schedule_.outgoing.size());
+                    out.freed + 1, pass_->outgoing.size());
   }
 }
 

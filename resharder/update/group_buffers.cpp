@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "interface/group_lender.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/posix.h"
 #include "interface/support/with_context.h"
@@ -59,9 +58,7 @@ GroupBuffers::GroupBuffers(const Schedule& schedule, std::span<Sink* const> sink
 }
 
 void GroupBuffers::find_memory(std::span<Sink* const> sinks, std::int64_t area_bytes) {
-  if (auto* lender = sinks.size() == 1 ? dynamic_cast<GroupLender*>(sinks.front()) : nullptr) {
-    memory_ = lender->lend_for_groups(area_bytes);
-  }
+  if (sinks.size() == 1) memory_ = sinks.front()->lend_for_groups(area_bytes);
   areas_ = memory_.empty() && area_bytes <= kMaxDoubledBytes ? 2 : 1;
   if (memory_.empty() && std::ranges::all_of(sinks, &Sink::takes_on_device)) {
     const Allocation allocation = device_.allocate(areas_ * area_bytes);

@@ -7,6 +7,7 @@
 
 #include <reshard/sink.h>
 
+#include "resharder/plan/schedule.h"
 #include "resharder/update/emitter.h"
 
 namespace reshard {

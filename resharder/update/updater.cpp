@@ -1,8 +1,8 @@
 #include "resharder/update/updater.h"
 
+#include <algorithm>
 #include <array>
 
-#include "backends/transports/delta/delta_transport.h"
 #include "interface/layout/element_at.h"
 #include "interface/memory_checks.h"
 #include "interface/support/fail.h"
@@ -31,15 +31,14 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& 
                  Collective& collective, std::optional<ReplicaCheck> replica_check)
     : schedule_(schedule),
       endpoints_(std::move(endpoints)),
-      channels_(channels),
       device_(device),
       collective_(collective),
       locations_(schedule.targets.end_number()),
       group_buffers_(schedule, endpoints_.sinks, locations_, device),
-      emitter_(schedule, channels, device, group_buffers_),
+      emitter_(channels, device, &group_buffers_),
       replica_check_(std::move(replica_check)) {
   if (schedule.digest_plan) verifier_.emplace(schedule);
-  if (!schedule.frozen.in_target.empty()) frozen_check_.emplace(schedule, device.gpu() ? kGpuTaskBytes : kCpuTaskBytes);
+  if (schedule.frozen) frozen_check_.emplace(schedule, device.gpu() ? kGpuTaskBytes : kCpuTaskBytes);
   const auto record = [&](std::string_view side, const auto& list, const LocalRanks& local,
                           std::vector<EndpointInfo>& infos) {
     for (const auto* endpoint : list) {
@@ -60,7 +59,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& 
   }
 }
 
-Outcome Updater::update(Version version, Stream stream, bool pauses) {
+Outcome Updater::update(Version version, Stream stream) {
   Outcome outcome;
   Clock::time_point mark = Clock::now();
   const auto lap = [&] {
@@ -74,7 +73,7 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
     Clock::time_point ready;
     collective_.run_all(Terms("preparing", version), [&] {
       acquire_sources(version);
-      if (pauses) paused_since = Clock::now();
+      if (!std::ranges::all_of(endpoints_.sinks, &Sink::serves_during_updates)) paused_since = Clock::now();
       group_buffers_.renew(locations_);
       begin_sinks(version);
       overlap_check_.run();
@@ -84,11 +83,11 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
     });
     waited_ = Clock::now() - ready;
     if (replica_check_) replica_check_->run(device_, locations_, collective_);
-    const bool skips_frozen = can_skip_frozen();
+    const std::span<const Pass> passes = choose_passes();
     outcome.prepare = lap();
 
     aftermath = Aftermath::incomplete;
-    stream_and_verify(version, skips_frozen, outcome);
+    stream_and_verify(version, passes, outcome);
     outcome.stream = lap();
 
     outcome.waits = commit_sinks(version, paused_since);
@@ -102,35 +101,34 @@ Outcome Updater::update(Version version, Stream stream, bool pauses) {
   return outcome;
 }
 
-bool Updater::can_skip_frozen() {
-  if (!frozen_check_) return false;
-  return frozen_check_->run(device_, locations_, committed_ ? &*verifier_ : nullptr, collective_);
+std::span<const Pass> Updater::choose_passes() {
+  const std::span<const Pass> passes = schedule_.passes;
+  const bool is_unchanged =
+      frozen_check_ && frozen_check_->run(device_, locations_, committed_ ? &*verifier_ : nullptr, collective_);
+  return is_unchanged ? passes.last(1) : passes;
 }
 
-void Updater::emit(Version version, std::span<PartialDigest> partials, Deadline deadline, bool skips_frozen) {
-  try {
-    emitter_.run(version, locations_, partials, deadline, skips_frozen);
-  } catch (const OverflowError& error) {
-    refuse(error);
-  }
-}
-
-void Updater::stream_and_verify(Version version, bool skips_frozen, Outcome& outcome) {
-  if (verifier_) verifier_->clear(skips_frozen);
-  const std::span<PartialDigest> partials = verifier_ ? verifier_->partials() : std::span<PartialDigest>();
-  if (channels_.deltas != nullptr) channels_.deltas->begin(committed_.has_value(), partials);
-  committed_.reset();
+void Updater::stream_and_verify(Version version, std::span<const Pass> passes, Outcome& outcome) {
+  if (verifier_) verifier_->clear(passes.front().first_partial);
   const Deadline deadline = collective_.deadline();
+  const UpdateContext update{version, locations_, verifier_ ? verifier_->partials() : std::span<PartialDigest>(),
+                             deadline, committed_.has_value()};
+  committed_.reset();
+  Emitter::Result emitted;
   const std::exception_ptr failure = Collective::failure_of([&] {
-    emit(version, partials, deadline, skips_frozen);
+    try {
+      emitted = emitter_.run(passes, update);
+    } catch (const OverflowError& error) {
+      refuse(error);
+    }
     confirm_sources();
   });
   release_sources();
-  outcome.traffic = emitter_.traffic() - (channels_.deltas != nullptr ? channels_.deltas->finish() : TrafficStats());
+  outcome.traffic = emitted.traffic;
   DigestVerifier::Residual residual = verifier_ ? verifier_->residual() : DigestVerifier::Residual();
   const Clock::time_point streamed = Clock::now();
   collective_.all_reduce(Terms("streaming", version), failure, std::span(&residual, 1), deadline);
-  waited_ += emitter_.waited() + (Clock::now() - streamed);
+  waited_ += emitted.waited + (Clock::now() - streamed);
   if (!verifier_) return;
   if (!residual.is_zero()) verifier_->explain(collective_);
   if (schedule_.digest_plan->add_up_to_model) outcome.digest = residual.model;

@@ -41,8 +41,7 @@ class Updater {
   Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
           Collective& collective, std::optional<ReplicaCheck> replica_check = {});
 
-  /// `pauses` is whether an engine in this process has to stop serving for it.
-  Outcome update(Version version, Stream stream = nullptr, bool pauses = false);
+  Outcome update(Version version, Stream stream = nullptr);
   /// Involves no other process.
   Audit audit(Stream stream = nullptr);
   /// Frees the GPU memory in which groups are assembled. The next update allocates it again.
@@ -66,9 +65,9 @@ class Updater {
   [[nodiscard]] std::pair<const EndpointInfo*, const LocalBuffer*> find(std::size_t number) const;
   [[nodiscard]] std::string name_of(std::size_t number) const;
   [[noreturn]] void refuse(const OverflowError& error) const;
-  [[nodiscard]] bool can_skip_frozen();
-  void emit(Version version, std::span<PartialDigest> partials, Deadline deadline, bool skips_frozen);
-  void stream_and_verify(Version version, bool skips_frozen, Outcome& outcome);
+  /// Collective. All of them, or all but that of the frozen tensors.
+  [[nodiscard]] std::span<const Pass> choose_passes();
+  void stream_and_verify(Version version, std::span<const Pass> passes, Outcome& outcome);
   [[nodiscard]] WaitStats commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
   void confirm_sources();
   void release_sources() noexcept;
@@ -76,7 +75,6 @@ class Updater {
 
   const Schedule& schedule_;
   Endpoints endpoints_;
-  const Channels& channels_;
   Device& device_;
   Collective& collective_;
   std::vector<EndpointInfo> source_infos_;

@@ -21,8 +21,7 @@ void load(const StoredModel& model, std::span<Sink* const> sinks) {
   const ProcessGroup group = ProcessGroup::alone();
   Collective collective(control_of(group), defaults.timeout);
   CpuDevice device(1);
-  Channels channels;
-  channels.control = &control_of(group);
+  const Channels channels{.control = &control_of(group)};
   Updater(schedule, {pointers_to(sources), {sinks.begin(), sinks.end()}}, channels, device, collective).update(0);
 }
 

@@ -13,7 +13,7 @@ add_executable(reshard
   bench/baseline.cpp bench/bench.cpp bench/generated.cpp bench/harness.cpp bench/rank_buffers.cpp bench/sync.cpp)
 target_include_directories(reshard PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(reshard PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(reshard PRIVATE reshard_offline CLI11::CLI11)
+target_link_libraries(reshard PRIVATE reshard_offline reshard_nccl CLI11::CLI11)  # `doctor` probes the transports.
 if(TARGET reshard::mpi)
   target_sources(reshard PRIVATE bench/job_mpi.cpp)
   target_link_libraries(reshard PRIVATE reshard::mpi)

@@ -152,8 +152,8 @@ std::string check_gpu(int ordinal) {
 Finding find_out_ipc(int from, int to) {
   const Probe exporter([&](const Descriptor& socket) -> std::string {
     const cuda::Gpu& gpu = cuda::open_gpu(from);
-    cuda::Ring ring(gpu, 0, kProbeBytes, {1});
-    const std::string ring_handle = ring.allocate();
+    cuda::Ring ring(gpu, 0, {1}, kProbeBytes, 1);
+    const std::string ring_handle = ring.allocate(cuda::Ring::kGranule);
     write_pattern(gpu, ring.own().bytes);
     Probe::tell(socket, {true, ring_handle});
     std::this_thread::sleep_for(2 * kCheckTimeout);
@@ -163,8 +163,9 @@ Finding find_out_ipc(int from, int to) {
   if (!offer.works) return offer;
   return find_out([&] {
     const cuda::Gpu& gpu = cuda::open_gpu(to);
-    cuda::Ring ring(gpu, 1, 0, {});
-    ring.open(0, offer.detail);
+    cuda::Ring ring(gpu, 1, {}, 0, 0);
+    ring.use_handles({offer.detail});
+    ring.open(0);
     expect_pattern(gpu, ring.of(0));
     return "one process read another's memory";
   });

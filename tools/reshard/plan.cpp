@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "api/connect/data_plane.h"
+#include "backends/transports/choices.h"
 #include "commands.h"
 #include "interface/support/file.h"
 #include "interface/support/json.h"
@@ -74,7 +74,9 @@ Json describe_rank(const Planner& planner, int rank) {
   const Schedule schedule = make_schedule(
       planner, planner.placement().target_process[rank],
       {choose_bucket_bytes(defaults, planner.target().layout(), planner.placement()), defaults.group_bytes});
-  return {{"rank", rank}, {"buckets_received", schedule.incoming.size()}, {"table_bytes", table_bytes(schedule)}};
+  return {{"rank", rank},
+          {"buckets_received", schedule.passes.back().incoming.size()},
+          {"table_bytes", table_bytes(schedule)}};
 }
 
 Json describe_links(const std::vector<Link>& links) {

@@ -40,13 +40,14 @@ class StagedSink final : public Sink {
   void take(const TensorGroup& group) override;
   void commit(Version version) override;
   void abort(Aftermath aftermath) noexcept override;
+  void check_subset(const std::optional<std::vector<std::string>>& only) const override;
+  [[nodiscard]] bool serves_during_updates() const override { return true; }
   /// These two are the wrapped sink's. An update asks has_weights() on its own thread.
   [[nodiscard]] bool has_weights() const override;
   [[nodiscard]] std::span<const ConstMemory> weights() override;
 
  private:
   struct State;
-  friend const std::optional<std::vector<std::string>>& subset_of(const StagedSink& sink);
 
   std::unique_ptr<State> state_;
 };

@@ -10,20 +10,20 @@ void IpcTransport::write_header(int slot, Memory bucket, const std::byte* header
   static_assert(sizeof(Notification) <= kNotificationBytes);
   Notification notification{{}, static_cast<std::uint64_t>(bucket.data() - ring_.own().bytes.data()), bucket.size()};
   std::memcpy(notification.header.data(), header, kHeaderBytes);
-  std::memcpy(&notification_ring_[slot * kNotificationBytes], &notification, sizeof(notification));
+  std::memcpy(&notifications_.ring()[slot * kNotificationBytes], &notification, sizeof(notification));
 }
 
 void IpcTransport::send(int peer, int slot, ConstMemory /*bucket*/) {
-  notifications_->send(peer, slot, notification_ring_.subspan(slot * kNotificationBytes, sizeof(Notification)));
+  notifications_.send(peer, slot, notifications_.ring().subspan(slot * kNotificationBytes, sizeof(Notification)));
 }
 
 void IpcTransport::expect(int peer, int slot, std::size_t /*bytes*/) {
-  notifications_->expect(relay_.value_or(peer), slot, sizeof(Notification));
+  notifications_.expect(proxy_.value_or(peer), slot, sizeof(Notification));
 }
 
 ConstMemory IpcTransport::arrived(int peer, int slot) {
-  const int sender = relay_.value_or(peer);
-  const ConstMemory written = notifications_->arrived(sender, slot);
+  const int sender = proxy_.value_or(peer);
+  const ConstMemory written = notifications_.arrived(sender, slot);
   if (written.empty()) return {};
   if (written.size() != sizeof(Notification))
     fail<PeerError>("process {} sent a notification of {} bytes", sender, written.size());

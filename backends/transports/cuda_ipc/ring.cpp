@@ -1,5 +1,6 @@
 #include "backends/transports/cuda_ipc/ring.h"
 
+#include <algorithm>
 #include <mutex>
 #include <random>
 
@@ -9,6 +10,9 @@
 
 namespace reshard::cuda {
 namespace {
+
+// Two processes on one GPU take turns at it, and each turn should find several buckets to work on.
+constexpr std::size_t kMaxGpuSlots = 8;
 
 /// The rings of this process, by name. CUDA IPC is for other processes only, and two ends may well share one.
 class LocalRings {
@@ -48,17 +52,28 @@ std::string lease_of(const std::string& ring, int reader) { return fmt::format("
 
 }  // namespace
 
-Ring::Ring(const Gpu& gpu, int process, std::size_t bytes, std::vector<int> readers)
-    : gpu_(gpu), process_(process), bytes_(round_up(bytes, kGranule)), readers_(std::move(readers)) {}
+Ring::Ring(const Gpu& gpu, int process, std::vector<int> readers, std::size_t slot_bytes, std::size_t buckets)
+    : gpu_(gpu), process_(process), readers_(std::move(readers)), outgoing_(reserve(slot_bytes, buckets)) {}
 
-std::string Ring::allocate() {
-  own_ = gpu_.allocate(bytes_);
-  if (readers_.empty() || bytes_ == 0) return {};
+Ring::Stretch Ring::reserve(std::size_t slot_bytes, std::size_t buckets) {
+  slots_ = std::clamp(buckets, slots_, kMaxGpuSlots);
+  return {std::exchange(all_slot_bytes_, all_slot_bytes_ + slot_bytes), slot_bytes};
+}
+
+std::string Ring::allocate(std::size_t most_bytes) {
+  const std::size_t affordable = most_bytes / kGranule * kGranule / std::max<std::size_t>(all_slot_bytes_, 1);
+  if (affordable == 0) {
+    fail("buckets may take {} bytes of GPU memory, but need at least {}; allow more, or make them smaller", most_bytes,
+         round_up(all_slot_bytes_, kGranule));
+  }
+  slots_ = std::min(slots_, affordable);
+  own_ = gpu_.allocate(round_up(slots_ * all_slot_bytes_, kGranule));
+  if (readers_.empty() || own_.bytes.empty()) return {};
   std::random_device random;
   name_ = fmt::format("{:08x}{:08x}{:08x}", random(), random(), random());
   for (const int reader : readers_) leases_.push_back(lease_of(name_, reader));
   LocalRings::all().add(name_, {&gpu_, own_});
-  Json ring_handle{{"name", name_}, {"bytes", bytes_}};
+  Json ring_handle{{"name", name_}, {"bytes", own_.bytes.size()}};
   try {
     ring_handle["handle"] = gpu_.export_memory(own_);
   } catch (const SystemError& error) {
@@ -67,9 +82,15 @@ std::string Ring::allocate() {
   return ring_handle.dump();
 }
 
-void Ring::open(int peer, const std::string& ring_handle) {
+void Ring::use_handles(std::vector<std::string> handles) {
+  handles_ = std::move(handles);
+  for (const auto& [peer, closed] : peers_) open(peer);
+}
+
+void Ring::open(int peer) {
+  if (peers_.contains(peer) && !of(peer).empty()) return;
   reading_json([&] {
-    const Json fields = parse_json(ring_handle);
+    const Json fields = parse_json(handles_.at(peer));
     const auto name = fields.at("name").get<std::string>();
     if (const std::optional<LocalRings::Entry> local = LocalRings::all().find(name)) {
       if (local->gpu != &gpu_) fail<SystemError>("CUDA IPC does not join two GPUs of one process");
@@ -84,12 +105,15 @@ void Ring::open(int peer, const std::string& ring_handle) {
         region.end > region.begin && !region.holds(bytes.data(), bytes.size())) {
       fail<SystemError>("the memory that was opened has {} bytes, and not {}", region.end - region.begin, bytes.size());
     }
-    peers_.emplace(peer, std::move(opened));
+    peers_[peer] = std::move(opened);
   });
 }
 
 void Ring::release(Deadline deadline) noexcept {
-  peers_.clear();
+  for (auto& [peer, opened] : peers_) {
+    opened.memory = {};
+    opened.lease = Descriptor();
+  }
   LocalRings::all().remove(name_);
   drop_when_unleased(std::exchange(own_, {}).owner, std::exchange(leases_, {}), deadline);
 }

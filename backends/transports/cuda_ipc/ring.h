@@ -18,30 +18,36 @@ class Ring {
   /// CUDA IPC shares whole blocks of this size, and a smaller allocation may have neighbours in its block.
   static constexpr std::size_t kGranule = std::size_t{2} << 20;
 
-  /// Equal slots, side by side.
+  /// Equal slots, side by side, for one use.
   struct Stretch {
-    std::size_t offset = 0;
+    std::size_t earlier_slot_bytes = 0;  ///< Of all the stretches before it.
     std::size_t slot_bytes = 0;
   };
 
-  /// `readers` are the processes that may open it.
-  Ring(const Gpu& gpu, int process, std::size_t bytes, std::vector<int> readers);
+  /// `readers` are the processes that may open it. The rest reserves the first stretch, which is for outgoing buckets.
+  Ring(const Gpu& gpu, int process, std::vector<int> readers, std::size_t slot_bytes, std::size_t buckets);
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
   ~Ring() { release(Clock::now()); }
 
-  /// Returns the handle with which readers open it.
-  [[nodiscard]] std::string allocate();
+  /// Adds a stretch, before allocate(). There are never more slots than some stretch has `buckets` for.
+  Stretch reserve(std::size_t slot_bytes, std::size_t buckets = 1);
+  /// Returns the handle with which readers open it. Throws InputError unless one slot of each stretch fits.
+  [[nodiscard]] std::string allocate(std::size_t most_bytes);
+  /// Takes each process's handle, and opens the rings again that were open before release().
+  void use_handles(std::vector<std::string> handles);
   /// Throws SystemError where CUDA IPC is denied, or the GPUs cannot reach each other.
-  void open(int peer, const std::string& ring_handle);
-  void close(int peer) { peers_.erase(peer); }
+  void open(int peer);
   /// Closes the peers' rings, and frees this one once they have closed it: by `deadline`, or else in the background.
   void release(Deadline deadline) noexcept;
 
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] int slots() const { return static_cast<int>(slots_); }
   [[nodiscard]] const Allocation& own() const { return own_; }
+  [[nodiscard]] const Stretch& outgoing() const { return outgoing_; }
+  [[nodiscard]] Memory outgoing_slots() const { return own_.bytes.first(slots_ * outgoing_.slot_bytes); }
   [[nodiscard]] Memory slot(const Stretch& stretch, int slot) const {
-    return own_.bytes.subspan(stretch.offset + slot * stretch.slot_bytes, stretch.slot_bytes);
+    return own_.bytes.subspan(slots_ * stretch.earlier_slot_bytes + slot * stretch.slot_bytes, stretch.slot_bytes);
   }
   [[nodiscard]] ConstMemory of(int peer) const { return peers_.at(peer).memory.bytes; }
 
@@ -54,12 +60,15 @@ class Ring {
 
   const Gpu& gpu_;
   int process_;
-  std::size_t bytes_;
   std::vector<int> readers_;
+  std::size_t all_slot_bytes_ = 0;  ///< Of one slot in each stretch.
+  std::size_t slots_ = 1;
+  Stretch outgoing_;
   std::string name_;  ///< Of this allocation, and of no other anywhere.
   std::vector<std::string> leases_;
   Allocation own_;
-  std::map<int, Opened> peers_;
+  std::vector<std::string> handles_;
+  std::map<int, Opened> peers_;  ///< After release(), those to be opened again.
 };
 
 }  // namespace reshard::cuda

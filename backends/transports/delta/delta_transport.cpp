@@ -24,17 +24,19 @@ bool is_coded(const BucketHeader& header) {
 
 }  // namespace
 
-DeltaTransport::DeltaTransport(const Schedule& schedule, std::vector<Transport*> carriers, const ControlPlane& control)
+DeltaTransport::DeltaTransport(std::span<const Pass* const> passes, std::vector<Transport*> carriers,
+                               const ControlPlane& control)
     : carriers_(std::move(carriers)), control_(control) {
   std::size_t largest = 0;
   std::vector<std::pair<Memory*, std::size_t>> needs;
-  for (const Bucket& bucket : schedule.outgoing) {
-    largest = std::max<std::size_t>(largest, bucket.bytes);
-    Outgoing& outgoing = outgoing_.emplace(bucket.id, Outgoing{{}, RunningDigest(bucket.contents)}).first->second;
-    needs.emplace_back(&outgoing.snapshot, bucket.bytes);
-  }
-  for (const Bucket& bucket : schedule.incoming) {
-    needs.emplace_back(&incoming_[bucket.id], kHeaderBytes + bucket.bytes);
+  for (const Pass* pass : passes) {
+    if (pass->is_exchange) continue;
+    for (const Bucket& bucket : pass->outgoing) {
+      largest = std::max<std::size_t>(largest, bucket.bytes);
+      Outgoing& outgoing = outgoing_.emplace(bucket.id, Outgoing{{}, RunningDigest(bucket.contents)}).first->second;
+      needs.emplace_back(&outgoing.snapshot, bucket.bytes);
+    }
+    for (const Bucket& bucket : pass->incoming) needs.emplace_back(&incoming_[bucket.id], kHeaderBytes + bucket.bytes);
   }
   needs.emplace_back(&code_, largest);
   needs.emplace_back(&units_, largest == 0 ? 0 : most_changes_in(largest) * sizeof(std::uint32_t));
@@ -49,28 +51,28 @@ DeltaTransport::DeltaTransport(const Schedule& schedule, std::vector<Transport*>
   }
 }
 
-void DeltaTransport::begin(bool has_base, std::span<PartialDigest> partials) {
-  has_base_ = has_base;
-  partials_ = partials;
-  spared_ = {};
+void DeltaTransport::begin(const Pass& pass, const UpdateContext& update) {
+  update_ = update;
+  is_coding_ = !pass.is_exchange;
 }
 
 TrafficStats DeltaTransport::finish() {
+  if (!is_coding_) return {};
   for (auto& [id, outgoing] : outgoing_) {
-    if (std::exchange(outgoing.is_sent, false)) outgoing.digest.add_to(partials_);
+    if (std::exchange(outgoing.is_sent, false)) outgoing.digest.add_to(update_.partials);
   }
-  return spared_;
+  return std::exchange(spared_, {});
 }
 
-std::int64_t DeltaTransport::host_bytes() const {
-  std::int64_t bytes = std::ssize(memory_.bytes());
+std::size_t DeltaTransport::host_bytes() const {
+  std::size_t bytes = memory_.bytes().size();
   for (const auto& [id, outgoing] : outgoing_) bytes += outgoing.digest.bytes();
   return bytes;
 }
 
 void DeltaTransport::send(int peer, int slot, ConstMemory bucket) {
   BucketHeader header = header_in(bucket);
-  if (header.encoding == Encoding::plain) {
+  if (is_coding_ && header.encoding == Encoding::plain) {
     // This is its first reader. The slot is this process's own, and nobody reads it yet.
     const Memory own(const_cast<std::byte*>(bucket.data()), bucket.size());
     encode(header, own.subspan(kHeaderBytes));
@@ -85,15 +87,16 @@ void DeltaTransport::encode(BucketHeader& header, Memory payload) {
   auto& [snapshot, digest, is_sent] = outgoing_.at(header.id);
   is_sent = true;
   const std::span room(reinterpret_cast<std::uint32_t*>(units_.data()), most_changes_in(payload.size()));
-  const std::optional<Units> changed = has_base_ ? find_differences(payload, snapshot, room) : std::nullopt;
+  const std::optional<Units> changed =
+      update_.follows_commit ? find_differences(payload, snapshot, room) : std::nullopt;
   if (!changed) {
-    digest.take_anew(payload, partials_);
+    digest.take_anew(payload, update_.partials);
     std::ranges::copy(payload, snapshot.begin());
     header.encoding = Encoding::base;
     header.coded_bytes = payload.size();
     return;
   }
-  digest.follow(payload, snapshot, *changed, partials_);
+  digest.follow(payload, snapshot, *changed, update_.partials);
   for (const std::size_t unit : *changed) {
     std::memcpy(&snapshot[unit * kUnitBytes], &payload[unit * kUnitBytes], kUnitBytes);
   }

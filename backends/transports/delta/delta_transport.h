@@ -10,8 +10,6 @@
 #include "backends/transports/delta/running_digest.h"
 #include "interface/bucket_header.h"
 #include "interface/support/posix.h"
-#include "interface/traffic_stats.h"
-#include "resharder/plan/schedule.h"
 
 namespace reshard {
 
@@ -22,14 +20,14 @@ namespace reshard {
 class DeltaTransport final : public Transport {
  public:
   /// `carriers` are by process. Keeps a reference to `control`.
-  DeltaTransport(const Schedule& schedule, std::vector<Transport*> carriers, const ControlPlane& control);
+  DeltaTransport(std::span<const Pass* const> passes, std::vector<Transport*> carriers, const ControlPlane& control);
 
-  /// Before each update. Unless the last that streamed was committed, the ends may differ, and this one goes whole.
-  void begin(bool has_base, std::span<PartialDigest> partials);
-  /// Once the device has finished with the partial digests: adds what was sent. Returns the bytes that were spared.
-  TrafficStats finish();
+  [[nodiscard]] std::size_t host_bytes() const;
 
-  [[nodiscard]] std::int64_t host_bytes() const;
+  /// Unless the update follows a commit, the two ends' snapshots may differ, and it goes whole.
+  void begin(const Pass& pass, const UpdateContext& update) override;
+  /// Adds what was sent to the partial digests.
+  TrafficStats finish() override;
 
   void send(int peer, int slot, ConstMemory bucket) override;
   [[nodiscard]] bool released(int peer, int slot) override { return carriers_[peer]->released(peer, slot); }
@@ -55,8 +53,8 @@ class DeltaTransport final : public Transport {
   std::unordered_map<std::uint64_t, Outgoing> outgoing_;  // By the bucket's id.
   std::unordered_map<std::uint64_t, Memory> incoming_;    // Snapshots, with room for a header.
   std::array<ConstMemory, kMaxSlots> decoded_;
-  bool has_base_ = false;
-  std::span<PartialDigest> partials_;
+  UpdateContext update_;
+  bool is_coding_ = false;  // In this pass.
   TrafficStats spared_;
 };
 

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "backends/transports/host_bounce/link_failure.h"
-
 namespace reshard::cuda {
 
 HostBounceTransport::HostBounceTransport(const Gpu& gpu, std::vector<Transport*> carriers, Memory host_ring, int slots,

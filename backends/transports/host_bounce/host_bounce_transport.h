@@ -10,12 +10,13 @@ namespace reshard::cuda {
 
 /// Carries a GPU's buckets over host transports, through pinned memory. On the wire they are as the CPU's are, so the
 /// peer need not have a GPU.
-class HostBounceTransport final : public Transport, public ProgressEngine {
+class HostBounceTransport final : public Transport {
  public:
   /// `carriers` has the host transport to each process, if any, and they send from `host_ring`.
   HostBounceTransport(const Gpu& gpu, std::vector<Transport*> carriers, Memory host_ring, int slots,
                       std::size_t incoming_bytes);
 
+  [[nodiscard]] bool takes_gpu_memory() const override { return true; }
   void write_header(int slot, Memory bucket, const std::byte* header) override;
   void send(int peer, int slot, ConstMemory bucket) override;
   [[nodiscard]] bool released(int peer, int slot) override;
@@ -26,10 +27,8 @@ class HostBounceTransport final : public Transport, public ProgressEngine {
   void release(int peer, int slot) override { carriers_[peer]->release(peer, slot); }
 
   bool advance(const BucketProgress& progress) override;
+  [[nodiscard]] bool is_holding_back() const override { return handed_on_ < started_; }
   void abandon() noexcept override;
-
-  [[nodiscard]] bool is_holding_back() const { return handed_on_ < started_; }
-  [[nodiscard]] std::size_t pinned_bytes() const { return received_.bytes.size(); }
 
  private:
   struct Outgoing {

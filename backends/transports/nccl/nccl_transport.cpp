@@ -5,8 +5,6 @@
 
 #include <fmt/format.h>
 
-#include "backends/transports/host_bounce/link_failure.h"
-
 namespace reshard::cuda {
 namespace {
 
@@ -14,15 +12,23 @@ constexpr std::size_t kLegKinds = 3;
 
 }  // namespace
 
-NcclTransport::NcclTransport(const Gpu& gpu, std::unique_ptr<Communicator> communicator, const Ring& ring, Plan plan)
-    : gpu_(gpu),
+NcclTransport::NcclTransport(std::unique_ptr<Communicator> communicator, const Ring& ring, const Channels& channels,
+                             Plan plan)
+    : gpu_(ring.gpu()),
       ring_(ring),
+      channels_(channels),
       plan_(std::move(plan)),
-      headers_(gpu.allocate_pinned(kLegKinds * plan_.slots * kHeaderBytes)),
-      events_(kLegKinds * plan_.slots),  // Each group under way has a slot to itself.
+      headers_(gpu_.allocate_pinned(kLegKinds * ring.slots() * kHeaderBytes)),
+      events_(kLegKinds * ring.slots()),  // Each group under way has a slot to itself.
       communicator_(std::move(communicator)) {
-  for (Event& event : events_) event = gpu.make_event();
-  for (const NcclGroup& group : plan_.groups) transfers_.reserve(group.legs.size());
+  for (Event& event : events_) event = gpu_.make_event();
+  for (const auto& [pass, groups] : plan_.groups) {
+    for (const NcclGroup& group : groups) transfers_.reserve(group.legs.size());
+  }
+}
+
+int NcclTransport::slot_of(const Leg& leg) const {
+  return slot_of(leg.index + (leg.kind == Leg::Kind::for_proxied ? handed_on_before_ : 0));
 }
 
 Memory NcclTransport::pinned_header(Leg::Kind kind, int slot) const {
@@ -30,8 +36,8 @@ Memory NcclTransport::pinned_header(Leg::Kind kind, int slot) const {
 }
 
 Memory NcclTransport::bucket_of(const Leg& leg) const {
-  const std::array stretches{plan_.outgoing, plan_.incoming, plan_.relayed};
-  return ring_.slot(stretches[static_cast<std::size_t>(leg.kind)], slot_of(leg.index)).first(leg.bytes);
+  const std::array stretches{ring_.outgoing(), plan_.incoming, plan_.for_proxied};
+  return ring_.slot(stretches[static_cast<std::size_t>(leg.kind)], slot_of(leg)).first(leg.bytes);
 }
 
 void NcclTransport::write_header(int slot, Memory /*bucket*/, const std::byte* header) {
@@ -42,21 +48,19 @@ const std::byte* NcclTransport::header_of(int slot, ConstMemory /*bucket*/) {
   return pinned_header(Leg::Kind::receive, slot).data();
 }
 
-void NcclTransport::begin(bool skips_frozen) {
-  at_ = {};
-  for (const NcclGroup& group : plan_.groups) {
-    if (!skips_frozen || !group.is_frozen) break;
-    at_.started = at_.queued = ++at_.ended;
-    at_.returned = at_.relayed += std::ranges::count(group.legs, Leg::Kind::relay, &Leg::kind);
-  }
+void NcclTransport::begin(const Pass& pass, const UpdateContext& update) {
+  groups_ = plan_.groups.at(&pass);
+  at_.started = at_.queued = at_.ended = 0;
+  handed_on_before_ = at_.handed_on;
   // A sink may wait for the whole GPU, and so for a group whose other end has died. Then nobody calls advance().
-  deadline_ = after(plan_.timeout);
+  deadline_ = update.deadline;
   if (!is_done()) communicator_->expire_at(deadline_);
 }
 
 bool NcclTransport::advance(const BucketProgress& progress) {
   const Progress before = at_;
-  while (at_.returned < at_.relayed && plan_.to_proxied->released(plan_.proxied, slot_of(at_.returned))) ++at_.returned;
+  while (at_.returned < at_.handed_on && plan_.to_proxied->released(plan_.proxied, slot_of(at_.returned)))
+    ++at_.returned;
   try {
     on_link("NCCL", [&] { advance_groups(progress); });
   } catch (const PeerError&) {
@@ -73,33 +77,31 @@ void NcclTransport::advance_groups(const BucketProgress& progress) {
   std::size_t reached = at_.ended;
   while (reached < at_.queued && gpu_.reached(event_of(reached))) ++reached;
   const bool is_ready = communicator_->is_ready();
-  for (; at_.ended < reached; ++at_.ended) end(plan_.groups[at_.ended]);
+  for (; at_.ended < reached; ++at_.ended) end(groups_[at_.ended]);
   if (!is_ready) return;
-  if (at_.queued < at_.started) queue_ending(plan_.groups[at_.queued], event_of(at_.queued));
+  if (at_.queued < at_.started) queue_ending(groups_[at_.queued], event_of(at_.queued));
   at_.queued = at_.started;
-  if (at_.started < plan_.groups.size() && may_start(plan_.groups[at_.started], progress)) {
-    start(plan_.groups[at_.started++]);
+  if (at_.started < groups_.size() && may_start(groups_[at_.started], progress)) {
+    start(groups_[at_.started++]);
   }
 }
 
 bool NcclTransport::may_start(const NcclGroup& group, const BucketProgress& progress) const {
   const auto has_room = [&](const Leg& leg) {
-    return leg.kind != Leg::Kind::relay || leg.index < at_.returned + plan_.slots;
+    return leg.kind != Leg::Kind::for_proxied || handed_on_before_ + leg.index < at_.returned + ring_.slots();
   };
-  if (host_bounce_ != nullptr && host_bounce_->is_holding_back()) return false;
+  // A sink may wait for the whole GPU, and so for the group, whose other end may be waiting for what is held back.
+  if (std::ranges::any_of(channels_.transports, &Transport::is_holding_back)) return false;
   return progress.sent >= group.needs.sent && progress.expected >= group.needs.expected &&
          progress.unpacked >= group.needs.unpacked && std::ranges::all_of(group.legs, has_room);
 }
 
 void NcclTransport::start(const NcclGroup& group) {
-  using Way = Communicator::Transfer::Way;
   transfers_.clear();
-  for (const Leg& leg : group.legs) {
-    transfers_.push_back({leg.kind == Leg::Kind::send ? Way::send : Way::receive, leg.rank, bucket_of(leg)});
-  }
+  for (const Leg& leg : group.legs) transfers_.push_back({leg.way(), leg.rank, bucket_of(leg)});
   // All a group's sends are of one bucket.
   if (const auto sent = std::ranges::find(group.legs, Leg::Kind::send, &Leg::kind); sent != group.legs.end()) {
-    gpu_.copy(bucket_of(*sent).data(), pinned_header(sent->kind, slot_of(sent->index)), communicator_->stream());
+    gpu_.copy(bucket_of(*sent).data(), pinned_header(sent->kind, slot_of(*sent)), communicator_->stream());
   }
   communicator_->start(transfers_);
 }
@@ -107,7 +109,7 @@ void NcclTransport::start(const NcclGroup& group) {
 void NcclTransport::queue_ending(const NcclGroup& group, const Event& event) {
   for (const Leg& leg : group.legs) {
     if (leg.kind == Leg::Kind::send) continue;
-    gpu_.copy(pinned_header(leg.kind, slot_of(leg.index)).data(), bucket_of(leg).first(kHeaderBytes),
+    gpu_.copy(pinned_header(leg.kind, slot_of(leg)).data(), bucket_of(leg).first(kHeaderBytes),
               communicator_->stream());
   }
   gpu_.record(event, communicator_->stream());
@@ -115,7 +117,7 @@ void NcclTransport::queue_ending(const NcclGroup& group, const Event& event) {
 
 void NcclTransport::end(const NcclGroup& group) {
   for (const Leg& leg : group.legs) {
-    const int slot = slot_of(leg.index);
+    const int slot = slot_of(leg);
     if (leg.kind == Leg::Kind::send) {
       is_sent_[slot] = true;
     } else if (leg.kind == Leg::Kind::receive) {
@@ -123,21 +125,22 @@ void NcclTransport::end(const NcclGroup& group) {
     } else {
       plan_.to_proxied->write_header(slot, bucket_of(leg), pinned_header(leg.kind, slot).data());
       plan_.to_proxied->send(plan_.proxied, slot, bucket_of(leg));
-      ++at_.relayed;
+      ++at_.handed_on;
     }
   }
 }
 
 void NcclTransport::fail_if_waiting_for_peer() const {
   if (at_.ended < at_.started) {
-    std::vector<std::string_view> peers;
-    for (const Leg& leg : plan_.groups[at_.ended].legs) peers.emplace_back(plan_.names[leg.rank]);
+    std::vector<std::string> peers;
+    for (const Leg& leg : groups_[at_.ended].legs) peers.push_back(channels_.control->name_of(plan_.members[leg.rank]));
     peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
     fail<PeerError>("timed out waiting for {} in NCCL transfer {} of {}", fmt::join(peers, " or "), at_.ended + 1,
-                    plan_.groups.size());
+                    groups_.size());
   }
-  if (at_.returned < at_.relayed) {
-    fail<PeerError>("timed out waiting for {} to read a bucket that was received for it", plan_.proxied_name);
+  if (at_.returned < at_.handed_on) {
+    fail<PeerError>("timed out waiting for {} to read a bucket that was received for it",
+                    channels_.control->name_of(plan_.proxied));
   }
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <vector>
 
 #include "backends/transports/cuda_ipc/ring.h"
-#include "backends/transports/host_bounce/host_bounce_transport.h"
 #include "backends/transports/nccl/communicator.h"
 #include "interface/transport.h"
 
@@ -18,44 +18,41 @@ struct NcclGroup {
     enum class Kind {
       send,
       receive,
-      relay,  ///< Received for the proxied rank: a process on the same GPU, which cannot join too.
+      for_proxied,  ///< Received for a process on the same GPU, which cannot join too.
     };
 
     Kind kind = Kind::send;
     int rank = 0;
-    std::size_t index = 0;  ///< Of the bucket among the outgoing, the incoming, or those that are relayed.
+    std::size_t index = 0;  ///< Of the bucket among its pass's of that kind.
     std::size_t bytes = 0;
+
+    [[nodiscard]] Communicator::Transfer::Way way() const {
+      return kind == Kind::send ? Communicator::Transfer::Way::send : Communicator::Transfer::Way::receive;
+    }
   };
 
   std::vector<Leg> legs;
   /// How far the emitter must have come. This takes in the earlier buckets of other transports, since a group blocks
   /// the GPU, and with it all that is queued later if streams share a hardware queue, as under Megatron's settings.
   BucketProgress needs;
-  bool is_frozen = false;  ///< Its buckets are those of frozen tensors. Such groups come first.
 };
 
 /// Buckets between hosts, straight from one GPU's ring to another's.
-class NcclTransport final : public Transport, public ProgressEngine {
+class NcclTransport final : public Transport {
  public:
   struct Plan {
-    std::vector<NcclGroup> groups;
-    std::vector<std::string> names;  ///< What errors call each rank.
-    Seconds timeout{};               ///< Of an update.
-    int slots = 1;
-    Ring::Stretch outgoing;
+    std::map<const Pass*, std::vector<NcclGroup>> groups;
+    std::vector<int> members;  ///< The process of each rank.
     Ring::Stretch incoming;
-    Ring::Stretch relayed;
+    Ring::Stretch for_proxied;
     int proxied = 0;
-    std::string proxied_name;
-    Transport* to_proxied = nullptr;
+    std::shared_ptr<Transport> to_proxied;
   };
 
-  /// `communicator` is ready. Keeps a reference to `ring`.
-  NcclTransport(const Gpu& gpu, std::unique_ptr<Communicator> communicator, const Ring& ring, Plan plan);
+  /// `communicator` is ready. Keeps references to `ring` and `channels`.
+  NcclTransport(std::unique_ptr<Communicator> communicator, const Ring& ring, const Channels& channels, Plan plan);
 
-  /// No group starts while `host_bounce` has buckets to hand on. A sink may wait for the whole GPU, and so for the
-  /// group, whose other end may be waiting for those buckets.
-  void give_way_to(const HostBounceTransport& host_bounce) { host_bounce_ = &host_bounce; }
+  [[nodiscard]] bool takes_gpu_memory() const override { return true; }
 
   // These only take note. The transfers start in advance().
 
@@ -67,9 +64,9 @@ class NcclTransport final : public Transport, public ProgressEngine {
   [[nodiscard]] const std::byte* header_of(int slot, ConstMemory bucket) override;
   void release(int /*peer*/, int /*slot*/) override {}
 
-  void begin(bool skips_frozen) override;
+  void begin(const Pass& pass, const UpdateContext& update) override;
   bool advance(const BucketProgress& progress) override;
-  [[nodiscard]] bool is_done() const override { return at_.ended == plan_.groups.size(); }
+  [[nodiscard]] bool is_done() const override { return at_.ended == groups_.size(); }
   void fail_if_waiting_for_peer() const override;
   void abandon() noexcept override;
 
@@ -77,11 +74,11 @@ class NcclTransport final : public Transport, public ProgressEngine {
   using Leg = NcclGroup::Leg;
 
   struct Progress {
-    std::size_t started = 0;   // Groups: handed to NCCL,
-    std::size_t queued = 0;    // on the stream,
-    std::size_t ended = 0;     // and done.
-    std::size_t relayed = 0;   // Buckets: handed to the proxied rank,
-    std::size_t returned = 0;  // and released by it.
+    std::size_t started = 0;    // This pass's groups: handed to NCCL,
+    std::size_t queued = 0;     // on the stream,
+    std::size_t ended = 0;      // and done.
+    std::size_t handed_on = 0;  // Buckets of all passes so far: handed to the proxied process,
+    std::size_t returned = 0;   // and released by it.
 
     bool operator==(const Progress&) const = default;
   };
@@ -92,19 +89,23 @@ class NcclTransport final : public Transport, public ProgressEngine {
   void queue_ending(const NcclGroup& group, const Event& event);
   void end(const NcclGroup& group);
 
-  [[nodiscard]] int slot_of(std::size_t index) const { return static_cast<int>(index % plan_.slots); }
+  [[nodiscard]] int slot_of(std::size_t index) const { return static_cast<int>(index % ring_.slots()); }
+  [[nodiscard]] int slot_of(const Leg& leg) const;
   [[nodiscard]] Memory bucket_of(const Leg& leg) const;
   [[nodiscard]] Memory pinned_header(Leg::Kind kind, int slot) const;
 
   const Gpu& gpu_;
   const Ring& ring_;
+  const Channels& channels_;
   Plan plan_;
-  const HostBounceTransport* host_bounce_ = nullptr;
   Allocation headers_;
   std::vector<Event> events_;
   std::vector<Communicator::Transfer> transfers_;
   std::unique_ptr<Communicator> communicator_;
+  std::span<const NcclGroup> groups_;  ///< Of this pass.
   Progress at_;
+  /// In earlier passes. The proxied process may still be reading them, so their slots do not start again from 0.
+  std::size_t handed_on_before_ = 0;
   Deadline deadline_;
   std::array<bool, kMaxSlots> is_sent_{};
   std::array<ConstMemory, kMaxSlots> landed_{};

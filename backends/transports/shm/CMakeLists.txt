@@ -1,1 +1,1 @@
-reshard_layer(shm SOURCES fd_channel.cpp host.cpp shm_transport.cpp PUBLIC reshard_interface)
+reshard_layer(shm SOURCES fd_channel.cpp shm_transport.cpp PUBLIC reshard_interface)

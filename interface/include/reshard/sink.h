@@ -69,6 +69,16 @@ class Sink {
   /// Whether take() can read GPU memory. Groups are assembled on the connection's GPU if all the process's sinks can.
   [[nodiscard]] virtual bool takes_on_device() const { return false; }
 
+  /// Memory of its own for groups to be assembled in, such as memory that it shares with an engine, or nothing. It has
+  /// `bytes`, starts on a multiple of 64, and outlasts the connection. Asked when connecting, if it is the only sink.
+  [[nodiscard]] virtual Memory lend_for_groups(std::int64_t /*bytes*/) { return {}; }
+
+  /// When connecting: throws InputError if it cannot take updates with this Options::only.
+  virtual void check_subset(const std::optional<std::vector<std::string>>& /*only*/) const {}
+
+  /// Whether its engine goes on serving from begin() to commit(). That time then does not count as a pause.
+  [[nodiscard]] virtual bool serves_during_updates() const { return false; }
+
   /// Every byte has landed on every rank. This is the place to rebuild derived state.
   virtual void commit(Version version) = 0;
 

@@ -4,8 +4,8 @@
 #include <stdexcept>
 
 #include "api/connect/bootstrap.h"
-#include "api/connect/data_plane.h"
 #include "backends/devices/cpu/cpu_device.h"
+#include "backends/transports/transport_set.h"
 #include "resharder/update/updater.h"
 #include "support/catch.h"
 #include "support/job.h"
@@ -64,8 +64,9 @@ std::string sync_on(Device& device, const Pairing& pairing, const Options& optio
   const Topology topology = bootstrap(collective, endpoints);
   const Schedule schedule = make_schedule(Planner(topology.source, topology.target, topology.placement, pairing.only),
                                           group.process(), {options.bucket_bytes.value(), options.group_bytes});
-  const DataPlane data_plane(collective, topology, schedule, options, 1);
-  Updater updater(schedule, std::move(endpoints), data_plane.channels(), device, collective);
+  const TransportSet transports(collective, options,
+                                {topology.epoch, topology.placement.host, topology.gpus, 1, {&schedule}});
+  Updater updater(schedule, std::move(endpoints), transports.channels(), device, collective);
   std::string verdicts;
   for (const Version version : {1, 2}) {
     fixture.train(version);

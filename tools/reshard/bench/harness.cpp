@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "backends/transports/shm/host.h"
 #include "bench/baseline.h"
 #include "bench/gpu_baseline.h"
 #include "interface/layout/casts.h"
+#include "interface/support/host.h"
 #include "interface/support/json.h"
 #include "resharder/plan/planner.h"
 #include "terminal.h"
@@ -55,7 +55,7 @@ BenchHarness::BenchHarness(const LiveArguments& arguments, const ProcessGroup& g
 void BenchHarness::choose_gpu() {
   const DeviceChoice& choice = arguments_.device;
   const std::vector<std::string> machines =
-      collective_.all_gather("dealing out the GPUs", choice.is_gpu ? shm::machine_identity() : "");
+      collective_.all_gather("dealing out the GPUs", choice.is_gpu ? machine_identity() : "");
   run_all("opening the GPUs", [&] {
     if (!choice.is_gpu) return;
     const auto turn = std::count(machines.begin(), machines.begin() + group_.process(), machines[group_.process()]);

@@ -83,9 +83,14 @@ TEST_CASE("no slot is used again before a reader that lags has finished with it"
     trainer.push_back(slabs("x", 1, 1));
     engine.push_back(trainer.back());
   }
+  // Frozen tensors are a pass of their own, and the next begins while the reader is still in that.
+  Names frozen;
+  for (const Buffer& buffer : std::span(trainer.front()).first(GENERATE(0, 5))) frozen.push_back(buffer.name);
   CHECK(run_on(node_specs, [&, sources = sources](const Node& node) {
           if (node.number == reader) pause_in_each_turn();
-          return gpu_sync(Side(trainer).on(sources), Side(engine).on({reader, 2}), node, node.options);
+          Options options = node.options;
+          options.frozen = frozen;
+          return gpu_sync(Side(trainer).on(sources), Side(engine).on({reader, 2}), node, options);
         }) == "right");
 }
 

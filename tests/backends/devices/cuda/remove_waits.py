@@ -30,6 +30,8 @@ ABORT = "an abort keeps*"
 RING = "a ring is freed only*"
 TRANSFORMS = "transformed weights are right whatever*"
 
+ABANDON = "for (const auto& transport : channels_.transports) transport->abandon();"
+
 
 class Wait(NamedTuple):
     what: str
@@ -94,8 +96,13 @@ WAITS = {
         Wait("bucket packed", LAST, "progress.sent >= group.needs.sent", "true"),
         Wait("slot unpacked", LAST, "progress.expected >= group.needs.expected", "true"),
         Wait("others unpacked", "an NCCL group does not*", "progress.unpacked >= group.needs.unpacked", "true"),
-        Wait("others handed on", "a sink that waits*", "host_bounce_->is_holding_back()", "false"),
-        Wait("proxied rank's slot", LAGS, "leg.index < at_.returned + plan_.slots", "true"),
+        Wait(
+            "others handed on",
+            "a sink that waits*",
+            "std::ranges::any_of(channels_.transports, &Transport::is_holding_back)",
+            "false",
+        ),
+        Wait("proxied rank's slot", LAGS, "handed_on_before_ + leg.index < at_.returned + ring_.slots()", "true"),
         Wait("proxied rank's release", LAGS, " && plan_.to_proxied->released(plan_.proxied, slot_of(at_.returned))"),
         Wait("watchdog set", DEAD_SENDER, "communicator_->expire_at(deadline_);", "{}"),
         Wait("watchdog cleared", "*may rest for longer*", "communicator_->expire_at(Deadline::max());", "{}"),
@@ -112,25 +119,14 @@ WAITS = {
         Wait("readers, afterwards", RING, "std::ranges::any_of(leases, is_held)", "false"),
     ],
     "backends/transports/cuda_ipc/ring.cpp": [
-        Wait(
-            "closed before let go",
-            RING,
-            "peers_.clear();",
-            "for (auto& p : peers_) p.second.lease = Descriptor();\npeers_.clear();",
-        ),
+        Wait("closed before let go", RING, "opened.memory = {};", "opened.lease = Descriptor();\nopened.memory = {};"),
     ],
-    "api/connect/gpu_plane.cpp": [
-        Wait("joined", ANY_NCCL, "return communicator->is_ready();", "return true;"),
-        Wait("collectives, before the trial", COLLECTIVES, "gpu_->finish_all();"),
-        Wait("trial on the stream", ANY_NCCL, "communicator.is_ready() && "),
-        Wait("trial's event", ANY_NCCL, "gpu_->record(ended, communicator.stream());", "{}"),
-        Wait("trial", ANY_NCCL, " && gpu_->reached(ended)"),
-        Wait(
-            "NCCL abandoned first",
-            INTERRUPTED,
-            "insert(channels.progress_engines.begin(),",
-            "insert(channels.progress_engines.end(),",
-        ),
+    "backends/transports/nccl/factory.cpp": [
+        Wait("joined", ANY_NCCL, "return communicator_->is_ready();", "return true;"),
+        Wait("collectives, before the trial", COLLECTIVES, "ring_->gpu().finish_all();"),
+        Wait("trial on the stream", ANY_NCCL, "communicator_->is_ready() && "),
+        Wait("trial's event", ANY_NCCL, "gpu.record(ended, communicator_->stream());", "{}"),
+        Wait("trial", ANY_NCCL, " && gpu.reached(ended)"),
     ],
     "resharder/update/emitter.cpp": [
         Wait("pack", LAST, " && device_.finished(kPackEvents + slot_of(at.finished))"),
@@ -140,17 +136,12 @@ WAITS = {
         Wait(
             "transfers for a proxied rank",
             LAGS,
-            "std::ranges::all_of(channels_.progress_engines, &ProgressEngine::is_done)",
+            "std::ranges::all_of(channels_.transports, &Transport::is_done)",
             "true",
         ),
         Wait("drain, after a failure", INTERRUPTED, "device_.drain();\n    throw;", "throw;"),
-        Wait(
-            "abort before drain",
-            INTERRUPTED,
-            "for (ProgressEngine* progress_engine : channels_.progress_engines) progress_engine->abandon();",
-            "device_.drain();\n"
-            "for (ProgressEngine* progress_engine : channels_.progress_engines) progress_engine->abandon();",
-        ),
+        Wait("abort before drain", INTERRUPTED, ABANDON, "device_.drain();\n" + ABANDON),
+        Wait("NCCL abandoned first", INTERRUPTED, ABANDON, "channels_.transports.back()->abandon();\n" + ABANDON),
     ],
     "resharder/update/group_buffers.cpp": [Wait("sink's reads", LAST, "device_.follow(stream_);", "{}")],
 }

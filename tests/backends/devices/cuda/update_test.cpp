@@ -6,7 +6,6 @@
 
 #include <reshard/staged.h>
 
-#include "interface/group_lender.h"
 #include "interface/support/deadline.h"
 #include "support/catch.h"
 #include "support/fake_network.h"
@@ -132,7 +131,7 @@ TEST_CASE("an update is ordered after a stream of the caller's own") {
 }
 
 /// Passes all on to a TestSink, and notes where its groups were.
-class PickySink final : public Sink, public GroupLender {
+class PickySink final : public Sink {
  public:
   PickySink(TestSink& sink, bool on_device, std::function<Allocation(std::size_t)> allocate)
       : sink_(sink), on_device_(on_device), allocate_(std::move(allocate)) {}

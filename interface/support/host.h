@@ -2,7 +2,7 @@
 
 #include <string>
 
-namespace reshard::shm {
+namespace reshard {
 
 /// Equal for processes that run on the same cores.
 [[nodiscard]] std::string machine_identity();
@@ -11,4 +11,4 @@ namespace reshard::shm {
 /// an abstract socket, which takes the same network namespace, and only to the same user.
 [[nodiscard]] std::string host_identity();
 
-}  // namespace reshard::shm
+}  // namespace reshard

@@ -1,4 +1,4 @@
-#include "backends/transports/shm/host.h"
+#include "interface/support/host.h"
 
 #include <fstream>
 
@@ -7,7 +7,7 @@
 
 #include "interface/support/fail.h"
 
-namespace reshard::shm {
+namespace reshard {
 
 std::string machine_identity() {
   constexpr const char* kPath = "/proc/sys/kernel/random/boot_id";
@@ -23,4 +23,4 @@ std::string host_identity() {
   return fmt::format("{}/{}/{}", machine_identity(), network.st_ino, ::getuid());
 }
 
-}  // namespace reshard::shm
+}  // namespace reshard
