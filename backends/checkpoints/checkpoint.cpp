@@ -8,8 +8,11 @@
 #include "backends/checkpoints/common/tied_head.h"
 #include "backends/checkpoints/formats.h"
 #include "backends/checkpoints/hub_names.h"
+#include "backends/checkpoints/hub_reader.h"
+#include "backends/checkpoints/other_weights.h"
 #include "backends/checkpoints/peft/lora_adapter.h"
 #include "backends/checkpoints/run_folder.h"
+#include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/checkpoints/selection.h"
 #include "interface/support/fail.h"
 
@@ -93,14 +96,33 @@ std::vector<FileStamp> stamp_descriptions(const RunFolder& run, const OpenOption
   return stamps;
 }
 
-/// Whoever excludes an adapter's tensors has asked for the base model.
-void require_no_adapter(const RunFolder& run, const std::set<std::string>& excluded) {
-  const std::optional<fs::path> adapter = run.find_adapter();
-  if (!adapter || std::ranges::any_of(excluded, is_adapter_tensor)) return;
-  fail(
-      "{} is a PEFT adapter, so the weights beside it may be the bare base model; give it to convert's --lora, "
-      "or move the adapter away",
-      adapter->string());
+/// Throws InputError if the folder may hold weights that were trained further than `chosen`.
+void require_sure_choice(const RunFolder& run, const Checkpoint& chosen, OpenOptions options) {
+  SearchScope scope = run.search_scope(!is_hub_format(chosen.format) && chosen.format != kEngineShardsFormat);
+  // Whoever excludes an adapter's tensors has asked for the base model.
+  scope.counts_adapters = !options.lora && std::ranges::none_of(chosen.excluded, is_adapter_tensor);
+  if (const std::optional<fs::path> adapter = run.find_adapter()) {
+    if (scope.counts_adapters) {
+      fail(
+          "{} is a PEFT adapter, so the weights beside it may be the bare base model; give it to convert's --lora, "
+          "or name a file of those weights",
+          adapter->string());
+    }
+    scope.skipped.push_back(*adapter);
+  }
+  require_no_other_weights(chosen, scope);
+
+  if (!is_hub_format(chosen.format)) return;
+  options.config = chosen.config.origin();
+  options.exclude_must_match = false;
+  for (const fs::path& other : list_other_hub_files(chosen.folder)) {
+    try {
+      require_same_weights(chosen, Checkpoint::open(other, options));
+    } catch (const InputError& error) {
+      fail("{} holds two saves ({}); in place of the folder, name {} or {}", chosen.folder.string(), error.what(),
+           choose_hub_file(chosen.folder).string(), other.string());
+    }
+  }
 }
 
 }  // namespace
@@ -132,7 +154,6 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   contents.read = nullptr;  // Frees the reader's tables.
   const std::set<std::string>& excluded = selection.excluded();
   selection.require_all_used();
-  if (!adapter) require_no_adapter(run, excluded);
   for (auto& [rank, stored] : std::move(head).release(excluded)) add(rank, std::move(stored));
   if (adapter) {
     for (StoredBuffer& stored : adapter->buffers(excluded)) collector.add(contents.ranks, std::move(stored));
@@ -141,14 +162,16 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   auto [layout, places] = within(folder.string(), [&] { return std::move(collector).finish(); });
   if (layout.tensors().empty()) fail("{} holds no tensors", folder.string());
   for (const FileStamp& stamp : stamps) stamp.require_unchanged();
-  return {std::move(found->first),
-          std::move(contents.format),
-          std::move(config),
-          run.find_assets().value_or(run.save()),
-          std::move(layout),
-          std::move(places),
-          {excluded.begin(), excluded.end()},
-          adapter ? adapter->factors() : std::set<std::string>()};
+  Checkpoint checkpoint{std::move(found->first),
+                        std::move(contents.format),
+                        std::move(config),
+                        run.find_assets().value_or(run.save()),
+                        std::move(layout),
+                        std::move(places),
+                        {excluded.begin(), excluded.end()},
+                        adapter ? adapter->factors() : std::set<std::string>()};
+  if (!run.names_a_file()) require_sure_choice(run, checkpoint, options);
+  return checkpoint;
 }
 
 std::unique_ptr<ReadableSource> Checkpoint::source(int rank) const {

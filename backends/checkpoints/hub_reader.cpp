@@ -7,6 +7,7 @@
 #include "backends/checkpoints/safetensors/reader.h"
 #include "backends/checkpoints/torch/archive.h"
 #include "backends/checkpoints/torch/state_dict.h"
+#include "backends/checkpoints/torch/zip.h"
 #include "interface/support/json.h"
 
 namespace reshard::checkpoints {
@@ -64,6 +65,8 @@ bool is_hub_file(std::string_view name) {
   return belongs_to(name, kSafetensors) || belongs_to(name, kBin) || name == kGatheredBin;
 }
 
+bool is_hub_format(std::string_view format) { return format == "safetensors" || format == "pytorch"; }
+
 fs::path choose_hub_file(const fs::path& folder) {
   const std::vector<std::string> names = list_folder(folder);
   for (const std::string whole : {kSafetensors, kBin}) {
@@ -80,6 +83,16 @@ fs::path choose_hub_file(const fs::path& folder) {
   }
   // transformers' Trainer writes this beside its own, and only those have the hub's names for certain.
   return folder / kGatheredBin;
+}
+
+std::vector<fs::path> list_other_hub_files(const fs::path& folder) {
+  std::set<fs::path> files;
+  for (const std::string& name : list_folder(folder)) {
+    if (!is_hub_file(name) || !is_zip_file(folder / name)) continue;
+    files.insert(folder / (is_part(name, kBin) ? std::string(kBin) + kIndexEnding : name));
+  }
+  files.erase(choose_hub_file(folder));
+  return {files.begin(), files.end()};
 }
 
 Contents read_hub_file(const fs::path& path) {

@@ -48,13 +48,6 @@ fs::path tracked_step(const fs::path& folder) {
   } else if (text != "release") {
     fail("{} holds '{}', which is neither a number nor 'release'", tracker.string(), text);
   }
-  if (text == "release") {
-    for (const std::string& name : list_folder(folder)) {
-      if (name == text || !is_step(name)) continue;
-      fail("{} says release, which training starts from, but there is {} too; name one of the two", tracker.string(),
-           name);
-    }
-  }
   for (const std::string& name : names) {
     if (is_folder(folder / name)) return folder / name;
   }
@@ -65,7 +58,6 @@ fs::path tracked_step(const fs::path& folder) {
 std::optional<fs::path> find_step(const fs::path& folder) {
   std::vector<std::string> names = list_folder(folder);
   if (std::ranges::binary_search(names, kTracker)) return tracked_step(folder);
-  const bool is_trained = std::ranges::any_of(names, is_trainer_file);
   if (const fs::path branch = folder / "refs/main";
       is_present(branch) && std::ranges::none_of(names, is_checkpoint_file)) {
     return file_within(folder / "snapshots", read_word(branch), branch);
@@ -76,69 +68,33 @@ std::optional<fs::path> find_step(const fs::path& folder) {
     fail("{} has no {}, so name one of its steps: {}", folder.string(), kTracker, fmt::join(names, ", "));
   }
   if (names.empty()) return std::nullopt;
-  if (is_trained) {
-    fail("{} holds a trainer's files, and so may {}; name the latter, or move it away", folder.string(),
-         (folder / names.front()).string());
-  }
   return folder / names.front();
 }
 
-/// A folder that cannot be listed has nothing that we could have read.
-std::vector<std::string> names_in(const fs::path& folder) {
-  try {
-    return list_folder(folder);
-  } catch (const InputError&) {
-    return {};
-  }
-}
-
-/// What other trainers call their steps. They may write the final model beside those, so neither wins.
-bool is_other_step(std::string_view name) {
-  constexpr std::array kPatterns{"checkpoint-#", "checkpoint_#", "step-#",      "step_#",
-                                 "epoch-#",      "epoch_#",      "global_step#"};
-  return is_step(name) ||
-         std::ranges::any_of(kPatterns, [&](const char* pattern) { return numbers_in(name, pattern).has_value(); });
-}
-
-/// Such as checkpoint-final or global_step500_hf. These count only if they hold weights.
-bool begins_like_save(std::string_view name) {
-  constexpr std::array kPrefixes{"global_step", "checkpoint", "ckpt", "step", "epoch", "iter", "final", "best", "last"};
-  return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
-}
-
-/// Under DeepSpeed, transformers keeps the optimizer of checkpoint-N in its global_stepN.
-bool is_state_of(const fs::path& folder, const std::string& name) {
-  const auto step = numbers_in(name, "global_step#");
-  return step && step == numbers_in(normal_folder(folder).filename().string(), "checkpoint-#");
-}
-
-/// A folder that is named like a save, up to `depth` levels below `folder`; or, with `by_any_name`, one with a
-/// trainer's files that is not in `tried`.
-std::optional<fs::path> find_other_save(const fs::path& folder, int depth, const std::vector<fs::path>& tried,
-                                        bool by_any_name) {
-  for (const std::string& name : names_in(folder)) {
-    const fs::path path = folder / name;
-    // An optimizer's state and a trainer's own are saved in the same formats as weights.
-    if (name.starts_with('.') || name.starts_with("optim") || name == "extra" || !is_folder(path)) continue;
-    if (is_state_of(folder, name)) continue;
-    const std::vector<std::string> inside = names_in(path);
-    if (is_other_step(name) && !inside.empty()) return path;
-    const bool is_trained = std::ranges::any_of(inside, is_trainer_file);
-    if (begins_like_save(name) && (is_trained || std::ranges::any_of(inside, is_hub_file))) return path;
-    if (by_any_name && is_trained && std::ranges::count(tried, path) == 0) return path;
-    if (auto deeper = depth > 1 ? find_other_save(path, depth - 1, tried, by_any_name) : std::nullopt) return deeper;
+/// The step whose save this is, or whose actor or critic.
+std::optional<fs::path> step_of(const fs::path& save) {
+  for (const fs::path& folder : {normal_folder(save), normal_folder(save).parent_path()}) {
+    if (is_step(folder.filename().string())) return folder;
   }
   return std::nullopt;
 }
 
+/// Not release or step 0, which training starts from.
+bool is_trained(const fs::path& step) {
+  return step.filename().string().find_first_of("123456789") != std::string::npos;
+}
+
 }  // namespace
 
-RunFolder::RunFolder(const fs::path& folder) : way_{folder} {
-  if (is_hub_file(folder.filename().string()) && !is_folder(folder)) {
+RunFolder::RunFolder(const fs::path& folder) : way_{folder}, root_(folder) {
+  const std::string name = folder.filename().string();
+  if (is_hub_file(name) ? !is_folder(folder) : is_checkpoint_file(name) && is_present(folder)) {
     way_ = {folder.has_parent_path() ? folder.parent_path() : "."};
     file_ = save() / folder.filename();
   } else {
     if (const std::optional<fs::path> step = find_step(folder)) way_.push_back(*step);
+    // The cache's other snapshots are other versions.
+    if (save().parent_path() == folder / "snapshots") root_ = save();
     if (is_folder(save() / "actor")) way_.push_back(save() / "actor");
   }
   for (fs::path above = normal_folder(way_.front()); is_part_of_run(above.filename().string());) {
@@ -158,30 +114,31 @@ std::vector<fs::path> RunFolder::weight_folders() const {
 }
 
 std::optional<std::pair<fs::path, Contents>> RunFolder::read(const Config& config) const {
-  if (file_) return {{save(), read_hub_file(*file_)}};
-  std::vector<fs::path> folders = weight_folders();
-  for (const fs::path& folder : folders) {
-    std::optional<Contents> contents = read_trainer_files(folder, config);
-    if (!contents) continue;
-    // A critic or a reference model beside it is no later save.
-    if (const std::optional<fs::path> other = find_other_save(save(), 3, folders, /*by_any_name=*/false)) {
-      fail(
-          "the weights in {} may be those that the training started from, as there is {} too; name that, or move it "
-          "away",
-          folder.string(), other->string());
+  if (file_ && is_hub_file(file_->filename().string())) return {{save(), read_hub_file(*file_)}};
+  for (const fs::path& folder : weight_folders()) {
+    if (std::optional<Contents> contents = read_trainer_files(folder, config)) return {{folder, std::move(*contents)}};
+  }
+  for (const fs::path& folder : weight_folders()) {
+    if (std::ranges::any_of(list_folder(folder), is_model_file)) return {{folder, read_model_files(folder)}};
+  }
+  return std::nullopt;
+}
+
+SearchScope RunFolder::search_scope(bool of_trainer_files) const {
+  const std::optional<fs::path> step = step_of(save());
+  SearchScope scope{root_};
+  if (of_trainer_files) scope.superseded = weight_folders();
+  if (step ? is_trained(*step) : of_trainer_files)
+    scope.superseded.insert(scope.superseded.end(), way_.begin(), way_.end());
+  if (!step || !is_trained(*step)) return scope;
+  if (of_trainer_files) scope.exports = step;
+  // The tracker has chosen among the steps.
+  for (const std::string& name : list_folder(root_)) {
+    if (is_step(name) && normal_folder(root_ / name) != *step && is_present(root_ / kTracker)) {
+      scope.skipped.push_back(root_ / name);
     }
-    return {{folder, std::move(*contents)}};
   }
-  std::erase_if(folders,
-                [](const fs::path& folder) { return std::ranges::none_of(list_folder(folder), is_model_file); });
-  if (folders.empty()) return std::nullopt;
-  const std::optional<fs::path> other =
-      folders.size() > 1 ? folders[1] : find_other_save(save(), 3, weight_folders(), /*by_any_name=*/true);
-  if (other && std::ranges::any_of(list_folder(folders.front()), is_hub_file)) {
-    fail("the weights in {} may be those that the training started from, as there is {} too; name that, or else {}",
-         folders.front().string(), other->string(), choose_hub_file(folders.front()).string());
-  }
-  return {{folders.front(), read_model_files(folders.front())}};
+  return scope;
 }
 
 std::optional<fs::path> RunFolder::find_assets() const {

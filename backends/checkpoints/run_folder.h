@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "backends/checkpoints/common/contents.h"
+#include "backends/checkpoints/other_weights.h"
 #include "backends/models/config.h"
 
 namespace reshard::checkpoints {
 
 /// Where trainers put the parts of one save, given a run's folder, a step's, or that of the weights themselves.
-/// A file of whole tensors, or an index of them, stands for just those.
+/// A file of weights, or an index of them, stands for just the save that it is part of.
 class RunFolder {
  public:
   /// Throws InputError if `folder` cannot be read, or does not say which of its steps is meant.
@@ -23,9 +24,13 @@ class RunFolder {
   /// The folders that may hold the weights, best first.
   [[nodiscard]] std::vector<std::filesystem::path> weight_folders() const;
 
-  /// The folder with the trained weights, and its contents; nullopt if there are no weights.
-  /// Throws InputError if there is no telling them from those that the training started from.
+  [[nodiscard]] bool names_a_file() const { return file_.has_value(); }
+
+  /// The folder with the weights, and its contents; nullopt if there are none. A trainer's files come first.
   [[nodiscard]] std::optional<std::pair<std::filesystem::path, Contents>> read(const Config& config) const;
+
+  /// Where there may be weights that were trained further than those, which are a trainer's files or not.
+  [[nodiscard]] SearchScope search_scope(bool of_trainer_files) const;
 
   /// The nearest folder with a config.json.
   [[nodiscard]] std::optional<std::filesystem::path> find_assets() const;
@@ -35,6 +40,7 @@ class RunFolder {
 
  private:
   std::vector<std::filesystem::path> way_;     ///< The folders from the run's to the save's.
+  std::filesystem::path root_;                 ///< The one that was named.
   std::optional<std::filesystem::path> file_;  ///< If a file was named.
 };
 

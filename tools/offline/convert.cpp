@@ -21,7 +21,7 @@ constexpr std::int64_t kMinSlabBytes = std::int64_t{256} << 10;
 
 void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& target, const Destination& destination,
              bool power_of_two_scales, const ProgressCallback& progress) {
-  const checkpoints::Naming naming = naming_for(model, spec, target);
+  checkpoints::Naming naming = naming_for(model, spec, target);
   // The connection proves the slabs. This proves the files that they go into, and fails before any exists.
   static_cast<void>(
       prove(TensorIndex(transforms::transformed_layout(model.layout(), target)), TensorIndex(target), {}));
@@ -35,6 +35,7 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
   };
 
   Output output(destination, model, spec, target, power_of_two_scales);
+  naming.copied = output.copied();
   std::vector<std::unique_ptr<Sink>> sinks;
   sinks.reserve(target.ranks());
   for (int rank = 0; rank < target.ranks(); ++rank) {

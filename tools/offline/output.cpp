@@ -51,7 +51,8 @@ void check_destination(const Destination& destination, const StoredModel& model,
 Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
                bool power_of_two_scales)
     : companions_(checkpoints::list_companions(model.checkpoint().assets)),
-      folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model), companions_}) {
+      copied_(checkpoints::digest_companions(model.checkpoint().assets, companions_)),
+      folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model), copied_}) {
   const checkpoints::Naming naming = naming_for(model, spec, layout);
   write_file(draft() / "config.json",
              checkpoints::output_config(model.checkpoint().config, layout, naming,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "api/stored_model.h"
@@ -32,10 +33,13 @@ class Output {
          bool power_of_two_scales);
 
   [[nodiscard]] const std::filesystem::path& draft() const { return folder_.draft(); }
+  /// For the Naming of the RankWriters.
+  [[nodiscard]] const std::string& copied() const { return copied_; }
   void commit() { folder_.commit(); }
 
  private:
   std::vector<std::filesystem::path> companions_;
+  std::string copied_;
   checkpoints::OutputFolder folder_;
 };
 

@@ -9,7 +9,7 @@
 
 #include "tools/offline/base_model.h"
 #include "tools/offline/output.h"
-#include "tools/offline/verify/verify.h"
+#include "tools/offline/verify.h"
 
 // Each command's arguments, and the function that runs it. Failures are thrown.
 

@@ -1,4 +1,4 @@
-#include "tools/offline/verify/verify.h"
+#include "tools/offline/verify.h"
 
 #include <algorithm>
 #include <cmath>

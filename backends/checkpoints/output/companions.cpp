@@ -6,6 +6,7 @@
 #include "backends/checkpoints/common/contents.h"
 #include "interface/support/fail.h"
 #include "interface/support/file.h"
+#include "interface/support/hasher.h"
 
 namespace reshard::checkpoints {
 namespace {
@@ -20,13 +21,9 @@ constexpr std::int64_t kCopyStepBytes = std::int64_t{4} << 20;
 bool belongs_to_the_weights(std::string_view name) {
   constexpr std::array kEndings{".safetensors", ".bin", ".pt",      ".pth",  ".ckpt", ".distcp",    ".metadata",
                                 ".gguf",        ".h5",  ".msgpack", ".onnx", ".ot",   ".index.json"};
-  constexpr std::array kNames{"config.json",
-                              "reshard.json",
-                              "metadata.json",
-                              "fsdp_config.json",
-                              "transformer_config.json",
-                              "run_config.yaml",
-                              "latest_checkpointed_iteration.txt"};
+  constexpr std::array kNames{
+      "config.json",      "adapter_config.json",     "reshard.json",    "metadata.json",
+      "fsdp_config.json", "transformer_config.json", "run_config.yaml", "latest_checkpointed_iteration.txt"};
   return name.starts_with('.') || std::ranges::find(kNames, name) != kNames.end() ||
          std::ranges::any_of(kEndings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
@@ -74,6 +71,20 @@ void copy_companions(const fs::path& assets, const std::vector<fs::path>& compan
     input.confirm();
     output.close();
   }
+}
+
+std::string digest_companions(const fs::path& folder, const std::vector<fs::path>& companions) {
+  std::string digests;
+  for (const fs::path& name : companions) {
+    if (is_usual_companion(name)) continue;
+    const InputFile input(folder / name);
+    Hasher hasher;
+    for (std::int64_t at = 0; at < std::min(input.size(), kMaxCompanionBytes); at += kCopyStepBytes) {
+      hasher.add(input.read(at, std::min(kCopyStepBytes, input.size() - at)));
+    }
+    digests += fmt::format("{:016x};", hasher.add(name.native(), input.size()).digest());
+  }
+  return digests;
 }
 
 bool is_usual_companion(const fs::path& path) {

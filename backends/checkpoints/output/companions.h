@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,6 +13,10 @@ namespace reshard::checkpoints {
 
 void copy_companions(const std::filesystem::path& assets, const std::vector<std::filesystem::path>& companions,
                      const std::filesystem::path& folder);
+
+/// A digest of the name and bytes of each that is not a usual companion, as text. Outputs store these.
+[[nodiscard]] std::string digest_companions(const std::filesystem::path& folder,
+                                            const std::vector<std::filesystem::path>& companions);
 
 /// Whether transformers gives this relative path to a part of a tokenizer or a processor.
 [[nodiscard]] bool is_usual_companion(const std::filesystem::path& path);

@@ -10,6 +10,7 @@
 
 #include "backends/checkpoints/common/contents.h"
 #include "backends/checkpoints/output/companions.h"
+#include "backends/checkpoints/safetensors/reader.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
 
@@ -33,9 +34,19 @@ bool is_mount_point(const fs::path& path) {
          own.st_dev != parent.st_dev;
 }
 
+/// What the weights in `folder` say was copied beside them.
+std::string recorded_digests(const fs::path& folder) {
+  for (const std::string& name : list_folder(folder)) {
+    if (name == "dp-0" || name == "pp-0") return recorded_digests(folder / name);
+    if (name.ends_with(".safetensors")) return read_copied_digests(folder / name).value_or("");
+  }
+  return "";
+}
+
 /// Any small file may have been copied beside the weights, but a user's notes look no different. So such a file counts
-/// only if it is about to be written again, or is part of a tokenizer.
-bool could_be_ours(const fs::path& entry, fs::file_status status, bool has_manifest, const OutputFolder::Terms& terms) {
+/// only if it is part of a tokenizer, or is among the `copied` digests.
+bool could_be_ours(const fs::path& path, const fs::path& entry, fs::file_status status, std::string_view copied) {
+  const bool has_manifest = is_present(path / "reshard.json");
   const std::string name = entry.filename().string();
   if (fs::is_directory(status)) {
     return entry == kTemplatesFolder || (has_manifest && (numbers_in(name, "dp-#") || numbers_in(name, "pp-#")));
@@ -45,21 +56,20 @@ bool could_be_ours(const fs::path& entry, fs::file_status status, bool has_manif
   constexpr std::array kNames{"config.json", "reshard.json", "model.safetensors", "model.safetensors.index.json"};
   return std::ranges::find(kNames, entry.native()) != kNames.end() ||
          numbers_in(entry.native(), "model-#-of-#.safetensors") || is_usual_companion(entry) ||
-         std::ranges::find(terms.companions, entry) != terms.companions.end();
+         copied.find(digest_companions(path, {entry})) != std::string_view::npos;
 }
 
 /// Adds what `subfolder` of `path` holds to `entries`, each folder after its contents.
-void list_ours(const fs::path& path, const fs::path& subfolder, const OutputFolder::Terms& terms,
+void list_ours(const fs::path& path, const fs::path& subfolder, std::string_view copied,
                std::vector<fs::path>& entries) {
-  const bool has_manifest = is_present(path / "reshard.json");
   for (const std::string& name : list_folder(path / subfolder)) {
     const fs::path entry = subfolder / name;
     const fs::file_status status = fs::symlink_status(path / entry);
-    if (!could_be_ours(entry, status, has_manifest, terms)) {
-      fail("{} is in the way: --overwrite replaces only what reshard writes; move it, or name another folder",
+    if (!could_be_ours(path, entry, status, copied)) {
+      fail("{} is in the way: --overwrite replaces only what reshard wrote, unchanged; move it, or name another folder",
            (path / entry).string());
     }
-    if (fs::is_directory(status)) list_ours(path, entry, terms, entries);
+    if (fs::is_directory(status)) list_ours(path, entry, copied, entries);
     entries.push_back(entry);
   }
 }
@@ -80,7 +90,8 @@ std::vector<fs::path> entries_to_replace(const fs::path& path, const OutputFolde
   }
   if (!terms.overwrite) fail("{} exists; name another folder, or replace it with --overwrite", path.string());
   std::vector<fs::path> entries;
-  list_ours(path, {}, terms, entries);
+  // Nor is a file lost if it is about to be written again as it is.
+  list_ours(path, {}, recorded_digests(path) + terms.copied, entries);
   const bool has_weights = std::ranges::any_of(
       names, [](const std::string& name) { return name.ends_with(".safetensors") || name == "reshard.json"; });
   if (!has_weights || !fs::exists(path / "config.json")) {

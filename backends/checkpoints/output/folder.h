@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 namespace reshard::checkpoints {
@@ -13,9 +14,9 @@ class OutputFolder {
   struct Terms {
     /// Replace an earlier checkpoint at the path, if it has nothing but what we could have written.
     bool overwrite = false;
-    std::int64_t bytes = 0;                              ///< The room that it will take.
-    std::vector<std::filesystem::path> inputs = {};      ///< What must not be replaced along with it.
-    std::vector<std::filesystem::path> companions = {};  ///< The small files that it will have.
+    std::int64_t bytes = 0;                          ///< The room that it will take.
+    std::vector<std::filesystem::path> inputs = {};  ///< What must not be replaced along with it.
+    std::string copied = {};                         ///< The digest_companions() of the small files that it will have.
   };
 
   /// Throws InputError if `path` cannot be used, and SystemError if the disk has too little room.

@@ -11,6 +11,9 @@ namespace reshard::checkpoints {
 /// Under this key of its metadata, an engine's file has its own name. Nothing else tells one rank's from another's.
 constexpr const char* kOwnNameKey = "reshard_file";
 
+/// Under this key, every file of ours has Naming::copied.
+constexpr const char* kCopiedKey = "reshard_copied";
+
 /// How the files of a written checkpoint are named.
 struct Naming {
   /// If not, the one rank has model.safetensors, or numbered files with an index.
@@ -23,6 +26,9 @@ struct Naming {
 
   /// For each stage, F32 scalars of 1 that the engine wants in its files besides the weights. It may be empty.
   std::vector<std::vector<std::string>> ones = {};
+
+  /// Digests of the small files that were copied beside the weights. Nothing else tells those from a user's own.
+  std::string copied = {};
 
   /// Such as "model-rank-0-part-0.safetensors" or "dp-1/pp-0/model-rank-3-part-0.safetensors".
   [[nodiscard]] std::filesystem::path engine_file(int rank, int ranks, std::size_t part) const;

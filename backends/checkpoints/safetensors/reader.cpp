@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backends/checkpoints/safetensors/naming.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/json.h"
 
@@ -79,6 +80,12 @@ std::optional<std::string> read_safetensors_metadata(const InputFile& file, cons
       return metadata.contains(key) ? std::optional(metadata.at(key).get<std::string>()) : std::nullopt;
     });
   });
+}
+
+std::optional<std::string> read_copied_digests(const fs::path& path) try {
+  return read_safetensors_metadata(InputFile(path), kCopiedKey);
+} catch (const InputError&) {
+  return std::nullopt;
 }
 
 }  // namespace reshard::checkpoints

@@ -20,4 +20,7 @@ constexpr std::int64_t kMaxSafetensorsHeaderBytes = 100'000'000;
 /// The text under `key` in a file's `__metadata__`, if there is any.
 [[nodiscard]] std::optional<std::string> read_safetensors_metadata(const InputFile& file, const char* key);
 
+/// Naming::copied, if the file is one that reshard wrote.
+[[nodiscard]] std::optional<std::string> read_copied_digests(const std::filesystem::path& path);
+
 }  // namespace reshard::checkpoints

@@ -59,7 +59,7 @@ RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout
   for (std::size_t part = 0; part < parts.size(); ++part) {
     const std::string name =
         naming.is_engine ? naming.engine_file(rank, layout.ranks(), part).string() : hub_file_name(part, parts.size());
-    Json entries{{"__metadata__", {{"format", "pt"}}}};
+    Json entries{{"__metadata__", {{"format", "pt"}, {kCopiedKey, naming.copied}}}};
     if (naming.is_engine) entries["__metadata__"][kOwnNameKey] = name;
     std::int64_t end = 0;
     const std::span<const std::string> ones =

@@ -129,4 +129,10 @@ std::pair<Interval, std::uint32_t> Zip::bytes_and_crc(const std::string& name) c
   return {{start_ + begin, start_ + cursor_.position()}, record.crc};
 }
 
+bool is_zip_file(const std::filesystem::path& path) try {
+  return InputFile(path).read(0, 4) == "PK\3\4";
+} catch (const InputError&) {
+  return false;
+}
+
 }  // namespace reshard::checkpoints

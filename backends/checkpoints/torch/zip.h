@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -46,5 +47,8 @@ class Zip {
   mutable Cursor cursor_;
   std::unordered_map<std::string, Record> records_;
 };
+
+/// Whether it can be read, and starts as a zip file does.
+[[nodiscard]] bool is_zip_file(const std::filesystem::path& path);
 
 }  // namespace reshard::checkpoints

@@ -84,10 +84,20 @@ class ExistingOutputTest(ProgramTest):
             (model / name).write_text(name)
         for _ in range(2):
             self.convert(model, "--overwrite")
-        for name in "README.md", "modeling_llama.py":
-            (self.out / name).unlink()
         self.convert(LLAMA, "--overwrite")
         self.assertEqual(sorted(read_files(self.out.parent)), ["out/config.json", "out/model.safetensors"])
+
+    def test_overwrite_tells_a_copied_file_from_the_users_own_of_that_name(self):
+        model = shutil.copytree(LLAMA, self.scratch / "model")
+        for step, (command, to) in enumerate((("convert", "hf"), ("sync", "vllm:dp=2,pp=2"), ("convert", "hf"))):
+            (model / "README.md").write_text(f"step {step}")
+            self.reshard(command, model, "--to", to, "-o", self.out, "--overwrite")
+            self.assertEqual((self.out / "README.md").read_text(), f"step {step}")
+        (self.out / "README.md").write_text("mine")
+        self.assertIn("README.md is in the way", self.convert(model, "--overwrite", status=BAD_INPUT).stderr)
+        self.assertEqual((self.out / "README.md").read_text(), "mine")
+        (model / "README.md").write_text("mine")
+        self.convert(model, "--overwrite")
 
     def test_a_private_folder_stays_private(self):
         self.out.mkdir(mode=0o700)

@@ -45,8 +45,10 @@ void write_output(BenchHarness& harness, const ProcessGroup& group, const SyncAr
       output.emplace(arguments.destination, model, spec, target, arguments.live.options.power_of_two_scales);
   });
   const std::filesystem::path draft = harness.broadcast(output ? output->draft().string() : "");
+  const std::string copied = harness.broadcast(output ? output->copied() : "");
   harness.run_all("writing the output", [&] {
-    const checkpoints::Naming naming = naming_for(model, spec, target);
+    checkpoints::Naming naming = naming_for(model, spec, target);
+    naming.copied = copied;
     for (const RankBuffers& rank : harness.targets()) write(rank, draft, naming);
   });
   harness.run_all("committing the output", [&] {

@@ -1,4 +1,4 @@
-#include "tools/offline/verify/comparison.h"
+#include "backends/checkpoints/compare/comparison.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,10 +6,10 @@
 
 #include <Eigen/Core>
 
+#include "backends/checkpoints/compare/stored_box.h"
+#include "backends/checkpoints/compare/values.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
-#include "tools/offline/verify/stored_box.h"
-#include "tools/offline/verify/values.h"
 
 namespace reshard {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/offline/verify/verify.h"
+#include "tools/offline/verify.h"
 
 #include <algorithm>
 #include <atomic>
@@ -9,12 +9,12 @@
 
 #include "api/connect/cores.h"
 #include "backends/checkpoints/common/tied_head.h"
+#include "backends/checkpoints/compare/comparison.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
 #include "resharder/plan/proof.h"
-#include "tools/offline/verify/comparison.h"
 
 namespace reshard {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "tools/offline/verify/stored_index.h"
-#include "tools/offline/verify/verify.h"
+#include "backends/checkpoints/compare/stored_index.h"
+#include "backends/checkpoints/compare/verdict.h"
 
 namespace reshard {
 

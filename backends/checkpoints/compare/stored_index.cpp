@@ -1,4 +1,4 @@
-#include "tools/offline/verify/stored_index.h"
+#include "backends/checkpoints/compare/stored_index.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "tools/offline/verify/values.h"
+#include "backends/checkpoints/compare/values.h"
 
 #include <algorithm>
 #include <array>

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "tools/offline/verify/stored_index.h"
-#include "tools/offline/verify/verify.h"
+#include "backends/checkpoints/compare/stored_index.h"
+#include "backends/checkpoints/compare/verdict.h"
 
 namespace reshard {
 

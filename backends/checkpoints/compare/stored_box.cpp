@@ -1,10 +1,10 @@
-#include "tools/offline/verify/stored_box.h"
+#include "backends/checkpoints/compare/stored_box.h"
 
 #include <algorithm>
 #include <cstring>
 
+#include "backends/checkpoints/compare/values.h"
 #include "interface/layout/geometry.h"
-#include "tools/offline/verify/values.h"
 
 namespace reshard {
 namespace {
