@@ -20,7 +20,7 @@ _UNSUPPORTED = {
 ARGUMENTS = (
     *_UNSUPPORTED,
     *("custom_weight_loader", "device", "dtype", "model_path", "load_format"),
-    *("quantization", "json_model_override_args"),
+    *("quantization", "json_model_override_args", "attention_backend", "moe_runner_backend"),
     *("tp_size", "pp_size", "dp_size", "nnodes", "use_ray"),
     *("enable_dp_attention", "enable_dp_attention_local_control_broadcast"),
 )

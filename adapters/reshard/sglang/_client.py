@@ -17,7 +17,7 @@ from reshard._errors import Error, InputError, SystemError
 from reshard._options import Options
 from reshard._utils.cuda import gpu_at
 from reshard._utils.overflow import check_all_fit
-from reshard.sglang._arguments import LOADER, dtype_of, quantization_of, unreported, why_no_shards
+from reshard.sglang._arguments import ARGUMENTS, LOADER, dtype_of, quantization_of, unreported, why_no_shards
 from reshard.sglang._engine import ActorRoutes, LocalRoutes
 from reshard.sglang._loader_call import LoaderCall
 from reshard.sglang._releases import Features
@@ -25,6 +25,7 @@ from reshard.sglang._routes import Routes
 from reshard.sglang._server import Server, ServerRoutes
 from reshard.sglang._whole.checkpoint import is_quantized, read_settings
 from reshard.sglang._whole.payloads import Bucket
+from reshard.sglang._whole.repacking import refuse_repacking
 
 
 @dataclass
@@ -156,16 +157,18 @@ class Client(EngineClient):
 
     def check_takes_whole_tensors(self, checkpoint: str | Path | None) -> None:
         path = checkpoint or self.model_path
-        self._dtype = dtype_of(self._dtype_argument, read_settings(self.model_path) or read_settings(path))
-        if not self._quantization or (was_quantized := is_quantized(path)):
+        self._dtype = dtype_of(self._arguments.get("dtype"), read_settings(self.model_path) or read_settings(path))
+        if not (quantization := quantization_of(self._arguments)) or (was_quantized := is_quantized(path)):
+            has_sessions, is_partial = self._features.has_sessions, self._options.only is not None
+            refuse_repacking(str(self), self._arguments, path, has_sessions=has_sessions, is_partial=is_partial)
             return
         if was_quantized is None:
             raise InputError(
-                f"{self} is quantized to {self._quantization}, and would die of whole tensors unless its checkpoint is "
+                f"{self} is quantized to {quantization}, and would die of whole tensors unless its checkpoint is "
                 f"too, but {path} has no readable config.json here: name a copy with checkpoint=, or use level 3"
             )
         raise InputError(
-            f"{self} quantized its weights to {self._quantization} after loading them, and its loader would die "
+            f"{self} quantized its weights to {quantization} after loading them, and its loader would die "
             "of whole tensors: use level 3"
         )
 
@@ -195,8 +198,7 @@ class Client(EngineClient):
         stages: int = info.get("pp_size") or 1
         self._ranks: int = info["tp_size"] * stages
         self.model_path: str = info["model_path"]
-        self._quantization = quantization_of(info)
-        self._dtype_argument = info.get("dtype")
+        self._arguments = {name: info[name] for name in ARGUMENTS if name in info}
         self._started_empty = info.get("load_format") == "dummy"
         self._features = Features.of(str(info.get("version")), lambda route: routes.has(route, timeout))
         why = why_no_shards(info) or unreported(info)

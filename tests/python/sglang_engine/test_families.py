@@ -50,7 +50,7 @@ def test_each_level_gives_what_a_fresh_load_gives(case):
     third = (case.folders[0] / "model.safetensors").stat().st_size / 3 / 2**20
 
     def train(rank):
-        # Each update changes every tensor. test_updates.py repeats levels 1 and 2, whose state is not the model's.
+        # Each update changes every tensor. test_updates.py has a second one at level 2.
         for level, staged, steps in (3, False, (1, 2)), (2, False, (1,)), (3, True, (2,)):
             settings = dict(level=level, staged=staged, bucket_megabytes=third)
             with Updater(Trainer(case.folders), case.server, **settings) as updater:

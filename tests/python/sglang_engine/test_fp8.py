@@ -2,14 +2,16 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from sglang.srt.layers.quantization import fp8
 
 import launching
+import reshard
 from checkpoints import Trainer, assert_serves
 from jobs import Job, run
-from launching import ADMIN_KEY, API_KEY
 from quantised import versions
-from reshard.sglang import LOADER, Server, Updater
+from reshard.sglang import LOADER, Updater
+from updating import NORM, server, update
 
 
 @pytest.mark.parametrize(("family", "power_of_two"), [("qwen3_moe", False), ("deepseek_v3", True)])
@@ -17,7 +19,13 @@ def test_a_trainer_in_fp32(family, power_of_two, tmp_path):
     masters, wanted = versions(family, tmp_path, power_of_two)
 
     def train(rank):
-        with Updater(Trainer(masters), Server(running.url, api_key=API_KEY, admin_api_key=ADMIN_KEY)) as updater:
+        some = reshard.Options(only=[NORM])
+        for level in (1, 2):
+            with pytest.raises(reshard.InputError, match=r"repack its weights for quantization.*`only` leaves out"):
+                update(level, wanted[1], server(running), 1, options=some)
+        assert running.requests() == []
+        dist.barrier()
+        with Updater(Trainer(masters), server(running)) as updater:
             for version in (1, 2):
                 assert not updater.update(version).fallbacks
                 assert_serves(running, wanted[version])

@@ -56,8 +56,17 @@ def test_both_copy_only_views_and_refuse_the_same(function):
         buckets(function, [("x.a", own)], 100, fusion_groups=((".a", ".b"),))
 
 
-def test_what_sglang_joins_shares_a_bucket_however_small():
-    q, kv = "layers.0.self_attn.q_a_proj.weight", "layers.0.self_attn.kv_a_proj_with_mqa.weight"
+@pytest.mark.parametrize(
+    "modules",
+    [
+        ("q_a_proj", "kv_a_proj_with_mqa"),
+        ("indexer.wk", "indexer.weights_proj"),
+        ("wq_a", "wkv"),
+        ("indexer.compressor.wkv", "indexer.compressor.wgate"),
+    ],
+)
+def test_what_sglang_joins_shares_a_bucket_however_small(modules):
+    q, kv = (f"layers.0.self_attn.{module}.weight" for module in modules)
     tensors = [(name, torch.ones(4)) for name in (q, "norm", kv, "head")]
     assert names(get_named_tensor_buckets, tensors, 1) == [["norm"], [q, kv], ["head"]]
     assert names(get_named_tensor_buckets, tensors[1:], 1) == [["norm"], ["head"], [kv]]

@@ -3,6 +3,8 @@
 import http.client
 import json
 import os
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,11 +14,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import reshard
-from checkpoints import Trainer, assert_serves, read, write
+from checkpoints import MODELS, Trainer, assert_serves, read, write
 from jobs import Job, run
 from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
-from reshard.sglang._client import Client
+from reshard.sglang._client import Client, routes_of
 from reshard.sglang._whole.sink import FlatSink
 from updating import AFTER, BEFORE, NORM, UP, generate, server, update
 
@@ -151,6 +153,30 @@ def test_a_server_that_comes_back_quantized_gets_no_whole_tensors(sharded, folde
 
     run(Job(train))
     assert sharded.requests() == []
+
+
+@pytest.mark.parametrize(
+    ("has_experts", "arguments", "reason"),
+    [
+        (False, {"attention_backend": "intel_amx"}, "AMX"),
+        (True, {"attention_backend": "aiter"}, "AITER"),
+        (True, {"device": "npu"}, "the device npu"),
+        (True, {"moe_runner_backend": "flashinfer_trtllm"}, "the MoE backend flashinfer_trtllm"),
+        (True, {"moe_runner_backend": "triton"}, None),
+        (False, {"moe_runner_backend": "flashinfer_trtllm", "attention_backend": "aiter"}, None),
+    ],
+)
+def test_whole_tensors_are_refused_unless_each_layer_is_repacked_once(sharded, has_experts, arguments, reason):
+    def check(has_sessions, only):
+        with as_if_started_with(**arguments):
+            client = Client(routes_of(server(sharded)), reshard.Options(only=only))
+        client._features = replace(client._features, has_sessions=has_sessions)
+        client.check_takes_whole_tensors(MODELS / ("qwen3_moe" if has_experts else "qwen3"))
+
+    check(True, None)
+    for has_sessions, only, remedy in (False, None, "upgrade it"), (True, [NORM], "send them all"):
+        with pytest.raises(reshard.InputError, match=f"for {reason}, .*{remedy}") if reason else nullcontext():
+            check(has_sessions, only)
 
 
 def test_replicas_get_the_highest_level_that_all_have(sharded, stock, folders):

@@ -2,5 +2,6 @@
 
 `groups` cuts an iterator's tensors into groups (level 1), or `sink` has the Sender assemble them (level 2). They are
 compared with the headers of the engine's `checkpoint`, and `payloads` packs each group for one request, in shared
-memory if `shared_memory` finds that the engine can open that. `watch` fails an update whose tensors change meanwhile.
+memory if `shared_memory` finds that the engine can open that. `watch` fails an update whose tensors change meanwhile,
+and `repacking` refuses one that SGLang would leave in the wrong layout.
 """
