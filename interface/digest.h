@@ -5,6 +5,8 @@
 #include <reshard/digest.h>
 #include <reshard/dtype.h>
 
+#include "interface/support/small_floats.h"
+
 // A digest is a sum with one term for each element, so the digests of a model's shards add up to the model's.
 // Users store digests: nothing here may change the value of one. All is constexpr, so that device code can call it.
 
@@ -74,39 +76,10 @@ enum class Half : std::uint8_t { lower, upper };
   return multiplier(key, position / kBlock) * term_in_block(word, position % kBlock);
 }
 
-/// The fp32 bits of a float's `magnitude`, which has `mantissa` bits after the point and an exponent with `bias`.
-[[nodiscard]] constexpr std::uint32_t widen_finite(std::uint32_t magnitude, int mantissa, std::uint32_t bias) {
-  if (magnitude == 0) return 0;
-  std::uint32_t rebias = 127 - bias;
-  for (; magnitude >> mantissa == 0; magnitude <<= 1) --rebias;
-  return (magnitude << (23 - mantissa)) + (rebias << 23);
-}
-
-/// A NaN keeps its payload and becomes quiet, as in a CPU's conversion.
-[[nodiscard]] constexpr std::uint32_t widen_half(std::uint32_t half) {
-  const std::uint32_t magnitude = half & 0x7fff;
-  const std::uint32_t not_finite = (magnitude == 0x7c00 ? 0x7f800000 : 0x7fc00000) | magnitude << 13;
-  return (half & 0x8000) << 16 | (magnitude >= 0x7c00 ? not_finite : widen_finite(magnitude, 10, 15));
-}
-
 /// The word that stands for an element, from its `bits` extended with zeros: for a float of up to 32 bits, its value
 /// as fp32; for any other type, its bits, with the upper 32 folded in.
 [[nodiscard]] constexpr std::uint32_t word_of(DType dtype, std::uint64_t bits) {
-  const auto word = static_cast<std::uint32_t>(bits);
-  switch (dtype) {
-    case DType::bf16:
-      return word << 16;
-    case DType::f16:
-      return widen_half(word);
-    case DType::f8_e5m2:
-      return widen_half(word << 8);
-    case DType::f8_e4m3:
-      return (word & 0x80) << 24 | ((word & 0x7f) == 0x7f ? 0x7fc00000 : widen_finite(word & 0x7f, 3, 7));
-    case DType::f8_e8m0:
-      return word == 0xff ? 0x7fc00000 : word == 0 ? 0x00400000 : word << 23;
-    default:
-      return word + static_cast<std::uint32_t>(bits >> 32) * 0x9e3779b1;
-  }
+  return fp32_bits(dtype, static_cast<std::uint32_t>(bits)) + static_cast<std::uint32_t>(bits >> 32) * 0x9e3779b1;
 }
 
 }  // namespace digest

@@ -12,7 +12,7 @@
 #include "backends/devices/cpu/reading.h"
 #include "interface/block_fp8.h"
 #include "interface/digest.h"
-#include "interface/support/e4m3.h"
+#include "interface/support/small_floats.h"
 
 namespace reshard::transforms {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "interface/block_fp8.h"
 #include "interface/layout/casts.h"
-#include "interface/support/e4m3.h"
 #include "interface/support/fail.h"
+#include "interface/support/small_floats.h"
 #include "resharder/transforms/block_amax.h"
 #include "resharder/transforms/passes.h"
 

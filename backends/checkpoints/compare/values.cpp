@@ -2,19 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <limits>
 
 #include <Eigen/Core>
 
+#include "interface/support/small_floats.h"
+
 namespace reshard {
 namespace {
-
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 template <class Stored, class Convert = std::identity>
 void decode_as(const std::byte* bytes, std::span<double> values, Convert convert = {}) {
@@ -25,20 +23,10 @@ void decode_as(const std::byte* bytes, std::span<double> values, Convert convert
   }
 }
 
-float from_bf16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
-
-float from_f16(std::uint16_t bits) { return Eigen::numext::bit_cast<Eigen::half>(bits); }
-
-/// The high byte of a half.
-float from_e5m2(std::uint8_t bits) { return from_f16(static_cast<std::uint16_t>(bits << 8)); }
-
-/// It has no infinities, and a bias of 7 where a half has 15.
-double from_e4m3(std::uint8_t bits) {
-  if ((bits & 0x7f) == 0x7f) return kNan;
-  return 256.0 * from_f16(static_cast<std::uint16_t>((bits & 0x80) << 8 | (bits & 0x7f) << 7));
+template <class Stored, DType kType>
+void decode_small(const std::byte* bytes, std::span<double> values) {
+  decode_as<Stored>(bytes, values, [](Stored bits) { return to_float(kType, bits); });
 }
-
-double from_e8m0(std::uint8_t bits) { return bits == 0xff ? kNan : std::ldexp(1.0, bits - 127); }
 
 template <class Narrow>
 bool is_cast_to(std::span<const double> wide, std::span<const double> narrow) {
@@ -55,17 +43,17 @@ void decode(DType dtype, const std::byte* bytes, std::span<double> values) {
     case DType::f32:
       return decode_as<float>(bytes, values);
     case DType::bf16:
-      return decode_as<std::uint16_t>(bytes, values, [](std::uint16_t bits) { return from_bf16(bits); });
+      return decode_small<std::uint16_t, DType::bf16>(bytes, values);
     case DType::f16:
-      return decode_as<std::uint16_t>(bytes, values, [](std::uint16_t bits) { return from_f16(bits); });
+      return decode_small<std::uint16_t, DType::f16>(bytes, values);
     case DType::f64:
       return decode_as<double>(bytes, values);
     case DType::f8_e4m3:
-      return decode_as<std::uint8_t>(bytes, values, from_e4m3);
+      return decode_small<std::uint8_t, DType::f8_e4m3>(bytes, values);
     case DType::f8_e5m2:
-      return decode_as<std::uint8_t>(bytes, values, from_e5m2);
+      return decode_small<std::uint8_t, DType::f8_e5m2>(bytes, values);
     case DType::f8_e8m0:
-      return decode_as<std::uint8_t>(bytes, values, from_e8m0);
+      return decode_small<std::uint8_t, DType::f8_e8m0>(bytes, values);
     case DType::i8:
       return decode_as<std::int8_t>(bytes, values);
     case DType::i16:

@@ -15,7 +15,7 @@
 
 #include <hwy/highway.h>
 
-#include "backends/devices/cpu/kernels/half.h"
+#include "interface/support/small_floats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reshard::HWY_NAMESPACE {
@@ -95,7 +95,7 @@ struct F16 {
     std::array<std::uint32_t, kLine / 4> words{};
     hn::StoreU(hn::PromoteTo(WordTag(), load(HalfWidthTag(), from)), WordTag(), words.data());
     for (std::uint32_t& word : std::span(words).first(hn::Lanes(WordTag()))) {
-      word = std::bit_cast<std::uint32_t>(half_to_float(static_cast<std::uint16_t>(word)));
+      word = widen_half(word);
     }
     return hn::LoadU(WordTag(), words.data());
   }

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "interface/support/e4m3.h"
+#include "interface/support/small_floats.h"
 
 namespace reshard::transforms {
 

@@ -6,7 +6,7 @@
 
 #include "backends/devices/cpu/kernels/e4m3_lut.h"
 #include "interface/block_fp8.h"
-#include "interface/support/e4m3.h"
+#include "interface/support/small_floats.h"
 
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
 #define HWY_BROKEN_EMU128 0

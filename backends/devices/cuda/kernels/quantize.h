@@ -3,7 +3,7 @@
 #include "backends/devices/cuda/kernels/copy.h"
 #include "interface/block_fp8.h"
 #include "interface/formula.h"
-#include "interface/support/e4m3.h"
+#include "interface/support/small_floats.h"
 
 // The kernels that follow formulas, on a Machine as in host_device.h. They give the CPU's bits only if the compiler
 // fuses no multiplication with an addition, and divides as IEEE says.

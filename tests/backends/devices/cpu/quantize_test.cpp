@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "interface/digest.h"
-#include "interface/support/e4m3.h"
 #include "interface/support/posix.h"
+#include "interface/support/small_floats.h"
 #include "support/catch.h"
 #include "support/instruction_sets.h"
 #include "support/random.h"

@@ -5,8 +5,8 @@
 #include <bit>
 #include <numeric>
 
-#include "backends/devices/cpu/kernels/half.h"
 #include "backends/devices/cuda/kernels/quantize.h"
+#include "interface/support/small_floats.h"
 
 namespace reshard::simulator {
 namespace {
