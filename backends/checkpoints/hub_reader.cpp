@@ -23,7 +23,7 @@ constexpr const char* kIndexEnding = ".index.json";
 using ReadFile = std::vector<StoredBuffer> (*)(const fs::path&);
 
 std::vector<StoredBuffer> read_indexed(const fs::path& folder, const fs::path& index, ReadFile read_file) {
-  const std::string text = InputFile(index).read_all(kMaxSafetensorsHeaderBytes);
+  const std::string text = read_text(index, kMaxSafetensorsHeaderBytes);
   auto unseen = within(index.string(), [&] {
     return reading_json([&] { return parse_json(text).at("weight_map").get<std::map<std::string, std::string>>(); });
   });

@@ -36,8 +36,8 @@ Config::Config(std::string_view text, std::string origin) : origin_(std::move(or
 
 Config Config::read(const std::filesystem::path& path) {
   std::error_code ignored;
-  const InputFile file(std::filesystem::is_directory(path, ignored) ? path / "config.json" : path);
-  return {file.read_all(kMaxConfigBytes), file.path().string()};
+  const std::filesystem::path file = std::filesystem::is_directory(path, ignored) ? path / "config.json" : path;
+  return {read_text(file, kMaxConfigBytes), file.string()};
 }
 
 Config Config::with_defaults(const Defaults& defaults) const {
@@ -99,9 +99,7 @@ std::optional<DType> Config::dtype() const {
 
 std::string Config::text_for(std::optional<DType> dtype) const {
   // The text is edited rather than printed anew, to keep its order and the spelling of its numbers.
-  std::string text = document_->text;
-  // transformers cannot read a byte-order mark.
-  text.erase(0, text.find('{'));
+  std::string text = document_->text.substr(document_->text.find('{'));
   if (!dtype) return text;
   // Nested configs, such as a vision tower's, have these keys too.
   static const std::regex entry(

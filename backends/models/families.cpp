@@ -24,7 +24,7 @@ Files users_files() {
   for (std::string_view rest = list == nullptr ? "" : list; !rest.empty();) {
     const std::string path(rest.substr(0, rest.find(':')));
     rest.remove_prefix(std::min(rest.size(), path.size() + 1));
-    if (!path.empty()) files.emplace_back(path, InputFile(path).read_all(kMaxFileBytes));
+    if (!path.empty()) files.emplace_back(path, read_text(path, kMaxFileBytes));
   }
   return files;
 }

@@ -12,6 +12,7 @@
 namespace reshard {
 namespace {
 
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 constexpr std::string_view kLfsPointerStart = "version https://git-lfs";
 constexpr std::int64_t kMaxLfsPointerBytes = 1024;
 constexpr std::size_t kMinWritebackBytes = std::size_t{256} << 10;
@@ -95,14 +96,6 @@ std::string InputFile::read(std::int64_t offset, std::int64_t bytes) const {
   return text;
 }
 
-std::string InputFile::read_all(std::int64_t max_bytes) const {
-  if (size_ > max_bytes)
-    fail("{} has {} bytes, and the limit for such a file is {}", path().string(), size_, max_bytes);
-  std::string text = read(0, size_);
-  confirm();
-  return text;
-}
-
 void InputFile::expect_crc(Interval record, std::uint32_t crc) const { checksums_->expect(record, crc); }
 
 void InputFile::require_crc(Interval record, std::uint32_t crc) const {
@@ -165,6 +158,25 @@ void OutputFile::close() {
   if (::fdatasync(descriptor_.get()) != 0 || ::close(descriptor_.disown()) != 0) {
     fail_with_errno("cannot write {}", path_.string());
   }
+}
+
+std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes) {
+  const InputFile file(path);
+  if (file.size() > max_bytes) {
+    fail("{} has {} bytes, and the limit for such a file is {}", path.string(), file.size(), max_bytes);
+  }
+  std::string text = file.read(0, file.size());
+  file.confirm();
+  if (text.find('\0') != std::string::npos) {
+    fail("{} is not UTF-8 text: it has zero bytes, as UTF-16 does; save it as UTF-8", path.string());
+  }
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  std::size_t kept = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text[at] != '\r' || text[at + 1] != '\n') text[kept++] = text[at];
+  }
+  text.resize(kept);
+  return text;
 }
 
 void write_file(const std::filesystem::path& path, std::string_view text) {

@@ -50,8 +50,6 @@ class InputFile {
   void read(std::int64_t offset, std::span<std::byte> into) const;
   /// For headers, which are read ahead. It counts towards no CRC.
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t bytes) const;
-  /// Throws InputError if the file is longer than `max_bytes`, and SystemError if it has changed.
-  [[nodiscard]] std::string read_all(std::int64_t max_bytes) const;
 
   /// Has the CRC-32 of `record` checked if any of it is read. It is not for a time when other threads are reading.
   void expect_crc(Interval record, std::uint32_t crc) const;
@@ -89,6 +87,10 @@ class OutputFile {
   std::filesystem::path path_;
   Descriptor descriptor_;
 };
+
+/// Reads a UTF-8 file, without any byte-order mark and with "\n" to end its lines. Throws InputError if it is longer
+/// than `max_bytes` or is no such text, and SystemError if it changes meanwhile.
+[[nodiscard]] std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes);
 
 void write_file(const std::filesystem::path& path, std::string_view text);
 

@@ -37,7 +37,6 @@ std::string excerpt(const Json& value) { return value.dump(-1, ' ', true).substr
 }  // namespace
 
 Json parse_json(std::string_view text) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) fail("the text is UTF-16; save it as UTF-8");
   return reading_json([&] { return Json::parse(standardize(text)); });
 }
 

@@ -14,7 +14,7 @@ using Json = nlohmann::json;
 
 constexpr int kMaxJsonDepth = 64;
 
-/// Accepts a byte-order mark, and the NaN and Infinity that Python writes (as null).
+/// Accepts the NaN and Infinity that Python writes (as null).
 /// Throws InputError for any other flaw, or for nesting deeper than kMaxJsonDepth.
 [[nodiscard]] Json parse_json(std::string_view text);
 

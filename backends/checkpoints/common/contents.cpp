@@ -44,14 +44,6 @@ fs::path file_within(const fs::path& folder, std::string_view name, const fs::pa
   return folder / relative;
 }
 
-std::string read_text(const fs::path& path, std::int64_t max_bytes) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  std::string text = InputFile(path).read_all(max_bytes);
-  if (text.find('\0') != std::string::npos) fail("{} is not UTF-8 text", path.string());
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  return text;
-}
-
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
   text = text.substr(0, text.find_last_not_of(kBlanks) + 1);

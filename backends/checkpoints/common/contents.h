@@ -49,9 +49,6 @@ void read_or_refuse(std::vector<StoredBuffer>& buffers, const std::filesystem::p
 [[nodiscard]] std::filesystem::path file_within(const std::filesystem::path& folder, std::string_view name,
                                                 const std::filesystem::path& named_in);
 
-/// A text file, less its byte-order mark. Throws InputError if it is longer than `max_bytes`, or is UTF-16.
-[[nodiscard]] std::string read_text(const std::filesystem::path& path, std::int64_t max_bytes);
-
 /// Without the blanks and line ends around it.
 [[nodiscard]] std::string_view trimmed(std::string_view text);
 

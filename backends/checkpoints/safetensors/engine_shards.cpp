@@ -83,7 +83,7 @@ void write_shard_manifest(const fs::path& folder, const Layout& layout, const Na
 
 std::optional<std::string> read_shard_spec(const fs::path& folder) {
   if (!is_present(folder / kManifest)) return std::nullopt;
-  const Json manifest = parse_json(InputFile(folder / kManifest).read_all(kMaxManifestBytes));
+  const Json manifest = parse_json(read_text(folder / kManifest, kMaxManifestBytes));
   const auto spec = manifest.find("spec");
   return spec != manifest.end() && spec->is_string() ? std::optional(spec->get<std::string>()) : std::nullopt;
 }
@@ -97,7 +97,7 @@ Contents read_engine_shards(const fs::path& folder) {
   if (!is_present(manifest)) {
     fail("{} has engine shards but no {}, and nothing else says how they were cut", folder.string(), kManifest);
   }
-  const std::string text = InputFile(manifest).read_all(kMaxManifestBytes);
+  const std::string text = read_text(manifest, kMaxManifestBytes);
   const Layout layout = within(manifest.string(), [&] { return Layout::from_json(text); });
   const Naming naming = within(manifest.string(), [&] { return read_naming(parse_json(text), layout.ranks()); });
   return {kEngineShardsFormat, layout.ranks(), [=](int rank) { return read_rank(folder, layout, naming, rank); }};

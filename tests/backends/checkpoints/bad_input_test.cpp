@@ -311,7 +311,7 @@ TEST_CASE("a malformed config is refused with its key") {
   CHECK_THAT(with("[]"), mentions("config.json does not hold a JSON object"));
 
   write_bytes(copy / "config.json", std::string("\xff\xfe{\0}\0", 6));
-  CHECK_THAT(copy.refusal(), mentions("config.json: the text is UTF-16"));
+  CHECK_THAT(copy.refusal(), mentions("config.json is not UTF-8 text: it has zero bytes, as UTF-16 does"));
   write_bytes(copy / "config.json", std::string(100'000, '['));
   CHECK_THAT(copy.refusal(), mentions("config.json: JSON is nested more than 64 levels deep"));
   fs::resize_file(copy / "config.json", (16 << 20) + 1);

@@ -175,6 +175,7 @@ class CompanionsTest(ProgramTest):
         text = json.dumps(read_config(model), indent=2)
         (model / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
         self.convert(model)
+        self.assertNotIn(b"\r", (self.out / "config.json").read_bytes())
         self.assertEqual(read_config(self.out), json.loads(text))
 
     def test_a_critic_needs_a_config_that_says_so(self):

@@ -15,7 +15,7 @@ constexpr std::int64_t kMaxSettingsBytes = std::int64_t{16} << 20;
 
 Settings read_json(const fs::path& path) {
   Settings settings{path.string(), {}};
-  const std::string text = InputFile(path).read_all(kMaxSettingsBytes);
+  const std::string text = read_text(path, kMaxSettingsBytes);
   const Json json = within(settings.origin, [&] { return parse_json(text); });
   if (!json.is_object()) fail("{} does not hold a JSON object", settings.origin);
   for (const auto& item : json.items()) {
