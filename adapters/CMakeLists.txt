@@ -18,7 +18,7 @@ if(SKBUILD)
   install(TARGETS python DESTINATION reshard COMPONENT wheel)
   install(TARGETS reshard DESTINATION reshard/bin COMPONENT wheel)
   install(FILES _reshard_program.py DESTINATION . COMPONENT wheel)
-  foreach(library IN ITEMS fmt::fmt hwy::hwy)
+  foreach(library IN ITEMS fmt::fmt hwy::hwy ${YAML_CPP_LIBRARIES})
     get_target_property(type ${library} TYPE)
     if(type STREQUAL SHARED_LIBRARY)
       install(FILES $<TARGET_FILE:${library}> RENAME $<TARGET_SONAME_FILE_NAME:${library}>

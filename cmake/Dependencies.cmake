@@ -4,6 +4,7 @@ find_package(Eigen3 3.4 QUIET NO_MODULE)
 find_package(fmt QUIET)
 find_package(hwy QUIET)
 find_package(nlohmann_json 3.10 QUIET)
+find_package(yaml-cpp 0.7 QUIET)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 set(xxHash_FOUND ${XXHASH_INCLUDE_DIR})
 find_path(LIBDEFLATE_INCLUDE_DIR libdeflate.h)
@@ -13,7 +14,7 @@ if(LIBDEFLATE_INCLUDE_DIR AND LIBDEFLATE_LIBRARY)
 endif()
 
 # `pip install` from source ends up here, so one message names all that is missing.
-foreach(name IN ITEMS CLI11 Eigen3 fmt hwy libdeflate nlohmann_json xxHash)
+foreach(name IN ITEMS CLI11 Eigen3 fmt hwy libdeflate nlohmann_json xxHash yaml-cpp)
   if(NOT ${name}_FOUND)
     list(APPEND missing ${name})
   endif()
@@ -21,7 +22,8 @@ endforeach()
 if(missing)
   list(JOIN missing ", " missing)
   message(FATAL_ERROR "Building reshard needs these C++ libraries: ${missing}. On Debian or Ubuntu:\n"
-    "  apt-get install libcli11-dev libdeflate-dev libeigen3-dev libfmt-dev libhwy-dev libxxhash-dev nlohmann-json3-dev")
+    "  apt-get install libcli11-dev libdeflate-dev libeigen3-dev libfmt-dev libhwy-dev libxxhash-dev "
+    "libyaml-cpp-dev nlohmann-json3-dev")
 endif()
 
 if(RESHARD_MPI)

@@ -213,8 +213,22 @@ TEST_CASE("settings that change what Megatron's weights mean are refused") {
     CHECK_THAT(copy.refusal(), mentions("run_config.yaml sets rotary_interleaved"));
     write_bytes(settings, "\xef\xbb\xbfmodel: \r\n# A note.\r\n\r\n  rotary_interleaved:  True # Another.\r\n");
     CHECK_THAT(copy.refusal(), mentions("run_config.yaml sets rotary_interleaved"));
-    write_bytes(settings, "model:\n    rotary_interleaved: true\n");
-    CHECK_THAT(copy.refusal(), mentions("run_config.yaml has no settings under 'model:'"));
+    const auto refusal_of = [&](const std::string& text) {
+      write_bytes(settings, text);
+      return copy.refusal();
+    };
+    for (const char* text : {"model:\n    rotary_interleaved: true\n", "model: {transformer: {rotary_interleaved: 1}}",
+                             "a: &a\n  rotary_interleaved: true\nmodel: *a\n",
+                             "model: !!python/object:bridge.Provider\n  act: !!python/name:torch.relu ''\n"
+                             "  shape: !!python/tuple [1, 2]\n  rotary_interleaved: true\n"}) {
+      CHECK_THAT(refusal_of(text), mentions("run_config.yaml sets rotary_interleaved"));
+    }
+    for (const char* text : {"", "text", "- model", "model: 3", "model: &a {transformer: *a}", "other: {a: 1}"}) {
+      CHECK_THAT(refusal_of(text), mentions("run_config.yaml has no settings under 'model:'"));
+    }
+    CHECK_THAT(refusal_of("model:\n  a: [1\n"), mentions("run_config.yaml is not YAML: line 3: "));
+    CHECK_THAT(refusal_of(std::string(100'000, '[')), mentions("levels deep, which is too many"));
+    CHECK_THAT(refusal_of(std::string(1 << 20, ' ')), mentions("the limit for such a file is 524288"));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "backends/trainers/megatron/checkpoint/settings.h"
 
-#include <sstream>
+#include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/yaml.h>
 
 #include "backends/checkpoints/common/contents.h"
 #include "interface/support/json.h"
@@ -11,7 +12,8 @@ namespace {
 namespace fs = std::filesystem;
 using megatron::Settings;
 
-constexpr std::int64_t kMaxSettingsBytes = std::int64_t{16} << 20;
+// Real files have about 20 KiB. The YAML parser takes about a second for this much.
+constexpr std::int64_t kMaxSettingsBytes = std::int64_t{512} << 10;
 
 Settings read_json(const fs::path& path) {
   Settings settings{path.string(), {}};
@@ -25,27 +27,33 @@ Settings read_json(const fs::path& path) {
   return settings;
 }
 
-/// Reads only the lines "name: value" of the block "model:" and of its "transformer:", as Megatron prints them.
+/// Takes the whole numbers and the flags of one mapping.
+void add_values(const YAML::Node& block, Settings& settings) {
+  if (!block || !block.IsMap()) return;
+  for (const auto& entry : block) {
+    const std::string& name = entry.first.Scalar();
+    if (bool flag = false; YAML::convert<bool>::decode(entry.second, flag)) settings.values[name] = flag ? 1 : 0;
+    if (std::int64_t number = 0; YAML::convert<std::int64_t>::decode(entry.second, number)) {
+      settings.values[name] = number;
+    }
+  }
+}
+
+/// Reads the block "model" and its "transformer". Python's tags are passed over, and nothing in them is run.
 Settings read_yaml(const fs::path& path) {
   Settings settings{path.string(), {}};
-  std::istringstream lines(read_text(path, kMaxSettingsBytes));
-  bool in_model = false;
-  bool in_transformer = false;
-  for (std::string line; std::getline(lines, line);) {
-    const std::string_view entry = trimmed(std::string_view(line).substr(0, line.find('#')));
-    if (entry.empty()) continue;
-    const std::size_t indent = line.find_first_not_of(' ');
-    if (indent == 0) in_model = entry == "model:";
-    if (indent <= 2) in_transformer = entry == "transformer:";
-    const std::size_t colon = entry.find(": ");
-    if (!in_model || colon == std::string::npos || indent != (in_transformer ? 4 : 2)) continue;
-    const std::string name(entry.substr(0, colon));
-    const std::string_view value = trimmed(entry.substr(colon + 1));
-    if (value == "true" || value == "True") settings.values[name] = 1;
-    if (value == "false" || value == "False") settings.values[name] = 0;
-    if (const auto number = numbers_in(value, "#")) settings.values[name] = number->front();
+  try {
+    const YAML::Node root = YAML::Load(read_text(path, kMaxSettingsBytes));
+    if (const YAML::Node model = root.IsMap() ? root["model"] : YAML::Node(); model && model.IsMap()) {
+      add_values(model, settings);
+      add_values(model["transformer"], settings);
+    }
+  } catch (const YAML::DeepRecursion& error) {
+    fail("{} is nested {} levels deep, which is too many", settings.origin, error.depth());
+  } catch (const YAML::Exception& error) {
+    fail("{} is not YAML: line {}: {}", settings.origin, error.mark.line + 1, error.msg);
   }
-  if (settings.values.empty()) fail("{} has no settings under 'model:', indented by two spaces", settings.origin);
+  if (settings.empty()) fail("{} has no settings under 'model:'", settings.origin);
   settings.values.erase("vocab_size");  // Here it may count the padding.
   return settings;
 }
