@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <unordered_map>
 #include <unordered_set>
 
-#include "backends/checkpoints/common/layout_collector.h"
 #include "backends/checkpoints/common/tied_head.h"
 #include "backends/checkpoints/formats.h"
 #include "backends/checkpoints/hub_names.h"
@@ -14,6 +15,7 @@
 #include "backends/checkpoints/run_folder.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/checkpoints/selection.h"
+#include "interface/layout/builder.h"
 #include "interface/support/fail.h"
 
 namespace reshard::checkpoints {
@@ -57,6 +59,67 @@ class FileSource final : public ReadableSource {
   int rank_;
   std::vector<Place> places_;
   std::vector<const InputFile*> files_;
+};
+
+/// Collects the buffers that the readers find, in whatever order each rank has them.
+class Collector {
+ public:
+  explicit Collector(int ranks) : builder_(ranks), places_(ranks) {}
+
+  void add(int rank, StoredBuffer stored) {
+    const Buffer& buffer = stored.buffer;
+    const InputFile& file = *stored.place.file;
+    file.require(stored.place.offset, buffer.bytes());
+    const std::size_t row = row_for(rank, label_of(buffer));
+    within(file.path().native(), [&] {
+      builder_.hold(rows_[row], {&rank, 1}, buffer);
+      for (const Piece& piece : buffer.pieces) check_type(piece.tensor.name, buffer.dtype);
+    });
+    places_.at(rank).emplace_back(row, std::move(stored.place));
+  }
+
+  /// The layout, and the places of each rank's buffers in the layout's order.
+  std::pair<Layout, std::vector<std::vector<Place>>> finish() && {
+    for (LayoutBuilder::Row& row : rows_) builder_.add_buffer(std::move(row));
+    std::vector<std::vector<Place>> places;
+    for (auto& of_rank : places_) {
+      auto held = std::move(of_rank);
+      std::ranges::sort(held, {}, &std::pair<std::size_t, Place>::first);
+      places.emplace_back().reserve(held.size());
+      for (auto& [row, place] : held) places.back().push_back(std::move(place));
+    }
+    return {std::move(builder_).build(), std::move(places)};
+  }
+
+ private:
+  /// A rank that has several buffers with one label uses a row for each.
+  struct LabelRows {
+    std::vector<std::size_t> rows;
+    int rank = -1;
+    std::size_t used = 0;  ///< By that rank.
+  };
+
+  std::size_t row_for(int rank, const BufferLabel& label) {
+    LabelRows& alike = rows_by_label_[label];
+    if (std::exchange(alike.rank, rank) != rank) alike.used = 0;
+    if (alike.used == alike.rows.size()) {
+      alike.rows.push_back(rows_.size());
+      rows_.push_back({label});
+    }
+    return alike.rows[alike.used++];
+  }
+
+  void check_type(const std::string& tensor, DType dtype) {
+    const DType first = types_.try_emplace(tensor, dtype).first->second;
+    if (first != dtype) fail("{} is {}, but {} in an earlier file", tensor, to_string(dtype), to_string(first));
+    if (types_.size() > kMaxTensors) fail("it brings the checkpoint past the limit of {} tensors", kMaxTensors);
+  }
+
+  LayoutBuilder builder_;
+  std::vector<LayoutBuilder::Row> rows_;
+  std::map<BufferLabel, LabelRows> rows_by_label_;
+  std::unordered_map<std::string, DType> types_;
+  std::vector<std::vector<std::pair<std::size_t, Place>>> places_;  ///< For each rank, with their rows.
 };
 
 [[noreturn]] void fail_for_no_weights(const RunFolder& run) {
@@ -141,7 +204,7 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   TiedHead head(config);
   std::optional<LoraAdapter> adapter;
   if (options.lora) adapter.emplace(*options.lora, config);
-  LayoutCollector collector(contents.ranks + (adapter ? 1 : 0));
+  Collector collector(contents.ranks + (adapter ? 1 : 0));
   const auto add = [&](int rank, StoredBuffer stored) {
     if (adapter) adapter->visit(stored.buffer);
     collector.add(rank, std::move(stored));

@@ -136,31 +136,58 @@ void LayoutBuilder::add_buffer(BufferLabel label, int sharding, std::span<const 
 }
 
 void LayoutBuilder::add_buffer(const Buffer& buffer, const std::vector<int>& ranks) {
-  const std::pair holder{&buffer, ranks};
-  add_buffer(std::span(&holder, 1));
+  Row row{label_of(buffer)};
+  hold(row, ranks, buffer);
+  add_buffer(std::move(row));
 }
 
-void LayoutBuilder::add_buffer(std::span<const std::pair<const Buffer*, std::vector<int>>> holders) {
-  Sharding sharding;
-  std::vector<Tensor> members;
-  std::unordered_map<int, int> member_of_tensor;
-  for (const auto& [buffer, ranks] : holders) {
-    Shard& shard = sharding.shards.emplace_back(Shard{ranks, buffer->shape, {}, buffer->padding});
-    for (const Piece& piece : buffer->pieces) {
-      const auto [member, is_new] = member_of_tensor.try_emplace(add_tensor(piece.tensor), members.size());
-      if (is_new) {
-        members.push_back(piece.tensor);
-        sharding.members.push_back(piece.tensor.shape);
-      }
-      shard.slices.push_back({member->second, piece.box, piece.offset, piece.strides});
-    }
+int LayoutBuilder::add_shard(Shard shard) {
+  const std::uint64_t digest = digest_of_contents(shard);
+  for (auto [known, end] = shard_numbers_.equal_range(digest); known != end; ++known) {
+    if (shards_[known->second] == shard) return known->second;
   }
-  const Buffer& first = *holders.front().first;
-  const int number = within(first.name, [&] { return add_sharding(std::move(sharding)); });
-  add_buffer({first.name, first.dtype, first.delivery, first.with_previous}, number, members);
+  shards_.push_back(std::move(shard));
+  return shard_numbers_.emplace(digest, shards_.size() - 1)->second;
+}
+
+void LayoutBuilder::hold(Row& row, std::span<const int> ranks, const Buffer& buffer) {
+  Shard shard{{}, buffer.shape, {}, buffer.padding};
+  for (const Piece& piece : buffer.pieces) {
+    const auto [member, is_new] = row.member_of_tensor.try_emplace(add_tensor(piece.tensor), row.tensors.size());
+    if (is_new) row.tensors.push_back(member->first);
+    shard.slices.push_back({member->second, piece.box, piece.offset, piece.strides});
+  }
+  const int number = add_shard(std::move(shard));
+  for (const int rank : ranks) row.holders.emplace_back(rank, number);
+}
+
+void LayoutBuilder::add_buffer(Row row) {
+  Sharding sharding;
+  for (const int tensor : row.tensors) sharding.members.push_back(tables_.tensors[tensor].shape);
+  std::unordered_map<int, std::size_t> places;
+  for (const auto& [rank, shard] : row.holders) {
+    const auto [place, is_new] = places.try_emplace(shard, sharding.shards.size());
+    if (is_new) sharding.shards.push_back(shards_[shard]);
+    sharding.shards[place->second].ranks.push_back(rank);
+  }
+  const int number = within(row.label.name, [&] { return add_sharding(std::move(sharding)); });
+  tables_.buffers.push_back({std::move(row.label), number, std::move(row.tensors)});
 }
 
 Layout LayoutBuilder::build() && {
+  // Tensors are numbered in the order of the buffers, whatever the order in which ranks were collected.
+  std::vector<Tensor> collected = std::exchange(tables_.tensors, {});
+  std::vector<int> numbers(collected.size(), -1);
+  for (BufferRow& row : tables_.buffers) {
+    for (int& tensor : row.tensors) {
+      if (numbers[tensor] < 0) {
+        numbers[tensor] = static_cast<int>(tables_.tensors.size());
+        tables_.tensors.push_back(std::move(collected[tensor]));
+      }
+      tensor = numbers[tensor];
+    }
+  }
+
   Hasher hasher;
   hasher.add(tables_.ranks);
   for (const Tensor& tensor : tables_.tensors) hasher.add(tensor.name, tensor.shape);

@@ -3,15 +3,25 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "interface/layout/tables.h"
 
 namespace reshard {
 
-/// Builds a Layout one buffer at a time, for all ranks at once. Every layout is made, and so checked, here.
+/// A LayoutBuilder makes a Layout one buffer at a time, for all ranks at once. Every layout is made, and so checked,
+/// here.
 class LayoutBuilder {
  public:
+  /// One buffer, while the ranks that hold it are being collected.
+  struct Row {
+    BufferLabel label;
+    std::vector<int> tensors = {};
+    std::unordered_map<int, int> member_of_tensor = {};
+    std::vector<std::pair<int, int>> holders = {};  ///< A rank, and the number of its shard.
+  };
+
   explicit LayoutBuilder(std::int64_t ranks);
 
   /// Returns a number for `sharding`, the same for equal shardings. Drops empty slices and joins equal shards.
@@ -25,17 +35,25 @@ class LayoutBuilder {
   /// Appends `buffer` to each of `ranks`.
   void add_buffer(const Buffer& buffer, const std::vector<int>& ranks);
 
-  /// Appends one buffer, as each of several ranks holds it. All have the same label.
-  void add_buffer(std::span<const std::pair<const Buffer*, std::vector<int>>> holders);
+  /// Notes in `row` that each of `ranks` holds it as `buffer`. Hundreds of ranks of thousands of tensors make millions
+  /// of buffers but few that differ in form, so each form is kept once.
+  /// Throws InputError if a tensor had another shape before.
+  void hold(Row& row, std::span<const int> ranks, const Buffer& buffer);
+
+  /// Appends a buffer once all its holders have been noted.
+  void add_buffer(Row row);
 
   [[nodiscard]] Layout build() &&;
 
  private:
   int add_tensor(const Tensor& tensor);
+  int add_shard(Shard shard);
 
   LayoutTables tables_;
   std::unordered_map<std::string, int> tensor_numbers_;
   std::unordered_multimap<std::uint64_t, int> sharding_numbers_;
+  std::vector<Shard> shards_;  ///< Of the rows, without their ranks.
+  std::unordered_multimap<std::uint64_t, int> shard_numbers_;
 };
 
 }  // namespace reshard

@@ -15,17 +15,17 @@ namespace {
 
 Layout line_up(const std::vector<std::vector<Buffer>>& ranks) {
   LayoutBuilder builder(std::ssize(ranks));
-  std::vector<std::vector<std::pair<const Buffer*, std::vector<int>>>> rows;
+  std::vector<LayoutBuilder::Row> rows;
   LineUp lines;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     lines.start_list();
     for (const Buffer& buffer : ranks[rank]) {
-      const std::size_t row = lines.place({buffer.name, buffer.dtype, buffer.delivery, buffer.with_previous});
-      if (row == rows.size()) rows.emplace_back();
-      rows[row].emplace_back(&buffer, std::vector{rank});
+      const std::size_t row = lines.place(label_of(buffer));
+      if (row == rows.size()) rows.push_back({label_of(buffer)});
+      builder.hold(rows[row], {&rank, 1}, buffer);
     }
   }
-  for (const auto& holders : rows) builder.add_buffer(holders);
+  for (LayoutBuilder::Row& row : rows) builder.add_buffer(std::move(row));
   return std::move(builder).build();
 }
 

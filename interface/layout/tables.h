@@ -50,6 +50,10 @@ struct BufferLabel {
   auto operator<=>(const BufferLabel&) const = default;
 };
 
+[[nodiscard]] inline BufferLabel label_of(const Buffer& buffer) {
+  return {buffer.name, buffer.dtype, buffer.delivery, buffer.with_previous};
+}
+
 struct BufferRow {
   BufferLabel label;
   int sharding = 0;

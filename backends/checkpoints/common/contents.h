@@ -15,6 +15,9 @@
 
 namespace reshard::checkpoints {
 
+/// Kimi-K2 has about 140,000 tensors, with the scales of its FP8 weights.
+constexpr std::size_t kMaxTensors = std::size_t{1} << 20;
+
 /// Where a buffer's first byte is. It need not be aligned.
 struct Place {
   std::shared_ptr<const InputFile> file;

@@ -59,15 +59,14 @@ class ChunkWriter {
         (slot.role == Role::q_down || slot.role == Role::kv_down) && !parameter->splits_into(grid_.tp);
 
     const int parts = routed ? grid_.etp : grid_.tp;
-    std::vector<Buffer> shards(parts);
-    std::vector<std::pair<const Buffer*, std::vector<int>>> holders;
+    LayoutBuilder::Row row{{prefix + parameter->name(), parameter->dtype()}};
     for (int index = 0; index < parts; ++index) {
-      shards[index] = kept_whole ? parameter->shard("tp", 1, 0) : parameter->shard(routed ? "etp" : "tp", parts, index);
-      shards[index].name.insert(0, prefix);
-      holders.emplace_back(&shards[index], routed ? grid_.expert_replicas(stage_, slot.expert / local_experts, index)
-                                                  : grid_.dense_replicas(stage_, index));
+      builder_.hold(row,
+                    routed ? grid_.expert_replicas(stage_, slot.expert / local_experts, index)
+                           : grid_.dense_replicas(stage_, index),
+                    kept_whole ? parameter->shard("tp", 1, 0) : parameter->shard(routed ? "etp" : "tp", parts, index));
     }
-    builder_.add_buffer(holders);
+    builder_.add_buffer(std::move(row));
   }
 
   LayoutBuilder& builder_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "backends/checkpoints/common/layout_collector.h"
 #include "backends/checkpoints/safetensors/reader.h"
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
