@@ -34,7 +34,6 @@ Both<checkpoints::Checkpoint> open_both(const Both<std::filesystem::path>& folde
       fail("no tensor of either checkpoint matches the pattern '{}' to exclude", pattern);
     }
   }
-  for (const int side : {0, 1}) within(folders[side].string(), [&] { prove_complete(TensorIndex(both[side].layout)); });
   return both;
 }
 
@@ -141,6 +140,7 @@ Verdict verify(const Both<std::filesystem::path>& folders, const checkpoints::Op
                const Tolerance& tolerance, const ProgressCallback& progress) {
   const Both<checkpoints::Checkpoint> checkpoints = open_both(folders, options);
   const Both<StoredIndex> indices{StoredIndex(checkpoints[0]), StoredIndex(checkpoints[1])};
+  for (const int side : {0, 1}) within(folders[side].string(), [&] { prove_complete(indices[side].tensors()); });
   Verdict verdict{{checkpoints[0].folder, checkpoints[1].folder},
                   {checkpoints[0].format, checkpoints[1].format},
                   pair_up(indices),

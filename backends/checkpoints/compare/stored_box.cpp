@@ -85,10 +85,10 @@ void StoredBox::fill(const StoredSlice& stored, const Box& box) {
     return;
   }
 
-  const std::int64_t size = size_of(stored.dtype);
+  const std::int64_t size = size_of(dtype_);
   const std::int64_t start =
       stored.place->offset + (slice.offset + offset_within(slice.box, slice.strides, box)) * size;
-  if (stored.dtype == dtype_ && spanned == elements && step_alike(box, slice.strides, strides_)) {
+  if (spanned == elements && step_alike(box, slice.strides, strides_)) {
     const std::int64_t offset = offset_within(box_, strides_, box);
     return stored.place->file->read(start, std::span(bytes_).subspan(offset * size, elements * size));
   }
@@ -100,19 +100,13 @@ void StoredBox::fill(const StoredSlice& stored, const Box& box) {
 /// Moves `box` from the scratch, where it lies as in its file, to its place.
 void StoredBox::gather(const StoredSlice& stored, const Box& box) {
   const Strides& strides = stored.slice->strides;
-  const std::int64_t size = size_of(stored.dtype);
+  const std::int64_t size = size_of(dtype_);
   const std::int64_t length = row_length(box);
   const std::int64_t step = box.empty() ? 1 : strides.back();
   for_each_row(box, [&](const Index& index) {
     const std::byte* from = &scratch_[offset_of(index, box, strides) * size];
-    std::byte* to = &bytes_[offset_of(index, box_, strides_) * size_of(dtype_)];
-    if (stored.dtype != dtype_) {
-      // Where the parts of a tensor differ in type, the tile is of floats.
-      for (std::int64_t at = 0; at < length; ++at) {
-        const auto value = static_cast<float>(value_at(stored.dtype, from + at * step * size));
-        std::memcpy(to + at * sizeof value, &value, sizeof value);
-      }
-    } else if (step == 1) {
+    std::byte* to = &bytes_[offset_of(index, box_, strides_) * size];
+    if (step == 1) {
       std::memcpy(to, from, length * size);
     } else {
       for (std::int64_t at = 0; at < length; ++at) std::memcpy(to + at * size, from + at * step * size, size);

@@ -32,10 +32,11 @@ void for_each_row(const Box& box, Visit visit) {
   }
 }
 
-/// One box of a stored tensor, read into memory row-major.
+/// A StoredBox is one box of a stored tensor, read into memory row-major. It does its own strided reads, since verify
+/// must not share them with the kernels that it checks.
 class StoredBox {
  public:
-  /// A stored part, and the box of the tile that was read from it.
+  /// A stored part, and the part of the box that was read from it.
   struct Origin {
     const StoredSlice* stored = nullptr;
     Box box;
