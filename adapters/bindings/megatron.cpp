@@ -5,7 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "api/megatron_trainer.h"
+#include "backends/trainers/megatron/trainer.h"
 #include "layout.h"
 
 namespace reshard::python {
@@ -27,8 +27,8 @@ nb::tuple describe_rank(std::string_view config, std::string_view origin,
                         const std::map<std::string, std::int64_t>& settings, nb::handle named_shards) {
   std::vector<megatron::LiveTensor> tensors;
   for (const nb::handle pair : named_shards) tensors.push_back(read_tensor(pair[0], pair[1]));
-  const megatron::LiveRank rank =
-      describe_megatron_rank(config, origin, {"the Megatron model", {settings.begin(), settings.end()}}, tensors);
+  const megatron::LiveRank rank = megatron::describe_rank(
+      Config(config, std::string(origin)), {"the Megatron model", {settings.begin(), settings.end()}}, tensors);
   nb::list all;
   for (const std::vector<Piece>& pieces : rank.pieces) {
     nb::list converted;

@@ -107,7 +107,8 @@ std::vector<int> locate(std::string_view name, SideInfo PeerInfo::*side, const s
   const auto first = std::ranges::find_if(infos, [&](const PeerInfo& info) { return !(info.*side).ranks.empty(); });
   if (first == infos.end()) fail("no process has a {} rank", name);
   const SideInfo& model = (*first).*side;
-  std::vector<int> process_of(model.count, RankPlacement::kAbsent);
+  constexpr int kNone = -1;
+  std::vector<int> process_of(model.count, kNone);
   for (int process = 0; process < std::ssize(infos); ++process) {
     const SideInfo& own = infos[process].*side;
     if (!own.ranks.empty() && (own.layout != model.layout || own.count != model.count)) {
@@ -115,13 +116,13 @@ std::vector<int> locate(std::string_view name, SideInfo PeerInfo::*side, const s
            first - infos.begin(), model.layout, process, own.layout);
     }
     for (const std::int64_t rank : own.ranks) {
-      if (process_of[rank] != RankPlacement::kAbsent) {
+      if (process_of[rank] != kNone) {
         fail("{} rank {} is there twice, on processes {} and {}", name, rank, process_of[rank], process);
       }
       process_of[rank] = process;
     }
   }
-  if (const auto gap = std::ranges::find(process_of, RankPlacement::kAbsent); gap != process_of.end()) {
+  if (const auto gap = std::ranges::find(process_of, kNone); gap != process_of.end()) {
     fail("no process has {} rank {} of {}", name, gap - process_of.begin(), process_of.size());
   }
   return process_of;

@@ -94,7 +94,6 @@ void Planner::append_routes(const Box& box, const TensorIndex::Region& region, s
   std::map<std::size_t, std::vector<int>> ranks_by_replica;
   std::vector<int> far;
   for (const int rank : target.ranks) {
-    if (placement_.target_process[rank] == RankPlacement::kAbsent) continue;
     const std::optional<std::size_t> near = nearby(replicas, rank, turn);
     (near || shards < 2 ? ranks_by_replica[near.value_or(turn % replicas.size())] : far).push_back(rank);
   }

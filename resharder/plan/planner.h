@@ -14,9 +14,6 @@ namespace reshard {
 
 /// Where the ranks run.
 struct RankPlacement {
-  /// In place of a target rank's process: that rank gets nothing.
-  static constexpr int kAbsent = -1;
-
   std::vector<int> source_process;
   std::vector<int> target_process;
   std::vector<int> host;  ///< Of each process.

@@ -133,8 +133,6 @@ StoredTensor Archive::tensor(Value value) const {
   return tensor;
 }
 
-bool is_plain_tensor(Value value) { return plain_call(value).has_value(); }
-
 std::string_view subclass_of(Value value) {
   return value.name() == kRebuildAsClass ? value.arguments()[1].name() : std::string_view();
 }

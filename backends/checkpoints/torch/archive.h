@@ -52,8 +52,6 @@ auto read_archive(const std::filesystem::path& path, Read read) {
   return within(path.string(), [&] { return read(Archive(file)); });
 }
 
-/// Whether `value` is a plain tensor or parameter.
-[[nodiscard]] bool is_plain_tensor(Value value);
 /// The class of a tensor subclass, such as "torch.distributed.tensor.DTensor"; otherwise empty.
 [[nodiscard]] std::string_view subclass_of(Value value);
 

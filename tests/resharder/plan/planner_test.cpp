@@ -132,7 +132,6 @@ TEST_CASE("a replica in the reader's process is preferred, then one on its host"
   CHECK(senders({{0, 1, 2}, {2, 0, 1}, {0, 0, 0}}) == "0>1 1>2 2>0");
   CHECK(senders({{0, 1, 2}, {3, 4, 5}, {0, 1, 2, 2, 0, 1}}) == "0>1 1>2 2>0");
   CHECK(senders({{0, 1, 2}, {2, 0, 1}, {0, 0, 0}}, 1) == "1>2");
-  CHECK(senders({{0, 1}, {RankPlacement::kAbsent, 1}, {0, 0}}) == "1>1");
 }
 
 TEST_CASE("replicas that are equally near share the work") {

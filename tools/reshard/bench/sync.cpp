@@ -4,22 +4,23 @@
 #include "commands.h"
 #include "interface/support/fail.h"
 #include "interruption.h"
-#include "tools/offline/load.h"
 
 namespace reshard::cli {
 namespace {
 
 constexpr std::int64_t kWriteStepBytes = std::int64_t{8} << 20;
 
-/// Lays `ranks` of `layout` out in memory, as a trainer would hold them.
-std::vector<RankBuffers> lay_out(const StoredModel& model, const Layout& layout, const std::vector<int>& ranks) {
-  std::vector<RankBuffers> held;
+/// Collective. Fills the `trainer`'s ranks from the checkpoint, whose own ranks are dealt out to the processes.
+void load(const StoredModel& model, const std::vector<RankBuffers>& trainer, const ProcessGroup& group,
+          Seconds timeout) {
+  std::vector<std::unique_ptr<ShardSource>> sources;
+  for (int rank = group.process(); rank < model.layout().ranks(); rank += group.processes()) {
+    sources.push_back(model.checkpoint().source(rank));
+  }
   std::vector<std::unique_ptr<Sink>> sinks;
-  sinks.reserve(ranks.size());
-  for (const int rank : ranks) sinks.push_back(held.emplace_back(layout, rank).as_sink());
-  load(model, pointers_to(sinks));
-  for (const RankBuffers& rank : held) rank.fill_padding_with_noise();
-  return held;
+  sinks.reserve(trainer.size());
+  for (const RankBuffers& rank : trainer) sinks.push_back(rank.as_sink());
+  Connection(group, pointers_to(sources), pointers_to(sinks), {.timeout = timeout}).update(0);
 }
 
 void write(const RankBuffers& rank, const std::filesystem::path& folder, const checkpoints::Naming& naming) {
@@ -74,20 +75,26 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
     target = model->target_layout(to, live.dtype, live.delivery);
     if (writes && group.process() == 0)
       check_destination(arguments.destination, *model, to, *target, live.options.power_of_two_scales);
-    const std::vector<int> ranks = harness.place(source, *target);
-
-    if (live.from.empty()) {
-      for (const int rank : ranks) sources.push_back(model->checkpoint().source(rank));
-    } else {
-      trainer = within(fmt::format("laying the model out as '{}'", live.from),
-                       [&] { return lay_out(*model, source, ranks); });
-      for (RankBuffers& rank : trainer) {
-        rank.copy_to(harness.gpu());
-        sources.push_back(rank.as_source());
+    for (const int rank : harness.place(source, *target)) {
+      if (live.from.empty()) {
+        sources.push_back(model->checkpoint().source(rank));
+      } else {
+        trainer.emplace_back(source, rank);
       }
     }
   });
 
+  if (!live.from.empty()) {
+    within(fmt::format("laying the model out as '{}'", live.from),
+           [&] { load(*model, trainer, group, live.options.timeout); });
+    harness.run_all("placing the trainer", [&] {
+      for (RankBuffers& rank : trainer) {
+        rank.fill_padding_with_noise();
+        rank.copy_to(harness.gpu());
+        sources.push_back(rank.as_source());
+      }
+    });
+  }
   harness.run(sources);
   if (writes) write_output(harness, group, arguments, *model, LayoutSpec(live.to), *target);
   harness.report(&model->checkpoint());
