@@ -1,5 +1,6 @@
 #include "layout.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -9,6 +10,7 @@
 
 #include "interface/layout/builder.h"
 #include "interface/layout/casts.h"
+#include "interface/layout/dtensor.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
 
@@ -155,12 +157,29 @@ void bind_layouts(nb::module_& module) {
       .def("tensors", &tensors_of)
       .def(
           "buffers", [](const Layout& layout, int rank) { return tuple_of(layout.buffers(rank)); }, "rank"_a);
-  module.def(
-      "flat_range",
-      [](const Shape& shape, std::int64_t begin, std::int64_t end) {
-        return tuple_of(flat_range(whole(shape), {begin, end}));
-      },
-      "shape"_a, "begin"_a, "end"_a);
+  nb::class_<dtensor::LocalShard>(module, "LocalShard")
+      .def(
+          "__init__",
+          [](dtensor::LocalShard* shard, const Shape& shape, const std::vector<std::array<std::int64_t, 4>>& cuts,
+             bool under_fsdp2) {
+            std::vector<dtensor::Placement> placements;
+            placements.reserve(cuts.size());
+            for (const auto& [axis, parts, index, factor] : cuts)
+              placements.push_back({static_cast<std::size_t>(axis), parts, index, factor});
+            new (shard) dtensor::LocalShard(shape, std::move(placements), under_fsdp2);
+          },
+          "shape"_a, "placements"_a, "under_fsdp2"_a)
+      .def("shape", [](const dtensor::LocalShard& shard) { return to_python(shard.shape()); })
+      .def(
+          "slices",
+          [](const dtensor::LocalShard& shard, std::int64_t begin, std::int64_t end, std::int64_t offset,
+             const Strides& strides) {
+            nb::list all;
+            for (const Slice& slice : shard.slices({begin, end}, offset, strides))
+              all.append(nb::make_tuple(to_python(slice.box), slice.offset));
+            return all;
+          },
+          "begin"_a, "end"_a, "offset"_a, "strides"_a);
 }
 
 }  // namespace reshard::python

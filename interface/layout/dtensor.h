@@ -1,30 +1,43 @@
 #pragma once
 
-#include <span>
+#include <cstdint>
 #include <vector>
 
-#include <reshard/box.h>
+#include "interface/layout/tables.h"
 
-namespace reshard::fsdp {
+// A DTensor does not store which of its elements a rank holds. This works that out from its placements, for running
+// trainers and for checkpoints alike.
 
-/// A DTensor's `Shard(axis)` on one mesh dimension, as one rank sees it.
-struct AxisSplit {
+namespace reshard::dtensor {
+
+/// A `Shard(axis)` on a mesh dimension of `parts` ranks, as the one at `index` sees it. With a `split_factor` it is a
+/// `_StridedShard`: a chunk of each of so many blocks, such as of gate and of up.
+struct Placement {
   std::size_t axis = 0;
   std::int64_t parts = 1;
   std::int64_t index = 0;
-};
-
-/// A `Shard`, or a `_StridedShard`: one that waits until later mesh dimensions have cut its axis into `split_factor`.
-struct Placement {
-  AxisSplit split;
   std::int64_t split_factor = 1;
 };
 
-/// The order in which `placements`, listed by mesh dimension, cut a tensor.
-/// Throws InputError if there is none, which means that a rank holds several stripes of the tensor.
-[[nodiscard]] std::vector<AxisSplit> in_order(std::span<const Placement> placements);
+/// The elements of a DTensor that one rank holds.
+class LocalShard {
+ public:
+  /// `placements` are in the order in which they cut, without any `Replicate`. FSDP2 means by its own `_StridedShard`
+  /// that it cuts last, which comes to the same only where the cuts are nearly even.
+  LocalShard(const Shape& shape, std::vector<Placement> placements, bool under_fsdp2 = false);
 
-/// What is left of a tensor after each of `splits` in turn.
-[[nodiscard]] Box local_box(const Shape& shape, std::span<const AxisSplit> splits);
+  /// Of the rank's local tensor.
+  [[nodiscard]] Shape shape() const;
 
-}  // namespace reshard::fsdp
+  /// All that it holds. Throws InputError if that is several stripes.
+  [[nodiscard]] Box box() const;
+
+  /// Where the elements `range` of the local tensor, counted row-major, belong. The first lies at `offset` of a buffer.
+  /// Unless the range is all of them, `strides` must be row-major.
+  [[nodiscard]] std::vector<Slice> slices(Interval range, std::int64_t offset, const Strides& strides) const;
+
+ private:
+  std::vector<std::vector<Interval>> runs_;  ///< For each axis, the indices in the whole tensor, in the local order.
+};
+
+}  // namespace reshard::dtensor

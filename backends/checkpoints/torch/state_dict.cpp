@@ -10,6 +10,9 @@
 namespace reshard::checkpoints {
 namespace {
 
+// Far above what tensor and expert parallelism give, and it bounds the work for one tensor.
+constexpr std::int64_t kMaxStripes = 4096;
+
 /// Classes have moved between modules from one release to the next.
 std::string_view last_word(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
@@ -58,7 +61,8 @@ Box dtensor_box(const Archive& archive, const Shape& shape, Value spec) {
          to_string(sizes));
   }
 
-  std::vector<fsdp::Placement> cuts;
+  std::vector<dtensor::Placement> cuts;
+  std::int64_t stripes = 1;
   for (std::size_t dimension = 0; dimension < placements.size(); ++dimension) {
     const Value placement = placements[dimension];
     const std::string_view kind = last_word(placement.name());
@@ -68,14 +72,16 @@ Box dtensor_box(const Archive& archive, const Shape& shape, Value spec) {
     }
     const std::int64_t axis = placement.at("dim").integer();
     if (axis < -std::ssize(shape) || axis >= std::ssize(shape)) fail("{} has no axis {}", to_string(shape), axis);
-    cuts.push_back({{static_cast<std::size_t>(axis < 0 ? axis + std::ssize(shape) : axis), sizes[dimension],
-                     coordinate[dimension]},
-                    kind == "Shard" ? 1 : placement.at("split_factor").integer()});
+    const std::int64_t factor = kind == "Shard" ? 1 : placement.at("split_factor").integer();
+    if (factor < 1 || factor > kMaxStripes / stripes) {
+      fail("its split_factor {} is below 1, or brings their product above {}", factor, kMaxStripes);
+    }
+    stripes *= factor;
+    cuts.push_back({static_cast<std::size_t>(axis < 0 ? axis + std::ssize(shape) : axis), sizes[dimension],
+                    coordinate[dimension], factor});
   }
-  if (std::ranges::all_of(cuts, [](const fsdp::Placement& cut) { return cut.split_factor == 1; })) {
-    require_mesh_order(spec);
-  }
-  return fsdp::local_box(shape, fsdp::in_order(cuts));
+  if (stripes == 1) require_mesh_order(spec);
+  return dtensor::LocalShard(shape, std::move(cuts), /*under_fsdp2=*/true).box();
 }
 
 std::vector<StoredBuffer> read_tensor(const Archive& archive, const std::string& name, Value value) {

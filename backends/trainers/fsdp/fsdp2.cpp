@@ -14,10 +14,10 @@ Sharding parameter_sharding(const Shape& shape, std::optional<std::size_t> tp_ax
   for (int tp = 0; tp < mesh.tp; ++tp) {
     for (int shard = 0; shard < mesh.shard; ++shard) {
       // TP cuts first, and FSDP cuts what TP left.
-      std::vector<AxisSplit> splits;
-      if (tp_axis) splits.push_back({*tp_axis, mesh.tp, tp});
-      splits.push_back({0, mesh.shard, shard});
-      const Box box = local_box(shape, splits);
+      std::vector<dtensor::Placement> placements;
+      if (tp_axis) placements.push_back({*tp_axis, mesh.tp, tp});
+      placements.push_back({0, mesh.shard, shard});
+      const Box box = dtensor::LocalShard(shape, std::move(placements)).box();
       sharding.shards.push_back({mesh.replicas(shard, tp), shape_of(box), {{0, box}}});
     }
   }

@@ -1,16 +1,14 @@
 """FSDP1 joins a unit's parameters into one flat parameter, and cuts that with no regard for rows."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FlatParameter
 
-from reshard._core import flat_range
 from reshard._errors import InputError
 from reshard._layout import Buffer, Piece, row_major
-from reshard._trainers.torch.placements import check_local_shape, held_by, no_piece, pieces_of
+from reshard._trainers.torch.placements import local_shard, no_piece
 from reshard._trainers.torch.slot import local_part, same_values
 
 # Where FSDP keeps what it has cast or gathered.
@@ -121,18 +119,14 @@ class Unit:
         name, local_shape, part = self.names[index], tuple(flat._shapes[index]), flat._shard_param_infos[index]
         if not flat._contiguities[index]:
             raise InputError(f"{name} was not contiguous when FSDP flattened it")
-        shape, held = local_shape, [[range(size)] for size in local_shape]
         # Under tensor parallelism, what FSDP flattened was already a shard.
-        if (spec := flat._param_extensions[index]) is not None:
-            if not hasattr(spec, "placements") or (runs := held_by(spec, name)) is None:
-                raise InputError(f"{name} was a {type(spec).__name__} when FSDP flattened it")
-            check_local_shape(runs, local_shape, spec, name)
-            shape, held = tuple(spec.shape), runs
+        spec = flat._param_extensions[index]
+        if (spec and not hasattr(spec, "placements")) or (shard := local_shard(name, spec, local_shape)) is None:
+            raise InputError(f"{name} was a {type(spec).__name__} when FSDP flattened it")
+        shape, strides = tuple(spec.shape) if spec else local_shape, row_major(local_shape)
         if not part.in_shard:
             yield no_piece(name, shape)
             return
-        strides = row_major(local_shape)
-        offset = part.offset_in_shard
-        for box in flat_range(local_shape, part.intra_param_start_idx, part.intra_param_end_idx + 1):
-            yield from pieces_of(name, shape, held, box, offset, strides)
-            offset += math.prod(map(len, box))
+        begin, end = part.intra_param_start_idx, part.intra_param_end_idx + 1
+        for box, offset in shard.slices(begin, end, part.offset_in_shard, strides):
+            yield Piece(name, shape, box, offset, strides)

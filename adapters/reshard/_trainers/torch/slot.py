@@ -7,8 +7,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
 from reshard._errors import InputError
-from reshard._layout import Buffer, row_major, whole
-from reshard._trainers.torch.placements import check_local_shape, held_by, no_piece, pieces_of
+from reshard._layout import Buffer, Piece, row_major
+from reshard._trainers.torch.placements import local_shard, no_piece
 from reshard._utils.tensors import why_freed, why_not_plain
 
 
@@ -55,14 +55,13 @@ class Slot:
 
     def describe(self, under_fsdp2: bool) -> Buffer:
         """A tensor that is not contiguous is described as the memory from its first element to its last."""
-        held = held_by(self.spec, self.name, under_fsdp2) if self.spec else [[range(size)] for size in self.shape]
-        if held is not None and self.spec:
-            check_local_shape(held, self.local_shape, self.spec, self.name)
-        if held is None or 0 in self.local_shape:
+        shard = local_shard(self.name, self.spec, self.local_shape, under_fsdp2)
+        if shard is None or 0 in self.local_shape:
             pieces = [no_piece(self.name, self.shape)] if self.shape else []
         else:
             strides = self.strides or row_major(self.local_shape)
-            pieces = list(pieces_of(self.name, self.shape, held, whole(self.local_shape), 0, strides))
+            slices = shard.slices(0, math.prod(self.local_shape), 0, strides)
+            pieces = [Piece(self.name, self.shape, box, offset, strides) for box, offset in slices]
         return Buffer(self.name, self.dtype, (self.extent(),) if self.strides else self.local_shape, pieces)
 
     def extent(self) -> int:
