@@ -4,11 +4,12 @@
 #include <string_view>
 #include <variant>
 
+#include <reshard/fsdp.h>
+#include <reshard/megatron.h>
+
 #include "backends/engines/sglang.h"
 #include "backends/engines/vllm.h"
 #include "backends/models/model.h"
-#include "backends/trainers/fsdp/mesh.h"
-#include "backends/trainers/megatron/parallelism.h"
 
 namespace reshard {
 

@@ -1,5 +1,6 @@
 add_subdirectory(models)
 add_subdirectory(engines)
+add_subdirectory(trainers/common)
 add_subdirectory(trainers/fsdp)
 add_subdirectory(trainers/megatron)
 add_subdirectory(checkpoints)

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/checkpoints/dcp_reader.h"
 #include "backends/checkpoints/hub_reader.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/checkpoints/torch/dcp.h"
+#include "backends/trainers/fsdp/checkpoint/dcp_reader.h"
 #include "backends/trainers/fsdp/checkpoint/dcp_safetensors.h"
 #include "backends/trainers/fsdp/checkpoint/rank_reader.h"
+#include "backends/trainers/megatron/checkpoint/dist_reader.h"
 #include "backends/trainers/megatron/checkpoint/rank_reader.h"
 
 namespace reshard::checkpoints {
@@ -20,6 +21,24 @@ struct Format {
   bool (*owns)(std::string_view name);
   std::optional<Contents> (*read)(const fs::path& folder, const Config& config);
 };
+
+bool is_optimizer(std::string_view step) {
+  return step == "opt" || step == "optim" || step.starts_with("optim_") || step.starts_with("optimizer");
+}
+
+bool is_wanted(const Dcp::Entry& entry) {
+  if (!entry.is_tensor) return entry.key.starts_with(kMegatronCommonState);
+  // Megatron's keys are not nested, and may start with "chained_0.optimizer.".
+  const bool optimizer = std::any_of(entry.path.begin(), entry.path.end() - 1, is_optimizer) ||
+                         fmt::format(".{}", entry.key).find(".optimizer.") != std::string::npos;
+  return !optimizer && !is_extra_state(entry.key);
+}
+
+/// FSDP and Megatron both save in DCP.
+std::optional<Contents> read_dcp(const fs::path& folder, const Config& config) {
+  const auto dcp = std::make_shared<const Dcp>(folder, is_wanted);
+  return is_megatron(*dcp) ? read_megatron_dist(dcp, config) : read_fsdp_dcp(dcp);
+}
 
 /// Gives every reader the same signature.
 template <auto Read>

@@ -2,6 +2,7 @@
 // Usage: mpirun -n 2 fsdp_to_vllm CONFIG
 
 #include <iostream>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,26 +11,27 @@
 
 namespace {
 
-/// Stands in for a framework's parameters: memory for each of a rank's buffers.
-std::vector<std::vector<std::byte>> allocate(const reshard::Layout& layout, int rank) {
-  std::vector<std::vector<std::byte>> parameters;
-  for (const reshard::Buffer& buffer : layout.buffers(rank)) parameters.emplace_back(buffer.bytes());
-  return parameters;
-}
+using Bytes = std::vector<std::byte>;
 
 void train(const char* config) {
   const reshard::ProcessGroup group = reshard::mpi_group(MPI_COMM_WORLD);
   const int rank = group.process();
-  const std::string ranks = std::to_string(group.processes());
-  const reshard::Layout trainer = reshard::make_layout("fsdp2:shard=" + ranks, config, {.dtype = reshard::DType::f32});
-  const reshard::Layout engine = reshard::make_layout("vllm:tp=" + ranks, config);
 
-  auto masters = allocate(trainer, rank);
-  auto served = allocate(engine, rank);
-  reshard::MemorySource source(trainer, rank, {masters.begin(), masters.end()});
+  // A real trainer has its parameters already. This one makes each when it is first asked for.
+  std::map<std::string, Bytes> masters;
+  const auto find_parameter = [&](const reshard::Buffer& buffer) -> reshard::ConstMemory {
+    return masters.try_emplace(buffer.name, buffer.bytes()).first->second;
+  };
+  // fsdp1_source and megatron_source are called in the same way.
+  const auto source =
+      reshard::fsdp2_source(config, {.shard = group.processes()}, rank, find_parameter, reshard::DType::f32);
+
+  const reshard::Layout engine = reshard::make_layout("vllm:tp=" + std::to_string(group.processes()), config);
+  std::vector<Bytes> served;
+  for (const reshard::Buffer& buffer : engine.buffers(rank)) served.emplace_back(buffer.bytes());
   reshard::MemorySink sink(engine, rank, {served.begin(), served.end()});
 
-  reshard::Connection connection(group, {&source}, {&sink});
+  reshard::Connection connection(group, {source.get()}, {&sink});
   for (reshard::Version step = 1; step <= 3; ++step) {
     // The optimizer would change `masters` here.
     connection.update(step);

@@ -34,6 +34,11 @@ rank 0 has version 2: 100 106 112 118 101 107 113 119 102 108 114 120
 rank 1 has version 2: 103 109 115 121 104 110 116 122 105 111 117 123
 ]])
 
+build(any_trainer -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON)
+run(${WORK}/any_trainer/any_trainer ${SOURCE}/tests/data/models/llama)
+string(REGEX MATCH "1:[0-9a-f]+" digest "${output}")
+expect("FSDP1 gives the digest ${digest}\nFSDP2 gives the digest ${digest}\nMegatron gives the digest ${digest}\n")
+
 if(NOT MPIEXEC)
   message(STATUS "Not run: the fsdp_to_vllm example, since MPI was not built")
   return()

@@ -9,8 +9,8 @@
 #include <reshard/sink.h>
 #include <reshard/source.h>
 
-// Sources and sinks over memory that their caller owns. With make_layout(), these are the FSDP1, FSDP2,
-// Megatron and vLLM backends. Each takes the memory of `layout.buffers(rank)`, in that order.
+// These are a source and a sink for any layout, such as one from make_layout(), over memory that their caller owns.
+// Each takes the memory of `layout.buffers(rank)`, in that order.
 
 namespace reshard {
 

@@ -5,9 +5,12 @@
 #include <reshard/box.h>
 #include <reshard/checkpoint.h>
 #include <reshard/connection.h>
+#include <reshard/digest.h>
 #include <reshard/dtype.h>
 #include <reshard/error.h>
+#include <reshard/fsdp.h>
 #include <reshard/layout.h>
+#include <reshard/megatron.h>
 #include <reshard/memory.h>
 #include <reshard/options.h>
 #include <reshard/process_group.h>

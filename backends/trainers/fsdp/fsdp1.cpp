@@ -3,9 +3,11 @@
 #include <map>
 
 #include "backends/models/sharding.h"
+#include "backends/trainers/common/source.h"
 #include "interface/layout/builder.h"
 
-namespace reshard::fsdp {
+namespace reshard {
+namespace fsdp {
 namespace {
 
 /// The parameters are joined, padded at the end, and cut into equal ranges with no regard for rows.
@@ -55,4 +57,15 @@ Layout fsdp1_layout(const Model& model, const Mesh& mesh) {
   return std::move(builder).build();
 }
 
-}  // namespace reshard::fsdp
+}  // namespace fsdp
+
+std::unique_ptr<ShardSource> fsdp1_source(const std::filesystem::path& config, const fsdp::Mesh& mesh, int rank,
+                                          BufferLookup lookup, std::optional<DType> dtype) try {
+  require_sizes({mesh.replicate, mesh.shard, mesh.tp});
+  if (mesh.tp > 1) fail("fsdp1_source takes no tensor parallelism, and the mesh has tp={}", mesh.tp);
+  return lookup_source(fsdp::fsdp1_layout(trained_model(config, dtype), mesh), rank, std::move(lookup));
+} catch (...) {
+  rethrow_explained();
+}
+
+}  // namespace reshard

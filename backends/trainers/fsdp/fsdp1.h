@@ -1,7 +1,8 @@
 #pragma once
 
+#include <reshard/fsdp.h>
+
 #include "backends/models/model.h"
-#include "backends/trainers/fsdp/mesh.h"
 
 namespace reshard::fsdp {
 

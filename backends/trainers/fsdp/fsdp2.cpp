@@ -3,10 +3,12 @@
 #include <map>
 
 #include "backends/models/sharding.h"
+#include "backends/trainers/common/source.h"
 #include "interface/layout/builder.h"
 #include "interface/layout/dtensor.h"
 
-namespace reshard::fsdp {
+namespace reshard {
+namespace fsdp {
 namespace {
 
 Sharding parameter_sharding(const Shape& shape, std::optional<std::size_t> tp_axis, const Mesh& mesh) {
@@ -41,4 +43,14 @@ Layout fsdp2_layout(const Model& model, const Mesh& mesh) {
   return std::move(builder).build();
 }
 
-}  // namespace reshard::fsdp
+}  // namespace fsdp
+
+std::unique_ptr<ShardSource> fsdp2_source(const std::filesystem::path& config, const fsdp::Mesh& mesh, int rank,
+                                          BufferLookup lookup, std::optional<DType> dtype) try {
+  require_sizes({mesh.replicate, mesh.shard, mesh.tp});
+  return lookup_source(fsdp::fsdp2_layout(trained_model(config, dtype), mesh), rank, std::move(lookup));
+} catch (...) {
+  rethrow_explained();
+}
+
+}  // namespace reshard

@@ -1,10 +1,12 @@
 #include "backends/trainers/megatron/layout.h"
 
 #include "backends/models/sharding.h"
+#include "backends/trainers/common/source.h"
 #include "backends/trainers/megatron/parameter.h"
 #include "interface/layout/builder.h"
 
-namespace reshard::megatron {
+namespace reshard {
+namespace megatron {
 namespace {
 
 // The default of --make-vocab-size-divisible-by.
@@ -99,4 +101,16 @@ Layout layout(const Model& model, const Parallelism& parallelism) {
   return std::move(builder).build();
 }
 
-}  // namespace reshard::megatron
+}  // namespace megatron
+
+std::unique_ptr<ShardSource> megatron_source(const std::filesystem::path& config,
+                                             const megatron::Parallelism& parallelism, int rank, BufferLookup lookup,
+                                             std::optional<DType> dtype) try {
+  const auto& [tp, pp, vpp, dp, ep, etp, first, last, mtp] = parallelism;
+  require_sizes({tp, pp, vpp, dp, ep, etp, first.value_or(1), last.value_or(1), mtp == 0 ? 1 : mtp});
+  return lookup_source(megatron::layout(trained_model(config, dtype, mtp), parallelism), rank, std::move(lookup));
+} catch (...) {
+  rethrow_explained();
+}
+
+}  // namespace reshard

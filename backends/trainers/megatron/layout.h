@@ -1,7 +1,8 @@
 #pragma once
 
+#include <reshard/megatron.h>
+
 #include "backends/models/model.h"
-#include "backends/trainers/megatron/parallelism.h"
 
 namespace reshard::megatron {
 

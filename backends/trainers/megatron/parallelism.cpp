@@ -1,4 +1,4 @@
-#include "backends/trainers/megatron/parallelism.h"
+#include <reshard/megatron.h>
 
 #include "backends/models/sharding.h"
 

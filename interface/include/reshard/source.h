@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include <reshard/layout.h>
@@ -13,6 +14,10 @@ using Version = std::int64_t;
 
 /// The bytes of one buffer. An empty buffer may have no address.
 using ConstMemory = std::span<const std::byte>;
+
+/// Says where a trainer has one of its rank's buffers now. It is asked for each buffer in each update, so parameters
+/// may move in between. It may throw, which fails that update on every process.
+using BufferLookup = std::function<ConstMemory(const Buffer& buffer)>;
 
 /// One rank of a trainer, or of a checkpoint.
 class ShardSource {

@@ -1,4 +1,4 @@
-#include "backends/checkpoints/dcp_reader.h"
+#include "backends/trainers/fsdp/checkpoint/dcp_reader.h"
 
 #include <algorithm>
 #include <map>
@@ -6,24 +6,10 @@
 
 #include <fmt/format.h>
 
-#include "backends/checkpoints/torch/dcp.h"
-#include "backends/trainers/megatron/checkpoint/dist_reader.h"
 #include "interface/layout/geometry.h"
 
 namespace reshard::checkpoints {
 namespace {
-
-bool is_optimizer(std::string_view step) {
-  return step == "opt" || step == "optim" || step.starts_with("optim_") || step.starts_with("optimizer");
-}
-
-bool is_wanted(const Dcp::Entry& entry) {
-  if (!entry.is_tensor) return entry.key.starts_with(kMegatronCommonState);
-  // Megatron's keys are not nested, and may start with "chained_0.optimizer.".
-  const bool optimizer = std::any_of(entry.path.begin(), entry.path.end() - 1, is_optimizer) ||
-                         fmt::format(".{}", entry.key).find(".optimizer.") != std::string::npos;
-  return !optimizer && !is_extra_state(entry.key);
-}
 
 /// The keys that lead to the dict that an entry is in, such as "app.model".
 std::string dict_of(const Dcp::Entry& entry) {
@@ -57,7 +43,9 @@ std::vector<std::string> tensor_names(std::span<const Dcp::Entry> entries) {
   return names;
 }
 
-std::optional<Contents> read_pytorch_dcp(const std::shared_ptr<const Dcp>& dcp) {
+}  // namespace
+
+std::optional<Contents> read_fsdp_dcp(const std::shared_ptr<const Dcp>& dcp) {
   const std::vector<std::string> names = tensor_names(dcp->entries());
   const std::vector<int> files = dcp->files_with([&](std::size_t entry) { return !names[entry].empty(); });
   if (files.empty()) return std::nullopt;
@@ -79,13 +67,6 @@ std::optional<Contents> read_pytorch_dcp(const std::shared_ptr<const Dcp>& dcp) 
     return buffers;
   };
   return Contents{"dcp", static_cast<int>(files.size()), read};
-}
-
-}  // namespace
-
-std::optional<Contents> read_dcp(const std::filesystem::path& folder, const Config& config) {
-  const auto dcp = std::make_shared<const Dcp>(folder, is_wanted);
-  return is_megatron(*dcp) ? read_megatron_dist(dcp, config) : read_pytorch_dcp(dcp);
 }
 
 }  // namespace reshard::checkpoints

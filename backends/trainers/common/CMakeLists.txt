@@ -1,0 +1,1 @@
+reshard_layer(trainer_common SOURCES source.cpp PUBLIC reshard_models)
