@@ -4,6 +4,7 @@
 #include <reshard/connection.h>
 
 #include "api/connect/bootstrap.h"
+#include "api/connect/cores.h"
 #include "api/exchanges.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "backends/devices/cuda/cuda_device.h"
@@ -20,17 +21,11 @@ namespace {
 // Raised with any change to what processes say to one another, or to how they derive their schedules.
 constexpr int kProtocolVersion = 6;
 
-// More threads than this add nothing once the memory is saturated.
-constexpr int kMaxDefaultThreads = 8;
-constexpr int kMaxThreads = 256;
-
 void check(const Options& options) {
   require_valid_timeout(options.timeout);
   if (options.group_bytes < 1) fail("the group size must be positive, not {}", options.group_bytes);
   if (options.only && options.only->empty()) fail("the option 'only' names no tensor, so nothing would be updated");
-  if (const int threads = options.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
-    fail("the number of threads must be from 1 to {}, not {}", kMaxThreads, threads);
-  }
+  static_cast<void>(threads_for(options.threads, 1));
   if (!options.frozen.empty() && !options.digest)
     fail("frozen tensors need the digest, which is what shows that they have not changed");
   check_transport_options(options);
@@ -117,7 +112,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   state_->keeps_device_memory = options.keep_device_memory;
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Topology& topology = state_->topology.emplace(bootstrap(collective, endpoints, gpu));
-  const int threads = options.threads.value_or(std::min(topology.cores, kMaxDefaultThreads));
+  const int threads = threads_for(options.threads, topology.cores);
   std::unique_ptr<transforms::Pipeline>& pipeline = state_->pipeline;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;

@@ -5,12 +5,15 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
-#include "api/sparse_delta.h"
+#include "api/staging/shard_swap.h"
 #include "backends/devices/cuda/gpu.h"
 #include "fingerprints.h"
 #include "interface/support/hasher.h"
 #include "interpreter.h"
+#include "layout.h"
 
 namespace reshard::python {
 
@@ -19,17 +22,17 @@ using namespace nb::literals;
 std::vector<std::uint64_t> Addresses::samples() const {
   static constexpr std::size_t kBytes = 64;
   constexpr std::size_t kAhead = 8;
-  const auto slices_of = [](ConstMemory memory) {
+  const auto parts_of = [](ConstMemory memory) {
     const std::size_t size = std::min(memory.size(), kBytes);
     return std::array{memory.first(size), memory.subspan((memory.size() - size) / 2 / kBytes * kBytes, size),
                       memory.last(size)};
   };
   std::vector<std::uint64_t> digests(readable_.size());
   for (std::size_t index = 0; index < digests.size(); ++index) {
-    for (const ConstMemory part : slices_of(readable_[std::min(index + kAhead, digests.size() - 1)])) {
+    for (const ConstMemory part : parts_of(readable_[std::min(index + kAhead, digests.size() - 1)])) {
       __builtin_prefetch(part.data());
     }
-    const auto [first, middle, last] = slices_of(readable_[index]);
+    const auto [first, middle, last] = parts_of(readable_[index]);
     digests[index] = Hasher().add(first, middle, last).digest();
   }
   return digests;
@@ -56,21 +59,36 @@ void bind_memory(nb::module_& module) {
           // A converted array would be a copy.
           "buffer"_a, "array"_a.noconvert())
       .def("samples", [](const Addresses& addresses) { return packed(addresses.samples()); });
-  nb::class_<SparseDelta>(module, "Patch")
+  nb::class_<ShardSwap>(module, "ShardSwap")
       .def(
           "__init__",
-          [](SparseDelta* patch, const Addresses& staged, std::optional<int> gpu) {
-            new (patch) SparseDelta({staged.readable().begin(), staged.readable().end()}, gpu);
+          [](ShardSwap* swap, nb::handle buffers, const Subset& only) {
+            new (swap) ShardSwap(read_buffers(buffers), 0, only);
+          },
+          "buffers"_a, "only"_a.none())
+      .def("ranges",
+           [](const ShardSwap& swap) {
+             nb::list ranges;
+             for (const auto& [buffer, elements] : swap.ranges())
+               ranges.append(nb::make_tuple(buffer, elements.begin, elements.end));
+             return ranges;
+           })
+      .def_prop_ro("uses_deltas", &ShardSwap::uses_deltas)
+      .def(
+          "use_deltas",
+          [](ShardSwap& swap, const Addresses& staged, std::optional<int> gpu) {
+            swap.use_deltas(staged.readable(), gpu);
           },
           "staged"_a, "gpu"_a.none())
       .def(
-          "find", [](SparseDelta& patch, const Addresses& live) { patch.find(live.readable()); }, "live"_a,
+          "compare", [](ShardSwap& swap, const Addresses& weights) { swap.compare(weights.readable()); }, "weights"_a,
           nb::call_guard<GilReleased>())
-      .def("clear", &SparseDelta::clear)
       .def(
-          "apply",
-          [](SparseDelta& patch, const Addresses& live, std::uintptr_t stream) {
-            return patch.apply(live.writable(), reinterpret_cast<Stream>(stream));  // NOLINT(*-no-int-to-ptr)
+          "check", [](ShardSwap& swap, const Addresses& live) { swap.check(live.writable()); }, "live"_a)
+      .def(
+          "write_changes",
+          [](ShardSwap& swap, const Addresses& live, std::uintptr_t stream) {
+            return swap.write_changes(live.writable(), reinterpret_cast<Stream>(stream));  // NOLINT(*-no-int-to-ptr)
           },
           "live"_a, "stream"_a, nb::call_guard<GilReleased>());
   module.def(

@@ -6,6 +6,8 @@
 
 #include <sched.h>
 
+#include "interface/support/fail.h"
+
 namespace reshard {
 namespace {
 
@@ -39,6 +41,16 @@ int fair_share(std::span<const int> own, std::span<const std::vector<int>> every
   share = std::min(share, container_quota() / static_cast<double>(everyones.size()));
   // The margin keeps a sum of thirds from rounding down.
   return std::max(1, static_cast<int>(share + 0.01));
+}
+
+int threads_for(std::optional<int> wanted, int cores) {
+  // More threads than this add nothing once the memory is saturated.
+  constexpr int kMaxDefaultThreads = 8;
+  constexpr int kMaxThreads = 256;
+  const int threads = wanted.value_or(std::min(cores, kMaxDefaultThreads));
+  if (threads < 1 || threads > kMaxThreads)
+    fail("the number of threads must be from 1 to {}, not {}", kMaxThreads, threads);
+  return threads;
 }
 
 }  // namespace reshard

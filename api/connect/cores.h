@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -11,5 +12,8 @@ namespace reshard {
 /// How many threads a process may keep busy, if it has `own` cores and the processes on its machine, itself
 /// included, have `everyones`. At least 1, and within the container's CPU quota.
 [[nodiscard]] int fair_share(std::span<const int> own, std::span<const std::vector<int>> everyones);
+
+/// The threads that copy: as many as are `wanted`, or else what suits a share of `cores`. Throws InputError.
+[[nodiscard]] int threads_for(std::optional<int> wanted, int cores);
 
 }  // namespace reshard

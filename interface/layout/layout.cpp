@@ -65,6 +65,28 @@ std::vector<Buffer> Layout::buffers(int rank) const {
   return buffers;
 }
 
+void append_runs(const Slice& slice, std::vector<Interval>& runs) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::size_t axis = 0; axis < slice.box.size(); ++axis)
+    axes.emplace_back(slice.strides[axis], slice.box[axis].size());
+  std::ranges::sort(axes);
+
+  std::vector<Interval> found{{slice.offset, slice.offset + 1}};
+  for (const auto& [stride, count] : axes) {
+    const std::size_t inner = found.size();
+    if (inner == 1 && stride == found.front().size()) {
+      found.front().end += (count - 1) * stride;
+      continue;
+    }
+    for (std::int64_t step = 1; step < count; ++step) {
+      for (std::size_t run = 0; run < inner; ++run) {
+        found.push_back({found[run].begin + step * stride, found[run].end + step * stride});
+      }
+    }
+  }
+  runs.insert(runs.end(), found.begin(), found.end());
+}
+
 const LayoutTables& tables_of(const Layout& layout) { return *layout.tables_; }
 
 std::vector<LocalBuffer> local_buffers(const Layout& layout, int rank) {

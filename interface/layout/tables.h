@@ -22,6 +22,9 @@ struct Slice {
   bool operator==(const Slice&) const = default;
 };
 
+/// Appends the ranges of its buffer that `slice` occupies, in elements. It has strides, and is not empty.
+void append_runs(const Slice& slice, std::vector<Interval>& runs);
+
 /// A buffer as each of `ranks` holds it.
 struct Shard {
   std::vector<int> ranks;

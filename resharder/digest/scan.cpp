@@ -2,7 +2,6 @@
 
 #include "interface/digest.h"
 #include "interface/layout/geometry.h"
-#include "interface/support/deadline.h"
 
 namespace reshard {
 namespace {
@@ -59,19 +58,7 @@ std::size_t DigestScan::most_partials(const LocalRanks& local) {
 
 void DigestScan::run(Device& device, std::span<const Location> buffers) {
   for (PartialDigest& partial : partials_) partial = {partial.key};
-  {
-    const DrainOnExit drain(device);
-    for (std::size_t index = 0; index < tasks_.size() + Device::kEvents; ++index) {
-      const auto event = static_cast<int>(index % Device::kEvents);
-      for (Backoff backoff;
-           index >= Device::kEvents && index - Device::kEvents < tasks_.size() && !device.finished(event);) {
-        if (!device.help()) backoff.pause();
-      }
-      if (index < tasks_.size())
-        device.launch({.copies = tasks_[index].copies, .buffers = buffers, .partials = partials_}, event);
-    }
-  }
-  if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
+  run_tasks(device, tasks_, {.copies = {}, .buffers = buffers, .partials = partials_});
 }
 
 Digest DigestScan::digest_of(std::size_t item) const {

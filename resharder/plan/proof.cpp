@@ -21,29 +21,6 @@ std::string some_of(const std::vector<std::string_view>& names) {
   return shown == names.size() ? list : fmt::format("{} and {} more", list, names.size() - shown);
 }
 
-/// Appends the stretches of its buffer that `slice` occupies.
-void append_runs(const Slice& slice, std::vector<Interval>& runs) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (std::size_t axis = 0; axis < slice.box.size(); ++axis)
-    axes.emplace_back(slice.strides[axis], slice.box[axis].size());
-  std::ranges::sort(axes);
-
-  std::vector<Interval> found{{slice.offset, slice.offset + 1}};
-  for (const auto& [stride, count] : axes) {
-    const std::size_t inner = found.size();
-    if (inner == 1 && stride == found.front().size()) {
-      found.front().end += (count - 1) * stride;
-      continue;
-    }
-    for (std::int64_t step = 1; step < count; ++step) {
-      for (std::size_t run = 0; run < inner; ++run) {
-        found.push_back({found[run].begin + step * stride, found[run].end + step * stride});
-      }
-    }
-  }
-  runs.insert(runs.end(), found.begin(), found.end());
-}
-
 void prove_tiled(const Shard& shard, const std::string& name) {
   std::vector<Interval> runs = shard.padding;
   for (const Slice& slice : shard.slices) append_runs(slice, runs);

@@ -3,8 +3,25 @@
 #include <algorithm>
 
 #include "interface/layout/geometry.h"
+#include "interface/support/deadline.h"
 
 namespace reshard {
+
+void run_tasks(Device& device, std::span<const Task> tasks, Batch batch) {
+  {
+    const DrainOnExit drain(device);
+    for (std::size_t index = 0; index < tasks.size() + Device::kEvents; ++index) {
+      const auto event = static_cast<int>(index % Device::kEvents);
+      for (Backoff backoff; index >= Device::kEvents && !device.finished(event);) {
+        if (!device.help()) backoff.pause();
+      }
+      if (index >= tasks.size()) continue;
+      batch.copies = tasks[index].copies;
+      device.launch(batch, event);
+    }
+  }
+  if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
+}
 
 View view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box) {
   return {number, dtype, (slice.offset + offset_within(slice.box, slice.strides, box)) * size_of(dtype), slice.strides};

@@ -9,6 +9,9 @@
 
 namespace reshard {
 
+/// Runs each of `tasks` as `batch` with its copies, and returns when all have ended. Throws the device's first failure.
+void run_tasks(Device& device, std::span<const Task> tasks, Batch batch);
+
 /// Where `box` lies in the buffer with `number`, of which `slice` holds it.
 [[nodiscard]] View view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box);
 /// Where a range of a buffer's elements lies, as the box {range}.

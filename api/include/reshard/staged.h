@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <reshard/connection.h>
+#include <reshard/options.h>
 #include <reshard/sink.h>
 
 namespace reshard {

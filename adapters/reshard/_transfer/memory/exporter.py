@@ -1,5 +1,4 @@
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -67,20 +66,6 @@ def moved(before: bytes, after: bytes) -> list[int]:
 def check_unmoved(guard: Guard, buffers: Sequence[Buffer]) -> None:
     if change := guard.first_change():
         raise InputError(f"{buffers[change[0]].name} {change[1]} during the update; leave it alone until that ends")
-
-
-def check_apart(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:
-    """Refuses tensors that overlap, if Python is to write them. An update in C++ checks its own."""
-    spans = sorted(
-        (tensor.get_device(), tensor.data_ptr(), tensor.nbytes, buffer.name)
-        for tensor, buffer in zip(tensors, buffers, strict=True)
-        if tensor.numel()
-    )
-    for (device, start, size, name), (next_device, next_start, _, next_name) in pairwise(spans):
-        if device == next_device and next_start < start + size:
-            raise InputError(
-                f"{name} and {next_name} share memory, so one would overwrite the other; give each its own"
-            )
 
 
 def check_count(tensors: Sequence[torch.Tensor], buffers: Sequence[Buffer]) -> None:

@@ -1,4 +1,4 @@
-#include "api/sparse_delta.h"
+#include "api/staging/sparse_delta.h"
 
 #include <algorithm>
 #include <cstring>
@@ -14,13 +14,14 @@ using cuda::Change;
 
 // A buffer goes whole if more than one of so many units has changed. That bounds the changes to a quarter of its size.
 constexpr std::size_t kUnitsPerChange = 16;
-constexpr std::size_t kStretchBytes = std::size_t{4} << 20;
+constexpr std::size_t kStepBytes = std::size_t{4} << 20;
 
-// One unit in so many is written even if it is the same, so that the marks show a buffer that was overwritten since.
-constexpr std::size_t kUnitsPerWitness = std::size_t{1} << 15;
+// One unit in so many is written even if it is the same, so that the checksum shows a buffer that was overwritten
+// since.
+constexpr std::size_t kUnitsPerSample = std::size_t{1} << 15;
 
 std::size_t most_changes(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerChange; }
-std::size_t most_witnesses(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerWitness + 1; }
+std::size_t most_samples(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerSample + 1; }
 
 cuda::Address number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
@@ -40,29 +41,29 @@ Allocation on_host(std::size_t bytes) {
 SparseDelta::SparseDelta(std::vector<ConstMemory> staged, std::optional<int> gpu)
     : staged_(std::move(staged)),
       gpu_(gpu ? &cuda::open_gpu(*gpu) : nullptr),
-      units_(kStretchBytes / kUnitBytes),
+      units_(kStepBytes / kUnitBytes),
       compared_(staged_.size()) {
   std::size_t bytes = 0;
-  for (const ConstMemory buffer : staged_) bytes += (most_changes(buffer) + most_witnesses(buffer)) * sizeof(Change);
+  for (const ConstMemory buffer : staged_) bytes += (most_changes(buffer) + most_samples(buffer)) * sizeof(Change);
   room_ = gpu_ != nullptr ? gpu_->allocate_pinned(bytes) : on_host(bytes);
   if (gpu_ == nullptr) return;
-  received_ = gpu_->allocate_pinned(kStretchBytes);
-  marks_on_gpu_ = gpu_->allocate(sizeof(marks_));
+  received_ = gpu_->allocate_pinned(kStepBytes);
+  checksum_on_gpu_ = gpu_->allocate(sizeof(checksum_));
   stream_ = gpu_->make_stream();
 }
 
 void SparseDelta::find(std::span<const ConstMemory> live) {
   is_found_ = false;
   changes_ = {reinterpret_cast<Change*>(room_.bytes.data()), 0};
-  marks_ = 0;
-  std::size_t patched = 0;
+  checksum_ = 0;
+  std::size_t sparse = 0;
   std::size_t whole = 0;
   for (std::size_t index = 0; index < staged_.size(); ++index) {
-    const bool is_applied = can_compare(staged_[index], live[index]) && add_changes(staged_[index], live[index]);
-    compared_[index] = is_applied ? live[index].data() : nullptr;
-    (is_applied ? patched : whole) += staged_[index].size();
+    const bool is_compared = can_compare(staged_[index], live[index]) && add_changes(staged_[index], live[index]);
+    compared_[index] = is_compared ? live[index].data() : nullptr;
+    (is_compared ? sparse : whole) += staged_[index].size();
   }
-  is_found_ = patched > whole;
+  is_found_ = sparse > whole;
 }
 
 bool SparseDelta::can_compare(ConstMemory staged, ConstMemory live) const {
@@ -80,9 +81,9 @@ bool SparseDelta::add_changes(ConstMemory staged, ConstMemory live) {
   Change* const first = changes_.data() + changes_.size();
   Change* end = first;
   std::size_t allowed = most_changes(staged);
-  std::uint64_t marks = 0;
-  for (std::size_t at = 0; at < staged.size(); at += kStretchBytes) {
-    const ConstMemory after = staged.subspan(at, std::min(kStretchBytes, staged.size() - at));
+  std::uint64_t checksum = 0;
+  for (std::size_t at = 0; at < staged.size(); at += kStepBytes) {
+    const ConstMemory after = staged.subspan(at, std::min(kStepBytes, staged.size() - at));
     const ConstMemory before = fetch(live.subspan(at, after.size()));
     const std::optional<Units> changed =
         find_differences(before, after, std::span(units_).first(std::min(units_.size(), allowed)));
@@ -90,16 +91,16 @@ bool SparseDelta::add_changes(ConstMemory staged, ConstMemory live) {
     allowed -= changed->size();
     const auto add = [&](std::size_t unit) {
       *end = Change(number_of(&live[at + unit * kUnitBytes]), unit_at(after, unit));
-      marks += end++->mark_of(unit_at(before, unit));
+      checksum += end++->mark_of(unit_at(before, unit));
     };
     for (const std::size_t unit : *changed) add(unit);
     // In fp32, the odd units have the sign and the exponent, and the even ones are often zero.
-    for (std::size_t unit = 1; unit < after.size() / kUnitBytes; unit += kUnitsPerWitness) {
+    for (std::size_t unit = 1; unit < after.size() / kUnitBytes; unit += kUnitsPerSample) {
       if (unit_at(before, unit) == unit_at(after, unit)) add(unit);
     }
   }
   changes_ = {changes_.data(), end};
-  marks_ += marks;
+  checksum_ += checksum;
   return true;
 }
 
@@ -115,9 +116,9 @@ bool SparseDelta::apply(std::span<const Memory> live, Stream stream) {
   for (std::size_t index = 0; index < staged_.size(); ++index) {
     if (compared_[index] != nullptr && compared_[index] != live[index].data()) return false;
   }
-  if ((gpu_ != nullptr ? scatter_on_gpu(stream) : scatter_on_host()) != marks_) return false;
+  if ((gpu_ != nullptr ? scatter_on_gpu(stream) : scatter_on_host()) != checksum_) return false;
   for (std::size_t index = 0; index < staged_.size(); ++index) {
-    if (compared_[index] != nullptr) continue;
+    if (compared_[index] != nullptr || staged_[index].empty()) continue;
     if (gpu_ != nullptr) {
       gpu_->copy(live[index].data(), staged_[index], stream);
     } else {
@@ -133,28 +134,28 @@ std::uint64_t SparseDelta::scatter_on_host() const {
   const auto target_of = [](Change change) {
     return reinterpret_cast<std::byte*>(change.address());  // NOLINT(performance-no-int-to-ptr)
   };
-  std::uint64_t marks = 0;
+  std::uint64_t checksum = 0;
   for (std::size_t index = 0; index < changes_.size(); ++index) {
     __builtin_prefetch(target_of(changes_[std::min(index + kAhead, changes_.size() - 1)]), 1);
     const Change change = changes_[index];
     const std::uint16_t value = change.value();
-    marks += change.mark_of(unit_at({target_of(change), kUnitBytes}, 0));
+    checksum += change.mark_of(unit_at({target_of(change), kUnitBytes}, 0));
     std::memcpy(target_of(change), &value, kUnitBytes);
   }
-  return marks;
+  return checksum;
 }
 
 std::uint64_t SparseDelta::scatter_on_gpu(Stream stream) const {
-  const Memory sum = received_.bytes.first(sizeof(marks_));
+  const Memory sum = received_.bytes.first(sizeof(checksum_));
   std::ranges::fill(sum, std::byte());
-  gpu_->copy(marks_on_gpu_.bytes.data(), sum, stream);
-  gpu_->launch(cuda::Scatter{number_of(changes_.data()), changes_.size(), number_of(marks_on_gpu_.bytes.data())},
+  gpu_->copy(checksum_on_gpu_.bytes.data(), sum, stream);
+  gpu_->launch(cuda::Scatter{number_of(changes_.data()), changes_.size(), number_of(checksum_on_gpu_.bytes.data())},
                stream);
-  gpu_->copy(sum.data(), marks_on_gpu_.bytes, stream);
+  gpu_->copy(sum.data(), checksum_on_gpu_.bytes, stream);
   gpu_->finish(stream);
-  std::uint64_t marks = 0;
-  std::memcpy(&marks, sum.data(), sum.size());
-  return marks;
+  std::uint64_t checksum = 0;
+  std::memcpy(&checksum, sum.data(), sum.size());
+  return checksum;
 }
 
 }  // namespace reshard

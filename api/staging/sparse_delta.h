@@ -9,7 +9,7 @@
 
 namespace reshard {
 
-/// How staged buffers differ from an engine's. It is found while the engine serves, so that a swap writes little else.
+/// A SparseDelta lists where staged buffers differ from an engine's, so that a swap writes little else.
 /// A buffer with many changes, or that cannot be compared, is copied whole.
 class SparseDelta {
  public:
@@ -28,9 +28,9 @@ class SparseDelta {
   /// Returns false, and adds nothing, if the buffer is better copied whole.
   [[nodiscard]] bool add_changes(ConstMemory staged, ConstMemory live);
   [[nodiscard]] bool can_compare(ConstMemory staged, ConstMemory live) const;
-  /// What the host can read of at most a stretch, until the next call.
+  /// What the host can read of at most kStepBytes, until the next call.
   [[nodiscard]] ConstMemory fetch(ConstMemory live) const;
-  /// These return the sum of the changes' marks.
+  /// These return a checksum of the values that they have overwritten.
   [[nodiscard]] std::uint64_t scatter_on_host() const;
   [[nodiscard]] std::uint64_t scatter_on_gpu(Stream stream) const;
 
@@ -38,14 +38,14 @@ class SparseDelta {
   const cuda::Gpu* gpu_;
   Allocation room_;
   Allocation received_;  ///< For what is fetched from the GPU.
-  Allocation marks_on_gpu_;
+  Allocation checksum_on_gpu_;
   cuda::OwnedStream stream_;
   std::vector<std::uint32_t> units_;
 
   bool is_found_ = false;
   std::vector<const std::byte*> compared_;  ///< Where each buffer was, or null if it goes whole.
   std::span<cuda::Change> changes_;
-  std::uint64_t marks_ = 0;
+  std::uint64_t checksum_ = 0;
 };
 
 }  // namespace reshard
