@@ -60,8 +60,11 @@ class StagedShards:
         assert self._live
         (_, addresses, gpu), compared, self._compared = self._live, self._compared, None
         is_as_compared = compared and write_counts(compared[0]) == compared[1] and gpu in (None, self._gpu)
-        if not (is_as_compared and self._swap.write_changes(addresses, stream_handle(self._gpu))):
+        if not (is_as_compared and self._write_changes(addresses)):
             copy_all(self._ranges_of(tensors), self._ranges_of(self.memory), gpu)
+
+    def _write_changes(self, live: Addresses) -> bool:
+        return self._swap.write_changes(live, stream_handle(self._gpu))
 
     def _exporter_on(self, gpu: int | None) -> TensorExporter:
         return TensorExporter(self.buffers, range(len(self.buffers)), gpu)

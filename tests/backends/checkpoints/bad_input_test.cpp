@@ -95,7 +95,7 @@ TEST_CASE("FSDP's files must be those of one save") {
   }
   SECTION("a rank of another model has other shapes") {
     write_bytes(second, read_bytes(data("checkpoints/qwen2--fsdp2-s2-tp2/model_world_size_4_rank_1.pt")));
-    CHECK_THAT(copy.refusal(), mentions("rank_1.pt: model.embed_tokens.weight has the shape [307, 24], but [67, 16]"));
+    CHECK_THAT(copy.refusal(), mentions("rank_1.pt: model.embed_tokens.weight has two shapes, [67, 16] and [307, 24]"));
   }
   SECTION("a rank of another precision has other types") {
     // Pushing None and popping it keeps the pickle's length.

@@ -19,7 +19,7 @@ from jobs import Job, run
 from launching import when_tensors_come
 from reshard._engines import TracedSink
 from reshard._transfer.link import EngineLink
-from reshard._transfer.patch import Patch
+from reshard._transfer.staged_shards import StagedShards
 from reshard._transfer.staging import StagedSink
 from reshard.sglang import LOADER, Updater
 from reshard.sglang._client import Client
@@ -52,12 +52,12 @@ def running(folders, faults):
                     file.write(str(dist.get_rank()))
             original(link, session, seconds)
 
-        def apply(patch, original=Patch.apply):
+        def apply(shards, live, original=StagedShards._write_changes):
             with (faults / "patched").open("a") as file:
-                print(is_patched := original(patch), file=file)
+                print(is_patched := original(shards, live), file=file)
             return is_patched
 
-        EngineLink._listen, Patch.apply = listen, apply
+        EngineLink._listen, StagedShards._write_changes = listen, apply
 
     with launching.server(folders[0], tp_size=2, custom_weight_loader=[LOADER], before=before) as started:
         yield started

@@ -26,7 +26,7 @@ import reshard
 from checkpoints import MODELS, Files, variant, versions
 from jobs import Job, assert_same_bits, free_address, run
 from reshard._engines import TracedSink
-from reshard._transfer.patch import Patch
+from reshard._transfer.staged_shards import StagedShards
 from reshard._transfer.staging import StagedSink
 from reshard.vllm import Updater, WorkerExtension
 from vllm_ranks import SMALL, fresh_load, tensors_of
@@ -215,12 +215,12 @@ def test_staged_updates_their_failures_audits_and_deltas(tmp_path, monkeypatch, 
 
         monkeypatch.setattr(kind, "commit", commit)
 
-    def apply(patch, original=Patch.apply):
+    def apply(shards, live, original=StagedShards._write_changes):
         with (tmp_path / "patched").open("a") as file:
-            print(is_patched := original(patch), file=file)
+            print(is_patched := original(shards, live), file=file)
         return is_patched
 
-    monkeypatch.setattr(Patch, "apply", apply)
+    monkeypatch.setattr(StagedShards, "_write_changes", apply)
     nudged = variant(folders[1], tmp_path / "nudged")
     tensors = {name: tensor.clone() for name, tensor in load_file(folders[1] / "model.safetensors").items()}
     for tensor in tensors.values():
