@@ -13,7 +13,7 @@
 
 namespace reshard {
 
-/// A parsed "name:key=value,...".
+/// A LayoutSpec is a parsed "name:key=value,...".
 class LayoutSpec {
  public:
   /// Throws InputError, quoting `text`.

@@ -11,7 +11,7 @@
 
 namespace reshard {
 
-/// A checkpoint that holds a whole model: its shards tile every tensor and, if its family is known,
+/// A StoredModel is a checkpoint that holds a whole model: its shards tile every tensor and, if its family is known,
 /// it has every tensor that its config calls for, in the right shape.
 class StoredModel {
  public:

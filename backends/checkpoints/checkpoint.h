@@ -1,3 +1,4 @@
+// This finds the weights in a folder of any format, and gives them as a layout and its sources.
 #pragma once
 
 #include <filesystem>

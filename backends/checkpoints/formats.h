@@ -1,3 +1,4 @@
+// This tells a checkpoint's format from the names of its files. A new format is listed in formats.cpp.
 #pragma once
 
 #include <filesystem>

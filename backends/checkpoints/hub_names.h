@@ -1,3 +1,4 @@
+// This gives a trainer's tensors the names and the form that they have on the Hugging Face hub.
 #pragma once
 
 #include <string>

@@ -6,7 +6,8 @@
 
 #include "backends/checkpoints/common/contents.h"
 
-// What transformers' save_pretrained writes: one file of whole tensors, or several and an index. It is one rank.
+// This reads what transformers' save_pretrained writes: one file of whole tensors, or several and an index. It is one
+// rank.
 
 namespace reshard::checkpoints {
 

@@ -11,8 +11,8 @@
 
 namespace reshard::checkpoints {
 
-/// Where trainers put the parts of one save, given a run's folder, a step's, or that of the weights themselves.
-/// A file of weights, or an index of them, stands for just the save that it is part of.
+/// A RunFolder knows where trainers put the parts of one save, given a run's folder, a step's, or that of the weights
+/// themselves. A file of weights, or an index of them, stands for just the save that it is part of.
 class RunFolder {
  public:
   /// Throws InputError if `folder` cannot be read, or does not say which of its steps is meant.

@@ -9,7 +9,8 @@
 
 namespace reshard::checkpoints {
 
-/// Applies OpenOptions::exclude and OpenOptions::rename, and sees that no two stored tensors end up under one name.
+/// A Selection applies OpenOptions::exclude and OpenOptions::rename, and sees that no two stored tensors end up under
+/// one name.
 class Selection {
  public:
   explicit Selection(OpenOptions options);

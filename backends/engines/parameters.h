@@ -13,7 +13,8 @@
 #include "backends/models/model.h"
 #include "interface/layout/builder.h"
 
-// What the engines' layouts have in common: tensors are fused into parameters, and each rank holds a shard of those.
+// This is what the engines' layouts have in common: tensors are fused into parameters, and each rank holds a shard of
+// those.
 
 namespace reshard::engines {
 

@@ -1,3 +1,4 @@
+// This gives the layout of an SGLang engine.
 #pragma once
 
 #include <optional>

@@ -1,3 +1,4 @@
+// This gives the layout of a vLLM engine.
 #pragma once
 
 #include <cstdint>

@@ -15,7 +15,7 @@
 
 namespace reshard {
 
-/// A Hugging Face config.json, from transformers 4 or 5. A null value counts as absent.
+/// A Config is a Hugging Face config.json, from transformers 4 or 5. A null value counts as absent.
 /// Every error is an InputError that names the file and the key.
 class Config {
  public:

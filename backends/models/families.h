@@ -1,3 +1,4 @@
+// A family lists the modules of one architecture. The built-in ones are in families.json.
 #pragma once
 
 #include <span>

@@ -6,7 +6,7 @@
 
 #include "backends/models/families.h"
 
-// The format of docs/families.md.
+// This reads the format of docs/families.md.
 
 namespace reshard {
 

@@ -1,3 +1,4 @@
+// A Model lists the tensors that a config and its family call for.
 #pragma once
 
 #include <cstdint>

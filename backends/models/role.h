@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// What a tensor does in a decoder. Trainers and engines cut tensors by role, whatever the family.
+/// A Role is what a tensor does in a decoder. Trainers and engines cut tensors by role, whatever the family.
 enum class Role : std::uint8_t {
   embedding,
   head,

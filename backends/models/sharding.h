@@ -9,7 +9,7 @@
 #include "interface/layout/tables.h"
 #include "interface/support/fail.h"
 
-// What the trainers' and engines' layouts have in common.
+// These are the checks and helpers that the trainers' and engines' layouts share.
 
 namespace reshard {
 

@@ -8,7 +8,7 @@
 
 namespace reshard {
 
-/// What can be checked of an architecture that has no table: its width, its vocabulary and its number of layers,
+/// This checks what it can of an architecture that has no table: its width, its vocabulary and its number of layers,
 /// as far as the config and the tensors have the usual names for them. Throws InputError if they disagree.
 void check_usual_sizes(const Config& config, std::span<const Tensor> tensors);
 

@@ -1,3 +1,4 @@
+// These say which types an update converts to one another.
 #pragma once
 
 #include <string_view>

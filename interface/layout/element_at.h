@@ -1,3 +1,4 @@
+// This finds the tensor's element behind a byte of a buffer, so that an error can name it.
 #pragma once
 
 #include <cstdint>

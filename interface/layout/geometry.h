@@ -1,3 +1,4 @@
+// These functions do arithmetic on shapes, intervals and boxes.
 #pragma once
 
 #include <cstdint>

@@ -5,8 +5,8 @@
 
 #include <reshard/layout.h>
 
-// Makes a side's layout out of layouts of one rank each. Most ranks list the same buffers and tensors, and differ only
-// in their few shardings. So the long lists, a rank's buffer list, need to be sent and read just once for all that
+// This makes a side's layout out of layouts of one rank each. Most ranks list the same buffers and tensors, and differ
+// only in their few shardings. So the long lists, a rank's buffer list, need to be sent and read just once for all that
 // share them.
 
 namespace reshard {

@@ -9,7 +9,7 @@
 
 namespace reshard {
 
-/// Lines up several ranks' lists of buffers in rows with one label each, keeping each list's own order.
+/// A LineUp puts several ranks' lists of buffers in rows with one label each, keeping each list's own order.
 class LineUp {
  public:
   void start_list() { earliest_ = 0; }

@@ -7,8 +7,8 @@
 
 #include <reshard/layout.h>
 
-// How a Layout is held. Models repeat a few shardings thousands of times, so a sharding is stored once, with
-// numbered members in place of tensors; each buffer names its sharding and the tensors that stand in.
+// These tables are how a Layout is held. Models repeat a few shardings thousands of times, so a sharding is stored
+// once, with numbered members in place of tensors; each buffer names its sharding and the tensors that stand in.
 
 namespace reshard {
 

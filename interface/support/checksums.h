@@ -12,8 +12,8 @@
 
 namespace reshard {
 
-/// Checks the CRC-32s of a file's records from the bytes that are being read anyway. Those may come in any order, more
-/// than once, and from several threads.
+/// Checksums checks the CRC-32s of a file's records from the bytes that are being read anyway. Those may come in any
+/// order, more than once, and from several threads.
 class Checksums {
  public:
   /// Adds a record. It is not for a time when other threads are reading.

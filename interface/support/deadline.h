@@ -1,3 +1,4 @@
+// These are the deadlines and the polling loops that every wait uses.
 #pragma once
 
 #include <chrono>

@@ -1,3 +1,4 @@
+// These functions throw reshard's errors, with formatted messages.
 #pragma once
 
 #include <cerrno>

@@ -1,3 +1,4 @@
+// These read and write files, with errors that name them.
 #pragma once
 
 #include <array>

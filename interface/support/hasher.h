@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// A 64-bit digest of a sequence of values, for telling whether two processes hold the same ones.
+/// A Hasher makes a 64-bit digest of a sequence of values, for telling whether two processes hold the same ones.
 class Hasher {
  public:
   /// Takes values without padding bytes, and contiguous ranges of them.

@@ -1,3 +1,4 @@
+// These read JSON that may be malformed, and throw InputError if it is.
 #pragma once
 
 #include <cstdint>

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <utility>
 
-// Owners of the operating system's resources.
+// These classes own the operating system's resources.
 
 namespace reshard {
 

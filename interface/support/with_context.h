@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// Runs a call into a source or sink, and makes any failure say which. A PeerError from there is about some other
+/// This runs a call into a source or sink, and makes any failure say which. A PeerError from there is about some other
 /// group, so it becomes a SystemError and leaves ours usable.
 template <class Action>
 void with_context(std::string_view name, Action action) {

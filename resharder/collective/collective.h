@@ -13,7 +13,7 @@
 
 namespace reshard {
 
-/// The points at which all processes go on together, or all throw the same error.
+/// A Collective gives the points at which all processes go on together, or all throw the same error.
 ///
 /// Each process states its `terms`: a line for what it is doing, and a line for each thing that must be
 /// the same everywhere. Process 0 collects them and gives its result, so it can name a silent process.

@@ -9,9 +9,9 @@
 
 namespace reshard {
 
-/// Reads the sinks' memory again, and compares it with what `verifier` says was written. `sinks` are the schedule's
-/// target ranks, in order, and `bind` binds the device to their buffers. Throws a SystemError that names the tensor and
-/// the rank, if there is a difference.
+/// An audit reads the sinks' memory again, and compares it with what `verifier` says was written. `sinks` are the
+/// schedule's target ranks, in order, and `bind` binds the device to their buffers. Throws a SystemError that names the
+/// tensor and the rank, if there is a difference.
 Audit audit(const Schedule& schedule, const DigestVerifier& verifier, std::span<Sink* const> sinks, Device& device,
             const std::function<void(std::span<const Location>)>& bind);
 

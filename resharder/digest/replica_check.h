@@ -9,7 +9,7 @@
 
 namespace reshard {
 
-/// Compares a source's replicas with one another, by digest, wherever they are.
+/// A ReplicaCheck compares a source's replicas with one another, by digest, wherever they are.
 class ReplicaCheck {
  public:
   /// Keeps a reference to the layout's tables.

@@ -9,7 +9,7 @@
 
 namespace reshard {
 
-/// Digests what ranks hold, where it lies. It goes by their layout alone, and knows nothing of any update.
+/// A DigestScan digests what ranks hold, where it lies. It goes by their layout alone, and knows nothing of any update.
 class DigestScan {
  public:
   /// One piece of a rank's buffer, or all of the buffer's padding.

@@ -9,7 +9,8 @@
 
 namespace reshard {
 
-/// A process's partial digests. They prove that each target rank wrote what the senders packed for it.
+/// A DigestVerifier holds a process's partial digests. They prove that each target rank wrote what the senders packed
+/// for it.
 ///
 /// That takes one sum over all processes, of what was sent less what was received, with each target buffer of each rank
 /// weighted by a number of its own. Only if it is not zero do the processes look for the tensor and the rank.

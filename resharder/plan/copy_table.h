@@ -1,3 +1,4 @@
+// This turns boxes into the strided copies that a device runs.
 #pragma once
 
 #include <cstdint>

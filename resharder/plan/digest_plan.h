@@ -1,3 +1,4 @@
+// A DigestPlan says what each partial digest of an update stands for, so that the verifier can add them up.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// This divides the buffers that a sink takes as whole tensors into groups.
 #pragma once
 
 #include <cstdint>

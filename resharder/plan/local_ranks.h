@@ -10,7 +10,7 @@
 
 namespace reshard {
 
-/// The ranks of one side that a process hosts, and the numbers that copies know their buffers by.
+/// LocalRanks lists the ranks of one side that a process hosts, and the numbers that copies know their buffers by.
 class LocalRanks {
  public:
   struct Rank {

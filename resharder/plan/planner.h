@@ -1,3 +1,4 @@
+// The Planner matches a source layout to a target layout, and finds the route of each box.
 #pragma once
 
 #include <cstdint>

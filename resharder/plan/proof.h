@@ -6,7 +6,7 @@
 
 #include "resharder/plan/tensor_index.h"
 
-// The proof that an update writes every target element exactly once. It has three parts:
+// This is the proof that an update writes every target element exactly once. It has three parts:
 //   1. pieces and padding tile each target buffer, so each element belongs to one of them;
 //   2. a tensor's distinct source boxes tile it, so each element of a piece has one source;
 //   3. the target holds all of every source tensor, so nothing is dropped unseen.

@@ -1,3 +1,4 @@
+// This decides which readers pass a bucket on, so that it enters each host once.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// A Schedule is one process's part of the routes, as buckets and copy tables in the order in which they run.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// These cut copies into tasks, each of which a device runs as one batch.
 #pragma once
 
 #include <cstdint>

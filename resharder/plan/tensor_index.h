@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// A layout looked up by tensor rather than by buffer. Tensors that are held alike have the same form,
+/// A TensorIndex looks a layout up by tensor rather than by buffer. Tensors that are held alike have the same form,
 /// so what is worked out for one of them serves for all.
 class TensorIndex {
  public:

@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// A route, and perhaps another that stays within the sender and is copied along with it.
+/// A Transfer is a route, and perhaps another that stays within the sender and is copied along with it.
 struct Transfer {
   Route route;
   std::optional<Route> fused_copy = {};  ///< Has the shape of `route`.

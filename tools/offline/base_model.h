@@ -6,7 +6,7 @@
 
 #include "api/stored_model.h"
 
-// Making a trained checkpoint look like the published model that it started from.
+// This makes a trained checkpoint look like the published model that it started from.
 
 namespace reshard {
 

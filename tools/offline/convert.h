@@ -1,3 +1,4 @@
+// This writes a checkpoint in another layout, by an update within one process.
 #pragma once
 
 #include <cstdint>

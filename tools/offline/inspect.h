@@ -1,3 +1,4 @@
+// This describes how a checkpoint holds its tensors.
 #pragma once
 
 #include <cstdint>

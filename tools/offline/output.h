@@ -1,3 +1,4 @@
+// This prepares the folder that convert and sync write to.
 #pragma once
 
 #include <filesystem>

@@ -9,8 +9,8 @@
 #include "backends/checkpoints/compare/verdict.h"
 #include "tools/offline/convert.h"
 
-// Whether two checkpoints hold the same logical weights. It reads the files by their layouts alone, without the
-// planner, the emitter or the copy kernels, so it is also a check of those.
+// This finds out whether two checkpoints hold the same logical weights. It reads the files by their layouts alone,
+// without the planner, the emitter or the copy kernels, so it is also a check of those.
 
 namespace reshard {
 

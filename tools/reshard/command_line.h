@@ -14,7 +14,7 @@
 
 namespace reshard::cli {
 
-/// Declares the arguments of one command. Each is stored in its target as it is parsed, and a bad word
+/// A Command declares the arguments of one command. Each is stored in its target as it is parsed, and a bad word
 /// is an InputError that names the option.
 class Command {
  public:

@@ -11,7 +11,7 @@
 #include "tools/offline/output.h"
 #include "tools/offline/verify.h"
 
-// Each command's arguments, and the function that runs it. Failures are thrown.
+// Here are each command's arguments, and the function that runs it. Failures are thrown.
 
 namespace reshard::cli {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Ctrl-C, and its kin, while there is an unfinished output to remove.
+// These defer Ctrl-C and similar signals while there is an unfinished output to remove.
 
 namespace reshard::cli {
 

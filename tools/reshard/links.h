@@ -6,7 +6,7 @@
 
 #include "resharder/plan/planner.h"
 
-// What an update asks of the links between hosts.
+// This works out what an update asks of the links between hosts.
 
 namespace reshard::cli {
 

@@ -1,3 +1,4 @@
+// These shorten lists of names and numbers for printing.
 #pragma once
 
 #include <cstdint>

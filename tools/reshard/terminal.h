@@ -1,3 +1,4 @@
+// These print the program's output.
 #pragma once
 
 #include <chrono>

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-// The values of options. Each function throws InputError, quoting the word.
+// These parse the values of options. Each function throws InputError, quoting the word.
 
 namespace reshard::cli {
 

@@ -1,3 +1,4 @@
+// A Connection joins a trainer to an engine, and runs each update. It is the place to start reading.
 #pragma once
 
 #include <chrono>

@@ -1,6 +1,6 @@
 #pragma once
 
-// The whole public interface, but for <reshard/mpi.h>.
+// This includes the whole public interface, but for <reshard/mpi.h>.
 
 #include <reshard/box.h>
 #include <reshard/checkpoint.h>

@@ -1,3 +1,4 @@
+// A spec, such as "vllm:tp=4", names the layout of a trainer or an engine.
 #pragma once
 
 #include <filesystem>

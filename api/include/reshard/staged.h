@@ -10,9 +10,9 @@
 
 namespace reshard {
 
-/// Takes an update into host memory while the engine serves, for swap() to put in later. An update writes nothing to
-/// the sink that is wrapped, so one that fails leaves the engine's version whole. It costs one copy of the rank's
-/// bytes.
+/// A StagedSink takes an update into host memory while the engine serves, for swap() to put in later. An update writes
+/// nothing to the sink that is wrapped, so one that fails leaves the engine's version whole. It costs one copy of the
+/// rank's bytes.
 ///
 /// With Options::delta, an update ends by reading the wrapped sink's weights(), on its own thread, and the swap writes
 /// only what differs. So they must not be freed during an update. Nor may anything write them from then until the swap

@@ -1,3 +1,4 @@
+// The reader of each format returns these types, and uses these helpers for files and folders.
 #pragma once
 
 #include <cstdint>

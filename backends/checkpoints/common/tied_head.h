@@ -1,3 +1,4 @@
+// This keeps a head that is tied to the embedding from coming out as a second tensor.
 #pragma once
 
 #include <map>

@@ -7,7 +7,7 @@
 
 namespace reshard {
 
-/// Compares the values of tensors a tile at a time. It keeps its memory from one tensor to the next.
+/// A Comparer compares the values of tensors a box at a time. It keeps its memory from one tensor to the next.
 class Comparer {
  public:
   explicit Comparer(const Tolerance& tolerance);

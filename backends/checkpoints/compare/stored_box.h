@@ -1,3 +1,4 @@
+// This reads boxes of a checkpoint's tensors, for verify.
 #pragma once
 
 #include <cstddef>

@@ -1,3 +1,4 @@
+// This finds the files that hold each tensor of a checkpoint, for verify.
 #pragma once
 
 #include <optional>

@@ -5,7 +5,7 @@
 
 #include <reshard/dtype.h>
 
-// Stored elements as numbers.
+// These read stored elements as numbers.
 
 namespace reshard {
 

@@ -1,3 +1,4 @@
+// These types say what comparing two checkpoints has found.
 #pragma once
 
 #include <array>

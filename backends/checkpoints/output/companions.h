@@ -1,3 +1,4 @@
+// A model's companions are its small files, such as the tokenizer, which an output gets copies of.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,4 @@
+// This makes the config.json of an output, so that it is true of the weights beside it.
 #pragma once
 
 #include <set>

@@ -7,7 +7,7 @@
 
 namespace reshard::checkpoints {
 
-/// A folder that appears complete or not at all. It is filled under another name beside its place, and
+/// An OutputFolder appears complete or not at all. It is filled under another name beside its place, and
 /// removed unless it is committed.
 class OutputFolder {
  public:

@@ -11,8 +11,8 @@
 
 namespace reshard::checkpoints {
 
-/// What PEFT's `save_pretrained` wrote for LoRA: factors for some of a model's matrices, and tensors that replace
-/// others.
+/// A LoraAdapter is what PEFT's `save_pretrained` wrote for LoRA: factors for some of a model's matrices, and tensors
+/// that replace others.
 class LoraAdapter {
  public:
   /// Throws InputError if it is damaged, or is more than a sum of two matrices can stand for.

@@ -10,7 +10,7 @@
 
 namespace reshard::checkpoints {
 
-/// PEFT's adapter_config.json.
+/// LoraSettings reads PEFT's adapter_config.json.
 class LoraSettings {
  public:
   /// Throws InputError, naming the file and the key, unless it describes plain LoRA.

@@ -1,3 +1,4 @@
+// A FileSink lets an update write safetensors files, a few MiB at a time.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// This names the files of a checkpoint that reshard writes.
 #pragma once
 
 #include <cstddef>

@@ -1,3 +1,4 @@
+// This reads the header of a safetensors file.
 #pragma once
 
 #include <cstdint>

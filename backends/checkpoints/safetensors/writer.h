@@ -13,9 +13,9 @@
 
 namespace reshard::checkpoints {
 
-/// The safetensors files of one rank. They are created at full size and full of zeros, so their bytes
-/// can be written in any order. The headers come last, so what a killed process leaves cannot be loaded.
-/// An engine's files leave out tensors that have no elements.
+/// A RankWriter writes the safetensors files of one rank. They are created at full size and full of zeros, so their
+/// bytes can be written in any order. The headers come last, so what a killed process leaves cannot be loaded. An
+/// engine's files leave out tensors that have no elements.
 class RankWriter {
  public:
   /// A file is larger only if one tensor is.

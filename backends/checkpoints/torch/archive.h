@@ -1,3 +1,4 @@
+// This finds where the tensors lie in a file that torch.save wrote.
 #pragma once
 
 #include <memory>

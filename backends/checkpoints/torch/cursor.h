@@ -12,8 +12,8 @@
 
 namespace reshard::checkpoints {
 
-/// Reads a stretch of a file a few bytes at a time, through a buffer. Positions count from the stretch's start.
-/// Throws InputError rather than leave the stretch.
+/// A Cursor reads a stretch of a file a few bytes at a time, through a buffer. Positions count from the stretch's
+/// start. Throws InputError rather than leave the stretch.
 class Cursor {
  public:
   Cursor(const InputFile& file, Interval bytes, std::int64_t read_ahead)

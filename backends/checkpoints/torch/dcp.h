@@ -1,3 +1,4 @@
+// This reads the metadata of PyTorch's distributed checkpoints (DCP), which FSDP and Megatron both write.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,5 @@
+// This reads a pickle as data. Python's own reader would run what the file names, and libraries for C++ either know
+// only a few classes, or put no bound on their memory and time.
 #pragma once
 
 #include <cstdint>

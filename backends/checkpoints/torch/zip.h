@@ -1,3 +1,5 @@
+// This reads a zip archive's directory. Unlike a zip library, it takes an archive that is one part of a larger file, as
+// in DCP, and says where a record's bytes lie, so that weights are read in place.
 #pragma once
 
 #include <cstdint>

@@ -8,8 +8,8 @@
 
 namespace reshard::megatron {
 
-/// A key of a state dict or of a distributed checkpoint, under the local or the TransformerEngine spec, taken apart.
-/// "decoder.layers.3.mlp.experts.linear_fc1.weight5" is "linear_fc1.weight" of expert 5 of layer 3.
+/// A Key is a key of a state dict or of a distributed checkpoint, under the local or the TransformerEngine spec, taken
+/// apart. "decoder.layers.3.mlp.experts.linear_fc1.weight5" is "linear_fc1.weight" of expert 5 of layer 3.
 struct Key {
   enum class Form : std::uint8_t {
     plain,

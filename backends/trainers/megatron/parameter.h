@@ -10,7 +10,8 @@
 
 namespace reshard::megatron {
 
-/// One of Megatron's tensors before tensor parallelism cuts it: rows of logical tensors, one under another.
+/// A Parameter is one of Megatron's tensors before tensor parallelism cuts it: rows of logical tensors, one under
+/// another.
 class Parameter {
  public:
   /// The parameter whose first rows are `slot`'s. Nullopt if the model lacks that tensor, or if it lies

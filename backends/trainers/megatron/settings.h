@@ -11,7 +11,7 @@
 
 namespace reshard::megatron {
 
-/// The whole numbers and flags (as 0 or 1) among a run's arguments, or in its `TransformerConfig`.
+/// Settings are the whole numbers and flags (as 0 or 1) among a run's arguments, or in its `TransformerConfig`.
 struct Settings {
   std::string origin;  ///< What errors call them.
   std::map<std::string, std::int64_t, std::less<>> values;

@@ -7,7 +7,7 @@
 #include "backends/trainers/megatron/key.h"
 #include "backends/trainers/megatron/parameter.h"
 
-// From Megatron's records of its tensors to logical pieces, for checkpoints and running trainers alike.
+// This turns Megatron's records of its tensors into logical pieces, for checkpoints and running trainers alike.
 
 namespace reshard::megatron {
 

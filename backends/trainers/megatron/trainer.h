@@ -1,3 +1,4 @@
+// This describes one rank of a running Megatron trainer, for the Python package.
 #pragma once
 
 #include <map>

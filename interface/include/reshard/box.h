@@ -1,3 +1,4 @@
+// A box is a rectangular part of a tensor, given by an interval on each axis.
 #pragma once
 
 #include <compare>

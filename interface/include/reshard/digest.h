@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-/// Names a set of weights, whatever their layout. docs/digest.md defines it.
+/// A Digest names a set of weights, whatever their layout. docs/digest.md defines it.
 struct Digest {
   std::uint32_t high = 0;
   std::uint32_t low = 0;

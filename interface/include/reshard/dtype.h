@@ -5,7 +5,7 @@
 
 namespace reshard {
 
-/// An element type. f32, bf16 and f16 are cast to one another; the others only pass through.
+/// A DType is an element type. f32, bf16 and f16 are cast to one another; the others only pass through.
 enum class DType : std::uint8_t {
   f32,
   bf16,

@@ -4,7 +4,7 @@
 
 namespace reshard {
 
-/// The base of every error that reshard throws. The subclass says whose fault it was.
+/// Error is the base of every error that reshard throws. The subclass says whose fault it was.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

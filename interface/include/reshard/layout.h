@@ -1,3 +1,4 @@
+// A Layout says which parts of a model each rank holds, and where in its buffers they lie.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// Options tune how a Connection moves the weights.
 #pragma once
 
 #include <chrono>

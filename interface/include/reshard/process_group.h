@@ -6,8 +6,8 @@ namespace reshard {
 
 class ControlPlane;
 
-/// The processes that take part in updates. It is a handle: copies share the group, and may be used by
-/// one thread at a time. <reshard/mpi.h> makes one from a communicator.
+/// A ProcessGroup is the processes that take part in updates. It is a handle: copies share the group, and may be used
+/// by one thread at a time. <reshard/mpi.h> makes one from a communicator.
 class ProcessGroup {
  public:
   /// This process alone, hosting every rank of both sides.

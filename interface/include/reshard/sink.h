@@ -1,3 +1,4 @@
+// A Sink is one rank of an engine: it lends memory for the new weights, and hears when they have all arrived.
 #pragma once
 
 #include <cstddef>

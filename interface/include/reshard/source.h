@@ -1,3 +1,4 @@
+// A ShardSource is one rank of a trainer: it says what it holds, and lends that memory for each update.
 #pragma once
 
 #include <cstddef>

@@ -9,7 +9,8 @@
 
 namespace reshard::cli {
 
-/// The least that an update could cost: a plain copy or cast from one unbroken block to another.
+/// A Baseline is the least that an update could cost, which --floor reports: a plain copy or cast from one unbroken
+/// block to another.
 class Baseline {
  public:
   enum class Method { memcpy, cached_stores, streaming_stores, prefetching_and_streaming };

@@ -2,7 +2,7 @@
 
 #include "bench/rank_buffers.h"
 
-// Weights whose values follow from their tensor's name and their place in it, so that any rank can make
+// These make weights whose values follow from their tensor's name and their place in it, so that any rank can make
 // or check its own without the others. This code uses neither the planner nor its kernels.
 
 namespace reshard::cli {

@@ -8,8 +8,8 @@
 
 namespace reshard::cli {
 
-/// The least that an update could cost on a GPU: one copy by the driver, from device to device. It cannot cast, so in
-/// place of a cast it copies what reads and writes as many bytes in all.
+/// A GpuBaseline is the least that an update could cost on a GPU: one copy by the driver, from device to device. It
+/// cannot cast, so in place of a cast it copies what reads and writes as many bytes in all.
 class GpuBaseline {
  public:
   /// For `bytes` bytes of type `to`.

@@ -10,7 +10,7 @@
 
 namespace reshard::cli {
 
-/// Live updates between ranks that this program holds itself, timed. Every method is collective.
+/// A BenchHarness times updates between ranks that this program holds itself. Every method is collective.
 class BenchHarness {
  public:
   BenchHarness(const LiveArguments& arguments, const ProcessGroup& group);

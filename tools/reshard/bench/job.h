@@ -1,3 +1,4 @@
+// This finds the processes that were launched together with this one.
 #pragma once
 
 #include <cstdlib>

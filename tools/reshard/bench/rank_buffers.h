@@ -12,7 +12,7 @@
 
 namespace reshard::cli {
 
-/// One rank's buffers in this process's memory, standing in for a trainer's or an engine's.
+/// RankBuffers are one rank's buffers in this process's memory, standing in for a trainer's or an engine's.
 /// They are aligned and paged as PyTorch's are: to 64 bytes, with no request for huge pages.
 class RankBuffers {
  public:

@@ -1,3 +1,4 @@
+// This makes the HTML page of `plan --html`.
 #pragma once
 
 #include <string>

@@ -1,3 +1,4 @@
+// This reads the shards that DCP saves as safetensors.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,4 @@
+// This reads Megatron's distributed checkpoints.
 #pragma once
 
 #include <memory>

@@ -5,7 +5,7 @@
 #include "backends/checkpoints/common/contents.h"
 #include "backends/trainers/megatron/sharded_tensor.h"
 
-// What the readers of Megatron's two formats have in common.
+// This is what the readers of Megatron's two formats have in common.
 
 namespace reshard::checkpoints {
 

@@ -1,3 +1,4 @@
+// This reads a checkpoint in which each Megatron rank has saved its own state dict.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,4 @@
+// These read the settings that a Megatron checkpoint was trained with.
 #pragma once
 
 #include <filesystem>
