@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "interface/device.h"
-#include "resharder/plan/tensor_index.h"
+#include "interface/layout/tensor_index.h"
 
 namespace reshard {
 

@@ -7,9 +7,9 @@
 #include <span>
 #include <vector>
 
+#include "interface/layout/tensor_index.h"
 #include "interface/pass.h"
 #include "resharder/plan/proof.h"
-#include "resharder/plan/tensor_index.h"
 
 namespace reshard {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "resharder/plan/tensor_index.h"
+#include "interface/layout/tensor_index.h"
 
 // This is the proof that an update writes every target element exactly once. It has three parts:
 //   1. pieces and padding tile each target buffer, so each element belongs to one of them;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "interface/layout/builder.h"
-#include "resharder/plan/tensor_index.h"
+#include "interface/layout/tensor_index.h"
 #include "resharder/transforms/pipeline.h"
 
 namespace reshard::transforms {

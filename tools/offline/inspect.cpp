@@ -6,7 +6,7 @@
 
 #include "api/stored_model.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
-#include "resharder/plan/tensor_index.h"
+#include "interface/layout/tensor_index.h"
 
 namespace reshard {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backends/checkpoints/checkpoint.h"
-#include "resharder/plan/tensor_index.h"
+#include "interface/layout/tensor_index.h"
 
 namespace reshard {
 

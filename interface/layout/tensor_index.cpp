@@ -1,4 +1,4 @@
-#include "resharder/plan/tensor_index.h"
+#include "interface/layout/tensor_index.h"
 
 #include <algorithm>
 #include <map>
