@@ -9,8 +9,7 @@
 #include <reshard/spec.h>
 
 #include "backends/engines/hf.h"
-#include "backends/trainers/fsdp/fsdp1.h"
-#include "backends/trainers/fsdp/fsdp2.h"
+#include "backends/trainers/fsdp/layouts.h"
 #include "backends/trainers/megatron/layout.h"
 #include "interface/block_fp8.h"
 #include "interface/layout/tables.h"

@@ -4,6 +4,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include <reshard/checkpoint.h>
+
 #include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
 #include "backends/models/usual_sizes.h"
@@ -192,6 +194,12 @@ Layout StoredModel::hub_layout(std::optional<DType> dtype, Delivery delivery) co
     }
   }
   return hf::layout(tensors, types, delivery);
+}
+
+std::vector<std::unique_ptr<ShardSource>> open_checkpoint(const std::filesystem::path& folder) try {
+  return StoredModel(folder).sources();
+} catch (...) {
+  rethrow_explained();
 }
 
 }  // namespace reshard

@@ -6,11 +6,8 @@
 #include "backends/checkpoints/hub_reader.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/checkpoints/torch/dcp.h"
-#include "backends/trainers/fsdp/checkpoint/dcp_reader.h"
-#include "backends/trainers/fsdp/checkpoint/dcp_safetensors.h"
-#include "backends/trainers/fsdp/checkpoint/rank_reader.h"
-#include "backends/trainers/megatron/checkpoint/dist_reader.h"
-#include "backends/trainers/megatron/checkpoint/rank_reader.h"
+#include "backends/trainers/fsdp/checkpoint/readers.h"
+#include "backends/trainers/megatron/checkpoint/readers.h"
 
 namespace reshard::checkpoints {
 namespace {

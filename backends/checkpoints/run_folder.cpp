@@ -37,7 +37,12 @@ bool is_part_of_run(const std::string& name) {
 }
 
 /// The text of a file that holds one word. People write these by hand, to go back to an earlier step.
-std::string read_word(const fs::path& path) { return std::string(trimmed(read_text(path, kMaxTrackerBytes))); }
+std::string read_word(const fs::path& path) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  std::string text = read_text(path, kMaxTrackerBytes);
+  text.erase(text.find_last_not_of(kBlanks) + 1);
+  return text.erase(0, text.find_first_not_of(kBlanks));
+}
 
 fs::path tracked_step(const fs::path& folder) {
   const fs::path tracker = folder / kTracker;

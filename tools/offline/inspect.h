@@ -33,4 +33,9 @@ struct Inspection {
 /// Describes the checkpoint that was opened from `folder`, without reading its weights.
 [[nodiscard]] Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder);
 
+[[nodiscard]] Digest digest_of(const checkpoints::Checkpoint& checkpoint);
+
+/// Which of its replicas differ, if any do.
+[[nodiscard]] std::optional<std::string> replicas_problem(const checkpoints::Checkpoint& checkpoint);
+
 }  // namespace reshard

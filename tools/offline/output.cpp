@@ -43,11 +43,6 @@ checkpoints::Naming naming_for(const StoredModel& model, const LayoutSpec& spec,
   fail("'{}' is a trainer's layout; only hf and an engine's are written to files", spec.text());
 }
 
-void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,
-                       const Layout& layout, bool power_of_two_scales) {
-  const Output trial(destination, model, spec, layout, power_of_two_scales);
-}
-
 Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
                bool power_of_two_scales)
     : companions_(checkpoints::list_companions(model.checkpoint().assets)),

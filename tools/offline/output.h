@@ -23,10 +23,6 @@ checkpoints::Scales scales_for(const Layout& source, const Layout& target, bool 
 /// Throws InputError for a trainer's layout, which has no files of ours.
 [[nodiscard]] checkpoints::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout);
 
-/// Throws now what making an Output would throw after long work.
-void check_destination(const Destination& destination, const StoredModel& model, const LayoutSpec& spec,
-                       const Layout& layout, bool power_of_two_scales);
-
 /// A checkpoint in the making: all but the weights are there, and RankWriters add those.
 class Output {
  public:

@@ -11,7 +11,6 @@
 #include "interface/support/json.h"
 #include "names.h"
 #include "terminal.h"
-#include "tools/offline/stored_digest.h"
 
 namespace reshard::cli {
 namespace {

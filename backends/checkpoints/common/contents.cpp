@@ -44,12 +44,6 @@ fs::path file_within(const fs::path& folder, std::string_view name, const fs::pa
   return folder / relative;
 }
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
-  return text.substr(std::min(text.find_first_not_of(kBlanks), text.size()));
-}
-
 std::vector<std::string> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;

@@ -53,9 +53,6 @@ void read_or_refuse(std::vector<StoredBuffer>& buffers, const std::filesystem::p
 [[nodiscard]] std::filesystem::path file_within(const std::filesystem::path& folder, std::string_view name,
                                                 const std::filesystem::path& named_in);
 
-/// Without the blanks and line ends around it.
-[[nodiscard]] std::string_view trimmed(std::string_view text);
-
 /// The names of a folder's entries, sorted. Throws InputError if it cannot be listed.
 [[nodiscard]] std::vector<std::string> list_folder(const std::filesystem::path& folder);
 

@@ -1,9 +1,8 @@
-#include "backends/trainers/fsdp/fsdp1.h"
-
 #include <map>
 
 #include "backends/models/sharding.h"
 #include "backends/trainers/common/source.h"
+#include "backends/trainers/fsdp/layouts.h"
 #include "interface/layout/builder.h"
 
 namespace reshard {

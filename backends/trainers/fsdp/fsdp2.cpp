@@ -1,9 +1,8 @@
-#include "backends/trainers/fsdp/fsdp2.h"
-
 #include <map>
 
 #include "backends/models/sharding.h"
 #include "backends/trainers/common/source.h"
+#include "backends/trainers/fsdp/layouts.h"
 #include "interface/layout/builder.h"
 #include "interface/layout/dtensor.h"
 

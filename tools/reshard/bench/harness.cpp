@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "bench/baseline.h"
-#include "bench/gpu_baseline.h"
 #include "interface/layout/casts.h"
 #include "interface/support/host.h"
 #include "interface/support/json.h"

@@ -73,8 +73,10 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
     model.emplace(arguments.model.folder, arguments.model.open);
     const Layout source = live.from.empty() ? model->layout() : model->source_layout(LayoutSpec(live.from));
     target = model->target_layout(to, live.dtype, live.delivery);
-    if (writes && group.process() == 0)
-      check_destination(arguments.destination, *model, to, *target, live.options.power_of_two_scales);
+    if (writes && group.process() == 0) {
+      // This throws now what would otherwise be thrown after the updates.
+      const Output trial(arguments.destination, *model, to, *target, live.options.power_of_two_scales);
+    }
     for (const int rank : harness.place(source, *target)) {
       if (live.from.empty()) {
         sources.push_back(model->checkpoint().source(rank));

@@ -1,11 +1,10 @@
-#include "backends/trainers/fsdp/checkpoint/dcp_reader.h"
-
 #include <algorithm>
 #include <map>
 #include <span>
 
 #include <fmt/format.h>
 
+#include "backends/trainers/fsdp/checkpoint/readers.h"
 #include "interface/layout/geometry.h"
 
 namespace reshard::checkpoints {

@@ -1,10 +1,9 @@
-#include "backends/trainers/fsdp/checkpoint/dcp_safetensors.h"
-
 #include <algorithm>
 #include <map>
 
 #include "backends/checkpoints/safetensors/reader.h"
 #include "backends/models/model.h"
+#include "backends/trainers/fsdp/checkpoint/readers.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/json.h"
 

@@ -1,8 +1,7 @@
-#include "backends/trainers/fsdp/checkpoint/rank_reader.h"
-
 #include <set>
 
 #include "backends/checkpoints/torch/state_dict.h"
+#include "backends/trainers/fsdp/checkpoint/readers.h"
 #include "interface/support/fail.h"
 
 namespace reshard::checkpoints {

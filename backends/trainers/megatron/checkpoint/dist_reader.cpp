@@ -1,8 +1,7 @@
-#include "backends/trainers/megatron/checkpoint/dist_reader.h"
-
 #include <algorithm>
 
 #include "backends/trainers/megatron/checkpoint/parameters.h"
+#include "backends/trainers/megatron/checkpoint/readers.h"
 #include "backends/trainers/megatron/checkpoint/settings.h"
 #include "interface/support/fail.h"
 

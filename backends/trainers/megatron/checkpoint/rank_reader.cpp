@@ -1,11 +1,10 @@
-#include "backends/trainers/megatron/checkpoint/rank_reader.h"
-
 #include <algorithm>
 #include <limits>
 
 #include "backends/checkpoints/torch/archive.h"
 #include "backends/models/sharding.h"
 #include "backends/trainers/megatron/checkpoint/parameters.h"
+#include "backends/trainers/megatron/checkpoint/readers.h"
 #include "backends/trainers/megatron/checkpoint/settings.h"
 
 namespace reshard::checkpoints {

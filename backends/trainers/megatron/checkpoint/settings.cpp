@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 using megatron::Settings;
 
-// Real files have about 20 KiB. The YAML parser takes about a second for this much.
+// Real files have about 20 KiB. The YAML parser may need 250 bytes of memory for each byte.
 constexpr std::int64_t kMaxSettingsBytes = std::int64_t{512} << 10;
 
 Settings read_json(const fs::path& path) {

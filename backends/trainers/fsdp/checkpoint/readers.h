@@ -1,13 +1,25 @@
-// This reads the shards that DCP saves as safetensors.
+// These read the three kinds of checkpoint that FSDP trainers save.
 #pragma once
 
 #include <filesystem>
+#include <memory>
+#include <optional>
 #include <string_view>
 
 #include "backends/checkpoints/common/contents.h"
+#include "backends/checkpoints/torch/dcp.h"
 #include "backends/models/config.h"
 
 namespace reshard::checkpoints {
+
+[[nodiscard]] bool is_fsdp_rank_file(std::string_view name);
+
+/// The state dict of each FSDP rank, in the files `model_world_size_W_rank_R.pt` that verl writes.
+[[nodiscard]] Contents read_fsdp(const std::filesystem::path& folder);
+
+/// The model that FSDP has saved in a distributed checkpoint, with a rank for each file that holds weights.
+/// Nullopt if it has other state only.
+[[nodiscard]] std::optional<Contents> read_fsdp_dcp(const std::shared_ptr<const Dcp>& dcp);
 
 [[nodiscard]] bool is_dcp_safetensors_file(std::string_view name);
 
