@@ -26,7 +26,7 @@ struct StagedFixture : Fixture {
       : Fixture(source, target, processes) {
     only = options.only;
     std::vector<Sink*> list;
-    for (TestSink& sink : sinks) list.push_back(&stages.emplace_back(sink, options));
+    for (TestSink& sink : sinks) list.push_back(&staged_sinks.emplace_back(sink, options));
     connection.emplace(group, source_list(), list, options);
   }
 
@@ -37,10 +37,10 @@ struct StagedFixture : Fixture {
   }
 
   void swap_all() {
-    for (StagedSink& stage : stages) stage.swap();
+    for (StagedSink& staged : staged_sinks) staged.swap();
   }
 
-  std::deque<StagedSink> stages;
+  std::deque<StagedSink> staged_sinks;
   std::optional<Connection> connection;
 };
 
@@ -51,8 +51,8 @@ StagedFixture staged_mixtral(Delivery delivery = Delivery::shards, bool delta = 
           {.group_bytes = 2000, .threads = 2, .delta = delta}};
 }
 
-std::string outcome_of_swap(StagedSink& stage, std::optional<Version> version = {}) {
-  return outcome_of([&] { return std::to_string(stage.swap(version)); });
+std::string outcome_of_swap(StagedSink& staged, std::optional<Version> version = {}) {
+  return outcome_of([&] { return std::to_string(staged.swap(version)); });
 }
 
 TEST_CASE("random layouts and subsets reach a staged sink only at the swap") {
@@ -145,22 +145,22 @@ TEST_CASE("with deltas a swap writes only what differs, unless the engine's weig
 
 TEST_CASE("a failure while staging leaves the version whole, and nothing to swap in") {
   StagedFixture fixture = staged_mixtral(GENERATE(Delivery::shards, Delivery::tensors));
-  StagedSink& stage = fixture.stages.front();
-  const auto refuses = [&] { return outcome_of_swap(stage).starts_with("InputError: no version is staged"); };
+  StagedSink& staged = fixture.staged_sinks.front();
+  const auto refuses = [&] { return outcome_of_swap(staged).starts_with("InputError: no version is staged"); };
   CHECK(refuses());
   fixture.train(1);
   fixture.connection->update(1);
-  CHECK(outcome_of_swap(stage, 2) == "InputError: version 2 is not staged; version 1 is");
+  CHECK(outcome_of_swap(staged, 2) == "InputError: version 2 is not staged; version 1 is");
   fixture.swap_all();
   CHECK(refuses());
 
   fixture.stage(2);
-  CHECK(stage.staged() == 2);
+  CHECK(staged.staged() == 2);
   // An update that gets no further than its first byte.
-  static_cast<void>(stage.begin(3));
+  static_cast<void>(staged.begin(3));
   CHECK(refuses());
-  stage.commit(3);
-  stage.abort(Aftermath::incomplete);
+  staged.commit(3);
+  staged.abort(Aftermath::incomplete);
   CHECK(refuses());
   CHECK(fixture.verdict(1) == "right");
 }
@@ -175,12 +175,12 @@ TEST_CASE("a swap that fails aborts the wrapped sink, and can be tried again") {
   fixture.connection->update(2);
 
   sink.rebind(0, {});
-  CHECK(outcome_of_swap(fixture.stages.front()).starts_with("InputError: the wrapped sink: the layout gives"));
+  CHECK(outcome_of_swap(fixture.staged_sinks.front()).starts_with("InputError: the wrapped sink: the layout gives"));
   CHECK(fixture.untouched());
   CHECK(sink.version() == 1);
   sink.rebind(0, sink.shards.memory(0));
   sink.on_commit = [] { throw SystemError("no"); };
-  CHECK(outcome_of_swap(fixture.stages.front()) == "SystemError: no");
+  CHECK(outcome_of_swap(fixture.staged_sinks.front()) == "SystemError: no");
   CHECK(!sink.version());
   sink.on_commit = [] {};
   fixture.swap_all();
@@ -195,7 +195,7 @@ TEST_CASE("a swap on another thread puts in a whole version or none") {
     while (swaps < 20) {
       std::this_thread::yield();
       try {
-        faults += fixture.sinks.front().shards.fault(fixture.stages.front().swap());
+        faults += fixture.sinks.front().shards.fault(fixture.staged_sinks.front().swap());
         ++swaps;
       } catch (const InputError&) {
         continue;
@@ -204,7 +204,7 @@ TEST_CASE("a swap on another thread puts in a whole version or none") {
   });
   for (Version version = 1; swaps < 20; ++version) {
     fixture.stage(version);
-    while (version % 2 == 0 && swaps < 20 && fixture.stages.front().staged()) std::this_thread::yield();
+    while (version % 2 == 0 && swaps < 20 && fixture.staged_sinks.front().staged()) std::this_thread::yield();
   }
   engine.join();
   CHECK(faults.empty());
@@ -234,7 +234,7 @@ TEST_CASE("an audit reads the wrapped sink, once the version is swapped in") {
 
   fixture.stage(2);
   // As when the next update fails in preparing, on another rank.
-  for (StagedSink& stage : fixture.stages) stage.abort(Aftermath::untouched);
+  for (StagedSink& staged : fixture.staged_sinks) staged.abort(Aftermath::untouched);
   CHECK_THAT(audit(), mentions("InputError: ") && mentions("version 2 was discarded before its swap"));
   fixture.stage(3);
   fixture.swap_all();
@@ -249,7 +249,7 @@ TEST_CASE("a part of a version is neither staged for an engine with no weights, 
   fixture.train(1);
   fixture.connection->update(1);
   fixture.sinks.front().lose_weights();
-  CHECK_THAT(outcome_of_swap(fixture.stages.front()), mentions("InputError: the engine has lost its weights"));
+  CHECK_THAT(outcome_of_swap(fixture.staged_sinks.front()), mentions("InputError: the engine has lost its weights"));
   CHECK_THAT(outcome_of([&] { return fixture.connection->update(2), ""; }), mentions("it has no weights"));
   CHECK(fixture.untouched());
 }
@@ -259,7 +259,7 @@ TEST_CASE("a staged sink is refused by a connection for other tensors") {
   Fixture fixture(side, side);
   StagedSink stage(fixture.sinks.front());
   CHECK(outcome_of([&] {
-          const Connection connection(fixture.group, fixture.source_list(), {&stage},
+          const Connection connection(fixture.group, fixture.source_list(), {&staged},
                                       {.only = {{"model.norm.weight"}}});
           return "connected";
         }).starts_with("InputError: a StagedSink was made for all tensors, but the connection is for only 1"));

@@ -32,8 +32,8 @@ std::vector<std::string> find_dropped(const checkpoints::Checkpoint& trained, co
 }
 
 /// Adds the base's ranks to the checkpoint's, with only the tensors `names`, which are sorted.
-void graft(checkpoints::Checkpoint& checkpoint, const checkpoints::Checkpoint& base,
-           const std::vector<std::string>& names) {
+void add_base_tensors(checkpoints::Checkpoint& checkpoint, const checkpoints::Checkpoint& base,
+                      const std::vector<std::string>& names) {
   std::vector<std::vector<Buffer>> ranks(checkpoint.layout.ranks());
   for (int rank = 0; rank < checkpoint.layout.ranks(); ++rank) ranks[rank] = checkpoint.layout.buffers(rank);
   for (int rank = 0; rank < base.layout.ranks(); ++rank) {
@@ -63,7 +63,7 @@ Merged open_like(const std::filesystem::path& folder, checkpoints::OpenOptions o
     fail("{} lacks {} of the base model's tensors, such as {}; choose --dropped copy or --dropped omit",
          folder.string(), names.size(), names.front());
   }
-  if (!names.empty() && dropped == Dropped::copy) graft(checkpoint, base.checkpoint(), names);
+  if (!names.empty() && dropped == Dropped::copy) add_base_tensors(checkpoint, base.checkpoint(), names);
   return {StoredModel(std::move(checkpoint), {folder, base.inputs().front()}), std::move(names)};
 }
 

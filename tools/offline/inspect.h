@@ -33,6 +33,8 @@ struct Inspection {
 /// Describes the checkpoint that was opened from `folder`, without reading its weights.
 [[nodiscard]] Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder);
 
+// These two read the weights of a checkpoint whose shards tile every tensor.
+
 [[nodiscard]] Digest digest_of(const checkpoints::Checkpoint& checkpoint);
 
 /// Which of its replicas differ, if any do.
