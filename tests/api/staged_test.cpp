@@ -257,7 +257,7 @@ TEST_CASE("a part of a version is neither staged for an engine with no weights, 
 TEST_CASE("a staged sink is refused by a connection for other tensors") {
   const Side side(layout_of("hf", config_of("mixtral")));
   Fixture fixture(side, side);
-  StagedSink stage(fixture.sinks.front());
+  StagedSink staged(fixture.sinks.front());
   CHECK(outcome_of([&] {
           const Connection connection(fixture.group, fixture.source_list(), {&staged},
                                       {.only = {{"model.norm.weight"}}});
