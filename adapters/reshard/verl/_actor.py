@@ -45,7 +45,7 @@ class Actor:
         """What a Sender reads."""
         return self._exported if self.why_exported else self._engine.module
 
-    def settle(self, exported: Iterator[Named]) -> None:
+    def prepare_to_send(self, exported: Iterator[Named]) -> None:
         """Collective, before each `send`."""
         if self.why_exported:
             self._exported.refill(exported)
@@ -90,6 +90,6 @@ class Weights(Iterator[Named]):
             self._tensors = iter(self._export()[0])
         return next(self._tensors)
 
-    def survey(self) -> dict[str, TensorInfo]:
+    def describe(self) -> dict[str, TensorInfo]:
         """Collective. It runs verl's exporter once more, and keeps no tensor."""
         return {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in self._export()[0]}

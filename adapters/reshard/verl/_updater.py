@@ -126,13 +126,13 @@ class Updater:
         self, coordinator: Coordinator, level: int, weights: Weights, verls_write: VerlsWrite | None
     ) -> Transfer:
         if self._transfer is not None:
-            weights.actor.settle(weights)
+            weights.actor.prepare_to_send(weights)
             return self._transfer
         if is_written_by_verl(level, self._config):
             assert verls_write is not None
             return _VerlsTransfer(verls_write)
         if not self._has_checked_names:  # An iterator shows a wrong tensor only when others have been written.
-            tensors, path = weights.survey(), weights.actor.model_path
+            tensors, path = weights.describe(), weights.actor.model_path
             coordinator.all_gather(lambda: Checkpoint(path).check_all(tensors) if coordinator.replicas else None)
             self._has_checked_names = True
         group_bytes = self._config.checkpoint_engine.update_weights_bucket_megabytes << 20

@@ -35,7 +35,7 @@ class ObjectClient(Client):
         return int(self._ask("get_world_size", _world_size))
 
     def _is_sleeping(self) -> bool:
-        return bool(self._ask("is_sleeping", partial(_on_core, "is_sleeping")))
+        return bool(self._ask("is_sleeping", _is_sleeping))
 
     def _wake_up(self, tag: str) -> None:
         self._ask("wake_up", methodcaller("wake_up", [tag]))
@@ -44,12 +44,10 @@ class ObjectClient(Client):
         self._ask("the pause", partial(_pause, mode, clear_cache))
 
     def _reset_caches(self) -> bool:
-        self._ask("reset_encoder_cache", partial(_on_core, "reset_encoder_cache"))
-        call = methodcaller("reset_prefix_cache", reset_running_requests=True, reset_connector=True)
-        return bool(self._ask("reset_prefix_cache", call))
+        return bool(self._ask("the flush", _reset_caches))
 
     def _get_version(self) -> str | None:
-        version = self._ask("get_weight_version", _version)
+        version = self._ask("get_weight_version", _version) if self._has_version else None
         return None if version is None else str(version)
 
     def _update_version(self, version: str) -> None:
@@ -175,9 +173,8 @@ def _parallel_config(engine: Any) -> Any:
     return getattr(engine, "llm_engine", engine).vllm_config.parallel_config
 
 
-def _on_core(method: str, engine: Any) -> Any:
-    """For the methods that a vllm.LLM does not pass on."""
-    return getattr(getattr(engine, "llm_engine", engine), method)()
+def _is_sleeping(engine: Any) -> Any:
+    return getattr(engine, "llm_engine", engine).is_sleeping()
 
 
 def _world_size(engine: Any) -> int:
@@ -186,6 +183,20 @@ def _world_size(engine: Any) -> int:
 
 def _version(engine: Any) -> Any:
     return engine.get_weight_version() if hasattr(engine, "get_weight_version") else None
+
+
+def _reset_caches(engine: Any) -> Any:
+    """In one call, since each takes several trips to an actor."""
+    reset_prefix_cache = partial(engine.reset_prefix_cache, reset_running_requests=True, reset_connector=True)
+
+    async def reset_both() -> Any:
+        await engine.reset_encoder_cache()
+        return await reset_prefix_cache()
+
+    if _is_async(engine):
+        return reset_both()
+    engine.llm_engine.reset_encoder_cache()
+    return reset_prefix_cache()
 
 
 def _pause(mode: str, clear_cache: bool, engine: Any) -> Any:

@@ -156,6 +156,18 @@ def test_a_failure_resumes_only_an_engine_that_was_serving_and_is_to_resume():
     alone(test)
 
 
+def test_an_engine_that_cannot_resume_keeps_its_new_version():
+    def test():
+        engine = Engine()
+        updater = Updater(*parts(engine))
+        engine.faults = {"wake_cache": fail, "resume": fail}
+        assert "has whole weights, but may be left paused" in failure_of(lambda: updater.update(1))
+        updater.wake_up()
+        assert engine.serves(1)
+
+    alone(test)
+
+
 def test_a_failure_while_staging_pauses_nothing():
     def test():
         engine = Engine()

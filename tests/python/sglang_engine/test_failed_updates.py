@@ -2,7 +2,6 @@
 
 import os
 import signal
-from unittest import mock
 
 import pytest
 import torch
@@ -125,20 +124,6 @@ def test_a_failed_flush_is_a_failed_update(sharded, folders, no_flush, level):
     sharded.requests()
     no_flush.touch()
     run(Job(train, 2))
-    assert sharded.version() == "2"
-    assert_serves(sharded, folders[2])
-
-
-def test_an_engine_that_fails_to_resume_keeps_its_new_version(sharded, folders):
-    def train(rank):
-        with Updater(Trainer(folders), server(sharded)) as updater:
-            updater.update(1)
-            failing = mock.patch.object(Client, "resume", side_effect=reshard.PeerError("no answer"))
-            with failing, pytest.raises(reshard.PeerError, match="has whole weights, but may be left paused"):
-                updater.update(2)
-            updater.wake_up()
-
-    run(Job(train))
     assert sharded.version() == "2"
     assert_serves(sharded, folders[2])
 

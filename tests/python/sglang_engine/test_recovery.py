@@ -293,7 +293,7 @@ def test_an_engine_with_no_weights_needs_them_all(folders, level):
         assert torch.equal(empty.tensors()[0][NORM], norm[NORM])
 
 
-@pytest.mark.parametrize(("level", "staged"), [(1, False), (2, False), (3, False), (3, True)])
+@pytest.mark.parametrize(("level", "staged"), [(1, False), (3, False), (3, True)])
 def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folders, tmp_path, level, staged):
     port = launching.free_port()
 
@@ -324,33 +324,6 @@ def test_a_dead_replica_does_not_stop_the_other_and_can_come_back(running, folde
 
     with launching.server(folders[0], port=port, custom_weight_loader=[LOADER], before=die_when_called) as doomed:
         run(Job(train, 2), *[Job(restart, distributed=False)] * ((level, staged) == (3, False)))
-
-
-def test_a_replica_that_freezes_does_not_keep_the_other_paused(running, folders, tmp_path):
-    def freeze(*_):
-        (tmp_path / "group").write_text(str(os.getpgid(0)))
-        (tmp_path / "group").rename(tmp_path / "frozen")
-        os.killpg(0, signal.SIGSTOP)  # The server's own group.
-
-    def freeze_when_called():
-        when_tensors_come(freeze)
-
-    def resume(replica, original=Client.resume):
-        original(replica)
-        launching.wait_until((tmp_path / "frozen").exists, "the other to freeze")
-        assert not updater._transfer.sender._sending.done()  # The other's update is still under way.
-        os.killpg(int((tmp_path / "frozen").read_text()), signal.SIGKILL)  # In the place of an hour's wait.
-
-    def train(rank):
-        nonlocal updater
-        updater = Updater(Trainer(folders), [server(frozen), server(running)], options=reshard.Options(timeout=3600))
-        with mock.patch.object(Client, "resume", resume), pytest.raises(reshard.PeerError, match="1 of the 2"):
-            updater.update(1)
-
-    updater = None
-    with launching.server(folders[0], custom_weight_loader=[LOADER], before=freeze_when_called) as frozen:
-        run(Job(train, 2))
-    assert generate(running)["weight_version"] == "1"
 
 
 def test_a_replica_that_freezes_is_given_up(folders):

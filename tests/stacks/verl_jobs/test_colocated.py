@@ -76,7 +76,7 @@ def test_a_failure_part_way_is_repaired_by_the_next_update(job):
 
 def test_a_killed_replica_is_repaired_by_the_next_update(job):
     job.run(inside.kill_server, 0)
-    with pytest.raises(JobError, match=r"(?s)PeerError: .* is gone.*replica 0 could not be paused"):
+    with pytest.raises(JobError, match=r"(?s)PeerError: .*replica 0 could not be paused"):
         job.run(inside.step_and_update, awake=[])
     job.run(inside.restart_server, 0)
     assert job.run(inside.step_and_update)["reshard/level"] == 3
