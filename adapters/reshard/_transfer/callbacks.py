@@ -51,11 +51,12 @@ class SinkCallbacks:
         self.rank_name = ""  # Its connection sets it, for the errors of C++.
         choice = GpuChoice(options.device)
         self.staged = StagedSink(sink, choice) if staged else None
-        self.sink = self.staged or sink
+        self.sink = sink
+        self._destination = self.staged or sink  # What updates write.
         # A staged update stays off the GPU, where the engine's own kernels and collectives are running.
         self._choice = GpuChoice("cpu") if staged else choice
         self.gpu: int | None = None  # Once it is described.
-        self._written = WeightRecord()  # Of the memory that updates write: the engine's, unless they are staged.
+        self._written = WeightRecord()  # Of the destination.
         self.record = self.staged.record if self.staged else self._written  # Of the engine's weights.
         self._earlier: int | None = None  # The version, while an update is under way.
         self.result_slot = ResultSlot(options.timeout)
@@ -70,7 +71,7 @@ class SinkCallbacks:
         self._group_memory: torch.Tensor | None = None  # Kept alive for the connection.
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
-        self._buffers = buffers = list(self.sink.describe(offer))
+        self._buffers = buffers = list(self._destination.describe(offer))
         self.gpu = self._choice.or_else(self.sink.gpu_index)
         shards = [place for place, buffer in enumerate(buffers) if buffer.delivery == "shards"]
         self._shards = [buffers[place] for place in shards]
@@ -114,7 +115,7 @@ class SinkCallbacks:
 
     def lend(self, version: int) -> Addresses:
         self.result_slot.await_permission()
-        tensors = self.sink.begin(version)
+        tensors = self._destination.begin(version)
         self._earlier, self._written.version = self._written.version, None
         try:
             self._guard = Guard(tensors)
@@ -124,7 +125,7 @@ class SinkCallbacks:
             raise
 
     def lend_for_groups(self, size: int) -> Addresses | None:
-        self._group_memory = memory = self.sink.memory_for_groups(size)
+        self._group_memory = memory = self._destination.memory_for_groups(size)
         if memory is None:
             return None
         buffer = Buffer("its memory for groups", torch.uint8, (size,), ())
@@ -138,12 +139,12 @@ class SinkCallbacks:
         self._groups[places[0]] = GroupViews(memory, contents, offsets)
 
     def take(self, key: int) -> None:
-        self.sink.take(self._groups[key].current())
+        self._destination.take(self._groups[key].current())
 
     def commit(self, version: int) -> None:
         check_unmoved(self._guard, self._shards)
         self._release_memory()
-        self.sink.commit(version)
+        self._destination.commit(version)
         self.finish_work()  # What it has queued must be done, and must not have failed, before any rank serves.
         self._written.commit(version)
 
@@ -153,7 +154,7 @@ class SinkCallbacks:
             self._written.version = self._earlier
         else:
             self._written.mark_incomplete()
-        self.sink.abort(aftermath)
+        self._destination.abort(aftermath)
 
     def _release_memory(self) -> None:
         self._guard.close()

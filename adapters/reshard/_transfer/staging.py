@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -88,9 +88,6 @@ class StagedSink(Sink):
     def has_weights(self) -> bool:
         return self.record.is_repairable and self._sink.has_weights()
 
-    def weights(self) -> Sequence[torch.Tensor | None]:
-        return self._sink.weights()
-
     def confirm(self, report: Report) -> None:
         """The update has succeeded on every rank. Until then, `commit` may still be followed by `abort`."""
         with self._lock:
@@ -128,24 +125,6 @@ class StagedSink(Sink):
                 raise
             self.record.commit(report.version)
             return replace(report, pause=time.perf_counter() - start)
-
-    def checks_layout(self) -> bool:
-        return self._sink.checks_layout()
-
-    def audit_derived(self) -> Mapping[str, int]:
-        return self._sink.audit_derived()
-
-    def needs_power_of_two_scales(self) -> bool:
-        return self._sink.needs_power_of_two_scales()
-
-    def config_json(self) -> str | None:
-        return self._sink.config_json()
-
-    def fallback_reasons(self) -> Mapping[str, str]:
-        return self._sink.fallback_reasons()
-
-    def loader_reads(self) -> Mapping[str, bool]:
-        return self._sink.loader_reads()
 
     def memory_for_groups(self, size: int) -> torch.Tensor | None:
         self._lent = self._sink.memory_for_groups(size)

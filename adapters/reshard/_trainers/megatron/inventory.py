@@ -132,7 +132,7 @@ def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-class _Outline(torch.Tensor):
+class _MetaTensor(torch.Tensor):
     """A tensor with no memory, whose views stay views: the legacy GroupedMLP would copy its transposed experts."""
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
@@ -142,14 +142,14 @@ class _Outline(torch.Tensor):
 def _shards(name: str, record: Any) -> Iterator[Shard]:
     from megatron.core.dist_checkpointing.dict_utils import nested_values
 
-    outline = torch.empty(record.data.shape, dtype=record.data.dtype, device="meta")
-    parts: list[tuple[Any, Any]] = [(record, outline)]
+    meta = torch.empty(record.data.shape, dtype=record.data.dtype, device="meta")
+    parts: list[tuple[Any, Any]] = [(record, meta)]
     if hasattr(record, "build"):
         # A factory cuts its tensor up. It gets a stand-in, since the real one may be offloaded.
-        built = dataclasses.replace(record, data=outline.as_subclass(_Outline)).build()
+        built = dataclasses.replace(record, data=meta.as_subclass(_MetaTensor)).build()
         parts = [(part, getattr(part, "data", None)) for part in nested_values([built])]
     for part, view in parts:
-        if view is None or view.untyped_storage() is not outline.untyped_storage():
+        if view is None or view.untyped_storage() is not meta.untyped_storage():
             raise InputError(f"Megatron rearranges {name} to save it, so it cannot be read in place")
         stacked = part.prepend_axis_num
         sizes = (1,) * stacked + tuple(view.shape)
