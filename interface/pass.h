@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "interface/copy.h"
@@ -56,14 +57,9 @@ struct Pass {
 
 /// Buckets that can travel at once, with no process sending more than one of them, or receiving more than one.
 /// In each round, every sender starts with its next neighbour, so that no reader is everyone's first.
-struct Wave {
-  int step = 0;
-  std::int64_t round = 0;
-  int distance = 0;
-  const Path* path = nullptr;  ///< A bucket with several readers is a wave by itself. This is then its full path.
-
-  [[nodiscard]] std::strong_ordering operator<=>(const Wave& other) const;
-};
+/// It is a step, a round, the distance from sender to reader, and the full path of a bucket with several readers, which
+/// is a wave by itself.
+using Wave = std::tuple<int, std::int64_t, int, const Path&>;
 
 [[nodiscard]] Wave wave_of(const Bucket& bucket, int processes);
 

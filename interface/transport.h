@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <span>
@@ -13,7 +14,6 @@
 #include "interface/device.h"
 #include "interface/pass.h"
 #include "interface/support/deadline.h"
-#include "interface/traffic_stats.h"
 
 namespace reshard {
 
@@ -21,6 +21,17 @@ namespace reshard {
 constexpr int kMaxSlots = 64;
 /// Every bucket begins with a header of this size.
 constexpr std::size_t kHeaderBytes = 64;
+
+/// What one process exchanges with others in an update. A bucket's bytes count once for each reader.
+struct TrafficStats {
+  std::int64_t bytes_sent = 0;
+  std::int64_t bytes_received = 0;
+  std::int64_t buckets_sent = 0;
+
+  TrafficStats operator-(const TrafficStats& other) const {
+    return {bytes_sent - other.bytes_sent, bytes_received - other.bytes_received, buckets_sent - other.buckets_sent};
+  }
+};
 
 /// What the passes of one update share.
 struct UpdateContext {

@@ -14,6 +14,11 @@
 
 namespace reshard {
 
+struct SlotBytes {
+  std::size_t outgoing = 0;
+  std::size_t incoming = 0;
+};
+
 /// What the factories of one process work from, while it connects.
 struct TransportContext {
   const Options& options;
@@ -29,8 +34,7 @@ struct TransportContext {
   Allocation& host_ring;  ///< Nothing, until a factory asks for it or puts its own memory here.
 
   /// What a slot must hold, header included, of the buckets that no earlier transport takes from GPU to GPU.
-  [[nodiscard]] std::size_t outgoing_slot_bytes() const;
-  [[nodiscard]] std::size_t incoming_slot_bytes() const;
+  [[nodiscard]] SlotBytes slot_bytes() const;
   /// The host memory that those buckets are sent from.
   const Allocation& get_host_ring() const;
 };

@@ -15,7 +15,7 @@ class NetworkFactory final : public TransportFactory {
   [[nodiscard]] OpenedTransport open(std::span<const int> peers, std::span<const std::string> /*offers*/) override {
     if (peers.empty()) return {};
     const NetworkNeeds needs{context_.channels.slots,
-                             context_.incoming_slot_bytes(),
+                             context_.slot_bytes().incoming,
                              context_.get_host_ring().owner,
                              {peers.begin(), peers.end()}};
     return {.transport = context_.control.open_network(needs), .host_bytes = needs.slots * needs.incoming_bytes};

@@ -15,7 +15,8 @@ int host_slots(const TransportContext& context, int threads) {
   constexpr std::size_t kRingBudgetBytes = std::size_t{16} << 20;
   constexpr int kMinSlots = 2;
   constexpr int kSlotsPerThread = 8;
-  const std::size_t largest = std::max({context.outgoing_slot_bytes(), context.incoming_slot_bytes(), kHeaderBytes});
+  const auto [outgoing, incoming] = context.slot_bytes();
+  const std::size_t largest = std::max({outgoing, incoming, kHeaderBytes});
   return std::clamp(std::min(static_cast<int>(kRingBudgetBytes / largest), kSlotsPerThread * threads), kMinSlots,
                     kMaxSlots);
 }

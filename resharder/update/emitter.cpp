@@ -48,7 +48,7 @@ void Emitter::run_pass(const Pass& pass) {
       const Clock::time_point now = Clock::now();
       if (now >= update_.deadline) fail_if_waiting_for_peer();
       backoff.pause();
-      if (is_device_idle()) result_.waited += Clock::now() - now;
+      if (state_.running() == 0) result_.waited += Clock::now() - now;
     }
   }
 }
@@ -56,11 +56,6 @@ void Emitter::run_pass(const Pass& pass) {
 bool Emitter::is_done() const {
   return state_.step == pass_->steps && state_.outgoing.freed == pass_->outgoing.size() &&
          std::ranges::all_of(channels_.transports, &Transport::is_done);
-}
-
-bool Emitter::is_device_idle() const {
-  const auto is_idle = [](const Progress& list) { return list.launched == list.finished; };
-  return is_idle(state_.outgoing) && is_idle(state_.incoming) && is_idle(state_.local);
 }
 
 bool Emitter::advance() {
@@ -128,10 +123,8 @@ void Emitter::advance_incoming() {
 void Emitter::advance_local() {
   Progress& at = state_.local;
   while (at.finished < at.launched && device_.finished(local_event(at.finished))) ++at.finished;
-  const auto running = [](const Progress& list) { return list.launched - list.finished; };
   const std::size_t window = std::min<std::size_t>(kMaxLocalTasks, device_.lanes() == 1 ? 1 : 32 * device_.lanes());
-  for (; at.launched < pass_->local.size() && may_write(pass_->local[at.launched]) &&
-         running(at) + running(state_.outgoing) + running(state_.incoming) < window;
+  for (; at.launched < pass_->local.size() && may_write(pass_->local[at.launched]) && state_.running() < window;
        ++at.launched) {
     launch(pass_->local[at.launched], nullptr, local_event(at.launched));
   }

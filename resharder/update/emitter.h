@@ -47,6 +47,7 @@ class Emitter {
     std::size_t finished = 0;  // Off the device, and passed on.
     std::size_t freed = 0;     // Outgoing only: released by all readers.
 
+    [[nodiscard]] std::size_t running() const { return launched - finished; }
     bool operator==(const Progress&) const = default;
   };
 
@@ -56,12 +57,12 @@ class Emitter {
     Progress local;
     int step = 0;  // The first that is not complete.
 
+    [[nodiscard]] std::size_t running() const { return outgoing.running() + incoming.running() + local.running(); }
     bool operator==(const State&) const = default;
   };
 
   void run_pass(const Pass& pass);
   [[nodiscard]] bool is_done() const;
-  [[nodiscard]] bool is_device_idle() const;
   /// Returns whether anything happened.
   bool advance();
   void advance_outgoing();

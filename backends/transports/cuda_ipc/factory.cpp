@@ -21,7 +21,7 @@ std::unique_ptr<Ring> make_ring(const TransportContext& context) {
   std::size_t buckets = 0;
   for (const Pass* pass : context.passes) buckets = std::max({buckets, pass->outgoing.size(), pass->incoming.size()});
   return std::make_unique<Ring>(open_gpu(context.options.device.value()), self, std::move(readers),
-                                context.outgoing_slot_bytes(), buckets);
+                                context.slot_bytes().outgoing, buckets);
 }
 
 bool IpcFactory::reaches(int peer) const {

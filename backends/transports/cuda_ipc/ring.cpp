@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <mutex>
-#include <random>
+#include <thread>
 
-#include "backends/transports/cuda_ipc/ipc_lease.h"
+#include "backends/transports/shm/fd_channel.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/json.h"
 
@@ -15,40 +15,34 @@ namespace {
 constexpr std::size_t kMaxGpuSlots = 8;
 
 /// The rings of this process, by name. CUDA IPC is for other processes only, and two ends may well share one.
-class LocalRings {
- public:
-  struct Entry {
-    const Gpu* gpu = nullptr;
-    Allocation memory;
-  };
-
-  static LocalRings& all() {
-    static auto& rings = *new LocalRings;
-    return rings;
-  }
-
-  void add(const std::string& name, Entry entry) {
-    const std::lock_guard lock(mutex_);
-    rings_[name] = std::move(entry);
-  }
-
-  void remove(const std::string& name) {
-    const std::lock_guard lock(mutex_);
-    rings_.erase(name);
-  }
-
-  std::optional<Entry> find(const std::string& name) {
-    const std::lock_guard lock(mutex_);
-    const auto found = rings_.find(name);
-    return found == rings_.end() ? std::nullopt : std::optional(found->second);
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, Entry> rings_;
+struct LocalRings {
+  std::mutex mutex;
+  std::map<std::string, const Ring*> by_name;
 };
 
-std::string lease_of(const std::string& ring, int reader) { return fmt::format("reshard-{}-{}", ring, reader); }
+LocalRings& local_rings() {
+  static auto& rings = *new LocalRings;
+  return rings;
+}
+
+// Freeing memory that another process still has open through CUDA IPC is undefined, and processes close their
+// connections when they please. So each reader holds a lease, and a ring is freed only when none is left.
+// A lease is the name of an abstract socket: it takes no messages, and ends with its process however that dies.
+std::string lease_of(const std::string& ring, int reader) { return fmt::format("{}-{}", ring, reader); }
+
+/// Drops `memory` once nobody holds any of `leases`. If that is not so by `deadline`, a thread goes on waiting.
+void drop_when_unleased(std::shared_ptr<void> memory, std::vector<std::string> leases, Deadline deadline) noexcept {
+  if (wait_until(deadline, [&] { return std::ranges::none_of(leases, shm::is_bound); })) return;
+  // Owned by no scope, so that it is kept for good if there can be no thread.
+  auto* kept = new (std::nothrow) std::shared_ptr<void>(std::move(memory));
+  try {
+    std::thread([kept, leases = std::move(leases)] {
+      while (std::ranges::any_of(leases, shm::is_bound)) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      delete kept;
+    }).detach();
+  } catch (const std::exception&) {
+  }
+}
 
 }  // namespace
 
@@ -69,16 +63,16 @@ std::string Ring::allocate(std::size_t most_bytes) {
   slots_ = std::min(slots_, affordable);
   own_ = gpu_.allocate(round_up(slots_ * all_slot_bytes_, kGranule));
   if (readers_.empty() || own_.bytes.empty()) return {};
-  std::random_device random;
-  name_ = fmt::format("{:08x}{:08x}{:08x}", random(), random(), random());
+  name_ = shm::make_socket_name();
   for (const int reader : readers_) leases_.push_back(lease_of(name_, reader));
-  LocalRings::all().add(name_, {&gpu_, own_});
   Json ring_handle{{"name", name_}, {"bytes", own_.bytes.size()}};
   try {
     ring_handle["handle"] = gpu_.export_memory(own_);
   } catch (const SystemError& error) {
     ring_handle["failure"] = error.what();
   }
+  const std::lock_guard lock(local_rings().mutex);
+  local_rings().by_name[name_] = this;
   return ring_handle.dump();
 }
 
@@ -92,13 +86,15 @@ void Ring::open(int peer) {
   reading_json([&] {
     const Json fields = parse_json(handles_.at(peer));
     const auto name = fields.at("name").get<std::string>();
-    if (const std::optional<LocalRings::Entry> local = LocalRings::all().find(name)) {
-      if (local->gpu != &gpu_) fail<SystemError>("CUDA IPC does not join two GPUs of one process");
-      peers_[peer].memory = local->memory;
+    LocalRings& local = local_rings();
+    if (const std::lock_guard lock(local.mutex); local.by_name.contains(name)) {
+      const Ring& ring = *local.by_name.at(name);
+      if (&ring.gpu_ != &gpu_) fail<SystemError>("CUDA IPC does not join two GPUs of one process");
+      peers_[peer].memory = ring.own_;
       return;
     }
     if (fields.contains("failure")) fail<SystemError>("{}", fields.at("failure").get<std::string>());
-    Opened opened{take_lease(lease_of(name, process_)), {}};
+    Opened opened{shm::bind_socket(lease_of(name, process_)), {}};
     opened.memory = gpu_.import_memory(fields.at("handle").get<IpcHandle>(), fields.at("bytes").get<std::size_t>());
     const ConstMemory bytes = opened.memory.bytes;
     if (const Region region = gpu_.region_of(bytes.data());
@@ -114,7 +110,7 @@ void Ring::release(Deadline deadline) noexcept {
     opened.memory = {};
     opened.lease = Descriptor();
   }
-  LocalRings::all().remove(name_);
+  if (const std::lock_guard lock(local_rings().mutex); !name_.empty()) local_rings().by_name.erase(name_);
   drop_when_unleased(std::exchange(own_, {}).owner, std::exchange(leases_, {}), deadline);
 }
 

@@ -16,7 +16,7 @@ class HostBounceFactory final : public TransportFactory {
   [[nodiscard]] OpenedTransport open(std::span<const int> peers, std::span<const std::string> /*offers*/) override {
     if (peers.empty()) return {};
     const Channels& channels = context_.channels;
-    const std::size_t incoming = context_.incoming_slot_bytes();
+    const std::size_t incoming = context_.slot_bytes().incoming;
     return {.transport =
                 std::make_shared<HostBounceTransport>(open_gpu(context_.options.device.value()), channels.transport_to,
                                                       context_.get_host_ring().bytes, channels.slots, incoming),

@@ -71,7 +71,7 @@ class MpiControlPlane final : public ControlPlane {
   }
 
   std::unique_ptr<Transport> open_network(const NetworkNeeds& needs) override {
-    return mpi::open_transport(communicator_, kBucketTag, processes_, needs);
+    return std::make_unique<mpi::MpiTransport>(communicator_, kBucketTag, processes_, needs);
   }
 
  private:

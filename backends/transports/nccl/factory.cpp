@@ -33,7 +33,7 @@ NcclFactory::NcclFactory(TransportContext& context, Ring* ring)
       peers_(own_nccl_peers(context)),
       members_(elect()) {
   if (!is_member(self_)) return;
-  plan_.incoming = ring->reserve(context.incoming_slot_bytes());
+  plan_.incoming = ring->reserve(context.slot_bytes().incoming);
   const std::optional<int> proxied = partner();
   if (!proxied) return;
   plan_.proxied = *proxied;

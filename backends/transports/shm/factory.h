@@ -20,7 +20,7 @@ class ShmFactory final : public TransportFactory {
   [[nodiscard]] std::string offer(std::span<const int> peers) override {
     if (peers.empty()) return {};
     transport_ = std::make_shared<ShmTransport>(context_.control.process(), context_.control.processes(),
-                                                context_.channels.slots * context_.outgoing_slot_bytes());
+                                                context_.channels.slots * context_.slot_bytes().outgoing);
     context_.host_ring = {transport_->ring(), transport_};
     return transport_->address();
   }

@@ -23,6 +23,8 @@ struct SocketAddress {
   explicit SocketAddress(std::string_view text)
       : length(static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 +
                                       text.copy(name.sun_path + 1, sizeof(name.sun_path) - 1))) {}
+
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&name); }
 };
 
 /// A message whose body is one number, with room for a descriptor and the sender's credentials.
@@ -35,16 +37,34 @@ struct MessageBuffer {
 
 bool should_retry() { return errno == EAGAIN || errno == EINTR || errno == ETOOMANYREFS; }
 
+Descriptor open_socket() {
+  return Descriptor(keep_from_forks([] { return ::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }));
+}
+
 }  // namespace
 
-FdChannel::FdChannel()
-    : socket_(keep_from_forks([] { return ::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); })) {
+std::string make_socket_name() {
   std::random_device random;
-  address_ = fmt::format("reshard-{:08x}{:08x}{:08x}", random(), random(), random());
-  const SocketAddress own(address_);
+  return fmt::format("reshard-{:08x}{:08x}{:08x}", random(), random(), random());
+}
+
+Descriptor bind_socket(std::string_view name) {
+  Descriptor socket = open_socket();
+  const SocketAddress address(name);
+  if (!socket || ::bind(socket.get(), address.get(), address.length) != 0)
+    fail_with_errno("cannot open a local socket");
+  return socket;
+}
+
+bool is_bound(std::string_view name) {
+  const Descriptor socket = open_socket();
+  const SocketAddress address(name);
+  return !socket || ::connect(socket.get(), address.get(), address.length) == 0 || errno != ECONNREFUSED;
+}
+
+FdChannel::FdChannel() {
   const int enabled = 1;
-  if (!socket_ || ::setsockopt(socket_.get(), SOL_SOCKET, SO_PASSCRED, &enabled, sizeof(enabled)) != 0 ||
-      ::bind(socket_.get(), reinterpret_cast<const sockaddr*>(&own.name), own.length) != 0) {
+  if (::setsockopt(socket_.get(), SOL_SOCKET, SO_PASSCRED, &enabled, sizeof(enabled)) != 0) {
     fail_with_errno("cannot open a local socket to share memory through");
   }
 }

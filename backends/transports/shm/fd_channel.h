@@ -8,7 +8,16 @@
 
 namespace reshard::shm {
 
-/// Passes file descriptors between processes of one user, through an abstract socket that leaves no file behind.
+// Abstract sockets leave no file behind, and their names end with their process however that dies.
+
+/// Printable, and of no other socket anywhere.
+[[nodiscard]] std::string make_socket_name();
+/// For datagrams. Throws SystemError.
+[[nodiscard]] Descriptor bind_socket(std::string_view name);
+/// When in doubt, it is.
+[[nodiscard]] bool is_bound(std::string_view name);
+
+/// Passes file descriptors between processes of one user, through an abstract socket.
 class FdChannel {
  public:
   struct Message {
@@ -27,8 +36,8 @@ class FdChannel {
   [[nodiscard]] std::optional<Message> try_receive() const;
 
  private:
-  Descriptor socket_;
-  std::string address_;
+  std::string address_ = make_socket_name();
+  Descriptor socket_ = bind_socket(address_);
 };
 
 }  // namespace reshard::shm

@@ -114,11 +114,9 @@ WAITS = {
         Wait("watchdog ended", ABORT, "wait_for(lock, timeout,", "wait_for(lock, 0 * timeout,"),
         Wait("watchdog's timeout", ABORT, "wait_for(lock, timeout,", "wait_for(lock, Seconds(99),"),
     ],
-    "backends/transports/cuda_ipc/ipc_lease.cpp": [
-        Wait("readers, at close", RING, "std::ranges::none_of(leases, is_held)", "true"),
-        Wait("readers, afterwards", RING, "std::ranges::any_of(leases, is_held)", "false"),
-    ],
     "backends/transports/cuda_ipc/ring.cpp": [
+        Wait("readers, at close", RING, "std::ranges::none_of(leases, shm::is_bound)", "true"),
+        Wait("readers, afterwards", RING, "std::ranges::any_of(leases, shm::is_bound)", "false"),
         Wait("closed before let go", RING, "opened.memory = {};", "opened.lease = Descriptor();\nopened.memory = {};"),
     ],
     "backends/transports/nccl/factory.cpp": [
