@@ -1,5 +1,5 @@
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
 import torch
@@ -9,21 +9,6 @@ from reshard._utils.arguments import whole_number
 
 Transport = Literal["automatic", "shared_memory", "network", "nccl"]
 
-# A connection has one value of each of these.
-SHARED = (
-    "bucket_bytes",
-    "group_bytes",
-    "transport",
-    "only",
-    "skip_unused",
-    "digest",
-    "compare_replicas",
-    "delta",
-    "fan_out",
-    "power_of_two_scales",
-    "device_bytes",
-    "keep_device_memory",
-)
 # What None stands for. The other side may change that, but not a value that was given.
 WHEN_UNSET: dict[str, Any] = {"digest": True, "keep_device_memory": True, "skip_unused": False}
 LIMITS = (
@@ -100,6 +85,10 @@ class Options:
             if flawed := [name for name in names if not name.isprintable()]:
                 raise InputError(f"only has {flawed[0]!r}, which is no tensor's name")
             object.__setattr__(self, "only", tuple(sorted(set(names))))
+
+
+# A connection has one value of each of these.
+SHARED = tuple(one.name for one in fields(Options) if one.name not in ("timeout", "threads", "device", "token"))
 
 
 def device_of(given: torch.device | str | int) -> torch.device:

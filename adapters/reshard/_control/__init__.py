@@ -3,20 +3,17 @@
 The Coordinator takes engines through an update. It reaches each by an EngineClient, and a Transfer moves the weights.
 """
 
-from reshard._control.client import INCOMPLETE, EngineClient, EngineStatus
+from reshard._control.client import EngineClient, EngineStatus
 from reshard._control.coordinator import Candidate, Coordinator
 from reshard._control.replica import Replica
-from reshard._control.report import EngineReport
 from reshard._control.sender_transfer import SenderTransfer
 from reshard._control.transfer import Transfer
 from reshard._control.updater import Updater
 
 __all__ = [
-    "INCOMPLETE",
     "Candidate",
     "Coordinator",
     "EngineClient",
-    "EngineReport",
     "EngineStatus",
     "Replica",
     "SenderTransfer",

@@ -1,6 +1,5 @@
 """The transfer in which a Sender reads the trainer's shards, and the engines' workers receive from it."""
 
-import time
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -10,19 +9,19 @@ from typing import Any
 
 from reshard._control.coordinator import Coordinator
 from reshard._control.replica import Replica
-from reshard._control.report import EngineReport
 from reshard._control.store_group import RankGoneError, default_address, job_token, own_rank
 from reshard._control.transfer import Transfer
 from reshard._engines.protocol import WorkerConfig
 from reshard._errors import InputError
 from reshard._options import Options
-from reshard._report import EVERY_TENSOR
+from reshard._report import EVERY_TENSOR, EngineReport
 from reshard._transfer.sender import Sender
 from reshard._transfer.sending import Sending
-from reshard._utils.deadline import in_background
+from reshard._utils.deadline import Deadline, in_background
 from reshard._utils.log import log_update
 
 _POLL_SECONDS = 0.001
+_PASSED_ON = ("timeout", "token", "threads", "keep_device_memory")  # To the workers. The token is the job's own.
 
 
 class SenderTransfer(Transfer):
@@ -124,8 +123,11 @@ class SenderTransfer(Transfer):
         count = len(coordinator.numbers)
         self.sender = Sender(self._model, address, replicas=count, config=self._config, options=options)
         self.sender.attach(in_process)
+        own: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON}
         for number, replica in coordinator.replicas.items():
-            replica.config = WorkerConfig.of(self.sender.address, number, self.level, self._check, options, connection)
+            replica.config = WorkerConfig(
+                self.sender.address, number, self.level, self._check, connection=connection, **own
+            )
         return in_process
 
     def _ready(self, sender: Sender, replicas: Sequence[int]) -> Sequence[int]:
@@ -135,12 +137,12 @@ class SenderTransfer(Transfer):
         """
 
         def fails(number: int) -> bool:
-            deadline = time.monotonic() + self._options.timeout
-            while not sender.is_receiver_waiting(number):
-                if (number in self._answers and self._answers[number].done()) or time.monotonic() > deadline:
-                    return True
-                time.sleep(_POLL_SECONDS)
-            return False
+            for _ in Deadline(self._options.timeout).tries(_POLL_SECONDS, _POLL_SECONDS):
+                if sender.is_receiver_waiting(number):
+                    return False
+                if number in self._answers and self._answers[number].done():
+                    break
+            return True
 
         if not (in_process := [number for number in self._in_process if number in replicas]):
             return replicas

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -131,11 +130,8 @@ def _wait(
     store: Any, prefix: str, ranks: Sequence[int], timeout: float, meanwhile: Callable[[], None] = lambda: None
 ) -> list[int]:
     """Returns the ranks that are late. The store's own wait is deaf to Ctrl-C."""
-    deadline, pause = Deadline(timeout), 0.0001
-    while not store.check([f"{prefix}/{rank}" for rank in ranks]):
-        if not deadline.has_time() and (late := [r for r in ranks if not store.check([f"{prefix}/{r}"])]):
-            return late
+    for _ in Deadline(timeout).tries(0.0001, 0.005):
+        if store.check([f"{prefix}/{rank}" for rank in ranks]):
+            return []
         meanwhile()
-        time.sleep(pause)
-        pause = min(2 * pause, 0.005)
-    return []
+    return [rank for rank in ranks if not store.check([f"{prefix}/{rank}"])]

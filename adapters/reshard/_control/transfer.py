@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from reshard._control.replica import Replica
-from reshard._control.report import EngineReport
+from reshard._report import EngineReport
 
 
 class Transfer(ABC):

@@ -1,14 +1,14 @@
 """What the trainer asks of an engine's ranks, and what each of them answers. Both travel as JSON text."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
 from reshard._engines.weight_state import WeightState
 from reshard._errors import Failure, InputError
 from reshard._options import Options
-from reshard._rendezvous.token import token_in_environment
+from reshard._rendezvous.wire import parse
 from reshard._report import Audit
 
 Step = Literal["status", "receive", "start_staging", "swap", "audit", "set_label", "close"]
@@ -28,15 +28,6 @@ class WorkerConfig:
     threads: int | None = None
     keep_device_memory: bool | None = None
     connection: str = ""  # Tells apart Senders that have had the same address.
-
-    @staticmethod
-    def of(
-        address: str, replica: int, level: int, check: bool, options: Options, connection: str = ""
-    ) -> "WorkerConfig":
-        """The engine gets the job's token. The one in the user's file is never passed on."""
-        token = options.token or token_in_environment()
-        own = options.threads, options.keep_device_memory
-        return WorkerConfig(address, replica, level, check, options.timeout, None, token, *own, connection)
 
 
 @dataclass(frozen=True)
@@ -78,7 +69,7 @@ class WorkerReply:
     weights: WeightState  # After the step.
     has_written: bool = False  # The step has changed the weights, in part or in whole.
     failure: Failure | None = None
-    warnings: Sequence[str] = ()
+    warnings: list[str] = field(default_factory=list)
     status: WorkerStatus | None = None
     audit: Audit | None = None
 
@@ -87,16 +78,7 @@ class WorkerReply:
 
     @staticmethod
     def decode(text: str) -> "WorkerReply":
-        fields = json.loads(text)
-        failure, status, audit = fields["failure"], fields["status"], fields["audit"]
-        return WorkerReply(
-            WeightState(fields["weights"]),
-            fields["has_written"],
-            failure and Failure(*failure),
-            fields["warnings"],
-            status and WorkerStatus(**status),
-            audit and Audit(**audit | {"skipped": tuple(audit["skipped"])}),
-        )
+        return parse(text, WorkerReply)
 
 
 def first_failure(replies: Iterable[WorkerReply]) -> Failure | None:

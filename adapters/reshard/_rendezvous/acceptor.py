@@ -17,7 +17,7 @@ from reshard._rendezvous.handshake import ServerHandshake
 from reshard._rendezvous.messages import STATUS_SECONDS, JoinRequest
 from reshard._rendezvous.replies import ReplyStore
 from reshard._rendezvous.token import Token
-from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of, text_of
+from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of
 from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
 from reshard._utils.deadline import POLL_SECONDS, Deadline, start_thread
 
@@ -174,13 +174,13 @@ class Acceptor:
                 return
             elif "cancel" in message:
                 replica = number_of(message["cancel"], 0, MOST_REPLICAS - 1)
-                self.cancelled.setdefault(replica, Failure.of(PeerError(text_of(message.get("reason")))))
+                self.cancelled.setdefault(replica, Failure.of(PeerError(checked(message.get("reason"), str))))
                 peer.wire.send({})
             elif "register" in message:
                 rank = number_of(message["register"], 1, MOST_RANKS - 1)
                 peer.wire.send({"arrival": self._arrivals.setdefault(rank, checked(message.get("arrival"), int))})
             elif "group_id" in message:
-                self._add_to_group(peer, JoinRequest.from_json(message))
+                self._add_to_group(peer, checked(message, JoinRequest))
             else:
                 peer.wire.send(self._replies.answer(message), ANSWER_SECONDS)
         except OSError:
@@ -200,6 +200,7 @@ class Acceptor:
             self._close_with(peer, answer)
 
     def _add_to_group(self, peer: Peer, request: JoinRequest) -> None:
+        request.check()
         if peer.request:
             raise MalformedError("a client has asked to join twice")
         if request.ranks["trainer"] and request.group_id in self.cancelled:

@@ -1,7 +1,6 @@
 """Gives a trainer rank its end of the rendezvous. Rank 0 can pass its port on through the job's store."""
 
 import secrets
-import time
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from reshard._rendezvous.address import Address
 from reshard._rendezvous.client import RendezvousClient
 from reshard._rendezvous.server import RendezvousServer
 from reshard._rendezvous.token import Token
-from reshard._utils.deadline import POLL_SECONDS, Deadline
+from reshard._utils.deadline import Deadline
 from reshard._utils.job_store import arrive, current_run, default_store, post, read
 from reshard._utils.lifetime import ending_before_exit
 
@@ -70,7 +69,7 @@ def _open_client(store: Any, key: str, address: Address, token: Token, timeout: 
             raise ConnectionAbortedError
 
     arrival, deadline = arrive(store), Deadline(timeout)
-    while True:
+    for _ in deadline.tries():
         arrivals, fields = read(store, key)
         reason = f"it made no Sender for {address}"
         if "port" in fields:
@@ -84,6 +83,4 @@ def _open_client(store: Any, key: str, address: Address, token: Token, timeout: 
                 store.add(fields["readers"], 1)
                 raise error
             reason += f", and its last try, perhaps before a restart, ended in: {error}"
-        if not deadline.has_time():
-            raise PeerError(f"trainer rank 0 never joined: {reason} (waited {timeout:g} s)")
-        time.sleep(POLL_SECONDS)
+    raise PeerError(f"trainer rank 0 never joined: {reason} (waited {timeout:g} s)")

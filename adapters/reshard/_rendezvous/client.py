@@ -10,9 +10,16 @@ from reshard._errors import Error, Failure, InputError, PeerError
 from reshard._rendezvous import handshake, sockets
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.handshake import ClientHandshake
-from reshard._rendezvous.messages import STATUS_SECONDS, TRAINER_GROUP, JoinRequest, JoinResult, Membership
+from reshard._rendezvous.messages import (
+    STATUS_SECONDS,
+    TRAINER_GROUP,
+    JoinRequest,
+    JoinResult,
+    Membership,
+    check_options,
+)
 from reshard._rendezvous.token import Token
-from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of, text_of
+from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of
 from reshard._utils.deadline import POLL_SECONDS, Deadline
 
 CANCEL_SECONDS = 2.0
@@ -37,7 +44,7 @@ class RendezvousClient:
     def connect(self, deadline: Deadline) -> tuple[Wire, str]:
         """Waits for the server, and returns an authenticated wire to it and the id of its sender."""
         reason = f"nothing listens at {self.address}"
-        while True:
+        for _ in deadline.tries():
             if connection := _dial(self.address, deadline):
                 reason = f"it does not answer at {self.address}, or something else has taken that address"
                 try:
@@ -50,9 +57,7 @@ class RendezvousClient:
                         raise InputError(taken) from error
                     if not isinstance(error, OSError):
                         raise
-            if not deadline.has_time():
-                raise PeerError(f"trainer rank 0 never joined: {reason} (waited {deadline.seconds:g} s)")
-            time.sleep(POLL_SECONDS)
+        raise PeerError(f"trainer rank 0 never joined: {reason} (waited {deadline.seconds:g} s)")
 
     def authenticate(self, wire: Wire, deadline: Deadline, greeting: Message | None = None) -> str:
         """Returns the id of the server's sender. `greeting` is the first message, if that has been read."""
@@ -102,12 +107,11 @@ class RendezvousClient:
         try:
             own_ip = wire.socket.getsockname()[0]
             while "status" in (message := next_message(wire, deadline)):
-                status, told_at = text_of(message["status"]), time.monotonic()
+                status, told_at = checked(message["status"], str), time.monotonic()
             if "failure" in message:
-                if len(pair := checked(message["failure"], list)) != 2:
-                    raise MalformedError("a failure has no kind or no text")
-                raise Failure(*map(text_of, pair)).error()
-            membership = Membership.from_json(checked(message.get("membership"), dict))
+                raise checked(message["failure"], Failure).error()
+            membership = checked(message.get("membership"), Membership)
+            check_options(membership.options)
             process = number_of(message.get("process"), 1, membership.size - 1)
             return JoinResult(request, process, membership, membership.names, [wire], own_ip)
         except SilenceError:

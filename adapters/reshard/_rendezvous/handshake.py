@@ -11,7 +11,7 @@ import secrets
 from reshard._errors import InputError
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.token import REMEDY, Token
-from reshard._rendezvous.wire import MalformedError, Message, checked, text_of
+from reshard._rendezvous.wire import MalformedError, Message, checked
 
 # Raised with any change to what the Python package says to a peer.
 PROTOCOL = 6
@@ -24,7 +24,7 @@ def proof(token: Token, role: str, *facts: str) -> str:
 
 
 def has_proof(message: Message, wanted: str) -> bool:
-    return hmac.compare_digest(wanted.encode(), text_of(message.get("proof")).encode())
+    return hmac.compare_digest(wanted.encode(), checked(message.get("proof"), str).encode())
 
 
 class ServerHandshake:
@@ -42,7 +42,12 @@ class ServerHandshake:
         """Its proof is empty if the client is refused."""
         if reply.get("reshard") != PROTOCOL:
             raise MalformedError("the client speaks another protocol")
-        facts = self._challenge, self._sender_id, text_of(reply.get("challenge")), text_of(reply.get("dialled"))
+        facts = (
+            self._challenge,
+            self._sender_id,
+            checked(reply.get("challenge"), str),
+            checked(reply.get("dialled"), str),
+        )
         if not has_proof(reply, proof(self._token, "client", *facts)):
             return {"proof": ""}
         # A user's jobs share the file, so whoever took the old port of one could pass its engine's answer to another.
@@ -59,10 +64,10 @@ class ClientHandshake:
                 f"the sender at {address} speaks protocol {protocol}, and this process {PROTOCOL}; "
                 "install the same release of reshard on both sides"
             )
-        self.sender_id = text_of(greeting.get("sender"))
+        self.sender_id = checked(greeting.get("sender"), str)
         self._token = token
         self._address = address
-        self._facts = text_of(greeting.get("challenge")), self.sender_id, secrets.token_hex(32), str(dialled)
+        self._facts = checked(greeting.get("challenge"), str), self.sender_id, secrets.token_hex(32), str(dialled)
 
     def reply(self) -> Message:
         *_, challenge, dialled = self._facts

@@ -1,14 +1,12 @@
 """What a process says of itself to join a group, and what follows from the requests of all."""
 
-import itertools
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 from reshard._errors import InputError
 from reshard._options import SHARED, Options
-from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, number_of, text_of
+from reshard._rendezvous.wire import MalformedError, Wire
 from reshard._utils.arguments import MOST_RANKS, MOST_REPLICAS
 
 SIDES = ("trainer", "engine")
@@ -17,22 +15,32 @@ LOWEST_GROUP_ID = -(1 << 62)  # Those below the trainer's are for fan-out, and e
 STATUS_SECONDS = 0.5  # How often the server repeats whom it waits for, so that a client can tell if it has frozen.
 
 
+ReplicaNumber = Annotated[int, 0, MOST_REPLICAS - 1]
+RankNumber = Annotated[int, 0, MOST_RANKS - 1]
+RankCount = Annotated[int, 1, MOST_RANKS]
+
+
+class Rank(NamedTuple):
+    number: RankNumber
+    world_size: RankCount  # As this rank was told it.
+
+
 @dataclass(frozen=True)
 class JoinRequest:
-    group_id: int
-    ranks: dict[str, list[tuple[int, int]]]  # For each side, the ranks here, each with the side's size as it was told.
+    group_id: Annotated[int, LOWEST_GROUP_ID, MOST_REPLICAS - 1]
+    ranks: dict[str, list[Rank]]  # For each side, those in this process.
     host: str  # Equal for processes that can share memory.
     options: dict[str, Any]  # The timeout, and the shared ones that are not at their defaults.
     config: str | None  # The engine's.
 
-    @staticmethod
-    def from_json(fields: Message) -> "JoinRequest":
-        group_id = number_of(fields.get("group_id"), LOWEST_GROUP_ID, MOST_REPLICAS - 1)
-        sides = checked(fields.get("ranks"), dict)
-        ranks = {side: [_rank_of(pair) for pair in checked(sides.get(side), list)] for side in SIDES}
-        if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (group_id == TRAINER_GROUP and ranks["engine"]):
+    def check(self) -> None:
+        """For one that a peer has sent."""
+        ranks, is_trainers = self.ranks, self.group_id == TRAINER_GROUP
+        if ranks.keys() != set(SIDES) or any(rank >= size for side in SIDES for rank, size in ranks[side]):
+            raise MalformedError("a request has ranks that no side has")
+        if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (is_trainers and ranks["engine"]):
             raise MalformedError("a request has ranks that no process can have")
-        return JoinRequest(group_id, ranks, text_of(fields.get("host")), _options_of(fields), _config_of(fields))
+        check_options(self.options)
 
     @property
     def first_rank(self) -> tuple[int, int]:
@@ -48,8 +56,8 @@ class JoinRequest:
 class Membership:
     """The processes of a group. The first are the trainer's, with one rank each."""
 
-    trainer_ranks: int
-    engine_processes: list[int]  # Those that follow, each as the lowest engine rank in it.
+    trainer_ranks: RankCount
+    engine_processes: list[RankNumber]  # Those that follow, each as the lowest engine rank in it.
     options: dict[str, Any]
     config: str | None
     is_one_host: bool
@@ -63,13 +71,6 @@ class Membership:
             next((request.config for request in requests if request.config), None),
             len({request.host for request in requests}) == 1,
         )
-
-    @staticmethod
-    def from_json(fields: Message) -> "Membership":
-        trainer_ranks = number_of(fields.get("trainer_ranks"), 1, MOST_RANKS)
-        engines = [number_of(rank, 0, MOST_RANKS - 1) for rank in checked(fields.get("engine_processes"), list)]
-        is_one_host = checked(fields.get("is_one_host"), bool)
-        return Membership(trainer_ranks, engines, _options_of(fields), _config_of(fields), is_one_host)
 
     @property
     def size(self) -> int:
@@ -91,53 +92,13 @@ class JoinResult:
     own_ip: str  # On the way to the others.
 
 
-def check_ranks(requests: Sequence[JoinRequest]) -> None:
-    for side in SIDES:
-        pairs = [pair for request in requests for pair in request.ranks[side]]
-        for rank, size in pairs:
-            if size != pairs[0][1]:
-                first, first_size = pairs[0]
-                raise InputError(f"{side} rank {first} has a world_size of {first_size}, but rank {rank} has {size}")
-        for rank, count in Counter(rank for rank, _ in pairs).items():
-            if count > 1:
-                hint = ", and each copy of the engine its own replica" if side == "engine" else ""
-                raise InputError(f"{side} rank {rank} joined {count} times; give each process its own rank{hint}")
-
-
-def missing_ranks(requests: Collection[JoinRequest], sides: Sequence[str]) -> str:
-    """Returns a phrase such as "trainer rank 1 and engine ranks 0, 2", or "" if all have come."""
-    phrases = []
-    for side in sides:
-        sizes = dict(pair for request in requests for pair in request.ranks[side])
-        if not sizes:
-            phrases.append(f"the {side}")
-        elif (count := max(sizes.values()) - len(sizes)) > 0:
-            first = itertools.islice((str(rank) for rank in itertools.count() if rank not in sizes), min(count, 8))
-            more = f" (and {count - 8} more)" if count > 8 else ""
-            phrases.append(f"{side} rank{'s' * (count > 1)} {', '.join(first)}{more}")
-    return " and ".join(phrases)
-
-
-def _rank_of(pair: object) -> tuple[int, int]:
-    if len(numbers := checked(pair, list)) != 2:
-        raise MalformedError("a request has a rank without a size")
-    size = number_of(numbers[1], 1, MOST_RANKS)
-    return number_of(numbers[0], 0, size - 1), size
-
-
-def _options_of(fields: Message) -> dict[str, Any]:
-    options: dict[str, Any] = checked(fields.get("options"), dict)
+def check_options(options: dict[str, Any]) -> None:
     if "timeout" not in options or not options.keys() <= {"timeout", *SHARED}:
         raise MalformedError("a message has the wrong options")
     try:
         Options(**options)
     except InputError as error:
         raise MalformedError(f"a message has a wrong option: {error}") from error
-    return options
-
-
-def _config_of(fields: Message) -> str | None:
-    return None if fields.get("config") is None else text_of(fields["config"])
 
 
 def _shared_options(requests: Sequence[JoinRequest]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A store of texts at the rendezvous server, for engine ranks that have no other way to reply. It needs the token."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,7 +7,7 @@ from reshard._errors import PeerError
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.client import RendezvousClient, SilenceError, next_message
 from reshard._rendezvous.token import Token
-from reshard._rendezvous.wire import MalformedError, Message, Wire, checked, text_of
+from reshard._rendezvous.wire import MalformedError, Message, Wire, checked
 from reshard._utils.deadline import Deadline
 
 DIAL_SECONDS = 30.0
@@ -25,9 +24,9 @@ class ReplyStore:
 
     def answer(self, request: Message) -> Message:
         if "put" in request:
-            self._put(text_of(request["put"]), text_of(request.get("text")))
+            self._put(checked(request["put"], str), checked(request.get("text"), str))
             return {}
-        keys = [text_of(key) for key in checked(request.get("get"), list)]
+        keys = checked(request.get("get"), list[str])
         if len(set(keys)) < len(keys):
             raise MalformedError("a text is asked for twice")
         missing = next((key for key in keys if key not in self._texts), None)
@@ -56,17 +55,13 @@ def put(address: str, token: str | None, key: str, text: str, timeout: float) ->
 
 def get(address: str, token: str | None, keys: Sequence[str], timeout: float) -> list[str]:
     """Waits until there is a text for each key, and takes them out."""
-    deadline, pause = Deadline(timeout), 0.0002
     with _connected(address, token, Deadline(min(timeout, DIAL_SECONDS))) as wire:
-        while True:
+        for _ in Deadline(timeout).tries(0.0002, 0.005):
             wire.send({"get": list(keys)}, timeout)
             answer = next_message(wire, Deadline(timeout))
             if "texts" in answer:
-                return [text_of(text) for text in checked(answer["texts"], list)]
-            if not deadline.has_time():
-                raise PeerError(f"nothing was left at {address} for {answer.get('missing')} within {timeout:g} s")
-            time.sleep(pause)
-            pause = min(2 * pause, 0.005)
+                return checked(answer["texts"], list[str])
+    raise PeerError(f"nothing was left at {address} for {answer.get('missing')} within {timeout:g} s")
 
 
 @contextmanager

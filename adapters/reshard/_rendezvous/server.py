@@ -1,23 +1,18 @@
 """Trainer rank 0's end of the rendezvous: it waits until a group is complete, and tells each client who is in it."""
 
 import errno
+import itertools
 import secrets
 import time
 import weakref
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
 from reshard._errors import Error, Failure, InputError, PeerError, SystemError
 from reshard._rendezvous.acceptor import Acceptor
 from reshard._rendezvous.address import Address
-from reshard._rendezvous.messages import (
-    SIDES,
-    TRAINER_GROUP,
-    JoinRequest,
-    JoinResult,
-    Membership,
-    check_ranks,
-    missing_ranks,
-)
+from reshard._rendezvous.messages import SIDES, TRAINER_GROUP, JoinRequest, JoinResult, Membership
 from reshard._rendezvous.token import REMEDY, Token
 from reshard._utils.deadline import POLL_SECONDS, Deadline
 
@@ -118,3 +113,30 @@ class RendezvousServer:
                 acceptor.send_status(acceptor.group_ids() if group_id == TRAINER_GROUP else [group_id], status)
             # A look at a large group takes a while, in which the acceptor can let nobody in.
             acceptor.lock.wait(min(POLL_SECONDS, 0.002 * len(requests)))
+
+
+def check_ranks(requests: Sequence[JoinRequest]) -> None:
+    for side in SIDES:
+        pairs = [pair for request in requests for pair in request.ranks[side]]
+        for rank, size in pairs:
+            if size != pairs[0][1]:
+                first, first_size = pairs[0]
+                raise InputError(f"{side} rank {first} has a world_size of {first_size}, but rank {rank} has {size}")
+        for rank, count in Counter(rank for rank, _ in pairs).items():
+            if count > 1:
+                hint = ", and each copy of the engine its own replica" if side == "engine" else ""
+                raise InputError(f"{side} rank {rank} joined {count} times; give each process its own rank{hint}")
+
+
+def missing_ranks(requests: Collection[JoinRequest], sides: Sequence[str]) -> str:
+    """Returns a phrase such as "trainer rank 1 and engine ranks 0, 2", or "" if all have come."""
+    phrases = []
+    for side in sides:
+        sizes = dict(pair for request in requests for pair in request.ranks[side])
+        if not sizes:
+            phrases.append(f"the {side}")
+        elif (count := max(sizes.values()) - len(sizes)) > 0:
+            first = itertools.islice((str(rank) for rank in itertools.count() if rank not in sizes), min(count, 8))
+            more = f" (and {count - 8} more)" if count > 8 else ""
+            phrases.append(f"{side} rank{'s' * (count > 1)} {', '.join(first)}{more}")
+    return " and ".join(phrases)

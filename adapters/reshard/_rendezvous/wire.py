@@ -4,7 +4,10 @@ import json
 import re
 import socket
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import fields
+from enum import Enum
+from types import UnionType
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 Message = dict[str, Any]
 Field = TypeVar("Field")
@@ -68,15 +71,35 @@ def parse(text: str | bytearray, kind: type[Field]) -> Field:
 
 
 def checked(value: object, kind: type[Field]) -> Field:
-    """A bool does not pass for an int."""
-    if type(value) is not kind:
-        raise MalformedError(f"a message has a {type(value).__name__} in place of a {kind.__name__}")
-    return value
+    """Returns a value from JSON as a `kind`, which is checked all the way down. A bool does not pass for an int.
+
+    A dataclass comes as an object, and any tuple as a list. `Annotated[int, least, most]` is a number in that range.
+    """
+    return value if type(value) is kind and kind is not str else _converted(value, kind)  # type: ignore[no-any-return]
 
 
-def text_of(value: object) -> str:
-    """JSON can spell half of a surrogate pair, which C++ cannot be given."""
-    return checked(value, str).encode(errors="replace").decode()
+def _converted(value: object, kind: Any) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if kind is str and isinstance(value, str):
+        return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which C++ cannot take.
+    if origin is Annotated:
+        return number_of(value, *parts[1:])
+    if origin is UnionType:
+        return None if value is None else checked(value, parts[0])
+    if origin is list or ... in parts:
+        return origin(checked(item, parts[0]) for item in checked(value, list))
+    if origin is dict:
+        read_key = checked if parts[0] is str else parse
+        return {read_key(key, parts[0]): checked(item, parts[1]) for key, item in checked(value, dict).items()}
+    if issubclass(kind, Enum) and value in list(kind):
+        return kind(value)
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind(**{one.name: checked(checked(value, dict).get(one.name), one.type) for one in fields(kind)})
+    if issubclass(kind, tuple) and len(items := checked(value, list)) == len(kind._fields):
+        return kind(*map(checked, items, kind.__annotations__.values()))
+    raise MalformedError(f"a message has a {type(value).__name__} in place of a {kind.__name__}")
 
 
 def number_of(value: object, least: int, most: int) -> int:

@@ -1,11 +1,10 @@
 """What trainer rank 0 tells the ranks of a replica, which have no other way to know what comes next."""
 
 import json
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, get_args
 
-from reshard._rendezvous.messages import LOWEST_GROUP_ID, TRAINER_GROUP
-from reshard._rendezvous.wire import MalformedError, checked, number_of, parse
-from reshard._utils.arguments import MOST_REPLICAS
+from reshard._rendezvous.messages import LOWEST_GROUP_ID, TRAINER_GROUP, ReplicaNumber
+from reshard._rendezvous.wire import MalformedError, checked, parse
 
 
 class Heartbeat(NamedTuple):
@@ -19,14 +18,14 @@ class Connect(NamedTuple):
 class JoinFanOut(NamedTuple):
     """Make a connection that these replicas share."""
 
-    group_id: int
-    replicas: list[int]
+    group_id: Annotated[int, LOWEST_GROUP_ID, TRAINER_GROUP - 1]
+    replicas: list[ReplicaNumber]
 
 
 class RunUpdate(NamedTuple):
     """Receive an update, by the connection that was made last."""
 
-    version: int
+    version: Annotated[int, -(1 << 63), (1 << 63) - 1]
 
 
 class HealthCheck(NamedTuple):
@@ -41,20 +40,9 @@ def encode(command: Command) -> str:
 
 
 def decode(text: str) -> Command:
-    match parse(text, list):
-        case ["Heartbeat"]:
-            return Heartbeat()
-        case ["Connect"]:
-            return Connect()
-        case ["JoinFanOut", group_id, replicas]:
-            numbers = sorted(set(map(replica_of, checked(replicas, list))))
-            return JoinFanOut(number_of(group_id, LOWEST_GROUP_ID, TRAINER_GROUP - 1), numbers)
-        case ["RunUpdate", version]:
-            return RunUpdate(number_of(version, -(1 << 63), (1 << 63) - 1))
-        case ["HealthCheck"]:
-            return HealthCheck()
+    message = parse(text, list)
+    kinds: tuple[type[Command], ...] = get_args(Command)
+    for kind in kinds:
+        if message[:1] == [kind.__name__]:
+            return checked(message[1:], kind)
     raise MalformedError("trainer rank 0 has sent no known command")
-
-
-def replica_of(value: object) -> int:
-    return number_of(value, 0, MOST_REPLICAS - 1)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from reshard._core import Session
 from reshard._errors import PeerError
 from reshard._rendezvous.bootstrap import Rendezvous
-from reshard._rendezvous.messages import JoinRequest, JoinResult
+from reshard._rendezvous.messages import JoinRequest, JoinResult, Rank
 from reshard._rendezvous.wire import MalformedError
 from reshard._report import Report, rank_name
 from reshard._transfer.callbacks import SourceCallbacks
@@ -57,10 +57,8 @@ class FanOutGroup(ControlChannel):
 
     def _request(self) -> JoinRequest:
         layouts, own = self._layouts, self._layouts.joined.request
-        size = layouts.engine_ranks
-        engine = [
-            (self.replicas.index(layouts.replica) * size + one.rank, len(self.replicas) * size) for one in layouts.sinks
-        ]
+        size, total = layouts.engine_ranks, len(self.replicas) * layouts.engine_ranks
+        engine = [Rank(self.replicas.index(layouts.replica) * size + one.rank, total) for one in layouts.sinks]
         options = layouts.membership.options | {"timeout": self._timeout}
         return JoinRequest(self.group_id, own.ranks | {"engine": engine}, own.host, options, None)
 

@@ -56,7 +56,7 @@ class WeightLease:
     """The trainer's tensors for one update. They are acquired at once, and released when all who hold it are done."""
 
     def __init__(self, trainer: TrainerRank, version: int) -> None:
-        self._trainer = trainer
+        self._trainer, self.version = trainer, version
         self._holders = 1  # Whoever makes it.
         self._addresses: Addresses | None = None
         self._is_acquired = False

@@ -15,7 +15,7 @@ from reshard._core import Session, host_identity
 from reshard._errors import Error, InputError, PeerError
 from reshard._options import SHARED, Options
 from reshard._rendezvous.bootstrap import Rendezvous
-from reshard._rendezvous.messages import JoinRequest, JoinResult
+from reshard._rendezvous.messages import JoinRequest, JoinResult, Rank
 from reshard._rendezvous.wire import MalformedError
 from reshard._report import Report
 from reshard._transfer import commands
@@ -72,8 +72,8 @@ class Link(ControlChannel):
         if any(one.sink.needs_power_of_two_scales() for one in self.sinks):
             options["power_of_two_scales"] = True
         ranks = {
-            "trainer": [(self._trainer.rank, self._trainer.world_size)] if self._trainer else [],
-            "engine": [(one.rank, one.world_size) for one in self.sinks],
+            "trainer": [Rank(self._trainer.rank, self._trainer.world_size)] if self._trainer else [],
+            "engine": [Rank(one.rank, one.world_size) for one in self.sinks],
         }
         config = next((one.sink.config_json() for one in self.sinks if one.rank == 0), None)
         return JoinRequest(self.replica, ranks, host_identity(), options, config)

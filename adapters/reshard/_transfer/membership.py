@@ -16,12 +16,11 @@ from typing import NamedTuple
 from reshard._errors import Error, InputError, PeerError
 from reshard._options import Options
 from reshard._rendezvous.bootstrap import Rendezvous
-from reshard._rendezvous.messages import TRAINER_GROUP, JoinRequest
+from reshard._rendezvous.messages import TRAINER_GROUP, JoinRequest, Rank, ReplicaNumber
 from reshard._rendezvous.server import RendezvousServer
-from reshard._rendezvous.wire import checked, number_of, parse, text_of
+from reshard._rendezvous.wire import number_of, parse
 from reshard._transfer.callbacks import SinkCallbacks
 from reshard._transfer.channel import ControlChannel
-from reshard._transfer.commands import replica_of
 from reshard._transfer.lease import TrainerRank
 from reshard._transfer.link import GRACE_SECONDS, TrainerLink
 from reshard._utils.deadline import POLL_SECONDS, start_thread
@@ -32,28 +31,15 @@ MOST_TIMEOUTS_IN_A_STEP = 4
 
 @dataclass(frozen=True)
 class View:
-    """What one trainer rank knows. The lists are of replicas."""
+    """What one trainer rank knows."""
 
-    chosen: list[int]  # By the caller, if it chose.
-    expected: list[int]
-    connected: list[int]
-    waiting: list[int]  # At the address, or in this process.
-    dead: dict[int, str]  # Since the last update, each with the reason.
-    left: dict[int, str]
+    chosen: list[ReplicaNumber]  # By the caller, if it chose.
+    expected: list[ReplicaNumber]
+    connected: list[ReplicaNumber]
+    waiting: list[ReplicaNumber]  # At the address, or in this process.
+    dead: dict[ReplicaNumber, str]  # Since the last update, each with the reason.
+    left: dict[ReplicaNumber, str]
     nonce: str  # Rank 0 draws one for each update.
-
-    @staticmethod
-    def from_json(text: str) -> "View":
-        fields = parse(text, dict)
-        chosen, expected, connected, waiting = (
-            [replica_of(number) for number in checked(fields.get(name), list)]
-            for name in ("chosen", "expected", "connected", "waiting")
-        )
-        dead, left = (
-            {replica_of(parse(key, int)): text_of(reason) for key, reason in checked(fields.get(name), dict).items()}
-            for name in ("dead", "left")
-        )
-        return View(chosen, expected, connected, waiting, dead, left, text_of(fields.get("nonce")))
 
 
 class Straggler(NamedTuple):
@@ -77,7 +63,7 @@ class TrainerGroup(ControlChannel):
 
     def __init__(self, rendezvous: Rendezvous, timeout: float, trainer: TrainerRank) -> None:
         super().__init__(rendezvous, timeout)
-        self._ranks = {"trainer": [(trainer.rank, trainer.world_size)], "engine": []}
+        self._ranks = {"trainer": [Rank(trainer.rank, trainer.world_size)], "engine": []}
         self._name = f"trainer rank {trainer.rank}"
 
     def all_gather(self, own: View) -> tuple[list[View], Straggler]:
@@ -88,7 +74,7 @@ class TrainerGroup(ControlChannel):
             if isinstance(self._rendezvous, RendezvousServer):
                 self._rendezvous.forget_cancellations()  # All ranks have come, and none can leave before the next step.
             waits = [number_of(parse(text, int), 0, 1 << 63) for text in session.share("listing replicas", waited)]
-            views = {text: View.from_json(text) for text in set(texts)}
+            views = {text: parse(text, View) for text in set(texts)}
         last = waits.index(min(waits))
         return [views[text] for text in texts], Straggler(last, (max(waits) - waits[last]) / 1e9)
 

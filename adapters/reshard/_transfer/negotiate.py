@@ -8,14 +8,14 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, get_origin
+from typing import NamedTuple
 
 from reshard._core import Layout, Session
 from reshard._errors import InputError
 from reshard._layout import Offer
 from reshard._options import SHARED, WHEN_UNSET, Options
 from reshard._rendezvous.messages import JoinResult, Membership
-from reshard._rendezvous.wire import bits_of, checked, parse, text_of
+from reshard._rendezvous.wire import bits_of, parse
 from reshard._trainers.torch.lora import once_merged
 from reshard._transfer.callbacks import SinkCallbacks
 from reshard._transfer.lease import TrainerRank
@@ -61,13 +61,6 @@ class Traits(NamedTuple):
     allows_fan_out: bool
     gpu_host: str
 
-    @staticmethod
-    def from_json(text: str) -> "Traits":
-        fields = parse(text, dict)
-        kinds: dict[str, Any] = {name: get_origin(kind) or kind for name, kind in Traits.__annotations__.items()}
-        traits = Traits(*(checked(fields.get(name), kind) for name, kind in kinds.items()))
-        return traits._replace(fallbacks=texts_of(traits.fallbacks))
-
 
 def negotiate(
     session: Session, joined: JoinResult, own: Options, trainer: TrainerRank | None, sinks: list[SinkCallbacks]
@@ -79,7 +72,7 @@ def negotiate(
         session.assemble("describing the trainer", lambda: {one.rank: one.describe(config) for one in trainers})
     )
     ties = session.gather("listing ties", lambda: json.dumps(trainer.aliases if trainer else {}))
-    aliases = {alias: name for text in ties for alias, name in texts_of(parse(text, dict)).items()}
+    aliases = {alias: name for text in ties for alias, name in parse(text, dict[str, str]).items()}
     offer = Offer(once_merged(source.tensors()) if sinks else {}, aliases, frozenset(options.only or ()) or None)
     target = session.assemble("describing the engine", lambda: {one.rank: one.describe(offer) for one in sinks})
     if options.skip_unused:
@@ -106,9 +99,9 @@ def negotiate(
             allows_fan_out=all(one.allows_fan_out and not one.record.is_partial and not trainer for one in sinks),
             gpu_host=joined.request.host if gpus else "",
         )
-        return json.dumps(traits._asdict())
+        return json.dumps(traits)
 
-    everyone = list(map(Traits.from_json, session.gather("listing traits", own_traits)))
+    everyone = [parse(text, Traits) for text in session.gather("listing traits", own_traits)]
     session.gather("checking sizes", lambda: check_sizes(offer, offered, everyone) if sinks else "")
 
     frozen = {one.frozen for one in everyone} - {"0"}
@@ -169,7 +162,3 @@ def decode_union(texts: Iterable[str], names: Sequence[str]) -> list[str]:
     for text in texts:
         bits |= bits_of(text, len(names))
     return [name for name, bit in zip(names, f"{bits:b}"[::-1], strict=False) if bit == "1"]
-
-
-def texts_of(mapping: object) -> dict[str, str]:
-    return {text_of(key): text_of(value) for key, value in checked(mapping, dict).items()}

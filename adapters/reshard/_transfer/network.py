@@ -17,9 +17,9 @@ from reshard._rendezvous import sockets
 from reshard._rendezvous.acceptor import Acceptor
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.client import RendezvousClient
-from reshard._rendezvous.messages import JoinRequest, JoinResult
+from reshard._rendezvous.messages import JoinRequest, JoinResult, Rank
 from reshard._rendezvous.token import Token, new_token
-from reshard._rendezvous.wire import MalformedError, Wire, number_of, parse, text_of
+from reshard._rendezvous.wire import MalformedError, Wire, checked, number_of, parse
 from reshard._utils.deadline import Deadline
 
 # The one that chooses the interface for PyTorch's own traffic between CPUs.
@@ -47,15 +47,17 @@ def connect(session: Session, joined: JoinResult, interrupted: threading.Event) 
     def dial() -> str:
         for peer in (peer for peer in peers if peer < joined.process):
             fields, deadline = parse(invitations[peer], dict), Deadline(seconds, interrupted)
-            address = Address(text_of(fields.get("ip")), number_of(fields.get("port"), 1, 65535))
+            address = Address(checked(fields.get("ip"), str), number_of(fields.get("port"), 1, 65535))
             try:
                 wire = Wire(stack.enter_context(sockets.dial(address.host, address.port, deadline)))
-                RendezvousClient(address, Token(text_of(fields.get("token")).encode())).authenticate(wire, deadline)
+                RendezvousClient(address, Token(checked(fields.get("token"), str).encode())).authenticate(
+                    wire, deadline
+                )
             except OSError as error:
                 remedy = f"{INTERFACE_VARIABLE} chooses the interface that it listens on"
                 raise SystemError(f"cannot reach {names[peer]} at {address}: {error}; {remedy}") from error
             # Two processes may need several sockets. Each joins the group whose id is its number among those.
-            ranks = {"trainer": [], "engine": [(joined.process, len(names))]}
+            ranks = {"trainer": [], "engine": [Rank(joined.process, len(names))]}
             wire.send(asdict(JoinRequest(len(wires[peer]), ranks, "", {"timeout": timeout}, None)))
             wires[peer].append(wire)
         return ""

@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from reshard._errors import Error, PeerError, join_errors
 from reshard._rendezvous.messages import LOWEST_GROUP_ID, TRAINER_GROUP
@@ -29,21 +29,16 @@ from reshard._utils.log import log
 Links = Sequence[TrainerLink]
 
 
-class UpdateRequest(NamedTuple):
-    version: int
-    lease: WeightLease
-
-
 class TransferScheduler:
-    def __init__(self, links: ReplicaLinks, chosen: Sequence[int] | None, update: UpdateRequest | None) -> None:
-        """It takes the update's lease over. Without an update it only connects."""
+    def __init__(self, links: ReplicaLinks, chosen: Sequence[int] | None, lease: WeightLease | None) -> None:
+        """It takes the update's lease over. Without one it only connects."""
         self._links = links
         self._chosen = chosen
-        self._update = update
+        self._lease = lease
         self._participants: Participants
         self._outcomes: dict[int, Future[Any]] = {}  # Each is a report, or None if it only connects.
         self._sources: dict[int, SourceCallbacks] = {}
-        for replica, link in links.items() if update else ():
+        for replica, link in links.items() if lease else ():
             for sink in link.sinks if self._is_pending(replica) else ():
                 sink.result_slot.post(self.outcome_of(replica))
 
@@ -79,16 +74,16 @@ class TransferScheduler:
         """Fails an update that has not begun."""
         for future in self._outcomes.copy().values():
             future.set_exception(error)
-        if self._update:
-            _release(self._update.lease)
+        if self._lease:
+            _release(self._lease)
 
     def _run_all(self, links: Links) -> None:
         """Raises only the likes of Ctrl-C, once every replica has been stopped."""
         try:
-            if self._update:
+            if self._lease:
                 # A replica in fan-out may need the weights a second time, so it holds them until it has committed.
-                self._sources = {link.replica: SourceCallbacks(self._update.lease) for link in links}
-                _release(self._update.lease)
+                self._sources = {link.replica: SourceCallbacks(self._lease) for link in links}
+                _release(self._lease)
             if self._links.is_interrupted:
                 self._links.interrupt()  # For the links that are new.
             self._side_by_side([[link] for link in links], lambda one: self._join(*one))
@@ -102,7 +97,7 @@ class TransferScheduler:
     def _join(self, link: TrainerLink) -> None:
         with self._finishing_on_failure(link):
             link.join()
-            if self._update is None and link.was_planned:
+            if self._lease is None and link.was_planned:
                 self._finish(link, None)
             elif not (link.layouts.options.fan_out or _uses_nccl([link])):
                 self._run_alone(link)
@@ -132,7 +127,7 @@ class TransferScheduler:
     def _run_alone(self, link: TrainerLink) -> None:
         with self._finishing_on_failure(link):
             link.connect_alone()
-            self._finish(link, self._update and link.update_alone(self._update.version, self._sources[link.replica]))
+            self._finish(link, self._lease and link.update_alone(self._lease.version, self._sources[link.replica]))
 
     def _run_fan_out(self, links: Links) -> Report | None:
         def check_links() -> None:
@@ -147,13 +142,13 @@ class TransferScheduler:
                 fan_out.connect(check_links)
             for link in links:
                 link.was_planned = True
-        if not (update := self._update):
+        if not (lease := self._lease):
             return None
         for link in links:
-            link.announce_update(update.version)
-        source = SourceCallbacks(update.lease)
+            link.announce_update(lease.version)
+        source = SourceCallbacks(lease)
         try:
-            return fan_out.update(update.version, source, check_links)
+            return fan_out.update(lease.version, source, check_links)
         finally:
             source.release()
 
@@ -185,7 +180,7 @@ class TransferScheduler:
 
     def _check_health(self, link: TrainerLink) -> None:
         with self._finishing_on_failure(link):
-            link.check_health(self._update.lease.addresses if self._update else lambda: None)
+            link.check_health(self._lease.addresses if self._lease else lambda: None)
 
     def _finish(self, link: TrainerLink, outcome: Report | BaseException | None) -> None:
         try:

@@ -19,7 +19,7 @@ from reshard._trainers import source_for
 from reshard._transfer.in_process import LocalEndpoint
 from reshard._transfer.lease import TrainerRank, WeightLease
 from reshard._transfer.membership import ReplicaLinks
-from reshard._transfer.scheduler import TransferScheduler, UpdateRequest
+from reshard._transfer.scheduler import TransferScheduler
 from reshard._transfer.sending import Sending
 from reshard._utils.arguments import MOST_REPLICAS, rank_among, whole_number
 from reshard._utils.cuda import GpuChoice, forked_stream
@@ -162,8 +162,7 @@ class Sender:
         chosen = _numbers_of(replicas)
         with self._call():
             self._prepare(overlaps_training)
-            update = UpdateRequest(version, WeightLease(self._trainer, version))
-            self._sending = sending = Sending(self._links, self._lifetime, update, chosen)
+            self._sending = sending = Sending(self._links, self._lifetime, WeightLease(self._trainer, version), chosen)
             # Were the update to wait for a later collective, it would wait for ranks that may be waiting for it.
             with forked_stream(self._trainer.gpu if overlaps_training else None):
                 sending._start(blocking=blocking, logs=logs)

@@ -5,9 +5,10 @@ import torch
 
 from reshard._errors import Error, InputError, SystemError
 from reshard._report import Report
+from reshard._transfer.lease import WeightLease
 from reshard._transfer.membership import ReplicaLinks
 from reshard._transfer.memory.writes import awaiting_release
-from reshard._transfer.scheduler import TransferScheduler, UpdateRequest
+from reshard._transfer.scheduler import TransferScheduler
 from reshard._utils.deadline import fulfil, in_background
 from reshard._utils.lifetime import Lifetime
 from reshard._utils.log import log, log_update
@@ -16,13 +17,11 @@ from reshard._utils.log import log, log_update
 class Sending:
     """An update that is under way. Until `wait_released` or `result` returns, the weights must not change."""
 
-    def __init__(
-        self, links: ReplicaLinks, lifetime: Lifetime, update: UpdateRequest, chosen: list[int] | None
-    ) -> None:
+    def __init__(self, links: ReplicaLinks, lifetime: Lifetime, lease: WeightLease, chosen: list[int] | None) -> None:
         self._links = links
         self._lifetime = lifetime
-        self._version, self._released = update.version, update.lease.released
-        self._scheduler = TransferScheduler(links, chosen, update)
+        self._version, self._released = lease.version, lease.released
+        self._scheduler = TransferScheduler(links, chosen, lease)
         self._future: Future[Report] = Future()
         self._is_collected = False  # Someone has asked for the outcome, and so answers for a failure.
 

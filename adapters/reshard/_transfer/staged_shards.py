@@ -1,6 +1,7 @@
 """Holds a staged copy of an engine's shards. What a swap writes of them is decided in api/staging/shard_swap.h."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 import torch
 
@@ -26,20 +27,18 @@ class StagedShards:
         self._compared: tuple[list[torch.Tensor], bytes] | None = None  # With the counts of the writes to them.
         self._live: tuple[bytes, Addresses, int | None] | None = None  # With their fingerprints and their GPU.
 
-    def use_deltas(self, gpu: int | None) -> None:
+    def use_deltas(self, gpu: int | None) -> bool:
+        """Returns whether it can."""
         if not self._swap.uses_deltas:
             self._swap.use_deltas(self._exporter_on(None).lend(Guard(self.memory)), gpu)
             self._gpu, self._exporter = gpu, self._exporter_on(gpu)
-
-    @property
-    def uses_deltas(self) -> bool:
         return self._swap.uses_deltas
 
     def compare(self, weights: Sequence[torch.Tensor | None]) -> None:
         shown = {place: tensor for place, tensor in enumerate(weights) if tensor is not None}
         is_whole = len(shown) == len(weights)
         exporter = self._exporter if is_whole else TensorExporter(self.buffers, list(shown), self._gpu)
-        with Guard(shown.values()) as guard:
+        with closing(Guard(shown.values())) as guard:
             compared = guard.tensors, write_counts(guard.tensors)
             self._swap.compare(exporter.lend(guard))
             self._compared = compared

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import torch
@@ -55,8 +55,7 @@ class StagedSink(Sink):
         with self._lock, suppress(Error):  # A staged engine may run where our kernels do not.
             self._has_deltas = False
             if delta:
-                self._shards.use_deltas(self._choice.or_else(self._sink.gpu_index))
-                self._has_deltas = self._shards.uses_deltas
+                self._has_deltas = self._shards.use_deltas(self._choice.or_else(self._sink.gpu_index))
 
     def begin(self, version: int) -> Sequence[torch.Tensor]:
         with self._lock:
@@ -107,7 +106,7 @@ class StagedSink(Sink):
             tensors = self._sink.begin(report.version)
             aftermath: Aftermath = "untouched"
             try:
-                with Guard(tensors) as guard:
+                with closing(Guard(tensors)) as guard:
                     self._shards.check(guard)
                     if not has_weights:
                         self._shards.forget_changes()

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import ClassVar, TypeVar
@@ -74,9 +74,13 @@ class Deadline:
         self._watch()
         return time.monotonic() < self._end
 
+    def tries(self, pause: float = POLL_SECONDS, longest: float = POLL_SECONDS) -> Iterator[None]:
+        """Yields at once, and again after each pause until the time is up. The pause doubles, up to `longest`."""
+        yield
+        while self.has_time():
+            time.sleep(pause)
+            pause = min(2 * pause, longest)
+            yield
+
     def until(self, done: Callable[[], object]) -> bool:
-        while not done():
-            if not self.has_time():
-                return False
-            time.sleep(POLL_SECONDS)
-        return True
+        return any(done() for _ in self.tries())

@@ -1,6 +1,6 @@
 """Updates the weights of an unpatched SGLang. A trainer that talks to it over HTTP need not have SGLang installed."""
 
-from reshard._control import EngineReport
+from reshard._report import EngineReport
 from reshard.sglang._arguments import LOADER
 from reshard.sglang._server import Server
 from reshard.sglang._updater import Updater, update_weights

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from reshard._control import INCOMPLETE, EngineClient, EngineStatus
+from reshard._control import EngineClient, EngineStatus
 from reshard._control.actors import is_actor
+from reshard._control.client import INCOMPLETE
 from reshard._endpoints import Group
 from reshard._engines.protocol import WorkerReply, WorkerRequest, first_failure
 from reshard._engines.weight_state import WeightState

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 
 from ray.exceptions import RayError
 
-from reshard._control import INCOMPLETE, EngineClient, EngineStatus
+from reshard._control import EngineClient, EngineStatus
 from reshard._control.actors import error_from_ray, results_of
-from reshard._control.client import naming_timeout
+from reshard._control.client import INCOMPLETE, naming_timeout
 from reshard._engines.protocol import WorkerReply, WorkerRequest
 from reshard._engines.weight_state import WeightState
 from reshard._rendezvous.address import Address

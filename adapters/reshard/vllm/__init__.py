@@ -2,7 +2,7 @@
 
 import contextlib
 
-from reshard._control import EngineReport
+from reshard._report import EngineReport
 from reshard.vllm._updater import Requests, Updater
 from reshard.vllm._worker import WorkerExtension
 

@@ -74,7 +74,8 @@ class LocalClient(ObjectClient):
         self._is_in_process = not has_own_core and _world_size(engine) == 1
 
     def needs_this_thread(self) -> bool:
-        return _is_async(self._engine) and _running_loop() is not None and _running_loop() is _loop_of(self._engine)
+        loop = asyncio._get_running_loop()
+        return loop is not None and _is_async(self._engine) and loop is _loop_of(self._engine)
 
     def _run(self, call: Call, seconds: float) -> Any:
         # vLLM waits for ever, so a call that is late is left behind.
@@ -134,7 +135,7 @@ def _submit(call: Call, engine: Any) -> Future[Any]:
             result = call(engine)
             return await result if inspect.isawaitable(result) else result
 
-    loop = _loop_of(engine) or _running_loop()
+    loop = _loop_of(engine) or asyncio._get_running_loop()
     if loop is None or not loop.is_running():
         raise InputError(
             "the AsyncLLM has no event loop that is running; make it inside one, and keep that running, as with "
@@ -151,12 +152,6 @@ def _noting_death() -> Iterator[None]:
         yield
     except EngineDeadError as error:
         raise PeerError(f"vLLM's engine has died: {error}") from error
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    with contextlib.suppress(RuntimeError):
-        return asyncio.get_running_loop()
-    return None
 
 
 def _loop_of(engine: Any) -> asyncio.AbstractEventLoop | None:

@@ -22,7 +22,7 @@ from reshard._rendezvous.client import RendezvousClient, next_message
 from reshard._rendezvous.handshake import ClientHandshake, ServerHandshake
 from reshard._rendezvous.messages import JoinRequest, Membership
 from reshard._rendezvous.token import Token
-from reshard._rendezvous.wire import MalformedError, Wire
+from reshard._rendezvous.wire import MalformedError, Wire, parse
 from reshard._transfer import commands
 from reshard._transfer.membership import View
 from reshard._transfer.negotiate import Traits, decode_union
@@ -149,8 +149,8 @@ def server_says(listener, chance):
 
 def rank_says(chance):
     """What is gathered once a session is there."""
-    view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}, "nonce")), View.from_json
-    traits = Traits("101", "0", "0", {"a": "b"}, 1, False, False, True, "")._asdict(), Traits.from_json
+    view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}, "nonce")), lambda text: parse(text, View)
+    traits = list(Traits("101", "0", "0", {"a": "b"}, 1, False, False, True, "")), lambda text: parse(text, Traits)
     command = chance.choice([["JoinFanOut", -7, [0, 2]], ["RunUpdate", 3], ["Heartbeat"]]), commands.decode
     names = 101, lambda text: decode_union([text], "abcdefghi")
     message, read = chance.choice([view, traits, command, names])

@@ -12,7 +12,7 @@ from weakref import ref
 import torch
 
 from reshard._errors import InputError
-from reshard._layout import Buffer, Piece, TensorInfo
+from reshard._layout import Buffer, Piece, TensorInfo, row_major
 from reshard._trainers.torch.bases import BaseSamples
 from reshard._trainers.torch.hub import HubNames
 from reshard._trainers.torch.inventory import Inventory
@@ -21,11 +21,8 @@ from reshard._trainers.torch.module import ModuleSource
 from reshard._trainers.torch.tree import walk
 
 SAVED_PREFIX = "base_model.model."
-A, B, SCALE = (
-    ".lora_A",
-    ".lora_B",
-    ".lora_scale",
-)  # After a matrix's name, these have the core merge an adapter into it.
+# After a matrix's name, these have the core merge an adapter into it.
+A, B, SCALE = ".lora_A", ".lora_B", ".lora_scale"
 
 
 def once_merged(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -322,5 +319,5 @@ def renamed(buffer: Buffer, names: Mapping[str, str]) -> Iterator[Piece]:
 
 
 def transposed(piece: Piece) -> Piece:
-    strides = piece.strides or tuple(math.prod(map(len, piece.box[axis + 1 :])) for axis in range(len(piece.box)))
+    strides = piece.strides or row_major(tuple(map(len, piece.box)))
     return replace(piece, shape=piece.shape[::-1], box=piece.box[::-1], strides=strides[::-1])

@@ -53,12 +53,6 @@ class Guard:
             self.tensors, self._rescued, self._storage_ids = [], [], set()
             self._marks = Marks([], torch.Tensor, False)
 
-    def __enter__(self) -> "Guard":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     @cached_property
     def _storage_ids(self) -> set[int]:
         return set(map(id, self._marks.storages))

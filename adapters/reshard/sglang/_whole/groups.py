@@ -69,8 +69,6 @@ class _Grouper:
 
 
 def groups(named_tensors: Iterable[Named], bucket_bytes: int) -> Iterator[list[Named]]:
-    if bucket_bytes <= 0:
-        raise InputError(f"bucket_bytes must be greater than 0, got {bucket_bytes}")
     grouper = _Grouper(bucket_bytes)
     for name, tensor in named_tensors:
         yield from grouper.add(name, tensor)

@@ -12,13 +12,11 @@ _LISTENING = "0A"
 
 
 def _is_local(host: str) -> bool:
-    try:
+    with contextlib.suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
             with socket.socket(family, kind) as probe, contextlib.suppress(OSError):
                 probe.bind(address)
                 return True
-    except OSError:
-        pass
     return False
 
 
