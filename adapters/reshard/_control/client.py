@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from reshard._engines.protocol import WorkerReply, WorkerRequest
-from reshard._engines.weight_state import WeightState
-from reshard._errors import PeerError
+from reshard import PeerError
+from reshard._engines import WeightState, WorkerReply, WorkerRequest
 
 INCOMPLETE = "incomplete"  # The weight version of an engine that must not serve.
 

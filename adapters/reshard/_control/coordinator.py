@@ -41,7 +41,7 @@ from reshard._control.client import EngineClient
 from reshard._control.replica import Replica
 from reshard._control.store_group import RankGoneError, all_gather_or_raise, own_rank
 from reshard._control.transfer import Transfer
-from reshard._engines.weight_state import WeightState
+from reshard._engines import WeightState
 from reshard._errors import Error, Failure, InputError, PeerError, join_errors
 from reshard._report import Audit, EngineReport
 from reshard._utils.deadline import fulfil, in_background

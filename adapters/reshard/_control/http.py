@@ -1,7 +1,7 @@
 import http.client
 from urllib.parse import urlsplit
 
-from reshard._errors import InputError, PeerError
+from reshard import InputError, PeerError
 from reshard._rendezvous.sockets import http_connection
 
 

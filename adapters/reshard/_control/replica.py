@@ -3,11 +3,10 @@
 import time
 from contextlib import suppress
 
+from reshard import Audit, InputError, SystemError
 from reshard._control.client import INCOMPLETE, EngineClient, EngineStatus
+from reshard._engines import WeightState
 from reshard._engines.protocol import Step, WorkerConfig, WorkerReply, WorkerRequest, first_failure
-from reshard._engines.weight_state import WeightState
-from reshard._errors import InputError, SystemError
-from reshard._report import Audit
 
 
 class Replica:

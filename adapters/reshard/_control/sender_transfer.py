@@ -7,21 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from reshard import InputError, Options, Sender, Sending
 from reshard._control.coordinator import Coordinator
 from reshard._control.replica import Replica
 from reshard._control.store_group import RankGoneError, default_address, job_token, own_rank
 from reshard._control.transfer import Transfer
-from reshard._engines.protocol import WorkerConfig
-from reshard._errors import InputError
-from reshard._options import Options
+from reshard._engines import WorkerConfig
 from reshard._report import EVERY_TENSOR, EngineReport
-from reshard._transfer.sender import Sender
-from reshard._transfer.sending import Sending
 from reshard._utils.deadline import Deadline, in_background
 from reshard._utils.log import log_update
 
 _POLL_SECONDS = 0.001
-_PASSED_ON = ("timeout", "token", "threads", "keep_device_memory")  # To the workers. The token is the job's own.
 
 
 class SenderTransfer(Transfer):
@@ -123,11 +119,10 @@ class SenderTransfer(Transfer):
         count = len(coordinator.numbers)
         self.sender = Sender(self._model, address, replicas=count, config=self._config, options=options)
         self.sender.attach(in_process)
-        own: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON}
+        config = WorkerConfig(self.sender.address, 0, self.level, self._check, options.timeout, token=options.token)
+        config = replace(config, threads=options.threads, keep_device_memory=options.keep_device_memory)
         for number, replica in coordinator.replicas.items():
-            replica.config = WorkerConfig(
-                self.sender.address, number, self.level, self._check, connection=connection, **own
-            )
+            replica.config = replace(config, replica=number, connection=connection)
         return in_process
 
     def _ready(self, sender: Sender, replicas: Sequence[int]) -> Sequence[int]:

@@ -20,7 +20,7 @@ RUN = "reshard/run"  # Its name sets the keys of these ranks apart from those of
 
 
 class RankGoneError(PeerError):
-    """The trainer's ranks can no longer agree on anything, so each must fend for itself."""
+    """The trainer's ranks can no longer agree on anything, so each recovers its own engines."""
 
 
 def own_rank() -> int:
@@ -88,7 +88,7 @@ def _gather(text: str, timeout: float) -> str:
     call = next(run.counters["together"])
     others = range(1, dist.get_world_size())
 
-    def introduce() -> None:
+    def post_name() -> None:
         if not run.is_known_to_all:
             post(store, RUN, {"name": run.name})
 
@@ -96,17 +96,17 @@ def _gather(text: str, timeout: float) -> str:
         run.name = run.name or _name_of_run(store, 1.75 * timeout)
         key = f"reshard/together/{run.name}/{call}"
         if rank == 0:
-            late = _wait(store, key, others, timeout, introduce)
+            late = _wait(store, key, others, timeout, post_name)
             run.is_known_to_all |= not late
             texts = [] if late else [text, *(store.get(f"{key}/{other}").decode() for other in others)]
         else:
             store.set(f"{key}/{rank}", text)
             late, texts = _wait(store, key, [0], 1.75 * timeout), []  # Rank 0 knows better who is late.
-        # The first verdict holds for all, even for a rank that wakes up later. So their calls stay in step.
-        verdict = str(store.compare_set(f"{key}/0", "", str(late[0]) if late else f"[{','.join(texts)}]").decode())
-        if verdict.isdigit():
+        # The first outcome holds for all, even for a rank that wakes up later. So their calls stay in step.
+        outcome = str(store.compare_set(f"{key}/0", "", str(late[0]) if late else f"[{','.join(texts)}]").decode())
+        if outcome.isdigit():
             raise RankGoneError(
-                f"trainer rank {verdict} is gone, or did not take part in the update within {timeout:g} s"
+                f"trainer rank {outcome} is gone, or did not take part in the update within {timeout:g} s"
             )
         if rank != 0:
             store.set(f"{key}/read/{rank}", "")
@@ -114,7 +114,7 @@ def _gather(text: str, timeout: float) -> str:
         elif not _wait(store, f"{key}/read", others, timeout / 2):
             for name in ("0", *map(str, others), *(f"read/{other}" for other in others)):
                 store.delete_key(f"{key}/{name}")
-        return verdict
+        return outcome
     except dist.DistError as error:
         raise RankGoneError(f"the trainer's store is gone: {error}") from error
 
@@ -129,7 +129,7 @@ def _name_of_run(store: Any, timeout: float) -> str:
 def _wait(
     store: Any, prefix: str, ranks: Sequence[int], timeout: float, meanwhile: Callable[[], None] = lambda: None
 ) -> list[int]:
-    """Returns the ranks that are late. The store's own wait is deaf to Ctrl-C."""
+    """Returns the ranks that are late. The store's own wait ignores Ctrl-C."""
     for _ in Deadline(timeout).tries(0.0001, 0.005):
         if store.check([f"{prefix}/{rank}" for rank in ranks]):
             return []

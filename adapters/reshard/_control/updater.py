@@ -3,10 +3,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from reshard import InputError
 from reshard._control.coordinator import Coordinator
 from reshard._control.sender_transfer import SenderTransfer
 from reshard._control.transfer import Transfer
-from reshard._errors import InputError
 from reshard._report import Audit, EngineReport
 from reshard._utils.arguments import whole_number
 

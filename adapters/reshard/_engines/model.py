@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from reshard._endpoints import Sink
+from reshard import Sink
 from reshard._engines.weight_state import WeightState
 
 

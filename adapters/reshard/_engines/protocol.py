@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
+from reshard import Audit, Options
 from reshard._engines.weight_state import WeightState
 from reshard._errors import Failure, InputError
-from reshard._options import Options
 from reshard._rendezvous.wire import parse
-from reshard._report import Audit
 
 Step = Literal["status", "receive", "start_staging", "swap", "audit", "set_label", "close"]
 

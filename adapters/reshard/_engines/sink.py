@@ -2,7 +2,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from reshard._endpoints import Aftermath, Group, Sink
+from reshard import Aftermath, Buffer, Group, InputError, Offer, Sink
 from reshard._engines.audit import DerivedTensors, RepackTracker
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.fp8 import as_quantised
@@ -11,8 +11,6 @@ from reshard._engines.tracer.trace import trace
 from reshard._engines.tracer.weights import layers_of
 from reshard._engines.update import ModelUpdate, Snapshots
 from reshard._engines.weight_state import WeightState, WeightTracker, is_unmapped
-from reshard._errors import InputError
-from reshard._layout import Buffer, Offer
 from reshard._report import EVERY_TENSOR
 from reshard._utils.cuda import gpu_at
 

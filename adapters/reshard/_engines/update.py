@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from reshard._endpoints import Group
+from reshard import Group, InputError
 from reshard._engines.audit import DerivedTensors, RepackTracker
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.check import check
 from reshard._engines.tracer.plan import LoadPlan, WholeTensor, index_of
 from reshard._engines.tracer.weights import Layer, Snapshot, Weight, names_of
-from reshard._errors import InputError
 from reshard._utils.cuda import finish, gpu_at
 from reshard._utils.overflow import check_fits
 
@@ -40,8 +39,7 @@ class ModelUpdate:
         self._started = False
 
     def take(self, group: Group) -> None:
-        if not self._started:
-            self._start()
+        self._start_once()
         wholes = []
         for name, tensor in group:
             if name in self._plan.wholes:
@@ -55,8 +53,7 @@ class ModelUpdate:
             self._load(wholes)
 
     def commit(self) -> None:
-        if not self._started:
-            self._start()
+        self._start_once()
         for layer in self._plan.layers:
             if layer in self._open:
                 self._close(layer)
@@ -74,8 +71,10 @@ class ModelUpdate:
         self._before.model.restore_tensors()
         self._open.clear()
 
-    def _start(self) -> None:
+    def _start_once(self) -> None:
         """Runs once the shards are in place, which is before the first group."""
+        if self._started:
+            return
         self._started = True
         self._repacks.note_delivery(self._plan.direct)
         for weight, values in self._plan.optional.items():

@@ -10,14 +10,7 @@ from reshard._errors import Error, Failure, InputError, PeerError
 from reshard._rendezvous import handshake, sockets
 from reshard._rendezvous.address import Address
 from reshard._rendezvous.handshake import ClientHandshake
-from reshard._rendezvous.messages import (
-    STATUS_SECONDS,
-    TRAINER_GROUP,
-    JoinRequest,
-    JoinResult,
-    Membership,
-    check_options,
-)
+from reshard._rendezvous.messages import STATUS_SECONDS, TRAINER_GROUP, JoinRequest, JoinResult, Membership
 from reshard._rendezvous.token import Token
 from reshard._rendezvous.wire import MOST_BYTES, MalformedError, Message, Wire, checked, number_of
 from reshard._utils.deadline import POLL_SECONDS, Deadline
@@ -111,7 +104,6 @@ class RendezvousClient:
             if "failure" in message:
                 raise checked(message["failure"], Failure).error()
             membership = checked(message.get("membership"), Membership)
-            check_options(membership.options)
             process = number_of(message.get("process"), 1, membership.size - 1)
             return JoinResult(request, process, membership, membership.names, [wire], own_ip)
         except SilenceError:

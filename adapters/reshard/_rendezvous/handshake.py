@@ -42,12 +42,7 @@ class ServerHandshake:
         """Its proof is empty if the client is refused."""
         if reply.get("reshard") != PROTOCOL:
             raise MalformedError("the client speaks another protocol")
-        facts = (
-            self._challenge,
-            self._sender_id,
-            checked(reply.get("challenge"), str),
-            checked(reply.get("dialled"), str),
-        )
+        facts = self._challenge, self._sender_id, *checked([reply.get("challenge"), reply.get("dialled")], list[str])
         if not has_proof(reply, proof(self._token, "client", *facts)):
             return {"proof": ""}
         # A user's jobs share the file, so whoever took the old port of one could pass its engine's answer to another.

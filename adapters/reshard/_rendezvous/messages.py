@@ -40,7 +40,7 @@ class JoinRequest:
             raise MalformedError("a request has ranks that no side has")
         if len(ranks["trainer"]) > 1 or not any(ranks.values()) or (is_trainers and ranks["engine"]):
             raise MalformedError("a request has ranks that no process can have")
-        check_options(self.options)
+        _check_options(self.options)
 
     @property
     def first_rank(self) -> tuple[int, int]:
@@ -61,6 +61,9 @@ class Membership:
     options: dict[str, Any]
     config: str | None
     is_one_host: bool
+
+    def __post_init__(self) -> None:
+        _check_options(self.options)
 
     @staticmethod
     def of(requests: Sequence[JoinRequest]) -> "Membership":
@@ -92,7 +95,7 @@ class JoinResult:
     own_ip: str  # On the way to the others.
 
 
-def check_options(options: dict[str, Any]) -> None:
+def _check_options(options: dict[str, Any]) -> None:
     if "timeout" not in options or not options.keys() <= {"timeout", *SHARED}:
         raise MalformedError("a message has the wrong options")
     try:

@@ -1,10 +1,8 @@
 """Messages of JSON over a socket, and the checks of what a peer has put in them."""
 
 import json
-import re
 import socket
 from contextlib import suppress
-from dataclasses import fields
 from enum import Enum
 from types import UnionType
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -75,7 +73,7 @@ def checked(value: object, kind: type[Field]) -> Field:
 
     A dataclass comes as an object, and any tuple as a list. `Annotated[int, least, most]` is a number in that range.
     """
-    return value if type(value) is kind and kind is not str else _converted(value, kind)  # type: ignore[no-any-return]
+    return value if type(value) is kind and kind is not str else _converted(value, kind)
 
 
 def _converted(value: object, kind: Any) -> Any:
@@ -96,7 +94,8 @@ def _converted(value: object, kind: Any) -> Any:
     if issubclass(kind, Enum) and value in list(kind):
         return kind(value)
     if hasattr(kind, "__dataclass_fields__"):
-        return kind(**{one.name: checked(checked(value, dict).get(one.name), one.type) for one in fields(kind)})
+        given = checked(value, dict)
+        return kind(**{name: checked(given.get(name), one) for name, one in kind.__annotations__.items()})
     if issubclass(kind, tuple) and len(items := checked(value, list)) == len(kind._fields):
         return kind(*map(checked, items, kind.__annotations__.values()))
     raise MalformedError(f"a message has a {type(value).__name__} in place of a {kind.__name__}")
@@ -106,10 +105,3 @@ def number_of(value: object, least: int, most: int) -> int:
     if not least <= (number := checked(value, int)) <= most:
         raise MalformedError(f"a message has a number that is not from {least} to {most}")
     return number
-
-
-def bits_of(text: str, count: int) -> int:
-    """A set of up to `count` things, in hexadecimal."""
-    if not re.fullmatch("[0-9a-f]+", text) or (bits := int(text, 16)) >> count:
-        raise MalformedError(f"a message has no set of {count} bits")
-    return bits

@@ -51,9 +51,9 @@ def _writes(sender: LocalEndpoint, receiver: LocalEndpoint) -> bool:
     return (is_attached or sender.thread is receiver.thread) and sender.address.is_same_as(receiver.address)
 
 
-def _forget_the_parents() -> None:
+def _clear_after_fork() -> None:
     _endpoints.clear()
     _lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_the_parents)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_clear_after_fork)

@@ -79,7 +79,7 @@ class WeightLease:
                 self._export_and_sample(self._watch)
 
     def addresses(self) -> Addresses:
-        """Raises if the weights have changed already, as the engine is then spared."""
+        """Raises if the weights have changed already, so that the engine is left as it is."""
         if self._failure:
             raise self._failure
         trainer = self._trainer

@@ -6,6 +6,7 @@ process then states its Traits, and all come to the same conclusions from those.
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from reshard._errors import InputError
 from reshard._layout import Offer
 from reshard._options import SHARED, WHEN_UNSET, Options
 from reshard._rendezvous.messages import JoinResult, Membership
-from reshard._rendezvous.wire import bits_of, parse
+from reshard._rendezvous.wire import MalformedError, parse
 from reshard._trainers.torch.lora import once_merged
 from reshard._transfer.callbacks import SinkCallbacks
 from reshard._transfer.lease import TrainerRank
@@ -160,5 +161,6 @@ def encode_set(members: Iterable[str], names: Sequence[str]) -> str:
 def decode_union(texts: Iterable[str], names: Sequence[str]) -> list[str]:
     bits = 0
     for text in texts:
-        bits |= bits_of(text, len(names))
+        if not re.fullmatch("[0-9a-f]+", text) or (bits := bits | int(text, 16)) >> len(names):
+            raise MalformedError(f"a message has no set of {len(names)} bits")
     return [name for name, bit in zip(names, f"{bits:b}"[::-1], strict=False) if bit == "1"]

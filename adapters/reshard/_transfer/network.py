@@ -46,7 +46,7 @@ def connect(session: Session, joined: JoinResult, interrupted: threading.Event) 
 
     def dial() -> str:
         for peer in (peer for peer in peers if peer < joined.process):
-            fields, deadline = parse(invitations[peer], dict), Deadline(seconds, interrupted)
+            fields, deadline = parse(listeners[peer], dict), Deadline(seconds, interrupted)
             address = Address(checked(fields.get("ip"), str), number_of(fields.get("port"), 1, 65535))
             try:
                 wire = Wire(stack.enter_context(sockets.dial(address.host, address.port, deadline)))
@@ -74,8 +74,8 @@ def connect(session: Session, joined: JoinResult, interrupted: threading.Event) 
         return ""
 
     with ExitStack() as stack:
-        invitations = session.gather("listening for the network's sockets", listen)
-        if not any(invitations):
+        listeners = session.gather("listening for the network's sockets", listen)
+        if not any(listeners):
             if peers:
                 raise MalformedError(f"{names[peers[0]]} does not listen")
             return

@@ -127,7 +127,8 @@ class TransferScheduler:
     def _run_alone(self, link: TrainerLink) -> None:
         with self._finishing_on_failure(link):
             link.connect_alone()
-            self._finish(link, self._lease and link.update_alone(self._lease.version, self._sources[link.replica]))
+            lease = self._lease
+            self._finish(link, link.update_alone(lease.version, self._sources[link.replica]) if lease else None)
 
     def _run_fan_out(self, links: Links) -> Report | None:
         def check_links() -> None:

@@ -68,8 +68,8 @@ class StagedSink(Sink):
         if self._taken == len(self._groups):
             kept = host_memory(group.flat.shape, torch.uint8, True)
             contents = [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in group]
-            home = kept if self._lent is None else self._lent[: len(kept)]
-            self._groups.append((kept, GroupViews(home, contents, group.offsets)))
+            memory = kept if self._lent is None else self._lent[: len(kept)]
+            self._groups.append((kept, GroupViews(memory, contents, group.offsets)))
         kept, views = self._groups[self._taken]
         kept.copy_(group.flat)
         views.current()  # If they must be made anew, now is better than in the pause.

@@ -122,7 +122,7 @@ class TensorReceiver:
         """Yields the groups of the trainer's next update. Each is valid until the next is asked for.
 
         The loop ends when every rank has taken all of them. Leaving it early fails the update on every rank.
-        With `fan_out`, the groups begin again from the first if another replica fails, as no digest has vouched for
+        With `fan_out`, the groups begin again from the first if another replica fails, as no digest has confirmed
         them. The ranks may then differ in how many they have been given.
         """
         self._receiver._lifetime.check()

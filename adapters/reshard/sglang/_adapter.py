@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from reshard import InputError
 from reshard._engines import ModelAdapter
-from reshard._errors import InputError
 from reshard.sglang import _releases
 from reshard.sglang._whole.checkpoint import read_config
 

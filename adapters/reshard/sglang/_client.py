@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 
+from reshard import Error, Group, InputError, Options, SystemError
 from reshard._control import EngineClient, EngineStatus
 from reshard._control.actors import is_actor
 from reshard._control.client import INCOMPLETE
-from reshard._endpoints import Group
+from reshard._engines import WeightState
 from reshard._engines.protocol import WorkerReply, WorkerRequest, first_failure
-from reshard._engines.weight_state import WeightState
-from reshard._errors import Error, InputError, SystemError
-from reshard._options import Options
 from reshard._utils.cuda import gpu_at
 from reshard._utils.overflow import check_all_fit
 from reshard.sglang._arguments import ARGUMENTS, LOADER, dtype_of, quantization_of, unreported, why_no_shards

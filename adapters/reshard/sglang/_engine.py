@@ -11,10 +11,10 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
+from reshard import InputError, SystemError
 from reshard._control.actors import call_actor, engine_in
 from reshard._control.client import naming_timeout
 from reshard._control.store_group import own_rank
-from reshard._errors import InputError, SystemError
 from reshard._utils.deadline import POLL_SECONDS, fulfil, in_background
 from reshard.sglang import _releases
 from reshard.sglang._arguments import ARGUMENTS

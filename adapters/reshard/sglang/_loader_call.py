@@ -7,8 +7,8 @@ import json
 import uuid
 from dataclasses import dataclass, field
 
+from reshard import PeerError
 from reshard._engines import WorkerConfig, WorkerReply, WorkerRequest
-from reshard._errors import PeerError
 from reshard._rendezvous import replies
 from reshard.sglang._whole.payloads import text_payload
 

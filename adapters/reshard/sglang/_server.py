@@ -5,8 +5,8 @@ import json
 import socket
 from typing import Any
 
+from reshard import InputError, SystemError
 from reshard._control.http import HttpClient
-from reshard._errors import InputError, SystemError
 from reshard.sglang._routes import Routes
 from reshard.sglang._whole.shared_memory import shares_memory
 

@@ -3,20 +3,21 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
+from reshard import Buffer, Group, InputError, Offer, Options, Receiver, Sink
 from reshard._control import Coordinator, Replica, SenderTransfer, Transfer
-from reshard._engines.weight_state import WeightState
-from reshard._errors import InputError
-from reshard._options import Options
-from reshard._transfer.receiver import Receiver
+from reshard._engines import WeightState
+from reshard._transfer.whole_tensors import whole_tensors
 from reshard.sglang._client import Client
 from reshard.sglang._whole.checkpoint import Checkpoint, read_config
-from reshard.sglang._whole.groups import Named, groups
-from reshard.sglang._whole.sink import FlatSink
+from reshard.sglang._whole.groups import Named, check_only, groups
+from reshard.sglang._whole.payloads import private_bytes
 from reshard.sglang._whole.watch import watching
 
 
@@ -25,33 +26,65 @@ def client_of(replica: Replica) -> Client:
     return replica.client
 
 
+@dataclass
 class Validator:
     """Refuses whole tensors that an engine would die of, or pass over in silence."""
 
-    def __init__(
-        self,
-        checkpoint: str | Path | None,
-        validate: bool,
-        options: Options,
-        client_of: Callable[[Replica], Client] = client_of,
-    ) -> None:
-        """`checkpoint` and `validate` are as for an Updater."""
-        self.client_of, self.is_whole_model = client_of, options.only is None
-        self.checkpoints: dict[Replica, Checkpoint] = {}  # What each engine's tensors are compared with.
-        self._path, self._validate = checkpoint, validate
+    path: str | Path | None  # These two are an Updater's `checkpoint` and `validate`.
+    validate: bool
+    options: Options
+    client_of: Callable[[Replica], Client] = client_of
+    checkpoints: dict[Replica, Checkpoint] = field(default_factory=dict)  # What its tensors are compared with.
 
     def check_engine(self, replica: Replica) -> None:
         """It is repeated for each update, as the engine may have been started anew with other arguments."""
         client = self.client_of(replica)
-        client.check_takes_whole_tensors(self._path)
+        client.check_takes_whole_tensors(self.path)
         if replica.weights is not WeightState.VALID:
             client.refuse_subset()
-        if self._validate and replica not in self.checkpoints:
-            self.checkpoints[replica] = Checkpoint(self._path or client.model_path)
+        if self.validate and replica not in self.checkpoints:
+            self.checkpoints[replica] = Checkpoint(self.path or client.model_path)
 
 
-def flat_sink(client: Client, checkpoint: Checkpoint | None) -> FlatSink:
-    return FlatSink(client.bucket, client.load, checkpoint, None if checkpoint else read_config(client.model_path))
+class FlatSink(Sink):
+    """Level 2's, for which the Sender assembles whole tensors in the buffer that all of a replica's ranks read.
+
+    Tensors keep the trainer's types, since only the engine knows which of them it holds wider than the rest.
+    """
+
+    def __init__(self, client: Client, checkpoint: Checkpoint | None) -> None:
+        self._client, self._checkpoint = client, checkpoint
+        self._private_bytes = 0
+
+    def receiver(self, address: str, replica: int, options: Options) -> Receiver:
+        """Its groups are assembled where the engine will read them, whichever GPU the trainer has."""
+        return Receiver(self, address, replica=replica, options=replace(options, device=None))
+
+    def describe(self, offer: Offer) -> Sequence[Buffer]:
+        if offer.only is not None:
+            check_only(offer.only, offer.tensors.keys() | offer.aliases.keys())
+        names = {name: name for name in offer.tensors}
+        if (checkpoint := self._checkpoint) is not None:
+            names |= {alias: name for alias, name in offer.aliases.items() if alias in checkpoint}
+        buffers = whole_tensors(offer, names=names)
+        if checkpoint is not None:
+            checkpoint.check((one, offer.tensors[name]) for one, name in names.items() if name in (offer.only or names))
+            if offer.only is None:
+                checkpoint.check_complete(names)
+        self._private_bytes = private_bytes(offer.tensors.items())
+        return buffers
+
+    def take(self, group: Group) -> None:
+        self._client.load(group)
+
+    def memory_for_groups(self, size: int) -> torch.Tensor | None:
+        return self._client.bucket.lend(size, min(self._private_bytes, size))
+
+    def gpu_index(self) -> int | None:
+        return self._client.bucket.gpu
+
+    def config_json(self) -> str | None:
+        return self._checkpoint.config if self._checkpoint else read_config(self._client.model_path)
 
 
 class WholeTensorTransfer(SenderTransfer):
@@ -74,7 +107,7 @@ class WholeTensorTransfer(SenderTransfer):
         assert sender is not None
         validator.check_engine(replica)
         if replica not in self._receivers:
-            sink = flat_sink(validator.client_of(replica), validator.checkpoints.get(replica))
+            sink = FlatSink(validator.client_of(replica), validator.checkpoints.get(replica))
             self._receivers[replica] = sink.receiver(sender.address, replica.number, self._options)
 
     def _are_receivers_local(self) -> bool:
@@ -105,7 +138,7 @@ class GatheredTransfer(Transfer):
         checkpoint = self._validator.checkpoints.get(replica)
         if checkpoint is not None and isinstance(self._tensors, Collection):  # An iterator shows its tensors only once.
             checkpoint.check(self._tensors)
-            if self._validator.is_whole_model:
+            if self._validator.options.only is None:
                 checkpoint.check_complete(dict(self._tensors))
 
     def start(self, version: int, replicas: Sequence[int]) -> None:
@@ -118,7 +151,7 @@ class GatheredTransfer(Transfer):
         started.result()
         if replica in self._errors:
             raise self._errors[replica]
-        if replica in self._validator.checkpoints and self._validator.is_whole_model:
+        if replica in self._validator.checkpoints and self._validator.options.only is None:
             self._validator.checkpoints[replica].check_complete(self.names)
 
     def _send(self, replicas: list[Replica]) -> str:

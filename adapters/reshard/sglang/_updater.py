@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from reshard import _control
+from reshard import InputError, Options, _control
 from reshard._control import Candidate, Coordinator, SenderTransfer
 from reshard._control.store_group import own_rank
 from reshard._control.updater import listed, run_update, version_of
-from reshard._errors import InputError
-from reshard._options import Options
 from reshard._report import EVERY_TENSOR, EngineReport
 from reshard._utils.log import log
 from reshard.sglang._client import Client, routes_of

@@ -15,8 +15,7 @@ from ray.exceptions import RayError
 from reshard._control import EngineClient, EngineStatus
 from reshard._control.actors import error_from_ray, results_of
 from reshard._control.client import INCOMPLETE, naming_timeout
-from reshard._engines.protocol import WorkerReply, WorkerRequest
-from reshard._engines.weight_state import WeightState
+from reshard._engines import WeightState, WorkerReply, WorkerRequest
 from reshard._rendezvous.address import Address
 from reshard.sglang._client import Client, routes_of
 from reshard.sglang._server import Server
@@ -32,7 +31,7 @@ class VerlClient(EngineClient):
         self.global_steps: int | None = None  # Of the coming update.
         self.engine: EngineClient | None = None  # It is None if verl writes the weights, and so may be any engine.
         self._number, self._config, self._settings, self._level = number, config, settings, level
-        self._is_vllm = config.name == "vllm"
+        self._is_vllm, self._cuda_ipc = config.name == "vllm", False
         self._servers: list[Any] = []  # verl's actors, one for each host.
 
     def __str__(self) -> str:
@@ -78,7 +77,7 @@ class VerlClient(EngineClient):
     @abstractmethod
     def _find_servers(self) -> list[Any]: ...
 
-    def _connect(self, server: Any, *, cuda_ipc: bool = False) -> None:
+    def _connect(self, server: Any) -> None:
         if not self._is_vllm:
             self._wait("a first call", [server.__ray_call__.remote(patch_sglang_server)])
         if is_written_by_verl(self._level, self._config):
@@ -86,7 +85,7 @@ class VerlClient(EngineClient):
         elif self._is_vllm:
             self.engine = ActorClient(server, "abort", self._settings.timeout)
         else:
-            self.engine = Client(routes_of(self._sglang_at(server)), self._settings.options, cuda_ipc=cuda_ipc)
+            self.engine = Client(routes_of(self._sglang_at(server)), self._settings.options, cuda_ipc=self._cuda_ipc)
 
     def _sglang_at(self, server: Any) -> Server:
         [(host, port)] = self._wait("get_server_address", [server.get_server_address.remote()])
@@ -117,7 +116,7 @@ class ColocatedClient(VerlClient):
 
     def __init__(self, adapter: Adapter, number: int, config: Any, settings: Settings, level: int) -> None:
         super().__init__(number, config, settings, level)
-        self._adapter = adapter
+        self._adapter, self._cuda_ipc = adapter, settings.cuda_ipc
         self._is_paused = False
 
     def status(self, last_version: str | None) -> EngineStatus:
@@ -145,9 +144,6 @@ class ColocatedClient(VerlClient):
 
     def _find_servers(self) -> list[Any]:
         return [self._await("get_server_address", self._adapter.find_server())]
-
-    def _connect(self, server: Any, *, cuda_ipc: bool = False) -> None:
-        super()._connect(server, cuda_ipc=self._settings.cuda_ipc)
 
     def _await(self, call: str, work: Awaitable[Any]) -> Any:
         async def in_time() -> Any:

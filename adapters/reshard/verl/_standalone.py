@@ -16,12 +16,12 @@ from verl.checkpoint_engine import CheckpointEngine
 
 from reshard import Error, InputError, Options, TensorReceiver
 from reshard._control import Candidate
-from reshard._engines.protocol import WorkerConfig
+from reshard._engines import WorkerConfig
 from reshard._errors import Failure
 from reshard._rendezvous.token import token_in_environment
 from reshard.sglang._client import Client, routes_of
 from reshard.sglang._server import Server
-from reshard.sglang._transfers import flat_sink
+from reshard.sglang._transfers import FlatSink
 from reshard.sglang._whole.checkpoint import Checkpoint
 from reshard.verl._actor import Actor, Named, Weights
 from reshard.verl._clients import StandaloneClient, StandaloneReplica
@@ -105,7 +105,7 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         if self._is_new(config) or self._sglang is None:
             client = self._sglang = Client(routes_of(server), self._settings.options, cuda_ipc=self._settings.cuda_ipc)
             client.check_takes_whole_tensors(None)
-            sink = flat_sink(client, Checkpoint(client.model_path))
+            sink = FlatSink(client, Checkpoint(client.model_path))
             self._config, self._receiver = config, sink.receiver(config.address, config.replica, self._options(config))
         self._receiver.receive()
         self._sglang.post_process()

@@ -117,9 +117,9 @@ class Updater:
                 coordinator, actor.source, self._validator, options, config=actor.hf_config
             )
         else:
-            flags = {"check": settings.check and level == 3, "staged": settings.staged}
+            flags: dict[str, Any] = {"check": settings.check and level == 3, "staged": settings.staged}
             self._transfer = SenderTransfer(
-                coordinator, actor.source, level=level, options=options, address=None, config=actor.hf_config, **flags
+                coordinator, actor.source, level=level, options=options, config=actor.hf_config, **flags
             )
 
     def _transfer_for(

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from reshard._endpoints import Sink
+from reshard import InputError, Sink
 from reshard._engines import ModelAdapter, WeightState
-from reshard._errors import InputError
 from reshard.vllm import _releases, _requirements
 
 

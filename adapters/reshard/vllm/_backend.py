@@ -10,8 +10,8 @@ from typing import Any
 
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 
+from reshard import InputError
 from reshard._engines import EngineWorker, WorkerConfig
-from reshard._errors import InputError
 from reshard.vllm._adapter import adapter_for
 
 if not hasattr(WeightTransferEngine, "start_weight_update"):

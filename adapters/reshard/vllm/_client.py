@@ -5,10 +5,10 @@ import socket
 from abc import abstractmethod
 from dataclasses import replace
 
+from reshard import InputError, PeerError, SystemError
 from reshard._control import EngineClient, EngineStatus
+from reshard._engines import WeightState
 from reshard._engines.protocol import WorkerConfig, WorkerReply, WorkerRequest, first_failure
-from reshard._engines.weight_state import WeightState
-from reshard._errors import InputError, PeerError, SystemError
 
 _MOST_PHASES = 8  # Of connecting and updating. Each may take the whole timeout.
 

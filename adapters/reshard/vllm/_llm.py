@@ -15,10 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from reshard import InputError, PeerError
 from reshard._control.actors import call_actor, engine_in
 from reshard._control.client import naming_timeout
-from reshard._engines.protocol import WorkerRequest
-from reshard._errors import InputError, PeerError
+from reshard._engines import WorkerRequest
 from reshard._utils.deadline import fulfil, in_background
 from reshard.vllm._client import Client
 from reshard.vllm._worker import STEP

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from reshard._endpoints import Aftermath, Group
+from reshard import Aftermath, Buffer, Group, Offer
 from reshard._engines import ModelAdapter
 from reshard._engines.sink import ModelSink
 from reshard._engines.tracer.weights import Snapshot, names_of
 from reshard._errors import InputError, some_of
-from reshard._layout import Buffer, Offer
 from reshard._report import EVERY_TENSOR
 from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
 from reshard._utils.overflow import check_all_fit

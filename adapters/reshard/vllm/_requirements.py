@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from reshard import InputError
 from reshard._engines.weight_state import sample_of
-from reshard._errors import InputError
 from reshard.vllm import _releases
 
 _WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix", "extract_hidden_states")

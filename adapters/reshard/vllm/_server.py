@@ -4,9 +4,9 @@ import contextlib
 import json
 from typing import Any
 
+from reshard import InputError, SystemError
 from reshard._control.http import HttpClient
-from reshard._engines.protocol import WorkerRequest
-from reshard._errors import InputError, SystemError
+from reshard._engines import WorkerRequest
 from reshard.vllm._client import Client
 from reshard.vllm._worker import STEP
 

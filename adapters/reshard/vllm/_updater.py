@@ -1,13 +1,11 @@
 from functools import partial
 from typing import Any, Literal, get_args
 
-from reshard import _control
+from reshard import InputError, Options, _control
 from reshard._control import Candidate, Coordinator, SenderTransfer
 from reshard._control.actors import is_actor
 from reshard._control.store_group import own_rank
 from reshard._control.updater import listed
-from reshard._errors import InputError
-from reshard._options import Options
 from reshard.vllm._client import Client
 from reshard.vllm._llm import ActorClient, LocalClient, is_engine, is_launched_externally
 from reshard.vllm._server import ServerClient

@@ -14,7 +14,7 @@ import pytest
 import reshard
 from jobs import Job, run
 from reshard._engines import WorkerConfig
-from reshard._engines.connection import WorkerConnection
+from reshard._engines.worker import WorkerConnection
 from reshard._rendezvous import acceptor, handshake, replies
 from reshard._transfer import link, network
 from toys import Columns, Rows, alone, failure_of, framed

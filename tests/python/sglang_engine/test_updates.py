@@ -19,7 +19,7 @@ from jobs import Job, run
 from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
 from reshard.sglang._client import Client, routes_of
-from reshard.sglang._whole.sink import FlatSink
+from reshard.sglang._transfers import FlatSink
 from updating import AFTER, BEFORE, NORM, UP, generate, server, update
 
 
@@ -261,5 +261,5 @@ def test_a_request_in_flight_is_aborted_and_never_sees_two_versions(sharded, fol
 def test_level_2_keeps_together_what_sglang_joins():
     names = [f"model.layers.0.self_attn.{name}.weight" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")]
     offer = reshard.Offer(dict.fromkeys(names, reshard.TensorInfo((2, 2), torch.float32)))
-    buffers = FlatSink(None, None, None, None).describe(offer)
+    buffers = FlatSink(None, None).describe(offer)
     assert [(b.name, b.with_previous) for b in buffers] == [(names[0], False), (names[2], True), (names[1], False)]

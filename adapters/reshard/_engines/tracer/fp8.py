@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from reshard import Offer, TensorInfo
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.trace import trace
 from reshard._engines.tracer.weights import Layer
-from reshard._layout import Offer, TensorInfo
 from reshard._transfer.whole_tensors import CASTABLE
 
 # These mirror interface/block_fp8.h.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from reshard import InputError
 from reshard._engines.tracer.contents import Block, Contents
 from reshard._engines.tracer.geometry import MAX_BOXES, Region, TooScatteredError
 from reshard._engines.tracer.operators import Operator, OperatorMode, tensors_in, written_by
-from reshard._errors import InputError
 from reshard._layout import whole
 
 aten = torch.ops.aten

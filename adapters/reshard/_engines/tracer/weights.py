@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from reshard import InputError
 from reshard._core import digest_of_values, fingerprints
 from reshard._engines.model import ModelAdapter
-from reshard._errors import InputError
 
 T = TypeVar("T", bound=Hashable)
 

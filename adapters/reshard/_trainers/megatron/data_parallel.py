@@ -8,9 +8,9 @@ from reshard._errors import InputError
 from reshard._trainers.megatron.offload import is_freed
 
 
-def data_parallel_of(nest: Sequence[nn.Module]) -> list["DataParallel"]:
+def data_parallel_of(modules: Sequence[nn.Module]) -> list["DataParallel"]:
     """Among a chunk's wrappers. If it was given without them, the hook of overlap_param_gather still leads there."""
-    *wrappers, chunk = nest
+    *wrappers, chunk = modules
     cells = (cell for hook in chunk._forward_pre_hooks.values() for cell in getattr(hook, "__closure__", None) or ())
     hooked = [cell.cell_contents for cell in cells if isinstance(cell.cell_contents, nn.Module)]
     found = [one for one in wrappers if _is_parallel(one)] or [one for one in hooked if hasattr(one, "bucket_groups")]

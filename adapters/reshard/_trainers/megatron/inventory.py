@@ -11,6 +11,7 @@ from torch import nn
 from reshard._core import Outline, look_up
 from reshard._errors import InputError
 from reshard._layout import Box, Shape
+from reshard._trainers.torch.slot import identity
 
 _PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
 
@@ -94,7 +95,7 @@ class ChunkInventory:
                 continue
             table, leaf = _locate(chunk, name)
             tensor = table.get(leaf)
-            if tensor is None or not _same_memory(tensor, record.data):
+            if tensor is None or identity(tensor) != identity(record.data):
                 raise InputError(f"sharded_state_dict() has {prefix}{name}, which is not the model's own tensor")
             unseen.pop(id(tensor), None)
             shards = list(_shards(prefix + name, record))
@@ -123,13 +124,6 @@ def _require_plain(name: str, tensor: object) -> None:
             f"{name} is a {type(tensor).__name__}, whose memory may not hold its values; of a Megatron model, reshard "
             "reads plain tensors only, so not those of fp8_param, fp4_param or FSDP"
         )
-
-
-def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a is b or (
-        a.untyped_storage() is b.untyped_storage()
-        and (a.storage_offset(), a.shape, a.stride()) == (b.storage_offset(), b.shape, b.stride())
-    )
 
 
 class _MetaTensor(torch.Tensor):

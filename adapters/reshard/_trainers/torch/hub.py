@@ -120,13 +120,13 @@ def views_of(model: torch.nn.Module, shapes: Mapping[str, Shape]) -> dict[str, d
     kind = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)
     if loading is None or kind is None or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
         return {}
-    # A fresh twin has no wrappers, and does not remember which checkpoint it came from, so both sides find the same.
+    # A new instance has no wrappers, and does not remember which checkpoint it came from, so both sides find the same.
     with torch.device("meta"):
-        twin = kind(copy.deepcopy(model.config))
+        plain = kind(copy.deepcopy(model.config))
         live = {name: torch.empty(shape) for name, shape in shapes.items()}
-    twin._weight_conversions = conversions_from_the_hub(twin, loading)
+    plain._weight_conversions = conversions_from_the_hub(plain, loading)
     with KeepViews():
-        saved = loading.revert_weight_conversion(twin, dict(live))
+        saved = loading.revert_weight_conversion(plain, dict(live))
     owners = {tensor.untyped_storage()._cdata: name for name, tensor in live.items()}
     views: dict[str, dict[str, torch.Tensor]] = {name: {} for name in live}
     for name, view in saved.items():

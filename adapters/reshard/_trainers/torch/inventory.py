@@ -1,14 +1,14 @@
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from reshard._core import Outline, look_up, look_up_local
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.torch.fsdp1 import Unit, check_wrapped
 from reshard._trainers.torch.fsdp2 import fsdp2_modules
-from reshard._trainers.torch.gpu import stream_holders
 from reshard._trainers.torch.slot import Slot, identity
 from reshard._trainers.torch.tree import walk
 from reshard._utils.cuda import join_streams
@@ -111,3 +111,11 @@ class Inventory:
         # After a forward with no backward, FSDP2 leaves gathered tensors in the modules. This does not communicate.
         for module in self.fsdp2:
             module.reshard()
+
+
+def stream_holders(wrapped: Iterable[Any]) -> Iterator[object]:
+    """The objects in which FSDP keeps its side streams. A root makes them in its first forward, for all below."""
+    for module in wrapped:
+        state = module._get_fsdp_state() if isinstance(module, FSDPModule) else module
+        if state._is_root:
+            yield getattr(state, "_comm_ctx", state)

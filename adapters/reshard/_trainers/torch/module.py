@@ -3,20 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from operator import is_
 
 import torch
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._trainers.torch.fsdp2 import check_gathered, fsdp2_modules
-from reshard._trainers.torch.gpu import gpu_of
 from reshard._trainers.torch.hub import HubNames
 from reshard._trainers.torch.inventory import Inventory
 from reshard._trainers.torch.matching import check_ties, pick, places_of
 from reshard._trainers.torch.slot import identity
 from reshard._trainers.torch.tree import unwrap
+from reshard._utils.cuda import gpu_among, gpu_at
 from reshard._utils.hf_config import config_text, is_of_transformers
 from reshard._utils.overflow import check_fits
 
@@ -158,3 +160,13 @@ def rename(buffer: Buffer, names: Mapping[str, str]) -> Buffer:
     if not any(piece.name in names for piece in buffer.pieces):
         return buffer
     return replace(buffer, pieces=[replace(piece, name=names.get(piece.name, piece.name)) for piece in buffer.pieces])
+
+
+def gpu_of(model: torch.nn.Module) -> int | None:
+    """FSDP knows it even while the parameters are offloaded."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            return gpu_at(module._get_fsdp_state()._device)
+        if isinstance(module, FullyShardedDataParallel) and module.compute_device is not None:
+            return gpu_at(module.compute_device)
+    return gpu_among(chain(model.parameters(), model.buffers()))

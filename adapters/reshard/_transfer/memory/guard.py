@@ -31,7 +31,7 @@ class Guard:
     def __init__(self, tensors: Iterable[torch.Tensor], *, counts_writes: bool = False) -> None:
         _wrap_storages()
         self.tensors = list(tensors)
-        self._rescued: list[torch.Tensor] = []
+        self._retained: list[torch.Tensor] = []
         with _lock, torch._C.DisableTorchFunction():
             self._marks = Marks(self.tensors, torch.Tensor, counts_writes)
             _open.add(weakref.ref(self, _open.discard))
@@ -50,7 +50,7 @@ class Guard:
         """A traceback may keep it for long, and that must not keep the memory."""
         with _lock:
             _open.discard(weakref.ref(self))
-            self.tensors, self._rescued, self._storage_ids = [], [], set()
+            self.tensors, self._retained, self._storage_ids = [], [], set()
             self._marks = Marks([], torch.Tensor, False)
 
     @cached_property
@@ -61,21 +61,21 @@ class Guard:
 @cache
 def _wrap_storages() -> None:
     for name in "resize_", "_share_fd_cpu_", "_share_filename_cpu_":
-        setattr(torch.UntypedStorage, name, _rescuing(getattr(torch.UntypedStorage, name)))
+        setattr(torch.UntypedStorage, name, _retaining(getattr(torch.UntypedStorage, name)))
 
 
-def _rescuing(method: Callable[..., Any]) -> Callable[..., Any]:
+def _retaining(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def wrapper(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         with _lock:
             if guards := [guard for ref in list(_open) if (guard := ref()) and guard.covers(storage)]:
-                _rescue(storage, guards)
+                _retain(storage, guards)
             return method(storage, *args, **kwargs)
 
     return wrapper
 
 
-def _rescue(storage: torch.UntypedStorage, guards: Sequence[Guard]) -> None:
+def _retain(storage: torch.UntypedStorage, guards: Sequence[Guard]) -> None:
     """Gives the memory a second owner, with no copy. Shared memory is never moved or resized."""
     if not storage.nbytes() or (storage.device.type == "cpu" and storage.is_shared()):
         return
@@ -87,4 +87,4 @@ def _rescue(storage: torch.UntypedStorage, guards: Sequence[Guard]) -> None:
             "first, and on an engine, let receive() return"
         ) from error
     for guard in guards:
-        guard._rescued.append(owner)
+        guard._retained.append(owner)

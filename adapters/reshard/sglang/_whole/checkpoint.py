@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from reshard import Shape, TensorInfo
 from reshard._errors import InputError, some_of
-from reshard._layout import Shape, TensorInfo
 
 _MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 _CASTABLE = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Collection, Hashable, 
 
 import torch
 
-from reshard._errors import InputError
+from reshard import InputError
 from reshard._transfer.whole_tensors import match_of
 
 Named = tuple[str, torch.Tensor]

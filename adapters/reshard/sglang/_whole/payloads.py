@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from reshard._endpoints import Group
-from reshard._errors import SystemError
-from reshard._layout import TensorInfo
+from reshard import Group, SystemError, TensorInfo
 
 _ALIGNMENT = 64
 _DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
@@ -29,7 +27,9 @@ class _Call:
         return self._call
 
 
-def _allocate_shared(size: int) -> torch.Tensor:
+def _allocate(size: int, gpu: int | None) -> torch.Tensor:
+    if gpu is not None:
+        return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
     # torch's default, a descriptor, opens only in processes that have our multiprocessing key. A name opens in any,
     # and torch's manager process removes it even if we are killed.
     free = shutil.disk_usage("/dev/shm").free
@@ -38,12 +38,8 @@ def _allocate_shared(size: int) -> torch.Tensor:
             f"a group needs {size} bytes of /dev/shm, which has {free} free: enlarge that, make the groups smaller, "
             'or use Options(transport="network")'
         )
-    storage = torch.UntypedStorage._new_using_filename_cpu(max(size, _ALIGNMENT))
+    storage = torch.UntypedStorage._new_using_filename_cpu(size)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
-def _allocate_on(gpu: int, size: int) -> torch.Tensor:
-    return torch.empty(max(size, _ALIGNMENT), dtype=torch.uint8, device=torch.device("cuda", gpu))
 
 
 def _aligned(size: int) -> int:
@@ -120,7 +116,7 @@ class Bucket:
             self._memory = torch.zeros(room, dtype=torch.uint8, device="cpu")  # A pickle takes the whole storage.
         elif self._memory is None or len(self._memory) < room or not self._reused:
             self._memory = None
-            self._memory = _allocate_shared(room) if self.gpu is None else _allocate_on(self.gpu, room)
+            self._memory = _allocate(max(room, _ALIGNMENT), self.gpu)
         return self._memory
 
 

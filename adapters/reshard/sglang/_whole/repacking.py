@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reshard._errors import InputError
+from reshard import InputError
 from reshard.sglang._arguments import LOADER, quantization_of
 from reshard.sglang._whole.checkpoint import is_quantized, read_settings
 

@@ -6,8 +6,7 @@ from functools import partial
 
 import torch
 
-from reshard._errors import InputError
-from reshard._layout import Buffer
+from reshard import Buffer, InputError
 from reshard._trainers.torch.slot import local_part
 from reshard._transfer.memory.exporter import TensorExporter
 from reshard._transfer.memory.guard import Guard
