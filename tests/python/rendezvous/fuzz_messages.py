@@ -141,7 +141,9 @@ def server_says(listener, chance):
     player.start()
     client = RendezvousClient(Address(*listener.getsockname()), TOKEN)
     # Only a client whose handshake failed would dial again. Any other must have time to read the last message.
-    deadline = Deadline(30) if turn == 2 else mock.Mock(seconds=30, has_time=lambda: not is_over.wait(0.001))
+    deadline = Deadline(30)
+    if turn != 2:
+        deadline.has_time = lambda: not is_over.wait(0.001)
     outcome = outcome_of(lambda: use(client.join(ENGINE, deadline)))
     player.join()
     return outcome
