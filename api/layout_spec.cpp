@@ -1,7 +1,6 @@
 #include "api/layout_spec.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 
 #include <fmt/format.h>
@@ -14,6 +13,7 @@
 #include "interface/block_fp8.h"
 #include "interface/layout/tables.h"
 #include "interface/support/fail.h"
+#include "interface/support/text.h"
 
 namespace reshard {
 namespace {
@@ -42,11 +42,8 @@ class Settings {
   std::optional<int> find_size(std::string_view key) {
     const std::optional<std::string_view> value = text(key);
     if (!value) return std::nullopt;
-    int size = 0;
-    const auto [end, error] = std::from_chars(value->data(), value->data() + value->size(), size);
-    if (error != std::errc() || end != value->data() + value->size() || size < 1 || size > kMaxRanks) {
-      fail("{} must be a whole number from 1 to {}, not '{}'", key, kMaxRanks, *value);
-    }
+    const int size = parse_number<int>(*value).value_or(0);
+    if (size < 1 || size > kMaxRanks) fail("{} must be a whole number from 1 to {}, not '{}'", key, kMaxRanks, *value);
     return size;
   }
 
@@ -81,11 +78,14 @@ vllm::Parallelism read_vllm(Settings& settings) {
   const int ep = settings.size("ep");
   const int dp = settings.size("dp");
   const int pp = settings.size("pp");
-  const vllm::Release release = vllm::parse_release(settings.text("release").value_or("0.35"));
+  const std::string_view release = settings.text("release").value_or("0.35");
+  if (release != "0.35" && release != "0.10") {
+    fail("the tensor names of release '{}' are not known; those of 0.35 and 0.10 are", release);
+  }
   if (std::int64_t{tp} * dp * pp > kMaxRanks) fail("tp x dp x pp exceeds {} ranks", kMaxRanks);
-  if (release == vllm::Release::v0_10 && dp * pp > 1) fail("dp and pp above 1 are not supported for release 0.10");
+  if (release == "0.10" && dp * pp > 1) fail("dp and pp above 1 are not supported for release 0.10");
   if (ep != 1 && ep != tp * dp) fail("ep must be 1 or equal to tp x dp={}, not {}", tp * dp, ep);
-  return {tp, pp, dp, ep > 1, release};
+  return {tp, pp, dp, ep > 1, release == "0.10" ? vllm::Release::v0_10 : vllm::Release::v0_35};
 }
 
 sglang::Parallelism read_sglang(Settings& settings) {

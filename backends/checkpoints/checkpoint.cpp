@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -24,10 +25,10 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Each once.
-std::vector<const InputFile*> files_of(const std::vector<Place>& places) {
+std::vector<const InputFile*> files_of(std::span<const std::vector<Place>> ranks) {
   std::vector<const InputFile*> files;
   std::unordered_set<const InputFile*> seen;
-  for (const Place& place : places) {
+  for (const Place& place : std::views::join(ranks)) {
     if (seen.insert(place.file.get()).second) files.push_back(place.file.get());
   }
   return files;
@@ -36,7 +37,7 @@ std::vector<const InputFile*> files_of(const std::vector<Place>& places) {
 class FileSource final : public ReadableSource {
  public:
   FileSource(Layout layout, int rank, std::vector<Place> places)
-      : layout_(std::move(layout)), rank_(rank), places_(std::move(places)), files_(files_of(places_)) {}
+      : layout_(std::move(layout)), rank_(rank), places_(std::move(places)), files_(files_of({&places_, 1})) {}
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] int rank() const override { return rank_; }
@@ -132,9 +133,7 @@ class Collector {
       run.save().string());
 }
 
-Config read_config(const RunFolder& run, const OpenOptions& options) {
-  if (const std::optional<fs::path> path = options.config ? options.config : run.find_assets())
-    return Config::read(*path);
+[[noreturn]] void fail_for_no_config(const RunFolder& run) {
   // A folder that is no checkpoint at all should be told that, rather than asked for a config.
   for (const fs::path& folder : run.weight_folders()) {
     if (std::ranges::none_of(list_folder(folder), is_checkpoint_file)) continue;
@@ -144,12 +143,9 @@ Config read_config(const RunFolder& run, const OpenOptions& options) {
 }
 
 /// Of the files that describe the weights, and may be closed before those are all open.
-std::vector<FileStamp> stamp_descriptions(const RunFolder& run, const OpenOptions& options) {
-  std::vector<FileStamp> stamps;
-  if (const std::optional<fs::path> path = options.config ? options.config : run.find_assets()) {
-    std::error_code ignored;
-    stamps.emplace_back(fs::is_directory(*path, ignored) ? *path / "config.json" : *path);
-  }
+std::vector<FileStamp> stamp_descriptions(const RunFolder& run, const fs::path& config) {
+  std::error_code ignored;
+  std::vector stamps{FileStamp(fs::is_directory(config, ignored) ? config / "config.json" : config)};
   for (const fs::path& folder : run.weight_folders()) {
     for (const std::string& name : list_folder(folder)) {
       const bool is_description = name.ends_with(".json") || name.ends_with(".metadata");
@@ -192,8 +188,10 @@ void require_sure_choice(const RunFolder& run, const Checkpoint& chosen, OpenOpt
 
 Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) {
   const RunFolder run(folder);
-  const std::vector<FileStamp> stamps = stamp_descriptions(run, options);
-  Config config = read_config(run, options);
+  const std::optional<fs::path> config_path = options.config ? options.config : run.find_assets();
+  if (!config_path) fail_for_no_config(run);
+  const std::vector<FileStamp> stamps = stamp_descriptions(run, *config_path);
+  Config config = Config::read(*config_path);
   std::optional<std::pair<fs::path, Contents>> found = run.read(config);
   if (!found) fail_for_no_weights(run);
   Contents& contents = found->second;
@@ -231,7 +229,7 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
                         run.find_assets().value_or(run.save()),
                         std::move(layout),
                         std::move(places),
-                        {excluded.begin(), excluded.end()},
+                        excluded,
                         adapter ? adapter->factors() : std::set<std::string>()};
   if (!run.names_a_file()) require_sure_choice(run, checkpoint, options);
   return checkpoint;
@@ -241,10 +239,10 @@ std::unique_ptr<ReadableSource> Checkpoint::source(int rank) const {
   return std::make_unique<FileSource>(layout, rank, places.at(rank));
 }
 
+std::vector<const InputFile*> Checkpoint::files() const { return files_of(places); }
+
 void Checkpoint::confirm() const {
-  for (const std::vector<Place>& of_rank : places) {
-    for (const InputFile* file : files_of(of_rank)) file->confirm();
-  }
+  for (const InputFile* file : files()) file->confirm();
 }
 
 }  // namespace reshard::checkpoints

@@ -33,7 +33,7 @@ struct Checkpoint {
   std::filesystem::path assets;  ///< The folder with the tokenizer and the model's other small files.
   Layout layout;
   std::vector<std::vector<Place>> places;  ///< Of each rank's buffers.
-  std::vector<std::string> excluded = {};  ///< The names that OpenOptions::exclude dropped, sorted.
+  std::set<std::string> excluded = {};     ///< The names that OpenOptions::exclude dropped.
   std::set<std::string> adapter = {};      ///< The tensors of OpenOptions::lora that are to be merged into others.
 
   /// Recognises the format from what the folder holds. Throws InputError, naming the file at fault.
@@ -42,6 +42,7 @@ struct Checkpoint {
   /// One rank of `layout`. It keeps its files open, and may outlive the checkpoint.
   [[nodiscard]] std::unique_ptr<ReadableSource> source(int rank) const;
 
+  [[nodiscard]] std::vector<const InputFile*> files() const;
   /// InputFile::confirm() of every file. An update does that for the sources that it has read.
   void confirm() const;
 };

@@ -37,21 +37,11 @@ std::optional<Contents> read_dcp(const fs::path& folder, const Config& config) {
   return is_megatron(*dcp) ? read_megatron_dist(dcp, config) : read_fsdp_dcp(dcp);
 }
 
-/// Gives every reader the same signature.
-template <auto Read>
-std::optional<Contents> adapt(const fs::path& folder, const Config& config) {
-  if constexpr (std::is_invocable_v<decltype(Read), fs::path>) {
-    return Read(folder);
-  } else {
-    return Read(folder, config);
-  }
-}
-
 constexpr std::array kTrainerFormats{
-    Format{is_fsdp_rank_file, adapt<read_fsdp>},
-    Format{is_megatron_rank_folder, adapt<read_megatron_ranks>},
+    Format{is_fsdp_rank_file, read_fsdp},
+    Format{is_megatron_rank_folder, read_megatron_ranks},
     Format{is_dcp_file, read_dcp},
-    Format{is_dcp_safetensors_file, adapt<read_dcp_safetensors>},
+    Format{is_dcp_safetensors_file, read_dcp_safetensors},
 };
 
 }  // namespace

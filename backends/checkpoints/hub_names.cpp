@@ -6,6 +6,7 @@
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
+#include "interface/support/text.h"
 
 namespace reshard::checkpoints {
 namespace {
@@ -40,14 +41,9 @@ bool unwrap(std::string& name) {
     remove_step(name, wrapper);
   }
   std::string_view rest = name;
-  const auto take = [&](std::string_view prefix) {
-    if (!rest.starts_with(prefix)) return false;
-    rest.remove_prefix(prefix.size());
-    return true;
-  };
-  while (take("module.") || take("pretrained_model.")) {
+  while (take_prefix(rest, "module.") || take_prefix(rest, "pretrained_model.")) {
   }
-  const bool peft = take(kPeftPrefix);
+  const bool peft = take_prefix(rest, kPeftPrefix);
   name.erase(0, name.size() - rest.size());
   return peft;
 }

@@ -6,7 +6,6 @@
 
 #include "backends/checkpoints/safetensors/reader.h"
 #include "backends/checkpoints/torch/archive.h"
-#include "backends/checkpoints/torch/state_dict.h"
 #include "backends/checkpoints/torch/zip.h"
 #include "interface/support/json.h"
 

@@ -28,7 +28,7 @@ constexpr std::size_t kMaxSearchedEntries = 100'000;
 constexpr std::size_t kMaxListedCandidates = 8;
 
 // A name that is missing from the next two lists causes a refusal, and never a wrong choice.
-constexpr std::array kUnrelated{// Caches, and outputs in the making.
+constexpr std::array kUnrelated{// Caches, and outputs that are being written.
                                 ".*", "models--*", "*.partial-????????",
                                 // The other forms and parts of a model on the hub.
                                 "original", "onnx", "openvino", "metal", "*_Dense",
@@ -189,13 +189,12 @@ void require_no_other_weights(const Checkpoint& chosen, const SearchScope& scope
 
 void require_same_weights(const Checkpoint& chosen, const Checkpoint& copy) {
   const Both<StoredIndex> indices{StoredIndex(chosen), StoredIndex(copy)};
-  Comparer comparer({});
   for (const Tensor& theirs : copy.layout.tensors()) {
     const auto is_same = [&](const Tensor& ours) {
       if (ours.shape != theirs.shape) return false;
       TensorVerdict verdict;
-      comparer.compare({indices[0].at(*indices[0].find(ours.name)), indices[1].at(*indices[1].find(theirs.name))},
-                       verdict);
+      compare_tensors({indices[0].at(*indices[0].find(ours.name)), indices[1].at(*indices[1].find(theirs.name))}, {},
+                      verdict);
       return verdict.agrees() || verdict.rounded;
     };
     // Saves differ in the buffers and the tied copies that they keep, and in the base model's prefix.

@@ -91,21 +91,21 @@ bool is_trained(const fs::path& step) {
 
 }  // namespace
 
-RunFolder::RunFolder(const fs::path& folder) : way_{folder}, root_(folder) {
+RunFolder::RunFolder(const fs::path& folder) : levels_{folder}, root_(folder) {
   const std::string name = folder.filename().string();
   if (is_hub_file(name) ? !is_folder(folder) : is_checkpoint_file(name) && is_present(folder)) {
-    way_ = {folder.has_parent_path() ? folder.parent_path() : "."};
+    levels_ = {folder.has_parent_path() ? folder.parent_path() : "."};
     file_ = save() / folder.filename();
   } else {
-    if (const std::optional<fs::path> step = find_step(folder)) way_.push_back(*step);
+    if (const std::optional<fs::path> step = find_step(folder)) levels_.push_back(*step);
     // The cache's other snapshots are other versions.
     if (save().parent_path() == folder / "snapshots") root_ = save();
-    if (is_folder(save() / "actor")) way_.push_back(save() / "actor");
+    if (is_folder(save() / "actor")) levels_.push_back(save() / "actor");
   }
-  for (fs::path above = normal_folder(way_.front()); is_part_of_run(above.filename().string());) {
+  for (fs::path above = normal_folder(levels_.front()); is_part_of_run(above.filename().string());) {
     const bool was_step = is_step(above.filename().string());
     above = above.parent_path();
-    way_.insert(way_.begin(), above);
+    levels_.insert(levels_.begin(), above);
     if (was_step) break;
   }
 }
@@ -134,7 +134,7 @@ SearchScope RunFolder::search_scope(bool of_trainer_files) const {
   SearchScope scope{root_};
   if (of_trainer_files) scope.superseded = weight_folders();
   if (step ? is_trained(*step) : of_trainer_files)
-    scope.superseded.insert(scope.superseded.end(), way_.begin(), way_.end());
+    scope.superseded.insert(scope.superseded.end(), levels_.begin(), levels_.end());
   if (!step || !is_trained(*step)) return scope;
   if (of_trainer_files) scope.exports = step;
   // The tracker has chosen among the steps.
@@ -147,7 +147,7 @@ SearchScope RunFolder::search_scope(bool of_trainer_files) const {
 }
 
 std::optional<fs::path> RunFolder::find_assets() const {
-  for (auto folder = way_.rbegin(); folder != way_.rend(); ++folder) {
+  for (auto folder = levels_.rbegin(); folder != levels_.rend(); ++folder) {
     for (const fs::path& home : {*folder, *folder / "huggingface", *folder / "model/huggingface", *folder / "model"}) {
       if (is_present(home / "config.json")) return home;
     }

@@ -19,7 +19,7 @@ class RunFolder {
   explicit RunFolder(const std::filesystem::path& folder);
 
   /// The folder of the save, such as `iter_0000100` or `global_step_100/actor`.
-  [[nodiscard]] const std::filesystem::path& save() const { return way_.back(); }
+  [[nodiscard]] const std::filesystem::path& save() const { return levels_.back(); }
 
   /// The folders that may hold the weights, best first.
   [[nodiscard]] std::vector<std::filesystem::path> weight_folders() const;
@@ -39,7 +39,7 @@ class RunFolder {
   [[nodiscard]] std::optional<std::filesystem::path> find_adapter() const;
 
  private:
-  std::vector<std::filesystem::path> way_;     ///< The folders from the run's to the save's.
+  std::vector<std::filesystem::path> levels_;  ///< The folders from the run's to the save's.
   std::filesystem::path root_;                 ///< The one that was named.
   std::optional<std::filesystem::path> file_;  ///< If a file was named.
 };

@@ -59,7 +59,12 @@ std::vector<FusedParameter> fuse(const Model& model, std::span<const Fusion> fus
   return parameters;
 }
 
-void TpSharder::add(const FusedParameter& parameter, const Holders& holders) {
+void TpSharder::add(const FusedParameter& parameter, Interval stages, const std::function<ShardSpec(int)>& spec) {
+  Holders holders;
+  for (int rank = 0; rank < tp_ * pp_ * dp_; ++rank) {
+    const int stage = rank / tp_ % pp_;
+    if (stages.begin <= stage && stage < stages.end) holders[spec(rank / tp_ / pp_ * tp_ + rank % tp_)].push_back(rank);
+  }
   add({parameter.name, parameter.dtype}, parameter.weights, holders, Unit::elements);
   if (parameter.dtype != DType::f8_e4m3) return;
   add({parameter.name + std::string(fp8::kScaleSuffix), DType::f32}, parameter.weights, holders, Unit::blocks);

@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -48,19 +49,20 @@ struct ShardSpec {
   auto operator<=>(const ShardSpec&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
 };
 
-/// The ranks that hold each shard.
-using Holders = std::map<ShardSpec, std::vector<int>>;
-
 class TpSharder {
  public:
-  TpSharder(const Model& model, std::int64_t ranks) : sizes_(model.dimensions()), builder_(ranks) {}
+  /// Ranks are numbered with tp innermost, then pp, then dp.
+  TpSharder(const Model& model, int tp, int pp, int dp = 1)
+      : sizes_(model.dimensions()), tp_(tp), pp_(pp), dp_(dp), builder_(std::int64_t{tp} * pp * dp) {}
 
+  /// Gives `parameter` to the ranks of `stages`; `spec` is asked for each, by its number among a stage's dp x tp.
   /// A parameter in e4m3 is followed by its blocks' scales. Throws InputError if a tensor does not split evenly, or
   /// if a block would be split or shared.
-  void add(const FusedParameter& parameter, const Holders& holders);
+  void add(const FusedParameter& parameter, Interval stages, const std::function<ShardSpec(int)>& spec);
   [[nodiscard]] Layout build() && { return std::move(builder_).build(); }
 
  private:
+  using Holders = std::map<ShardSpec, std::vector<int>>;  ///< The ranks that hold each shard.
   enum class Unit : std::uint8_t { elements, blocks };
 
   void add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders, Unit unit);
@@ -68,6 +70,9 @@ class TpSharder {
   [[nodiscard]] Box slice(const Weight& weight, const ShardSpec& spec) const;
 
   Dimensions sizes_;
+  int tp_;
+  int pp_;
+  int dp_;
   LayoutBuilder builder_;
   /// By the first tensor's role, whether it is a bias, the number of tensors, the holders, and the unit.
   std::map<std::tuple<Role, bool, std::size_t, Holders, Unit>, int> shardings_;

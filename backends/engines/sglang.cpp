@@ -74,7 +74,7 @@ class Writer {
         traits_(traits_of(model.family())),
         grid_(grid),
         fused_(grid.fuse_shared.value_or(can_fuse() && (traits_.family == "glm4_moe" || sizes_.experts == 256))),
-        sharder_(model, std::int64_t{grid.tp} * grid.pp) {}
+        sharder_(model, grid.tp, grid.pp) {}
 
   Layout write() && {
     check_sizes();
@@ -167,11 +167,7 @@ class Writer {
   }
 
   void add(const FusedParameter& parameter, Role role, Interval stages) {
-    engines::Holders holders;
-    for (int rank = static_cast<int>(stages.begin) * grid_.tp; rank < stages.end * grid_.tp; ++rank) {
-      holders[spec(role, rank % grid_.tp)].push_back(rank);
-    }
-    sharder_.add(parameter, holders);
+    sharder_.add(parameter, stages, [&](int rank) { return spec(role, rank); });
   }
 
   [[nodiscard]] ShardSpec spec(Role role, int rank) const {

@@ -72,7 +72,7 @@ class Writer {
         sizes_(model.dimensions()),
         grid_(grid),
         stages_(stages_of_layers(sizes_.layers, grid.pp)),
-        sharder_(model, std::int64_t{grid.tp} * grid.pp * grid.dp) {}
+        sharder_(model, grid.tp, grid.pp, grid.dp) {}
 
   Layout write() && {
     check();
@@ -128,22 +128,12 @@ class Writer {
   }
 
   void add(const FusedParameter& parameter, Interval stages) {
-    engines::Holders holders;
-    for (int dp = 0; dp < grid_.dp; ++dp) {
-      for (int stage = static_cast<int>(stages.begin); stage < stages.end; ++stage) {
-        for (int tp = 0; tp < grid_.tp; ++tp) {
-          holders[spec(parameter.weights.front()->slot.role, dp, tp)].push_back((dp * grid_.pp + stage) * grid_.tp +
-                                                                                tp);
-        }
-      }
-    }
-    sharder_.add(parameter, holders);
+    sharder_.add(parameter, stages, [&](int part) { return spec(parameter.weights.front()->slot.role, part); });
   }
 
-  [[nodiscard]] ShardSpec spec(Role role, int dp, int tp) const {
+  [[nodiscard]] ShardSpec spec(Role role, int part) const {
     if (is_routed_expert(role)) {
       const int ways = grid_.tp * grid_.dp;
-      const int part = dp * grid_.tp + tp;
       if (!grid_.expert_parallel) return {ways, part, {0, sizes_.experts}, 0, grid_.dp == 1 ? "tp" : "tp x dp"};
       // The first ranks take one more where the experts do not divide.
       const auto start = [&](std::int64_t r) {
@@ -151,10 +141,10 @@ class Writer {
       };
       return {.slots = {start(part), start(part + 1)}};
     }
-    // With all three at once, DeepSeek deals out tokens for the shared expert, and not its width.
+    // With all three at once, DeepSeek divides the tokens for the shared expert, and not its width.
     const bool is_shared = role == Role::shared_gate || role == Role::shared_up || role == Role::shared_down;
     if (is_shared && is("deepseek_v3") && grid_.expert_parallel && grid_.dp > 1) return {};
-    return {.ways = grid_.tp, .part = tp, .vocabulary = round_up(sizes_.vocabulary, kVocabularyMultiple)};
+    return {.ways = grid_.tp, .part = part % grid_.tp, .vocabulary = round_up(sizes_.vocabulary, kVocabularyMultiple)};
   }
 
   const Model& model_;
@@ -165,12 +155,6 @@ class Writer {
 };
 
 }  // namespace
-
-Release parse_release(std::string_view text) {
-  if (text == "0.10") return Release::v0_10;
-  if (text == "0.35") return Release::v0_35;
-  fail("the tensor names of release '{}' are not known; those of 0.35 and 0.10 are", text);
-}
 
 Layout layout(const Model& model, const Parallelism& parallelism) { return Writer(model, parallelism).write(); }
 

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "backends/models/model.h"
@@ -13,15 +12,12 @@ namespace reshard::vllm {
 /// Whose tensor names a layout uses.
 enum class Release : std::uint8_t { v0_10, v0_35 };
 
-/// Throws InputError for a release whose names are not known.
-[[nodiscard]] Release parse_release(std::string_view text);
-
 /// Ranks are numbered with tp innermost, then pp, then dp.
 struct Parallelism {
   int tp = 1;
   int pp = 1;
   int dp = 1;
-  bool expert_parallel = false;  ///< Deal out whole experts over tp x dp ranks, rather than cutting each.
+  bool expert_parallel = false;  ///< Divide whole experts among tp x dp ranks, rather than cutting each.
   Release release = Release::v0_35;
 };
 

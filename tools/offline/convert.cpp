@@ -30,17 +30,15 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
   const checkpoints::Slabs slabs = checkpoints::cut_into_slabs(target, slab_bytes);
   const std::int64_t total = total_bytes(slabs.layout);
   std::int64_t done = 0;
-  const auto count = [&](std::int64_t bytes) {
-    if (progress) progress(done += bytes, total);
-  };
+  const auto count = [&](std::int64_t bytes) { progress(done += bytes, total); };
 
-  Output output(destination, model, spec, target, power_of_two_scales);
-  naming.copied = output.copied();
+  const auto output = start_output(destination, model, spec, target, power_of_two_scales);
+  naming.copied = output->copied();
   std::vector<std::unique_ptr<Sink>> sinks;
   sinks.reserve(target.ranks());
   for (int rank = 0; rank < target.ranks(); ++rank) {
     sinks.push_back(std::make_unique<checkpoints::FileSink>(
-        slabs, rank, checkpoints::RankWriter(output.draft(), target, rank, naming), count));
+        slabs, rank, checkpoints::RankWriter(output->draft(), target, rank, naming), count));
   }
   const std::vector<std::unique_ptr<ShardSource>> sources = model.sources();
   // Where an adapter changes matrices that were quantised already, their new scales must fit the config too.
@@ -49,7 +47,7 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
   Connection(ProcessGroup::alone(), pointers_to(sources), pointers_to(sinks),
              {.group_bytes = slab_bytes, .digest = false, .power_of_two_scales = power_of_two_scales})
       .update(0);
-  output.commit();
+  output->commit();
 }
 
 }  // namespace reshard

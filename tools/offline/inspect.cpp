@@ -39,28 +39,43 @@ std::vector<TensorSummary> summarize(const Layout& layout) {
 
 constexpr int kMaxReadingThreads = 8;
 
-/// All of a checkpoint's ranks, in this process.
-struct OpenRanks {
-  explicit OpenRanks(const checkpoints::Checkpoint& checkpoint)
-      : tensor_index(checkpoint.layout), local(checkpoint.layout, std::vector<int>(checkpoint.layout.ranks()), 0, 0) {
-    for (const auto& [rank, buffers] : local.ranks()) {
-      const ReadableSource& source = *sources.emplace_back(checkpoint.source(rank));
-      for (std::size_t index = 0; index < buffers.local_buffers.size(); ++index) {
-        locations.push_back({.source = &source, .index = index});
-      }
-    }
-  }
-
-  TensorIndex tensor_index;
-  LocalRanks local;
+/// Throws InputError if replicas differ, or a file is damaged.
+std::optional<Digest> read_weights(const checkpoints::Checkpoint& checkpoint, const InspectOptions& options) {
+  const TensorIndex tensor_index(checkpoint.layout);
+  const LocalRanks local(checkpoint.layout, std::vector<int>(checkpoint.layout.ranks()), 0, 0);
   std::vector<std::unique_ptr<ReadableSource>> sources;
   std::vector<Location> locations;
+  for (const auto& [rank, buffers] : local.ranks()) {
+    const ReadableSource& source = *sources.emplace_back(checkpoint.source(rank));
+    for (std::size_t index = 0; index < buffers.local_buffers.size(); ++index) {
+      locations.push_back({.source = &source, .index = index});
+    }
+  }
   CpuDevice device{std::clamp(static_cast<int>(allowed_cores().size()), 1, kMaxReadingThreads)};
-};
+
+  try {
+    const ProcessGroup group = ProcessGroup::alone();
+    Collective collective(control_of(group), Seconds(1));
+    if (options.compare_replicas) ReplicaCheck(tensor_index, local).run(device, locations, collective);
+  } catch (const InputError&) {
+    checkpoint.confirm();  // A damaged or changed file is the better explanation.
+    throw;
+  }
+  if (!options.digest) return std::nullopt;
+
+  DigestScan scan(local, [&](const DigestScan::Item& item) {
+    return item.slice != nullptr && tensor_index.find(item.rank, item.row, *item.slice).replica == 0;
+  });
+  scan.run(device, locations);
+  Digest digest;
+  for (std::size_t item = 0; item < scan.items().size(); ++item) digest += scan.digest_of(item);
+  return digest;
+}
 
 }  // namespace
 
-Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder) {
+Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder,
+                   const InspectOptions& options) {
   Inspection inspection;
   inspection.tensors = summarize(checkpoint.layout);
   if (checkpoint.format == checkpoints::kEngineShardsFormat)
@@ -69,36 +84,13 @@ Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesys
     const StoredModel model(checkpoint, {folder});
     inspection.checked_against_config = model.is_of_known_family();
     inspection.unexpected = model.unexpected();
+    const auto digest = options.digest || options.compare_replicas ? read_weights(checkpoint, options) : std::nullopt;
+    checkpoint.confirm();
+    inspection.digest = digest;
   } catch (const InputError& error) {
     inspection.problem = error.what();
   }
   return inspection;
-}
-
-Digest digest_of(const checkpoints::Checkpoint& checkpoint) {
-  OpenRanks ranks(checkpoint);
-  DigestScan scan(ranks.local, [&](const DigestScan::Item& item) {
-    return item.slice != nullptr && ranks.tensor_index.find(item.rank, item.row, *item.slice).replica == 0;
-  });
-  scan.run(ranks.device, ranks.locations);
-  checkpoint.confirm();
-  Digest digest;
-  for (std::size_t item = 0; item < scan.items().size(); ++item) digest += scan.digest_of(item);
-  return digest;
-}
-
-std::optional<std::string> replicas_problem(const checkpoints::Checkpoint& checkpoint) {
-  OpenRanks ranks(checkpoint);
-  const ProcessGroup group = ProcessGroup::alone();
-  Collective collective(control_of(group), Seconds(1));
-  try {
-    ReplicaCheck(ranks.tensor_index, ranks.local).run(ranks.device, ranks.locations, collective);
-  } catch (const InputError& error) {
-    checkpoint.confirm();
-    return error.what();
-  }
-  checkpoint.confirm();
-  return std::nullopt;
 }
 
 }  // namespace reshard

@@ -26,18 +26,18 @@ struct Inspection {
   std::optional<std::string> spec;      ///< What engine shards were written as.
   bool checked_against_config = false;  ///< Only a known family says which tensors there should be.
   std::vector<std::string> unexpected;  ///< What the config does not call for.
-  std::optional<std::string> problem;   ///< Why it is not a whole model.
-  std::optional<Digest> digest;         ///< For a caller that has read the weights.
+  std::optional<std::string> problem;   ///< Why it is not a whole model, or which of its replicas differ.
+  std::optional<Digest> digest;
 };
 
-/// Describes the checkpoint that was opened from `folder`, without reading its weights.
-[[nodiscard]] Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder);
+/// What to find out by reading the weights, if the checkpoint is a whole model.
+struct InspectOptions {
+  bool digest = false;
+  bool compare_replicas = false;
+};
 
-// These two read the weights of a checkpoint whose shards tile every tensor.
-
-[[nodiscard]] Digest digest_of(const checkpoints::Checkpoint& checkpoint);
-
-/// Which of its replicas differ, if any do.
-[[nodiscard]] std::optional<std::string> replicas_problem(const checkpoints::Checkpoint& checkpoint);
+/// Describes the checkpoint that was opened from `folder`.
+[[nodiscard]] Inspection inspect(const checkpoints::Checkpoint& checkpoint, const std::filesystem::path& folder,
+                                 const InspectOptions& options);
 
 }  // namespace reshard

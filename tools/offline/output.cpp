@@ -1,7 +1,5 @@
 #include "tools/offline/output.h"
 
-#include <unordered_set>
-
 #include "backends/checkpoints/output/companions.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "interface/layout/tables.h"
@@ -14,12 +12,7 @@ namespace {
 std::vector<std::filesystem::path> inputs_of(const StoredModel& model) {
   std::vector<std::filesystem::path> inputs = model.inputs();
   inputs.insert(inputs.end(), {model.checkpoint().assets, model.checkpoint().config.origin()});
-  std::unordered_set<const InputFile*> seen;
-  for (const std::vector<checkpoints::Place>& places : model.checkpoint().places) {
-    for (const checkpoints::Place& place : places) {
-      if (seen.insert(place.file.get()).second) inputs.push_back(place.file->path());
-    }
-  }
+  for (const InputFile* file : model.checkpoint().files()) inputs.push_back(file->path());
   return inputs;
 }
 
@@ -43,17 +36,21 @@ checkpoints::Naming naming_for(const StoredModel& model, const LayoutSpec& spec,
   fail("'{}' is a trainer's layout; only hf and an engine's are written to files", spec.text());
 }
 
-Output::Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
-               bool power_of_two_scales)
-    : companions_(checkpoints::list_companions(model.checkpoint().assets)),
-      copied_(checkpoints::digest_companions(model.checkpoint().assets, companions_)),
-      folder_(destination.folder, {destination.overwrite, total_bytes(layout), inputs_of(model), copied_}) {
+std::unique_ptr<checkpoints::OutputFolder> start_output(const Destination& destination, const StoredModel& model,
+                                                        const LayoutSpec& spec, const Layout& layout,
+                                                        bool power_of_two_scales) {
+  const std::filesystem::path& assets = model.checkpoint().assets;
+  const std::vector<std::filesystem::path> companions = checkpoints::list_companions(assets);
+  checkpoints::OutputFolder::Terms terms{destination.overwrite, total_bytes(layout), inputs_of(model),
+                                         checkpoints::digest_companions(assets, companions)};
+  auto output = std::make_unique<checkpoints::OutputFolder>(destination.folder, std::move(terms));
   const checkpoints::Naming naming = naming_for(model, spec, layout);
-  write_file(draft() / "config.json",
+  write_file(output->draft() / "config.json",
              checkpoints::output_config(model.checkpoint().config, layout, naming,
                                         scales_for(model.layout(), layout, power_of_two_scales)));
-  checkpoints::copy_companions(model.checkpoint().assets, companions_, draft());
-  if (naming.is_engine) checkpoints::write_shard_manifest(draft(), layout, naming, spec.text());
+  checkpoints::copy_companions(assets, companions, output->draft());
+  if (naming.is_engine) checkpoints::write_shard_manifest(output->draft(), layout, naming, spec.text());
+  return output;
 }
 
 }  // namespace reshard

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
-#include <vector>
+#include <memory>
 
 #include "api/stored_model.h"
 #include "backends/checkpoints/output/config.h"
@@ -23,21 +22,9 @@ checkpoints::Scales scales_for(const Layout& source, const Layout& target, bool 
 /// Throws InputError for a trainer's layout, which has no files of ours.
 [[nodiscard]] checkpoints::Naming naming_for(const StoredModel& model, const LayoutSpec& spec, const Layout& layout);
 
-/// A checkpoint in the making: all but the weights are there, and RankWriters add those.
-class Output {
- public:
-  Output(const Destination& destination, const StoredModel& model, const LayoutSpec& spec, const Layout& layout,
-         bool power_of_two_scales);
-
-  [[nodiscard]] const std::filesystem::path& draft() const { return folder_.draft(); }
-  /// For the Naming of the RankWriters.
-  [[nodiscard]] const std::string& copied() const { return copied_; }
-  void commit() { folder_.commit(); }
-
- private:
-  std::vector<std::filesystem::path> companions_;
-  std::string copied_;
-  checkpoints::OutputFolder folder_;
-};
+/// A folder that has all of a checkpoint but the weights. RankWriters add those, with its copied() in their Naming.
+[[nodiscard]] std::unique_ptr<checkpoints::OutputFolder> start_output(const Destination& destination,
+                                                                      const StoredModel& model, const LayoutSpec& spec,
+                                                                      const Layout& layout, bool power_of_two_scales);
 
 }  // namespace reshard

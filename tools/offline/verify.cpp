@@ -9,7 +9,6 @@
 
 #include "api/connect/cores.h"
 #include "backends/checkpoints/common/tied_head.h"
-#include "backends/checkpoints/compare/comparison.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
@@ -44,7 +43,7 @@ std::optional<int> find_or_tie(const StoredIndex& index, const std::string& name
 }
 
 /// Gives each tensor of either side its status, as far as that needs no values.
-std::vector<TensorVerdict> pair_up(const Both<StoredIndex>& indices) {
+std::vector<TensorVerdict> pair_tensors(const Both<StoredIndex>& indices) {
   std::vector<TensorVerdict> verdicts;
   for (const int side : {0, 1}) {
     for (const Tensor& tensor : indices[side].checkpoint().layout.tensors()) {
@@ -84,14 +83,13 @@ void compare_values(const Both<StoredIndex>& indices, std::vector<TensorVerdict>
   std::mutex reporting;
   std::int64_t done = 0;
   const auto work = [&] {
-    Comparer comparer(tolerance);
     try {
       for (std::size_t turn = next++; turn < pending.size(); turn = next++) {
         TensorVerdict& verdict = *pending[turn];
         const auto stored = [&](int side) { return indices[side].at(*find_or_tie(indices[side], verdict.name)); };
-        comparer.compare({stored(0), stored(1)}, verdict);
+        compare_tensors({stored(0), stored(1)}, tolerance, verdict);
         const std::scoped_lock lock(reporting);
-        if (progress) progress(done += bytes_of(verdict), total);
+        progress(done += bytes_of(verdict), total);
       }
     } catch (...) {
       next = pending.size();  // Stops the others.
@@ -104,28 +102,28 @@ void compare_values(const Both<StoredIndex>& indices, std::vector<TensorVerdict>
   for (std::future<void>& worker : workers) worker.get();
 }
 
-std::optional<std::int64_t> first_dirty_element(const LocalBuffer& local_buffer, const checkpoints::Place& place) {
+std::optional<std::int64_t> first_nonzero_element(const LocalBuffer& local_buffer, const checkpoints::Place& place) {
   const std::int64_t size = size_of(local_buffer.row->label.dtype);
   for (const Interval& padding : local_buffer.shard->padding) {
     for (std::int64_t at = padding.begin * size; at < padding.end * size; at += kPaddingStepBytes) {
       const std::string bytes =
           place.file->read(place.offset + at, std::min(kPaddingStepBytes, padding.end * size - at));
-      if (const std::size_t dirty = bytes.find_first_not_of('\0'); dirty != std::string::npos) {
-        return (at + static_cast<std::int64_t>(dirty)) / size;
+      if (const std::size_t nonzero = bytes.find_first_not_of('\0'); nonzero != std::string::npos) {
+        return (at + static_cast<std::int64_t>(nonzero)) / size;
       }
     }
   }
   return std::nullopt;
 }
 
-void check_padding(const checkpoints::Checkpoint& checkpoint, std::vector<DirtyPadding>& found) {
+void check_padding(const checkpoints::Checkpoint& checkpoint, std::vector<NonzeroPadding>& found) {
   // A trainer's padding may hold anything.
   if (checkpoint.format != checkpoints::kEngineShardsFormat) return;
   for (int rank = 0; rank < checkpoint.layout.ranks(); ++rank) {
     const std::vector<LocalBuffer> held = local_buffers(checkpoint.layout, rank);
     for (std::size_t buffer = 0; buffer < held.size(); ++buffer) {
       const checkpoints::Place& place = checkpoint.places[rank][buffer];
-      if (const std::optional<std::int64_t> element = first_dirty_element(held[buffer], place)) {
+      if (const std::optional<std::int64_t> element = first_nonzero_element(held[buffer], place)) {
         found.push_back({place.file->path(), rank, held[buffer].row->label.name, *element});
       }
     }
@@ -143,7 +141,7 @@ Verdict verify(const Both<std::filesystem::path>& folders, const checkpoints::Op
   for (const int side : {0, 1}) within(folders[side].string(), [&] { prove_complete(indices[side].tensors()); });
   Verdict verdict{{checkpoints[0].folder, checkpoints[1].folder},
                   {checkpoints[0].format, checkpoints[1].format},
-                  pair_up(indices),
+                  pair_tensors(indices),
                   {}};
   compare_values(indices, verdict.tensors, tolerance, progress);
   for (const checkpoints::Checkpoint& checkpoint : checkpoints) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/checkpoints/checkpoint.h"
-#include "backends/checkpoints/compare/verdict.h"
+#include "backends/checkpoints/compare/comparison.h"
 #include "tools/offline/convert.h"
 
 // This finds out whether two checkpoints hold the same logical weights. It reads the files by their layouts alone,
@@ -15,7 +15,7 @@
 namespace reshard {
 
 /// A buffer of an engine whose padding is not all zeros.
-struct DirtyPadding {
+struct NonzeroPadding {
   std::filesystem::path file;
   int rank = 0;
   std::string buffer;
@@ -26,7 +26,7 @@ struct Verdict {
   Both<std::filesystem::path> folders;  ///< Those that the weights were read from.
   Both<std::string> formats;
   std::vector<TensorVerdict> tensors;  ///< In the first checkpoint's order, and then the second's.
-  std::vector<DirtyPadding> padding;
+  std::vector<NonzeroPadding> padding;
 
   [[nodiscard]] bool agrees() const;
 };
@@ -36,6 +36,6 @@ struct Verdict {
 /// `options.rename` applies to the first checkpoint only, and an excluded tensor need be in just one.
 /// Throws InputError if either cannot be read, or its shards leave a gap or overlap; SystemError if a file changes.
 [[nodiscard]] Verdict verify(const Both<std::filesystem::path>& folders, const checkpoints::OpenOptions& options,
-                             const Tolerance& tolerance, const ProgressCallback& progress = {});
+                             const Tolerance& tolerance, const ProgressCallback& progress);
 
 }  // namespace reshard

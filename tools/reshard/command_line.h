@@ -68,10 +68,8 @@ class Command {
 
   /// A flag that turns `target` off.
   CLI::Option* negation(const char* name, const char* help, bool& target) const {
-    return app_
-        .add_flag_callback(
-            name, [&target] { target = false; }, help)
-        ->disable_flag_override();
+    const auto turn_off = [&target] { target = false; };
+    return app_.add_flag_callback(name, turn_off, help)->disable_flag_override();
   }
 
   /// Runs once all the words are stored, to refuse combinations of values. A command can have only one.

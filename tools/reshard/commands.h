@@ -8,6 +8,7 @@
 #include <reshard/connection.h>
 
 #include "tools/offline/base_model.h"
+#include "tools/offline/inspect.h"
 #include "tools/offline/output.h"
 #include "tools/offline/verify.h"
 
@@ -92,8 +93,7 @@ void run_plan(const PlanArguments& arguments);
 
 struct InspectArguments {
   ModelArguments model;
-  bool digest = false;
-  bool compare_replicas = false;
+  InspectOptions options;
   bool json = false;
 };
 
@@ -108,10 +108,6 @@ struct VerifyArguments {
 
 [[nodiscard]] ExitStatus run_verify(const VerifyArguments& arguments);
 
-struct DoctorArguments {
-  bool json = false;
-};
-
-void run_doctor(const DoctorArguments& arguments);
+void run_doctor(bool json);
 
 }  // namespace reshard::cli

@@ -49,9 +49,9 @@ class Probe {
     // NCCL logs to standard output.
     ::dup2(STDERR_FILENO, STDOUT_FILENO);
     try {
-      tell(theirs, {true, check(theirs)});
+      send(theirs, {true, check(theirs)});
     } catch (const std::exception& error) {
-      tell(theirs, {false, error.what()});
+      send(theirs, {false, error.what()});
     }
     std::_Exit(0);
   }
@@ -64,13 +64,13 @@ class Probe {
     ::waitpid(child_, nullptr, 0);
   }
 
-  static void tell(const Descriptor& socket, const Finding& finding) {
+  static void send(const Descriptor& socket, const Finding& finding) {
     const std::string message = (finding.works ? "+" : "-") + finding.detail;
     ::send(socket.get(), message.data(), message.size(), MSG_NOSIGNAL);
   }
 
-  /// The next thing that the child tells.
-  [[nodiscard]] Finding hear() const {
+  /// The next thing that the child sends.
+  [[nodiscard]] Finding receive() const {
     pollfd polled{socket_.get(), POLLIN, 0};
     if (::poll(&polled, 1, kCheckTimeout.count()) <= 0) return {false, "the check hung"};
     std::string message(kProbeBytes, '\0');
@@ -85,7 +85,7 @@ class Probe {
 };
 
 Finding find_out(const Check& check) {
-  return Probe([&](const Descriptor& /*socket*/) { return check(); }).hear();
+  return Probe([&](const Descriptor& /*socket*/) { return check(); }).receive();
 }
 
 std::vector<std::byte> pattern() {
@@ -155,11 +155,11 @@ Finding find_out_ipc(int from, int to) {
     cuda::Ring ring(gpu, 0, {1}, kProbeBytes, 1);
     const std::string ring_handle = ring.allocate(cuda::Ring::kGranule);
     write_pattern(gpu, ring.own().bytes);
-    Probe::tell(socket, {true, ring_handle});
+    Probe::send(socket, {true, ring_handle});
     std::this_thread::sleep_for(2 * kCheckTimeout);
     return {};
   });
-  Finding offer = exporter.hear();
+  Finding offer = exporter.receive();
   if (!offer.works) return offer;
   return find_out([&] {
     const cuda::Gpu& gpu = cuda::open_gpu(to);
@@ -178,13 +178,13 @@ std::string check_nccl(int ordinal) {
   const Allocation received = gpu.allocate(kProbeBytes);
   write_pattern(gpu, sent.bytes);
   cuda::Communicator communicator(gpu, cuda::make_nccl_id(gpu), 1, 0);
-  const auto agree = [&] {
+  const auto wait = [&] {
     for (Backoff backoff; !communicator.is_ready();) backoff.pause();
   };
-  agree();
+  wait();
   communicator.start(
       std::vector<cuda::Communicator::Transfer>{{Way::send, 0, sent.bytes}, {Way::receive, 0, received.bytes}});
-  agree();
+  wait();
   gpu.finish(communicator.stream());
   expect_pattern(gpu, received.bytes);
   return "sent from a rank to itself; other hosts were not tried";
@@ -220,14 +220,14 @@ std::vector<std::pair<std::string, Finding>> examine() {
 
 }  // namespace
 
-void run_doctor(const DoctorArguments& arguments) {
+void run_doctor(bool json) {
   Json report = Json::object();
   std::vector<std::vector<std::string>> rows;
   for (const auto& [name, finding] : examine()) {
     report[name] = {{"works", finding.works}, {"detail", finding.detail}};
     rows.push_back({name, finding.works ? "yes" : "no", finding.detail});
   }
-  arguments.json ? print_json(report) : print_table(std::move(rows));
+  json ? print_json(report) : print_table(std::move(rows));
 }
 
 }  // namespace reshard::cli

@@ -110,19 +110,8 @@ void run_inspect(const InspectArguments& arguments) {
       throw;
     }
   }();
-  Inspection inspection = inspect(checkpoint, arguments.model.folder);
-  try {
-    if (arguments.compare_replicas && !inspection.problem) inspection.problem = replicas_problem(checkpoint);
-    if (arguments.digest && !inspection.problem) inspection.digest = digest_of(checkpoint);
-    if (!inspection.problem) checkpoint.confirm();
-  } catch (const InputError& error) {
-    inspection.problem = error.what();
-  }
-  if (arguments.json) {
-    print_json(describe(checkpoint, inspection));
-  } else {
-    print(checkpoint, inspection);
-  }
+  const Inspection inspection = inspect(checkpoint, arguments.model.folder, arguments.options);
+  arguments.json ? print_json(describe(checkpoint, inspection)) : print(checkpoint, inspection);
   if (inspection.problem) fail("{}", *inspection.problem);
 }
 

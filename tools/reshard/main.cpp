@@ -211,8 +211,9 @@ Examples:
   reshard inspect runs/global_step_200/actor
   reshard inspect shards --digest --json)");
   add_model(command, arguments.model);
-  command.flag("--digest", "Read the weights, and give a digest that is the same in any layout", arguments.digest);
-  command.flag("--compare-replicas", "Read every replica, and fail if they differ", arguments.compare_replicas);
+  command.flag("--digest", "Read the weights, and give a digest that is the same in any layout",
+               arguments.options.digest);
+  command.flag("--compare-replicas", "Read every replica, and fail if they differ", arguments.options.compare_replicas);
   command.flag("--json", "Print every tensor, as JSON", arguments.json);
   return command;
 }
@@ -235,13 +236,13 @@ Examples:
   return command;
 }
 
-Command declare(CLI::App& program, DoctorArguments& arguments) {
+Command declare_doctor(CLI::App& program, bool& json) {
   const Command command(program, "doctor",
                         "Try each device and transport on this machine, and say why any does not work",
                         R"(Examples:
   reshard doctor
   CUDA_VISIBLE_DEVICES=2,3 reshard doctor --json)");
-  command.flag("--json", "Print the findings as JSON", arguments.json);
+  command.flag("--json", "Print the findings as JSON", json);
   return command;
 }
 
@@ -263,39 +264,29 @@ Exit status: 0 done; 1 verify found a difference; 2 bad input or usage; 3 a fail
   PlanArguments plan;
   InspectArguments inspect;
   VerifyArguments verify;
-  DoctorArguments doctor;
-  const Command convert_command = declare(program, convert);
-  const Command sync_command = declare(program, sync);
-  const Command bench_command = declare(program, bench);
-  const Command plan_command = declare(program, plan);
-  const Command inspect_command = declare(program, inspect);
-  const Command verify_command = declare(program, verify);
-  const Command doctor_command = declare(program, doctor);
+  bool doctor_json = false;
+  ExitStatus status = kDone;
+  const std::vector<std::pair<Command, std::function<void()>>> commands{
+      {declare(program, convert), [&] { run_convert(convert); }},
+      {declare(program, sync), [&] { run_sync(sync, job.emplace(sync.live.options.timeout).group()); }},
+      {declare(program, bench), [&] { run_bench(bench, job.emplace(bench.live.options.timeout).group()); }},
+      {declare(program, plan), [&] { run_plan(plan); }},
+      {declare(program, inspect), [&] { run_inspect(inspect); }},
+      {declare(program, verify), [&] { status = run_verify(verify); }},
+      {declare_doctor(program, doctor_json), [&] { run_doctor(doctor_json); }}};
   try {
     program.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return program.exit(error) == 0 ? kDone : kBadInput;
   }
 
-  if (convert_command.chosen()) {
-    run_convert(convert);
-  } else if (sync_command.chosen()) {
-    run_sync(sync, job.emplace(sync.live.options.timeout).group());
-  } else if (bench_command.chosen()) {
-    run_bench(bench, job.emplace(bench.live.options.timeout).group());
-  } else if (plan_command.chosen()) {
-    run_plan(plan);
-  } else if (inspect_command.chosen()) {
-    run_inspect(inspect);
-  } else if (verify_command.chosen()) {
-    return run_verify(verify);
-  } else if (doctor_command.chosen()) {
-    run_doctor(doctor);
-  } else {
-    fmt::print(stderr, "{}", program.help());
-    return kBadInput;
+  for (const auto& [command, action] : commands) {
+    if (!command.chosen()) continue;
+    action();
+    return status;
   }
-  return kDone;
+  fmt::print(stderr, "{}", program.help());
+  return kBadInput;
 }
 
 /// A checkpoint may have a file for each of a thousand ranks, and they are all open at once.
@@ -331,7 +322,7 @@ int main(int argc, char** argv) {
   fail_instead_of_aborting();
   // A file size limit should fail the write, so that there is a message and a clean-up.
   std::signal(SIGXFSZ, SIG_IGN);
-  // Outlives the handlers below: mpirun ends every process when the first one leaves, so all must have spoken by then.
+  // Outlives the handlers below: mpirun ends every process when the first one leaves, so all must have printed by then.
   std::optional<Job> job;
   try {
     const int status = run(argc, argv, job);

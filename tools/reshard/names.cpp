@@ -1,10 +1,10 @@
 #include "names.h"
 
 #include <algorithm>
-#include <charconv>
-#include <optional>
 
 #include <fmt/format.h>
+
+#include "interface/support/text.h"
 
 namespace reshard::cli {
 namespace {
@@ -17,19 +17,12 @@ std::vector<std::string_view> steps_of(std::string_view name) {
   return steps;
 }
 
-std::optional<std::int64_t> as_number(std::string_view step) {
-  std::uint32_t number = 0;
-  const auto [end, error] = std::from_chars(step.data(), step.data() + step.size(), number);
-  if (error != std::errc() || end != step.data() + step.size()) return std::nullopt;
-  return number;
-}
-
 }  // namespace
 
 std::string name_pattern(std::string_view name) {
   std::vector<std::string_view> steps = steps_of(name);
   for (std::string_view& step : steps) {
-    if (as_number(step)) step = "*";
+    if (parse_number<std::uint32_t>(step)) step = "*";
   }
   return fmt::format("{}", fmt::join(steps, "."));
 }
@@ -37,7 +30,7 @@ std::string name_pattern(std::string_view name) {
 std::vector<std::int64_t> numbers_of(std::string_view name) {
   std::vector<std::int64_t> numbers;
   for (const std::string_view step : steps_of(name)) {
-    if (const std::optional<std::int64_t> number = as_number(step)) numbers.push_back(*number);
+    if (const auto number = parse_number<std::uint32_t>(step)) numbers.push_back(*number);
   }
   return numbers;
 }

@@ -25,17 +25,18 @@ RankPlacement one_rank_each(const Layout& source, const Layout& target, Placemen
 
 std::optional<Cluster> cluster_for(const Layout& source, const Layout& target, const PlanArguments& arguments) {
   if (!arguments.link_rate || !arguments.gpus_per_host) return std::nullopt;
-  const HostKind usual{*arguments.gpus_per_host, *arguments.link_rate};
+  const int gpus = *arguments.gpus_per_host;
+  const double rate = *arguments.link_rate;
   Cluster cluster;
   if (arguments.placement == Placement::separate) {
-    cluster.add(source.ranks(), usual);
-    cluster.add(target.ranks(), {arguments.target_gpus_per_host.value_or(usual.gpus),
-                                 arguments.target_link_rate.value_or(usual.bytes_per_second)});
+    cluster.add(source.ranks(), gpus, rate);
+    cluster.add(target.ranks(), arguments.target_gpus_per_host.value_or(gpus),
+                arguments.target_link_rate.value_or(rate));
   } else if (arguments.target_gpus_per_host || arguments.target_link_rate) {
     fail("{} needs --placement separate, since colocated sides have the same hosts",
          arguments.target_link_rate ? "--target-link-rate" : "--target-gpus-per-host");
   } else {
-    cluster.add(std::max(source.ranks(), target.ranks()), usual);
+    cluster.add(std::max(source.ranks(), target.ranks()), gpus, rate);
   }
   return cluster;
 }
@@ -77,24 +78,6 @@ Json describe_rank(const Planner& planner, int rank) {
   return {{"rank", rank},
           {"buckets_received", schedule.passes.back().incoming.size()},
           {"table_bytes", table_bytes(schedule)}};
-}
-
-Json describe_links(const std::vector<Link>& links) {
-  const auto describe_link = [](const Link& link) {
-    return Json{{"host", link.host}, {"direction", link.direction}, {"bytes", link.bytes}, {"seconds", link.seconds()}};
-  };
-  Json all = Json::array();
-  std::int64_t both_ends = 0;
-  for (const Link& link : links) {
-    all.push_back(describe_link(link));
-    both_ends += link.bytes;
-  }
-  const Link& busiest = *std::ranges::max_element(links, {}, &Link::seconds);
-  return {{"hosts", links.back().host + 1},
-          {"links", std::move(all)},
-          {"bytes_between_hosts", both_ends / 2},
-          {"busiest_link", busiest.bytes > 0 ? describe_link(busiest) : Json()},
-          {"least_seconds", busiest.seconds()}};
 }
 
 void print_links(const Json& plan) {
@@ -177,11 +160,10 @@ void run_plan(const PlanArguments& arguments) {
   plan["target"] = describe(to.text(), target);
   plan["bytes_if_gathered"] = gathered_bytes(target) / (arguments.rank ? target.ranks() : 1);
   if (arguments.rank) plan.update(describe_rank(planner, *arguments.rank));
-  if (cluster) plan.update(describe_links(load_links(traffic, *cluster)));
+  if (cluster) plan.update(describe_links(traffic, *cluster));
 
   if (arguments.html) write_page(*arguments.html, planner, plan, arguments);
-  if (arguments.json) return print_json(plan);
-  print(plan);
+  arguments.json ? print_json(plan) : print(plan);
 }
 
 }  // namespace reshard::cli

@@ -15,7 +15,7 @@ namespace reshard::cli {
 /// "1.50 GiB"
 [[nodiscard]] std::string format_bytes(std::int64_t bytes);
 
-/// `text` with control characters spelled out, so that a name from a file cannot steer the terminal.
+/// `text` with control characters spelled out, so that a name from a file cannot control the terminal.
 [[nodiscard]] std::string printable(std::string_view text);
 
 /// Prints one line, made printable, to standard output.

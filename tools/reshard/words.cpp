@@ -1,25 +1,18 @@
 #include "words.h"
 
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <map>
 #include <optional>
 
 #include "interface/support/fail.h"
+#include "interface/support/text.h"
 
 namespace reshard::cli {
 namespace {
 
-template <class Number>
-std::optional<Number> number(std::string_view word) {
-  Number value{};
-  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
-  return error == std::errc() && end == word.data() + word.size() ? std::optional(value) : std::nullopt;
-}
-
 int parse_at_least(int lowest, const std::string& word) {
-  const int value = number<int>(word).value_or(-1);
+  const int value = parse_number<int>(word).value_or(-1);
   if (value < lowest) fail("'{}' is not a whole number of {} or more", word, lowest);
   return value;
 }
@@ -31,7 +24,7 @@ int parse_index(const std::string& word) { return parse_at_least(0, word); }
 int parse_count(const std::string& word) { return parse_at_least(1, word); }
 
 double parse_real(const std::string& word) {
-  const double value = number<double>(word).value_or(-1);
+  const double value = parse_number<double>(word).value_or(-1);
   if (!std::isfinite(value) || value < 0) fail("'{}' is not a number of 0 or more", word);
   return value;
 }
@@ -39,7 +32,7 @@ double parse_real(const std::string& word) {
 std::int64_t parse_size(const std::string& word) {
   static const std::map<std::string, int> shifts{{"", 0}, {"B", 0}, {"KiB", 10}, {"MiB", 20}, {"GiB", 30}};
   const std::size_t digits = std::min(word.find_first_not_of("0123456789"), word.size());
-  const std::optional<std::int64_t> count = number<std::int64_t>(word.substr(0, digits));
+  const std::optional<std::int64_t> count = parse_number<std::int64_t>(word.substr(0, digits));
   const auto unit = shifts.find(word.substr(digits));
   if (!count || unit == shifts.end() || *count > std::numeric_limits<std::int64_t>::max() >> unit->second) {
     fail("'{}' is not a size; write it as 4096, 4KiB, 512MiB or 1GiB", word);
@@ -53,7 +46,7 @@ double parse_rate(const std::string& word) {
   std::string_view text = word;
   if (text.ends_with("/s")) text.remove_suffix(2);
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  const std::optional<double> count = number<double>(text.substr(0, digits));
+  const std::optional<double> count = parse_number<double>(text.substr(0, digits));
   const auto unit = bytes_in.find(text.substr(digits));
   if (!count || unit == bytes_in.end()) fail("'{}' is not a rate; write it as 500Mbit, 400Gbit or 50GB/s", word);
   const double rate = *count * unit->second;

@@ -75,25 +75,24 @@ std::optional<std::int64_t> first_difference(const StoredBuffer& one, const Stor
 }
 
 /// One of each set of replicas.
-std::vector<const StoredBuffer*> distinct(std::vector<const StoredBuffer*> buffers) {
+TiedHead::Held distinct(TiedHead::Held held) {
   std::set<Box> seen;
-  std::erase_if(buffers, [&](const StoredBuffer* stored) { return !seen.insert(piece_of(*stored).box).second; });
-  return buffers;
+  std::erase_if(held, [&](const auto& entry) { return !seen.insert(piece_of(entry.second).box).second; });
+  return held;
 }
 
 /// How the head differs from the embedding, in words; empty if it does not.
-std::string difference(const std::vector<const StoredBuffer*>& head,
-                       const std::vector<const StoredBuffer*>& embedding) {
-  for (const StoredBuffer* ours : head) {
-    for (const StoredBuffer* theirs : embedding) {
-      const Shape& shape = piece_of(*ours).tensor.shape;
-      if (shape != piece_of(*theirs).tensor.shape || ours->buffer.dtype != theirs->buffer.dtype) {
-        return fmt::format("one is {} of {} and the other {} of {}", to_string(shape), to_string(ours->buffer.dtype),
-                           to_string(piece_of(*theirs).tensor.shape), to_string(theirs->buffer.dtype));
+std::string difference(const TiedHead::Held& head, const TiedHead::Held& embedding) {
+  for (const auto& [our_rank, ours] : head) {
+    for (const auto& [their_rank, theirs] : embedding) {
+      const Shape& shape = piece_of(ours).tensor.shape;
+      if (shape != piece_of(theirs).tensor.shape || ours.buffer.dtype != theirs.buffer.dtype) {
+        return fmt::format("one is {} of {} and the other {} of {}", to_string(shape), to_string(ours.buffer.dtype),
+                           to_string(piece_of(theirs).tensor.shape), to_string(theirs.buffer.dtype));
       }
-      const std::optional<Box> shared = intersect(piece_of(*ours).box, piece_of(*theirs).box);
-      if (const auto row = shared ? first_difference(*ours, *theirs, *shared) : std::nullopt) {
-        return fmt::format("see row {} in {}", *row, ours->place.file->path().string());
+      const std::optional<Box> shared = intersect(piece_of(ours).box, piece_of(theirs).box);
+      if (const auto row = shared ? first_difference(ours, theirs, *shared) : std::nullopt) {
+        return fmt::format("see row {} in {}", *row, ours.place.file->path().string());
       }
     }
   }
@@ -117,9 +116,7 @@ TiedHead::TiedHead(const Config& config)
 bool TiedHead::hold(int rank, const StoredBuffer& stored) {
   if (!perhaps_tied_ || stored.buffer.pieces.size() != 1 || piece_of(stored).box.size() != 2) return false;
   const std::string& name = piece_of(stored).tensor.name;
-  if (is_embedding(name)) {
-    embeddings_[name].push_back(stored);
-  }
+  if (is_embedding(name)) embeddings_[name].emplace_back(rank, stored);
   if (!ends_with_steps(name, kHeadName) || (!head_.empty() && name != piece_of(head_.front().second).tensor.name)) {
     return false;
   }
@@ -127,33 +124,23 @@ bool TiedHead::hold(int rank, const StoredBuffer& stored) {
   return true;
 }
 
-const std::vector<StoredBuffer>* TiedHead::find_embedding() const {
-  // Others, such as an MTP layer's copy or a vision tower's, lie deeper or have another shape.
-  const Shape& shape = piece_of(head_.front().second).tensor.shape;
-  const auto best = std::ranges::min_element(embeddings_, {}, [&](const auto& entry) {
-    return std::pair(piece_of(entry.second.front()).tensor.shape != shape, entry.first.size());
-  });
-  return best == embeddings_.end() ? nullptr : &best->second;
-}
-
 TiedHead::Held TiedHead::release(const std::set<std::string>& excluded) && {
   if (head_.empty()) return {};
-  const std::vector<StoredBuffer>* embedding = find_embedding();
-  if (embedding == nullptr) {
+  if (embeddings_.empty()) {
     if (!known_family_ || excluded.contains(std::string(kEmbeddingName))) return std::move(head_);
     for (auto& [rank, stored] : head_) stored.buffer.pieces.front().tensor.name = kEmbeddingName;
     return std::move(head_);
   }
 
-  std::vector<const StoredBuffer*> ours;
-  std::vector<const StoredBuffer*> theirs;
-  for (const auto& [rank, stored] : head_) ours.push_back(&stored);
-  for (const StoredBuffer& stored : *embedding) theirs.push_back(&stored);
-  const std::string how = difference(distinct(ours), distinct(theirs));
+  // Other embeddings, such as an MTP layer's copy or a vision tower's, lie deeper or have another shape.
+  const Tensor& head = piece_of(head_.front().second).tensor;
+  const auto& [name, embedding] = *std::ranges::min_element(embeddings_, {}, [&](const auto& entry) {
+    return std::pair(piece_of(entry.second.front().second).tensor.shape != head.shape, entry.first.size());
+  });
+  const std::string how = difference(distinct(head_), distinct(embedding));
   if (how.empty()) return {};
   if (!tied_) return std::move(head_);
-  fail("{} sets tie_word_embeddings, but {} differs from {}: {}", config_name_, piece_of(*ours.front()).tensor.name,
-       piece_of(*theirs.front()).tensor.name, how);
+  fail("{} sets tie_word_embeddings, but {} differs from {}: {}", config_name_, head.name, name, how);
 }
 
 }  // namespace reshard::checkpoints

@@ -34,16 +34,13 @@ class TiedHead {
   [[nodiscard]] Held release(const std::set<std::string>& excluded) &&;
 
  private:
-  /// The embedding that the head would be tied to; null if there is none.
-  [[nodiscard]] const std::vector<StoredBuffer>* find_embedding() const;
-
   std::string config_name_;
   bool known_family_;
   bool tied_;
   /// transformers 4 leaves the flag out when it is true, and we know only our own families' defaults.
   bool perhaps_tied_;
   Held head_;
-  std::map<std::string, std::vector<StoredBuffer>> embeddings_;
+  std::map<std::string, Held> embeddings_;
 };
 
 }  // namespace reshard::checkpoints

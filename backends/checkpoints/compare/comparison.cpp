@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 
 #include <Eigen/Core>
 
-#include "backends/checkpoints/compare/stored_box.h"
-#include "backends/checkpoints/compare/values.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/support/small_floats.h"
 
 namespace reshard {
 namespace {
@@ -19,6 +19,68 @@ constexpr std::int64_t kTileElements = std::int64_t{1} << 16;
 
 using Mask = Eigen::Array<bool, Eigen::Dynamic, 1>;
 using Tiles = Both<const StoredBox*>;
+
+template <class Stored, class Convert = std::identity>
+void decode_as(const std::byte* bytes, std::span<double> values, Convert convert = {}) {
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    Stored stored;
+    std::memcpy(&stored, bytes + index * sizeof stored, sizeof stored);
+    values[index] = static_cast<double>(convert(stored));
+  }
+}
+
+/// Reads `values.size()` elements from `bytes`, which need no alignment. A complex number gives its modulus.
+void decode(DType dtype, const std::byte* bytes, std::span<double> values) {
+  switch (dtype) {
+    case DType::f32:
+      return decode_as<float>(bytes, values);
+    case DType::bf16:
+      return decode_as<std::uint16_t>(bytes, values, [](auto bits) { return to_float(DType::bf16, bits); });
+    case DType::f16:
+      return decode_as<std::uint16_t>(bytes, values, [](auto bits) { return to_float(DType::f16, bits); });
+    case DType::f64:
+      return decode_as<double>(bytes, values);
+    case DType::f8_e4m3:
+    case DType::f8_e5m2:
+    case DType::f8_e8m0:
+      return decode_as<std::uint8_t>(bytes, values, [dtype](auto bits) { return to_float(dtype, bits); });
+    case DType::i8:
+      return decode_as<std::int8_t>(bytes, values);
+    case DType::i16:
+      return decode_as<std::int16_t>(bytes, values);
+    case DType::i32:
+      return decode_as<std::int32_t>(bytes, values);
+    case DType::i64:
+      return decode_as<std::int64_t>(bytes, values);
+    case DType::u8:
+    case DType::boolean:
+      return decode_as<std::uint8_t>(bytes, values);
+    case DType::u16:
+      return decode_as<std::uint16_t>(bytes, values);
+    case DType::u32:
+      return decode_as<std::uint32_t>(bytes, values);
+    case DType::u64:
+      return decode_as<std::uint64_t>(bytes, values);
+    case DType::c64:
+      return decode_as<std::array<float, 2>>(bytes, values, [](auto parts) { return std::hypot(parts[0], parts[1]); });
+  }
+}
+
+/// Whether decode() can give one double for two different values.
+bool is_wider_than_double(DType dtype) { return dtype == DType::i64 || dtype == DType::u64 || dtype == DType::c64; }
+
+template <class Narrow>
+bool is_cast_to(std::span<const double> wide, std::span<const double> narrow) {
+  return std::ranges::equal(wide, narrow, [](double from, double to) {
+    if (std::isfinite(from) && !std::isfinite(to)) return false;
+    return static_cast<float>(Narrow(static_cast<float>(from))) == to || (std::isnan(from) && std::isnan(to));
+  });
+}
+
+/// Whether `narrow` is what a cast of `wide` to `dtype`, which is bf16 or f16, would give.
+bool is_cast_of(std::span<const double> wide, std::span<const double> narrow, DType dtype) {
+  return dtype == DType::bf16 ? is_cast_to<Eigen::bfloat16>(wide, narrow) : is_cast_to<Eigen::half>(wide, narrow);
+}
 
 /// Whole slices along the first axis, if one fits.
 std::int64_t tile_elements(const Shape& shape) {
@@ -63,16 +125,14 @@ Mismatch first_mismatch(const Tiles& tiles, const Mask& marks) {
     const StoredBox& tile = *tiles[side];
     const auto origin = std::ranges::find_if(
         tile.origins(), [&](const StoredBox::Origin& candidate) { return contains(candidate.box, mismatch.bounds); });
-    mismatch.sides[side] = {{},
-                            value_at(tile.dtype(), &tile.bytes()[offset * size_of(tile.dtype())]),
-                            origin->stored->rank,
-                            origin->stored->place->file->path()};
+    mismatch.sides[side] = {.rank = origin->stored->rank, .file = origin->stored->place->file->path()};
+    decode(tile.dtype(), &tile.bytes()[offset * size_of(tile.dtype())], {&mismatch.sides[side].value, 1});
   }
   return mismatch;
 }
 
 void add_ranks(const StoredBox& tile, const Mask& marks, std::set<int>& ranks) {
-  for (const auto& [stored, box] : tile.origins()) {
+  for (const auto& [stored, box, region] : tile.origins()) {
     if (!ranks.contains(stored->rank) && any_marked(marks, tile, box)) ranks.insert(stored->rank);
   }
 }
@@ -91,20 +151,17 @@ void add_elements(const StoredBox& tile, const Mask& marks, Mismatch& mismatch) 
   });
 }
 
-}  // namespace
-
-class Comparer::Work {
+class Comparison {
  public:
-  explicit Work(const Tolerance& tolerance) : tolerance_(tolerance) {}
+  explicit Comparison(const Tolerance& tolerance) : tolerance_(tolerance) {}
 
-  void compare(const Both<StoredTensor>& tensors, TensorVerdict& verdict) {
+  void run(const Both<StoredTensor>& tensors, TensorVerdict& verdict) && {
     const Shape& shape = tensors[0].shape;
     const std::int64_t elements = element_count(shape);
     if (elements == 0) return;
-    partial_ = {};
     const Both<DType> types{tensors[0].dtype, tensors[1].dtype};
     for (const int side : {0, 1}) {
-      partial_.is_cast[side] =
+      is_cast_[side] =
           types[0] != types[1] && is_castable(types[0]) && is_castable(types[1]) && types[side] != DType::f32;
     }
 
@@ -115,25 +172,14 @@ class Comparer::Work {
       }
     }
 
-    if (!partial_.unequal) return;
-    verdict.status = partial_.mismatch ? TensorVerdict::Status::different : TensorVerdict::Status::close;
-    verdict.errors = {partial_.max_absolute, partial_.max_relative,
-                      std::sqrt(partial_.squares / static_cast<double>(elements))};
-    verdict.rounded = partial_.is_cast[0] || partial_.is_cast[1];
-    verdict.mismatch = std::move(partial_.mismatch);
+    if (!unequal_) return;
+    verdict.status = mismatch_ ? TensorVerdict::Status::different : TensorVerdict::Status::close;
+    verdict.errors = {max_absolute_, max_relative_, std::sqrt(squares_ / static_cast<double>(elements))};
+    verdict.rounded = is_cast_[0] || is_cast_[1];
+    verdict.mismatch = std::move(mismatch_);
   }
 
  private:
-  /// What is known of one tensor so far.
-  struct PartialDigest {
-    bool unequal = false;
-    Both<bool> is_cast = {};  ///< Whether that side may still be a cast of the other.
-    double max_absolute = 0;
-    double max_relative = 0;
-    double squares = 0;
-    std::optional<Mismatch> mismatch;
-  };
-
   void compare_box(const Both<StoredTensor>& tensors, const Box& box) {
     for (const int side : {0, 1}) firsts_[side].read(tensors[side], box);
     const Tiles firsts{&firsts_[0], &firsts_[1]};
@@ -147,16 +193,16 @@ class Comparer::Work {
         if (!replica_.has_bytes_of(firsts_[side])) {
           measure(tiles, replica_marks_);
         } else if (firsts_differ) {
-          add_ranks(replica_, first_marks_, partial_.mismatch->sides[side].ranks);
+          add_ranks(replica_, first_marks_, mismatch_->sides[side].ranks);
         }
       }
     }
 
     if (!measured_) return;
-    partial_.unequal = true;
-    partial_.max_absolute = std::max(partial_.max_absolute, worst_.maxCoeff());
-    partial_.squares += worst_.square().sum();
-    if (partial_.mismatch) add_elements(firsts_[0], all_marks_, *partial_.mismatch);
+    unequal_ = true;
+    max_absolute_ = std::max(max_absolute_, worst_.maxCoeff());
+    squares_ += worst_.square().sum();
+    if (mismatch_) add_elements(firsts_[0], all_marks_, *mismatch_);
   }
 
   /// Takes in one pair of tiles. If some elements are beyond the tolerance, marks them and returns true.
@@ -170,8 +216,8 @@ class Comparer::Work {
       all_marks_ = marks;
     }
     if (!marks.any()) return false;
-    if (!partial_.mismatch) partial_.mismatch = first_mismatch(tiles, marks);
-    for (const int side : {0, 1}) add_ranks(*tiles[side], marks, partial_.mismatch->sides[side].ranks);
+    if (!mismatch_) mismatch_ = first_mismatch(tiles, marks);
+    for (const int side : {0, 1}) add_ranks(*tiles[side], marks, mismatch_->sides[side].ranks);
     return true;
   }
 
@@ -193,18 +239,17 @@ class Comparer::Work {
     if (std::isfinite(errors_.sum())) {
       // A zero beside a zero has no error, and must not be divided by.
       const double relative = (errors_ / sizes.max(std::numeric_limits<double>::min())).maxCoeff();
-      partial_.max_relative = std::max(partial_.max_relative, relative);
+      max_relative_ = std::max(max_relative_, relative);
     } else {
       marks = errors_.isFinite().select(marks, a != b && !(a.isNaN() && b.isNaN()));
       errors_ = errors_.isFinite().select(errors_, 0);
-      partial_.max_relative = std::max(partial_.max_relative, (errors_ > 0).select(errors_ / sizes, 0).maxCoeff());
+      max_relative_ = std::max(max_relative_, (errors_ > 0).select(errors_ / sizes, 0).maxCoeff());
     }
     if (compare_bytes) mark_unequal_bytes(tiles, marks);
 
     for (const int side : {0, 1}) {
-      partial_.is_cast[side] =
-          partial_.is_cast[side] &&
-          is_cast_of({values_[1 - side].data(), count}, {values_[side].data(), count}, tiles[side]->dtype());
+      is_cast_[side] = is_cast_[side] && is_cast_of({values_[1 - side].data(), count}, {values_[side].data(), count},
+                                                    tiles[side]->dtype());
     }
     return true;
   }
@@ -219,7 +264,14 @@ class Comparer::Work {
   }
 
   Tolerance tolerance_;
-  PartialDigest partial_;
+
+  // What is known of the tensor so far.
+  bool unequal_ = false;
+  Both<bool> is_cast_ = {};  ///< Whether that side may still be a cast of the other.
+  double max_absolute_ = 0;
+  double max_relative_ = 0;
+  double squares_ = 0;
+  std::optional<Mismatch> mismatch_;
 
   Both<StoredBox> firsts_;
   StoredBox replica_;
@@ -234,10 +286,10 @@ class Comparer::Work {
   Mask all_marks_;
 };
 
-Comparer::Comparer(const Tolerance& tolerance) : work_(std::make_unique<Work>(tolerance)) {}
+}  // namespace
 
-Comparer::~Comparer() = default;
-
-void Comparer::compare(const Both<StoredTensor>& tensors, TensorVerdict& verdict) { work_->compare(tensors, verdict); }
+void compare_tensors(const Both<StoredTensor>& tensors, const Tolerance& tolerance, TensorVerdict& verdict) {
+  Comparison(tolerance).run(tensors, verdict);
+}
 
 }  // namespace reshard

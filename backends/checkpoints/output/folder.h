@@ -27,6 +27,7 @@ class OutputFolder {
 
   /// Where to write.
   [[nodiscard]] const std::filesystem::path& draft() const { return draft_; }
+  [[nodiscard]] const std::string& copied() const { return terms_.copied; }
 
   /// The files in it must already be on disk. Throws InputError if the path can no longer be used.
   void commit();

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "backends/checkpoints/common/tied_head.h"
 #include "backends/checkpoints/peft/lora_settings.h"
 #include "backends/checkpoints/safetensors/reader.h"
-#include "backends/checkpoints/torch/state_dict.h"
+#include "backends/checkpoints/torch/archive.h"
 #include "backends/models/model.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
@@ -67,24 +68,25 @@ StoredBuffer presented_as(StoredBuffer stored, const std::string& name, bool tra
 /// B, A and the scale.
 std::vector<StoredBuffer> factors_of(const std::string& module, const FactorPair& pair, const LoraSettings& settings) {
   if (!pair.down || !pair.up) fail("{} has no lora_{}", module, pair.down ? "B" : "A");
-  const std::int64_t rank = settings.rank_of(module);
+  const auto rank = static_cast<std::int64_t>(settings.rank.of(module));
   const Shape& down = logical_shape(*pair.down);
   const Shape& up = logical_shape(*pair.up);
   if (down.size() != 2 || up.size() != 2 || down[0] != rank || up[1] != rank) {
     fail("the factors of {} have the shapes {} and {}, and are not matrices of rank {}, as adapter_config.json says",
          module, to_string(up), to_string(down), rank);
   }
-  const bool transposed = pair.is_embedding || settings.is_transposed();
+  const bool transposed = pair.is_embedding || settings.transposed;
+  const double scale = settings.alpha.of(module) / (settings.stabilized ? std::sqrt(rank) : static_cast<double>(rank));
   const auto name = [&](std::string_view suffix) { return fmt::format("{}.weight{}", module, suffix); };
   return {presented_as(transposed ? *pair.down : *pair.up, name(lora::kB), transposed),
           presented_as(transposed ? *pair.up : *pair.down, name(lora::kA), transposed),
-          {Buffer::holding({name(lora::kScale), {}}, {}, DType::f32), {settings.file(), 0, settings.scale_of(module)}}};
+          {Buffer::holding({name(lora::kScale), {}}, {}, DType::f32), {settings.file, 0, static_cast<float>(scale)}}};
 }
 
 }  // namespace
 
 LoraAdapter::LoraAdapter(const std::filesystem::path& folder, const Config& model) : folder_(folder) {
-  const LoraSettings settings(folder / "adapter_config.json");
+  const LoraSettings settings = read_lora_settings(folder / "adapter_config.json");
   std::vector<StoredBuffer> tensors = read_adapter_tensors(folder);
   within(folder.string(), [&] {
     std::map<std::string, FactorPair> pairs;

@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "backends/checkpoints/common/contents.h"
 #include "interface/support/json.h"
 
 namespace reshard::checkpoints {
@@ -82,28 +81,19 @@ double LoraSettings::Setting::of(const std::string& module) const {
   return found == exceptions.end() ? usual : found->second;
 }
 
-LoraSettings::LoraSettings(const std::filesystem::path& path) : file_(std::make_shared<InputFile>(path)) {
+LoraSettings read_lora_settings(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const InputFile>(path);
   const std::string text = read_text(path, kMaxAdapterConfigBytes);
-  within(path.string(), [&] {
+  return within(path.string(), [&] {
     if (!parse_json(text).is_object()) fail("it is not a JSON object");
-    reading_json([&] {
+    return reading_json([&] {
       const OrderedJson config = OrderedJson::parse(text);
       require_plain_lora(config);
-      rank_ = read_setting(config, "r", "rank_pattern", true);
-      alpha_ = read_setting(config, "lora_alpha", "alpha_pattern", false);
-      stabilized_ = read_flag(config, "use_rslora");
-      transposed_ = read_flag(config, "fan_in_fan_out");
+      return LoraSettings{file, read_setting(config, "r", "rank_pattern", true),
+                          read_setting(config, "lora_alpha", "alpha_pattern", false), read_flag(config, "use_rslora"),
+                          read_flag(config, "fan_in_fan_out")};
     });
   });
-}
-
-std::int64_t LoraSettings::rank_of(const std::string& module) const {
-  return static_cast<std::int64_t>(rank_.of(module));
-}
-
-float LoraSettings::scale_of(const std::string& module) const {
-  const double rank = rank_.of(module);
-  return static_cast<float>(alpha_.of(module) / (stabilized_ ? std::sqrt(rank) : rank));
 }
 
 }  // namespace reshard::checkpoints

@@ -10,18 +10,8 @@
 
 namespace reshard::checkpoints {
 
-/// LoraSettings reads PEFT's adapter_config.json.
-class LoraSettings {
- public:
-  /// Throws InputError, naming the file and the key, unless it describes plain LoRA.
-  explicit LoraSettings(const std::filesystem::path& path);
-
-  [[nodiscard]] const std::shared_ptr<const InputFile>& file() const { return file_; }
-  /// Whether the adapted layers hold their matrices as [in, out].
-  [[nodiscard]] bool is_transposed() const { return transposed_; }
-  [[nodiscard]] std::int64_t rank_of(const std::string& module) const;
-  [[nodiscard]] float scale_of(const std::string& module) const;
-
+/// What PEFT's adapter_config.json says.
+struct LoraSettings {
   /// A number, and the modules that have another. The first pattern that fits applies.
   struct Setting {
     double usual = 0;
@@ -30,12 +20,14 @@ class LoraSettings {
     [[nodiscard]] double of(const std::string& module) const;
   };
 
- private:
-  std::shared_ptr<const InputFile> file_;
-  Setting rank_;
-  Setting alpha_;
-  bool stabilized_ = false;
-  bool transposed_ = false;
+  std::shared_ptr<const InputFile> file;
+  Setting rank;
+  Setting alpha;
+  bool stabilized = false;  ///< The scale is alpha over the root of the rank, and not over the rank.
+  bool transposed = false;  ///< The adapted layers hold their matrices as [in, out].
 };
+
+/// Throws InputError, naming the file and the key, unless it describes plain LoRA.
+[[nodiscard]] LoraSettings read_lora_settings(const std::filesystem::path& path);
 
 }  // namespace reshard::checkpoints

@@ -1,3 +1,3 @@
 reshard_layer(safetensors
-  SOURCES engine_shards.cpp file_sink.cpp naming.cpp reader.cpp writer.cpp
+  SOURCES engine_shards.cpp file_sink.cpp reader.cpp writer.cpp
   PUBLIC reshard_checkpoint_common)

@@ -67,6 +67,19 @@ Naming read_naming(const Json& manifest, int ranks) {
 
 }  // namespace
 
+fs::path Naming::engine_file(int rank, int ranks, std::size_t part) const {
+  const int in_a_folder = ranks / dp / pp;
+  fs::path path;
+  if (dp > 1) path /= fmt::format("dp-{}", rank / in_a_folder / pp);
+  if (pp > 1) path /= fmt::format("pp-{}", rank / in_a_folder % pp);
+  return path / fmt::format("model-rank-{}-part-{}.safetensors", rank % in_a_folder, part);
+}
+
+std::span<const std::string> Naming::ones_of(int rank, int ranks) const {
+  if (ones.empty()) return {};
+  return ones[rank / (ranks / dp / pp) % pp];
+}
+
 void write_shard_manifest(const fs::path& folder, const Layout& layout, const Naming& naming, std::string_view spec) {
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     const fs::path subfolder = (folder / naming.engine_file(rank, layout.ranks(), 0)).parent_path();

@@ -85,7 +85,7 @@ void FileSink::take(const TensorGroup& group) {
     bytes += std::ssize(entry.bytes);
   }
   writer_.flush();
-  if (progress_) progress_(bytes);
+  progress_(bytes);
 }
 
 }  // namespace reshard::checkpoints

@@ -31,7 +31,7 @@ struct Slabs {
 /// Writes one rank's slabs to its files.
 class FileSink final : public Sink {
  public:
-  /// `progress` hears of the bytes of each group that has been written.
+  /// `progress` is given the bytes of each group that has been written.
   FileSink(const Slabs& slabs, int rank, RankWriter writer, std::function<void(std::int64_t)> progress)
       : slabs_(slabs), rank_(rank), writer_(std::move(writer)), progress_(std::move(progress)) {}
 

@@ -11,17 +11,17 @@ namespace reshard::checkpoints {
 namespace {
 
 constexpr std::int64_t kDataAlignment = 64;
+constexpr std::int64_t kMaxFileBytes = 5'000'000'000;  // A file is larger only if one tensor is.
 
 /// The buffers of each file. Loaders need tensors to be aligned and the format allows no gaps, so the
 /// widest types come first.
-std::vector<std::vector<std::size_t>> deal_into_files(std::span<const LocalBuffer> held, const Naming& naming,
-                                                      std::int64_t max_bytes) {
+std::vector<std::vector<std::size_t>> split_into_files(std::span<const LocalBuffer> held, const Naming& naming) {
   std::vector<std::vector<std::size_t>> files(1);
   std::int64_t filled = 0;
   for (std::size_t index = 0; index < held.size(); ++index) {
     const std::int64_t bytes = held[index].bytes();
     if (bytes == 0 && naming.is_engine) continue;
-    if (filled > 0 && filled + bytes > max_bytes) {
+    if (filled > 0 && filled + bytes > kMaxFileBytes) {
       files.emplace_back();
       filled = 0;
     }
@@ -49,10 +49,9 @@ std::string encode_header(const Json& entries) {
 
 }  // namespace
 
-RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, const Naming& naming,
-                       std::int64_t max_file_bytes) {
+RankWriter::RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, const Naming& naming) {
   const std::vector<LocalBuffer> held = local_buffers(layout, rank);
-  const std::vector<std::vector<std::size_t>> parts = deal_into_files(held, naming, max_file_bytes);
+  const std::vector<std::vector<std::size_t>> parts = split_into_files(held, naming);
   starts_.resize(held.size());
   Json weight_map;
   std::int64_t total = 0;

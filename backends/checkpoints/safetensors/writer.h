@@ -18,11 +18,7 @@ namespace reshard::checkpoints {
 /// engine's files leave out tensors that have no elements.
 class RankWriter {
  public:
-  /// A file is larger only if one tensor is.
-  static constexpr std::int64_t kMaxFileBytes = 5'000'000'000;
-
-  RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, const Naming& naming,
-             std::int64_t max_file_bytes = kMaxFileBytes);
+  RankWriter(const std::filesystem::path& folder, const Layout& layout, int rank, const Naming& naming);
 
   /// Writes from byte `offset` of the rank's `buffer`-th buffer. `bytes` must stay valid until flush(), so
   /// that writes which continue one another can be joined.

@@ -1,7 +1,7 @@
 #include "backends/checkpoints/torch/archive.h"
 
 #include <algorithm>
-#include <array>
+#include <map>
 #include <unordered_set>
 
 #include "interface/layout/geometry.h"
@@ -34,21 +34,13 @@ std::optional<Call> plain_call(Value value) {
 
 DType storage_dtype(std::string_view storage) {
   using enum DType;
-  static constexpr std::array<std::pair<std::string_view, DType>, 11> kStorages{{{"torch.BFloat16Storage", bf16},
-                                                                                 {"torch.FloatStorage", f32},
-                                                                                 {"torch.HalfStorage", f16},
-                                                                                 {"torch.DoubleStorage", f64},
-                                                                                 {"torch.LongStorage", i64},
-                                                                                 {"torch.IntStorage", i32},
-                                                                                 {"torch.ShortStorage", i16},
-                                                                                 {"torch.CharStorage", i8},
-                                                                                 {"torch.ByteStorage", u8},
-                                                                                 {"torch.BoolStorage", boolean},
-                                                                                 {"torch.ComplexFloatStorage", c64}}};
-  for (const auto& [name, dtype] : kStorages) {
-    if (name == storage) return dtype;
-  }
-  fail("'{}' is not a kind of storage that reshard knows", storage);
+  static const std::map<std::string_view, DType> types{
+      {"torch.BFloat16Storage", bf16}, {"torch.FloatStorage", f32},       {"torch.HalfStorage", f16},
+      {"torch.DoubleStorage", f64},    {"torch.LongStorage", i64},        {"torch.IntStorage", i32},
+      {"torch.ShortStorage", i16},     {"torch.CharStorage", i8},         {"torch.ByteStorage", u8},
+      {"torch.BoolStorage", boolean},  {"torch.ComplexFloatStorage", c64}};
+  if (!types.contains(storage)) fail("'{}' is not a kind of storage that reshard knows", storage);
+  return types.at(storage);
 }
 
 /// How many elements lie from a tensor's first to its last. Throws InputError if that is out of bounds.
@@ -68,11 +60,11 @@ std::int64_t extent(const Shape& shape, const Strides& strides) {
 Interval locate_pickle(const Zip& zip, const InputFile& file) {
   if (zip.has("constants.pkl")) fail("it is a TorchScript program, not a state dict");
   if (zip.has("byteorder")) {
-    const Interval order = zip.locate_checked("byteorder");
+    const Interval order = zip.locate("byteorder", Zip::CheckCrc::now);
     if (order.size() != 6 || file.read(order.begin, order.size()) != "little")
       fail("its tensors are not little-endian");
   }
-  return zip.locate_checked("data.pkl");
+  return zip.locate("data.pkl", Zip::CheckCrc::now);
 }
 
 }  // namespace

@@ -67,4 +67,8 @@ auto read_archive(const std::filesystem::path& path, Read read) {
 /// A state dict's entries, less those that hold no weights: None, and extra state.
 [[nodiscard]] std::vector<std::pair<std::string, Value>> weights_in(Value state_dict);
 
+/// Reads the tensors of a state dict that torch.save wrote: all of a plain tensor, and the saving rank's own part
+/// of a DTensor or a ShardedTensor. Throws InputError, naming the file and the tensor.
+[[nodiscard]] std::vector<StoredBuffer> read_state_dict(const std::filesystem::path& path);
+
 }  // namespace reshard::checkpoints

@@ -27,7 +27,8 @@ constexpr std::size_t kMaxPickleText = 4096;                   ///< Longer strin
 /// and an object is the record of how Python would have made it.
 ///
 /// Values may refer to one another in cycles, or many times over. So parsing never recurses, and looking at values
-/// draws on an allowance in proportion to the pickle's size. Every error is an InputError. Not for several threads.
+/// is limited to a number of steps in proportion to the pickle's size. Every error is an InputError. Not for several
+/// threads.
 class Pickle {
  public:
   class Value;
@@ -50,7 +51,7 @@ class Pickle {
   struct Node {
     std::uint32_t begin = 0;  ///< In `text_` for text and globals, else in `cells_`.
     std::uint32_t size : 27 = 0;
-    std::uint32_t roomy : 1 = 0;  ///< It has cells up to the next power of two.
+    std::uint32_t has_room : 1 = 0;  ///< It has cells up to the next power of two.
     Kind kind : 4 = Kind::none;
   };
 

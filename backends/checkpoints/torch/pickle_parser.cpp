@@ -10,57 +10,8 @@
 namespace reshard::checkpoints {
 namespace {
 
-enum class Opcode : std::uint8_t {
-  mark = '(',
-  empty_tuple = ')',
-  stop = '.',
-  pop = '0',
-  pop_mark = '1',
-  binbytes = 'B',
-  short_binbytes = 'C',
-  binfloat = 'G',
-  binint = 'J',
-  binint1 = 'K',
-  binint2 = 'M',
-  none = 'N',
-  binpersid = 'Q',
-  reduce = 'R',
-  binunicode = 'X',
-  empty_list = ']',
-  append = 'a',
-  build = 'b',
-  global = 'c',
-  appends = 'e',
-  binget = 'h',
-  long_binget = 'j',
-  binput = 'q',
-  long_binput = 'r',
-  setitem = 's',
-  tuple = 't',
-  setitems = 'u',
-  empty_dict = '}',
-  proto = 0x80,
-  newobj = 0x81,
-  tuple1 = 0x85,
-  tuple2 = 0x86,
-  tuple3 = 0x87,
-  newtrue = 0x88,
-  newfalse = 0x89,
-  long1 = 0x8a,
-  long4 = 0x8b,
-  short_binunicode = 0x8c,
-  binunicode8 = 0x8d,
-  binbytes8 = 0x8e,
-  empty_set = 0x8f,
-  additems = 0x90,
-  frozenset = 0x91,
-  newobj_ex = 0x92,
-  stack_global = 0x93,
-  memoize = 0x94,
-  frame = 0x95,
-  bytearray8 = 0x96,
-};
-
+constexpr std::uint64_t kProto = 0x80;
+constexpr std::uint64_t kStop = '.';
 constexpr std::int64_t kReadAhead = std::int64_t{64} << 10;
 // Reading a real checkpoint takes about one step for each of its pickle's bytes.
 constexpr std::int64_t kStepsPerByte = 32;
@@ -76,11 +27,11 @@ class Pickle::Parser {
   }
 
   Cell run() {
-    if (next() != Opcode::proto) fail("it is not a pickle of protocol 2 or later");
+    if (input_.number(1) != kProto) fail("it is not a pickle of protocol 2 or later");
     if (const std::uint64_t protocol = input_.number(1); protocol < 2 || protocol > 5) {
       fail("the pickle has protocol {}, and reshard reads 2 to 5", protocol);
     }
-    for (Opcode opcode = next(); opcode != Opcode::stop; opcode = next()) {
+    for (std::uint64_t opcode = input_.number(1); opcode != kStop; opcode = input_.number(1)) {
       step(opcode);
       if (2 * pickle_.nodes_.size() + pickle_.cells_.size() + memo_.size() + pickle_.text_.size() / sizeof(Cell) >=
           kMaxPickleCells) {
@@ -94,62 +45,60 @@ class Pickle::Parser {
   static constexpr Cell kNone = 0;
   static constexpr Cell kOther = 1;
 
-  Opcode next() { return static_cast<Opcode>(input_.number(1)); }
-
-  void step(Opcode opcode) {
+  void step(std::uint64_t opcode) {
     // clang-format off
     switch (opcode) {
-      case Opcode::frame: return input_.skip(8);
-      case Opcode::mark: return open_mark();
-      case Opcode::pop: return drop(1);
-      case Opcode::pop_mark: return drop(close_mark());
+      case 0x95: return input_.skip(8);                                               // FRAME
+      case '(':  return open_mark();                                                  // MARK
+      case '0':  return drop(1);                                                      // POP
+      case '1':  return drop(close_mark());                                           // POP_MARK
 
-      case Opcode::none: return push(kNone);
-      case Opcode::newfalse: return push_integer(0);
-      case Opcode::newtrue: return push_integer(1);
-      case Opcode::binint1: return push_integer(static_cast<std::int64_t>(input_.number(1)));
-      case Opcode::binint2: return push_integer(static_cast<std::int64_t>(input_.number(2)));
-      case Opcode::binint: return read_signed(4);
-      case Opcode::long1: return read_signed(input_.number(1));
-      case Opcode::long4: return read_signed(input_.number(4));
-      case Opcode::short_binunicode: return read_text(input_.number(1));
-      case Opcode::binunicode: return read_text(input_.number(4));
-      case Opcode::binunicode8: return read_text(input_.number(8));
-      case Opcode::binfloat: return pass_over(8);
-      case Opcode::short_binbytes: return pass_over(input_.number(1));
-      case Opcode::binbytes: return pass_over(input_.number(4));
-      case Opcode::binbytes8:
-      case Opcode::bytearray8: return pass_over(input_.number(8));
+      case 'N':  return push(kNone);                                                  // NONE
+      case 0x89: return push_integer(0);                                              // NEWFALSE
+      case 0x88: return push_integer(1);                                              // NEWTRUE
+      case 'K':  return push_integer(static_cast<std::int64_t>(input_.number(1)));    // BININT1
+      case 'M':  return push_integer(static_cast<std::int64_t>(input_.number(2)));    // BININT2
+      case 'J':  return read_signed(4);                                               // BININT
+      case 0x8a: return read_signed(input_.number(1));                                // LONG1
+      case 0x8b: return read_signed(input_.number(4));                                // LONG4
+      case 0x8c: return read_text(input_.number(1));                                  // SHORT_BINUNICODE
+      case 'X':  return read_text(input_.number(4));                                  // BINUNICODE
+      case 0x8d: return read_text(input_.number(8));                                  // BINUNICODE8
+      case 'G':  return pass_over(8);                                                 // BINFLOAT
+      case 'C':  return pass_over(input_.number(1));                                  // SHORT_BINBYTES
+      case 'B':  return pass_over(input_.number(4));                                  // BINBYTES
+      case 0x8e:                                                                      // BINBYTES8
+      case 0x96: return pass_over(input_.number(8));                                  // BYTEARRAY8
 
-      case Opcode::empty_tuple: return collect(Kind::tuple, 0);
-      case Opcode::tuple1: return collect(Kind::tuple, 1);
-      case Opcode::tuple2: return collect(Kind::tuple, 2);
-      case Opcode::tuple3: return collect(Kind::tuple, 3);
-      case Opcode::tuple: return collect(Kind::tuple, close_mark());
-      case Opcode::frozenset: return collect(Kind::list, close_mark());
-      case Opcode::empty_list:
-      case Opcode::empty_set: return collect(Kind::list, 0);
-      case Opcode::empty_dict: return collect(Kind::dict, 0);
-      case Opcode::append: return extend(Kind::list, 1);
-      case Opcode::appends:
-      case Opcode::additems: return extend(Kind::list, close_mark());
-      case Opcode::setitem: return extend(Kind::dict, 2);
-      case Opcode::setitems: return extend(Kind::dict, close_mark());
+      case ')':  return collect(Kind::tuple, 0);                                      // EMPTY_TUPLE
+      case 0x85: return collect(Kind::tuple, 1);                                      // TUPLE1
+      case 0x86: return collect(Kind::tuple, 2);                                      // TUPLE2
+      case 0x87: return collect(Kind::tuple, 3);                                      // TUPLE3
+      case 't':  return collect(Kind::tuple, close_mark());                           // TUPLE
+      case 0x91: return collect(Kind::list, close_mark());                            // FROZENSET
+      case ']':                                                                       // EMPTY_LIST
+      case 0x8f: return collect(Kind::list, 0);                                       // EMPTY_SET
+      case '}':  return collect(Kind::dict, 0);                                       // EMPTY_DICT
+      case 'a':  return extend(Kind::list, 1);                                        // APPEND
+      case 'e':                                                                       // APPENDS
+      case 0x90: return extend(Kind::list, close_mark());                             // ADDITEMS
+      case 's':  return extend(Kind::dict, 2);                                        // SETITEM
+      case 'u':  return extend(Kind::dict, close_mark());                             // SETITEMS
 
-      case Opcode::global: return read_global();
-      case Opcode::stack_global: return join_global();
-      case Opcode::newobj_ex: drop(1); return make_object();
-      case Opcode::newobj:
-      case Opcode::reduce: return make_object();
-      case Opcode::binpersid: return make_persistent_id();
-      case Opcode::build: return set_state();
+      case 'c':  return read_global();                                                // GLOBAL
+      case 0x93: return join_global();                                                // STACK_GLOBAL
+      case 0x92: drop(1); return make_object();                                       // NEWOBJ_EX
+      case 0x81:                                                                      // NEWOBJ
+      case 'R':  return make_object();                                                // REDUCE
+      case 'Q':  return make_persistent_id();                                         // BINPERSID
+      case 'b':  return set_state();                                                  // BUILD
 
-      case Opcode::memoize: return remember(memo_.size());
-      case Opcode::binput: return remember(input_.number(1));
-      case Opcode::long_binput: return remember(input_.number(4));
-      case Opcode::binget: return recall(input_.number(1));
-      case Opcode::long_binget: return recall(input_.number(4));
-      default: damaged(fmt::format("the opcode {:#04x} is not one that a checkpoint uses", static_cast<int>(opcode)));
+      case 0x94: return remember(memo_.size());                                       // MEMOIZE
+      case 'q':  return remember(input_.number(1));                                   // BINPUT
+      case 'r':  return remember(input_.number(4));                                   // LONG_BINPUT
+      case 'h':  return recall(input_.number(1));                                     // BINGET
+      case 'j':  return recall(input_.number(4));                                     // LONG_BINGET
+      default: damaged(fmt::format("the opcode {:#04x} is not one that a checkpoint uses", opcode));
     }
     // clang-format on
   }
@@ -251,7 +200,7 @@ class Pickle::Parser {
 
     Node& node = pickle_.nodes_[container];
     const std::size_t size = node.size + count;
-    if (size > (node.roomy ? std::bit_ceil<std::size_t>(node.size) : node.size)) grow(node, size);
+    if (size > (node.has_room ? std::bit_ceil<std::size_t>(node.size) : node.size)) grow(node, size);
     std::ranges::copy(top(count), pickle_.cells_.begin() + node.begin + node.size);
     set_size(node, size);
     drop(count);
@@ -261,8 +210,8 @@ class Pickle::Parser {
   void grow(Node& node, std::size_t size) {
     std::deque<Cell>& cells = pickle_.cells_;
     const std::size_t begin = cells.size();
-    node.roomy = node.size > 0;
-    cells.resize(begin + (node.roomy ? std::bit_ceil(size) : size));
+    node.has_room = node.size > 0;
+    cells.resize(begin + (node.has_room ? std::bit_ceil(size) : size));
     std::copy_n(cells.begin() + node.begin, node.size, cells.begin() + static_cast<std::ptrdiff_t>(begin));
     node.begin = static_cast<std::uint32_t>(begin);
   }

@@ -1,5 +1,4 @@
-#include "backends/checkpoints/torch/state_dict.h"
-
+// Works out which part of each tensor a saved state dict holds.
 #include <algorithm>
 
 #include "backends/checkpoints/torch/archive.h"

@@ -19,7 +19,12 @@ constexpr std::int64_t kHeadersBytes = 1024;
 
 Zip::Zip(const InputFile& file, Interval bytes)
     : file_(&file), start_(bytes.begin), cursor_(file, bytes, kHeadersBytes) {
-  check_start();
+  const std::string_view start = cursor_.take(kLocalHeader.size());
+  if (start.starts_with('\x80')) {
+    fail("it is a bare pickle, as torch.save wrote before PyTorch 1.6; load it and save it again as a zip archive");
+  }
+  if (start != kLocalHeader) fail("it does not start like the zip archive that torch.save writes");
+
   const std::uint64_t count = find_directory();
   const std::int64_t first = cursor_.position();
   if (count > kMaxZipRecords) fail("the zip archive has {} records, and the limit is {}", count, kMaxZipRecords);
@@ -29,14 +34,6 @@ Zip::Zip(const InputFile& file, Interval bytes)
       fail("the zip directory exceeds the limit of {} bytes", kMaxZipDirectoryBytes);
     }
   }
-}
-
-void Zip::check_start() {
-  const std::string_view start = cursor_.take(kLocalHeader.size());
-  if (start.starts_with('\x80')) {
-    fail("it is a bare pickle, as torch.save wrote before PyTorch 1.6; load it and save it again as a zip archive");
-  }
-  if (start != kLocalHeader) fail("it does not start like the zip archive that torch.save writes");
 }
 
 std::uint64_t Zip::find_directory() {
@@ -100,19 +97,7 @@ void Zip::read_record() {
   if (!records_.try_emplace(name, record).second) fail("the zip archive has two records named {}", name);
 }
 
-Interval Zip::locate(const std::string& name) const {
-  const auto [bytes, crc] = bytes_and_crc(name);
-  if (crc != 0) file_->expect_crc(bytes, crc);
-  return bytes;
-}
-
-Interval Zip::locate_checked(const std::string& name) const {
-  const auto [bytes, crc] = bytes_and_crc(name);
-  if (crc != 0) file_->require_crc(bytes, crc);
-  return bytes;
-}
-
-std::pair<Interval, std::uint32_t> Zip::bytes_and_crc(const std::string& name) const {
+Interval Zip::locate(const std::string& name, CheckCrc when) const {
   const auto found = records_.find(name);
   if (found == records_.end()) fail("the zip archive has no record {}", name);
   const Record& record = found->second;
@@ -126,11 +111,14 @@ std::pair<Interval, std::uint32_t> Zip::bytes_and_crc(const std::string& name) c
   cursor_.skip(name_bytes + cursor_.number(2));
   const std::int64_t begin = cursor_.position();
   cursor_.skip(record.size);
-  return {{start_ + begin, start_ + cursor_.position()}, record.crc};
+  const Interval bytes{start_ + begin, start_ + cursor_.position()};
+  if (record.crc == 0) return bytes;
+  when == CheckCrc::now ? file_->require_crc(bytes, record.crc) : file_->expect_crc(bytes, record.crc);
+  return bytes;
 }
 
 bool is_zip_file(const std::filesystem::path& path) try {
-  return InputFile(path).read(0, 4) == "PK\3\4";
+  return InputFile(path).read(0, 4) == kLocalHeader;
 } catch (const InputError&) {
   return false;
 }

@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <string>
 #include <unordered_map>
-#include <utility>
 
 #include "backends/checkpoints/torch/cursor.h"
 
@@ -20,15 +19,15 @@ constexpr std::uint64_t kMaxZipDirectoryBytes = std::uint64_t{256} << 20;
 /// Every error is an InputError; the caller adds the file's name.
 class Zip {
  public:
+  enum class CheckCrc : std::uint8_t { when_read, now };
+
   /// The archive that fills `bytes` of `file`, which must outlive it.
   Zip(const InputFile& file, Interval bytes);
 
   /// Names leave out the top folder, as in "data.pkl".
   [[nodiscard]] bool has(const std::string& name) const { return records_.contains(name); }
-  /// Where a record's bytes are in the file. Its CRC is checked when they are read as weights.
-  [[nodiscard]] Interval locate(const std::string& name) const;
-  /// The same, but its CRC is checked now.
-  [[nodiscard]] Interval locate_checked(const std::string& name) const;
+  /// Where a record's bytes are in the file.
+  [[nodiscard]] Interval locate(const std::string& name, CheckCrc when = CheckCrc::when_read) const;
 
  private:
   struct Record {
@@ -38,11 +37,9 @@ class Zip {
     bool stored = true;     ///< Neither compressed nor encrypted.
   };
 
-  void check_start();
   /// Moves to the central directory, and returns how many records it lists.
   std::uint64_t find_directory();
   void read_record();
-  [[nodiscard]] std::pair<Interval, std::uint32_t> bytes_and_crc(const std::string& name) const;
 
   const InputFile* file_;
   std::int64_t start_;

@@ -1,8 +1,10 @@
 #include "backends/trainers/megatron/key.h"
 
+#include <algorithm>
 #include <array>
-#include <charconv>
 #include <utility>
+
+#include "interface/support/text.h"
 
 namespace reshard::megatron {
 namespace {
@@ -15,18 +17,8 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kFusedNor
     {"self_attention.linear_kv_up_proj.layer_norm_weight", "self_attention.kv_layernorm.weight"},
 }};
 
-bool take(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
 /// Slot::kNone unless all of `text` is a number.
-int number(std::string_view text) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size() && value >= 0 ? value : Slot::kNone;
-}
+int number(std::string_view text) { return std::max(parse_number<int>(text).value_or(Slot::kNone), Slot::kNone); }
 
 /// Takes a number and its dot off the front, if they are there.
 int take_number(std::string_view& text) {
@@ -40,7 +32,7 @@ void take_expert(std::string_view& text, Key& key) {
   if (text == "weight1" || text == "weight2") {
     key.form = Key::Form::grouped;
     text = text == "weight1" ? "linear_fc1.weight" : "linear_fc2.weight";
-  } else if (take(text, "local_experts.") || take(text, "experts.")) {
+  } else if (take_prefix(text, "local_experts.") || take_prefix(text, "experts.")) {
     key.expert = take_number(text);
   } else {
     // TransformerEngine numbers the parameters of one module: weight0, weight1 and so on.
@@ -54,17 +46,17 @@ void take_expert(std::string_view& text, Key& key) {
 
 Key Key::parse(std::string_view text) {
   Key key;
-  while (take(text, "module.") || take(text, "model.")) {
+  while (take_prefix(text, "module.") || take_prefix(text, "model.")) {
   }
-  key.in_layer = take(text, "decoder.layers.");
+  key.in_layer = take_prefix(text, "decoder.layers.");
   if (key.in_layer) key.layer = take_number(text);
-  if (std::string_view rest = text; !key.in_layer && take(rest, "mtp.layers.")) {
+  if (std::string_view rest = text; !key.in_layer && take_prefix(rest, "mtp.layers.")) {
     key.mtp_layer = take_number(rest);
     // Distributed checkpoints, and releases up to 0.16, have the second name.
-    if (!take(rest, "mtp_model_layer.")) take(rest, "transformer_layer.");
+    if (!take_prefix(rest, "mtp_model_layer.")) take_prefix(rest, "transformer_layer.");
     if (key.mtp_layer != Slot::kNone) text = rest;
   }
-  key.in_expert = (key.in_layer || key.mtp_layer != Slot::kNone) && take(text, "mlp.experts.");
+  key.in_expert = (key.in_layer || key.mtp_layer != Slot::kNone) && take_prefix(text, "mlp.experts.");
   if (key.in_expert) take_expert(text, key);
 
   if (text.find("linear_fc1.") != std::string_view::npos && (text.ends_with("_w") || text.ends_with("_v"))) {

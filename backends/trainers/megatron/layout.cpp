@@ -21,6 +21,30 @@ void check(const Dimensions& dimensions, const Parallelism& grid) {
   }
 }
 
+/// Chunk c is virtual stage c / pp of pipeline rank c % pp.
+std::vector<Interval> layers_of_chunks(std::int64_t layers, const Parallelism& grid) {
+  const auto& [tp, pp, vpp, dp, ep, etp, first, last, mtp] = grid;
+  if (pp == 1 && (vpp > 1 || first || last)) fail("vpp, first and last need pp of 2 or more");
+  const std::int64_t rest = layers - first.value_or(0) - last.value_or(0);
+  const int others = pp - (first ? 1 : 0) - (last ? 1 : 0);
+  if (others == pp) require_divisible(layers, "layers", "pp", pp);
+  if (others == 0 ? rest != 0 : (rest <= 0 || rest % others != 0)) {
+    fail("first and last leave {} of the {} layers for the other {} stages of pp={}", rest, layers, others, pp);
+  }
+
+  std::vector<std::int64_t> per_stage(pp, others == 0 ? 0 : rest / others);
+  per_stage.front() = first.value_or(per_stage.front());
+  per_stage.back() = last.value_or(per_stage.back());
+  for (const std::int64_t count : per_stage) require_divisible(count, "layers of one stage", "vpp", vpp);
+
+  std::vector<Interval> chunks;
+  for (int index = 0; index < pp * vpp; ++index) {
+    const std::int64_t begin = chunks.empty() ? 0 : chunks.back().end;
+    chunks.push_back({begin, begin + per_stage[index % pp] / vpp});
+  }
+  return chunks;
+}
+
 /// Adds the parameters of one model chunk.
 class ChunkWriter {
  public:
@@ -47,6 +71,14 @@ class ChunkWriter {
   }
 
  private:
+  /// Of this stage's ranks. Those that hold the same weights are evenly spaced.
+  [[nodiscard]] std::vector<int> every_nth_rank(int first, int step) const {
+    const int size = grid_.tp * grid_.dp;
+    std::vector<int> ranks;
+    for (int rank = first; rank < size; rank += step) ranks.push_back(stage_ * size + rank);
+    return ranks;
+  }
+
   void add(std::string prefix, const Slot& slot) {
     std::optional<Parameter> parameter = Parameter::starting_with(model_, slot);
     if (!parameter) return;
@@ -64,8 +96,8 @@ class ChunkWriter {
     LayoutBuilder::Row row{{prefix + parameter->name(), parameter->dtype()}};
     for (int index = 0; index < parts; ++index) {
       builder_.hold(row,
-                    routed ? grid_.expert_replicas(stage_, slot.expert / local_experts, index)
-                           : grid_.dense_replicas(stage_, index),
+                    routed ? every_nth_rank(slot.expert / local_experts * parts + index, grid_.ep * parts)
+                           : every_nth_rank(index, parts),
                     kept_whole ? parameter->shard("tp", 1, 0) : parameter->shard(routed ? "etp" : "tp", parts, index));
     }
     builder_.add_buffer(std::move(row));
@@ -83,7 +115,7 @@ class ChunkWriter {
 Layout layout(const Model& model, const Parallelism& parallelism) {
   LayoutBuilder builder(parallelism.ranks());
   check(model.dimensions(), parallelism);
-  const std::vector<Interval> chunks = parallelism.chunks(model.dimensions().layers);
+  const std::vector<Interval> chunks = layers_of_chunks(model.dimensions().layers, parallelism);
   for (int index = 0; index < std::ssize(chunks); ++index) {
     ChunkWriter writer(builder, model, parallelism, index);
     if (index == 0) writer.add_outside_layers(Role::embedding);

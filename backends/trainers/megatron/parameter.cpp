@@ -127,9 +127,7 @@ std::vector<Piece> Parameter::shard_pieces(std::int64_t parts, std::int64_t inde
     Box box = whole(shape_);
     box[0] = chunk(box[0], blocks_, block);
     if (axis_) box[*axis_] = chunk(box[*axis_], parts, index);
-    for (Piece& piece : pieces(box, offset + block * box[0].size() * strides[0], strides)) {
-      found.push_back(std::move(piece));
-    }
+    std::ranges::move(pieces(box, offset + block * box[0].size() * strides[0], strides), std::back_inserter(found));
   }
   return found;
 }

@@ -7,10 +7,8 @@
 namespace reshard::megatron {
 namespace {
 
-struct Unsupported {
-  std::string_view setting;
-  std::string_view effect;
-};
+/// A setting, and its effect.
+using Unsupported = std::pair<std::string_view, std::string_view>;
 
 constexpr std::array kUnsupported{
     Unsupported{"layernorm_zero_centered_gamma", "each norm is stored less 1"},

@@ -59,9 +59,8 @@ std::vector<Piece> pieces_of(const Model& model, const ShardedTensor& shard) {
       }
       const std::int64_t offset = shard.offset + (layer - layers.begin) * strides[0] +
                                   (stacks_experts ? (expert - experts.begin) * strides[axes - 1] : 0);
-      for (Piece& piece : parameter.pieces(inner, offset, {strides.begin() + axes, strides.end()})) {
-        pieces.push_back(std::move(piece));
-      }
+      std::ranges::move(parameter.pieces(inner, offset, {strides.begin() + axes, strides.end()}),
+                        std::back_inserter(pieces));
     }
   }
   return pieces;

@@ -21,7 +21,7 @@ void require_same_tie(const Model& model, const Config& config, const Settings& 
        config.origin(), !tied);
 }
 
-/// The names of parameters in a layer, with one for all the experts' namesakes.
+/// The names of parameters in a layer, with one for all the experts.
 using Held = std::map<std::int64_t, std::set<std::string>>;
 
 void note_held(const Model& model, const ShardedTensor& shard, Held& held) {

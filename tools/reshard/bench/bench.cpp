@@ -8,10 +8,11 @@ namespace reshard::cli {
 
 void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
   const LiveArguments& live = arguments.live;
-  BenchHarness harness(live, group);
+  Collective collective(control_of(group), live.options.timeout);
+  BenchHarness harness(live, group, collective);
   std::optional<Layout> source;
   std::vector<int> source_ranks;
-  harness.run_all("reading the config", [&] {
+  collective.run_all("reading the config", [&] {
     const LayoutSpec from(live.from);
     const LayoutSpec to(live.to);
     Model trained(Config::read(arguments.config), std::max(from.mtp_layers(), to.mtp_layers()));
@@ -24,7 +25,7 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
 
   std::vector<RankBuffers> trainer;
   std::vector<std::unique_ptr<ShardSource>> sources;
-  harness.run_all("generating weights", [&] {
+  collective.run_all("generating weights", [&] {
     for (const int rank : source_ranks) {
       generate(trainer.emplace_back(*source, rank));
       trainer.back().copy_to(harness.gpu());
@@ -40,9 +41,9 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
     }
   };
   // So that the last update has the weights as they were generated.
-  if (live.updates % 2 == 1) harness.run_all("changing weights", train);
+  if (live.updates % 2 == 1) collective.run_all("changing weights", train);
   harness.run(sources, train);
-  harness.run_all("checking the result", [&] {
+  collective.run_all("checking the result", [&] {
     for (const RankBuffers& target : harness.targets())
       check_generated(target, *source, live.options.power_of_two_scales);
   });

@@ -25,7 +25,7 @@ std::vector<int> ranks_on(int process, const std::vector<int>& process_of_rank) 
   return ranks;
 }
 
-RankPlacement deal(const Layout& source, const Layout& target, Placement placement, int processes) {
+RankPlacement place_ranks(const Layout& source, const Layout& target, Placement placement, int processes) {
   if (placement == Placement::colocated) return RankPlacement::colocated(source.ranks(), target.ranks(), processes);
   if (processes < 2) fail("--placement separate needs 2 or more processes; start it with mpirun");
   return RankPlacement::separate(source.ranks(), target.ranks(), processes - processes / 2, processes / 2);
@@ -42,20 +42,16 @@ Json describe(const Report& report) {
 
 }  // namespace
 
-BenchHarness::BenchHarness(const LiveArguments& arguments, const ProcessGroup& group)
-    : arguments_(arguments), group_(group), collective_(control_of(group), arguments.options.timeout) {
-  run_all(fmt::format("starting\n--updates {}\n--placement {}\n{} --floor\n--device {}", arguments.updates,
-                      arguments.placement == Placement::separate ? "separate" : "colocated",
-                      arguments.floor ? "with" : "no", arguments.device.is_gpu ? "cuda" : "cpu"),
-          [] {});
-  choose_gpu();
-}
-
-void BenchHarness::choose_gpu() {
+BenchHarness::BenchHarness(const LiveArguments& arguments, const ProcessGroup& group, Collective& collective)
+    : arguments_(arguments), group_(group), collective_(collective) {
+  collective_.run_all(fmt::format("starting\n--updates {}\n--placement {}\n{} --floor\n--device {}", arguments.updates,
+                                  arguments.placement == Placement::separate ? "separate" : "colocated",
+                                  arguments.floor ? "with" : "no", arguments.device.is_gpu ? "cuda" : "cpu"),
+                      [] {});
   const DeviceChoice& choice = arguments_.device;
   const std::vector<std::string> machines =
-      collective_.all_gather("dealing out the GPUs", choice.is_gpu ? machine_identity() : "");
-  run_all("opening the GPUs", [&] {
+      collective_.all_gather("assigning the GPUs", choice.is_gpu ? machine_identity() : "");
+  collective_.run_all("opening the GPUs", [&] {
     if (!choice.is_gpu) return;
     const auto turn = std::count(machines.begin(), machines.begin() + group_.process(), machines[group_.process()]);
     const auto count = std::max<std::ptrdiff_t>(std::ssize(cuda::list_gpus()), 1);
@@ -63,14 +59,10 @@ void BenchHarness::choose_gpu() {
   });
 }
 
-std::string BenchHarness::broadcast(std::string_view text) {
-  return collective_.all_gather("sharing a path", text).front();
-}
-
 std::vector<int> BenchHarness::place(const Layout& source, const Layout& target) {
   scales_for(source, target, arguments_.options.power_of_two_scales);  // Refuses that option where it has no effect.
   const RankPlacement placement =
-      deal(source_.emplace(source), target_.emplace(target), arguments_.placement, group_.processes());
+      place_ranks(source_.emplace(source), target_.emplace(target), arguments_.placement, group_.processes());
   for (const int rank : ranks_on(group_.process(), placement.target_process))
     targets_.emplace_back(target, rank).copy_to(gpu_);
   return ranks_on(group_.process(), placement.source_process);
@@ -78,10 +70,10 @@ std::vector<int> BenchHarness::place(const Layout& source, const Layout& target)
 
 template <class Action>
 double BenchHarness::time(Action action) {
-  run_all("starting the clock", [] {});
+  collective_.run_all("starting the clock", [] {});
   const Clock::time_point start = Clock::now();
   action();
-  run_all("stopping the clock", [] {});
+  collective_.run_all("stopping the clock", [] {});
   return Seconds(Clock::now() - start).count();
 }
 
@@ -100,35 +92,28 @@ void BenchHarness::run(const std::vector<std::unique_ptr<ShardSource>>& sources,
   std::vector<std::function<void()>> copies;
   std::vector<std::vector<double>> copy_times;
   for (Version version = 1; version <= arguments_.updates; ++version) {
-    run_all("filling the targets", [&] {
+    collective_.run_all("filling the targets", [&] {
       for (const RankBuffers& target : targets_) target.fill_with_noise(version);
       if (train) train();
     });
     updates.push_back(time([&] { last_ = connection->update(version); }));
     if (!arguments_.floor) continue;
-    run_all("preparing the plain copy", [&] {
-      if (copies.empty()) copy_times.resize((copies = plain_copies()).size());
+    collective_.run_all("preparing the plain copy", [&] {
+      if (!copies.empty()) return;
+      const DType to = prevailing_type(*target_).value_or(DType::u8);
+      const DType from = prevailing_type(*source_).value_or(to);
+      copies = baselines(total_bytes(*target_) / group_.processes(), from, to, last_.threads, gpu_);
+      copy_times.resize(copies.size());
     });
     for (std::size_t way = 0; way < copies.size(); ++way) copy_times[way].push_back(time(copies[way]));
   }
-  run_all("fetching the targets", [&] {
+  collective_.run_all("fetching the targets", [&] {
     for (const RankBuffers& target : targets_) target.fetch();
   });
 
   seconds_ = median(updates);
   floor_seconds_ = std::numeric_limits<double>::infinity();
   for (const std::vector<double>& seconds : copy_times) floor_seconds_ = std::min(floor_seconds_, median(seconds));
-}
-
-std::vector<std::function<void()>> BenchHarness::plain_copies() const {
-  const std::int64_t bytes = total_bytes(*target_) / group_.processes();
-  const DType to = prevailing_type(*target_).value_or(DType::u8);
-  const DType from = prevailing_type(*source_).value_or(to);
-  if (gpu_ != nullptr) return {[floor = GpuBaseline(*gpu_, bytes, from, to)] { floor.run(); }};
-  const auto floor = std::make_shared<const Baseline>(bytes, from, to, last_.threads);
-  std::vector<std::function<void()>> ways;
-  for (const Baseline::Method method : floor->methods()) ways.emplace_back([floor, method] { floor->run(method); });
-  return ways;
 }
 
 void BenchHarness::report(const checkpoints::Checkpoint* read) {

@@ -13,21 +13,12 @@ namespace reshard::cli {
 /// A BenchHarness times updates between ranks that this program holds itself. Every method is collective.
 class BenchHarness {
  public:
-  BenchHarness(const LiveArguments& arguments, const ProcessGroup& group);
-
-  /// Runs `action` on every process; if it throws on any, all throw.
-  template <class Action>
-  void run_all(std::string_view doing, Action action) {
-    collective_.run_all(doing, action);
-  }
+  BenchHarness(const LiveArguments& arguments, const ProcessGroup& group, Collective& collective);
 
   /// This process's, or null.
   [[nodiscard]] const cuda::Gpu* gpu() const { return gpu_; }
 
-  /// Process 0's `text`, on every process.
-  [[nodiscard]] std::string broadcast(std::string_view text);
-
-  /// Deals the ranks out to the processes, and gives this one's target ranks their memory.
+  /// Assigns the ranks to the processes, and gives this one's target ranks their memory.
   /// Returns the source ranks that it is to host. Not collective.
   [[nodiscard]] std::vector<int> place(const Layout& source, const Layout& target);
 
@@ -40,16 +31,13 @@ class BenchHarness {
   void report(const checkpoints::Checkpoint* read = nullptr);
 
  private:
-  void choose_gpu();
-  /// The ways to copy as many bytes as an update writes here.
-  [[nodiscard]] std::vector<std::function<void()>> plain_copies() const;
   /// From barrier to barrier.
   template <class Action>
   double time(Action action);
 
   const LiveArguments& arguments_;
   ProcessGroup group_;
-  Collective collective_;
+  Collective& collective_;
   const cuda::Gpu* gpu_ = nullptr;
   std::optional<Layout> source_;
   std::optional<Layout> target_;

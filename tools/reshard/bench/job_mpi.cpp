@@ -17,7 +17,7 @@ namespace {
 // Starting MPI takes a while even when all is well, whatever the timeout for updates.
 constexpr Seconds kShortestStart{30};
 constexpr Seconds kLongestStart = std::chrono::hours(24);
-constexpr Seconds kTimeForOthersToSpeak{0.5};
+constexpr Seconds kTimeForOthersToPrint{0.5};
 
 /// Runs a call that has no timeout of its own, and ends the program if it hangs.
 template <class Call>
@@ -49,7 +49,7 @@ Job::~Job() {
   if (!was_launched()) return;
   if (control_of(group_).broken()) {
     // MPI_Finalize would wait for the lost process. Leaving without it makes the launcher end the job.
-    std::this_thread::sleep_for(kTimeForOthersToSpeak);
+    std::this_thread::sleep_for(kTimeForOthersToPrint);
     return;
   }
   with_watchdog("MPI_Finalize", timeout_, [&] {

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::int64_t kWriteStepBytes = std::int64_t{8} << 20;
 
-/// Collective. Fills the `trainer`'s ranks from the checkpoint, whose own ranks are dealt out to the processes.
+/// Collective. Fills the `trainer`'s ranks from the checkpoint, whose own ranks are divided among the processes.
 void load(const StoredModel& model, const std::vector<RankBuffers>& trainer, const ProcessGroup& group,
           Seconds timeout) {
   std::vector<std::unique_ptr<ShardSource>> sources;
@@ -37,22 +37,24 @@ void write(const RankBuffers& rank, const std::filesystem::path& folder, const c
 }
 
 /// Process 0 makes the folder, and each process adds its target ranks.
-void write_output(BenchHarness& harness, const ProcessGroup& group, const SyncArguments& arguments,
-                  const StoredModel& model, const LayoutSpec& spec, const Layout& target) {
+void write_output(const BenchHarness& harness, const ProcessGroup& group, Collective& collective,
+                  const SyncArguments& arguments, const StoredModel& model, const LayoutSpec& spec,
+                  const Layout& target) {
   defer_interruptions();
-  std::optional<Output> output;
-  harness.run_all("starting the output", [&] {
+  std::unique_ptr<checkpoints::OutputFolder> output;
+  collective.run_all("starting the output", [&] {
     if (group.process() == 0)
-      output.emplace(arguments.destination, model, spec, target, arguments.live.options.power_of_two_scales);
+      output = start_output(arguments.destination, model, spec, target, arguments.live.options.power_of_two_scales);
   });
-  const std::filesystem::path draft = harness.broadcast(output ? output->draft().string() : "");
-  const std::string copied = harness.broadcast(output ? output->copied() : "");
-  harness.run_all("writing the output", [&] {
+  const auto broadcast = [&](std::string_view text) { return collective.all_gather("sharing a path", text).front(); };
+  const std::filesystem::path draft = broadcast(output ? output->draft().string() : "");
+  const std::string copied = broadcast(output ? output->copied() : "");
+  collective.run_all("writing the output", [&] {
     checkpoints::Naming naming = naming_for(model, spec, target);
     naming.copied = copied;
     for (const RankBuffers& rank : harness.targets()) write(rank, draft, naming);
   });
-  harness.run_all("committing the output", [&] {
+  collective.run_all("committing the output", [&] {
     stop_if_interrupted();
     if (output) output->commit();
   });
@@ -62,20 +64,21 @@ void write_output(BenchHarness& harness, const ProcessGroup& group, const SyncAr
 
 void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
   const LiveArguments& live = arguments.live;
-  BenchHarness harness(live, group);
+  Collective collective(control_of(group), live.options.timeout);
+  BenchHarness harness(live, group, collective);
   std::optional<StoredModel> model;
   std::optional<Layout> target;
   std::vector<RankBuffers> trainer;
   std::vector<std::unique_ptr<ShardSource>> sources;
   const bool writes = !arguments.destination.folder.empty();
-  harness.run_all(writes ? "loading the model\nwith -o" : "loading the model\nno -o", [&] {
+  collective.run_all(writes ? "loading the model\nwith -o" : "loading the model\nno -o", [&] {
     const LayoutSpec to(live.to);
     model.emplace(arguments.model.folder, arguments.model.open);
     const Layout source = live.from.empty() ? model->layout() : model->source_layout(LayoutSpec(live.from));
     target = model->target_layout(to, live.dtype, live.delivery);
     if (writes && group.process() == 0) {
       // This throws now what would otherwise be thrown after the updates.
-      const Output trial(arguments.destination, *model, to, *target, live.options.power_of_two_scales);
+      const auto trial = start_output(arguments.destination, *model, to, *target, live.options.power_of_two_scales);
     }
     for (const int rank : harness.place(source, *target)) {
       if (live.from.empty()) {
@@ -89,7 +92,7 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
   if (!live.from.empty()) {
     within(fmt::format("laying the model out as '{}'", live.from),
            [&] { load(*model, trainer, group, live.options.timeout); });
-    harness.run_all("placing the trainer", [&] {
+    collective.run_all("placing the trainer", [&] {
       for (RankBuffers& rank : trainer) {
         rank.fill_padding_with_noise();
         rank.copy_to(harness.gpu());
@@ -98,7 +101,7 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
     });
   }
   harness.run(sources);
-  if (writes) write_output(harness, group, arguments, *model, LayoutSpec(live.to), *target);
+  if (writes) write_output(harness, group, collective, arguments, *model, LayoutSpec(live.to), *target);
   harness.report(&model->checkpoint());
 }
 

@@ -81,11 +81,6 @@ class Forms {
 
 /// Groups the tensors by the pattern of their names, and gives each its form on either side.
 void add_tensors(const Planner& planner, Json& plan) {
-  struct Group {
-    std::vector<Column> numbers;
-    Column source;
-    Column target;
-  };
   std::map<std::string, std::map<Column, int>> by_pattern;
   const std::vector<Tensor>& tensors = planner.target().layout().tensors();
   for (int tensor = 0; tensor < std::ssize(tensors); ++tensor) {
@@ -95,16 +90,18 @@ void add_tensors(const Planner& planner, Json& plan) {
   Forms source(planner.source());
   Forms target(planner.target());
   for (const auto& [pattern, members] : by_pattern) {
-    Group group{std::vector<Column>(members.begin()->first.size()), {}, {}};
+    std::vector<Column> columns(members.begin()->first.size());
+    Column source_forms;
+    Column target_forms;
     for (const auto& [numbers, tensor] : members) {
-      for (std::size_t place = 0; place < numbers.size(); ++place) group.numbers[place].push_back(numbers[place]);
-      group.source.push_back(source.number_for(planner.source_tensor(tensor)));
-      group.target.push_back(target.number_for(tensor));
+      for (std::size_t place = 0; place < numbers.size(); ++place) columns[place].push_back(numbers[place]);
+      source_forms.push_back(source.number_for(planner.source_tensor(tensor)));
+      target_forms.push_back(target.number_for(tensor));
     }
     plan["groups"].push_back({{"pattern", pattern},
-                              {"numbers", encode(group.numbers)},
-                              {"source", encode(group.source)},
-                              {"target", encode(group.target)}});
+                              {"numbers", encode(columns)},
+                              {"source", encode(source_forms)},
+                              {"target", encode(target_forms)}});
   }
   plan["source"]["forms"] = source.all();
   plan["target"]["forms"] = target.all();

@@ -60,7 +60,7 @@ bool is_dcp_safetensors_file(std::string_view name) {
   return numbers_in(name, "shard-#-model-#-of-#.safetensors").has_value();
 }
 
-Contents read_dcp_safetensors(const fs::path& folder, const Config& config) {
+std::optional<Contents> read_dcp_safetensors(const fs::path& folder, const Config& config) {
   if (find_language_model(config) == nullptr) {
     fail(
         "{} holds shards from HuggingFaceStorageWriter, which record no whole shapes, and reshard cannot tell them "
@@ -71,11 +71,12 @@ Contents read_dcp_safetensors(const fs::path& folder, const Config& config) {
   for (const std::string& name : list_folder(folder)) {
     if (is_dcp_safetensors_file(name)) files.push_back(folder / name);
   }
-  return {"dcp-safetensors", static_cast<int>(files.size()), [files, shapes = whole_shapes(files)](int rank) {
-            std::vector<StoredBuffer> parts = read_parts(files[rank]);
-            for (StoredBuffer& part : parts) part.buffer.pieces.front().tensor.shape = shapes.at(part.buffer.name);
-            return parts;
-          }};
+  return Contents{"dcp-safetensors", static_cast<int>(files.size()), [files, shapes = whole_shapes(files)](int rank) {
+                    std::vector<StoredBuffer> parts = read_parts(files[rank]);
+                    for (StoredBuffer& part : parts)
+                      part.buffer.pieces.front().tensor.shape = shapes.at(part.buffer.name);
+                    return parts;
+                  }};
 }
 
 }  // namespace reshard::checkpoints

@@ -1,6 +1,6 @@
 #include <set>
 
-#include "backends/checkpoints/torch/state_dict.h"
+#include "backends/checkpoints/torch/archive.h"
 #include "backends/trainers/fsdp/checkpoint/readers.h"
 #include "interface/support/fail.h"
 
@@ -17,7 +17,7 @@ std::filesystem::path rank_file(const std::filesystem::path& folder, int size, i
 
 bool is_fsdp_rank_file(std::string_view name) { return numbers_in(name, kRankFile).has_value(); }
 
-Contents read_fsdp(const std::filesystem::path& folder) {
+std::optional<Contents> read_fsdp(const std::filesystem::path& folder, const Config& /*config*/) {
   int size = 0;
   std::set<int> ranks;
   for (const std::string& name : list_folder(folder)) {
@@ -35,7 +35,7 @@ Contents read_fsdp(const std::filesystem::path& folder) {
     fail("{} is missing: the folder has the files of {} of the {} ranks", rank_file(folder, size, rank).string(),
          ranks.size(), size);
   }
-  return {"fsdp", size, [=](int rank) { return read_state_dict(rank_file(folder, size, rank)); }};
+  return Contents{"fsdp", size, [=](int rank) { return read_state_dict(rank_file(folder, size, rank)); }};
 }
 
 }  // namespace reshard::checkpoints

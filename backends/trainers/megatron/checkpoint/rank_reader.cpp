@@ -3,9 +3,7 @@
 
 #include "backends/checkpoints/torch/archive.h"
 #include "backends/models/sharding.h"
-#include "backends/trainers/megatron/checkpoint/parameters.h"
 #include "backends/trainers/megatron/checkpoint/readers.h"
-#include "backends/trainers/megatron/checkpoint/settings.h"
 
 namespace reshard::checkpoints {
 namespace {
@@ -185,7 +183,7 @@ class RankReader {
     }
   }
 
-  /// Each chunk numbers its layers from 0. Counting them covers every way of dealing layers out.
+  /// Each chunk numbers its layers from 0. Counting them covers every way of dividing the layers.
   void number_layers(const Config& config) {
     std::vector<std::int64_t> counts;
     std::int64_t mtp_layers = 0;  // Megatron puts them all in one chunk.
@@ -247,10 +245,9 @@ class RankReader {
       Shape wanted{shard[1], shard[0]};
       wanted[parameter.slot().role == Role::expert_gate ? 1 : 0] *= experts.size();
       require_shape(stored, wanted, parameter, grid_.etp);
-      for (Piece& piece :
-           parameter.shard_pieces(grid_.etp, writer % grid_.etp, local * element_count(shard), {1, shard[0]})) {
-        pieces.push_back(std::move(piece));
-      }
+      const std::int64_t offset = local * element_count(shard);
+      std::ranges::move(parameter.shard_pieces(grid_.etp, writer % grid_.etp, offset, {1, shard[0]}),
+                        std::back_inserter(pieces));
     }
     return pieces;
   }
@@ -268,16 +265,16 @@ class RankReader {
   Settings settings_;
   Grid grid_;
   std::int64_t iteration_ = 0;
-  std::vector<Interval> layers_;  ///< Of each chunk, in the order of Parallelism::chunks.
+  std::vector<Interval> layers_;  ///< Of each chunk, in the order of their layers.
 };
 
 }  // namespace
 
 bool is_megatron_rank_folder(std::string_view name) { return folder_numbers(name).has_value(); }
 
-Contents read_megatron_ranks(const fs::path& folder, const Config& config) {
+std::optional<Contents> read_megatron_ranks(const fs::path& folder, const Config& config) {
   const auto reader = std::make_shared<const RankReader>(folder, config);
-  return {"megatron", reader->ranks(), [reader](int rank) { return reader->read(rank); }};
+  return Contents{"megatron", reader->ranks(), [reader](int rank) { return reader->read(rank); }};
 }
 
 }  // namespace reshard::checkpoints

@@ -1,9 +1,8 @@
-#include "backends/trainers/megatron/checkpoint/settings.h"
-
+// Reads the settings that a Megatron checkpoint was trained with.
 #include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
-#include "backends/checkpoints/common/contents.h"
+#include "backends/trainers/megatron/checkpoint/readers.h"
 #include "interface/support/json.h"
 
 namespace reshard::checkpoints {

@@ -3,9 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <numeric>
 #include <optional>
-#include <vector>
 
 #include <reshard/source.h>
 
@@ -23,20 +21,6 @@ struct Mesh {
   int tp = 1;
 
   [[nodiscard]] std::int64_t ranks() const { return std::int64_t{replicate} * shard * tp; }
-
-  /// The ranks that hold the same shards.
-  [[nodiscard]] std::vector<int> replicas(int shard_index, int tp_index) const {
-    std::vector<int> found(replicate);
-    for (int replica = 0; replica < replicate; ++replica)
-      found[replica] = (replica * shard + shard_index) * tp + tp_index;
-    return found;
-  }
-
-  [[nodiscard]] std::vector<int> everyone() const {
-    std::vector<int> all(ranks());
-    std::iota(all.begin(), all.end(), 0);
-    return all;
-  }
 };
 
 }  // namespace fsdp

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include <reshard/source.h>
 
@@ -27,15 +26,6 @@ struct Parallelism {
   int mtp = 0;  ///< Layers for multi-token prediction, after the last of the others.
 
   [[nodiscard]] std::int64_t ranks() const { return std::int64_t{tp} * pp * dp; }
-
-  /// The ranks that hold the same dense weights.
-  [[nodiscard]] std::vector<int> dense_replicas(int stage, int tp_index) const;
-  /// The ranks that hold the same part of the same experts.
-  [[nodiscard]] std::vector<int> expert_replicas(int stage, int ep_index, int etp_index) const;
-
-  /// The layers of each model chunk. Chunk c is virtual stage c / pp of pipeline rank c % pp.
-  /// Throws InputError if the layers cannot be dealt out as asked.
-  [[nodiscard]] std::vector<Interval> chunks(std::int64_t layers) const;
 };
 
 }  // namespace megatron

@@ -1,14 +1,56 @@
-// This reads boxes of a checkpoint's tensors, for verify.
+// These read any box of a checkpoint's tensors straight from its files, for comparing them.
 #pragma once
 
-#include <cstddef>
+#include <optional>
 #include <span>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
-#include "backends/checkpoints/compare/stored_index.h"
-#include "backends/checkpoints/compare/verdict.h"
+#include "backends/checkpoints/checkpoint.h"
+#include "interface/layout/tensor_index.h"
 
 namespace reshard {
+
+/// One rank's copy of one box of a tensor.
+struct StoredSlice {
+  int rank = 0;
+  const Slice* slice = nullptr;
+  const checkpoints::Place* place = nullptr;  ///< Of the buffer that it lies in.
+};
+
+struct StoredTensor {
+  DType dtype = DType::f32;
+  Shape shape;
+  std::vector<std::vector<StoredSlice>> regions;  ///< The replicas of each distinct box.
+};
+
+/// A StoredIndex adds to a TensorIndex the file that each part of a tensor lies in. The checkpoint must outlive it, and
+/// all that it returns.
+class StoredIndex {
+ public:
+  explicit StoredIndex(const checkpoints::Checkpoint& checkpoint);
+
+  [[nodiscard]] const checkpoints::Checkpoint& checkpoint() const { return checkpoint_; }
+
+  [[nodiscard]] const TensorIndex& tensors() const { return tensors_; }
+
+  /// The tensor's number in the checkpoint's layout.
+  [[nodiscard]] std::optional<int> find(std::string_view name) const;
+  [[nodiscard]] DType dtype(int tensor) const { return types_[tensor]; }
+  [[nodiscard]] const Shape& shape(int tensor) const { return checkpoint_.layout.tensors()[tensor].shape; }
+  [[nodiscard]] StoredTensor at(int tensor) const;
+
+ private:
+  const checkpoints::Checkpoint& checkpoint_;
+  TensorIndex tensors_;
+  std::vector<DType> types_;
+  std::unordered_map<std::string_view, int> numbers_;
+  std::vector<std::vector<int>> rows_;  ///< For each rank: the row of each buffer, ascending.
+};
+
+/// One position per axis.
+using Index = std::vector<std::int64_t>;
 
 /// How many elements a box has along its last axis. A scalar has one.
 [[nodiscard]] inline std::int64_t row_length(const Box& box) { return box.empty() ? 1 : box.back().size(); }
@@ -41,6 +83,7 @@ class StoredBox {
   struct Origin {
     const StoredSlice* stored = nullptr;
     Box box;
+    std::size_t region = 0;
   };
 
   /// Reads `box` of `tensor` from the first replica of each region.
@@ -65,7 +108,6 @@ class StoredBox {
   DType dtype_ = DType::f32;
   std::vector<std::byte> bytes_;
   std::vector<Origin> origins_;
-  std::vector<std::size_t> regions_;  ///< Of each origin.
   std::vector<std::byte> scratch_;
 };
 

@@ -1,9 +1,8 @@
-#include "backends/checkpoints/compare/stored_box.h"
+#include "backends/checkpoints/compare/stored_tensor.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "backends/checkpoints/compare/values.h"
 #include "interface/layout/geometry.h"
 
 namespace reshard {
@@ -38,31 +37,55 @@ std::size_t outermost_axis(const Box& box, const Strides& strides) {
 
 }  // namespace
 
+StoredIndex::StoredIndex(const checkpoints::Checkpoint& checkpoint)
+    : checkpoint_(checkpoint), tensors_(checkpoint.layout), types_(stored_types(checkpoint.layout)) {
+  for (const Tensor& tensor : checkpoint.layout.tensors()) numbers_.emplace(tensor.name, numbers_.size());
+  for (int rank = 0; rank < checkpoint.layout.ranks(); ++rank) {
+    std::vector<int>& rows = rows_.emplace_back();
+    for (const LocalBuffer& buffer : local_buffers(checkpoint.layout, rank)) rows.push_back(buffer.index);
+  }
+}
+
+std::optional<int> StoredIndex::find(std::string_view name) const {
+  const auto entry = numbers_.find(name);
+  return entry == numbers_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+StoredTensor StoredIndex::at(int tensor) const {
+  StoredTensor stored{types_[tensor], shape(tensor), {}};
+  for (const TensorIndex::Region& region : tensors_.regions_of(tensor)) {
+    std::vector<StoredSlice>& replicas = stored.regions.emplace_back();
+    for (const auto& [rank, use, slice] : region.replicas) {
+      const auto position = std::ranges::lower_bound(rows_[rank], tensors_.rows_of(tensor)[use]) - rows_[rank].begin();
+      replicas.push_back({rank, slice, &checkpoint_.places[rank][position]});
+    }
+  }
+  return stored;
+}
+
 void StoredBox::read(const StoredTensor& tensor, const Box& box) {
   box_ = box;
   strides_ = row_major(shape_of(box));
   dtype_ = tensor.dtype;
   bytes_.resize(element_count(box) * size_of(dtype_));
   origins_.clear();
-  regions_.clear();
   for (std::size_t region = 0; region < tensor.regions.size(); ++region) {
     const StoredSlice& stored = tensor.regions[region].front();
     if (std::optional<Box> shared = intersect(stored.slice->box, box)) {
       fill(stored, *shared);
-      origins_.push_back({&stored, std::move(*shared)});
-      regions_.push_back(region);
+      origins_.push_back({&stored, std::move(*shared), region});
     }
   }
 }
 
 bool StoredBox::read_replica(const StoredTensor& tensor, const StoredBox& first, std::size_t replica) {
-  const auto has_it = [&](std::size_t region) { return replica < tensor.regions[region].size(); };
-  if (std::ranges::none_of(first.regions_, has_it)) return false;
+  const auto has_it = [&](const Origin& origin) { return replica < tensor.regions[origin.region].size(); };
+  if (std::ranges::none_of(first.origins_, has_it)) return false;
   *this = first;
-  for (std::size_t index = 0; index < origins_.size(); ++index) {
-    if (!has_it(regions_[index])) continue;
-    origins_[index].stored = &tensor.regions[regions_[index]][replica];
-    fill(*origins_[index].stored, origins_[index].box);
+  for (Origin& origin : origins_) {
+    if (!has_it(origin)) continue;
+    origin.stored = &tensor.regions[origin.region][replica];
+    fill(*origin.stored, origin.box);
   }
   return true;
 }
