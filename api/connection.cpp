@@ -5,14 +5,11 @@
 
 #include "api/connect/bootstrap.h"
 #include "api/connect/cores.h"
-#include "api/exchanges.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "backends/devices/cuda/cuda_device.h"
-#include "backends/devices/cuda/cuda_transform_device.h"
 #include "backends/transports/choices.h"
 #include "backends/transports/transport_set.h"
 #include "interface/support/fail.h"
-#include "resharder/transforms/transform.h"
 #include "resharder/update/updater.h"
 
 namespace reshard {
@@ -47,28 +44,26 @@ std::string terms_of(const Options& options) {
       options.delta, describe(options.frozen));
 }
 
-std::unique_ptr<Device> make_device(const Options& options, const Schedule& schedule, int threads) {
+/// The first of `schedules` is the update's own.
+std::unique_ptr<Device> make_device(const Options& options, std::span<const Schedule> schedules, int threads) {
   auto cpu = std::make_unique<CpuDevice>(threads);
   if (!options.device) return cpu;
-  cuda::CudaDevice::Workload workload{{},
-                                      static_cast<std::size_t>(schedule.targets.end_number()),
-                                      schedule.digest_plan ? schedule.digest_plan->entries.size() : 0};
-  if (schedule.frozen) {
-    workload.partials = std::max(
-        {workload.partials, DigestScan::most_partials(schedule.sources), DigestScan::most_partials(schedule.targets)});
-  }
-  for (const Pass& pass : schedule.passes) {
-    for (const Task& task : pass.local) workload.tables.emplace_back(task.copies);
-    for (const auto* buckets : {&pass.outgoing, &pass.incoming}) {
-      for (const Bucket& bucket : *buckets) workload.tables.emplace_back(bucket.task.copies);
+  const Schedule& own = schedules.front();
+  // The workspace may be one more buffer.
+  cuda::CudaDevice::Workload workload{.buffers = static_cast<std::size_t>(own.targets.end_number()) + 1,
+                                      .most_formula_bytes = options.device_bytes};
+  if (own.frozen)
+    workload.partials = std::max(DigestScan::most_partials(own.sources), DigestScan::most_partials(own.targets));
+  for (const Schedule& schedule : schedules) {
+    if (schedule.digest_plan) workload.partials = std::max(workload.partials, schedule.digest_plan->entries.size());
+    for (const Pass& pass : schedule.passes) {
+      for (const Task& task : pass.local) workload.tables.emplace_back(task.copies);
+      for (const auto* buckets : {&pass.outgoing, &pass.incoming}) {
+        for (const Bucket& bucket : *buckets) workload.tables.emplace_back(bucket.task.copies);
+      }
     }
   }
   return std::make_unique<cuda::CudaDevice>(cuda::open_gpu(*options.device), workload, std::move(cpu));
-}
-
-std::unique_ptr<TransformDevice> make_transform_device(const Options& options) {
-  if (!options.device) return nullptr;
-  return std::make_unique<cuda::CudaTransformDevice>(cuda::open_gpu(*options.device), options.device_bytes);
 }
 
 }  // namespace
@@ -86,10 +81,11 @@ struct Connection::State {
   ProcessGroup group;
   Collective collective;
   std::optional<Topology> topology = {};
-  std::unique_ptr<transforms::Pipeline> pipeline = {};  ///< Null if the sources are sent as they are.
-  Schedule schedule = {};
+  std::optional<TransformPlan> transform_plan = {};  ///< Unless the sources are sent as they are.
+  std::vector<Schedule> schedules = {};              ///< The update's own, and then those of the plan's exchanges.
   std::optional<TransportSet> transports = {};
   std::unique_ptr<Device> device = {};
+  std::optional<TransformRunner> transforms = {};
   std::optional<Updater> updater = {};
   Report report = {};  ///< The figures that are the same for every update.
   bool keeps_device_memory = true;
@@ -99,7 +95,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
                        const Options& options) try
     : state_(new State{group, Collective(control_of(group), options.timeout)}) {
   Collective& collective = state_->collective;
-  Schedule& schedule = state_->schedule;
+  std::vector<Schedule>& schedules = state_->schedules;
   std::string gpu;
   collective.run_all(terms_of(options), [&] {
     check(options);
@@ -113,7 +109,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Topology& topology = state_->topology.emplace(bootstrap(collective, endpoints, gpu));
   const int threads = threads_for(options.threads, topology.cores);
-  std::unique_ptr<transforms::Pipeline>& pipeline = state_->pipeline;
+  std::optional<TransformPlan>& plan = state_->transform_plan;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;
   ScheduleOptions sizes{.group_bytes = options.group_bytes,
@@ -122,34 +118,40 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
                         .local_task_bytes = options.device ? kGpuTaskBytes : kCpuTaskBytes,
                         .relays = choose_relays(options, topology.gpus),
                         .frozen = options.frozen};
+  const auto schedules_of = [&](int process) {
+    std::vector<Schedule> all;
+    all.push_back(make_schedule(*planner, process, sizes));
+    if (!plan) return all;
+    for (const Exchange& exchange : plan->exchanges)
+      all.push_back(exchange.schedule(process, sizes, plan->workspace_number));
+    return all;
+  };
   collective.run_all("planning", [&] {
     check_frozen(options.frozen, topology.source);
-    pipeline =
-        transforms::transform(topology.source, topology.target, topology.placement, group.process(), endpoints.sources,
-                              {options.only, options.power_of_two_scales, threads, make_transform_device(options)});
-    if (pipeline) endpoints.sources = pipeline->sources();
-    const Subset& only = pipeline ? pipeline->only() : options.only;
+    plan = plan_transforms(topology.source, topology.target, topology.placement, group.process(), options.only,
+                           options.power_of_two_scales);
+    const Subset& only = plan ? plan->only : options.only;
     sizes.bucket_bytes = choose_bucket_bytes(options, topology.target, topology.placement, topology.gpus);
-    planner.emplace(pipeline ? pipeline->layout() : topology.source, topology.target, topology.placement, only);
-    schedule = make_schedule(*planner, group.process(), sizes);
-    if (options.compare_replicas) replica_check.emplace(planner->source(), schedule.sources, only);
+    planner.emplace(plan ? plan->layout : topology.source, topology.target, topology.placement, only);
+    schedules = schedules_of(group.process());
+    if (options.compare_replicas) replica_check.emplace(planner->source(), schedules.front().sources, only);
   });
 
-  if (pipeline) connect_exchanges(*pipeline, group, options, topology);
-  const TransportSet& transports = state_->transports.emplace(
-      collective, options,
-      TransportSet::Needs{
-          topology.epoch, topology.placement.host, topology.gpus, threads, {&schedule}, [&](int process) {
-            return std::vector{make_schedule(*planner, process, sizes)};
-          }});
+  TransportSet::Needs needs{topology.epoch, topology.placement.host, topology.gpus, threads, {}, schedules_of};
+  for (const Schedule& schedule : schedules) needs.schedules.push_back(&schedule);
+  const TransportSet& transports = state_->transports.emplace(collective, options, needs);
   planner.reset();
   collective.run_all("starting the emitter", [&] {
-    Device& device = *(state_->device = make_device(options, schedule, threads));
-    const Updater& updater = state_->updater.emplace(schedule, std::move(endpoints), transports.channels(), device,
-                                                     collective, std::move(replica_check));
-    const Footprint footprint = transports.footprint() + device.footprint() + updater.footprint();
-    state_->report = {
-        .threads = threads, .working_bytes = footprint.host + table_bytes(schedule), .device_bytes = footprint.gpu};
+    const Channels& channels = transports.channels();
+    Device& device = *(state_->device = make_device(options, schedules, threads));
+    TransformRunner* transforms =
+        plan ? &state_->transforms.emplace(*plan, std::span(schedules).subspan(1), channels, device, collective)
+             : nullptr;
+    const Updater& updater = state_->updater.emplace(schedules.front(), std::move(endpoints), channels, device,
+                                                     collective, std::move(replica_check), transforms);
+    Footprint footprint = transports.footprint() + device.footprint() + updater.footprint();
+    for (const Schedule& schedule : schedules) footprint.host += table_bytes(schedule);
+    state_->report = {.threads = threads, .working_bytes = footprint.host, .device_bytes = footprint.gpu};
   });
 } catch (...) {
   rethrow_explained();
@@ -164,8 +166,6 @@ Report Connection::update(Version version, Stream stream) try {
   Outcome outcome;
   const std::exception_ptr failure = Collective::failure_of([&] {
     state_->transports->before_update();
-    const transforms::Pipeline::Hold hold =
-        state_->pipeline ? state_->pipeline->prepare(version, state_->collective, *state_->device, stream) : nullptr;
     const Seconds beforehand = Clock::now() - start;
     outcome = state_->updater->update(version, stream);
     outcome.prepare += beforehand;
@@ -177,13 +177,6 @@ Report Connection::update(Version version, Stream stream) try {
   report.bytes_sent = outcome.traffic.bytes_sent;
   report.bytes_received = outcome.traffic.bytes_received;
   report.buckets_sent = outcome.traffic.buckets_sent;
-  if (state_->pipeline) {
-    const transforms::ExchangeStats traffic = state_->pipeline->traffic();
-    report.bytes_sent += traffic.bytes_sent;
-    report.bytes_received += traffic.bytes_received;
-    report.working_bytes += traffic.memory.host;
-    report.device_bytes += traffic.memory.gpu;
-  }
   report.prepare = outcome.prepare;
   report.stream = outcome.stream;
   report.commit = outcome.commit;

@@ -10,8 +10,8 @@
 #include "backends/engines/hf.h"
 #include "backends/trainers/fsdp/layouts.h"
 #include "backends/trainers/megatron/layout.h"
-#include "interface/block_fp8.h"
 #include "interface/layout/tables.h"
+#include "interface/quant_scheme.h"
 #include "interface/support/fail.h"
 #include "interface/support/text.h"
 
@@ -107,7 +107,7 @@ Layout whole_tensors(const Model& model, Delivery delivery) {
     tensors.push_back(weight.tensor);
     types.push_back(weight.dtype);
     if (weight.dtype != DType::f8_e4m3) continue;
-    tensors.push_back(fp8::scales_of(weight.tensor));
+    tensors.push_back(kBlockFp8.scales_of(weight.tensor));
     types.push_back(DType::f32);
   }
   return hf::layout(tensors, types, delivery);

@@ -9,9 +9,9 @@
 #include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
 #include "backends/models/usual_sizes.h"
-#include "interface/block_fp8.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/quant_scheme.h"
 #include "interface/support/fail.h"
 #include "resharder/plan/proof.h"
 
@@ -184,10 +184,10 @@ Layout StoredModel::hub_layout(std::optional<DType> dtype, Delivery delivery) co
     if (scales.contains(tensor.name) || checkpoint_.adapter.contains(tensor.name)) continue;
     const bool stays_wide =
         place < weights.size() && weights[place].slot.role == Role::router_bias && held[index] == DType::f32;
-    const bool is_cast = is_castable(held[index]) || scales.contains(fp8::scales_of(tensor).name);
+    const bool is_cast = is_castable(held[index]) || scales.contains(kBlockFp8.scales_of(tensor).name);
     tensors.push_back(tensor);
     if (narrowed.contains(tensor.name)) {
-      tensors.push_back(fp8::scales_of(tensor));
+      tensors.push_back(kBlockFp8.scales_of(tensor));
       types.insert(types.end(), {DType::f8_e4m3, DType::f32});
     } else {
       types.push_back(dtype && is_cast && !stays_wide ? *dtype : held[index]);

@@ -13,6 +13,7 @@
 #include <reshard/stream.h>
 
 #include "interface/copy.h"
+#include "interface/formula.h"
 #include "interface/readable_source.h"
 
 namespace reshard {
@@ -22,6 +23,9 @@ struct Location {
   std::byte* address = nullptr;
   const ReadableSource* source = nullptr;  ///< If set, the buffer has no address: it is this source's `index`-th.
   std::size_t index = 0;
+  const ComputedBuffer* computed = nullptr;  ///< If set, it has no address either.
+
+  [[nodiscard]] bool is_produced_on_demand() const { return source != nullptr || computed != nullptr; }
 };
 
 /// Copies that a device runs as one piece of work.
@@ -66,7 +70,7 @@ struct Footprint {
   Footprint operator+(Footprint other) const { return {host + other.host, gpu + other.gpu}; }
 };
 
-/// Runs batches, in any order and perhaps at once. Only allocate() allocates.
+/// Runs batches, in any order and perhaps at once. Only allocate() and open_workspace() allocate.
 class Device {
  public:
   /// Events are numbered by the caller, below this.
@@ -93,6 +97,16 @@ class Device {
   /// The first failure since the last call, such as a source that could not be read, or an OverflowError. That batch
   /// counts as finished.
   [[nodiscard]] virtual std::exception_ptr take_failure() noexcept = 0;
+
+  // These are for computed buffers. No batch may be running, and their work is over when they return.
+
+  /// Makes the workspace, and whatever else the `computed` buffers need. Called once, before any of them is bound.
+  [[nodiscard]] virtual std::span<std::byte> open_workspace(std::int64_t bytes,
+                                                            std::span<const ComputedBuffer> computed) = 0;
+  /// Lets formulas see what the host, or a copy, has written to some `bytes` of the workspace.
+  virtual void upload_workspace(Interval /*bytes*/) {}
+  /// Writes Formula::maxima for each of the bound `buffers` that has codes. Throws if an input cannot be read.
+  virtual void find_maxima(std::span<const Location> buffers) = 0;
 
   // The rest is for a device with memory and streams of its own.
 

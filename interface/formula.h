@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include <reshard/box.h>
 
@@ -26,7 +28,8 @@ struct Rect {
 };
 
 /// An element's *value* is what is held, times its block's scale, plus the adapter's change. Each product and sum is
-/// rounded to fp32. The *operands* are row-major arrays of fp32, and are named by their first byte in a workspace.
+/// rounded to fp32. The *operands* are row-major arrays of fp32, and are named by their first byte in the *workspace*,
+/// which is the host memory for all that is small in a connection's transforms.
 struct Formula {
   static constexpr std::int64_t kNone = -1;
 
@@ -46,10 +49,11 @@ struct Formula {
   };
 
   Rect rect;
-  Rect blocks;     ///< Those of block FP8 that the held box touches. Scales and multipliers are for these.
-  Copy::End held;  ///< Its first corner, in one of its rank's own buffers.
+  Rect blocks;     ///< Those that the held box touches. Scales, maxima and multipliers are for these.
+  Copy::End held;  ///< Its first corner, in its buffer's input.
   std::int64_t scales = kNone;
   Adapter adapter = {};
+  std::int64_t maxima = kNone;  ///< Where the largest magnitude of its values in each block is to go, as bf16.
   std::int64_t multipliers = kNone;
   Result result = Result::values;
 
@@ -61,15 +65,16 @@ struct Formula {
   }
 };
 
-/// One of a list of formulas, with what a GPU needs to follow it in one update. The addresses are the GPU's.
-struct PlacedFormula {
-  Formula formula;
-  std::uint64_t buffer = 0;
-  std::uint64_t workspace = 0;
-  std::int64_t count = 0;  ///< Of the list, if this is its first.
-  /// How much the formulas before it in the list make: elements of a buffer, or maxima.
-  std::int64_t first = 0;
-  std::uint64_t maxima = 0;  ///< Where the largest magnitude of its values in each of its blocks is to go, as bf16.
+/// A buffer that has no memory. A device works out its bytes whenever a copy reads them.
+struct ComputedBuffer {
+  std::string tensor;  ///< For errors.
+  DType dtype = DType::f32;
+  std::vector<Formula> formulas;  ///< Their results, each row-major, lie end to end. There is at least one.
+  std::int32_t number = 0;
+  std::int32_t input = 0;          ///< The number of the buffer that they read, which is a lower one.
+  std::byte* workspace = nullptr;  ///< From Device::open_workspace().
+
+  [[nodiscard]] bool has_codes() const { return formulas.front().result == Formula::Result::codes; }
 };
 
 }  // namespace reshard

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <reshard/source.h>
+
 #include "interface/layout/tables.h"
-#include "interface/readable_source.h"
 #include "interface/support/fail.h"
 
 // Whether the memory that a source or sink lends is what its layout says.
@@ -25,15 +26,6 @@ inline void check_count(std::size_t given, std::size_t wanted) {
 template <class Endpoint>
 void check_unchanged(const Endpoint& endpoint, const Layout& layout, int rank) {
   if (endpoint.layout() != layout || endpoint.rank() != rank) fail("its layout or rank has changed since it connected");
-}
-
-/// The `index`-th of the `memory` that a source lent, checked. It has no address if it must be read from `readable`.
-[[nodiscard]] inline ConstMemory lent_by(const ReadableSource* readable, std::span<const ConstMemory> memory,
-                                         std::span<const LocalBuffer> local_buffers, std::size_t index,
-                                         std::int64_t bytes) {
-  if (readable != nullptr && (memory.empty() || memory[index].data() == nullptr)) return {};
-  check_memory(memory[index], bytes, local_buffers[index]);
-  return memory[index];
 }
 
 }  // namespace reshard

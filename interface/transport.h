@@ -28,6 +28,10 @@ struct TrafficStats {
   std::int64_t bytes_received = 0;
   std::int64_t buckets_sent = 0;
 
+  TrafficStats operator+(const TrafficStats& other) const {
+    return {bytes_sent + other.bytes_sent, bytes_received + other.bytes_received, buckets_sent + other.buckets_sent};
+  }
+
   TrafficStats operator-(const TrafficStats& other) const {
     return {bytes_sent - other.bytes_sent, bytes_received - other.bytes_received, buckets_sent - other.buckets_sent};
   }

@@ -1,5 +1,5 @@
 add_subdirectory(collective)
 add_subdirectory(plan)
 add_subdirectory(digest)
-add_subdirectory(update)
 add_subdirectory(transforms)
+add_subdirectory(update)

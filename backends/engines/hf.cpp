@@ -3,8 +3,8 @@
 #include <string>
 #include <unordered_map>
 
-#include "interface/block_fp8.h"
 #include "interface/layout/builder.h"
+#include "interface/quant_scheme.h"
 
 namespace reshard::hf {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 /// in one call, and silently drops them otherwise; and a quantised weight is of no use without its scales.
 std::string bundle_of(std::string name) {
   constexpr std::string_view kKvDown = ".kv_a_proj_with_mqa.";
-  if (name.ends_with(fp8::kScaleSuffix)) name.resize(name.size() - fp8::kScaleSuffix.size());
+  if (name.ends_with(kBlockFp8.scale_suffix)) name.resize(name.size() - kBlockFp8.scale_suffix.size());
   if (const std::size_t at = name.find(kKvDown); at != std::string::npos)
     name.replace(at, kKvDown.size(), ".q_a_proj.");
   return name;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backends/models/sharding.h"
-#include "interface/block_fp8.h"
+#include "interface/quant_scheme.h"
 
 namespace reshard::engines {
 namespace {
@@ -67,13 +67,16 @@ void TpSharder::add(const FusedParameter& parameter, Interval stages, const std:
   }
   add({parameter.name, parameter.dtype}, parameter.weights, holders, Unit::elements);
   if (parameter.dtype != DType::f8_e4m3) return;
-  add({parameter.name + std::string(fp8::kScaleSuffix), DType::f32}, parameter.weights, holders, Unit::blocks);
+  add({parameter.name + std::string(kBlockFp8.scale_suffix), kBlockFp8.scale_type}, parameter.weights, holders,
+      Unit::blocks);
 }
 
 void TpSharder::add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders,
                     Unit unit) {
   std::vector<Tensor> members = tensors_of(weights);
-  if (unit == Unit::blocks) std::ranges::transform(members, members.begin(), fp8::scales_of);
+  if (unit == Unit::blocks) {
+    for (Tensor& member : members) member = kBlockFp8.scales_of(member);
+  }
   const Slot& slot = weights.front()->slot;
   const auto [sharding, is_new] = shardings_.try_emplace({slot.role, slot.bias, members.size(), holders, unit});
   if (is_new) {
@@ -97,7 +100,7 @@ Shard TpSharder::shard(std::span<const Weight* const> weights, const ShardSpec& 
     if (unit == Unit::elements) return box;
     require_whole_blocks(weights[member]->tensor, box, spec,
                          (member + 1) % in_a_slot == 0 ? nullptr : weights[member + 1]);
-    return fp8::blocks_of(std::move(box));
+    return kBlockFp8.blocks_of(std::move(box));
   };
 
   Shard shard{{}, shape_of(box_of(0)), {}};

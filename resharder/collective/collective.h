@@ -33,10 +33,17 @@ class Collective {
   /// learn of a failure in the next of those.
   template <class Action>
   void run_all(std::string_view terms, Action&& action) {
-    const std::size_t earlier_failures = shared_failures_;
-    const std::exception_ptr failure = failure_of(action);
-    if (failure && shared_failures_ != earlier_failures) std::rethrow_exception(failure);
+    const std::exception_ptr failure = own_failure_of(action);
     agree(terms, failure, deadline());
+  }
+
+  /// What `action` throws, for an agreement to follow. A failure that all processes have already shared is thrown on.
+  template <class Action>
+  [[nodiscard]] std::exception_ptr own_failure_of(Action&& action) {
+    const std::size_t earlier_failures = shared_failures_;
+    std::exception_ptr failure = failure_of(action);
+    if (failure && shared_failures_ != earlier_failures) std::rethrow_exception(failure);
+    return failure;
   }
 
   /// Settles, and returns every process's `contribution`.

@@ -28,11 +28,12 @@ class Terms {
 }  // namespace
 
 Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
-                 Collective& collective, std::optional<ReplicaCheck> replica_check)
+                 Collective& collective, std::optional<ReplicaCheck> replica_check, TransformRunner* transforms)
     : schedule_(schedule),
       endpoints_(std::move(endpoints)),
       device_(device),
       collective_(collective),
+      transforms_(transforms),
       locations_(schedule.targets.end_number()),
       group_buffers_(schedule, endpoints_.sinks, locations_, device),
       emitter_(channels, device, &group_buffers_),
@@ -43,8 +44,8 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& 
                           std::vector<EndpointInfo>& infos) {
     for (const auto* endpoint : list) {
       const LocalRanks::Rank& buffers = local.ranks().at(endpoint->rank());
-      infos.push_back(
-          {fmt::format("{} rank {}", side, endpoint->rank()), endpoint->layout(), endpoint->rank(), &buffers});
+      infos.push_back({fmt::format("{} rank {}", side, endpoint->rank()), endpoint->layout(), endpoint->rank(),
+                       &buffers, local_buffers(endpoint->layout(), endpoint->rank()).size()});
       for (const LocalBuffer& local_buffer : buffers.local_buffers) sizes_.push_back(local_buffer.bytes());
     }
   };
@@ -52,11 +53,14 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& 
   record("target", endpoints_.sinks, schedule.targets, sink_infos_);
   for (const std::vector<EndpointInfo>* infos : {&source_infos_, &sink_infos_}) {
     for (const EndpointInfo& info : *infos) {
+      const Layout& layout = transforms != nullptr && infos == &source_infos_ ? transforms->plan().layout : info.layout;
       for (const LocalBuffer& local_buffer : info.buffers->local_buffers) {
-        overlap_check_.add(info.name, info.layout, local_buffer, infos == &sink_infos_);
+        overlap_check_.add(info.name, layout, local_buffer, infos == &sink_infos_);
       }
     }
   }
+  if (transforms == nullptr) return;
+  for (const ComputedBuffer& buffer : transforms->plan().computed) locations_[buffer.number].computed = &buffer;
 }
 
 Outcome Updater::update(Version version, Stream stream) {
@@ -69,19 +73,7 @@ Outcome Updater::update(Version version, Stream stream) {
   Aftermath aftermath = Aftermath::untouched;
   acquired_ = begun_ = 0;
   try {
-    std::optional<Clock::time_point> paused_since;
-    Clock::time_point ready;
-    collective_.run_all(Terms("preparing", version), [&] {
-      acquire_sources(version);
-      if (!std::ranges::all_of(endpoints_.sinks, &Sink::serves_during_updates)) paused_since = Clock::now();
-      group_buffers_.renew(locations_);
-      begin_sinks(version);
-      overlap_check_.run();
-      bind(locations_, stream);
-      group_buffers_.use_stream(stream);
-      ready = Clock::now();
-    });
-    waited_ = Clock::now() - ready;
+    const std::optional<Clock::time_point> paused_since = prepare(version, stream);
     if (replica_check_) replica_check_->run(device_, locations_, collective_);
     const std::span<const Pass> passes = choose_passes();
     outcome.prepare = lap();
@@ -99,6 +91,29 @@ Outcome Updater::update(Version version, Stream stream) {
   }
   committed_ = version;
   return outcome;
+}
+
+std::optional<Clock::time_point> Updater::prepare(Version version, Stream stream) {
+  const Terms terms("preparing", version);
+  std::optional<Clock::time_point> paused_since;
+  const std::exception_ptr failure = collective_.own_failure_of([&] {
+    acquire_sources(version);
+    if (transforms_ != nullptr) {
+      transforms_->run(terms, version, binding_of(std::span(locations_).first(schedule_.sources.end_number()), stream));
+    }
+    if (!std::ranges::all_of(endpoints_.sinks, &Sink::serves_during_updates)) paused_since = Clock::now();
+    group_buffers_.renew(locations_);
+    begin_sinks(version);
+    overlap_check_.run();
+    device_.bind(binding_of(locations_, stream));
+    group_buffers_.use_stream(stream);
+  });
+  const Clock::time_point ready = Clock::now();
+  transforms_ != nullptr ? transforms_->agree(terms, failure)
+                         : collective_.agree(terms, failure, collective_.deadline());
+  waited_ = Clock::now() - ready;
+  if (transforms_ != nullptr) waited_ += transforms_->waited();
+  return paused_since;
 }
 
 std::span<const Pass> Updater::choose_passes() {
@@ -124,7 +139,7 @@ void Updater::stream_and_verify(Version version, std::span<const Pass> passes, O
     confirm_sources();
   });
   release_sources();
-  outcome.traffic = emitted.traffic;
+  outcome.traffic = transforms_ != nullptr ? emitted.traffic + transforms_->traffic() : emitted.traffic;
   DigestVerifier::Residual residual = verifier_ ? verifier_->residual() : DigestVerifier::Residual();
   const Clock::time_point streamed = Clock::now();
   collective_.all_reduce(Terms("streaming", version), failure, std::span(&residual, 1), deadline);
@@ -155,8 +170,9 @@ WaitStats Updater::commit_sinks(Version version, std::optional<Clock::time_point
 Audit Updater::audit(Stream stream) {
   if (!verifier_) fail("an audit needs the digest, which the options have turned off");
   if (!committed_) fail("there is nothing to audit: no update has been committed, or a later one was left incomplete");
-  Audit result = reshard::audit(schedule_, *verifier_, endpoints_.sinks, device_,
-                                [&](std::span<const Location> locations) { bind(locations, stream); });
+  Audit result =
+      reshard::audit(schedule_, *verifier_, endpoints_.sinks, device_,
+                     [&](std::span<const Location> locations) { device_.bind(binding_of(locations, stream)); });
   result.version = *committed_;
   return result;
 }
@@ -168,14 +184,13 @@ void Updater::acquire_sources(Version version) {
       const std::span<const ConstMemory> memory = source.acquire(version);
       ++acquired_;
       check_unchanged(source, info.layout, info.rank);
-      const auto* readable = dynamic_cast<const ReadableSource*>(&source);
-      const std::vector<LocalBuffer>& local_buffers = info.buffers->local_buffers;
-      if (readable == nullptr || !memory.empty()) check_count(memory.size(), local_buffers.size());
-      for (std::size_t index = 0, number = info.buffers->first_number; index < local_buffers.size();
-           ++index, ++number) {
-        const std::byte* address = lent_by(readable, memory, local_buffers, index, sizes_[number]).data();
+      const ReadableSource* readable = source.readable();
+      if (readable == nullptr) check_count(memory.size(), info.own_buffers);
+      for (std::size_t index = 0, number = info.buffers->first_number; index < info.own_buffers; ++index, ++number) {
+        if (readable == nullptr) check_memory(memory[index], sizes_[number], info.buffers->local_buffers[index]);
+        const std::byte* address = readable == nullptr ? memory[index].data() : nullptr;
         // No copy has a source's buffer as its target.
-        locations_[number] = {const_cast<std::byte*>(address), address == nullptr ? readable : nullptr, index};
+        locations_[number] = {const_cast<std::byte*>(address), readable, index};
         overlap_check_.place(number, address);
       }
     });
@@ -205,9 +220,9 @@ void Updater::begin_sinks(Version version) {
   }
 }
 
-void Updater::bind(std::span<const Location> locations, Stream stream) {
-  device_.bind(
-      {locations, sizes_, [this](std::size_t number) { return name_of(number); }, stream, collective_.deadline()});
+Binding Updater::binding_of(std::span<const Location> locations, Stream stream) const {
+  return {locations, std::span(sizes_).first(locations.size()), [this](std::size_t number) { return name_of(number); },
+          stream, collective_.deadline()};
 }
 
 std::pair<const Updater::EndpointInfo*, const LocalBuffer*> Updater::find(std::size_t number) const {
@@ -226,10 +241,10 @@ std::string Updater::name_of(std::size_t number) const {
 }
 
 void Updater::refuse(const OverflowError& error) const {
-  const auto [info, local_buffer] = find(error.where.buffer);
-  const std::optional<TensorElement> element = element_at(*local_buffer, error.where.offset);
+  const std::optional<TensorElement> element = element_at(*find(error.where.buffer).second, error.where.offset);
   if (!element) fail("{}: {}", name_of(error.where.buffer), error.what());
-  throw InputError(describe_overflow(info->layout.tensors()[element->tensor].name, element->index, error.where.to));
+  throw InputError(
+      describe_overflow(schedule_.sources.tables().tensors[element->tensor].name, element->index, error.where.to));
 }
 
 void Updater::confirm_sources() {

@@ -14,6 +14,7 @@
 #include "resharder/update/emitter.h"
 #include "resharder/update/group_buffers.h"
 #include "resharder/update/overlap_check.h"
+#include "resharder/update/transform_runner.h"
 #include "resharder/update/wait_stats.h"
 
 namespace reshard {
@@ -34,12 +35,15 @@ struct Outcome {
 };
 
 /// Takes one process's sources and sinks through the phases of each update: prepare, stream, verify and
-/// commit. The processes agree after preparing, after streaming, which verifies, and after committing.
+/// commit. The processes agree after preparing, after streaming, which verifies, and after committing; a transform adds
+/// an agreement for each of its exchanges.
 class Updater {
  public:
-  /// Keeps references to the schedule, the endpoints' objects, the channels, the device and the collective.
+  /// Keeps references to the schedule, the endpoints' objects, the channels, the device, the collective and the
+  /// `transforms`. If there are any, the schedule is for their layout.
   Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
-          Collective& collective, std::optional<ReplicaCheck> replica_check = {});
+          Collective& collective, std::optional<ReplicaCheck> replica_check = {},
+          TransformRunner* transforms = nullptr);
 
   Outcome update(Version version, Stream stream = nullptr);
   /// Involves no other process.
@@ -56,11 +60,15 @@ class Updater {
     Layout layout;
     int rank;
     const LocalRanks::Rank* buffers;
+    std::size_t own_buffers;  // Those after them are computed.
   };
 
+  /// Collective. Returns when this process's engine stopped serving, if it has.
+  [[nodiscard]] std::optional<Clock::time_point> prepare(Version version, Stream stream);
   void acquire_sources(Version version);
   void begin_sinks(Version version);
-  void bind(std::span<const Location> locations, Stream stream);
+  /// `locations` are those of the first so many buffers.
+  [[nodiscard]] Binding binding_of(std::span<const Location> locations, Stream stream) const;
   /// The source or sink with the numbered buffer, and that buffer.
   [[nodiscard]] std::pair<const EndpointInfo*, const LocalBuffer*> find(std::size_t number) const;
   [[nodiscard]] std::string name_of(std::size_t number) const;
@@ -77,6 +85,7 @@ class Updater {
   Endpoints endpoints_;
   Device& device_;
   Collective& collective_;
+  TransformRunner* transforms_;
   std::vector<EndpointInfo> source_infos_;
   std::vector<EndpointInfo> sink_infos_;
   std::vector<std::int64_t> sizes_;  ///< Of each numbered buffer, in bytes.

@@ -126,6 +126,29 @@ TEST_CASE("a matrix in the option 'only' needs its scales there too") {
   CHECK(transform_once(fixture, connection, Transformed(trainer, engine, 1)) == "right");
 }
 
+TEST_CASE("the option 'only' may name a matrix that is dequantised, merged and quantised again") {
+  const Side trainer(
+      Ranks{{all_of(wide_matrix(), DType::f8_e4m3), all_of({"w_scale_inv", {2, 1}}), all_of({"w.lora_A", {2, 40}}),
+             all_of({"w.lora_B", {256, 2}}), all_of({"w.lora_scale", {}})}});
+  const Side engine = fp8_engine();
+  Fixture fixture(trainer, engine);
+  Connection connection = fixture.connect({.only = Names{"w", "w_scale_inv"}});
+  CHECK(transform_once(fixture, connection, Transformed(trainer, engine, 1)) == "right");
+}
+
+TEST_CASE("a matrix with no elements is quantised beside another") {
+  const Tensor empty{"empty", {0, 40}};
+  Ranks offered = straddling_trainer().ranks;
+  offered[0].insert(offered[0].begin(), all_of(empty));
+  Ranks wanted = fp8_engine().ranks;
+  wanted[0].insert(wanted[0].end(), {all_of(empty, DType::f8_e4m3), all_of({"empty_scale_inv", {0, 1}})});
+  const Side trainer(offered);
+  const Side engine(wanted);
+  Fixture fixture(trainer, engine);
+  Connection connection = fixture.connect();
+  CHECK(transform_once(fixture, connection, Transformed(trainer, engine, 1)) == "right");
+}
+
 TEST_CASE("merging and quantising allocate nothing in an update") {
   Ranks offered = straddling_trainer().ranks;
   offered[0].push_back(all_of({"w.lora_A", {2, 40}}));

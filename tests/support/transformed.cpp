@@ -76,7 +76,7 @@ void add_adapter(Floats& values, const Tensor& matrix, const Floats& a, const Fl
 
 /// Returns the scales.
 Floats scale_to_e4m3(Floats& values, const Tensor& matrix, bool power_of_two) {
-  Floats per_block(block_of(matrix, values.size() - 1) + 1);
+  Floats per_block(values.empty() ? 0 : block_of(matrix, values.size() - 1) + 1);
   for (std::size_t at = 0; at < values.size(); ++at) {
     values[at] = to_bf16(values[at]);
     per_block[block_of(matrix, at)] = std::max(per_block[block_of(matrix, at)], std::abs(values[at]));

@@ -8,7 +8,7 @@
 #include "backends/checkpoints/safetensors/file_sink.h"
 #include "interface/support/fail.h"
 #include "resharder/plan/proof.h"
-#include "resharder/transforms/transform.h"
+#include "resharder/transforms/transform_plan.h"
 
 namespace reshard {
 namespace {
@@ -23,8 +23,7 @@ void convert(const StoredModel& model, const LayoutSpec& spec, const Layout& tar
              bool power_of_two_scales, const ProgressCallback& progress) {
   checkpoints::Naming naming = naming_for(model, spec, target);
   // The connection proves the slabs. This proves the files that they go into, and fails before any exists.
-  static_cast<void>(
-      prove(TensorIndex(transforms::transformed_layout(model.layout(), target)), TensorIndex(target), {}));
+  static_cast<void>(prove(TensorIndex(transformed_layout(model.layout(), target)), TensorIndex(target), {}));
 
   const std::int64_t slab_bytes = std::max(kMinSlabBytes, kGroupBytes / target.ranks());
   const checkpoints::Slabs slabs = checkpoints::cut_into_slabs(target, slab_bytes);

@@ -8,7 +8,7 @@
 #include "links.h"
 #include "page/page.h"
 #include "resharder/plan/schedule.h"
-#include "resharder/transforms/transform.h"
+#include "resharder/transforms/transform_plan.h"
 #include "terminal.h"
 
 namespace reshard::cli {
@@ -152,7 +152,7 @@ void run_plan(const PlanArguments& arguments) {
   const std::optional<Cluster> cluster = cluster_for(source, target, arguments);
   RankPlacement placement = one_rank_each(source, target, arguments.placement);
   if (cluster) placement.host = cluster->host_of_process;
-  const Planner planner(transforms::transformed_layout(source, target), target, std::move(placement));
+  const Planner planner(transformed_layout(source, target), target, std::move(placement));
   BytesByPath traffic;
   Json plan = describe_flows(planner, arguments.rank, cluster ? &traffic : nullptr);
   plan["tensors"] = target.tensors().size();

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "interface/block_fp8.h"
 #include "interface/layout/tables.h"
+#include "interface/quant_scheme.h"
 #include "interface/support/json.h"
 
 namespace reshard::checkpoints {
@@ -43,7 +43,7 @@ Json describe_block_fp8(const Layout& layout, Scales scales) {
   Json config{{"quant_method", "fp8"},
               {"fmt", "e4m3"},
               {"activation_scheme", "dynamic"},
-              {"weight_block_size", {fp8::kBlock, fp8::kBlock}},
+              {"weight_block_size", kBlockFp8.block},
               {"modules_to_not_convert", left_alone},
               {"ignored_layers", left_alone}};
   if (scales == Scales::powers_of_two) config["scale_fmt"] = "ue8m0";
@@ -58,7 +58,7 @@ std::set<std::string> block_scales(const Layout& layout) {
   for (std::size_t index = 0; index < types.size(); ++index) {
     if (types[index] != DType::f8_e4m3) continue;
     if (layout.tensors()[index].shape.size() != 2) return {};
-    names.insert(fp8::scales_of(layout.tensors()[index]).name);
+    names.insert(kBlockFp8.scales_of(layout.tensors()[index]).name);
   }
   const auto found =
       std::ranges::count_if(layout.tensors(), [&](const Tensor& tensor) { return names.contains(tensor.name); });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backends/devices/cpu/computed_buffer.h"
 #include "backends/devices/cpu/reading.h"
 
 namespace reshard {
@@ -22,15 +23,15 @@ class Runner {
 
   void run() {
     for (std::span<const Copy> left = batch_.copies; !left.empty();) {
-      const bool pair = starts_with_pair(left) && !is_read(left[0]);
+      const bool pair = starts_with_pair(left) && !is_produced(left[0]);
       pair ? run_in_bands(left.first(2)) : run(left[0]);
       left = left.subspan(pair ? 2 : 1);
     }
   }
 
  private:
-  [[nodiscard]] bool is_read(const Copy& copy) const {
-    return copy.from.buffer >= 0 && batch_.buffers[copy.from.buffer].source != nullptr;
+  [[nodiscard]] bool is_produced(const Copy& copy) const {
+    return copy.from.buffer >= 0 && batch_.buffers[copy.from.buffer].is_produced_on_demand();
   }
 
   void run(const Copy& copy) {
@@ -38,9 +39,15 @@ class Runner {
     const Stores elsewhere = batch_.bypass_cache ? Stores::streaming : Stores::cached;
     const Stores stores = copy.to.buffer == Copy::kBucket ? into_bucket_ : elsewhere;
     const std::optional<Overflow> overflow =
-        is_read(copy) ? read_copy(copy, batch_.buffers[copy.from.buffer], to, scratch_, batch_.partials, stores)
-                      : run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, accumulator_);
+        is_produced(copy) ? produce(copy, to, stores)
+                          : run_copy(copy, batch_.address_of(copy.from), to, stores, ahead_, accumulator_);
     if (overflow) throw OverflowError(*overflow);
+  }
+
+  std::optional<Overflow> produce(const Copy& copy, std::byte* to, Stores stores) {
+    const Location& from = batch_.buffers[copy.from.buffer];
+    return from.computed != nullptr ? compute_copy(copy, batch_, scratch_, stores, accumulator_)
+                                    : read_copy(copy, reader_of(from), to, scratch_, batch_.partials);
   }
 
   void run_in_bands(std::span<const Copy> pair) {

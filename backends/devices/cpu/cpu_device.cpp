@@ -1,6 +1,9 @@
 #include "backends/devices/cpu/cpu_device.h"
 
+#include <algorithm>
+
 #include "backends/devices/cpu/batch.h"
+#include "backends/devices/cpu/computed_buffer.h"
 #include "backends/devices/cpu/reading.h"
 #include "interface/support/deadline.h"
 
@@ -44,11 +47,13 @@ void CpuDevice::stop() noexcept {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void CpuDevice::launch(const Batch& batch, int event) {
-  running_[event].store(true, std::memory_order_relaxed);
+void CpuDevice::launch(const Batch& batch, int event) { add_job({batch, event}); }
+
+void CpuDevice::add_job(const Job& job) {
+  running_[job.event].store(true, std::memory_order_relaxed);
   {
     const std::lock_guard lock(mutex_);
-    queue_[(head_ + queued_++) % kEvents] = {batch, event};
+    queue_[(head_ + queued_++) % kEvents] = job;
   }
   wake_.notify_one();
 }
@@ -76,6 +81,18 @@ std::exception_ptr CpuDevice::take_failure() noexcept {
   return std::exchange(failure_, nullptr);
 }
 
+std::span<std::byte> CpuDevice::open_workspace(std::int64_t bytes, std::span<const ComputedBuffer> /*computed*/) {
+  workspace_.resize(bytes);
+  return workspace_;
+}
+
+void CpuDevice::find_maxima(std::span<const Location> buffers) {
+  next_row_of_blocks_ = 0;
+  for (int event = 0; event < std::min(lanes_, kEvents); ++event) add_job({{{}, buffers}, event, true});
+  drain();
+  if (const std::exception_ptr failure = take_failure()) std::rethrow_exception(failure);
+}
+
 std::optional<CpuDevice::Job> CpuDevice::take_job() {
   if (queued_ == 0) return std::nullopt;
   const std::lock_guard lock(mutex_);
@@ -86,6 +103,7 @@ std::optional<CpuDevice::Job> CpuDevice::take_job() {
 
 void CpuDevice::run(const Job& job, int lane) noexcept {
   try {
+    if (job.finds_maxima) find_some_maxima(job.batch.buffers, next_row_of_blocks_);
     PackTuner& tuner = tuners_[lane];
     const std::int64_t packed = bytes_into_bucket(job.batch);
     const Clock::time_point start = packed > 0 ? Clock::now() : Clock::time_point();

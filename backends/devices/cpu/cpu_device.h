@@ -29,12 +29,19 @@ class CpuDevice final : public Device {
   void drain() noexcept override;
   [[nodiscard]] std::exception_ptr take_failure() noexcept override;
 
+  [[nodiscard]] std::span<std::byte> open_workspace(std::int64_t bytes,
+                                                    std::span<const ComputedBuffer> computed) override;
+  void find_maxima(std::span<const Location> buffers) override;
+  [[nodiscard]] Footprint footprint() const override { return {std::ssize(workspace_), 0}; }
+
  private:
   struct Job {
     Batch batch;
     int event = 0;
+    bool finds_maxima = false;  // In the batch's buffers. It then has no copies.
   };
 
+  void add_job(const Job& job);
   [[nodiscard]] std::optional<Job> take_job();
   void run(const Job& job, int lane) noexcept;
   void work(int lane);
@@ -45,6 +52,8 @@ class CpuDevice final : public Device {
   std::vector<PackTuner> tuners_;  // One for each lane.
   std::array<std::atomic<bool>, kEvents> running_{};
   std::atomic<bool> failed_ = false;
+  std::vector<std::byte> workspace_;
+  std::atomic<std::int64_t> next_row_of_blocks_ = 0;
 
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -1,6 +1,6 @@
 # Nothing links to CUDA: the driver is loaded when asked for. Only driver.cpp and the kernels need the toolkit.
 reshard_layer(cuda
-  SOURCES address_table.cpp cuda_device.cpp cuda_transform_device.cpp gpu.cpp host_bounce.cpp tables.cpp
+  SOURCES address_table.cpp cuda_device.cpp formula_table.cpp host_bounce.cpp tables.cpp
   PUBLIC reshard_interface
   PRIVATE ${CMAKE_DL_LIBS})
 

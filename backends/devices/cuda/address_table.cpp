@@ -21,13 +21,6 @@ bool is_unmapped(const std::byte* address) {
   return ::process_vm_readv(::getpid(), &into, 1, &from, 1, 0) < 0 && errno == EFAULT;
 }
 
-/// What the kernels are given for a buffer.
-Address address_for(const Location& location) {
-  const PlacedFormula* formulas =
-      location.source == nullptr ? nullptr : location.source->formulas_on_gpu(location.index);
-  return formulas == nullptr ? address_of(location.address) : kMade + address_of(formulas);
-}
-
 }  // namespace
 
 Region usable_region_of(const Gpu& gpu, const std::byte* address, const std::function<std::string()>& name) {
@@ -42,27 +35,35 @@ Region usable_region_of(const Gpu& gpu, const std::byte* address, const std::fun
 }
 
 AddressTable::AddressTable(const Gpu& gpu, std::size_t buffers)
-    : gpu_(gpu), addresses_(gpu, buffers * sizeof(Address)), missed_(buffers) {
+    : gpu_(gpu), addresses_(gpu, buffers * sizeof(Address)), missed_(buffers), is_on_gpu_(buffers) {
   std::ranges::fill(addresses_.host(), std::byte{0});
 }
 
-bool AddressTable::bind(const Binding& binding, Stream stream) {
+bool AddressTable::bind(const Binding& binding, FormulaTable* formulas, Stream stream) {
   // Neighbours mostly share an allocation, and then cost no call. No region is kept for the next update, by when the
   // same address may mean something else.
   Region within_reach;
-  makes_any_ = false;
+  computes_any_ = false;
   if (std::exchange(misses_any_, false)) missed_.assign(missed_.size(), false);
-  const std::span addresses(reinterpret_cast<Address*>(addresses_.host().data()), missed_.size());
-  for (std::size_t number = 0; number < addresses.size(); ++number) {
+  Address* const addresses = host_addresses();
+  for (std::size_t number = 0; number < binding.buffers.size(); ++number) {
     const Location& location = binding.buffers[number];
     const auto bytes = static_cast<std::size_t>(binding.sizes[number]);
-    const Address address = address_for(location);
+    Address address = address_of(location.address);
+    if (const ComputedBuffer* computed = location.computed) {
+      const Address input = is_on_gpu_[computed->input] ? addresses[computed->input] : 0;
+      formulas->set_input(*computed, input);
+      if (input != 0) address = kMade + formulas->list_of(*computed);
+    }
     if (std::exchange(addresses[number], address) != address) is_uploaded_ = false;
-    makes_any_ |= is_made(address);
-    if (is_made(address) || within_reach.holds(location.address, bytes) || bytes == 0) continue;
-    if (const std::optional<Region> region = location.address == nullptr ? std::nullopt : look_up(binding, number)) {
-      within_reach = *region;
-    } else if (location.address != nullptr || location.source != nullptr) {
+    computes_any_ |= is_made(address);
+    if (is_made(address) || bytes == 0) continue;
+    if (location.address != nullptr && !within_reach.holds(location.address, bytes)) {
+      within_reach = look_up(binding, number);
+    }
+    const Region::Kind kind = location.address == nullptr ? Region::Kind::unknown : within_reach.kind;
+    is_on_gpu_[number] = kind == Region::Kind::device || kind == Region::Kind::managed;
+    if (kind == Region::Kind::unknown && (location.address != nullptr || location.is_produced_on_demand())) {
       missed_[number] = misses_any_ = true;
     }
   }
@@ -70,11 +71,11 @@ bool AddressTable::bind(const Binding& binding, Stream stream) {
   return !std::exchange(is_uploaded_, true);
 }
 
-std::optional<Region> AddressTable::look_up(const Binding& binding, std::size_t number) const {
+Region AddressTable::look_up(const Binding& binding, std::size_t number) const {
   std::byte* const address = binding.buffers[number].address;
   const Region region = usable_region_of(gpu_, address, [&] { return binding.name_of(number); });
   const bool is_partly_pinned = region.kind == Region::Kind::pinned && !region.holds(address, binding.sizes[number]);
-  return region.kind == Region::Kind::unknown || is_partly_pinned ? std::nullopt : std::optional(region);
+  return region.kind == Region::Kind::unknown || is_partly_pinned ? Region() : region;
 }
 
 bool AddressTable::covers(std::span<const Copy> copies) const {
@@ -83,12 +84,9 @@ bool AddressTable::covers(std::span<const Copy> copies) const {
 }
 
 void AddressTable::launch(std::span<const Copy> copies, const Launch& launch, Stream stream) const {
-  const auto* addresses = reinterpret_cast<const Address*>(addresses_.host().data());
-  const auto is_making = [&](const Copy& copy) {
-    return copy.from.buffer >= 0 && is_made(addresses[copy.from.buffer]);
-  };
-  if (!std::ranges::all_of(copies, is_making)) gpu_.launch(launch, stream);
-  if (makes_any_ && std::ranges::any_of(copies, is_making)) gpu_.launch(FormulaLaunch{launch}, stream);
+  const auto is_computed = [&](const Copy& copy) { return copy.from.buffer >= 0 && computes(copy.from.buffer); };
+  if (!std::ranges::all_of(copies, is_computed)) gpu_.launch(launch, stream);
+  if (computes_any_ && std::ranges::any_of(copies, is_computed)) gpu_.launch(FormulaLaunch{launch}, stream);
 }
 
 }  // namespace reshard::cuda

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <span>
 #include <vector>
 
+#include "backends/devices/cuda/formula_table.h"
 #include "backends/devices/cuda/gpu.h"
 #include "backends/devices/cuda/kernels/table.h"
 
@@ -35,11 +35,15 @@ class AddressTable {
 
   /// Asks CUDA where each buffer is. If any has moved, it starts uploading their addresses on `stream`, and returns
   /// true. Throws InputError for a buffer that is on another GPU, or is not mapped at all.
-  [[nodiscard]] bool bind(const Binding& binding, Stream stream);
+  /// A computed buffer is left to the CPU unless its input is on the GPU. It tells `formulas` which.
+  [[nodiscard]] bool bind(const Binding& binding, FormulaTable* formulas, Stream stream);
 
-  /// Whether `end` is in pageable memory, or is read on demand by the CPU.
+  /// Whether `end` is in pageable memory, or is produced on demand by the CPU.
   [[nodiscard]] bool misses(const Copy::End& end) const { return end.buffer >= 0 && missed_[end.buffer]; }
   [[nodiscard]] bool covers(std::span<const Copy> copies) const;
+  /// Whether the GPU works out the buffer with this number, and whether it does any.
+  [[nodiscard]] bool computes(std::size_t number) const { return is_made(host_addresses()[number]); }
+  [[nodiscard]] bool computes_any() const { return computes_any_; }
 
   /// Runs the table of `copies`: one kernel for those whose sources are made by formulas, and one for the rest.
   void launch(std::span<const Copy> copies, const Launch& launch, Stream stream) const;
@@ -47,14 +51,16 @@ class AddressTable {
   [[nodiscard]] Memory addresses() const { return addresses_.device(); }
 
  private:
-  /// Its region, if the kernel reaches all of it.
-  [[nodiscard]] std::optional<Region> look_up(const Binding& binding, std::size_t number) const;
+  [[nodiscard]] Address* host_addresses() const { return reinterpret_cast<Address*>(addresses_.host().data()); }
+  /// Its region if the kernel reaches all of it, and else an unknown one that is empty.
+  [[nodiscard]] Region look_up(const Binding& binding, std::size_t number) const;
 
   const Gpu& gpu_;
   PinnedPair addresses_;
   std::vector<bool> missed_;
+  std::vector<bool> is_on_gpu_;
   bool misses_any_ = false;
-  bool makes_any_ = false;
+  bool computes_any_ = false;
   bool is_uploaded_ = false;
 };
 

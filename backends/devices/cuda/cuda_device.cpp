@@ -25,6 +25,7 @@ CudaDevice::CudaDevice(const Gpu& gpu, const Workload& workload, std::unique_ptr
       address_table_(gpu, workload.buffers),
       partials_(gpu, workload.partials * sizeof(PartialDigest)),
       overflow_(gpu.allocate_pinned(sizeof(std::uint64_t))),
+      most_formula_bytes_(workload.most_formula_bytes),
       host_bounce_(gpu, address_table_, std::move(cpu)) {
   std::ranges::fill(overflow_.bytes, std::byte{0});
   // Other processes wait for buckets, and nobody waits for the rest.
@@ -61,7 +62,9 @@ void CudaDevice::bind(const Binding& binding) {
   if (!wait_until(binding.deadline, [&] { return gpu_.reached(fence_); })) {
     fail<SystemError>("timed out waiting for the earlier work on the caller's CUDA stream");
   }
-  if (!binding.buffers.empty() && address_table_.bind(binding, streams_.front().get())) follow(streams_.front().get());
+  FormulaTable* const formulas = formulas_ ? &*formulas_ : nullptr;
+  if (address_table_.bind(binding, formulas, streams_.front().get())) follow(streams_.front().get());
+  if (formulas_) formulas_->upload_formulas();
 }
 
 void CudaDevice::launch(const Batch& batch, int event) {
@@ -124,6 +127,24 @@ std::exception_ptr CudaDevice::take_overflow() const noexcept {
   return std::make_exception_ptr(OverflowError(unpack(word.exchange(0))));
 }
 
+Memory CudaDevice::open_workspace(std::int64_t bytes, std::span<const ComputedBuffer> computed) {
+  left_to_cpu_.reserve(address_table_.addresses().size() / sizeof(Address));
+  return formulas_.emplace(gpu_, computed, bytes, most_formula_bytes_).workspace();
+}
+
+void CudaDevice::upload_workspace(Interval bytes) {
+  if (address_table_.computes_any()) formulas_->upload(bytes);
+}
+
+void CudaDevice::find_maxima(std::span<const Location> buffers) {
+  left_to_cpu_.assign(buffers.begin(), buffers.end());
+  for (std::size_t number = 0; number < buffers.size(); ++number) {
+    if (address_table_.computes(number)) left_to_cpu_[number] = {};
+  }
+  host_bounce_.cpu().find_maxima(left_to_cpu_);
+  if (address_table_.computes_any()) formulas_->find_maxima();
+}
+
 bool CudaDevice::is_on_gpu(const std::byte* address) const {
   const Region::Kind kind = gpu_.region_of(address).kind;
   return kind == Region::Kind::device || kind == Region::Kind::managed;
@@ -131,8 +152,9 @@ bool CudaDevice::is_on_gpu(const std::byte* address) const {
 
 Footprint CudaDevice::footprint() const {
   const std::size_t on_device = address_table_.addresses().size() + partials_.device().size();
-  return {static_cast<std::int64_t>(on_device + host_bounce_.pinned_bytes()),
-          static_cast<std::int64_t>(on_device + host_bounce_.device_bytes() + image_.bytes.size())};
+  const Footprint own{static_cast<std::int64_t>(on_device + host_bounce_.pinned_bytes()),
+                      static_cast<std::int64_t>(on_device + host_bounce_.device_bytes() + image_.bytes.size())};
+  return formulas_ ? own + formulas_->footprint() : own;
 }
 
 void CudaDevice::follow(Stream stream) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -14,12 +15,13 @@ class CudaDevice final : public Device {
  public:
   /// What an update will ask of it. Other tables and more partial digests work too, but slower.
   struct Workload {
-    std::vector<std::span<const Copy>> tables;
+    std::vector<std::span<const Copy>> tables = {};
     std::size_t buffers = 0;
     std::size_t partials = 0;
+    std::int64_t most_formula_bytes = 0;  ///< Of the GPU's memory, for a FormulaTable.
   };
 
-  /// `cpu` serves the buffers that are in pageable memory, or are read on demand.
+  /// `cpu` serves the buffers that are in pageable memory, or are read from files, and those computed from them.
   CudaDevice(const Gpu& gpu, const Workload& workload, std::unique_ptr<Device> cpu);
   CudaDevice(const CudaDevice&) = delete;
   CudaDevice& operator=(const CudaDevice&) = delete;
@@ -32,6 +34,10 @@ class CudaDevice final : public Device {
   bool help() override { return host_bounce_.advance(); }
   void drain() noexcept override;
   [[nodiscard]] std::exception_ptr take_failure() noexcept override;
+
+  [[nodiscard]] Memory open_workspace(std::int64_t bytes, std::span<const ComputedBuffer> computed) override;
+  void upload_workspace(Interval bytes) override;
+  void find_maxima(std::span<const Location> buffers) override;
 
   [[nodiscard]] Allocation allocate(std::size_t bytes) override { return gpu_.allocate(bytes); }
   [[nodiscard]] std::optional<int> gpu() const override { return gpu_.facts().ordinal; }
@@ -62,6 +68,9 @@ class CudaDevice final : public Device {
   PinnedPair partials_;
   std::span<PartialDigest> open_partials_;  ///< Those that the GPU is adding to, until drain().
   Allocation overflow_;                     ///< Launch::overflow.
+  std::int64_t most_formula_bytes_;
+  std::optional<FormulaTable> formulas_;
+  std::vector<Location> left_to_cpu_;  ///< The buffers of find_maxima(), without those that the GPU computes.
   HostBounce host_bounce_;
   std::exception_ptr failure_;
 };

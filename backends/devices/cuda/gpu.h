@@ -12,6 +12,7 @@
 
 #include "backends/devices/cuda/kernels/kernels.h"
 #include "interface/device.h"
+#include "interface/support/deadline.h"
 
 struct CUevent_st;
 
@@ -111,8 +112,12 @@ class Gpu {
   virtual void copy(std::byte* to, ConstMemory from, Stream stream) const = 0;
   virtual void launch(const Work& work, Stream stream) const = 0;
 
-  /// Returns once the work that is now on `stream` is done. Not for updates, since it makes an event.
-  void finish(Stream stream) const;
+  /// Returns once the work that is now on `stream` is done. In an update it must be given an event, or it makes one.
+  void finish(Stream stream, const Event& event) const {
+    record(event, stream);
+    for (Backoff backoff; !reached(event);) backoff.pause();
+  }
+  void finish(Stream stream) const { finish(stream, make_event()); }
 
  private:
   /// Returns the thread's capture mode, for leave() to put back.

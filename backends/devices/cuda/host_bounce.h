@@ -27,6 +27,7 @@ class HostBounce {
   /// As Device's. A bounce buffer that has failed counts as finished.
   [[nodiscard]] std::exception_ptr take_failure() noexcept;
 
+  [[nodiscard]] Device& cpu() const { return *cpu_; }
   [[nodiscard]] Stream stream() const { return stream_.get(); }
   [[nodiscard]] std::size_t device_bytes() const { return bounces_.size() * bounces_.front().table.device().size(); }
   [[nodiscard]] std::size_t pinned_bytes() const { return device_bytes() + pinned_.bytes.size(); }

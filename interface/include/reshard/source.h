@@ -20,6 +20,8 @@ using ConstMemory = std::span<const std::byte>;
 /// may move in between. It may throw, which fails that update on every process.
 using BufferLookup = std::function<ConstMemory(const Buffer& buffer)>;
 
+class ReadableSource;
+
 /// One rank of a trainer, or of a checkpoint.
 class ShardSource {
  public:
@@ -38,6 +40,9 @@ class ShardSource {
 
   /// The weights may change again. Follows every acquire() that returned.
   virtual void release() noexcept {}
+
+  /// For reshard's own checkpoint sources, which read files in place of lending memory.
+  [[nodiscard]] virtual const ReadableSource* readable() const { return nullptr; }
 };
 
 }  // namespace reshard

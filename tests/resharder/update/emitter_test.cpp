@@ -46,6 +46,10 @@ class LateDevice final : public Device {
   void drain() noexcept override { pending_.clear(); }
 
   [[nodiscard]] std::exception_ptr take_failure() noexcept override { return cpu_.take_failure(); }
+  [[nodiscard]] Memory open_workspace(std::int64_t bytes, std::span<const ComputedBuffer> computed) override {
+    return cpu_.open_workspace(bytes, computed);
+  }
+  void find_maxima(std::span<const Location> buffers) override { cpu_.find_maxima(buffers); }
 
  private:
   Random random_;
@@ -107,6 +111,10 @@ class CarelessDevice final : public Device {
   bool help() override { return false; }
   void drain() noexcept override {}
   [[nodiscard]] std::exception_ptr take_failure() noexcept override { return cpu_.take_failure(); }
+  [[nodiscard]] Memory open_workspace(std::int64_t bytes, std::span<const ComputedBuffer> computed) override {
+    return cpu_.open_workspace(bytes, computed);
+  }
+  void find_maxima(std::span<const Location> buffers) override { cpu_.find_maxima(buffers); }
 
  private:
   int times_;

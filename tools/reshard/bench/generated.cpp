@@ -6,10 +6,10 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "interface/block_fp8.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
 #include "interface/layout/tables.h"
+#include "interface/quant_scheme.h"
 #include "interface/support/fail.h"
 #include "interface/support/hasher.h"
 
@@ -85,7 +85,7 @@ class Quantized {
       : key_(Hasher().add(matrix.name).digest()),
         dropped_(dropped_bits(master)),
         columns_(matrix.shape[1]),
-        multipliers_(element_count(fp8::scales_of(matrix).shape)) {
+        multipliers_(element_count(kBlockFp8.scales_of(matrix).shape)) {
     for (std::int64_t row = 0; row < matrix.shape[0]; ++row) {
       float* largest = &multipliers_[block_of(row * columns_)];
       for (std::int64_t column = 0; column < columns_; ++column) {
@@ -167,7 +167,8 @@ void check_generated(const RankBuffers& rank, const Layout& source, bool power_o
       };
       if (buffer.dtype == DType::f8_e4m3) {
         const Quantized& matrix =
-            quantized.try_emplace(fp8::scales_of(tensor).name, tensor, masters.at(tensor.name), power_of_two_scales)
+            quantized
+                .try_emplace(kBlockFp8.scales_of(tensor).name, tensor, masters.at(tensor.name), power_of_two_scales)
                 .first->second;
         for_each_element(piece, [&](std::int64_t position, std::int64_t place) {
           check(static_cast<std::uint8_t>((*memory)[place]), matrix.code(position), position);

@@ -10,7 +10,7 @@ from reshard._engines.tracer.trace import trace
 from reshard._engines.tracer.weights import Layer
 from reshard._transfer.whole_tensors import CASTABLE
 
-# These mirror interface/block_fp8.h.
+# These mirror interface/quant_scheme.h.
 _BLOCK = 128
 _SCALE_SUFFIX = "_scale_inv"
 

@@ -6,7 +6,7 @@
 
 #include "interface/support/small_floats.h"
 
-namespace reshard::transforms {
+namespace reshard {
 
 /// Gives the codes of bf16 values times one multiplier, with no multiplication:
 ///
@@ -81,4 +81,4 @@ inline E4m3Lut E4m3Lut::of(float multiplier) {
   return {entry.offsets.data(), is_known ? E4m3Luts::kBase + 128 * exponent : -0x8000};
 }
 
-}  // namespace reshard::transforms
+}  // namespace reshard

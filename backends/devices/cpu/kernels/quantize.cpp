@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "backends/devices/cpu/kernels/e4m3_lut.h"
-#include "interface/block_fp8.h"
+#include "interface/quant_scheme.h"
 #include "interface/support/small_floats.h"
 
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
@@ -21,10 +21,8 @@
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
-namespace reshard::transforms::HWY_NAMESPACE {
+namespace reshard::HWY_NAMESPACE {
 namespace {
-
-using namespace reshard::HWY_NAMESPACE;  // NOLINT(*-using-namespace)
 
 constexpr std::int64_t kValueBytes = 2;
 constexpr std::int64_t kLineValues = kLine / kValueBytes;
@@ -217,22 +215,22 @@ void raise_columns(const Tile& values, std::uint16_t* largest) {
   }
 }
 
-void encode_rows(const Tile& values, const float* multipliers, const Tile& to, OutputWriter& writer) {
+void encode_rows(const Tile& values, const float* multipliers, const Tile& to, Stores stores, CopyDigester& digester) {
   const Interval columns = values.rect.columns;
   if (columns.begin % fp8::kBlock != 0 || columns.end % fp8::kBlock != 0) {
-    return encode_tile<false, false>(values, multipliers, to, writer.digester);
+    return encode_tile<false, false>(values, multipliers, to, digester);
   }
-  if (writer.stores == Stores::streaming && (reinterpret_cast<std::uintptr_t>(to.first) | to.stride) % kLine == 0) {
-    return encode_tile<true, true>(values, multipliers, to, writer.digester);
+  if (stores == Stores::streaming && (reinterpret_cast<std::uintptr_t>(to.first) | to.stride) % kLine == 0) {
+    return encode_tile<true, true>(values, multipliers, to, digester);
   }
-  encode_tile<false, true>(values, multipliers, to, writer.digester);
+  encode_tile<false, true>(values, multipliers, to, digester);
 }
 
-}  // namespace reshard::transforms::HWY_NAMESPACE
+}  // namespace reshard::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace reshard::transforms {
+namespace reshard {
 namespace {
 
 HWY_EXPORT(raise_columns);
@@ -244,9 +242,10 @@ void raise_to_column_maxima(const Tile& values, std::uint16_t* largest) {
   HWY_DYNAMIC_DISPATCH(raise_columns)(values, largest);
 }
 
-void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, OutputWriter& writer) {
-  HWY_DYNAMIC_DISPATCH(encode_rows)(values, multipliers, to, writer);
+void encode_row_of_blocks(const Tile& values, const float* multipliers, const Tile& to, Stores stores,
+                          CopyDigester& digester) {
+  HWY_DYNAMIC_DISPATCH(encode_rows)(values, multipliers, to, stores, digester);
 }
 
-}  // namespace reshard::transforms
+}  // namespace reshard
 #endif

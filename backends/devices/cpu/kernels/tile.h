@@ -6,7 +6,7 @@
 
 #include "interface/formula.h"
 
-namespace reshard::transforms {
+namespace reshard {
 
 /// A Rect in memory, with no gaps within a row. It need not be aligned.
 struct Tile {
@@ -52,4 +52,4 @@ void for_each_tile(const Rect& rect, Visit visit) {
   }
 }
 
-}  // namespace reshard::transforms
+}  // namespace reshard

@@ -5,10 +5,10 @@
 //
 //   T& at<T>(Address)         memory, which must be aligned for T
 //   void add(Address, T)      an atomic addition
-//   bool pool(Pending&)       may add up what several threads have for one partial digest; false for those left with
-//   nothing uint32_t to_half(bits)    fp32 to fp16, rounded to nearest even; never given a NaN void dot(Dot&, halves,
-//   keys)  adds a word's two signed halves, each times its key of a KeyPair void each_thread(f)       f(thread) on
-//   every thread of the block, and then a barrier
+//   bool pool(Pending&)       may add up what several threads have for one partial digest; false if left with none
+//   uint32_t to_half(bits)    fp32 to fp16, rounded to nearest even; never given a NaN
+//   void dot(Dot&, halves, keys)  adds a word's two signed halves, each times its key of a KeyPair
+//   void each_thread(f)       f(thread) on every thread of the block, and then a barrier
 
 #ifdef __CUDACC__
 #define RESHARD_HOST_DEVICE __host__ __device__ __forceinline__

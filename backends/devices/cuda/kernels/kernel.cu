@@ -1,5 +1,5 @@
 #include "backends/devices/cuda/kernels/copy.h"
-#include "backends/devices/cuda/kernels/quantize.h"
+#include "backends/devices/cuda/kernels/formula.h"
 #include "backends/devices/cuda/kernels/scatter.h"
 
 namespace reshard::cuda {

@@ -6,6 +6,7 @@
 
 #include "interface/copy.h"
 #include "interface/digest.h"
+#include "interface/formula.h"
 #include "interface/overflow.h"
 
 // What the host and the kernel agree on.
@@ -94,12 +95,24 @@ struct Launch {
   [[nodiscard]] constexpr std::uint32_t blocks() const { return (units + kTileUnits - 1) / kTileUnits; }
 };
 
+/// One of the list of a computed buffer's formulas, with what a kernel needs to follow it. The lists lie end to end.
+struct PlacedFormula {
+  Formula formula;
+  Address buffer = 0;  ///< Its input, or 0 if that is not on the GPU.
+  Address workspace = 0;
+  std::int64_t count = 0;          ///< Of the list.
+  std::int64_t first_element = 0;  ///< How many elements the formulas before it in the list make.
+  std::int64_t first_maximum = 0;  ///< How many maxima those before it in all lists have.
+};
+
 /// For the kernel that runs the entries of a launch whose sources are made. The one that copies leaves those out.
 struct FormulaLaunch : Launch {};
 
 /// For the kernel that finds maxima.
 struct AmaxLaunch {
-  Address formulas = 0;
+  Address formulas = 0;  ///< All lists.
+  std::int64_t count = 0;
+  Address workspace = 0;     ///< The one in pinned memory, where the maxima go.
   std::uint32_t maxima = 0;  ///< How many they have in all.
 
   [[nodiscard]] constexpr std::uint32_t blocks() const { return maxima; }

@@ -17,8 +17,6 @@
 namespace reshard::test {
 namespace {
 
-using transforms::Tile;
-
 double e4m3_magnitude(int code) { return code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10); }
 
 /// The code of the nearest value, or the even one of two.
@@ -53,9 +51,9 @@ std::string first_wrong_code(int least, int largest, float multiplier) {
     std::vector<std::uint8_t> codes(values.size());
     const Copy undigested;
     DigestAccumulator none;
-    transforms::OutputWriter writer{Stores::cached, {undigested, none}};
+    CopyDigester idle(undigested, none);
     encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
-                         Tile::packed(rect, DType::f8_e4m3, codes.data()), writer);
+                         Tile::packed(rect, DType::f8_e4m3, codes.data()), Stores::cached, idle);
     if (codes != expected) wrong = std::to_string(std::ranges::mismatch(codes, expected).in1 - codes.begin());
   });
   return wrong;
@@ -108,9 +106,9 @@ TEST_CASE("codes are digested as they are written, through the cache or past it"
     std::array partials{PartialDigest{7}};
     {
       DigestAccumulator accumulator(partials);
-      transforms::OutputWriter writer{stores, {copy, accumulator}};
+      CopyDigester digester(copy, accumulator);
       encode_row_of_blocks(Tile::packed(rect, DType::bf16, values.data()), multipliers.data(),
-                           Tile::packed(rect, DType::f8_e4m3, codes.bytes().data()), writer);
+                           Tile::packed(rect, DType::f8_e4m3, codes.bytes().data()), stores, digester);
     }
     CHECK(std::ranges::equal(codes.bytes(), std::as_bytes(std::span(expected))));
     CHECK((partials[0].digest == digest && partials[0].elements == std::ssize(values)));

@@ -296,6 +296,10 @@ class LateCpu final : public Device {
   bool help() override { return true; }
   void drain() noexcept override {}
   [[nodiscard]] std::exception_ptr take_failure() noexcept override { return cpu_.take_failure(); }
+  [[nodiscard]] Memory open_workspace(std::int64_t bytes, std::span<const ComputedBuffer> computed) override {
+    return cpu_.open_workspace(bytes, computed);
+  }
+  void find_maxima(std::span<const Location> buffers) override { cpu_.find_maxima(buffers); }
 
   [[nodiscard]] bool finished(int event) override {
     auto& [batch, polls] = waiting_[event];

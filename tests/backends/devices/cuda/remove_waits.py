@@ -60,15 +60,9 @@ WAITS = {
         Wait("partial digests' event", LAST, "gpu_.record(fence_, streams_.front().get());"),
         Wait("partial digests downloaded", LAST, "wait_for_fence();\n  std::memcpy", "std::memcpy"),
     ],
-    "backends/devices/cuda/cuda_transform_device.cpp": [
-        Wait("workspace uploaded", TRANSFORMS, "stream_.get());\n  finish();\n}\n\nbool", "stream_.get());\n}\n\nbool"),
-        Wait(
-            "maxima",
-            TRANSFORMS,
-            "finish();\n}\n\nvoid CudaTransformDevice::finish",
-            "}\n\nvoid CudaTransformDevice::finish",
-        ),
-        Wait("transform device's event", TRANSFORMS, "gpu_.record(done_, stream_.get());"),
+    "backends/devices/cuda/formula_table.cpp": [
+        Wait("workspace uploaded", TRANSFORMS, "gpu_.finish(stream_.get(), done_);\n}\n\nvoid", "}\n\nvoid"),
+        Wait("maxima", TRANSFORMS, "gpu_.finish(stream_.get(), done_);\n}\n\nAddress", "}\n\nAddress"),
     ],
     "backends/devices/cuda/host_bounce.cpp": [
         Wait("bounce buffer loaded", "a bounce buffer waits*", "loading && cpu_->finished(number)) {", "loading) {"),

@@ -5,7 +5,7 @@
 #include <bit>
 #include <numeric>
 
-#include "backends/devices/cuda/kernels/quantize.h"
+#include "backends/devices/cuda/kernels/formula.h"
 #include "interface/support/small_floats.h"
 
 namespace reshard::simulator {

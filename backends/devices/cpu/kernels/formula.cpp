@@ -1,4 +1,4 @@
-#include "resharder/transforms/formula_view.h"
+#include "backends/devices/cpu/kernels/formula.h"
 
 #include <array>
 #include <bit>
@@ -7,14 +7,13 @@
 
 #include <Eigen/Core>
 
-#include "backends/devices/cpu/kernels/copy.h"
 #include "backends/devices/cpu/kernels/quantize.h"
 #include "backends/devices/cpu/reading.h"
-#include "interface/block_fp8.h"
 #include "interface/digest.h"
+#include "interface/quant_scheme.h"
 #include "interface/support/small_floats.h"
 
-namespace reshard::transforms {
+namespace reshard {
 namespace {
 
 constexpr std::array<float, 256> kValues = [] {
@@ -30,63 +29,28 @@ Copy copy_into(const Tile& to, const Copy::End& from) {
           static_cast<std::int32_t>(to.rect.columns.size())};
 }
 
-/// Adds the adapter's change to `kCount` columns from `column` on.
-///
-/// Eigen's own product orders each sum by the shape of the tile, and the result must not depend on how the matrix is
-/// cut.
-template <int kCount>
-void add_to_columns(const Formula& formula, const Workspace& workspace, const Tile& to, std::int64_t column) {
-  using Run = Eigen::Array<float, kCount, 1>;
-  const Formula::Adapter adapter = formula.adapter;
-  const float* a = workspace.at<float>(adapter.a) + column;
-  const float scale = *workspace.at<float>(adapter.scale);
-  for (std::int64_t row = to.rect.rows.begin; row < to.rect.rows.end; ++row) {
-    const float* b = workspace.at<float>(adapter.b) + (row - formula.rect.rows.begin) * adapter.rank;
-    Run sum = Run::Zero();
-    for (std::int64_t step = 0; step < adapter.rank; ++step) {
-      sum += b[step] * Eigen::Map<const Run>(a + step * adapter.width);
-    }
-    Eigen::Map<Run>(reinterpret_cast<float*>(to.row(row)) + (column - to.rect.columns.begin)) += sum * scale;
-  }
-}
-
 }  // namespace
 
-PlacedFormula FormulaView::placed(std::int64_t first) const {
-  return {formula_, reinterpret_cast<std::uint64_t>(held_->location.address),
-          reinterpret_cast<std::uint64_t>(workspace_->on_gpu<std::byte>(0)), 0, first};
-}
-
-Rect FormulaView::part_in(const Rect& blocks) const {
-  const auto elements_of = [](Interval some) { return Interval{some.begin * fp8::kBlock, some.end * fp8::kBlock}; };
-  return {intersect(rect().rows, elements_of(blocks.rows)), intersect(rect().columns, elements_of(blocks.columns))};
-}
-
-const float* FormulaView::of_block(std::int64_t operand, std::int64_t row, std::int64_t column) const {
-  return workspace_->at<float>(operand) + formula_.blocks.number_of(row, column);
-}
-
-Tile FormulaView::in_place(const Rect& rect, DType dtype) const {
+Tile FormulaEvaluator::in_place(const Rect& rect, DType dtype) const {
   const Copy::End& held = formula_.held;
-  std::byte* const address = held_->location.address;
+  std::byte* const address = input_.address;
   if (address == nullptr || held.dtype != dtype || held.column_stride != size_of(dtype)) return {};
   return {rect, dtype, address + formula_.byte_of(rect.rows.begin, rect.columns.begin), held.row_stride};
 }
 
-void FormulaView::copy_held(const Tile& to) const {
+void FormulaEvaluator::copy_held(const Tile& to) const {
   Copy copy = copy_into(to, formula_.held);
   copy.from.offset = formula_.byte_of(to.rect.rows.begin, to.rect.columns.begin);
-  const Location& from = held_->location;
   // Only quantising narrows what is held, and it refuses every infinity.
-  if (from.address != nullptr) {
-    run_copy(copy, from.address + copy.from.offset, to.first, Stores::cached);
+  if (input_.address != nullptr) {
+    run_copy(copy, input_.address + copy.from.offset, to.first, Stores::cached);
     return;
   }
   std::array<std::byte, kTileElements * sizeof(float)> scratch;  // NOLINT(*-member-init)
-  read_copy(copy, from, to.first, scratch);
+  read_copy(copy, reader_of(input_), to.first, scratch);
 }
 
-void FormulaView::decode(const Tile& to) const {
+void FormulaEvaluator::decode(const Tile& to) const {
   std::array<std::byte, kTileElements> scratch;  // NOLINT(*-member-init)
   Tile codes = in_place(to.rect, DType::f8_e4m3);
   if (codes.first == nullptr) copy_held(codes = Tile::packed(to.rect, DType::f8_e4m3, scratch.data()));
@@ -100,15 +64,35 @@ void FormulaView::decode(const Tile& to) const {
   }
 }
 
-void FormulaView::add_adapter(const Tile& to) const {
-  constexpr int kRun = 32;  // As many sums as stay in registers.
-  if (formula_.adapter.rank == 0 || *workspace_->at<float>(formula_.adapter.scale) == 0) return;
-  std::int64_t column = to.rect.columns.begin;
-  for (; column + kRun <= to.rect.columns.end; column += kRun) add_to_columns<kRun>(formula_, *workspace_, to, column);
-  for (; column < to.rect.columns.end; ++column) add_to_columns<1>(formula_, *workspace_, to, column);
+/// Adds the adapter's change to `kCount` columns from `column` on.
+///
+/// Eigen's own product orders each sum by the shape of the tile, and the result must not depend on how the matrix is
+/// cut.
+template <int kCount>
+void FormulaEvaluator::add_to_columns(const Tile& to, std::int64_t column) const {
+  using Run = Eigen::Array<float, kCount, 1>;
+  const Formula::Adapter adapter = formula_.adapter;
+  const float* a = operand(adapter.a) + column;
+  const float scale = *operand(adapter.scale);
+  for (std::int64_t row = to.rect.rows.begin; row < to.rect.rows.end; ++row) {
+    const float* b = operand(adapter.b) + (row - formula_.rect.rows.begin) * adapter.rank;
+    Run sum = Run::Zero();
+    for (std::int64_t step = 0; step < adapter.rank; ++step) {
+      sum += b[step] * Eigen::Map<const Run>(a + step * adapter.width);
+    }
+    Eigen::Map<Run>(reinterpret_cast<float*>(to.row(row)) + (column - to.rect.columns.begin)) += sum * scale;
+  }
 }
 
-bool FormulaView::make_values(const Tile& to) const {
+void FormulaEvaluator::add_adapter(const Tile& to) const {
+  constexpr int kRun = 32;  // As many sums as stay in registers.
+  if (formula_.adapter.rank == 0 || *operand(formula_.adapter.scale) == 0) return;
+  std::int64_t column = to.rect.columns.begin;
+  for (; column + kRun <= to.rect.columns.end; column += kRun) add_to_columns<kRun>(to, column);
+  for (; column < to.rect.columns.end; ++column) add_to_columns<1>(to, column);
+}
+
+bool FormulaEvaluator::make_values(const Tile& to) const {
   if (formula_.leaves_values_as_held()) {
     copy_held(to);
     return true;
@@ -123,7 +107,7 @@ bool FormulaView::make_values(const Tile& to) const {
   return stays_finite(std::bit_cast<std::uint32_t>(largest), to.dtype);
 }
 
-bool FormulaView::has_finite_operands(std::int64_t row, std::int64_t column) const {
+bool FormulaEvaluator::has_finite_operands(std::int64_t row, std::int64_t column) const {
   const bool is_code = formula_.scales != Formula::kNone;
   float held = 0;
   std::uint8_t code = 0;
@@ -133,29 +117,29 @@ bool FormulaView::has_finite_operands(std::int64_t row, std::int64_t column) con
   if (is_code) is_finite &= std::isfinite(*of_block(formula_.scales, row / fp8::kBlock, column / fp8::kBlock));
 
   const Formula::Adapter& adapter = formula_.adapter;
-  if (adapter.rank == 0 || *workspace_->at<float>(adapter.scale) == 0) return is_finite;
+  if (adapter.rank == 0 || *operand(adapter.scale) == 0) return is_finite;
   for (std::int64_t step = 0; step < adapter.rank; ++step) {
-    is_finite &= std::isfinite(workspace_->at<float>(adapter.b)[(row - rect().rows.begin) * adapter.rank + step]) &&
-                 std::isfinite(workspace_->at<float>(adapter.a)[step * adapter.width + column]);
+    is_finite &= std::isfinite(operand(adapter.b)[(row - formula_.rect.rows.begin) * adapter.rank + step]) &&
+                 std::isfinite(operand(adapter.a)[step * adapter.width + column]);
   }
-  return is_finite && std::isfinite(*workspace_->at<float>(adapter.scale));
+  return is_finite && std::isfinite(*operand(adapter.scale));
 }
 
-void FormulaView::refuse_overflow(const Tile& made, std::string_view tensor) const {
+void FormulaEvaluator::refuse_overflow(const Tile& made) const {
   const std::int64_t size = size_of(made.dtype);
   for (std::int64_t row = made.rect.rows.begin; row < made.rect.rows.end; ++row) {
     for (std::int64_t column = made.rect.columns.begin; column < made.rect.columns.end; ++column) {
       std::uint32_t bits = 0;
       std::memcpy(&bits, made.row(row) + (column - made.rect.columns.begin) * size, size);
       if (stays_finite(digest::word_of(made.dtype, bits)) || !has_finite_operands(row, column)) continue;
-      throw InputError(describe_overflow(tensor, {row, column}, made.dtype));
+      throw InputError(describe_overflow(buffer_.tensor, {row, column}, made.dtype));
     }
   }
 }
 
 /// Calls `use` with tiles of the values that make up `rect`. They are to be read only.
 template <class Use>
-void FormulaView::visit_as_bf16(const Rect& rect, Use use) const {
+void FormulaEvaluator::visit_as_bf16(const Rect& rect, Use use) const {
   if (const Tile held = in_place(rect, DType::bf16); held.first != nullptr && formula_.leaves_values_as_held()) {
     return use(held);
   }
@@ -167,17 +151,17 @@ void FormulaView::visit_as_bf16(const Rect& rect, Use use) const {
   });
 }
 
-void FormulaView::make_codes(const Tile& to, OutputWriter& writer) const {
+void FormulaEvaluator::make_codes(const Tile& to, Stores stores, CopyDigester& digester) const {
   for_each_step(to.rect.rows, fp8::kBlock, [&](Interval rows) {
     visit_as_bf16({rows, to.rect.columns}, [&](const Tile& values) {
       const float* multipliers =
           of_block(formula_.multipliers, rows.begin / fp8::kBlock, values.rect.columns.begin / fp8::kBlock);
-      encode_row_of_blocks(values, multipliers, to.part(values.rect), writer);
+      encode_row_of_blocks(values, multipliers, to.part(values.rect), stores, digester);
     });
   });
 }
 
-void FormulaView::make_scales(const Tile& to) const {
+void FormulaEvaluator::make_scales(const Tile& to) const {
   for (std::int64_t row = to.rect.rows.begin; row < to.rect.rows.end; ++row) {
     for (std::int64_t column = to.rect.columns.begin; column < to.rect.columns.end; ++column) {
       const float scale = 1 / *of_block(formula_.multipliers, row, column);
@@ -186,26 +170,30 @@ void FormulaView::make_scales(const Tile& to) const {
   }
 }
 
-void FormulaView::make(const Tile& to, OutputWriter& writer, std::string_view tensor) const {
-  if (formula_.result == Formula::Result::codes) return make_codes(to, writer);
+void FormulaEvaluator::make(const Tile& to, Stores stores, CopyDigester& digester) const {
+  if (formula_.result == Formula::Result::codes) return make_codes(to, stores, digester);
   for_each_tile(to.rect, [&](const Rect& rect) {
     const Tile part = to.part(rect);
     if (formula_.result == Formula::Result::scales) {
       make_scales(part);
     } else if (!make_values(part)) {
-      refuse_overflow(part, tensor);
+      refuse_overflow(part);
     }
     for (std::int64_t row = rect.rows.begin; row < rect.rows.end; ++row) {
-      writer.digester.add(part.row(row), rect.columns.size() * size_of(to.dtype));
+      digester.add(part.row(row), rect.columns.size() * size_of(to.dtype));
     }
   });
 }
 
-void FormulaView::find_maxima(std::int64_t row, Interval columns, std::uint16_t* maxima) const {
+void FormulaEvaluator::find_maxima(std::int64_t row) const {
   constexpr std::int64_t kBlocksAtOnce = 64;
   std::array<std::uint16_t, kBlocksAtOnce * fp8::kBlock> of_column;  // NOLINT(*-member-init)
-  for_each_step(columns, kBlocksAtOnce, [&](Interval some) {
-    const Rect rect = part_in({{row, row + 1}, some});
+  const Rect& blocks = formula_.blocks;
+  auto* maxima = reinterpret_cast<std::uint16_t*>(buffer_.workspace + formula_.maxima) +
+                 blocks.number_of(row, blocks.columns.begin);
+  const Interval rows = intersect(formula_.rect.rows, {row * fp8::kBlock, (row + 1) * fp8::kBlock});
+  for_each_step(formula_.rect.columns, kBlocksAtOnce * fp8::kBlock, [&](Interval columns) {
+    const Rect rect{rows, columns};
     const auto at = [&](std::int64_t column) { return of_column.data() + (column - rect.columns.begin); };
     std::fill(at(rect.columns.begin), at(rect.columns.end), 0);
     visit_as_bf16(rect, [&](const Tile& values) { raise_to_column_maxima(values, at(values.rect.columns.begin)); });
@@ -218,4 +206,4 @@ void FormulaView::find_maxima(std::int64_t row, Interval columns, std::uint16_t*
   });
 }
 
-}  // namespace reshard::transforms
+}  // namespace reshard
