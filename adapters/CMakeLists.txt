@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(python NOMINSIZE NB_SUPPRESS_WARNINGS
-  bindings/fingerprints.cpp bindings/interpreter.cpp bindings/layout.cpp bindings/megatron.cpp
+  bindings/fingerprints.cpp bindings/interpreter.cpp bindings/layout.cpp
   bindings/memory.cpp bindings/module.cpp bindings/session.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(python PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")

@@ -4,13 +4,12 @@
 #include <reshard/connection.h>
 
 #include "api/connect/bootstrap.h"
-#include "api/connect/cores.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "backends/devices/cuda/cuda_device.h"
 #include "backends/transports/choices.h"
 #include "backends/transports/transport_set.h"
 #include "interface/support/fail.h"
-#include "resharder/update/updater.h"
+#include "interface/support/host.h"
 
 namespace reshard {
 namespace {
@@ -87,7 +86,8 @@ struct Connection::State {
   std::unique_ptr<Device> device = {};
   std::optional<TransformRunner> transforms = {};
   std::optional<Updater> updater = {};
-  Report report = {};  ///< The figures that are the same for every update.
+  int threads = 1;
+  Footprint footprint = {};
   bool keeps_device_memory = true;
 };
 
@@ -108,7 +108,7 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
   state_->keeps_device_memory = options.keep_device_memory;
   Endpoints endpoints{std::move(sources), std::move(sinks)};
   const Topology& topology = state_->topology.emplace(bootstrap(collective, endpoints, gpu));
-  const int threads = threads_for(options.threads, topology.cores);
+  const int threads = state_->threads = threads_for(options.threads, topology.cores);
   std::optional<TransformPlan>& plan = state_->transform_plan;
   std::optional<ReplicaCheck> replica_check;
   std::optional<Planner> planner;
@@ -149,9 +149,8 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
              : nullptr;
     const Updater& updater = state_->updater.emplace(schedules.front(), std::move(endpoints), channels, device,
                                                      collective, std::move(replica_check), transforms);
-    Footprint footprint = transports.footprint() + device.footprint() + updater.footprint();
-    for (const Schedule& schedule : schedules) footprint.host += table_bytes(schedule);
-    state_->report = {.threads = threads, .working_bytes = footprint.host, .device_bytes = footprint.gpu};
+    state_->footprint = transports.footprint() + device.footprint() + updater.footprint();
+    for (const Schedule& schedule : schedules) state_->footprint.host += table_bytes(schedule);
   });
 } catch (...) {
   rethrow_explained();
@@ -163,27 +162,19 @@ Connection::~Connection() = default;
 
 Report Connection::update(Version version, Stream stream) try {
   const Clock::time_point start = Clock::now();
-  Outcome outcome;
-  const std::exception_ptr failure = Collective::failure_of([&] {
+  Report report;
+  const std::exception_ptr failure = failure_of([&] {
     state_->transports->before_update();
     const Seconds beforehand = Clock::now() - start;
-    outcome = state_->updater->update(version, stream);
-    outcome.prepare += beforehand;
+    report = state_->updater->update(version, stream);
+    report.prepare += beforehand;
   });
   state_->transports->after_update();
   if (!state_->keeps_device_memory) state_->updater->release_groups();
   if (failure) std::rethrow_exception(failure);
-  Report report = state_->report;
-  report.bytes_sent = outcome.traffic.bytes_sent;
-  report.bytes_received = outcome.traffic.bytes_received;
-  report.buckets_sent = outcome.traffic.buckets_sent;
-  report.prepare = outcome.prepare;
-  report.stream = outcome.stream;
-  report.commit = outcome.commit;
-  report.pause = WaitStats::seconds(outcome.waits.pause);
-  report.slowest_process = static_cast<int>(outcome.waits.slowest);
-  report.lag = outcome.waits.lag();
-  report.digest = outcome.digest;
+  report.threads = state_->threads;
+  report.working_bytes = state_->footprint.host;
+  report.device_bytes = state_->footprint.gpu;
   return report;
 } catch (...) {
   rethrow_explained();

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +14,7 @@
 #include "interface/copy.h"
 #include "interface/formula.h"
 #include "interface/readable_source.h"
+#include "interface/support/posix.h"
 
 namespace reshard {
 
@@ -54,12 +54,6 @@ struct Binding {
   std::function<std::string(std::size_t number)> name_of;
   Stream stream = nullptr;                         ///< The caller's work on them is on this,
   std::chrono::steady_clock::time_point deadline;  ///< and must be over by then.
-};
-
-/// Memory that lasts as long as some copy of `owner`.
-struct Allocation {
-  std::span<std::byte> bytes;
-  std::shared_ptr<void> owner;
 };
 
 /// Bytes that something holds.
@@ -117,17 +111,6 @@ class Device {
   /// Later batches, and drain(), wait for the work that is on `stream` now.
   virtual void follow(Stream /*stream*/) {}
   [[nodiscard]] virtual Footprint footprint() const { return {}; }
-};
-
-class DrainOnExit {
- public:
-  explicit DrainOnExit(Device& device) : device_(device) {}
-  DrainOnExit(const DrainOnExit&) = delete;
-  DrainOnExit& operator=(const DrainOnExit&) = delete;
-  ~DrainOnExit() { device_.drain(); }
-
- private:
-  Device& device_;
 };
 
 }  // namespace reshard

@@ -15,10 +15,6 @@ inline void check_memory(ConstMemory memory, std::int64_t bytes, std::string_vie
   }
 }
 
-inline void check_memory(ConstMemory memory, std::int64_t bytes, const LocalBuffer& local_buffer) {
-  check_memory(memory, bytes, local_buffer.row->label.name);
-}
-
 inline void check_count(std::size_t given, std::size_t wanted) {
   if (given != wanted) fail("it gave memory for {} buffers, but its layout has {}", given, wanted);
 }

@@ -22,6 +22,25 @@ constexpr int kMaxSlots = 64;
 /// Every bucket begins with a header of this size.
 constexpr std::size_t kHeaderBytes = 64;
 
+/// Precedes each bucket's bytes.
+struct alignas(kHeaderBytes) BucketHeader {
+  enum class Encoding : std::uint64_t {
+    plain,
+    withheld,  ///< The sender has failed. It still sends each bucket, so that nobody waits for it.
+    base,      ///< Plain, and kept by both ends for the next update's changes.
+    changes,   ///< As in backends/transports/delta/delta_code.h.
+  };
+
+  std::uint64_t epoch = 0;  ///< Names the connection.
+  Version version = 0;
+  std::uint64_t id = 0;
+  std::int64_t bytes = 0;
+  Encoding encoding = Encoding::plain;
+  std::uint64_t coded_bytes = 0;  ///< What follows in place of `bytes`, unless it is plain or withheld.
+};
+
+static_assert(sizeof(BucketHeader) == kHeaderBytes);
+
 /// What one process exchanges with others in an update. A bucket's bytes count once for each reader.
 struct TrafficStats {
   std::int64_t bytes_sent = 0;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "interface/support/posix.h"
-
 namespace reshard {
 
 SlotBytes TransportContext::slot_bytes() const {
@@ -24,9 +22,8 @@ SlotBytes TransportContext::slot_bytes() const {
 }
 
 const Allocation& TransportContext::get_host_ring() const {
-  if (host_ring.owner) return host_ring;
-  const auto memory = std::make_shared<Mapping>(Mapping::anonymous(channels.slots * slot_bytes().outgoing));
-  return host_ring = {memory->bytes(), memory};
+  if (!host_ring.owner) host_ring = allocate_on_host(channels.slots * slot_bytes().outgoing);
+  return host_ring;
 }
 
 }  // namespace reshard

@@ -31,10 +31,9 @@ class Endpoint : public Base {
     return interpreter_.with_gil([&] { return action(port_); });
   }
 
-  /// The same, where a failure has nowhere to go.
-  template <class Action>
-  void notify(Action action) noexcept {
-    interpreter_.notify(port_, [&] { action(port_); });
+  /// Calls a `method` of the port where a failure has nowhere to go.
+  void notify(const char* method, auto... arguments) noexcept {
+    interpreter_.notify(port_, [&] { port_.attr(method)(arguments...); });
   }
 
   [[nodiscard]] const Addresses& lend(Version version) {
@@ -56,9 +55,7 @@ class PythonSource final : public Endpoint<ShardSource> {
   void confirm() override {
     call([](nb::handle port) { port.attr("confirm")(); });
   }
-  void release() noexcept override {
-    notify([](nb::handle port) { port.attr("release")(); });
-  }
+  void release() noexcept override { notify("release"); }
 };
 
 class PythonSink final : public Endpoint<Sink> {
@@ -101,8 +98,7 @@ class PythonSink final : public Endpoint<Sink> {
     call([&](nb::handle port) { port.attr("commit")(version); });
   }
   void abort(Aftermath aftermath) noexcept override {
-    notify(
-        [&](nb::handle port) { port.attr("abort")(aftermath == Aftermath::untouched ? "untouched" : "incomplete"); });
+    notify("abort", aftermath == Aftermath::untouched ? "untouched" : "incomplete");
   }
 
   [[nodiscard]] bool has_weights() const override {

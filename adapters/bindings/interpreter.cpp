@@ -1,7 +1,6 @@
 #include "interpreter.h"
 
 #include <memory>
-#include <string>
 
 #include <unistd.h>
 

@@ -42,7 +42,7 @@ class GilReleased {
   PyThreadState* thread_ = PyEval_SaveThread();
 };
 
-/// Carries control and exceptions across the border, for C++ that runs without the GIL and calls back into Python.
+/// Carries control and exceptions between Python and C++, for C++ that runs without the GIL and calls back into Python.
 class Interpreter {
  public:
   /// Runs C++ without the GIL. If it fails because Python did, that exception becomes the cause of the new one,

@@ -2,16 +2,17 @@
 
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <reshard/spec.h>
 
+#include "backends/trainers/megatron/trainer.h"
 #include "interface/layout/builder.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/dtensor.h"
-#include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
 
 namespace reshard::python {
@@ -27,6 +28,24 @@ Value read(nb::handle object, const char* field) {
   Value value{};
   if (!nb::try_cast(found, value)) fail("{} will not do as its {}", nb::repr(found).c_str(), field);
   return value;
+}
+
+DType read_dtype(nb::handle torch_dtype) {
+  constexpr std::string_view kPrefix = "torch.";
+  const std::string text = nb::repr(torch_dtype).c_str();
+  if (!text.starts_with(kPrefix)) fail("{} is not a torch.dtype", text);
+  return parse_dtype(std::string_view(text).substr(kPrefix.size()));
+}
+
+Box read_box(nb::handle ranges) {
+  Box box;
+  for (const nb::handle range : ranges) {
+    if (!PyRange_Check(range.ptr()) || read<std::int64_t>(range, "step") != 1) {
+      fail("{} is not a range with a step of 1", nb::repr(range).c_str());
+    }
+    box.push_back({read<std::int64_t>(range, "start"), read<std::int64_t>(range, "stop")});
+  }
+  return box;
 }
 
 Piece read_piece(nb::handle piece) {
@@ -56,10 +75,31 @@ Buffer read_buffer(nb::handle object) {
   });
 }
 
-template <class Value>
-nb::tuple tuple_of(const std::vector<Value>& values) {
+nb::object to_python(DType dtype) { return nb::module_::import_("torch").attr(nb::cast(torch_name(dtype))); }
+
+nb::tuple to_python(const Shape& shape) { return nb::tuple(nb::cast(shape)); }
+
+nb::tuple to_python(const Box& box) {
+  nb::list ranges;
+  for (const Interval& interval : box) ranges.append(nb::handle(&PyRange_Type)(interval.begin, interval.end));
+  return nb::tuple(ranges);
+}
+
+nb::tuple to_python(const std::vector<Piece>& pieces) {
   nb::list list;
-  for (const Value& value : values) list.append(to_python(value));
+  for (const auto& [tensor, box, offset, strides] : pieces) {
+    list.append(
+        layout_class("Piece")(tensor.name, to_python(tensor.shape), to_python(box), offset, to_python(strides)));
+  }
+  return nb::tuple(list);
+}
+
+nb::tuple buffers_of(const Layout& layout, int rank) {
+  nb::list list;
+  for (const auto& [name, dtype, shape, pieces, padding, delivery, with_previous] : layout.buffers(rank)) {
+    list.append(layout_class("Buffer")(name, to_python(dtype), to_python(shape), to_python(pieces), to_python(padding),
+                                       delivery == Delivery::shards ? "shards" : "tensors", with_previous));
+  }
   return nb::tuple(list);
 }
 
@@ -97,51 +137,33 @@ Layout side_by_side(const Layout& layout, int copies) {
   return std::move(builder).build();
 }
 
-}  // namespace
-
-DType read_dtype(nb::handle torch_dtype) {
-  constexpr std::string_view kPrefix = "torch.";
-  const std::string text = nb::repr(torch_dtype).c_str();
-  if (!text.starts_with(kPrefix)) fail("{} is not a torch.dtype", text);
-  return parse_dtype(std::string_view(text).substr(kPrefix.size()));
-}
-
-Box read_box(nb::handle ranges) {
-  Box box;
-  for (const nb::handle range : ranges) {
-    if (!PyRange_Check(range.ptr()) || read<std::int64_t>(range, "step") != 1) {
-      fail("{} is not a range with a step of 1", nb::repr(range).c_str());
-    }
-    box.push_back({read<std::int64_t>(range, "start"), read<std::int64_t>(range, "stop")});
+megatron::LiveTensor read_megatron_tensor(nb::handle name, nb::handle shards) {
+  megatron::LiveTensor tensor{nb::cast<std::string>(name), {}};
+  for (const nb::handle shard : shards) {
+    tensor.shards.push_back({nb::cast<std::string>(shard.attr("key")), nb::cast<Shape>(shard.attr("shape")),
+                             read_box(shard.attr("box")), nb::cast<std::int64_t>(shard.attr("offset")),
+                             nb::cast<Strides>(shard.attr("strides"))});
   }
-  return box;
+  return tensor;
 }
+
+nb::tuple describe_megatron_rank(std::string_view config, std::string_view origin,
+                                 const std::map<std::string, std::int64_t>& settings, nb::handle named_shards) {
+  std::vector<megatron::LiveTensor> tensors;
+  for (const nb::handle pair : named_shards) tensors.push_back(read_megatron_tensor(pair[0], pair[1]));
+  const megatron::LiveRank rank = megatron::describe_rank(
+      Config(config, std::string(origin)), {"the Megatron model", {settings.begin(), settings.end()}}, tensors);
+  nb::list all;
+  for (const std::vector<Piece>& pieces : rank.pieces) all.append(nb::list(to_python(pieces)));
+  return nb::make_tuple(all, rank.aliases);
+}
+
+}  // namespace
 
 Layout read_buffers(nb::handle buffers) {
   LayoutBuilder builder(1);
   for (const nb::handle buffer : buffers) builder.add_buffer(read_buffer(buffer), {0});
   return std::move(builder).build();
-}
-
-nb::object to_python(DType dtype) { return nb::module_::import_("torch").attr(nb::cast(torch_name(dtype))); }
-
-nb::tuple to_python(const Shape& shape) { return nb::tuple(nb::cast(shape)); }
-
-nb::tuple to_python(const Box& box) {
-  nb::list ranges;
-  for (const Interval& interval : box) ranges.append(nb::handle(&PyRange_Type)(interval.begin, interval.end));
-  return nb::tuple(ranges);
-}
-
-nb::object to_python(const Piece& piece) {
-  return layout_class("Piece")(piece.tensor.name, to_python(piece.tensor.shape), to_python(piece.box), piece.offset,
-                               to_python(piece.strides));
-}
-
-nb::object to_python(const Buffer& buffer) {
-  return layout_class("Buffer")(buffer.name, to_python(buffer.dtype), to_python(buffer.shape), tuple_of(buffer.pieces),
-                                to_python(buffer.padding), buffer.delivery == Delivery::shards ? "shards" : "tensors",
-                                buffer.with_previous);
 }
 
 void bind_layouts(nb::module_& module) {
@@ -155,8 +177,8 @@ void bind_layouts(nb::module_& module) {
           "spec"_a, "config"_a, "dtype"_a.none())
       .def("side_by_side", &side_by_side, "copies"_a, nb::call_guard<nb::gil_scoped_release>())
       .def("tensors", &tensors_of)
-      .def(
-          "buffers", [](const Layout& layout, int rank) { return tuple_of(layout.buffers(rank)); }, "rank"_a);
+      .def("buffers", &buffers_of, "rank"_a);
+  module.def("describe_megatron_rank", &describe_megatron_rank, "config"_a, "origin"_a, "settings"_a, "tensors"_a);
   nb::class_<dtensor::LocalShard>(module, "LocalShard")
       .def(
           "__init__",

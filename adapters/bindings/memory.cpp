@@ -88,7 +88,7 @@ void bind_memory(nb::module_& module) {
       .def(
           "write_changes",
           [](ShardSwap& swap, const Addresses& live, std::uintptr_t stream) {
-            return swap.write_changes(live.writable(), reinterpret_cast<Stream>(stream));  // NOLINT(*-no-int-to-ptr)
+            return swap.write_changes(live.writable(), stream_at(stream));
           },
           "live"_a, "stream"_a, nb::call_guard<GilReleased>());
   module.def(

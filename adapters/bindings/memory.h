@@ -10,7 +10,7 @@
 
 #include <reshard/sink.h>
 
-// Memory crosses the border through DLPack, so nothing here links to PyTorch.
+// Memory passes between Python and C++ through DLPack, so nothing here links to PyTorch.
 
 namespace reshard::python {
 
@@ -36,6 +36,10 @@ class Addresses {
 
 /// A torch.uint8 tensor over `bytes`, which are on `gpu` or else on the host. It keeps `owner` alive.
 [[nodiscard]] nb::object tensor_over(ConstMemory bytes, std::optional<int> gpu, std::shared_ptr<const void> owner);
+
+[[nodiscard]] inline Stream stream_at(std::uintptr_t handle) {
+  return reinterpret_cast<Stream>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
 
 void bind_memory(nb::module_& module);
 

@@ -3,7 +3,6 @@
 #include "fingerprints.h"
 #include "interpreter.h"
 #include "layout.h"
-#include "megatron.h"
 #include "memory.h"
 #include "session.h"
 
@@ -14,7 +13,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("__version__") = RESHARD_VERSION;
   translate_errors();
   bind_layouts(module);
-  bind_megatron(module);
   bind_fingerprints(module);
   bind_memory(module);
   bind_session(module);

@@ -15,12 +15,11 @@
 #include <reshard/connection.h>
 
 #include "api/connect/assembly.h"
-#include "backends/transports/tcp/interfaces.h"
 #include "backends/transports/tcp/tcp_control_plane.h"
 #include "backends/transports/tcp/tcp_transport.h"
 #include "endpoints.h"
-#include "interface/support/forks.h"
 #include "interface/support/host.h"
+#include "interface/support/posix.h"
 #include "layout.h"
 
 namespace reshard::python {
@@ -30,10 +29,6 @@ using namespace nb::literals;
 
 /// Ranks of one side, with the whole side's layout.
 using Ranks = std::vector<std::pair<Layout, int>>;
-
-Stream stream_at(std::uintptr_t handle) {
-  return reinterpret_cast<Stream>(handle);  // NOLINT(performance-no-int-to-ptr)
-}
 
 Options read_options(nb::handle options, std::optional<int> gpu) {
   const std::map<std::string, TransportChoice> transports{{"automatic", TransportChoice::automatic},
@@ -92,11 +87,11 @@ class Session {
         interpreter_.with_gil([&] { text = nb::cast<std::string>(contribute()); });
       });
     });
-    return shard(doing, text);
+    return share(doing, text);
   }
 
   /// The same in half the messages, for a text that is at hand.
-  nb::list shard(std::string_view doing, std::string_view text) {
+  nb::list share(std::string_view doing, std::string_view text) {
     nb::list texts;
     for (const std::string& one : interpreter_.without_gil([&] { return collective_.all_gather(doing, text); })) {
       texts.append(decoded(one));
@@ -123,7 +118,7 @@ class Session {
                    std::optional<int> gpu, std::vector<std::string> frozen) {
     Options options = read_options(python_options, gpu);
     options.frozen = std::move(frozen);
-    networks_.clear();
+    network_ = nullptr;
     std::vector<ShardSource*> source_list;
     std::vector<Sink*> sink_list;
     for (const auto& [layout, rank] : sources)
@@ -144,23 +139,13 @@ class Session {
 
   [[nodiscard]] std::set<std::string> transports() { return connected().transports(); }
 
-  /// After connect(): for each socket that this process needs, the one at its other end. A transform has transports of
-  /// its own, so two processes may need several, which they list in the same order.
-  [[nodiscard]] std::vector<int> network_peers() const {
-    std::vector<int> peers;
-    for (const auto* network : networks_) std::ranges::copy(network->peers(), std::back_inserter(peers));
-    return peers;
-  }
+  /// After connect(): the processes that this one needs a socket to.
+  [[nodiscard]] std::vector<int> network_peers() const { return network_ ? network_->peers() : std::vector<int>(); }
 
   /// Takes those sockets over, in that order.
   void start_network(const std::vector<int>& descriptors) {
     std::vector<Descriptor> sockets(descriptors.begin(), descriptors.end());
-    if (sockets.size() != network_peers().size()) fail("{} sockets are not the number needed", sockets.size());
-    auto next = std::make_move_iterator(sockets.begin());
-    for (auto* network : networks_) {
-      const auto first = std::exchange(next, next + std::ssize(network->peers()));
-      network->start({first, next});
-    }
+    if (network_ != nullptr) network_->start(std::move(sockets));
   }
 
   /// Lets go of what connect() has made, which can then be called again.
@@ -170,7 +155,7 @@ class Session {
     committed_.reset();
     sources_.clear();
     sinks_.clear();
-    networks_.clear();
+    network_ = nullptr;
   }
 
   /// From process 0, to those that have no other way to know what comes next.
@@ -236,7 +221,7 @@ class Session {
     return {[this] { return interpreter_.interrupted(); },
             [this](const NetworkNeeds& needs) {
               auto network = std::make_unique<tcp::TcpTransport>(*plane_, needs);
-              networks_.push_back(network.get());
+              network_ = network.get();
               return network;
             }};
   }
@@ -255,7 +240,7 @@ class Session {
   std::deque<PythonSink> sinks_;
   std::mutex connection_mutex_;
   std::unique_ptr<Connection> connection_;
-  std::vector<tcp::TcpTransport*> networks_;  ///< The connection owns them.
+  tcp::TcpTransport* network_ = nullptr;  ///< The connection owns it.
   std::optional<Version> committed_;
 };
 
@@ -266,7 +251,7 @@ void bind_session(nb::module_& module) {
       .def(nb::init<int, std::vector<std::string>, const std::vector<int>&, double>(), "process"_a, "names"_a,
            "descriptors"_a, "timeout"_a)
       .def("gather", &Session::gather, "doing"_a, "contribute"_a, "timeout"_a = nb::none())
-      .def("share", &Session::shard, "doing"_a, "text"_a)
+      .def("share", &Session::share, "doing"_a, "text"_a)
       .def("assemble", &Session::assemble, "doing"_a, "describe"_a)
       .def("connect", &Session::connect, "sources"_a, "sinks"_a, "sink_ports"_a, "options"_a, "gpu"_a.none(),
            "frozen"_a)
@@ -282,7 +267,7 @@ void bind_session(nb::module_& module) {
       .def("interrupt", &Session::interrupt)
       .def("close", &Session::close, "reason"_a);
   module.def("host_identity", &host_identity);
-  module.def("address_of_interface", &tcp::address_of_interface, "name"_a);
+  module.def("address_of_interface", &address_of_interface, "name"_a);
   module.def(
       "keep_from_forks", [](int descriptor) { keep_from_forks([&] { return descriptor; }); }, "descriptor"_a);
 }

@@ -1,1 +1,1 @@
-reshard_layer(connect SOURCES assembly.cpp bootstrap.cpp cores.cpp PUBLIC reshard_update)
+reshard_layer(connect SOURCES assembly.cpp bootstrap.cpp PUBLIC reshard_update)

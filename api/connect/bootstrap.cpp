@@ -4,7 +4,6 @@
 #include <map>
 #include <random>
 
-#include "api/connect/cores.h"
 #include "interface/support/host.h"
 #include "interface/support/json.h"
 
@@ -149,11 +148,6 @@ Layout share_layout(Collective& collective, const std::vector<Endpoint*>& endpoi
   return layout;
 }
 
-std::int64_t random_epoch() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::int64_t>()(device);
-}
-
 }  // namespace
 
 Topology bootstrap(Collective& collective, Endpoints& endpoints, const std::string& gpu) {
@@ -161,13 +155,14 @@ Topology bootstrap(Collective& collective, Endpoints& endpoints, const std::stri
   collective.run_all("listing the ranks", [&] {
     sort_and_check("source", endpoints.sources);
     sort_and_check("target", endpoints.sinks);
+    std::random_device random;
     own = Json{{"source", describe(endpoints.sources)},
                {"target", describe(endpoints.sinks)},
                {"machine", machine_identity()},
                {"host", host_identity()},
                {"gpu", gpu},
                {"cores", allowed_cores()},
-               {"epoch", random_epoch()}}
+               {"epoch", std::uniform_int_distribution<std::int64_t>()(random)}}
               .dump();
   });
   const std::vector<PeerInfo> infos = exchange_infos(collective, own);

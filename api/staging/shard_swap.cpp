@@ -38,16 +38,14 @@ void ShardSwap::use_deltas(std::span<const ConstMemory> staged, std::optional<in
 }
 
 void ShardSwap::compare(std::span<const ConstMemory> weights) {
-  if (!delta_) return;
-  delta_->clear();
-  if (weights.size() == buffers_.size()) delta_->find(weights);
+  if (delta_) delta_->find(weights);
 }
 
 void ShardSwap::check(std::span<const Memory> live) {
   for (std::size_t index = 0; index < buffers_.size(); ++index) {
     if (buffers_[index].row->label.delivery != Delivery::shards) continue;
     check_count(live.size(), buffers_.size());
-    check_memory(live[index], buffers_[index].bytes(), buffers_[index]);
+    check_memory(live[index], buffers_[index].bytes(), buffers_[index].row->label.name);
     overlap_check_.place(index, live[index].data());
   }
   overlap_check_.run();

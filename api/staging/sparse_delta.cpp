@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "backends/devices/cpu/kernels/differences.h"
-#include "interface/support/posix.h"
 
 namespace reshard {
 namespace {
@@ -23,17 +22,10 @@ constexpr std::size_t kUnitsPerSample = std::size_t{1} << 15;
 std::size_t most_changes(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerChange; }
 std::size_t most_samples(ConstMemory buffer) { return buffer.size() / kUnitBytes / kUnitsPerSample + 1; }
 
-cuda::Address number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
-
 std::uint16_t unit_at(ConstMemory memory, std::size_t unit) {
   std::uint16_t value = 0;
   std::memcpy(&value, &memory[unit * kUnitBytes], kUnitBytes);
   return value;
-}
-
-Allocation on_host(std::size_t bytes) {
-  const auto mapping = std::make_shared<Mapping>(Mapping::anonymous(bytes));
-  return {mapping->bytes(), mapping};
 }
 
 }  // namespace
@@ -45,7 +37,7 @@ SparseDelta::SparseDelta(std::vector<ConstMemory> staged, std::optional<int> gpu
       compared_(staged_.size()) {
   std::size_t bytes = 0;
   for (const ConstMemory buffer : staged_) bytes += (most_changes(buffer) + most_samples(buffer)) * sizeof(Change);
-  room_ = gpu_ != nullptr ? gpu_->allocate_pinned(bytes) : on_host(bytes);
+  room_ = gpu_ != nullptr ? gpu_->allocate_pinned(bytes) : allocate_on_host(bytes);
   if (gpu_ == nullptr) return;
   received_ = gpu_->allocate_pinned(kStepBytes);
   checksum_on_gpu_ = gpu_->allocate(sizeof(checksum_));
@@ -54,6 +46,7 @@ SparseDelta::SparseDelta(std::vector<ConstMemory> staged, std::optional<int> gpu
 
 void SparseDelta::find(std::span<const ConstMemory> live) {
   is_found_ = false;
+  if (live.size() != staged_.size()) return;
   changes_ = {reinterpret_cast<Change*>(room_.bytes.data()), 0};
   checksum_ = 0;
   std::size_t sparse = 0;
@@ -67,7 +60,7 @@ void SparseDelta::find(std::span<const ConstMemory> live) {
 }
 
 bool SparseDelta::can_compare(ConstMemory staged, ConstMemory live) const {
-  const cuda::Address first = number_of(live.data());
+  const cuda::Address first = cuda::address_of(live.data());
   if (first == 0 || live.size() <= kUnitBytes || live.size() != staged.size() ||
       first + live.size() > Change::kAddresses)
     return false;
@@ -90,7 +83,7 @@ bool SparseDelta::add_changes(ConstMemory staged, ConstMemory live) {
     if (!changed) return false;
     allowed -= changed->size();
     const auto add = [&](std::size_t unit) {
-      *end = Change(number_of(&live[at + unit * kUnitBytes]), unit_at(after, unit));
+      *end = Change(cuda::address_of(&live[at + unit * kUnitBytes]), unit_at(after, unit));
       checksum += end++->mark_of(unit_at(before, unit));
     };
     for (const std::size_t unit : *changed) add(unit);
@@ -149,7 +142,8 @@ std::uint64_t SparseDelta::scatter_on_gpu(Stream stream) const {
   const Memory sum = received_.bytes.first(sizeof(checksum_));
   std::ranges::fill(sum, std::byte());
   gpu_->copy(checksum_on_gpu_.bytes.data(), sum, stream);
-  gpu_->launch(cuda::Scatter{number_of(changes_.data()), changes_.size(), number_of(checksum_on_gpu_.bytes.data())},
+  gpu_->launch(cuda::Scatter{cuda::address_of(changes_.data()), changes_.size(),
+                             cuda::address_of(checksum_on_gpu_.bytes.data())},
                stream);
   gpu_->copy(sum.data(), checksum_on_gpu_.bytes, stream);
   gpu_->finish(stream);

@@ -16,9 +16,8 @@ class SparseDelta {
   /// `staged` is host memory that outlives this. The engine's is on `gpu`, or else on the host.
   SparseDelta(std::vector<ConstMemory> staged, std::optional<int> gpu);
 
-  /// `live` has the engine's memory for each staged buffer, or an empty entry.
+  /// `live` has the engine's memory for each staged buffer, or an empty entry. With another count, nothing is found.
   void find(std::span<const ConstMemory> live);
-  void clear() { is_found_ = false; }
 
   /// Makes `live` equal to what is staged, once for each find(). Returns false, perhaps after some writes, if all must
   /// be copied instead: as when most has changed, or the engine's memory is no longer what was compared.

@@ -3,14 +3,12 @@
 
 #include <reshard/staged.h>
 
-#include "api/connect/cores.h"
 #include "api/staging/shard_swap.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "backends/devices/cuda/address_table.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
-#include "interface/support/posix.h"
-#include "resharder/collective/collective.h"
+#include "interface/support/host.h"
 #include "resharder/plan/grouping.h"
 #include "resharder/plan/tasks.h"
 
@@ -47,7 +45,7 @@ class HostCopier {
 /// The groups of one update, as they came.
 class KeptGroups {
  public:
-  KeptGroups(std::size_t buffers, std::size_t bytes) : memory_(std::make_shared<Mapping>(Mapping::anonymous(bytes))) {
+  KeptGroups(std::size_t buffers, std::size_t bytes) : memory_(allocate_on_host(bytes)) {
     entries_.reserve(buffers);
     groups_.reserve(buffers);
   }
@@ -60,7 +58,7 @@ class KeptGroups {
 
   /// The entries' names and shapes are pointed at those in `held`, which outlast the connection.
   void keep(const TensorGroup& group, std::span<const LocalBuffer> held) {
-    const Memory room = memory_->bytes().subspan(used_);
+    const Memory room = memory_.bytes.subspan(used_);
     if (group.flat.size() > room.size() || group.entries.size() > entries_.capacity() - entries_.size()) {
       fail("a staged sink was given more groups than its layout has");
     }
@@ -71,13 +69,13 @@ class KeptGroups {
       entries_.push_back({local_buffer.row->label.name, entry.dtype, local_buffer.shard->shape, entry.index,
                           room.subspan(entry.bytes.data() - group.flat.data(), entry.bytes.size())});
     }
-    groups_.push_back({room.first(group.flat.size()), std::span(entries_).last(group.entries.size()), memory_});
+    groups_.push_back({room.first(group.flat.size()), std::span(entries_).last(group.entries.size()), memory_.owner});
   }
 
   [[nodiscard]] std::span<const TensorGroup> groups() const { return groups_; }
 
  private:
-  std::shared_ptr<const Mapping> memory_;
+  Allocation memory_;
   std::size_t used_ = 0;
   std::vector<TensorGroup::Entry> entries_;  ///< Never grows beyond what was reserved, as the groups point into it.
   std::vector<TensorGroup> groups_;
@@ -238,7 +236,7 @@ void StagedSink::commit(Version version) {
   ShardSwap& swap = state_->swap;
   swap.compare({});
   // After a failure the swap copies everything, and meets any fault that lasts.
-  static_cast<void>(Collective::failure_of([&] {
+  static_cast<void>(failure_of([&] {
     if (swap.uses_deltas() && sink.has_weights()) swap.compare(sink.weights());
   }));
   state_->set_staged(version);

@@ -3,7 +3,7 @@ configure_file(built_in_families.cpp.in built_in_families.cpp @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS families.json)
 
 reshard_layer(models
-  SOURCES config.cpp families.cpp family_file.cpp model.cpp usual_sizes.cpp
+  SOURCES config.cpp families.cpp model.cpp usual_sizes.cpp
           ${CMAKE_CURRENT_BINARY_DIR}/built_in_families.cpp
   PUBLIC reshard_interface)
 

@@ -41,4 +41,7 @@ struct Family {
 /// They stay valid for good. Throws InputError, naming the file, if one is missing or malformed.
 [[nodiscard]] std::span<const Family> families();
 
+/// The text of families.json.
+[[nodiscard]] std::string_view built_in_family_file();
+
 }  // namespace reshard

@@ -61,10 +61,9 @@ void check_transport_options(const Options& options) {
 std::int64_t choose_bucket_bytes(const Options& options, const Layout& target, const RankPlacement& placement,
                                  std::span<const std::string> gpus) {
   if (options.transport == TransportChoice::shared_memory && !is_one_host(placement)) {
-    const auto stranger =
-        std::ranges::find_if(placement.host, [&](int host) { return host != placement.host.front(); });
+    const auto other = std::ranges::find_if(placement.host, [&](int host) { return host != placement.host.front(); });
     fail("shared memory was asked for, but processes 0 and {} differ in host, network namespace or user",
-         stranger - placement.host.begin());
+         other - placement.host.begin());
   }
   const bool networked = options.transport == TransportChoice::network || !is_one_host(placement);
   std::int64_t usual = !networked ? kSharedMemoryBucketBytes : options.delta ? kDeltaBucketBytes : kNetworkBucketBytes;

@@ -2,7 +2,7 @@
 
 #include <reshard/options.h>
 
-#include "resharder/plan/relay.h"
+#include "resharder/plan/planner.h"
 
 // What the transports decide before an update is planned. It is the same on every process. `gpus` has the UUID of each
 // process's, or nothing.

@@ -5,7 +5,6 @@
 
 #include "interface/layout/builder.h"
 #include "interface/layout/geometry.h"
-#include "interface/layout/line_up.h"
 #include "interface/support/fail.h"
 #include "interface/support/hasher.h"
 

@@ -7,7 +7,6 @@
 #include "interface/layout/builder.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
-#include "interface/layout/line_up.h"
 #include "interface/support/fail.h"
 
 namespace reshard {
@@ -104,6 +103,24 @@ std::vector<LocalBuffer> local_buffers(const Layout& layout, int rank) {
     if (const Shard* shard = shard_of_sharding[row.sharding]) held.push_back({index, &row, shard});
   }
   return held;
+}
+
+std::optional<TensorElement> element_at(const LocalBuffer& local_buffer, std::int64_t offset) {
+  for (const Slice& slice : local_buffer.shard->slices) {
+    std::vector<std::size_t> axes(slice.box.size());
+    std::iota(axes.begin(), axes.end(), 0);
+    std::ranges::sort(axes, std::greater(), [&](std::size_t axis) { return slice.strides[axis]; });
+    std::int64_t rest = offset / size_of(local_buffer.row->label.dtype) - slice.offset;
+    Shape index(axes.size());
+    for (const std::size_t axis : axes) {
+      const std::int64_t stride = slice.strides[axis];
+      const std::int64_t steps = stride > 0 && rest > 0 ? std::min(rest / stride, slice.box[axis].size() - 1) : 0;
+      index[axis] = slice.box[axis].begin + steps;
+      rest -= steps * stride;
+    }
+    if (rest == 0) return TensorElement{local_buffer.row->tensors[slice.member], std::move(index)};
+  }
+  return std::nullopt;
 }
 
 std::vector<std::int64_t> bytes_by_rank(const Layout& layout) {

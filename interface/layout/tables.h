@@ -86,6 +86,14 @@ struct LocalBuffer {
   [[nodiscard]] std::int64_t bytes() const;
 };
 
+struct TensorElement {
+  int tensor = 0;  ///< Its number in the layout.
+  Shape index;
+};
+
+/// What a buffer has at the byte `offset`; nullopt for padding. It is for error messages, and not fast.
+[[nodiscard]] std::optional<TensorElement> element_at(const LocalBuffer& local_buffer, std::int64_t offset);
+
 /// Layout::buffers without the copying.
 [[nodiscard]] std::vector<LocalBuffer> local_buffers(const Layout& layout, int rank);
 

@@ -55,6 +55,30 @@ decltype(auto) within(std::string_view place, Action&& action) {
   }
 }
 
+/// Runs a call into a source or sink, and makes any failure say which. A PeerError from there is about some other
+/// group, so it becomes a SystemError and leaves ours usable.
+template <class Action>
+void with_context(std::string_view name, Action action) {
+  try {
+    action();
+  } catch (const InputError& error) {
+    fail("{}: {}", name, error.what());
+  } catch (const std::exception& error) {
+    fail<SystemError>("{}: {}", name, explain(error));
+  }
+}
+
+/// What `action` throws, or null.
+template <class Action>
+[[nodiscard]] std::exception_ptr failure_of(Action&& action) noexcept {
+  try {
+    action();
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
 /// The message of the SystemError that `action` throws, or nothing.
 template <class Action>
 [[nodiscard]] std::string system_error_of(Action action) {

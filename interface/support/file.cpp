@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "interface/support/checksums.h"
 #include "interface/support/fail.h"
 
 namespace reshard {
@@ -52,15 +51,12 @@ InputFile::InputFile(std::filesystem::path path)
   if (!descriptor_ || ::fstat(descriptor_.get(), &status) != 0) fail_with_errno<InputError>("cannot open {}", name);
   if (!S_ISREG(status.st_mode)) fail("{} is not a regular file", name);
   size_ = status.st_size;
-  checksums_ = std::make_unique<Checksums>();
   // Only a hint: read further ahead.
   ::posix_fadvise(descriptor_.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
   if (size_ <= kMaxLfsPointerBytes && read(0, size_).starts_with(kLfsPointerStart)) {
     fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull`", name);
   }
 }
-
-InputFile::~InputFile() = default;
 
 void InputFile::require(std::int64_t offset, std::int64_t bytes) const {
   if (offset < 0 || bytes < 0 || offset > size_ || bytes > size_ - offset) {
@@ -85,8 +81,8 @@ void InputFile::fill(std::int64_t offset, std::span<std::byte> into) const {
 
 void InputFile::read(std::int64_t offset, std::span<std::byte> into) const {
   fill(offset, into);
-  checksums_->add(offset, into);
-  require_intact(*checksums_);
+  checksums_.add(offset, into);
+  require_intact(checksums_);
 }
 
 std::string InputFile::read(std::int64_t offset, std::int64_t bytes) const {
@@ -96,7 +92,7 @@ std::string InputFile::read(std::int64_t offset, std::int64_t bytes) const {
   return text;
 }
 
-void InputFile::expect_crc(Interval record, std::uint32_t crc) const { checksums_->expect(record, crc); }
+void InputFile::expect_crc(Interval record, std::uint32_t crc) const { checksums_.expect(record, crc); }
 
 void InputFile::require_crc(Interval record, std::uint32_t crc) const {
   Checksums own;
@@ -106,8 +102,8 @@ void InputFile::require_crc(Interval record, std::uint32_t crc) const {
 }
 
 void InputFile::confirm() const {
-  for (const Interval gap : checksums_->gaps()) read_through(gap, *checksums_);
-  require_intact(*checksums_);
+  for (const Interval gap : checksums_.gaps()) read_through(gap, checksums_);
+  require_intact(checksums_);
   stamp_.require_unchanged();
 }
 

@@ -5,17 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <span>
 #include <string>
 
 #include <reshard/box.h>
 
+#include "interface/support/checksums.h"
 #include "interface/support/posix.h"
 
 namespace reshard {
-
-class Checksums;
 
 /// What changes whenever a file is written or replaced, even if its time of modification is set back.
 class FileStamp {
@@ -38,9 +36,6 @@ class InputFile {
  public:
   /// Follows symbolic links. Throws InputError if there is no such file, or it is a Git LFS pointer.
   explicit InputFile(std::filesystem::path path);
-  InputFile(const InputFile&) = delete;
-  InputFile& operator=(const InputFile&) = delete;
-  ~InputFile();
 
   [[nodiscard]] const std::filesystem::path& path() const { return stamp_.path(); }
   [[nodiscard]] std::int64_t size() const { return size_; }
@@ -69,7 +64,7 @@ class InputFile {
   FileStamp stamp_;  ///< From before it was opened.
   Descriptor descriptor_;
   std::int64_t size_ = 0;
-  std::unique_ptr<Checksums> checksums_;
+  mutable Checksums checksums_;
 };
 
 /// A new file, open for writing. Every failure is a SystemError that names the file.

@@ -1,5 +1,3 @@
-#include "interface/support/forks.h"
-
 #include <map>
 #include <mutex>
 
@@ -7,6 +5,8 @@
 #include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "interface/support/posix.h"
 
 namespace reshard {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <ranges>
-#include <string_view>
 #include <type_traits>
 
 namespace reshard {

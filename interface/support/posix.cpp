@@ -30,4 +30,9 @@ Mapping Mapping::of(const Descriptor& file, std::size_t size, Access access, std
   return {file.get(), size, access == Access::write ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, name};
 }
 
+Allocation allocate_on_host(std::size_t bytes) {
+  const auto mapping = std::make_shared<Mapping>(Mapping::anonymous(bytes));
+  return {mapping->bytes(), mapping};
+}
+
 }  // namespace reshard

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
 
-// These classes own the operating system's resources.
+// These own the operating system's resources.
 
 namespace reshard {
 
@@ -53,5 +55,19 @@ class Mapping {
 
   std::span<std::byte> bytes_;
 };
+
+/// Memory that lasts as long as some copy of `owner`.
+struct Allocation {
+  std::span<std::byte> bytes;
+  std::shared_ptr<void> owner;
+};
+
+/// Mapping::anonymous(), for several owners.
+[[nodiscard]] Allocation allocate_on_host(std::size_t bytes);
+
+/// Calls `open` for a socket, or -1, and returns that with its `errno`. No process that is forked from now on has
+/// the socket: it finds /dev/null under that number. So a port is freed, and a peer sees the end, when this process
+/// dies. Forks wait for `open`. The socket is closed like any other.
+int keep_from_forks(const std::function<int()>& open);
 
 }  // namespace reshard

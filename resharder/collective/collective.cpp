@@ -1,7 +1,6 @@
 #include "resharder/collective/collective.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <iterator>
 

@@ -46,12 +46,12 @@ class Collective {
     return failure;
   }
 
-  /// Settles, and returns every process's `contribution`.
+  /// Agrees, and returns every process's `contribution`.
   [[nodiscard]] std::vector<std::string> all_gather(std::string_view terms, std::string_view contribution);
   /// The same, but only process 0 gets them.
   [[nodiscard]] std::vector<std::string> gather(std::string_view terms, std::string_view contribution);
 
-  /// Settles, and returns every process's `records`, one after another.
+  /// Agrees, and returns every process's `records`, one after another.
   template <class Record>
   [[nodiscard]] std::vector<Record> all_gather_records(std::string_view terms, std::span<const Record> records) {
     std::vector<Record> all;
@@ -82,16 +82,6 @@ class Collective {
     exchange(terms, failure, bytes_of<Value>(values), add, deadline);
     require_size(result_.size() - 1, values.size_bytes());
     if (!values.empty()) std::memcpy(values.data(), &result_[1], values.size_bytes());
-  }
-
-  template <class Action>
-  [[nodiscard]] static std::exception_ptr failure_of(Action&& action) noexcept {
-    try {
-      action();
-    } catch (...) {
-      return std::current_exception();
-    }
-    return nullptr;
   }
 
  private:

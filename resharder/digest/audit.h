@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <span>
 
 #include <reshard/sink.h>
@@ -10,9 +9,9 @@
 namespace reshard {
 
 /// An audit reads the sinks' memory again, and compares it with what `verifier` says was written. `sinks` are the
-/// schedule's target ranks, in order, and `bind` binds the device to their buffers. Throws a SystemError that names the
+/// schedule's target ranks, in order, and `binding` lacks only their addresses. Throws a SystemError that names the
 /// tensor and the rank, if there is a difference.
 Audit audit(const Schedule& schedule, const DigestVerifier& verifier, std::span<Sink* const> sinks, Device& device,
-            const std::function<void(std::span<const Location>)>& bind);
+            Binding binding);
 
 }  // namespace reshard

@@ -12,6 +12,15 @@ Digest total_of(DigestScan& scan, Device& device, std::span<const Location> buff
   return total;
 }
 
+Digest written(const Schedule& schedule, const DigestVerifier& verifier) {
+  const std::vector<DigestEntry>& entries = schedule.digest_plan->entries;
+  Digest total;
+  for (std::size_t index = 0; index < schedule.passes.back().first_partial; ++index) {
+    if (entries[index].kind != DigestEntry::Kind::sent) total += verifier.partials()[index].digest;
+  }
+  return total;
+}
+
 }  // namespace
 
 FrozenCheck::FrozenCheck(const Schedule& schedule, std::int64_t task_bytes)
@@ -31,22 +40,14 @@ FrozenCheck::FrozenCheck(const Schedule& schedule, std::int64_t task_bytes)
           },
           task_bytes) {}
 
-Digest FrozenCheck::written(const DigestVerifier& verifier) const {
-  const std::vector<DigestEntry>& entries = schedule_.digest_plan->entries;
-  Digest total;
-  for (std::size_t index = 0; index < schedule_.passes.back().first_partial; ++index) {
-    if (entries[index].kind != DigestEntry::Kind::sent) total += verifier.partials()[index].digest;
-  }
-  return total;
-}
-
 bool FrozenCheck::run(Device& device, std::span<const Location> buffers, const DigestVerifier* last,
                       Collective& collective) {
   Digest offered;
   std::int64_t objections = 0;
-  const std::exception_ptr failure = Collective::failure_of([&] {
+  const std::exception_ptr failure = failure_of([&] {
     offered = total_of(sources_, device, buffers);
-    if (last == nullptr || offered != sent_ || total_of(targets_, device, buffers) != written(*last)) ++objections;
+    if (last == nullptr || offered != sent_ || total_of(targets_, device, buffers) != written(schedule_, *last))
+      ++objections;
   });
   collective.all_reduce("checking the frozen tensors", failure, std::span(&objections, 1), collective.deadline());
   sent_ = offered;

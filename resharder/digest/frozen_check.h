@@ -21,8 +21,6 @@ class FrozenCheck {
                          Collective& collective);
 
  private:
-  [[nodiscard]] Digest written(const DigestVerifier& verifier) const;
-
   const Schedule& schedule_;
   DigestScan sources_;
   DigestScan targets_;

@@ -1,6 +1,5 @@
 #include "resharder/digest/replica_check.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -42,7 +41,7 @@ ReplicaCheck::ReplicaCheck(const TensorIndex& source, const LocalRanks& local, c
       }) {}
 
 void ReplicaCheck::run(Device& device, std::span<const Location> buffers, Collective& collective) {
-  const std::exception_ptr failure = Collective::failure_of([&] { scan_.run(device, buffers); });
+  const std::exception_ptr failure = failure_of([&] { scan_.run(device, buffers); });
   Digest difference;
   for (std::size_t index = 0; index < weighted_.size(); ++index)
     difference += scan_.digest_of(index) * weighted_[index].weight;

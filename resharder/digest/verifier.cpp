@@ -71,19 +71,17 @@ DigestVerifier::Residual DigestVerifier::residual() const {
   return residual;
 }
 
-void DigestVerifier::check_counts() const {
-  for (std::size_t index = 0; index < partials_.size(); ++index) {
-    const DigestEntry& entry = digest_plan_.entries[index];
-    if (partials_[index].elements == entry.elements) continue;
-    fail<SystemError>("{} elements of {} were {} for target rank {}, and not {}", partials_[index].elements,
-                      target_.tensors[tensor_of(entry)].name,
-                      entry.kind == DigestEntry::Kind::sent ? "packed" : "written",
-                      fmt::join(digest_plan_.rank_sets[entry.rank_set], ", "), entry.elements);
-  }
-}
-
 void DigestVerifier::explain(Collective& collective) const {
-  collective.run_all("counting what was written", [&] { check_counts(); });
+  collective.run_all("counting what was written", [&] {
+    for (std::size_t index = 0; index < partials_.size(); ++index) {
+      const DigestEntry& entry = digest_plan_.entries[index];
+      if (partials_[index].elements == entry.elements) continue;
+      fail<SystemError>("{} elements of {} were {} for target rank {}, and not {}", partials_[index].elements,
+                        target_.tensors[tensor_of(entry)].name,
+                        entry.kind == DigestEntry::Kind::sent ? "packed" : "written",
+                        fmt::join(digest_plan_.rank_sets[entry.rank_set], ", "), entry.elements);
+    }
+  });
 
   std::vector<Digest> difference(target_.tensors.size());
   for (std::size_t index = 0; index < partials_.size(); ++index) {
@@ -117,9 +115,9 @@ void DigestVerifier::explain(Collective& collective) const {
 
 std::optional<int> first_mismatch(Collective& collective, std::vector<Digest> difference) {
   collective.all_reduce("looking for a tensor that differs", nullptr, std::span(difference), collective.deadline());
-  const auto uneven = std::ranges::find_if(difference, [](Digest digest) { return digest != Digest(); });
-  if (uneven == difference.end()) return std::nullopt;
-  return static_cast<int>(uneven - difference.begin());
+  const auto found = std::ranges::find_if(difference, [](Digest digest) { return digest != Digest(); });
+  if (found == difference.end()) return std::nullopt;
+  return static_cast<int>(found - difference.begin());
 }
 
 }  // namespace reshard

@@ -36,12 +36,11 @@ class DigestVerifier {
   void clear(std::size_t first = 0);
   [[nodiscard]] Residual residual() const;
 
-  /// Collective, after an uneven residual. Throws a SystemError that names the tensor and the ranks.
+  /// Collective, after a residual that is not zero. Throws a SystemError that names the tensor and the ranks.
   [[noreturn]] void explain(Collective& collective) const;
 
  private:
   [[nodiscard]] int tensor_of(const DigestEntry& entry) const;
-  void check_counts() const;
 
   const Schedule& schedule_;
   const DigestPlan& digest_plan_;

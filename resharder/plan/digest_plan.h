@@ -3,12 +3,10 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <set>
 #include <tuple>
 #include <vector>
 
-#include "interface/device.h"
 #include "interface/layout/tensor_index.h"
 
 namespace reshard {

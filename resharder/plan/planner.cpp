@@ -77,31 +77,31 @@ std::optional<std::size_t> Planner::nearby(std::span<const TensorIndex::Replica>
 
 void Planner::append_routes(const Box& box, const TensorIndex::Region& region, std::size_t turn,
                             const TargetBox& target, std::vector<Route>& routes) const {
-  const auto append = [&](const Box& slice, const TensorIndex::Replica& replica, std::vector<int> ranks) {
+  const auto append = [&](const Box& part, const TensorIndex::Replica& replica, std::vector<int> ranks) {
     Path path{placement_.source_process[replica.rank], {}};
     for (const int rank : ranks) {
       if (placement_.target_process[rank] != path.sender) path.readers.push_back(placement_.target_process[rank]);
     }
     std::ranges::sort(path.readers);
     path.readers.erase(std::unique(path.readers.begin(), path.readers.end()), path.readers.end());
-    routes.push_back({slice, replica, target.slice, std::move(ranks), std::move(path)});
+    routes.push_back({part, replica, target.slice, std::move(ranks), std::move(path)});
   };
 
   const std::span<const TensorIndex::Replica> replicas = region.replicas;
   // Links between hosts are slow, so there all replicas share a large box, by rows.
-  const std::int64_t shards =
+  const std::int64_t shares =
       box.empty() ? 1 : std::min({std::ssize(replicas), box[0].size(), element_count(box) / kMinSharedElements});
   std::map<std::size_t, std::vector<int>> ranks_by_replica;
   std::vector<int> far;
   for (const int rank : target.ranks) {
     const std::optional<std::size_t> near = nearby(replicas, rank, turn);
-    (near || shards < 2 ? ranks_by_replica[near.value_or(turn % replicas.size())] : far).push_back(rank);
+    (near || shares < 2 ? ranks_by_replica[near.value_or(turn % replicas.size())] : far).push_back(rank);
   }
   for (auto& [replica, ranks] : ranks_by_replica) append(box, replicas[replica], std::move(ranks));
-  for (std::int64_t shard = 0; !far.empty() && shard < shards; ++shard) {
-    Box slice = box;
-    slice[0] = {box[0].begin + box[0].size() * shard / shards, box[0].begin + box[0].size() * (shard + 1) / shards};
-    append(slice, replicas[(turn + shard * replicas.size() / shards) % replicas.size()], far);
+  for (std::int64_t share = 0; !far.empty() && share < shares; ++share) {
+    Box part = box;
+    part[0] = {box[0].begin + box[0].size() * share / shares, box[0].begin + box[0].size() * (share + 1) / shares};
+    append(part, replicas[(turn + share * replicas.size() / shares) % replicas.size()], far);
   }
 }
 
@@ -161,6 +161,20 @@ std::vector<Flow> Planner::flows(std::optional<int> process, BytesByPath* traffi
     for (const auto& [to, count] : bytes[from]) found.push_back({from, to, count});
   }
   return found;
+}
+
+std::vector<Path> hops_of(const Path& path, std::span<const int> host, Relays relays) {
+  if (relays == Relays::nowhere) return {path};
+  std::vector<Path> hops{{path.sender, {}}};
+  std::map<int, std::size_t> hop_of_host{{host[path.sender], 0}};
+  for (const int reader : path.readers) {
+    const auto [hop, is_first] = hop_of_host.try_emplace(host[reader], hops.size());
+    const std::size_t into_hosts = relays == Relays::anywhere ? hops.size() - 1 : 0;
+    hops[is_first ? into_hosts : hop->second].readers.push_back(reader);
+    if (is_first) hops.push_back({reader, {}});
+  }
+  std::erase_if(hops, [&](const Path& hop) { return hop.readers.empty() && hop.sender != path.sender; });
+  return hops;
 }
 
 }  // namespace reshard

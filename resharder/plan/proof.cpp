@@ -49,41 +49,27 @@ void prove_buffers_tiled(const LayoutTables& target) {
   }
 }
 
-[[noreturn]] void fail_doubly_claimed(const Tensor& tensor, std::span<const TensorIndex::Region> regions,
-                                      const TensorIndex::Region& late) {
-  const auto early =
-      std::ranges::find_if(regions, [&](const auto& other) { return intersect(other.box, late.box).has_value(); });
-  fail("{} is doubly claimed: source rank {} holds {}, which overlaps rank {}'s {}", tensor.name,
-       late.replicas.front().rank, to_string(late.box), early->replicas.front().rank, to_string(early->box));
-}
+enum class Side { source, target };
 
-/// Checks the coverage of tensors, once for each form.
-class Coverage {
- public:
-  enum class Side { source, target };
-
-  Coverage(const TensorIndex& tensor_index, Side side) : tensor_index_(tensor_index), side_(side) {}
-
-  void prove(int number) {
-    if (!proved_.insert(tensor_index_.form_of(number)).second) return;
-    const Tensor& tensor = tensor_index_.tables().tensors[number];
-    if (element_count(tensor.shape) == 0) return;
-    std::vector<Box> uncovered{whole(tensor.shape)};
-    for (const TensorIndex::Region& region : tensor_index_.regions_of(number)) {
-      const bool overlaps = subtract(uncovered, region.box) != element_count(region.box);
-      if (overlaps && side_ == Side::source) fail_doubly_claimed(tensor, tensor_index_.regions_of(number), region);
-    }
-    if (uncovered.empty()) return;
-    const std::string gap = to_string(*std::ranges::min_element(uncovered));
-    if (side_ == Side::source) fail("part of {} is missing: no source rank holds {}", tensor.name, gap);
-    fail("part of {} would be unused: no target rank holds {}", tensor.name, gap);
+/// Checks that a tensor is covered, unless its form is among those that are `proved`.
+void prove_covered(const TensorIndex& index, Side side, int number, std::unordered_set<int>& proved) {
+  const Tensor& tensor = index.tables().tensors[number];
+  if (!proved.insert(index.form_of(number)).second || element_count(tensor.shape) == 0) return;
+  const std::span<const TensorIndex::Region> regions = index.regions_of(number);
+  std::vector<Box> uncovered{whole(tensor.shape)};
+  for (const TensorIndex::Region& late : regions) {
+    const bool overlaps = subtract(uncovered, late.box) != element_count(late.box);
+    if (!overlaps || side == Side::target) continue;
+    const auto early =
+        std::ranges::find_if(regions, [&](const auto& other) { return intersect(other.box, late.box).has_value(); });
+    fail("{} is doubly claimed: source rank {} holds {}, which overlaps rank {}'s {}", tensor.name,
+         late.replicas.front().rank, to_string(late.box), early->replicas.front().rank, to_string(early->box));
   }
-
- private:
-  const TensorIndex& tensor_index_;
-  Side side_;
-  std::unordered_set<int> proved_;
-};
+  if (uncovered.empty()) return;
+  const std::string gap = to_string(*std::ranges::min_element(uncovered));
+  if (side == Side::source) fail("part of {} is missing: no source rank holds {}", tensor.name, gap);
+  fail("part of {} would be unused: no target rank holds {}", tensor.name, gap);
+}
 
 /// Pairs the tensors by name.
 std::vector<int> match(const LayoutTables& source, const LayoutTables& target, const Subset& subset) {
@@ -153,20 +139,21 @@ std::string describe(const Subset& subset) {
 std::vector<int> prove(const TensorIndex& source, const TensorIndex& target, const Subset& subset) {
   std::vector<int> numbers = match(source.tables(), target.tables(), subset);
   prove_buffers_tiled(target.tables());
-  Coverage sources(source, Coverage::Side::source);
-  Coverage targets(target, Coverage::Side::target);
+  std::unordered_set<int> source_forms;
+  std::unordered_set<int> target_forms;
   for (int tensor = 0; tensor < std::ssize(numbers); ++tensor) {
     if (numbers[tensor] == kNotCovered) continue;
-    sources.prove(numbers[tensor]);
-    targets.prove(tensor);
+    prove_covered(source, Side::source, numbers[tensor], source_forms);
+    prove_covered(target, Side::target, tensor, target_forms);
   }
   for (const BufferRow& row : target.tables().buffers) prove_deliverable(source, row, numbers);
   return numbers;
 }
 
 void prove_complete(const TensorIndex& source) {
-  Coverage coverage(source, Coverage::Side::source);
-  for (int tensor = 0; tensor < std::ssize(source.tables().tensors); ++tensor) coverage.prove(tensor);
+  std::unordered_set<int> forms;
+  for (int tensor = 0; tensor < std::ssize(source.tables().tensors); ++tensor)
+    prove_covered(source, Side::source, tensor, forms);
 }
 
 }  // namespace reshard

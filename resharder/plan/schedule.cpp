@@ -22,7 +22,7 @@ std::array<Interval, 3> split_at_rows(Interval range, std::int64_t width) {
 
 /// Makes an unpack into a pack of what it wrote. That has no partial digest, so the last reader answers to the first
 /// sender.
-void turn_round(Task& task) {
+void turn_into_pack(Task& task) {
   for (Copy& copy : task.copies) {
     std::swap(copy.from, copy.to);
     copy.place = {};
@@ -48,9 +48,7 @@ class Scheduler {
       : planner_(planner),
         process_(process),
         capacity_(options.bucket_bytes / kAlignment * kAlignment),
-        relays_(options.relays),
-        delta_(options.delta),
-        is_exchange_(options.is_exchange),
+        options_(options),
         schedule_(schedule),
         local_(pass_.local, options.local_task_bytes) {
     if (schedule.digest_plan) digest_builder_.emplace(planner.target(), *schedule.digest_plan);
@@ -61,7 +59,7 @@ class Scheduler {
     frozen_ = frozen;
     pass_.steps = frozen ? 1 : static_cast<int>(schedule_.steps.size());
     pass_.first_partial = schedule_.digest_plan ? schedule_.digest_plan->entries.size() : 0;
-    pass_.is_exchange = is_exchange_;
+    pass_.is_exchange = options_.is_exchange;
     for (step_ = 0; step_ < pass_.steps; ++step_) {
       for (const int row : schedule_.steps[step_]) add_buffer(row);
       local_.close();
@@ -127,8 +125,7 @@ class Scheduler {
 
     pattern.in_tensor = row_major(planner_.target().tables().shardings[row.sharding].members[member]);
     std::vector<Route> routes = planner_.routes(row, member, process_);
-    for (Transfer& transfer :
-         in_place ? fused_transfers(std::move(routes), process_) : separate_transfers(std::move(routes))) {
+    for (Transfer& transfer : fused_transfers(std::move(routes), in_place ? std::optional(process_) : std::nullopt)) {
       Repeat& repeat = pattern.transfers.emplace_back(Repeat{std::move(transfer)});
       const Route& route = repeat.route;
       repeat.bucket = &filling_.try_emplace(route.path, Bucket{{kNoStep, {}}, route.path}).first->second;
@@ -202,22 +199,22 @@ class Scheduler {
       local_.add(step_, route.box, source, target_of(route, rank, row), entry_for(digest_entry));
     }
     if (route.path.readers.empty()) return;
-    const DigestSlot sent = delta_ ? DigestSlot() : entry_for(transfer.sent_entry);
+    const DigestSlot sent = options_.delta ? DigestSlot() : entry_for(transfer.sent_entry);
     add_to_buckets(transfer, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-      if (delta_)
+      if (options_.delta)
         append_copies(transfer.bucket->contents, route.box, range, bucket, bucket, entry_for(transfer.sent_entry));
       if (!transfer.fused_copy) return append_copies(table, route.box, range, source, bucket, sent);
       // A device can pair two copies of the same rows if the left one comes just before the right one.
       const Route& fused_copy = *transfer.fused_copy;
       const bool sent_is_left = route.box[1].begin < fused_copy.box[1].begin;
-      for (const Interval slice : split_at_rows(range, route.box[1].size())) {
-        if (slice.size() == 0) continue;
-        if (sent_is_left) append_copies(table, route.box, slice, source, bucket, sent);
+      for (const Interval part : split_at_rows(range, route.box[1].size())) {
+        if (part.size() == 0) continue;
+        if (sent_is_left) append_copies(table, route.box, part, source, bucket, sent);
         for (const auto [rank, digest_entry] : transfer.fused_targets) {
-          append_copies(table, fused_copy.box, slice, source_of(fused_copy, source_row),
+          append_copies(table, fused_copy.box, part, source_of(fused_copy, source_row),
                         target_of(fused_copy, rank, row), entry_for(digest_entry));
         }
-        if (!sent_is_left) append_copies(table, route.box, slice, source, bucket, sent);
+        if (!sent_is_left) append_copies(table, route.box, part, source, bucket, sent);
       }
     });
   }
@@ -242,11 +239,11 @@ class Scheduler {
 
   void close(Bucket& bucket) {
     if (bucket.bytes == 0) return;
-    bucket.id =
-        Hasher()
-            .add(schedule_.passes.size(), is_exchange_, step_, bucket.round, bucket.path.sender, bucket.path.readers)
-            .digest();
-    const std::vector<Path> hops = hops_of(bucket.path, planner_.placement().host, relays_);
+    bucket.id = Hasher()
+                    .add(schedule_.passes.size(), options_.is_exchange, step_, bucket.round, bucket.path.sender,
+                         bucket.path.readers)
+                    .digest();
+    const std::vector<Path> hops = hops_of(bucket.path, planner_.placement().host, options_.relays);
     for (int hop = 0; hop < std::ssize(hops); ++hop) {
       const bool sends = hops[hop].sender == process_;
       if (!sends && !std::ranges::binary_search(hops[hop].readers, process_)) continue;
@@ -254,7 +251,7 @@ class Scheduler {
       Bucket& leg = (sends ? pass_.outgoing : pass_.incoming).emplace_back(bucket);
       if (hops.size() > 1) leg.full_path = std::exchange(leg.path, hops[hop]);
       leg.round += hop;
-      if (sends && hop > 0) turn_round(leg.task);
+      if (sends && hop > 0) turn_into_pack(leg.task);
     }
     bucket.task.copies.clear();
     bucket.contents.clear();
@@ -265,9 +262,7 @@ class Scheduler {
   const Planner& planner_;
   int process_;
   std::int64_t capacity_;
-  Relays relays_;
-  bool delta_;
-  bool is_exchange_;
+  const ScheduleOptions& options_;
   Schedule& schedule_;
 
   Pass pass_;

@@ -8,7 +8,6 @@
 #include "resharder/plan/grouping.h"
 #include "resharder/plan/local_ranks.h"
 #include "resharder/plan/planner.h"
-#include "resharder/plan/relay.h"
 #include "resharder/plan/tasks.h"
 
 namespace reshard {

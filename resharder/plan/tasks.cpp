@@ -8,8 +8,7 @@
 namespace reshard {
 
 void run_tasks(Device& device, std::span<const Task> tasks, Batch batch) {
-  {
-    const DrainOnExit drain(device);
+  const std::exception_ptr thrown = failure_of([&] {
     for (std::size_t index = 0; index < tasks.size() + Device::kEvents; ++index) {
       const auto event = static_cast<int>(index % Device::kEvents);
       for (Backoff backoff; index >= Device::kEvents && !device.finished(event);) {
@@ -19,7 +18,9 @@ void run_tasks(Device& device, std::span<const Task> tasks, Batch batch) {
       batch.copies = tasks[index].copies;
       device.launch(batch, event);
     }
-  }
+  });
+  device.drain();
+  if (thrown) std::rethrow_exception(thrown);
   if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
 }
 

@@ -17,22 +17,15 @@ auto place(const Route& route, int widths = 0) {
 
 }  // namespace
 
-std::vector<Transfer> separate_transfers(std::vector<Route> routes) {
-  std::vector<Transfer> transfers;
-  transfers.reserve(routes.size());
-  for (Route& route : routes) transfers.push_back({std::move(route)});
-  return transfers;
-}
-
-std::vector<Transfer> fused_transfers(std::vector<Route> routes, int process) {
+std::vector<Transfer> fused_transfers(std::vector<Route> routes, std::optional<int> process) {
   std::map<decltype(place(routes[0])), std::size_t> kept;
   for (std::size_t index = 0; index < routes.size(); ++index) {
     const Route& route = routes[index];
-    if (route.path.readers.empty() && is_matrix(route)) kept.try_emplace(place(route), index);
+    if (process && route.path.readers.empty() && is_matrix(route)) kept.try_emplace(place(route), index);
   }
 
   std::vector<std::optional<std::size_t>> fused_copy_of(routes.size());
-  std::vector<bool> rides(routes.size());
+  std::vector<bool> is_fused(routes.size());
   for (std::size_t index = 0; index < routes.size(); ++index) {
     const Route& route = routes[index];
     if (route.path.sender != process || route.path.readers.empty() || !is_matrix(route)) continue;
@@ -40,13 +33,13 @@ std::vector<Transfer> fused_transfers(std::vector<Route> routes, int process) {
     if (neighbor == kept.end()) neighbor = kept.find(place(route, 1));
     if (neighbor == kept.end()) continue;
     fused_copy_of[index] = neighbor->second;
-    rides[neighbor->second] = true;
+    is_fused[neighbor->second] = true;
     kept.erase(neighbor);
   }
 
   std::vector<Transfer> transfers;
   for (std::size_t index = 0; index < routes.size(); ++index) {
-    if (rides[index]) continue;
+    if (is_fused[index]) continue;
     Transfer& transfer = transfers.emplace_back(Transfer{std::move(routes[index])});
     if (const std::optional<std::size_t> fused_copy = fused_copy_of[index])
       transfer.fused_copy = std::move(routes[*fused_copy]);

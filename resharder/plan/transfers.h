@@ -13,11 +13,9 @@ struct Transfer {
   std::optional<Route> fused_copy = {};  ///< Has the shape of `route`.
 };
 
-/// A transfer for each route.
-[[nodiscard]] std::vector<Transfer> separate_transfers(std::vector<Route> routes);
-
 /// Where `process` keeps one part of some rows and sends the part beside it, both make one transfer. The source
 /// is then read once and in order; apart, each would draw some of the other's bytes from memory too.
-[[nodiscard]] std::vector<Transfer> fused_transfers(std::vector<Route> routes, int process);
+/// With no `process`, each route is a transfer.
+[[nodiscard]] std::vector<Transfer> fused_transfers(std::vector<Route> routes, std::optional<int> process);
 
 }  // namespace reshard

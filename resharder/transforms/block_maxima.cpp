@@ -1,6 +1,7 @@
 #include "resharder/transforms/block_maxima.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "interface/support/fail.h"

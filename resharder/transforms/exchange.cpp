@@ -5,20 +5,13 @@
 #include <set>
 #include <utility>
 
-#include "interface/layout/geometry.h"
-
 namespace reshard {
 namespace {
 
-constexpr std::int64_t kWorkspaceAlignment = 16;
 // A trainer receives nothing else, so this bounds the memory that it sets aside for incoming buckets.
 constexpr std::int64_t kMaxExchangeBucketBytes = std::int64_t{256} << 10;
 
 }  // namespace
-
-std::int64_t WorkspaceAllocator::reserve(std::int64_t elements, DType dtype) {
-  return std::exchange(size_, round_up(size_ + elements * size_of(dtype), kWorkspaceAlignment));
-}
 
 Schedule Exchange::schedule(int of_process, ScheduleOptions options, std::int32_t workspace) const {
   std::vector<std::string> names;

@@ -2,9 +2,11 @@
 
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "interface/formula.h"
+#include "interface/layout/geometry.h"
 #include "resharder/plan/schedule.h"
 #include "resharder/transforms/derived_layout.h"
 
@@ -13,8 +15,10 @@ namespace reshard {
 /// Hands out the bytes of the workspace while transforms are planned.
 class WorkspaceAllocator {
  public:
-  /// Returns the first of them, which is aligned for any type and vector.
-  [[nodiscard]] std::int64_t reserve(std::int64_t elements, DType dtype);
+  /// Returns the first of them, which is aligned to 16, for any type and vector.
+  [[nodiscard]] std::int64_t reserve(std::int64_t elements, DType dtype) {
+    return std::exchange(size_, round_up(size_ + elements * size_of(dtype), 16));
+  }
   [[nodiscard]] std::int64_t size() const { return size_; }
 
  private:

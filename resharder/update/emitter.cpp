@@ -142,7 +142,7 @@ void Emitter::advance_steps() {
   const std::size_t packed = state_.outgoing.finished;
   if (pass_->relays && packed < pass_->outgoing.size() && pass_->outgoing[packed].task.step <= step) return;
   try {
-    if (step > 0 && healthy()) receiver_->deliver(step);
+    if (step > 0 && healthy()) groups_->deliver(step);
   } catch (...) {
     failure_ = std::current_exception();
   }
@@ -184,7 +184,7 @@ bool Emitter::healthy() {
 }
 
 bool Emitter::may_write(const Task& task) const {
-  return task.step == 0 || task.step < std::max(state_.step, 1) + receiver_->groups_at_once();
+  return task.step == 0 || task.step < std::max(state_.step, 1) + groups_->groups_at_once();
 }
 
 std::span<std::byte> Emitter::outgoing_slot(std::size_t index) const {

@@ -1,24 +1,13 @@
 #pragma once
 
-#include <cstdint>
 #include <exception>
 #include <optional>
 #include <span>
 
-#include "interface/bucket_header.h"
-#include "interface/device.h"
 #include "interface/transport.h"
+#include "resharder/update/group_buffers.h"
 
 namespace reshard {
-
-/// Receives the groups of an update, in order.
-class GroupReceiver {
- public:
-  virtual ~GroupReceiver() = default;
-  /// How many groups can be in the making at once.
-  [[nodiscard]] virtual int groups_at_once() const = 0;
-  virtual void deliver(int step) = 0;
-};
 
 /// Runs one process's passes: packs, sends, unpacks and copies locally, all overlapped, and with no
 /// barrier. It is the only code that orders the movement of bytes, whatever the device and transports.
@@ -30,12 +19,12 @@ class Emitter {
     bool is_complete = true;   ///< No sender has failed, and withheld a bucket.
   };
 
-  /// Keeps references to all. Without a `receiver`, every pass must have just one step.
-  Emitter(const Channels& channels, Device& device, GroupReceiver* receiver = nullptr)
-      : channels_(channels), device_(device), receiver_(receiver) {}
+  /// Keeps references to all. Without `groups`, every pass must have just one step.
+  Emitter(const Channels& channels, Device& device, GroupBuffers* groups = nullptr)
+      : channels_(channels), device_(device), groups_(groups) {}
 
   /// Returns once every byte for this process has landed, and every bucket that it sent has been released.
-  /// If the device or the receiver fails, the peers are still seen through to the end before that is thrown.
+  /// If the device or a sink fails, the peers are still seen through to the end before that is thrown.
   /// Throws PeerError at the deadline. Never returns while a batch may still touch the buffers.
   Result run(std::span<const Pass> passes, const UpdateContext& update);
 
@@ -82,7 +71,7 @@ class Emitter {
 
   const Channels& channels_;
   Device& device_;
-  GroupReceiver* receiver_;
+  GroupBuffers* groups_;
 
   UpdateContext update_;
   const Pass* pass_ = nullptr;

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "interface/layout/geometry.h"
-#include "interface/support/posix.h"
-#include "interface/support/with_context.h"
-#include "resharder/collective/collective.h"
+#include "interface/support/fail.h"
 
 namespace reshard {
 namespace {
@@ -36,7 +34,7 @@ GroupBuffers::GroupBuffers(const Schedule& schedule, std::span<Sink* const> sink
   if (area_bytes > 0) find_memory(sinks, area_bytes);
 
   for (int step = 1; step < std::ssize(schedule.steps); ++step) {
-    std::byte* next = memory_.data() + step % areas_ * area_bytes;
+    std::byte* next = memory_.bytes.data() + step % areas_ * area_bytes;
     auto sink = sinks.begin();
     for (const auto& [rank, local] : schedule.targets.ranks()) {
       RankGroup rank_group{*sink++, fmt::format("target rank {}", rank), local.first_number, {}, {}};
@@ -58,31 +56,26 @@ GroupBuffers::GroupBuffers(const Schedule& schedule, std::span<Sink* const> sink
 }
 
 void GroupBuffers::find_memory(std::span<Sink* const> sinks, std::int64_t area_bytes) {
-  if (sinks.size() == 1) memory_ = sinks.front()->lend_for_groups(area_bytes);
-  areas_ = memory_.empty() && area_bytes <= kMaxDoubledBytes ? 2 : 1;
-  if (memory_.empty() && std::ranges::all_of(sinks, &Sink::takes_on_device)) {
-    const Allocation allocation = device_.allocate(areas_ * area_bytes);
-    memory_ = allocation.bytes;
-    own_ = allocation.owner;
-  }
-  if (memory_.empty()) {
-    const auto mapping = std::make_shared<const Mapping>(Mapping::anonymous(areas_ * area_bytes));
-    memory_ = mapping->bytes();
-    own_ = mapping;
-  }
-  is_on_gpu_ = device_.is_on_gpu(memory_.data());
+  if (sinks.size() == 1) memory_ = {sinks.front()->lend_for_groups(area_bytes), nullptr};
+  areas_ = memory_.bytes.empty() && area_bytes <= kMaxDoubledBytes ? 2 : 1;
+  const bool suits_gpu = memory_.bytes.empty() && std::ranges::all_of(sinks, &Sink::takes_on_device);
+  if (suits_gpu) memory_ = device_.allocate(areas_ * area_bytes);
+  if (memory_.bytes.empty()) memory_ = allocate_on_host(areas_ * area_bytes);
+  is_on_gpu_ = device_.is_on_gpu(memory_.bytes.data());
 }
 
 void GroupBuffers::release() noexcept {
-  if (!is_on_gpu_ || !own_) return;
-  own_.reset();
+  if (!is_on_gpu_ || !memory_.owner) return;
+  memory_.owner.reset();
   is_released_ = true;
 }
 
 void GroupBuffers::renew(std::span<Location> locations) {
   if (!is_released_) return;
-  const Allocation allocation = device_.allocate(memory_.size());
-  const auto moved = [&](ConstMemory old) { return allocation.bytes.subspan(old.data() - memory_.data(), old.size()); };
+  const Allocation allocation = device_.allocate(memory_.bytes.size());
+  const auto moved = [&](ConstMemory old) {
+    return allocation.bytes.subspan(old.data() - memory_.bytes.data(), old.size());
+  };
   for (std::vector<RankGroup>& rank_groups : rank_groups_) {
     for (RankGroup& rank_group : rank_groups) {
       rank_group.flat = moved(rank_group.flat);
@@ -93,20 +86,19 @@ void GroupBuffers::renew(std::span<Location> locations) {
       }
     }
   }
-  memory_ = allocation.bytes;
-  own_ = allocation.owner;
+  memory_ = allocation;
   is_released_ = false;
 }
 
 Footprint GroupBuffers::footprint() const {
-  return is_on_gpu_ ? Footprint{0, std::ssize(memory_)} : Footprint{std::ssize(memory_), 0};
+  return is_on_gpu_ ? Footprint{0, std::ssize(memory_.bytes)} : Footprint{std::ssize(memory_.bytes), 0};
 }
 
 void GroupBuffers::deliver(int step) {
-  const std::exception_ptr failure = Collective::failure_of([&] {
+  const std::exception_ptr failure = failure_of([&] {
     for (const RankGroup& rank_group : rank_groups_[step]) {
       with_context(rank_group.name, [&] {
-        rank_group.sink->take({rank_group.flat, rank_group.entries, own_, is_on_gpu_, device_.gpu(), stream_});
+        rank_group.sink->take({rank_group.flat, rank_group.entries, memory_.owner, is_on_gpu_, device_.gpu(), stream_});
       });
     }
   });

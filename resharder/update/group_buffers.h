@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -8,18 +7,19 @@
 #include <reshard/sink.h>
 
 #include "resharder/plan/schedule.h"
-#include "resharder/update/emitter.h"
 
 namespace reshard {
 
 /// The memory in which groups are assembled, and their tables of contents.
-class GroupBuffers final : public GroupReceiver {
+class GroupBuffers {
  public:
   /// `sinks` are the schedule's target ranks, in order. Points the grouped buffers' `locations` at this memory.
   GroupBuffers(const Schedule& schedule, std::span<Sink* const> sinks, std::span<Location> locations, Device& device);
 
-  [[nodiscard]] int groups_at_once() const override { return areas_; }
-  void deliver(int step) override;
+  /// How many groups can be in the making at once.
+  [[nodiscard]] int groups_at_once() const { return areas_; }
+  /// Hands a complete group to the sinks.
+  void deliver(int step);
   /// The stream on which the sinks will read this update's groups.
   void use_stream(Stream stream) { stream_ = stream; }
 
@@ -46,8 +46,7 @@ class GroupBuffers final : public GroupReceiver {
   bool is_on_gpu_ = false;
   bool is_released_ = false;
   int areas_ = 2;
-  Memory memory_;
-  std::shared_ptr<const void> own_;                  ///< Null if the sink has lent the memory.
+  Allocation memory_;                                ///< It has no owner if the sink has lent it.
   std::vector<std::vector<RankGroup>> rank_groups_;  ///< By step.
 };
 

@@ -25,8 +25,7 @@ TransformRunner::TransformRunner(TransformPlan& plan, std::span<const Schedule> 
 
 void TransformRunner::run(std::string_view terms, Version version, Binding sources) {
   unverified_ = nullptr;
-  traffic_ = {};
-  waited_ = {};
+  totals_ = {};
   std::ranges::copy(std::exchange(sources.buffers, locations_), locations_.begin());
   std::ranges::copy(std::exchange(sources.sizes, sizes_), sizes_.begin());
   device_.bind(sources);
@@ -55,7 +54,7 @@ void TransformRunner::exchange(std::string_view terms, Version version, std::siz
   // No bucket may leave until every process is known to be in this update, and done with its own collectives.
   const Clock::time_point ready = Clock::now();
   agree(terms);
-  waited_ += Clock::now() - ready;
+  totals_.waited += Clock::now() - ready;
 
   std::span<PartialDigest> partials;
   if (!verifiers_.empty()) {
@@ -65,14 +64,14 @@ void TransformRunner::exchange(std::string_view terms, Version version, std::siz
   }
   const Deadline deadline = collective_.deadline();
   Emitter::Result result;
-  const std::exception_ptr failure = Collective::failure_of([&] {
+  const std::exception_ptr failure = failure_of([&] {
     result = emitter_.run(schedules_[index].passes, {version, locations_, partials, deadline});
   });
   // These throw. If a bucket was withheld, its sender gives the reason.
   if (failure) collective_.agree(terms, failure, deadline);
   if (!result.is_complete) agree(terms);
-  traffic_ = traffic_ + result.traffic;
-  waited_ += result.waited;
+  totals_.traffic = totals_.traffic + result.traffic;
+  totals_.waited += result.waited;
 }
 
 }  // namespace reshard

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -31,9 +30,8 @@ class TransformRunner {
   /// Collective, after that. As Collective::agree(), and it throws if the last exchange did not arrive as it was sent.
   void agree(std::string_view terms, const std::exception_ptr& failure = nullptr);
 
-  // These are of the exchanges since run() was called.
-  [[nodiscard]] TrafficStats traffic() const { return traffic_; }
-  [[nodiscard]] Clock::duration waited() const { return waited_; }
+  /// Of the exchanges since run() was called.
+  [[nodiscard]] const Emitter::Result& totals() const { return totals_; }
 
  private:
   void exchange(std::string_view terms, Version version, std::size_t index);
@@ -48,8 +46,7 @@ class TransformRunner {
   std::vector<std::int64_t> sizes_;
   std::vector<DigestVerifier> verifiers_;  ///< One for each exchange, unless the digest is off.
   DigestVerifier* unverified_ = nullptr;
-  TrafficStats traffic_;
-  Clock::duration waited_{};
+  Emitter::Result totals_;
 };
 
 }  // namespace reshard

@@ -1,28 +1,30 @@
 #include "resharder/update/updater.h"
 
 #include <algorithm>
-#include <array>
+#include <tuple>
 
-#include "interface/layout/element_at.h"
+#include "interface/layout/tables.h"
 #include "interface/memory_checks.h"
 #include "interface/support/fail.h"
-#include "interface/support/with_context.h"
 #include "resharder/digest/audit.h"
 
 namespace reshard {
 namespace {
 
-/// A collective's terms, kept off the heap.
-class Terms {
- public:
-  Terms(std::string_view phase, Version version)
-      : size_(fmt::format_to_n(text_.data(), text_.size(), "{} an update\nversion {}", phase, version).size) {}
+/// How one process fared in an update, or, added up, the extremes of all. The one that waited least is the one that
+/// the others waited for. No clocks are compared, so it holds between hosts.
+struct WaitStats {
+  std::int64_t least_wait = 0;  ///< In nanoseconds, as are the others.
+  std::int64_t slowest = 0;     ///< The process with the least.
+  std::int64_t longest_wait = 0;
+  std::int64_t pause = 0;
 
-  operator std::string_view() const { return {text_.data(), size_}; }
-
- private:
-  std::array<char, 64> text_{};
-  std::size_t size_;
+  WaitStats& operator+=(const WaitStats& other) {
+    if (other.least_wait < least_wait) std::tie(least_wait, slowest) = std::tie(other.least_wait, other.slowest);
+    longest_wait = std::max(longest_wait, other.longest_wait);
+    pause = std::max(pause, other.pause);
+    return *this;
+  }
 };
 
 }  // namespace
@@ -63,8 +65,8 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& 
   for (const ComputedBuffer& buffer : transforms->plan().computed) locations_[buffer.number].computed = &buffer;
 }
 
-Outcome Updater::update(Version version, Stream stream) {
-  Outcome outcome;
+Report Updater::update(Version version, Stream stream) {
+  Report report;
   Clock::time_point mark = Clock::now();
   const auto lap = [&] {
     const Clock::time_point start = std::exchange(mark, Clock::now());
@@ -76,25 +78,30 @@ Outcome Updater::update(Version version, Stream stream) {
     const std::optional<Clock::time_point> paused_since = prepare(version, stream);
     if (replica_check_) replica_check_->run(device_, locations_, collective_);
     const std::span<const Pass> passes = choose_passes();
-    outcome.prepare = lap();
+    report.prepare = lap();
 
     aftermath = Aftermath::incomplete;
-    stream_and_verify(version, passes, outcome);
-    outcome.stream = lap();
+    stream_and_verify(version, passes, report);
+    report.stream = lap();
 
-    outcome.waits = commit_sinks(version, paused_since);
-    outcome.commit = lap();
+    commit_sinks(version, paused_since, report);
+    report.commit = lap();
   } catch (...) {
     release_sources();
-    abort_sinks(aftermath);
+    for (Sink* sink : std::span(endpoints_.sinks).first(begun_)) sink->abort(aftermath);
     throw;
   }
   committed_ = version;
-  return outcome;
+  return report;
+}
+
+std::string_view Updater::terms_of(std::string_view phase, Version version) {
+  return {terms_.data(),
+          fmt::format_to_n(terms_.data(), terms_.size(), "{} an update\nversion {}", phase, version).size};
 }
 
 std::optional<Clock::time_point> Updater::prepare(Version version, Stream stream) {
-  const Terms terms("preparing", version);
+  const std::string_view terms = terms_of("preparing", version);
   std::optional<Clock::time_point> paused_since;
   const std::exception_ptr failure = collective_.own_failure_of([&] {
     acquire_sources(version);
@@ -112,7 +119,7 @@ std::optional<Clock::time_point> Updater::prepare(Version version, Stream stream
   transforms_ != nullptr ? transforms_->agree(terms, failure)
                          : collective_.agree(terms, failure, collective_.deadline());
   waited_ = Clock::now() - ready;
-  if (transforms_ != nullptr) waited_ += transforms_->waited();
+  if (transforms_ != nullptr) waited_ += transforms_->totals().waited;
   return paused_since;
 }
 
@@ -123,56 +130,62 @@ std::span<const Pass> Updater::choose_passes() {
   return is_unchanged ? passes.last(1) : passes;
 }
 
-void Updater::stream_and_verify(Version version, std::span<const Pass> passes, Outcome& outcome) {
+void Updater::stream_and_verify(Version version, std::span<const Pass> passes, Report& report) {
   if (verifier_) verifier_->clear(passes.front().first_partial);
   const Deadline deadline = collective_.deadline();
   const UpdateContext update{version, locations_, verifier_ ? verifier_->partials() : std::span<PartialDigest>(),
                              deadline, committed_.has_value()};
   committed_.reset();
   Emitter::Result emitted;
-  const std::exception_ptr failure = Collective::failure_of([&] {
+  const std::exception_ptr failure = failure_of([&] {
     try {
       emitted = emitter_.run(passes, update);
     } catch (const OverflowError& error) {
       refuse(error);
     }
-    confirm_sources();
+    for (std::size_t index = 0; index < acquired_; ++index) {
+      with_context(source_infos_[index].name, [&] { endpoints_.sources[index]->confirm(); });
+    }
   });
   release_sources();
-  outcome.traffic = transforms_ != nullptr ? emitted.traffic + transforms_->traffic() : emitted.traffic;
+  if (transforms_ != nullptr) emitted.traffic = emitted.traffic + transforms_->totals().traffic;
+  report.bytes_sent = emitted.traffic.bytes_sent;
+  report.bytes_received = emitted.traffic.bytes_received;
+  report.buckets_sent = emitted.traffic.buckets_sent;
   DigestVerifier::Residual residual = verifier_ ? verifier_->residual() : DigestVerifier::Residual();
   const Clock::time_point streamed = Clock::now();
-  collective_.all_reduce(Terms("streaming", version), failure, std::span(&residual, 1), deadline);
+  collective_.all_reduce(terms_of("streaming", version), failure, std::span(&residual, 1), deadline);
   waited_ += emitted.waited + (Clock::now() - streamed);
   if (!verifier_) return;
   if (!residual.is_zero()) verifier_->explain(collective_);
-  if (schedule_.digest_plan->add_up_to_model) outcome.digest = residual.model;
+  if (schedule_.digest_plan->add_up_to_model) report.digest = residual.model;
 }
 
-WaitStats Updater::commit_sinks(Version version, std::optional<Clock::time_point> paused_since) {
+void Updater::commit_sinks(Version version, std::optional<Clock::time_point> paused_since, Report& report) {
   const Clock::time_point start = Clock::now();
-  const std::exception_ptr failure = Collective::failure_of([&] {
+  const std::exception_ptr failure = failure_of([&] {
     for (std::size_t index = 0; index < begun_; ++index) {
       with_context(sink_infos_[index].name, [&] { endpoints_.sinks[index]->commit(version); });
     }
   });
   const Clock::time_point end = Clock::now();
   // The last wait is still to come, and is shorter by as much as this process took to commit.
-  WaitStats waits =
-      WaitStats::of(collective_.control().process(), waited_ - (end - start), end - paused_since.value_or(end));
-  collective_.all_reduce(Terms("committing", version), failure, std::span(&waits, 1), collective_.deadline());
+  const std::int64_t wait = std::chrono::nanoseconds(waited_ - (end - start)).count();
+  const std::int64_t pause = std::chrono::nanoseconds(end - paused_since.value_or(end)).count();
+  WaitStats waits{wait, collective_.control().process(), wait, pause};
+  collective_.all_reduce(terms_of("committing", version), failure, std::span(&waits, 1), collective_.deadline());
   if (waits.slowest < 0 || waits.slowest >= collective_.control().processes()) {
     fail<PeerError>("a control message names process {}, and there is none such", waits.slowest);
   }
-  return waits;
+  report.pause = std::chrono::nanoseconds(waits.pause);
+  report.slowest_process = static_cast<int>(waits.slowest);
+  report.lag = Seconds(std::chrono::nanoseconds(waits.longest_wait)) - std::chrono::nanoseconds(waits.least_wait);
 }
 
 Audit Updater::audit(Stream stream) {
   if (!verifier_) fail("an audit needs the digest, which the options have turned off");
   if (!committed_) fail("there is nothing to audit: no update has been committed, or a later one was left incomplete");
-  Audit result =
-      reshard::audit(schedule_, *verifier_, endpoints_.sinks, device_,
-                     [&](std::span<const Location> locations) { device_.bind(binding_of(locations, stream)); });
+  Audit result = reshard::audit(schedule_, *verifier_, endpoints_.sinks, device_, binding_of(locations_, stream));
   result.version = *committed_;
   return result;
 }
@@ -187,7 +200,8 @@ void Updater::acquire_sources(Version version) {
       const ReadableSource* readable = source.readable();
       if (readable == nullptr) check_count(memory.size(), info.own_buffers);
       for (std::size_t index = 0, number = info.buffers->first_number; index < info.own_buffers; ++index, ++number) {
-        if (readable == nullptr) check_memory(memory[index], sizes_[number], info.buffers->local_buffers[index]);
+        if (readable == nullptr)
+          check_memory(memory[index], sizes_[number], info.buffers->local_buffers[index].row->label.name);
         const std::byte* address = readable == nullptr ? memory[index].data() : nullptr;
         // No copy has a source's buffer as its target.
         locations_[number] = {const_cast<std::byte*>(address), readable, index};
@@ -212,7 +226,7 @@ void Updater::begin_sinks(Version version) {
            ++index, ++number) {
         if (local_buffers[index].row->label.delivery == Delivery::tensors) continue;
         check_count(memory.size(), local_buffers.size());
-        check_memory(memory[index], sizes_[number], local_buffers[index]);
+        check_memory(memory[index], sizes_[number], local_buffers[index].row->label.name);
         locations_[number].address = memory[index].data();
         overlap_check_.place(number, memory[index].data());
       }
@@ -247,18 +261,8 @@ void Updater::refuse(const OverflowError& error) const {
       describe_overflow(schedule_.sources.tables().tensors[element->tensor].name, element->index, error.where.to));
 }
 
-void Updater::confirm_sources() {
-  for (std::size_t index = 0; index < acquired_; ++index) {
-    with_context(source_infos_[index].name, [&] { endpoints_.sources[index]->confirm(); });
-  }
-}
-
 void Updater::release_sources() noexcept {
   while (acquired_ > 0) endpoints_.sources[--acquired_]->release();
-}
-
-void Updater::abort_sinks(Aftermath aftermath) noexcept {
-  for (Sink* sink : std::span(endpoints_.sinks).first(begun_)) sink->abort(aftermath);
 }
 
 }  // namespace reshard

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
+#include <reshard/report.h>
 #include <reshard/sink.h>
 #include <reshard/source.h>
 
@@ -12,10 +14,8 @@
 #include "resharder/digest/replica_check.h"
 #include "resharder/digest/verifier.h"
 #include "resharder/update/emitter.h"
-#include "resharder/update/group_buffers.h"
 #include "resharder/update/overlap_check.h"
 #include "resharder/update/transform_runner.h"
-#include "resharder/update/wait_stats.h"
 
 namespace reshard {
 
@@ -23,15 +23,6 @@ namespace reshard {
 struct Endpoints {
   std::vector<ShardSource*> sources;
   std::vector<Sink*> sinks;
-};
-
-struct Outcome {
-  Seconds prepare{};
-  Seconds stream{};
-  Seconds commit{};
-  std::optional<Digest> digest;
-  TrafficStats traffic;
-  WaitStats waits;
 };
 
 /// Takes one process's sources and sinks through the phases of each update: prepare, stream, verify and
@@ -45,7 +36,8 @@ class Updater {
           Collective& collective, std::optional<ReplicaCheck> replica_check = {},
           TransformRunner* transforms = nullptr);
 
-  Outcome update(Version version, Stream stream = nullptr);
+  /// The report lacks the connection's threads and memory.
+  Report update(Version version, Stream stream = nullptr);
   /// Involves no other process.
   Audit audit(Stream stream = nullptr);
   /// Frees the GPU memory in which groups are assembled. The next update allocates it again.
@@ -63,6 +55,8 @@ class Updater {
     std::size_t own_buffers;  // Those after them are computed.
   };
 
+  /// A collective's terms, kept off the heap until the next call.
+  [[nodiscard]] std::string_view terms_of(std::string_view phase, Version version);
   /// Collective. Returns when this process's engine stopped serving, if it has.
   [[nodiscard]] std::optional<Clock::time_point> prepare(Version version, Stream stream);
   void acquire_sources(Version version);
@@ -75,11 +69,9 @@ class Updater {
   [[noreturn]] void refuse(const OverflowError& error) const;
   /// Collective. All of them, or all but that of the frozen tensors.
   [[nodiscard]] std::span<const Pass> choose_passes();
-  void stream_and_verify(Version version, std::span<const Pass> passes, Outcome& outcome);
-  [[nodiscard]] WaitStats commit_sinks(Version version, std::optional<Clock::time_point> paused_since);
-  void confirm_sources();
+  void stream_and_verify(Version version, std::span<const Pass> passes, Report& report);
+  void commit_sinks(Version version, std::optional<Clock::time_point> paused_since, Report& report);
   void release_sources() noexcept;
-  void abort_sinks(Aftermath aftermath) noexcept;
 
   const Schedule& schedule_;
   Endpoints endpoints_;
@@ -98,6 +90,7 @@ class Updater {
   std::optional<FrozenCheck> frozen_check_;
   std::optional<Version> committed_;  ///< What this connection has left in the sinks.
   Clock::duration waited_{};          ///< For other processes, in this update.
+  std::array<char, 64> terms_{};
   std::size_t acquired_ = 0;
   std::size_t begun_ = 0;
 };

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <fstream>
 
-#include "api/connect/cores.h"
 #include "backends/transports/shm/shm_transport.h"
+#include "interface/support/host.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/random_layouts.h"

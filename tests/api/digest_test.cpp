@@ -7,7 +7,6 @@
 
 #include <fmt/core.h>
 
-#include "interface/bucket_header.h"
 #include "interface/transport.h"
 #include "support/catch.h"
 #include "support/job.h"

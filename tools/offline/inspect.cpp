@@ -4,12 +4,12 @@
 
 #include <reshard/error.h>
 
-#include "api/connect/cores.h"
 #include "api/stored_model.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "interface/digest.h"
 #include "interface/layout/tensor_index.h"
+#include "interface/support/host.h"
 #include "resharder/digest/replica_check.h"
 
 namespace reshard {

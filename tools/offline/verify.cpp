@@ -7,12 +7,12 @@
 
 #include <fnmatch.h>
 
-#include "api/connect/cores.h"
 #include "backends/checkpoints/common/tied_head.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
+#include "interface/support/host.h"
 #include "resharder/plan/proof.h"
 
 namespace reshard {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "resharder/plan/relay.h"
+#include "resharder/plan/planner.h"
 
 namespace reshard::cli {
 

@@ -33,7 +33,7 @@ def connect(session: Session, joined: JoinResult, interrupted: threading.Event) 
     callers = [peer for peer in peers if peer > joined.process]
     seconds = min(timeout / 2, DIAL_SECONDS)  # It gives up before the others give up on it, as its error says more.
     acceptor: Acceptor | None = None
-    wires: dict[int, list[Wire]] = {peer: [] for peer in peers}
+    wires: dict[int, Wire] = {}
 
     def listen() -> str:
         nonlocal acceptor
@@ -56,21 +56,20 @@ def connect(session: Session, joined: JoinResult, interrupted: threading.Event) 
             except OSError as error:
                 remedy = f"{INTERFACE_VARIABLE} chooses the interface that it listens on"
                 raise SystemError(f"cannot reach {names[peer]} at {address}: {error}; {remedy}") from error
-            # Two processes may need several sockets. Each joins the group whose id is its number among those.
             ranks = {"trainer": [], "engine": [Rank(joined.process, len(names))]}
-            wire.send(asdict(JoinRequest(len(wires[peer]), ranks, "", {"timeout": timeout}, None)))
-            wires[peer].append(wire)
+            wire.send(asdict(JoinRequest(0, ranks, "", {"timeout": timeout}, None)))
+            wires[peer] = wire
         return ""
 
     def accept() -> str:
         deadline = Deadline(seconds, interrupted)
         for caller in callers:
             assert acceptor
-            if not (wire := acceptor.take(len(wires[caller]), caller, deadline)):
+            if not (wire := acceptor.take(0, caller, deadline)):
                 raise PeerError(f"{names[caller]} has dialled, but did not arrive")
             stack.enter_context(wire.socket)
-            wires[caller].append(wire)
-        session.start_network([wires[peer].pop(0).socket.detach() for peer in peers])
+            wires[caller] = wire
+        session.start_network([wires[peer].socket.detach() for peer in peers])
         return ""
 
     with ExitStack() as stack:

@@ -14,6 +14,7 @@
 #include <reshard/memory.h>
 #include <reshard/options.h>
 #include <reshard/process_group.h>
+#include <reshard/report.h>
 #include <reshard/sink.h>
 #include <reshard/source.h>
 #include <reshard/spec.h>

@@ -1,5 +1,5 @@
 reshard_layer(cpu
-  SOURCES batch.cpp computed_buffer.cpp copy_digester.cpp cpu_device.cpp digest_accumulator.cpp pack_tuner.cpp
+  SOURCES batch.cpp computed_buffer.cpp copy_digester.cpp cpu_device.cpp
           prefetcher.cpp kernels/copy.cpp kernels/differences.cpp kernels/digest.cpp kernels/formula.cpp
           kernels/quantize.cpp
   PUBLIC reshard_interface

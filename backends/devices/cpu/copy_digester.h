@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "backends/devices/cpu/digest_accumulator.h"
-#include "interface/device.h"
 
 namespace reshard {
 

@@ -47,8 +47,6 @@ void CpuDevice::stop() noexcept {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void CpuDevice::launch(const Batch& batch, int event) { add_job({batch, event}); }
-
 void CpuDevice::add_job(const Job& job) {
   running_[job.event].store(true, std::memory_order_relaxed);
   {

@@ -15,6 +15,10 @@
 namespace reshard {
 
 /// Runs batches on `threads` threads, of which the one that calls help() is the first.
+///
+/// It has its own queue, since a library's pool allocates for each task and wakes a sleeping thread for it. Here a
+/// launch allocates nothing, workers poll before they sleep, the caller runs one batch at a time between polls of its
+/// transports, and each thread keeps its own scratch memory and PackTuner.
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads);
@@ -23,7 +27,7 @@ class CpuDevice final : public Device {
   ~CpuDevice() override;
 
   [[nodiscard]] int lanes() const override { return lanes_; }
-  void launch(const Batch& batch, int event) override;
+  void launch(const Batch& batch, int event) override { add_job({batch, event}); }
   [[nodiscard]] bool finished(int event) override;
   bool help() override;
   void drain() noexcept override;

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "interface/copy.h"
 
@@ -40,7 +42,14 @@ class DigestAccumulator {
     std::int64_t elements;
   };
 
-  void flush();
+  [[gnu::noinline]] void flush() {
+    for (const Line& line : std::span(lines_).first(std::exchange(filled_, 0))) {
+      PartialDigest& partial = partials_[line.partial];
+      std::atomic_ref(partial.digest.high).fetch_add(line.high, std::memory_order_relaxed);
+      std::atomic_ref(partial.digest.low).fetch_add(line.low, std::memory_order_relaxed);
+      std::atomic_ref(partial.elements).fetch_add(line.elements, std::memory_order_relaxed);
+    }
+  }
 
   std::span<PartialDigest> partials_;
   std::array<Line, 128> lines_;

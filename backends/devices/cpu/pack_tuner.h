@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <limits>
@@ -23,9 +24,23 @@ class PackTuner {
   [[nodiscard]] Stores stores() const { return stores_; }
 
   /// What a bucket took, written with stores().
-  void record(double seconds_per_byte);
+  void record(double seconds_per_byte) {
+    samples_[recorded_++ % kRound] = seconds_per_byte;
+    if (recorded_ % kRound != 0) return;
+
+    // The median ignores a bucket during which the thread lost its core.
+    std::ranges::nth_element(samples_, samples_.begin() + kRound / 2);
+    (stores_ == Stores::cached ? cached_cost_ : streaming_cost_) = samples_[kRound / 2];
+
+    const bool streaming_wins = streaming_cost_ * kStreamingPenalty < cached_cost_;
+    const bool trial = recorded_ / kRound % kRoundsPerTrial == 1;
+    stores_ = streaming_wins != trial ? Stores::streaming : Stores::cached;
+  }
 
  private:
+  // The reader of a streamed bucket has further to go too, and noise should not decide the choice.
+  static constexpr double kStreamingPenalty = 1.4;
+
   Stores stores_ = Stores::cached;
   std::array<double, kRound> samples_{};
   std::size_t recorded_ = 0;

@@ -62,7 +62,7 @@ Prefetcher::Stream Prefetcher::next_page() {
     rows_.dealt = 0;
   }
   const Stream stream{begin / kStep * kStep, (begin + bytes + kStep - 1) / kStep * kStep};
-  // The rounding must not eat into the lead.
+  // The rounding must not shorten the lead.
   owed_ += static_cast<std::int64_t>(stream.end - stream.begin) - bytes;
   return stream;
 }

@@ -6,14 +6,13 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "backends/devices/cuda/tables.h"
 #include "interface/support/fail.h"
 
 namespace reshard::cuda {
 namespace {
 
 /// An engine that sleeps keeps its weights' addresses, with nothing behind them. Where a sandbox forbids the call that
-/// tells, the memory gets the benefit of the doubt.
+/// tells, the memory counts as mapped.
 bool is_unmapped(const std::byte* address) {
   std::byte first{};
   const iovec into{&first, 1};
@@ -36,7 +35,7 @@ Region usable_region_of(const Gpu& gpu, const std::byte* address, const std::fun
 
 AddressTable::AddressTable(const Gpu& gpu, std::size_t buffers)
     : gpu_(gpu), addresses_(gpu, buffers * sizeof(Address)), missed_(buffers), is_on_gpu_(buffers) {
-  std::ranges::fill(addresses_.host(), std::byte{0});
+  std::ranges::fill(addresses_.host.bytes, std::byte{0});
 }
 
 bool AddressTable::bind(const Binding& binding, FormulaTable* formulas, Stream stream) {
@@ -67,7 +66,7 @@ bool AddressTable::bind(const Binding& binding, FormulaTable* formulas, Stream s
       missed_[number] = misses_any_ = true;
     }
   }
-  if (!is_uploaded_) gpu_.copy(addresses_.device().data(), addresses_.host(), stream);
+  if (!is_uploaded_) gpu_.copy(addresses_.device.bytes.data(), addresses_.host.bytes, stream);
   return !std::exchange(is_uploaded_, true);
 }
 

@@ -11,17 +11,11 @@
 namespace reshard::cuda {
 
 /// An array on the GPU, and its copy in pinned memory.
-class PinnedPair {
- public:
-  PinnedPair() = default;
-  PinnedPair(const Gpu& gpu, std::size_t bytes) : host_(gpu.allocate_pinned(bytes)), device_(gpu.allocate(bytes)) {}
+struct PinnedPair {
+  PinnedPair(const Gpu& gpu, std::size_t bytes) : host(gpu.allocate_pinned(bytes)), device(gpu.allocate(bytes)) {}
 
-  [[nodiscard]] Memory host() const { return host_.bytes; }
-  [[nodiscard]] Memory device() const { return device_.bytes; }
-
- private:
-  Allocation host_;
-  Allocation device_;
+  Allocation host;
+  Allocation device;
 };
 
 /// Throws InputError, with the buffer's `name`, if `address` is on another GPU or is not mapped at all.
@@ -48,10 +42,10 @@ class AddressTable {
   /// Runs the table of `copies`: one kernel for those whose sources are made by formulas, and one for the rest.
   void launch(std::span<const Copy> copies, const Launch& launch, Stream stream) const;
 
-  [[nodiscard]] Memory addresses() const { return addresses_.device(); }
+  [[nodiscard]] Memory addresses() const { return addresses_.device.bytes; }
 
  private:
-  [[nodiscard]] Address* host_addresses() const { return reinterpret_cast<Address*>(addresses_.host().data()); }
+  [[nodiscard]] Address* host_addresses() const { return reinterpret_cast<Address*>(addresses_.host.bytes.data()); }
   /// Its region if the kernel reaches all of it, and else an unknown one that is empty.
   [[nodiscard]] Region look_up(const Binding& binding, std::size_t number) const;
 

@@ -10,15 +10,6 @@
 
 namespace reshard::cuda {
 
-template <class Action>
-void CudaDevice::noting_failure(Action action) noexcept {
-  try {
-    action();
-  } catch (...) {
-    if (!failure_) failure_ = std::current_exception();
-  }
-}
-
 CudaDevice::CudaDevice(const Gpu& gpu, const Workload& workload, std::unique_ptr<Device> cpu)
     : gpu_(gpu),
       fence_(gpu.make_event()),
@@ -75,7 +66,7 @@ void CudaDevice::launch(const Batch& batch, int event) {
     Launch launch = uploaded == launches_.end() ? Launch() : uploaded->second;
     launch.buffers = address_of(address_table_.addresses().data());
     launch.bucket = address_of(batch.bucket);
-    launch.partials = batch.partials.empty() ? 0 : address_of(partials_.device().data());
+    launch.partials = batch.partials.empty() ? 0 : address_of(partials_.device.bytes.data());
     launch.place_keys = address_of(image_.bytes.data());
     launch.overflow = address_of(overflow_.bytes.data());
     if (uploaded == launches_.end() || !address_table_.covers(batch.copies))
@@ -145,13 +136,8 @@ void CudaDevice::find_maxima(std::span<const Location> buffers) {
   if (address_table_.computes_any()) formulas_->find_maxima();
 }
 
-bool CudaDevice::is_on_gpu(const std::byte* address) const {
-  const Region::Kind kind = gpu_.region_of(address).kind;
-  return kind == Region::Kind::device || kind == Region::Kind::managed;
-}
-
 Footprint CudaDevice::footprint() const {
-  const std::size_t on_device = address_table_.addresses().size() + partials_.device().size();
+  const std::size_t on_device = address_table_.addresses().size() + partials_.device.bytes.size();
   const Footprint own{static_cast<std::int64_t>(on_device + host_bounce_.pinned_bytes()),
                       static_cast<std::int64_t>(on_device + host_bounce_.device_bytes() + image_.bytes.size())};
   return formulas_ ? own + formulas_->footprint() : own;
@@ -170,19 +156,20 @@ void CudaDevice::wait_for_fence() {
 void CudaDevice::upload_partials(std::span<PartialDigest> partials) {
   if (!open_partials_.empty())
     fail<SystemError>("batches with other partial digests were launched before the device was drained");
-  if (partials.size_bytes() > partials_.host().size()) partials_ = PinnedPair(gpu_, partials.size_bytes());
-  std::memcpy(partials_.host().data(), partials.data(), partials.size_bytes());
-  gpu_.copy(partials_.device().data(), partials_.host().first(partials.size_bytes()), streams_.front().get());
+  if (partials.size_bytes() > partials_.host.bytes.size()) partials_ = PinnedPair(gpu_, partials.size_bytes());
+  std::memcpy(partials_.host.bytes.data(), partials.data(), partials.size_bytes());
+  gpu_.copy(partials_.device.bytes.data(), partials_.host.bytes.first(partials.size_bytes()), streams_.front().get());
   follow(streams_.front().get());
   open_partials_ = partials;
 }
 
 void CudaDevice::download_partials() {
   if (open_partials_.empty()) return;
-  gpu_.copy(partials_.host().data(), partials_.device().first(open_partials_.size_bytes()), streams_.front().get());
+  gpu_.copy(partials_.host.bytes.data(), partials_.device.bytes.first(open_partials_.size_bytes()),
+            streams_.front().get());
   gpu_.record(fence_, streams_.front().get());
   wait_for_fence();
-  std::memcpy(open_partials_.data(), partials_.host().data(), open_partials_.size_bytes());
+  std::memcpy(open_partials_.data(), partials_.host.bytes.data(), open_partials_.size_bytes());
 }
 
 }  // namespace reshard::cuda

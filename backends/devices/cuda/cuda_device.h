@@ -41,20 +41,21 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] Allocation allocate(std::size_t bytes) override { return gpu_.allocate(bytes); }
   [[nodiscard]] std::optional<int> gpu() const override { return gpu_.facts().ordinal; }
-  [[nodiscard]] bool is_on_gpu(const std::byte* address) const override;
+  [[nodiscard]] bool is_on_gpu(const std::byte* address) const override { return gpu_.region_of(address).is_on_gpu(); }
   void follow(Stream stream) override;
   [[nodiscard]] Footprint footprint() const override;
 
  private:
-  /// Two for buckets and two for the rest. Launches take them in turn, so that one starts while the last tails off.
+  /// Two for buckets and two for the rest. Launches take them in turn, so that one starts while the last ends.
   static constexpr int kStreams = 4;
 
   [[nodiscard]] std::exception_ptr take_overflow() const noexcept;
   void wait_for_fence();
   void upload_partials(std::span<PartialDigest> partials);
   void download_partials();
-  template <class Action>
-  void noting_failure(Action action) noexcept;
+  void noting_failure(const auto& action) noexcept {
+    if (std::exception_ptr failure = failure_of(action); !failure_) failure_ = std::move(failure);
+  }
 
   const Gpu& gpu_;
   std::array<OwnedStream, kStreams> streams_;

@@ -23,6 +23,8 @@ extern "C" const char reshard_kernel_image[];
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define RESHARD_FUNCTION(name) decltype(::name)* name = library.find<decltype(::name)>(RESHARD_QUOTE(name))
 #define RESHARD_CALL(name, ...) driver().check(#name, driver().name(__VA_ARGS__))
+// The same in a member of DrivenGpu, whose context is current for that one call.
+#define RESHARD_CALL_HERE(name, ...) (Visit(*this), driver().check(#name, driver().name(__VA_ARGS__)))
 
 namespace reshard::cuda {
 namespace {
@@ -161,33 +163,29 @@ class DrivenGpu final : public Gpu {
 
   [[nodiscard]] Allocation allocate_pinned(std::size_t bytes) const override {
     if (bytes == 0) return {};
-    const Visit visit(*this);
     void* address = nullptr;
-    RESHARD_CALL(cuMemHostAlloc, &address, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    RESHARD_CALL_HERE(cuMemHostAlloc, &address, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
     ++allocations_;
     return {{static_cast<std::byte*>(address), bytes}, own(address, driver().cuMemFreeHost)};
   }
 
   [[nodiscard]] std::shared_ptr<void> pin(Memory memory) const override {
     if (memory.empty()) return nullptr;
-    const Visit visit(*this);
-    RESHARD_CALL(cuMemHostRegister, memory.data(), memory.size(), CU_MEMHOSTREGISTER_DEVICEMAP);
+    RESHARD_CALL_HERE(cuMemHostRegister, memory.data(), memory.size(), CU_MEMHOSTREGISTER_DEVICEMAP);
     ++allocations_;
     return own(static_cast<void*>(memory.data()), driver().cuMemHostUnregister);
   }
 
   [[nodiscard]] IpcHandle export_memory(const Allocation& allocation) const override {
-    const Visit visit(*this);
     CUipcMemHandle handle{};
-    RESHARD_CALL(cuIpcGetMemHandle, &handle, on_device(allocation.bytes.data()));
+    RESHARD_CALL_HERE(cuIpcGetMemHandle, &handle, on_device(allocation.bytes.data()));
     return std::bit_cast<IpcHandle>(handle);
   }
 
   [[nodiscard]] Allocation import_memory(const IpcHandle& handle, std::size_t bytes) const override {
-    const Visit visit(*this);
     CUdeviceptr address = 0;
-    RESHARD_CALL(cuIpcOpenMemHandle, &address, std::bit_cast<CUipcMemHandle>(handle),
-                 CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    RESHARD_CALL_HERE(cuIpcOpenMemHandle, &address, std::bit_cast<CUipcMemHandle>(handle),
+                      CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     ++imports_;
     return own(address, bytes, driver().cuIpcCloseMemHandle);
   }
@@ -198,16 +196,14 @@ class DrivenGpu final : public Gpu {
   }
 
   [[nodiscard]] OwnedStream make_stream(Priority priority) const override {
-    const Visit visit(*this);
     CUstream stream = nullptr;
-    RESHARD_CALL(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, priority == Priority::high ? -1 : 0);
+    RESHARD_CALL_HERE(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, priority == Priority::high ? -1 : 0);
     return own(stream, driver().cuStreamDestroy);
   }
 
   [[nodiscard]] Event make_event() const override {
-    const Visit visit(*this);
     CUevent event = nullptr;
-    RESHARD_CALL(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+    RESHARD_CALL_HERE(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
     return own(event, driver().cuEventDestroy);
   }
 
@@ -228,24 +224,18 @@ class DrivenGpu final : public Gpu {
     // For an address that CUDA does not know, this succeeds and gives zeros.
     RESHARD_CALL(cuPointerGetAttributes, static_cast<unsigned>(attributes.size()), attributes.data(), values.data(),
                  on_device(address));
-    Region region{Region::Kind::unknown, ordinal, begin, begin + bytes};
-    if (managed != 0) {
-      region.kind = Region::Kind::managed;
-    } else if (type == CU_MEMORYTYPE_DEVICE && mapped != 0) {
+    if (managed != 0) return {Region::Kind::managed, ordinal, begin, begin + bytes};
+    if (type == CU_MEMORYTYPE_DEVICE && mapped != 0) {
       // That range is all that was reserved, which under expandable segments has gaps. This is the part that is mapped.
       const bool is_known = driver().cuMemGetAddressRange(&begin, &bytes, on_device(address)) == CUDA_SUCCESS;
-      region = {Region::Kind::device, ordinal, is_known ? begin : 0, is_known ? begin + bytes : 0};
-    } else if (type == CU_MEMORYTYPE_HOST && for_kernels == on_device(address)) {
-      region.kind = Region::Kind::pinned;
-    } else {
-      region = {};
+      return {Region::Kind::device, ordinal, is_known ? begin : 0, is_known ? begin + bytes : 0};
     }
-    return region;
+    const bool is_pinned = type == CU_MEMORYTYPE_HOST && for_kernels == on_device(address);
+    return is_pinned ? Region{Region::Kind::pinned, ordinal, begin, begin + bytes} : Region();
   }
 
   void record(const Event& event, Stream stream) const override {
-    const Visit visit(*this);
-    RESHARD_CALL(cuEventRecord, event.get(), stream);
+    RESHARD_CALL_HERE(cuEventRecord, event.get(), stream);
   }
 
   [[nodiscard]] bool reached(const Event& event) const override {
@@ -257,23 +247,21 @@ class DrivenGpu final : public Gpu {
   }
 
   void hold_until(Stream stream, const Event& event) const override {
-    const Visit visit(*this);
-    RESHARD_CALL(cuStreamWaitEvent, stream, event.get(), CU_EVENT_WAIT_DEFAULT);
+    RESHARD_CALL_HERE(cuStreamWaitEvent, stream, event.get(), CU_EVENT_WAIT_DEFAULT);
   }
 
   void copy(std::byte* to, ConstMemory from, Stream stream) const override {
     if (from.empty()) return;
-    const Visit visit(*this);
-    RESHARD_CALL(cuMemcpyAsync, on_device(to), on_device(from.data()), from.size(), stream);
+    RESHARD_CALL_HERE(cuMemcpyAsync, on_device(to), on_device(from.data()), from.size(), stream);
   }
 
   void launch(const Work& work, Stream stream) const override {
     const std::uint32_t blocks = std::visit([](const auto& own) { return own.blocks(); }, work);
     if (blocks == 0) return;
-    const Visit visit(*this);
     // The driver copies the argument, and does not write to it.
     void* argument = const_cast<void*>(std::visit([](const auto& own) -> const void* { return &own; }, work));
-    RESHARD_CALL(cuLaunchKernel, kernels_[work.index()], blocks, 1, 1, kThreads, 1, 1, 0, stream, &argument, nullptr);
+    RESHARD_CALL_HERE(cuLaunchKernel, kernels_[work.index()], blocks, 1, 1, kThreads, 1, 1, 0, stream, &argument,
+                      nullptr);
   }
 
  private:

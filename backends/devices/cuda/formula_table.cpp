@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "backends/devices/cuda/tables.h"
 #include "interface/layout/geometry.h"
 
 namespace reshard::cuda {

@@ -5,12 +5,14 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include <reshard/sink.h>
 #include <reshard/stream.h>
 
-#include "backends/devices/cuda/kernels/kernels.h"
+#include "backends/devices/cuda/kernels/scatter.h"
+#include "backends/devices/cuda/kernels/table.h"
 #include "interface/device.h"
 #include "interface/support/deadline.h"
 
@@ -23,6 +25,14 @@ namespace reshard::cuda {
 using OwnedStream = std::shared_ptr<CUstream_st>;
 using Event = std::shared_ptr<CUevent_st>;
 using IpcHandle = std::array<unsigned char, 64>;
+
+[[nodiscard]] inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
+
+/// The one argument of some kernel. Each says how many blocks() it takes, of kThreads threads.
+using Work = std::variant<Launch, Scatter, FormulaLaunch, AmaxLaunch>;
+
+constexpr std::array<const char*, std::variant_size_v<Work>> kKernelNames{"reshard_copy", "reshard_scatter",
+                                                                          "reshard_make", "reshard_amax"};
 
 struct GpuFacts {
   int ordinal = 0;
@@ -47,6 +57,7 @@ struct Region {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
 
+  [[nodiscard]] bool is_on_gpu() const { return kind == Kind::device || kind == Kind::managed; }
   [[nodiscard]] bool holds(const std::byte* first, std::size_t bytes = 1) const {
     const auto address = reinterpret_cast<std::uintptr_t>(first);
     return begin <= address && address + bytes <= end;

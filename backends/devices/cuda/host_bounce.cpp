@@ -37,7 +37,7 @@ void HostBounce::start(const Batch& batch, int event, const Launch& base) {
 }
 
 bool HostBounce::advance() {
-  if (is_idle()) return false;
+  if (running_ == 0) return false;
   bool moved = false;
   for (int number = 0; number < std::ssize(bounces_); ++number) {
     BounceBuffer& bounce = bounces_[number];
@@ -125,11 +125,11 @@ std::int64_t HostBounce::add_copy(BounceBuffer& bounce, const Copy& part, std::i
 void HostBounce::launch_bounce(BounceBuffer& bounce) {
   tables_.clear();
   const Tables::Table table = tables_.add(bounce.copies);
-  tables_.write(bounce.table.host().data());
-  gpu_.copy(bounce.table.device().data(), bounce.table.host().first(tables_.bytes()), stream());
+  tables_.write(bounce.table.host.bytes.data());
+  gpu_.copy(bounce.table.device.bytes.data(), bounce.table.host.bytes.first(tables_.bytes()), stream());
   Launch base = bounce.job->base;
   base.pinned = address_of(bounce.pinned.data());
-  address_table_.launch(bounce.copies, tables_.launch_of(table, bounce.table.device().data(), base), stream());
+  address_table_.launch(bounce.copies, tables_.launch_of(table, bounce.table.device.bytes.data(), base), stream());
   gpu_.record(bounce.kernel_done, stream());
 }
 

@@ -20,7 +20,6 @@ class HostBounce {
   /// `base` is the kernel's argument, but for the table.
   void start(const Batch& batch, int event, const Launch& base);
   [[nodiscard]] bool is_running(int event) const { return jobs_[event].is_queued || jobs_[event].bounces > 0; }
-  [[nodiscard]] bool is_idle() const { return running_ == 0; }
 
   /// Moves every bounce buffer on as far as it can go without waiting. Returns whether anything happened.
   bool advance();
@@ -29,7 +28,9 @@ class HostBounce {
 
   [[nodiscard]] Device& cpu() const { return *cpu_; }
   [[nodiscard]] Stream stream() const { return stream_.get(); }
-  [[nodiscard]] std::size_t device_bytes() const { return bounces_.size() * bounces_.front().table.device().size(); }
+  [[nodiscard]] std::size_t device_bytes() const {
+    return bounces_.size() * bounces_.front().table.device.bytes.size();
+  }
   [[nodiscard]] std::size_t pinned_bytes() const { return device_bytes() + pinned_.bytes.size(); }
 
  private:

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/devices/cuda/kernels/table.h"
+#include "backends/devices/cuda/gpu.h"
 
 namespace reshard::cuda {
 
@@ -39,6 +39,5 @@ class Tables {
 
 [[nodiscard]] std::int64_t units_of(const Copy& copy);
 [[nodiscard]] PlaceKeys make_place_keys();
-[[nodiscard]] inline Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
 }  // namespace reshard::cuda

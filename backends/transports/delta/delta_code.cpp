@@ -1,6 +1,5 @@
 #include "backends/transports/delta/delta_code.h"
 
-#include <cstdint>
 #include <cstring>
 
 namespace reshard {

@@ -8,8 +8,8 @@
 #include <reshard/sink.h>
 
 #include "backends/transports/delta/running_digest.h"
-#include "interface/bucket_header.h"
 #include "interface/support/posix.h"
+#include "interface/transport.h"
 
 namespace reshard {
 

@@ -78,11 +78,8 @@ ConstMemory HostBounceTransport::arrived(int peer, int slot) {
 }
 
 void HostBounceTransport::abandon() noexcept {
-  try {
-    gpu_.finish(stream_.get());
-  } catch (const std::exception&) {
-    // A GPU that reports an error has stopped.
-  }
+  // A GPU that reports an error has stopped.
+  static_cast<void>(failure_of([&] { gpu_.finish(stream_.get()); }));
 }
 
 }  // namespace reshard::cuda

@@ -131,7 +131,7 @@ void Communicator::start(std::span<const Transfer> transfers) {
                  ? nccl.send(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle, stream())
                  : nccl.receive(bytes.data(), bytes.size(), nccl::Type::bytes, rank, handle, stream());
   }
-  // A group that is left open would swallow the next calls of whoever else uses NCCL on this thread.
+  // A group that is left open would take in the next calls of whoever else uses NCCL on this thread.
   const nccl::Result ended = nccl.group_end();
   check_nccl("adding to a group", result, handle);
   check_nccl("ending a group", ended, handle);

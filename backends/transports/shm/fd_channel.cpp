@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "interface/support/fail.h"
-#include "interface/support/forks.h"
+#include "interface/support/posix.h"
 
 namespace reshard::shm {
 namespace {

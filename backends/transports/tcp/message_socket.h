@@ -20,8 +20,6 @@ class MessageSocket {
 
   explicit MessageSocket(Descriptor socket);
 
-  [[nodiscard]] int descriptor() const { return socket_.get(); }
-
   /// Sends more of a message, of which `sent` bytes have gone before. Returns whether that was all, or all in vain.
   [[nodiscard]] bool send_some(Kind kind, std::string_view text, std::size_t& sent);
   void end_sending();

@@ -30,11 +30,7 @@ void TcpTransport::start(std::vector<Descriptor>&& sockets) {
   if (sockets.size() != peers().size()) fail("{} peers cannot have {} sockets", peers().size(), sockets.size());
   for (std::size_t at = 0; at < sockets.size(); ++at) links_[peers()[at]].socket = std::move(sockets[at]);
   polled_.assign(links_.size() + 1, {wake_up_.get(), POLLIN, 0});
-  try {
-    thread_ = std::thread([this] { run(); });
-  } catch (const std::system_error& error) {
-    fail<SystemError>("cannot start a thread for the network transport: {}", error.what());
-  }
+  thread_ = std::thread([this] { run(); });
 }
 
 void TcpTransport::send(int peer, int slot, std::span<const std::byte> bucket) {
@@ -74,15 +70,13 @@ void TcpTransport::run() noexcept {
   while (!stopping_) {
     bool has_moved = false;
     for (auto& [peer, link] : links_) {
-      has_moved |= advance(link, Direction::out);
-      has_moved |= advance(link, Direction::in);
+      for (const bool sends : {true, false}) has_moved |= advance(link, sends);
     }
     if (!has_moved) wait_for_work();
   }
 }
 
-bool TcpTransport::advance(Link& link, Direction direction) {
-  const bool sends = direction == Direction::out;
+bool TcpTransport::advance(Link& link, bool sends) {
   Queue& queue = sends ? link.outgoing : link.incoming;
   if (!queue.has_work()) return false;
   auto& [memory, length, moved] = queue.transfers[queue.finished % kMaxSlots];

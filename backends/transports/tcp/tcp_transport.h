@@ -59,14 +59,12 @@ class TcpTransport final : public Transport {
     Queue incoming;
   };
 
-  enum class Direction { out, in };
-
   void post(Queue& queue, int slot, std::span<std::byte> memory);
   [[nodiscard]] bool is_finished(const Queue& queue, int peer, int slot) const;
   void wake() const;
   void run() noexcept;
   /// Returns whether any bytes moved.
-  static bool advance(Link& link, Direction direction);
+  static bool advance(Link& link, bool sends);
   void wait_for_work();
 
   const ControlPlane& control_;

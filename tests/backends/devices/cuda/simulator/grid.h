@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/devices/cuda/kernels/kernels.h"
+#include "backends/devices/cuda/gpu.h"
 #include "tests/backends/devices/cuda/simulator/runtime.h"
 
 namespace reshard::simulator {
