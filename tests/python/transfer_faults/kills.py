@@ -1,4 +1,4 @@
-"""Kills and freezes real ranks, and sends each failed update again. docs/failures.md has the method.
+"""Kills and freezes real ranks, and sends each failed update again. docs/development.md has the method.
 
 PYTHONPATH=adapters:tests/python python tests/python/transfer_faults/kills.py \\
     [--trials N] [--seed N] [--timeout S] [--replicas N]
