@@ -68,7 +68,7 @@ class MachineCodeTest(unittest.TestCase):
 
     def test_weights_are_transformed_16_bytes_at_a_time(self):
         self.assertLessEqual({("ld", 16), ("st", 16)}, set(accesses(ENTRIES["reshard_make"])))
-        self.assertIn(("ld", 16), accesses(ENTRIES["reshard_gauge"]))
+        self.assertIn(("ld", 16), accesses(ENTRIES["reshard_amax"]))
 
     def test_nothing_spills_on_any_architecture(self):
         for architecture in ARCHITECTURES:
