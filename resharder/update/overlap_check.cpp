@@ -1,56 +1,35 @@
 #include "resharder/update/overlap_check.h"
 
 #include <algorithm>
-#include <optional>
+#include <mutex>
+#include <span>
+
+#include <pthread.h>
 
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
 
 namespace reshard {
+namespace {
 
-void OverlapCheck::add(std::string_view owner, const Layout& layout, const LocalBuffer& local_buffer, bool is_written) {
-  order_.push_back(spans_.size());
-  spans_.push_back({nullptr, local_buffer.bytes()});
-  known_.push_back({owner, &tables_of(layout), local_buffer, is_written});
-}
+using Entry = OverlapCheck::Entry;
 
-void OverlapCheck::run() {
-  if (is_checked_) return;
-  std::ranges::sort(order_, {}, [&](std::size_t number) { return std::pair(spans_[number].begin, number); });
-  // Of the buffers so far, those that reach furthest.
-  std::optional<std::size_t> written;
-  std::optional<std::size_t> read;
-  for (const std::size_t number : order_) {
-    if (spans_[number].begin == nullptr || spans_[number].bytes == 0) continue;
-    const bool is_written = known_[number].is_written;
-    if (written) compare(*written, number);
-    if (read && is_written) compare(*read, number);
-    std::optional<std::size_t>& furthest = is_written ? written : read;
-    if (!furthest || end_of(number) > end_of(*furthest)) furthest = number;
-  }
-  is_checked_ = true;
-}
+std::mutex running_mutex;
+OverlapCheck* first_running = nullptr;  // A linked list, since an update must not allocate.
+[[maybe_unused]] const int kForkHandler = pthread_atfork([] { running_mutex.lock(); }, [] { running_mutex.unlock(); },
+                                                         [] { first_running = nullptr, running_mutex.unlock(); });
 
-void OverlapCheck::compare(std::size_t earlier, std::size_t later) const {
-  if (end_of(earlier) <= spans_[later].begin) return;
-  const Known& one = known_[earlier];
-  const Known& other = known_[later];
-  if ((other.is_written && includes(earlier, later)) || (one.is_written && includes(later, earlier))) return;
-  fail("{} of {} and {} of {} share memory, so writing one would change the other; give each its own{}",
-       one.local_buffer.row->label.name, one.owner, other.local_buffer.row->label.name, other.owner,
-       one.is_written && other.is_written ? ", or tie them in the trainer too" : "");
-}
+/// Whether `outer` has each element of `inner` at the same address.
+bool includes(const Entry& outer, const Entry& inner) {
+  const Shard& large = *outer.local_buffer.shard;
+  const Shard& small = *inner.local_buffer.shard;
+  const DType dtype = inner.local_buffer.row->label.dtype;
+  const std::int64_t shift = inner.begin - outer.begin;
+  if (dtype != outer.local_buffer.row->label.dtype) return false;
+  if (!small.padding.empty() && (shift != 0 || small.padding != large.padding)) return false;
 
-bool OverlapCheck::includes(std::size_t outer, std::size_t inner) const {
-  const LocalBuffer& large = known_[outer].local_buffer;
-  const LocalBuffer& small = known_[inner].local_buffer;
-  const DType dtype = small.row->label.dtype;
-  const std::int64_t shift = spans_[inner].begin - spans_[outer].begin;
-  if (dtype != large.row->label.dtype) return false;
-  if (!small.shard->padding.empty() && (shift != 0 || small.shard->padding != large.shard->padding)) return false;
-
-  const auto name_of = [&](std::size_t number, const Slice& slice) -> const std::string& {
-    return known_[number].tables->tensors[known_[number].local_buffer.row->tensors[slice.member]].name;
+  const auto name_of = [](const Entry& entry, const Slice& slice) -> const std::string& {
+    return entry.tables->tensors[entry.local_buffer.row->tensors[slice.member]].name;
   };
   const auto lies_in = [&](const Slice& slice, const Slice& whole) {
     if (name_of(inner, slice) != name_of(outer, whole) || !contains(whole.box, slice.box)) return false;
@@ -59,9 +38,66 @@ bool OverlapCheck::includes(std::size_t outer, std::size_t inner) const {
     }
     return (whole.offset + offset_within(whole.box, whole.strides, slice.box) - slice.offset) * size_of(dtype) == shift;
   };
-  return std::ranges::all_of(small.shard->slices, [&](const Slice& slice) {
-    return std::ranges::any_of(large.shard->slices, [&](const Slice& whole) { return lies_in(slice, whole); });
+  return std::ranges::all_of(small.slices, [&](const Slice& slice) {
+    return std::ranges::any_of(large.slices, [&](const Slice& whole) { return lies_in(slice, whole); });
   });
+}
+
+void check_pair(const Entry& earlier, const Entry& later) {
+  if (earlier.begin + earlier.bytes <= later.begin) return;
+  if ((later.is_written && includes(earlier, later)) || (earlier.is_written && includes(later, earlier))) return;
+  fail("{} of {} and {} of {} share memory, so writing one would change the other; give each its own{}",
+       earlier.local_buffer.row->label.name, earlier.owner, later.local_buffer.row->label.name, later.owner,
+       earlier.is_written && later.is_written ? ", or tie them in the trainer too" : "");
+}
+
+/// Goes through two sorted lists as one.
+void check_sorted(std::span<const Entry* const> one, std::span<const Entry* const> other) {
+  // Of the buffers so far, those that reach furthest.
+  const Entry* written = nullptr;
+  const Entry* read = nullptr;
+  while (!one.empty() || !other.empty()) {
+    if (one.empty() || (!other.empty() && other.front()->begin < one.front()->begin)) std::swap(one, other);
+    const Entry& entry = *one.front();
+    one = one.subspan(1);
+    if (written != nullptr) check_pair(*written, entry);
+    if (read != nullptr && entry.is_written) check_pair(*read, entry);
+    const Entry*& furthest = entry.is_written ? written : read;
+    if (furthest == nullptr || entry.begin + entry.bytes > furthest->begin + furthest->bytes) furthest = &entry;
+  }
+}
+
+}  // namespace
+
+void OverlapCheck::add(std::string_view owner, const Layout& layout, const LocalBuffer& local_buffer, bool is_written) {
+  addresses_.emplace_back();
+  sorted_.emplace_back();  // So that run() finds the room.
+  entries_.push_back({owner, &tables_of(layout), local_buffer, is_written, local_buffer.bytes()});
+}
+
+void OverlapCheck::run() {
+  if (!is_checked_) {
+    sorted_.clear();
+    for (std::size_t number = 0; Entry & entry : entries_) {
+      entry.begin = addresses_[number++];
+      if (entry.begin != nullptr && entry.bytes > 0) sorted_.push_back(&entry);
+    }
+    std::ranges::sort(sorted_, {}, [](const Entry* entry) { return std::pair(entry->begin, entry); });
+    check_sorted(sorted_, {});
+    is_checked_ = true;
+  }
+  const std::scoped_lock lock(running_mutex);
+  for (const OverlapCheck* other = first_running; other != nullptr; other = other->next_running_) {
+    check_sorted(sorted_, other->sorted_);
+  }
+  next_running_ = std::exchange(first_running, this);
+}
+
+void OverlapCheck::end() noexcept {
+  const std::scoped_lock lock(running_mutex);
+  OverlapCheck** link = &first_running;
+  while (*link != nullptr && *link != this) link = &(*link)->next_running_;
+  if (*link == this) *link = next_running_;
 }
 
 }  // namespace reshard

@@ -5,14 +5,12 @@
 #include <utility>
 #include <vector>
 
-#include <reshard/source.h>
-
 #include "interface/layout/tables.h"
 
 namespace reshard {
 
-/// Refuses to write a buffer whose memory is also another's. The digest cannot see that, as it reads nothing back.
-/// Two buffers may share memory only where both have the same elements there, as tied weights do.
+/// OverlapCheck refuses to write a buffer whose memory is also another's. The digest cannot see that, as it reads
+/// nothing back. Two buffers may share memory only where both have the same elements there, as tied weights do.
 class OverlapCheck {
  public:
   /// Buffers are numbered in the order of these calls. It keeps references to `owner` and to the layout's tables.
@@ -20,36 +18,30 @@ class OverlapCheck {
 
   /// Null, for a buffer that is not in memory.
   void place(std::size_t number, const std::byte* address) {
-    if (std::exchange(spans_[number].begin, address) != address) is_checked_ = false;
+    if (std::exchange(addresses_[number], address) != address) is_checked_ = false;
   }
 
-  /// Throws InputError with both names. It does nothing unless a buffer has moved, and allocates only to fail.
+  /// Throws InputError with both names. It looks at its own buffers only if one has moved, and then at those of this
+  /// process's other connections that are between run() and end(), as when a trainer and an engine are two threads.
   void run();
+  /// Must come before any of the buffers may be freed.
+  void end() noexcept;
 
- private:
-  struct Span {
-    const std::byte* begin = nullptr;
-    std::int64_t bytes = 0;
-  };
-
-  struct Known {
+  struct Entry {
     std::string_view owner;
     const LayoutTables* tables;
     LocalBuffer local_buffer;
     bool is_written;
+    std::int64_t bytes;
+    const std::byte* begin = nullptr;
   };
 
-  [[nodiscard]] const std::byte* end_of(std::size_t number) const {
-    return spans_[number].begin + spans_[number].bytes;
-  }
-  /// Whether `outer` has each element of `inner` at the same address.
-  [[nodiscard]] bool includes(std::size_t outer, std::size_t inner) const;
-  void compare(std::size_t earlier, std::size_t later) const;
-
-  std::vector<Span> spans_;  ///< Apart from the rest, since every update goes through them.
-  std::vector<Known> known_;
-  std::vector<std::size_t> order_;
+ private:
+  std::vector<const std::byte*> addresses_;  ///< Apart from the entries, since every update goes through them.
+  std::vector<Entry> entries_;
+  std::vector<const Entry*> sorted_;  ///< Those in memory, by address.
   bool is_checked_ = false;
+  OverlapCheck* next_running_ = nullptr;
 };
 
 }  // namespace reshard

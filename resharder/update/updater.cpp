@@ -76,6 +76,7 @@ Report Updater::update(Version version, Stream stream) {
   acquired_ = begun_ = 0;
   try {
     const std::optional<Clock::time_point> paused_since = prepare(version, stream);
+    overlap_check_.end();
     if (replica_check_) replica_check_->run(device_, locations_, collective_);
     const std::span<const Pass> passes = choose_passes();
     report.prepare = lap();
@@ -87,6 +88,7 @@ Report Updater::update(Version version, Stream stream) {
     commit_sinks(version, paused_since, report);
     report.commit = lap();
   } catch (...) {
+    overlap_check_.end();
     release_sources();
     for (Sink* sink : std::span(endpoints_.sinks).first(begun_)) sink->abort(aftermath);
     throw;

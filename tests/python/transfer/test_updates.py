@@ -352,3 +352,20 @@ def test_an_engine_within_autocast_computes_with_the_new_weights(way):
                 assert engine(ones).equal(trainer(ones)) and not engine(ones).equal(old)
 
     alone(test)
+
+
+def test_an_engine_on_another_thread_cannot_overwrite_the_trainer(address):
+    def test():
+        trainer, engine = module(a=torch.ones(8), b=torch.full((8,), 2.0)), module(a=torch.zeros(8), b=torch.zeros(8))
+        with reshard.Sender(trainer, address) as sender, ThreadPoolExecutor(1) as pool:
+            receiver = pool.submit(reshard.Receiver, engine, address).result()
+            engine.a.data = trainer.a.data  # The same tensor may be shared.
+            received = pool.submit(receiver.receive)
+            assert sender.send(1).version == received.result().version
+            engine.a.data, engine.b.data = torch.zeros(8), trainer.a.data
+            received = pool.submit(failure_of, receiver.receive)
+            assert "share memory" in failure_of(lambda: sender.send(2))
+            assert "share memory" in received.result()
+        assert trainer.a.tolist() == [1] * 8
+
+    alone(test)
