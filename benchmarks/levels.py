@@ -1,4 +1,4 @@
-"""Times verl's update of a colocated vLLM, inside a real `main_ppo`: at our levels 3 and 2, and by verl's own path.
+"""Times verl's update of a colocated vLLM, inside a real `main_ppo`: sharded, by whole tensors, and by verl's own path.
 
 It runs in the stack verl-vllm of tools/test-stacks, and starts the job as the tests there do.
 """
@@ -22,7 +22,7 @@ from measure import CONFIGS, native, print_head, print_row
 from package_job import values
 from shapes import shapes
 
-METHODS = {"3": "Level 3", "2": "Level 2", "verl": "verl"}
+METHODS = {"3": "Sharded", "2": "Whole tensors", "verl": "verl"}
 MOST_UPDATES = 15
 ARGUMENTS = """
     @rollout.dtype=bfloat16 @actor.fsdp_config.model_dtype=bf16 @rollout.tensor_model_parallel_size=2
