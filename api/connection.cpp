@@ -85,7 +85,7 @@ struct Connection::State {
   std::optional<TransportSet> transports = {};
   std::unique_ptr<Device> device = {};
   std::optional<TransformRunner> transforms = {};
-  std::optional<Updater> updater = {};
+  std::optional<UpdateRunner> runner = {};
   int threads = 1;
   Footprint footprint = {};
   bool keeps_device_memory = true;
@@ -147,9 +147,9 @@ Connection::Connection(const ProcessGroup& group, std::vector<ShardSource*> sour
     TransformRunner* transforms =
         plan ? &state_->transforms.emplace(*plan, std::span(schedules).subspan(1), channels, device, collective)
              : nullptr;
-    const Updater& updater = state_->updater.emplace(schedules.front(), std::move(endpoints), channels, device,
-                                                     collective, std::move(replica_check), transforms);
-    state_->footprint = transports.footprint() + device.footprint() + updater.footprint();
+    const UpdateRunner& runner = state_->runner.emplace(schedules.front(), std::move(endpoints), channels, device,
+                                                        collective, std::move(replica_check), transforms);
+    state_->footprint = transports.footprint() + device.footprint() + runner.footprint();
     for (const Schedule& schedule : schedules) state_->footprint.host += table_bytes(schedule);
   });
 } catch (...) {
@@ -166,11 +166,11 @@ Report Connection::update(Version version, Stream stream) try {
   const std::exception_ptr failure = failure_of([&] {
     state_->transports->before_update();
     const Seconds beforehand = Clock::now() - start;
-    report = state_->updater->update(version, stream);
+    report = state_->runner->update(version, stream);
     report.prepare += beforehand;
   });
   state_->transports->after_update();
-  if (!state_->keeps_device_memory) state_->updater->release_groups();
+  if (!state_->keeps_device_memory) state_->runner->release_groups();
   if (failure) std::rethrow_exception(failure);
   report.threads = state_->threads;
   report.working_bytes = state_->footprint.host;
@@ -180,7 +180,7 @@ Report Connection::update(Version version, Stream stream) try {
   rethrow_explained();
 }
 
-Audit Connection::audit(Stream stream) try { return state_->updater->audit(stream); } catch (...) {
+Audit Connection::audit(Stream stream) try { return state_->runner->audit(stream); } catch (...) {
   rethrow_explained();
 }
 

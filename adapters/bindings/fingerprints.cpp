@@ -163,9 +163,9 @@ class WriteCounter {
 };
 
 /// Some tensors as they were at one moment. It keeps their storages alive.
-class Marks {
+class TensorSnapshot {
  public:
-  Marks(nb::list tensors, nb::handle tensor_type, bool counts_writes)
+  TensorSnapshot(nb::list tensors, nb::handle tensor_type, bool counts_writes)
       : tensors_(std::move(tensors)), locator_(tensor_type), counts_writes_(counts_writes) {
     const nb::object untyped_storage = interned("untyped_storage");
     const nb::object nbytes = interned("nbytes");
@@ -267,9 +267,9 @@ std::uint64_t digest_of_values(const nb::list& dicts) {
 
 /// Which children some modules have, and the names of their tensors. It keeps the modules alive, so that no other can
 /// come to have the address of one.
-class Outline {
+class ModuleStructure {
  public:
-  explicit Outline(nb::list modules) : modules_(std::move(modules)), tables_(find_tables()), last_(read()) {}
+  explicit ModuleStructure(nb::list modules) : modules_(std::move(modules)), tables_(find_tables()), last_(read()) {}
 
   /// Whether those are as at first. FSDP replaces tensors and reorders them in each forward pass, so neither counts.
   bool is_current() {
@@ -287,9 +287,9 @@ class Outline {
   static int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     if (!nb::inst_ready(self)) return 0;
-    const Outline& outline = *nb::inst_ptr<Outline>(self);
-    Py_VISIT(outline.modules_.ptr());
-    Py_VISIT(outline.tables_.ptr());
+    const ModuleStructure& structure = *nb::inst_ptr<ModuleStructure>(self);
+    Py_VISIT(structure.modules_.ptr());
+    Py_VISIT(structure.tables_.ptr());
     return 0;
   }
 
@@ -394,16 +394,17 @@ std::optional<nb::list> look_up_local(const nb::list& dicts, const nb::list& key
 }  // namespace
 
 void bind_fingerprints(nb::module_& module) {
-  nb::class_<Marks>(module, "Marks")
+  nb::class_<TensorSnapshot>(module, "TensorSnapshot")
       .def(nb::init<nb::list, nb::handle, bool>(), "tensors"_a, "tensor_type"_a, "counts_writes"_a)
-      .def_prop_ro("fingerprints", &Marks::fingerprints)
-      .def_prop_ro("storages", &Marks::storages)
-      .def("first_change", &Marks::first_change);
-  static const std::array<PyType_Slot, 2> slots{{{Py_tp_traverse, reinterpret_cast<void*>(&Outline::traverse)}, {}}};
-  nb::class_<Outline>(module, "Outline", nb::type_slots(slots.data()))
+      .def_prop_ro("fingerprints", &TensorSnapshot::fingerprints)
+      .def_prop_ro("storages", &TensorSnapshot::storages)
+      .def("first_change", &TensorSnapshot::first_change);
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_tp_traverse, reinterpret_cast<void*>(&ModuleStructure::traverse)}, {}}};
+  nb::class_<ModuleStructure>(module, "ModuleStructure", nb::type_slots(slots.data()))
       .def(nb::init<nb::list>(), "modules"_a)
-      .def("is_current", &Outline::is_current)
-      .def_prop_ro("tensors", &Outline::tensors);
+      .def("is_current", &ModuleStructure::is_current)
+      .def_prop_ro("tensors", &ModuleStructure::tensors);
   module.def("fingerprints", &fingerprints, "tensors"_a, "tensor_type"_a);
   module.def("write_counts", &write_counts, "tensors"_a);
   module.def("digest_of_values", &digest_of_values, "dicts"_a);

@@ -4,7 +4,7 @@
 
 #include "resharder/collective/collective.h"
 #include "resharder/plan/planner.h"
-#include "resharder/update/updater.h"
+#include "resharder/update/update_runner.h"
 
 namespace reshard {
 

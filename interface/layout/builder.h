@@ -58,8 +58,8 @@ class LayoutBuilder {
   std::unordered_multimap<std::uint64_t, int> shard_numbers_;
 };
 
-/// A LineUp puts several ranks' lists of buffers in rows with one label each, keeping each list's own order.
-class LineUp {
+/// A RowAligner puts several ranks' lists of buffers in rows with one label each, keeping each list's own order.
+class RowAligner {
  public:
   void start_list() { earliest_ = 0; }
 

@@ -50,7 +50,7 @@ std::vector<Kind> kinds_of(std::span<const OwnLayout> ranks) {
 
 std::vector<std::vector<Holder>> line_up(std::span<const Kind> kinds) {
   std::vector<std::vector<Holder>> rows;
-  LineUp lines;
+  RowAligner lines;
   for (int kind = 0; kind < std::ssize(kinds); ++kind) {
     lines.start_list();
     for (const BufferRow& row : kinds[kind].buffer_list->buffers) {

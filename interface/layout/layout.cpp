@@ -15,7 +15,7 @@ namespace {
 Layout line_up(const std::vector<std::vector<Buffer>>& ranks) {
   LayoutBuilder builder(std::ssize(ranks));
   std::vector<LayoutBuilder::Row> rows;
-  LineUp lines;
+  RowAligner lines;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     lines.start_list();
     for (const Buffer& buffer : ranks[rank]) {

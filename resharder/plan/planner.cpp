@@ -10,7 +10,7 @@ namespace {
 // Smaller shares of a box would cost more in the tables than they gain.
 constexpr std::int64_t kMinSharedElements = 1 << 16;
 
-std::vector<int> deal(int ranks, int first_process, int processes) {
+std::vector<int> round_robin(int ranks, int first_process, int processes) {
   std::vector<int> process_of(ranks);
   for (int rank = 0; rank < ranks; ++rank) process_of[rank] = first_process + rank % processes;
   return process_of;
@@ -23,11 +23,12 @@ bool touches(const Path& path, int process) {
 }  // namespace
 
 RankPlacement RankPlacement::colocated(int source_ranks, int target_ranks, int processes) {
-  return {deal(source_ranks, 0, processes), deal(target_ranks, 0, processes), std::vector<int>(processes)};
+  return {round_robin(source_ranks, 0, processes), round_robin(target_ranks, 0, processes),
+          std::vector<int>(processes)};
 }
 
 RankPlacement RankPlacement::separate(int source_ranks, int target_ranks, int source_processes, int target_processes) {
-  return {deal(source_ranks, 0, source_processes), deal(target_ranks, source_processes, target_processes),
+  return {round_robin(source_ranks, 0, source_processes), round_robin(target_ranks, source_processes, target_processes),
           std::vector<int>(source_processes + target_processes)};
 }
 

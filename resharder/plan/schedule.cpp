@@ -8,7 +8,7 @@
 
 #include "interface/layout/geometry.h"
 #include "interface/support/hasher.h"
-#include "resharder/plan/transfers.h"
+#include "resharder/plan/fused_routes.h"
 
 namespace reshard {
 namespace {
@@ -41,7 +41,7 @@ void link_relays(Pass& pass, int process) {
   }
 }
 
-/// Deals the routes that touch one process into tasks and buckets, a step at a time.
+/// Divides the routes that touch one process into tasks and buckets, a step at a time.
 class Scheduler {
  public:
   Scheduler(const Planner& planner, int process, const ScheduleOptions& options, Schedule& schedule)
@@ -85,8 +85,8 @@ class Scheduler {
     int digest_entry = 0;
   };
 
-  /// A transfer, with what is the same for every tensor that makes it. A large model has millions of those.
-  struct Repeat : Transfer {
+  /// A route, with what is the same for every tensor that makes it. A large model has millions of those.
+  struct Repeat : FusedRoute {
     Bucket* bucket = nullptr;  // The one that is being filled for its path.
     Strides packed = {};       // Of its box, in a bucket.
     std::vector<LocalTarget> local_targets = {};
@@ -95,8 +95,8 @@ class Scheduler {
   };
 
   /// All that is the same for the tensors of one pattern. Digest entries are numbered within it.
-  struct TransferPattern {
-    std::vector<Repeat> transfers;
+  struct RoutePattern {
+    std::vector<Repeat> fused_routes;
     std::vector<DigestEntry> digest_entries;
     Strides in_tensor;
   };
@@ -106,27 +106,26 @@ class Scheduler {
     for (int member = 0; member < std::ssize(row.tensors); ++member) {
       const int tensor = planner_.source_tensor(row.tensors[member]);
       if (tensor == kNotCovered || (schedule_.frozen && schedule_.frozen->contains(row, member)) != frozen_) continue;
-      const TransferPattern& pattern = pattern_of(row, member);
+      const RoutePattern& pattern = pattern_of(row, member);
       if (digest_builder_)
         first_ = {digest_builder_->open(pattern.digest_entries, index, row.tensors[member]), pattern.in_tensor};
       const std::span<const int> source_rows = planner_.source().rows_of(tensor);
-      for (const Repeat& transfer : pattern.transfers)
-        add_transfer(transfer, source_rows[transfer.route.source.use], index);
+      for (const Repeat& fused : pattern.fused_routes) add_route(fused, source_rows[fused.route.source.use], index);
     }
     if (!frozen_) add_padding(index, row.label.dtype);
   }
 
-  const TransferPattern& pattern_of(const BufferRow& row, int member) {
+  const RoutePattern& pattern_of(const BufferRow& row, int member) {
     // A bucket may be packed before there is room for its group, so a fused copy can only write in place.
     const bool in_place = step_ == 0;
     const auto [entry, is_new] = patterns_.try_emplace({planner_.pattern(row, member), in_place});
-    TransferPattern& pattern = entry->second;
+    RoutePattern& pattern = entry->second;
     if (!is_new) return pattern;
 
     pattern.in_tensor = row_major(planner_.target().tables().shardings[row.sharding].members[member]);
     std::vector<Route> routes = planner_.routes(row, member, process_);
-    for (Transfer& transfer : fused_transfers(std::move(routes), in_place ? std::optional(process_) : std::nullopt)) {
-      Repeat& repeat = pattern.transfers.emplace_back(Repeat{std::move(transfer)});
+    for (FusedRoute& fused : fuse_routes(std::move(routes), in_place ? std::optional(process_) : std::nullopt)) {
+      Repeat& repeat = pattern.fused_routes.emplace_back(Repeat{std::move(fused)});
       const Route& route = repeat.route;
       repeat.bucket = &filling_.try_emplace(route.path, Bucket{{kNoStep, {}}, route.path}).first->second;
       repeat.packed = row_major(shape_of(route.box));
@@ -143,13 +142,13 @@ class Scheduler {
 
   [[nodiscard]] bool is_here(int rank) const { return planner_.placement().target_process[rank] == process_; }
 
-  int enter(TransferPattern& pattern, DigestEntry::Kind kind, const Route& route, const std::vector<int>& ranks) {
+  int enter(RoutePattern& pattern, DigestEntry::Kind kind, const Route& route, const std::vector<int>& ranks) {
     return digest_builder_
                ? digest_builder_->enter(pattern.digest_entries, kind, *route.target, ranks, element_count(route.box))
                : 0;
   }
 
-  std::vector<LocalTarget> local_targets_of(TransferPattern& pattern, const Route& route) {
+  std::vector<LocalTarget> local_targets_of(RoutePattern& pattern, const Route& route) {
     const DigestEntry::Kind kind =
         route.path.sender == process_ ? DigestEntry::Kind::kept : DigestEntry::Kind::received;
     std::vector<LocalTarget> local_targets;
@@ -183,34 +182,34 @@ class Scheduler {
                    *route.target, route.box);
   }
 
-  void add_transfer(const Repeat& transfer, int source_row, int row) {
-    const Route& route = transfer.route;
+  void add_route(const Repeat& fused, int source_row, int row) {
+    const Route& route = fused.route;
     const DType dtype = planner_.target().tables().buffers[row].label.dtype;
     if (route.path.sender != process_) {
-      return add_to_buckets(transfer, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
-        for (const auto [rank, digest_entry] : transfer.local_targets) {
+      return add_to_buckets(fused, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+        for (const auto [rank, digest_entry] : fused.local_targets) {
           append_copies(table, route.box, range, bucket, target_of(route, rank, row), entry_for(digest_entry));
         }
       });
     }
 
     const View source = source_of(route, source_row);
-    for (const auto [rank, digest_entry] : transfer.local_targets) {
+    for (const auto [rank, digest_entry] : fused.local_targets) {
       local_.add(step_, route.box, source, target_of(route, rank, row), entry_for(digest_entry));
     }
     if (route.path.readers.empty()) return;
-    const DigestSlot sent = options_.delta ? DigestSlot() : entry_for(transfer.sent_entry);
-    add_to_buckets(transfer, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+    const DigestSlot sent = options_.delta ? DigestSlot() : entry_for(fused.sent_entry);
+    add_to_buckets(fused, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
       if (options_.delta)
-        append_copies(transfer.bucket->contents, route.box, range, bucket, bucket, entry_for(transfer.sent_entry));
-      if (!transfer.fused_copy) return append_copies(table, route.box, range, source, bucket, sent);
+        append_copies(fused.bucket->contents, route.box, range, bucket, bucket, entry_for(fused.sent_entry));
+      if (!fused.fused_copy) return append_copies(table, route.box, range, source, bucket, sent);
       // A device can pair two copies of the same rows if the left one comes just before the right one.
-      const Route& fused_copy = *transfer.fused_copy;
+      const Route& fused_copy = *fused.fused_copy;
       const bool sent_is_left = route.box[1].begin < fused_copy.box[1].begin;
       for (const Interval part : split_at_rows(range, route.box[1].size())) {
         if (part.size() == 0) continue;
         if (sent_is_left) append_copies(table, route.box, part, source, bucket, sent);
-        for (const auto [rank, digest_entry] : transfer.fused_targets) {
+        for (const auto [rank, digest_entry] : fused.fused_targets) {
           append_copies(table, fused_copy.box, part, source_of(fused_copy, source_row),
                         target_of(fused_copy, rank, row), entry_for(digest_entry));
         }
@@ -221,16 +220,16 @@ class Scheduler {
 
   /// A box travels row-major, in the target's type, and runs on into the next bucket when one is full.
   template <class Append>
-  void add_to_buckets(const Repeat& transfer, DType dtype, Append append) {
-    Bucket& bucket = *transfer.bucket;
+  void add_to_buckets(const Repeat& fused, DType dtype, Append append) {
+    Bucket& bucket = *fused.bucket;
     if (std::exchange(bucket.task.step, step_) != step_) {
       bucket.round = 0;
       open_.push_back(&bucket);
     }
     const std::int64_t size = size_of(dtype);
-    for (std::int64_t done = 0, total = element_count(transfer.route.box); done < total;) {
+    for (std::int64_t done = 0, total = element_count(fused.route.box); done < total;) {
       const Interval range{done, std::min(total, done + (capacity_ - bucket.bytes) / size)};
-      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, transfer.packed});
+      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, fused.packed});
       bucket.bytes = round_up(bucket.bytes + range.size() * size, kAlignment);
       if (bucket.bytes == capacity_) close(bucket);
       done = range.end;
@@ -268,7 +267,7 @@ class Scheduler {
   Pass pass_;
   int step_ = 0;
   bool frozen_ = false;
-  std::map<std::pair<Planner::Pattern, bool>, TransferPattern> patterns_;
+  std::map<std::pair<Planner::Pattern, bool>, RoutePattern> patterns_;
   std::map<Path, Bucket> filling_;
   std::vector<Bucket*> open_;  // Those of them that this step has used.
   TaskSplitter local_;

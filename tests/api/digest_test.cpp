@@ -65,7 +65,7 @@ TEST_CASE("a target whose pieces overlap has a digest if some of them tile the t
   CHECK_FALSE(digest_for({{rows_of(kFirst, {0, 3})}, {rows_of(kFirst, {1, 4})}}));
 }
 
-TEST_CASE("data that is spoilt on its way is not committed, and the error names the tensor and the rank") {
+TEST_CASE("data that is damaged on its way is not committed, and the error names the tensor and the rank") {
   using Spoil = std::function<void(Memory payload, const Bytes& earlier)>;
   const auto [fault, spoil] = GENERATE(table<std::string, Spoil>({
       {"one bit", [](Memory bytes, const Bytes&) { bytes[777] ^= std::byte{0x80}; }},

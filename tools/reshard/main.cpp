@@ -87,7 +87,7 @@ void add_live(const Command& command, LiveArguments& live) {
                                    {"mpi", TransportChoice::network},
                                    {"nccl", TransportChoice::nccl}});
   command.parsed("--device", "cpu|cuda|cuda:N",
-                 "Where the ranks' weights are (default: cpu); cuda deals the GPUs out in turn", live.device,
+                 "Where the ranks' weights are (default: cpu); cuda assigns the GPUs in turn", live.device,
                  parse_device);
   const CLI::Option* memory =
       command.parsed("--device-memory", "SIZE", "The most GPU memory for a process's buckets (default: 512MiB)",

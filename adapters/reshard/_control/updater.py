@@ -53,7 +53,7 @@ class Updater:
         """Has every rank of every engine read its weights again. Unless they are what the last update wrote, that
         engine is paused as incomplete, and SystemError is raised with its name and those of the rank and the tensor."""
         if self._transfer.level < 3:
-            raise InputError("an audit needs level 3: whole tensors go through the engine's loader, and are not kept")
+            raise InputError("an audit needs sharded updates (level=3), as the engine keeps no whole tensors")
         if self._transfer.sender is None:
             raise InputError("there is nothing to audit: no update has succeeded since the last failure or close()")
         with self._deferring_close():

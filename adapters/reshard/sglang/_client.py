@@ -29,7 +29,7 @@ from reshard.sglang._whole.repacking import refuse_repacking
 
 @dataclass
 class _History:
-    """What this process has done to an engine. It outlasts a Client, as level 1 makes one for each update."""
+    """What this process has done to an engine. It outlasts a SglangClient, as level 1 makes one for each update."""
 
     version: str | None = None  # The last that it wrote.
     woken: set[str] = field(default_factory=set)  # By an update that has yet to succeed on all engines.
@@ -44,7 +44,7 @@ def routes_of(engine: object) -> Routes:
     return ActorRoutes(engine) if is_actor(engine) else LocalRoutes(engine)
 
 
-class Client(EngineClient):
+class SglangClient(EngineClient):
     def __init__(self, routes: Routes, options: Options, *, cuda_ipc: bool = False) -> None:
         self.is_asleep = False  # As the user says. SGLang does not.
         self.coming_version: str | None = None
@@ -164,11 +164,11 @@ class Client(EngineClient):
         if was_quantized is None:
             raise InputError(
                 f"{self} is quantized to {quantization}, and would die of whole tensors unless its checkpoint is "
-                f"too, but {path} has no readable config.json here: name a copy with checkpoint=, or use level 3"
+                f"too, but {path} has no readable config.json here: name a copy with checkpoint=, or use level=3"
             )
         raise InputError(
             f"{self} quantized its weights to {quantization} after loading them, and its loader would die "
-            "of whole tensors: use level 3"
+            "of whole tensors: use sharded updates (level=3)"
         )
 
     def refuse_subset(self) -> None:

@@ -14,15 +14,15 @@ from reshard import Buffer, Group, InputError, Offer, Options, Receiver, Sink
 from reshard._control import Coordinator, Replica, SenderTransfer, Transfer
 from reshard._engines import WeightState
 from reshard._transfer.whole_tensors import whole_tensors
-from reshard.sglang._client import Client
+from reshard.sglang._client import SglangClient
 from reshard.sglang._whole.checkpoint import Checkpoint, read_config
 from reshard.sglang._whole.groups import Named, check_only, groups
 from reshard.sglang._whole.payloads import private_bytes
 from reshard.sglang._whole.watch import watching
 
 
-def client_of(replica: Replica) -> Client:
-    assert isinstance(replica.client, Client)
+def client_of(replica: Replica) -> SglangClient:
+    assert isinstance(replica.client, SglangClient)
     return replica.client
 
 
@@ -33,7 +33,7 @@ class Validator:
     path: str | Path | None  # These two are an Updater's `checkpoint` and `validate`.
     validate: bool
     options: Options
-    client_of: Callable[[Replica], Client] = client_of
+    client_of: Callable[[Replica], SglangClient] = client_of
     checkpoints: dict[Replica, Checkpoint] = field(default_factory=dict)  # What its tensors are compared with.
 
     def check_engine(self, replica: Replica) -> None:
@@ -52,7 +52,7 @@ class FlatSink(Sink):
     Tensors keep the trainer's types, since only the engine knows which of them it holds wider than the rest.
     """
 
-    def __init__(self, client: Client, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, client: SglangClient, checkpoint: Checkpoint | None) -> None:
         self._client, self._checkpoint = client, checkpoint
         self._private_bytes = 0
 

@@ -16,7 +16,7 @@ from reshard._control.store_group import own_rank
 from reshard._control.updater import listed, run_update, version_of
 from reshard._report import EVERY_TENSOR, EngineReport
 from reshard._utils.log import log
-from reshard.sglang._client import Client, routes_of
+from reshard.sglang._client import SglangClient, routes_of
 from reshard.sglang._transfers import GatheredTransfer, Validator, WholeTensorTransfer, client_of
 from reshard.sglang._whole.groups import Named, check_only
 
@@ -34,7 +34,7 @@ def _coordinator_of(engines: object, options: Options, cuda_ipc: bool) -> Coordi
 
     def candidate(engine: object) -> Candidate:
         routes = routes_of(engine)
-        make = partial(Client, routes, options, cuda_ipc=cuda_ipc)
+        make = partial(SglangClient, routes, options, cuda_ipc=cuda_ipc)
         return Candidate(routes.identity, routes.shares_memory(options.timeout), make)
 
     return Coordinator(lambda: list(map(candidate, listed(engines))), options.timeout)
@@ -133,15 +133,15 @@ class Updater(_control.Updater):
         options: Options | None = None,
     ) -> None:
         if level not in (None, 2, 3):
-            raise InputError(f"the level is 2 or 3, not {level!r}; level 1 is the function update_weights")
+            raise InputError(f"level is 3 (sharded) or 2 (whole tensors), not {level!r}; for 1, call update_weights")
         bucket_bytes = _bytes_of(bucket_megabytes)
         if staged and level == 2:
-            raise InputError("a staged update needs level 3")
+            raise InputError("a staged update must be sharded (level=3)")
         options = options or Options()
         coordinator = _coordinator_of(engines, options, cuda_ipc)
         why = next(filter(None, coordinator.ask(lambda replica: client_of(replica).unsupported_reason)), None)
         if why and (level == 3 or staged):
-            raise InputError(f"level 3 cannot be had: {why}")
+            raise InputError(f"sharded updates (level=3) cannot be had: {why}")
         sending: dict[str, Any] = {"address": address, "config": config}
         if why or level == 2:
             validator, options = Validator(checkpoint, validate, options), replace(options, group_bytes=bucket_bytes)

@@ -64,7 +64,7 @@ class Levels:
             return "the rollout is quantized by quantization-aware training"
         if config.quantization == "fp8":
             if why := why_exported or self.unsupported_reason or (settings.level in (1, 2) and "another level is set"):
-                return f"only level 3 quantizes to FP8, and {why}"
+                return f"only sharded updates (level=3) quantize to FP8, and {why}"
         elif config.quantization or engine_arguments(config).get("quantization") or stored:
             return "the rollout is quantized, and not by rollout.quantization=fp8"
         if config.mtp is not None and config.mtp.enable:

@@ -1,4 +1,4 @@
-"""What the rollout adapters share: they turn verl's calls of a colocated update into those of our Updater."""
+"""What the rollout adapters share: they turn verl's calls of a colocated update into those of our VerlUpdater."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from reshard._control import Candidate
 from reshard.verl._actor import Actor, Named, Weights
 from reshard.verl._clients import ColocatedClient
 from reshard.verl._settings import Settings
-from reshard.verl._updater import Updater
+from reshard.verl._updater import VerlUpdater
 
 
 class Rollout:
@@ -29,7 +29,7 @@ class Rollout:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._settings = Settings.of(self.config)
-        self._updater = Updater(self.config, self._settings, self._candidates, is_colocated=True)
+        self._updater = VerlUpdater(self.config, self._settings, self._candidates, is_colocated=True)
 
     async def resume(self, tags: list[str]) -> None:
         if tags == ["weights"] and Actor.current is not None and not Actor.current.serves_adapters:

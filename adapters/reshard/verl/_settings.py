@@ -100,4 +100,4 @@ class Settings:
             raise InputError(f"{KEY}.level is {self.level}, which cannot be had: {why}")
         for name in "audit", "staged":
             if getattr(self, name) and highest < 3:
-                raise InputError(f"{KEY}.{name} needs level 3, which cannot be had: {why}")
+                raise InputError(f"{KEY}.{name} needs sharded updates (level=3), which cannot be had: {why}")

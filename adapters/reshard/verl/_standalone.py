@@ -19,25 +19,25 @@ from reshard._control import Candidate
 from reshard._engines import WorkerConfig
 from reshard._errors import Failure
 from reshard._rendezvous.token import token_in_environment
-from reshard.sglang._client import Client, routes_of
+from reshard.sglang._client import SglangClient, routes_of
 from reshard.sglang._server import Server
 from reshard.sglang._transfers import FlatSink
 from reshard.sglang._whole.checkpoint import Checkpoint
 from reshard.verl._actor import Actor, Named, Weights
 from reshard.verl._clients import StandaloneClient, StandaloneReplica
 from reshard.verl._settings import Settings
-from reshard.verl._updater import Updater
+from reshard.verl._updater import VerlUpdater
 
 
 class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     def __init__(self, bucket_size: int, is_master: bool | None = None, **given: Any) -> None:
         self._settings = Settings.parse(bucket_size, given)
         self._replicas: list[StandaloneReplica] = []
-        self._updater: Updater | None = None
+        self._updater: VerlUpdater | None = None
         self._updating = asyncio.Lock()  # The driver may give an update up, and try again, before it has ended here.
         self._config: WorkerConfig | None = None
         self._receiver: Any = None
-        self._sglang: Client | None = None
+        self._sglang: SglangClient | None = None
 
     # verl's own manager would call these.
 
@@ -66,7 +66,7 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         if replicas != self._replicas:
             if self._updater is not None:
                 self._updater.close()
-            self._replicas, self._updater = replicas, Updater(config, self._settings, find, is_colocated=False)
+            self._replicas, self._updater = replicas, VerlUpdater(config, self._settings, find, is_colocated=False)
 
     async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, Any]:
         assert self._updater is not None
@@ -103,7 +103,9 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     def receive_for_sglang(self, config: WorkerConfig, server: Server) -> None:
         """Level 2, in a replica's first helper."""
         if self._is_new(config) or self._sglang is None:
-            client = self._sglang = Client(routes_of(server), self._settings.options, cuda_ipc=self._settings.cuda_ipc)
+            client = self._sglang = SglangClient(
+                routes_of(server), self._settings.options, cuda_ipc=self._settings.cuda_ipc
+            )
             client.check_takes_whole_tensors(None)
             sink = FlatSink(client, Checkpoint(client.model_path))
             self._config, self._receiver = config, sink.receiver(config.address, config.replica, self._options(config))

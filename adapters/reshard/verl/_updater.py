@@ -15,7 +15,7 @@ from verl.utils.device import get_device_id, get_torch_device
 from reshard._control import Candidate, Coordinator, Replica, SenderTransfer, Transfer
 from reshard._utils.deadline import in_background
 from reshard._utils.log import log
-from reshard.sglang._client import Client
+from reshard.sglang._client import SglangClient
 from reshard.sglang._transfers import GatheredTransfer, Validator, WholeTensorTransfer
 from reshard.sglang._whole.checkpoint import Checkpoint
 from reshard.verl._actor import Actor, Weights
@@ -27,7 +27,7 @@ T = TypeVar("T")
 VerlsWrite = Callable[[], Coroutine[Any, Any, None]]
 
 
-class Updater:
+class VerlUpdater:
     """Every trainer rank has one, and calls the same methods. The event loop stays free while they wait."""
 
     def __init__(
@@ -117,7 +117,8 @@ class Updater:
                 coordinator, actor.source, self._validator, options, config=actor.hf_config
             )
         else:
-            flags: dict[str, Any] = {"check": settings.check and level == 3, "staged": settings.staged}
+            staged = settings.staged and not self._is_colocated  # A colocated replica serves nothing meanwhile.
+            flags: dict[str, Any] = {"check": settings.check and level == 3, "staged": staged}
             self._transfer = SenderTransfer(
                 coordinator, actor.source, level=level, options=options, config=actor.hf_config, **flags
             )
@@ -152,8 +153,8 @@ class _VerlsTransfer(Transfer):
         started.result()
 
 
-def _sglang_client_of(replica: Replica) -> Client:
-    assert isinstance(replica.client, VerlClient) and isinstance(replica.client.engine, Client)
+def _sglang_client_of(replica: Replica) -> SglangClient:
+    assert isinstance(replica.client, VerlClient) and isinstance(replica.client.engine, SglangClient)
     return replica.client.engine
 
 

@@ -13,7 +13,7 @@ from reshard._engines.protocol import WorkerConfig, WorkerReply, WorkerRequest, 
 _MOST_PHASES = 8  # Of connecting and updating. Each may take the whole timeout.
 
 
-class Client(EngineClient):
+class VllmClient(EngineClient):
     _is_in_process = False  # Its worker is in this process.
 
     def __init__(self, name: str, requests: str, timeout: float) -> None:

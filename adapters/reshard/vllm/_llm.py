@@ -20,13 +20,13 @@ from reshard._control.actors import call_actor, engine_in
 from reshard._control.client import naming_timeout
 from reshard._engines import WorkerRequest
 from reshard._utils.deadline import fulfil, in_background
-from reshard.vllm._client import Client
+from reshard.vllm._client import VllmClient
 from reshard.vllm._worker import STEP
 
 Call = Callable[[Any], Any]
 
 
-class ObjectClient(Client):
+class ObjectClient(VllmClient):
     def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]:
         with naming_timeout(self, f"the step {request.step}", seconds):
             return list(self._run(methodcaller("collective_rpc", STEP, args=(request.encode(),)), seconds))

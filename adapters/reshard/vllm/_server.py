@@ -7,11 +7,11 @@ from typing import Any
 from reshard import InputError, SystemError
 from reshard._control.http import HttpClient
 from reshard._engines import WorkerRequest
-from reshard.vllm._client import Client
+from reshard.vllm._client import VllmClient
 from reshard.vllm._worker import STEP
 
 
-class ServerClient(Client):
+class ServerClient(VllmClient):
     """vLLM's API key does not cover these routes, so none is sent."""
 
     def __init__(self, url: str, requests: str, timeout: float) -> None:

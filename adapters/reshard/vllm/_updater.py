@@ -6,7 +6,7 @@ from reshard._control import Candidate, Coordinator, SenderTransfer
 from reshard._control.actors import is_actor
 from reshard._control.store_group import own_rank
 from reshard._control.updater import listed
-from reshard.vllm._client import Client
+from reshard.vllm._client import VllmClient
 from reshard.vllm._llm import ActorClient, LocalClient, is_engine, is_launched_externally
 from reshard.vllm._server import ServerClient
 
@@ -58,7 +58,7 @@ def _candidates(engines: list[Any], requests: Requests, timeout: float) -> list[
 
 def _candidate(engine: Any, requests: Requests, timeout: float) -> Candidate:
     """A server or an actor that several ranks name is one replica, and rank 0 drives it if that is among them."""
-    client: Client
+    client: VllmClient
     if isinstance(engine, str) or is_actor(engine):
         client = (ServerClient if isinstance(engine, str) else ActorClient)(engine, requests, timeout)
         key, is_shared = str(client), False

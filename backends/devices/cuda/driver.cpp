@@ -23,7 +23,7 @@ extern "C" const char reshard_kernel_image[];
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define RESHARD_FUNCTION(name) decltype(::name)* name = library.find<decltype(::name)>(RESHARD_QUOTE(name))
 #define RESHARD_CALL(name, ...) driver().check(#name, driver().name(__VA_ARGS__))
-// The same in a member of DrivenGpu, whose context is current for that one call.
+// The same in a member of CudaGpu, whose context is current for that one call.
 #define RESHARD_CALL_HERE(name, ...) (Visit(*this), driver().check(#name, driver().name(__VA_ARGS__)))
 
 namespace reshard::cuda {
@@ -125,9 +125,9 @@ int gpu_count() {
   return count;
 }
 
-class DrivenGpu final : public Gpu {
+class CudaGpu final : public Gpu {
  public:
-  explicit DrivenGpu(int ordinal) : facts_(facts_of(ordinal)) {
+  explicit CudaGpu(int ordinal) : facts_(facts_of(ordinal)) {
     if (facts_.major < 8) {
       fail<SystemError>("GPU {} ({}) has compute capability {}.{}, and the kernel needs 8.0 or more", ordinal,
                         facts_.name, facts_.major, facts_.minor);
@@ -322,7 +322,7 @@ std::vector<GpuFacts> list_gpus() {
 
 const Gpu& open_gpu(int ordinal) {
   // Never destroyed, since memory that a caller holds may be freed as late as the process's exit.
-  static auto& opened = *new std::map<int, DrivenGpu>;
+  static auto& opened = *new std::map<int, CudaGpu>;
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   if (const auto found = opened.find(ordinal); found != opened.end()) return found->second;

@@ -93,7 +93,7 @@ std::vector<std::string> update_with_pointers(const std::function<Refusals()>& d
                                   {topology.epoch, topology.placement.host, topology.gpus, 1, {&schedule}}, list);
     CpuDevice device(1);
     fixture.train(1);
-    Updater(schedule, std::move(endpoints), transports.channels(), device, collective).update(1);
+    UpdateRunner(schedule, std::move(endpoints), transports.channels(), device, collective).update(1);
     return fmt::format("{} by {}; {}", fixture.verdict(1), fmt::join(transports.names(), " and "),
                        fmt::join(transports.warnings(), ""));
   });

@@ -149,9 +149,9 @@ def test_the_check_asks_for_no_more_and_runs_once():
     assert torch.equal(model.norm.weight, tensors["norm"]) and not model.first.weight.any()
 
 
-@pytest.mark.parametrize("spoilt", ["norm.gain", "norm.weight", "last.rebound"])
+@pytest.mark.parametrize("damaged", ["norm.gain", "norm.weight", "last.rebound"])
 @pytest.mark.parametrize("how", ["in place", "rebound"])
-def test_an_audit_covers_derived_tensors_and_fallbacks(how, spoilt):
+def test_an_audit_covers_derived_tensors_and_fallbacks(how, damaged):
     built, tensors = toy(DERIVATIONS[how])
     model = cold_start(built, tensors, Finishing)
     model.cache = torch.zeros(3)
@@ -165,10 +165,10 @@ def test_an_audit_covers_derived_tensors_and_fallbacks(how, spoilt):
             audit = receiver.audit()
             assert (audit.skipped, audit.bytes) == ((), 4 * (30 + 2 * 3000 + 2 * 40))
             tensors["norm"].normal_()
-        module, attribute = spoilt.split(".")
+        module, attribute = damaged.split(".")
         data = getattr(model.get_submodule(module), attribute).data
         data[[4, 20]] = data[[20, 4]]
-        with pytest.raises(reshard.SystemError, match=f"engine rank 0: {spoilt} is not what"):
+        with pytest.raises(reshard.SystemError, match=f"engine rank 0: {damaged} is not what"):
             receiver.audit()
         assert receiver.version is None
         del model.cache

@@ -13,7 +13,7 @@ from checkpoints import Trainer, assert_serves, read
 from jobs import Job, run
 from launching import when_tensors_come
 from reshard.sglang import LOADER, Updater, update_weights
-from reshard.sglang._client import Client
+from reshard.sglang._client import SglangClient
 from updating import NORM, UP, generate, server, update
 
 
@@ -78,7 +78,7 @@ def test_a_refusal_does_not_resume_what_a_dead_trainer_left_open(sharded, folder
 
 
 def test_a_server_that_turns_the_request_down_is_not_waited_for(sharded, folders, monkeypatch):
-    monkeypatch.setattr(Client, "_open_session", lambda client: True)  # SGLang takes no tensors without that.
+    monkeypatch.setattr(SglangClient, "_open_session", lambda client: True)  # SGLang takes no tensors without that.
 
     def train(rank):
         with pytest.raises(reshard.SystemError, match="must run between"):

@@ -22,7 +22,7 @@ from reshard._transfer.link import EngineLink
 from reshard._transfer.staged_shards import StagedShards
 from reshard._transfer.staging import StagedSink
 from reshard.sglang import LOADER, Updater
-from reshard.sglang._client import Client
+from reshard.sglang._client import SglangClient
 from updating import AFTER, BEFORE, NORM, generate, server, update
 
 CALL = [*BEFORE, "update_weights_from_tensor"]
@@ -70,7 +70,7 @@ def spare(folders):
 
 
 def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
-    def still_serves(replica, pause=Client.pause):
+    def still_serves(replica, pause=SglangClient.pause):
         assert running.requests() == []
         assert generate(running)["output_token_logprobs"] == old
         pause(replica)
@@ -88,7 +88,7 @@ def test_a_staged_update_arrives_while_the_engine_serves(running, folders):
                 assert running.requests() == [*connecting, *CALL, *AFTER]
                 generate(running)
                 old = generate(running)["output_token_logprobs"]
-            with mock.patch.object(Client, "pause", still_serves):
+            with mock.patch.object(SglangClient, "pause", still_serves):
                 assert updater.update(2).pause > 0
             if rank == 0:
                 assert running.requests() == [*CALL, *AFTER]
@@ -214,7 +214,7 @@ def test_an_audit_leaves_the_users_own_pause_alone(running, folders):
 
 @pytest.mark.parametrize("is_old", [False, True], ids=["1.0", "as if 0.5"])
 def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, faults, is_old):
-    def survey(replica, original=Client._read_arguments):
+    def read_arguments(replica, original=SglangClient._read_arguments):
         original(replica)
         replica._features = replace(replica._features, can_wake_twice=not is_old)
 
@@ -227,7 +227,7 @@ def test_an_update_of_sleeping_engines_can_be_repeated(running, spare, folders, 
         wakings()
 
     def train(rank):
-        Client._read_arguments = survey
+        SglangClient._read_arguments = read_arguments
         with Updater(Trainer(folders), [server(running), server(spare)]) as updater:
             sleep()
             (faults / "TracedSink").touch()
@@ -257,7 +257,7 @@ def test_only_repairs_an_engine_if_it_names_all_that_the_engine_holds(running, f
     def train(rank):
         send(1, None)
         # The ranks know nothing of this failure.
-        with mock.patch.object(Client, "flush", side_effect=OSError), pytest.raises(reshard.SystemError):
+        with mock.patch.object(SglangClient, "flush", side_effect=OSError), pytest.raises(reshard.SystemError):
             send(1, [NORM])
         with pytest.raises(reshard.InputError, match=r"has no weights.* is left paused"):
             send(2, [NORM])
@@ -347,7 +347,7 @@ class Dying(Trainer):
 
 def test_a_trainer_rank_dies_while_an_engine_is_down(running, spare, folders):
     def train(rank):
-        def status(client, last_version, original=Client.status):
+        def status(client, last_version, original=SglangClient.status):
             if running.url not in str(client):
                 raise reshard.PeerError("it is down")
             return original(client, last_version)
@@ -358,7 +358,7 @@ def test_a_trainer_rank_dies_while_an_engine_is_down(running, spare, folders):
 
         with Updater(source, [server(running), server(spare)]) as updater:
             updater.update(1)
-            Client.status, source.acquire = status, acquire
+            SglangClient.status, source.acquire = status, acquire
             with pytest.raises(reshard.PeerError, match="trainer rank 1") as caught:
                 updater.update(2)
             assert "now have version" not in str(caught.value)
@@ -388,7 +388,7 @@ def test_a_trainer_rank_dies_and_a_trainer_in_another_layout_goes_on(running, fo
 def test_an_engine_whose_driver_is_killed_says_that_it_is_incomplete(running, folders):
     def die(rank):
         update(2, folders[1], server(running), 1)
-        with mock.patch.object(Client, "flush", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+        with mock.patch.object(SglangClient, "flush", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
             update(2, folders[2], server(running), 2)
 
     def go_on(rank):

@@ -14,7 +14,7 @@ from checkpoints import Trainer, assert_ranks_equal, read, versions
 from jobs import Job, run
 from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
-from reshard.sglang._client import Client
+from reshard.sglang._client import SglangClient
 
 pytestmark = pytest.mark.skipif(bool(simulated_cuda.why_not()), reason=str(simulated_cuda.why_not()))
 
@@ -65,8 +65,8 @@ def server(running):
 def test_every_level(running, folders, version, level, settings, opens_ours):
     def train(rank):
         simulated_cuda.install(visible="2", shareable=True)
-        call = Client._call
-        Client._call = lambda *arguments, **fields: call(*arguments, **fields) | {"device": "cuda"}
+        call = SglangClient._call
+        SglangClient._call = lambda *arguments, **fields: call(*arguments, **fields) | {"device": "cuda"}
         tensors = {name: tensor.to("cuda") for name, tensor in read(folders[version]).items()}
         if level == 1:
             update_weights(tensors.items(), server(running), version, bucket_megabytes=0.05, **settings)

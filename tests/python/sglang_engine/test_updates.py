@@ -18,7 +18,7 @@ from checkpoints import MODELS, Trainer, assert_serves, read, write
 from jobs import Job, run
 from launching import ADMIN_KEY, API_KEY
 from reshard.sglang import LOADER, Server, Updater, update_weights
-from reshard.sglang._client import Client, routes_of
+from reshard.sglang._client import SglangClient, routes_of
 from reshard.sglang._transfers import FlatSink
 from updating import AFTER, BEFORE, NORM, UP, generate, server, update
 
@@ -96,18 +96,18 @@ def test_level_1_sends_only_what_is_named(sharded, folders, tmp_path, kind):
 def as_if_started_with(**arguments):
     """Most of these need a GPU, so only what the server says of itself is changed."""
 
-    def call(replica, route, original=Client._call, **fields):
+    def call(replica, route, original=SglangClient._call, **fields):
         reply = original(replica, route, **fields)
         if route != "server_info":
             return reply
         assert arguments.keys() <= reply.keys()
         return reply | arguments
 
-    return mock.patch.object(Client, "_call", call)
+    return mock.patch.object(SglangClient, "_call", call)
 
 
 def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
-    obstacles = [
+    unsupported = [
         ("device", "xpu", "runs on xpu"),
         ("speculative_algorithm", "EAGLE", "has a draft model"),
         ("enable_eplb", True, "moves experts"),
@@ -117,9 +117,9 @@ def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
     ]
 
     def train(rank):
-        for name, value, why in obstacles:
+        for name, value, why in unsupported:
             with as_if_started_with(**{name: value}):
-                with pytest.raises(reshard.InputError, match=f"level 3 cannot be had: .*{why}"):
+                with pytest.raises(reshard.InputError, match=rf"level=3\) cannot be had: .*{why}"):
                     Updater(Trainer(folders), server(sharded), level=3)
                 report = update(None, folders[1], server(sharded), 1, check=True)
             assert (report.level, report.checked) == (2, False) and why in report.fallbacks["*"]
@@ -129,11 +129,11 @@ def test_an_obstacle_to_level_3_leads_to_level_2(sharded, folders):
 
 
 def test_an_argument_that_is_no_longer_reported_leads_to_level_2(sharded, folders):
-    def call(replica, route, original=Client._call, **fields):
+    def call(replica, route, original=SglangClient._call, **fields):
         return {name: value for name, value in original(replica, route, **fields).items() if name != "enable_eplb"}
 
     def train(rank):
-        with mock.patch.object(Client, "_call", call):
+        with mock.patch.object(SglangClient, "_call", call):
             report = update(None, folders[1], server(sharded), 1)
         assert report.level == 2 and "does not report its argument enable_eplb" in report.fallbacks["*"]
 
@@ -169,7 +169,7 @@ def test_a_server_that_comes_back_quantized_gets_no_whole_tensors(sharded, folde
 def test_whole_tensors_are_refused_unless_each_layer_is_repacked_once(sharded, has_experts, arguments, reason):
     def check(has_sessions, only):
         with as_if_started_with(**arguments):
-            client = Client(routes_of(server(sharded)), reshard.Options(only=only))
+            client = SglangClient(routes_of(server(sharded)), reshard.Options(only=only))
         client._features = replace(client._features, has_sessions=has_sessions)
         client.check_takes_whole_tensors(MODELS / ("qwen3_moe" if has_experts else "qwen3"))
 
@@ -200,14 +200,14 @@ def test_replicas_get_the_highest_level_that_all_have(sharded, stock, folders):
 
 def test_level_2_assembles_every_group_in_the_one_buffer_that_the_engine_reads(sharded, folders, monkeypatch):
     def train(rank):
-        seen, load = [], Client.load
+        seen, load = [], SglangClient.load
 
         def spy(replica, group):
             seen.append((group.flat.data_ptr(), replica.bucket._memory.data_ptr()))
             assert all(tensor.data_ptr() % 64 == 0 for _, tensor in group)
             load(replica, group)
 
-        monkeypatch.setattr(Client, "load", spy)
+        monkeypatch.setattr(SglangClient, "load", spy)
         before = set(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
         with Updater(Trainer(folders), server(sharded), level=2, bucket_megabytes=0.02) as updater:
             updater.update(1)

@@ -6,7 +6,7 @@
 #include "api/connect/bootstrap.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "backends/transports/transport_set.h"
-#include "resharder/update/updater.h"
+#include "resharder/update/update_runner.h"
 #include "support/catch.h"
 #include "support/job.h"
 #include "support/layouts.h"
@@ -70,11 +70,11 @@ std::string sync_on(Device& device, const Pairing& pairing, const Options& optio
                                           group.process(), {options.bucket_bytes.value(), options.group_bytes});
   const TransportSet transports(collective, options,
                                 {topology.epoch, topology.placement.host, topology.gpus, 1, {&schedule}});
-  Updater updater(schedule, std::move(endpoints), transports.channels(), device, collective);
+  UpdateRunner runner(schedule, std::move(endpoints), transports.channels(), device, collective);
   std::string verdicts;
   for (const Version version : {1, 2}) {
     fixture.train(version);
-    updater.update(version);
+    runner.update(version);
     verdicts += fixture.verdict(version) + ";";
   }
   return verdicts;

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from reshard._core import Outline, look_up
+from reshard._core import ModuleStructure, look_up
 from reshard._errors import InputError
 from reshard._layout import Box, Shape
 from reshard._trainers.torch.slot import identity
@@ -32,7 +32,7 @@ class Shard(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Weight(NamedTuple):
+class DescribedTensor(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: Shape
@@ -43,7 +43,7 @@ class ChunkInventory:
     """The chunks' weights, and where to look each up: they may be rebound or replaced between updates."""
 
     def __init__(self, chunks: Sequence[Any]) -> None:
-        self.weights: list[Weight] = []
+        self.weights: list[DescribedTensor] = []
         self._tables: list[Mapping[str, Any]] = []
         self._keys: list[str] = []
         self.state_places: list[int] = []  # Of the weights that are no parameters.
@@ -56,11 +56,11 @@ class ChunkInventory:
         for index, chunk in enumerate(chunks):
             self._add_chunk(chunk, f"model{index}." if len(chunks) > 1 else "")
         self._chunks = list(chunks)
-        self._outline = Outline([module for chunk in chunks for module in chunk.modules()])
+        self._structure = ModuleStructure([module for chunk in chunks for module in chunk.modules()])
 
     def current(self, chunks: Sequence[Any]) -> "ChunkInventory":
         """Another one if the modules have changed, provided that they have the same weights."""
-        if list(chunks) == self._chunks and self._outline.is_current():
+        if list(chunks) == self._chunks and self._structure.is_current():
             return self
         fresh = ChunkInventory(chunks)
         if changed := {weight.name for weight in self.weights} ^ {weight.name for weight in fresh.weights}:
@@ -100,7 +100,7 @@ class ChunkInventory:
             unseen.pop(id(tensor), None)
             shards = list(_shards(prefix + name, record))
             self.state_places += [] if isinstance(tensor, nn.Parameter) else [len(self.weights)]
-            self.weights.append(Weight(prefix + name, tensor.dtype, tuple(tensor.shape), shards))
+            self.weights.append(DescribedTensor(prefix + name, tensor.dtype, tuple(tensor.shape), shards))
             self._tables.append(table)
             self._keys.append(sys.intern(leaf))
         for name in unseen.values():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from reshard._errors import InputError
-from reshard._trainers.megatron.inventory import Weight
+from reshard._trainers.megatron.inventory import DescribedTensor
 from reshard._utils.cuda import finish, gpu_among
 
 
@@ -17,7 +17,9 @@ class HostViews:
         self._made_for: list[int] = []
         self._views: list[torch.Tensor | None] = []
 
-    def replace(self, weights: list[Weight], tensors: list[torch.Tensor], offloaded: list[Any]) -> list[torch.Tensor]:
+    def replace(
+        self, weights: list[DescribedTensor], tensors: list[torch.Tensor], offloaded: list[Any]
+    ) -> list[torch.Tensor]:
         """`tensors`, with views of the host's copies for those that lie in the flat buffers `offloaded`."""
         hosts = {flat.param_data.untyped_storage(): (flat.param_data, _host_copy(flat)) for flat in offloaded}
         addresses = [0 if copy is None else copy.data_ptr() for _, copy in hosts.values()]

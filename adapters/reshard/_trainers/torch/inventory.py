@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from reshard._core import Outline, look_up, look_up_local
+from reshard._core import ModuleStructure, look_up, look_up_local
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.torch.fsdp1 import Unit, check_wrapped
@@ -26,7 +26,7 @@ class Inventory:
         prefixes = {module: prefix for prefix, module in reversed(modules)}
         self.fsdp2 = fsdp2_modules(root)
         self._settle()
-        self._outline = Outline(list(prefixes))
+        self._structure = ModuleStructure(list(prefixes))
         wrappers = dict.fromkeys(module for _, module in modules if isinstance(module, FullyShardedDataParallel))
         self._fsdp = [*wrappers, *self.fsdp2]
         self.units = [Unit(wrapper._handle, prefixes) for wrapper in wrappers if wrapper._handle]
@@ -72,11 +72,11 @@ class Inventory:
 
     def is_current(self) -> bool:
         """False once a module has been replaced, or has gained or lost a child or a tensor."""
-        return self._outline.is_current()
+        return self._structure.is_current()
 
     def stamp(self) -> int | None:
         """After `is_current`: the same for as long as tensors() gives the same objects, if that is quick to tell."""
-        return None if self._has_indirect else self._outline.tensors
+        return None if self._has_indirect else self._structure.tensors
 
     def tensors(self) -> list[torch.Tensor]:
         """One for each of describe()'s buffers, as they are now."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from reshard._core import Marks
+from reshard._core import TensorSnapshot
 from reshard._errors import InputError
 
 MOVED = "was freed or given other memory"
@@ -33,14 +33,14 @@ class Guard:
         self.tensors = list(tensors)
         self._retained: list[torch.Tensor] = []
         with _lock, torch._C.DisableTorchFunction():
-            self._marks = Marks(self.tensors, torch.Tensor, counts_writes)
+            self._snapshot = TensorSnapshot(self.tensors, torch.Tensor, counts_writes)
             _open.add(weakref.ref(self, _open.discard))
-        self.fingerprints = self._marks.fingerprints
+        self.fingerprints = self._snapshot.fingerprints
 
     def first_change(self) -> tuple[int, str] | None:
         """The place of a tensor that has changed since, and what has happened to it."""
         with _lock, torch._C.DisableTorchFunction():
-            change = self._marks.first_change()
+            change = self._snapshot.first_change()
         return change and (change[0], MOVED if change[1] else WRITTEN)
 
     def covers(self, storage: torch.UntypedStorage) -> bool:
@@ -51,11 +51,11 @@ class Guard:
         with _lock:
             _open.discard(weakref.ref(self))
             self.tensors, self._retained, self._storage_ids = [], [], set()
-            self._marks = Marks([], torch.Tensor, False)
+            self._snapshot = TensorSnapshot([], torch.Tensor, False)
 
     @cached_property
     def _storage_ids(self) -> set[int]:
-        return set(map(id, self._marks.storages))
+        return set(map(id, self._snapshot.storages))
 
 
 @cache

@@ -190,12 +190,12 @@ struct Kernel {
   /// Short rows that lie end to end in the target: gathers them in the cache, then streams whole lines.
   static void gather_rows(const Rows rows, std::byte* to, const CopyContext context) {
     alignas(kLine) std::array<std::byte, kLineBufferBytes + kLine> line_buffer;
-    const std::int64_t per_stage = kLineBufferBytes / rows.bytes;
+    const std::int64_t per_buffer = kLineBufferBytes / rows.bytes;
     // The line buffer is kept in step with the target's lines. Its first `skipped` bytes are not ours to write.
     std::size_t skipped = (kLine - bytes_to_line(to)) % kLine;
     std::size_t filled = skipped;
-    for (std::int64_t row = 0; row < rows.count; row += per_stage) {
-      const Rows some{rows.first + row * rows.stride, std::min(per_stage, rows.count - row), rows.bytes, rows.stride};
+    for (std::int64_t row = 0; row < rows.count; row += per_buffer) {
+      const Rows some{rows.first + row * rows.stride, std::min(per_buffer, rows.count - row), rows.bytes, rows.stride};
       short_rows(some, line_buffer.data() + filled, some.bytes, context);
       filled += some.count * some.bytes;
       const std::size_t whole = filled / kLine * kLine;

@@ -6,7 +6,7 @@
 #include "backends/devices/cpu/pack_tuner.h"
 #include "interface/support/posix.h"
 #include "resharder/plan/copy_table.h"
-#include "resharder/plan/transfers.h"
+#include "resharder/plan/fused_routes.h"
 #include "support/catch.h"
 
 namespace reshard::test {
@@ -107,14 +107,14 @@ TEST_CASE("a kept part of some rows rides with a sent part beside it, once") {
   const auto route = [](Interval columns, std::vector<int> readers) {
     return Route{{{0, 8}, columns}, {}, nullptr, {}, {0, std::move(readers)}};
   };
-  const std::vector<Transfer> transfers =
-      fused_transfers({route({0, 4}, {1}), route({4, 8}, {}), route({8, 12}, {2})}, 0);
-  REQUIRE(transfers.size() == 2);
-  CHECK(transfers[0].fused_copy.value().box[1] == Interval{4, 8});
-  CHECK_FALSE(transfers[1].fused_copy);
+  const std::vector<FusedRoute> fused_routes =
+      fuse_routes({route({0, 4}, {1}), route({4, 8}, {}), route({8, 12}, {2})}, 0);
+  REQUIRE(fused_routes.size() == 2);
+  CHECK(fused_routes[0].fused_copy.value().box[1] == Interval{4, 8});
+  CHECK_FALSE(fused_routes[1].fused_copy);
 
-  CHECK(fused_transfers({route({0, 4}, {1}), route({8, 12}, {})}, 0).size() == 2);  // Apart.
-  CHECK(fused_transfers({route({0, 4}, {1}), route({4, 7}, {})}, 0).size() == 2);   // Another width.
+  CHECK(fuse_routes({route({0, 4}, {1}), route({8, 12}, {})}, 0).size() == 2);  // Apart.
+  CHECK(fuse_routes({route({0, 4}, {1}), route({4, 7}, {})}, 0).size() == 2);   // Another width.
 }
 
 }  // namespace

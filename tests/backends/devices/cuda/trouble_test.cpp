@@ -98,8 +98,8 @@ TEST_CASE("buckets that exceed the cap on GPU memory are refused") {
 
 TEST_CASE("a buffer on another GPU, or with no memory behind it, is refused by name before a byte moves",
           "[simulated]") {
-  const std::string fate = GENERATE("elsewhere", "freed", "asleep");
-  const bool is_gone = fate != "elsewhere";
+  const std::string whereabouts = GENERATE("elsewhere", "freed", "asleep");
+  const bool is_gone = whereabouts != "elsewhere";
   const std::string outcome = run_on({{}}, [&](const Node& node) {
     GpuFixture fixture(small_trainer(), small_engine(), node);
     Connection connection = fixture.fixture.connect(node.options);
@@ -107,8 +107,8 @@ TEST_CASE("a buffer on another GPU, or with no memory behind it, is refused by n
     TestSink& sink = fixture.fixture.sinks.back();
     Allocation stray = cuda::open_gpu(is_gone ? 0 : 1).allocate(sink.shards.memory(0).size());
     sink.rebind(0, stray.bytes);
-    if (fate == "freed") stray = {};
-    if (fate == "asleep") simulator_unmap(stray.bytes.data());
+    if (whereabouts == "freed") stray = {};
+    if (whereabouts == "asleep") simulator_unmap(stray.bytes.data());
     const std::string refusal = outcome_of([&] { return std::to_string(connection.update(1).bytes_sent); });
     const std::int64_t launches = simulator_count("launches");
     return fmt::format("{}; {} launches; then {}", refusal, launches, fixture.update(connection, 2));

@@ -28,13 +28,13 @@ struct Endpoints {
 /// Takes one process's sources and sinks through the phases of each update: prepare, stream, verify and
 /// commit. The processes agree after preparing, after streaming, which verifies, and after committing; a transform adds
 /// an agreement for each of its exchanges.
-class Updater {
+class UpdateRunner {
  public:
   /// Keeps references to the schedule, the endpoints' objects, the channels, the device, the collective and the
   /// `transforms`. If there are any, the schedule is for their layout.
-  Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
-          Collective& collective, std::optional<ReplicaCheck> replica_check = {},
-          TransformRunner* transforms = nullptr);
+  UpdateRunner(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
+               Collective& collective, std::optional<ReplicaCheck> replica_check = {},
+               TransformRunner* transforms = nullptr);
 
   /// The report lacks the connection's threads and memory.
   Report update(Version version, Stream stream = nullptr);

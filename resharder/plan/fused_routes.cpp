@@ -1,4 +1,4 @@
-#include "resharder/plan/transfers.h"
+#include "resharder/plan/fused_routes.h"
 
 #include <map>
 
@@ -17,7 +17,7 @@ auto place(const Route& route, int widths = 0) {
 
 }  // namespace
 
-std::vector<Transfer> fused_transfers(std::vector<Route> routes, std::optional<int> process) {
+std::vector<FusedRoute> fuse_routes(std::vector<Route> routes, std::optional<int> process) {
   std::map<decltype(place(routes[0])), std::size_t> kept;
   for (std::size_t index = 0; index < routes.size(); ++index) {
     const Route& route = routes[index];
@@ -37,14 +37,14 @@ std::vector<Transfer> fused_transfers(std::vector<Route> routes, std::optional<i
     kept.erase(neighbor);
   }
 
-  std::vector<Transfer> transfers;
+  std::vector<FusedRoute> fused_routes;
   for (std::size_t index = 0; index < routes.size(); ++index) {
     if (is_fused[index]) continue;
-    Transfer& transfer = transfers.emplace_back(Transfer{std::move(routes[index])});
+    FusedRoute& fused = fused_routes.emplace_back(FusedRoute{std::move(routes[index])});
     if (const std::optional<std::size_t> fused_copy = fused_copy_of[index])
-      transfer.fused_copy = std::move(routes[*fused_copy]);
+      fused.fused_copy = std::move(routes[*fused_copy]);
   }
-  return transfers;
+  return fused_routes;
 }
 
 }  // namespace reshard

@@ -1,4 +1,4 @@
-#include "resharder/update/updater.h"
+#include "resharder/update/update_runner.h"
 
 #include <algorithm>
 #include <tuple>
@@ -29,8 +29,9 @@ struct WaitStats {
 
 }  // namespace
 
-Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
-                 Collective& collective, std::optional<ReplicaCheck> replica_check, TransformRunner* transforms)
+UpdateRunner::UpdateRunner(const Schedule& schedule, Endpoints endpoints, const Channels& channels, Device& device,
+                           Collective& collective, std::optional<ReplicaCheck> replica_check,
+                           TransformRunner* transforms)
     : schedule_(schedule),
       endpoints_(std::move(endpoints)),
       device_(device),
@@ -65,7 +66,7 @@ Updater::Updater(const Schedule& schedule, Endpoints endpoints, const Channels& 
   for (const ComputedBuffer& buffer : transforms->plan().computed) locations_[buffer.number].computed = &buffer;
 }
 
-Report Updater::update(Version version, Stream stream) {
+Report UpdateRunner::update(Version version, Stream stream) {
   Report report;
   Clock::time_point mark = Clock::now();
   const auto lap = [&] {
@@ -97,12 +98,12 @@ Report Updater::update(Version version, Stream stream) {
   return report;
 }
 
-std::string_view Updater::terms_of(std::string_view phase, Version version) {
+std::string_view UpdateRunner::terms_of(std::string_view phase, Version version) {
   return {terms_.data(),
           fmt::format_to_n(terms_.data(), terms_.size(), "{} an update\nversion {}", phase, version).size};
 }
 
-std::optional<Clock::time_point> Updater::prepare(Version version, Stream stream) {
+std::optional<Clock::time_point> UpdateRunner::prepare(Version version, Stream stream) {
   const std::string_view terms = terms_of("preparing", version);
   std::optional<Clock::time_point> paused_since;
   const std::exception_ptr failure = collective_.own_failure_of([&] {
@@ -125,14 +126,14 @@ std::optional<Clock::time_point> Updater::prepare(Version version, Stream stream
   return paused_since;
 }
 
-std::span<const Pass> Updater::choose_passes() {
+std::span<const Pass> UpdateRunner::choose_passes() {
   const std::span<const Pass> passes = schedule_.passes;
   const bool is_unchanged =
       frozen_check_ && frozen_check_->run(device_, locations_, committed_ ? &*verifier_ : nullptr, collective_);
   return is_unchanged ? passes.last(1) : passes;
 }
 
-void Updater::stream_and_verify(Version version, std::span<const Pass> passes, Report& report) {
+void UpdateRunner::stream_and_verify(Version version, std::span<const Pass> passes, Report& report) {
   if (verifier_) verifier_->clear(passes.front().first_partial);
   const Deadline deadline = collective_.deadline();
   const UpdateContext update{version, locations_, verifier_ ? verifier_->partials() : std::span<PartialDigest>(),
@@ -163,7 +164,7 @@ void Updater::stream_and_verify(Version version, std::span<const Pass> passes, R
   if (schedule_.digest_plan->add_up_to_model) report.digest = residual.model;
 }
 
-void Updater::commit_sinks(Version version, std::optional<Clock::time_point> paused_since, Report& report) {
+void UpdateRunner::commit_sinks(Version version, std::optional<Clock::time_point> paused_since, Report& report) {
   const Clock::time_point start = Clock::now();
   const std::exception_ptr failure = failure_of([&] {
     for (std::size_t index = 0; index < begun_; ++index) {
@@ -184,7 +185,7 @@ void Updater::commit_sinks(Version version, std::optional<Clock::time_point> pau
   report.lag = Seconds(std::chrono::nanoseconds(waits.longest_wait)) - std::chrono::nanoseconds(waits.least_wait);
 }
 
-Audit Updater::audit(Stream stream) {
+Audit UpdateRunner::audit(Stream stream) {
   if (!verifier_) fail("an audit needs the digest, which the options have turned off");
   if (!committed_) fail("there is nothing to audit: no update has been committed, or a later one was left incomplete");
   Audit result = reshard::audit(schedule_, *verifier_, endpoints_.sinks, device_, binding_of(locations_, stream));
@@ -192,7 +193,7 @@ Audit Updater::audit(Stream stream) {
   return result;
 }
 
-void Updater::acquire_sources(Version version) {
+void UpdateRunner::acquire_sources(Version version) {
   for (const EndpointInfo& info : source_infos_) {
     ShardSource& source = *endpoints_.sources[acquired_];
     with_context(info.name, [&] {
@@ -213,7 +214,7 @@ void Updater::acquire_sources(Version version) {
   }
 }
 
-void Updater::begin_sinks(Version version) {
+void UpdateRunner::begin_sinks(Version version) {
   for (const EndpointInfo& info : sink_infos_) {
     Sink& sink = *endpoints_.sinks[begun_];
     with_context(info.name, [&] {
@@ -236,12 +237,12 @@ void Updater::begin_sinks(Version version) {
   }
 }
 
-Binding Updater::binding_of(std::span<const Location> locations, Stream stream) const {
+Binding UpdateRunner::binding_of(std::span<const Location> locations, Stream stream) const {
   return {locations, std::span(sizes_).first(locations.size()), [this](std::size_t number) { return name_of(number); },
           stream, collective_.deadline()};
 }
 
-std::pair<const Updater::EndpointInfo*, const LocalBuffer*> Updater::find(std::size_t number) const {
+std::pair<const UpdateRunner::EndpointInfo*, const LocalBuffer*> UpdateRunner::find(std::size_t number) const {
   for (const std::vector<EndpointInfo>* infos : {&source_infos_, &sink_infos_}) {
     for (const EndpointInfo& info : *infos) {
       const std::size_t index = number - info.buffers->first_number;
@@ -251,19 +252,19 @@ std::pair<const Updater::EndpointInfo*, const LocalBuffer*> Updater::find(std::s
   fail<SystemError>("there is no buffer {}", number);
 }
 
-std::string Updater::name_of(std::size_t number) const {
+std::string UpdateRunner::name_of(std::size_t number) const {
   const auto [info, local_buffer] = find(number);
   return fmt::format("{}: {}", info->name, local_buffer->row->label.name);
 }
 
-void Updater::refuse(const OverflowError& error) const {
+void UpdateRunner::refuse(const OverflowError& error) const {
   const std::optional<TensorElement> element = element_at(*find(error.where.buffer).second, error.where.offset);
   if (!element) fail("{}: {}", name_of(error.where.buffer), error.what());
   throw InputError(
       describe_overflow(schedule_.sources.tables().tensors[element->tensor].name, element->index, error.where.to));
 }
 
-void Updater::release_sources() noexcept {
+void UpdateRunner::release_sources() noexcept {
   while (acquired_ > 0) endpoints_.sources[--acquired_]->release();
 }
 
