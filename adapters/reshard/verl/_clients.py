@@ -17,7 +17,7 @@ from reshard._control.actors import error_from_ray, results_of
 from reshard._control.client import INCOMPLETE, naming_timeout
 from reshard._engines import WeightState, WorkerReply, WorkerRequest
 from reshard._rendezvous.address import Address
-from reshard.sglang._client import Client, routes_of
+from reshard.sglang._client import SglangClient, routes_of
 from reshard.sglang._server import Server
 from reshard.verl._levels import is_written_by_verl
 from reshard.verl._patches import patch_sglang_server
@@ -40,7 +40,7 @@ class VerlClient(EngineClient):
     def status(self, last_version: str | None) -> EngineStatus:
         servers = self._find_servers()
         if is_new := servers != self._servers:
-            self._connect(servers[0])
+            self._connect(servers)
             self._servers = servers
         if self.engine is None:
             self._call("get_server_address")  # Ray tells of a death, where verl's requests would only retry.
@@ -66,7 +66,7 @@ class VerlClient(EngineClient):
         if self.engine is not None:
             self.engine.set_version(version)
         if version != INCOMPLETE and self.global_steps is not None:
-            self._wait("set_global_steps", [self._servers[0].set_global_steps.remote(self.global_steps)])
+            self._call("set_global_steps", self.global_steps)
 
     def abort(self, *, was_paused: bool) -> bool:
         """verl gives each response the step of its weights, so only an update that succeeds resumes a replica."""
@@ -77,25 +77,28 @@ class VerlClient(EngineClient):
     @abstractmethod
     def _find_servers(self) -> list[Any]: ...
 
-    def _connect(self, server: Any) -> None:
+    def _connect(self, servers: list[Any]) -> None:
+        server = servers[0]
         if not self._is_vllm:
-            self._wait("a first call", [server.__ray_call__.remote(patch_sglang_server)])
+            self._wait("a first call", [one.__ray_call__.remote(patch_sglang_server) for one in servers])
         if is_written_by_verl(self._level, self._config):
             self.engine = None
         elif self._is_vllm:
             self.engine = ActorClient(server, "abort", self._settings.timeout)
         else:
-            self.engine = Client(routes_of(self._sglang_at(server)), self._settings.options, cuda_ipc=self._cuda_ipc)
+            self.engine = SglangClient(
+                routes_of(self._sglang_at(server)), self._settings.options, cuda_ipc=self._cuda_ipc
+            )
 
     def _sglang_at(self, server: Any) -> Server:
         [(host, port)] = self._wait("get_server_address", [server.get_server_address.remote()])
         keys = {name: engine_arguments(self._config).get(name) for name in ("api_key", "admin_api_key")}
         return Server(f"http://{Address(host, port)}", **keys)
 
-    def _call(self, method: str) -> None:
-        """On each server. Only the first has the engine, and the others follow it."""
+    def _call(self, method: str, *arguments: Any) -> None:
+        """On each server. Each has an engine if prefill and decode are separate, and otherwise only the first."""
         for server in self._servers:
-            self._wait(method, [getattr(server, method).remote()])
+            self._wait(method, [getattr(server, method).remote(*arguments)])
 
     def _wait(self, call: str, tasks: list[Any], timeouts: int = 1) -> list[Any]:
         seconds = timeouts * self._settings.timeout

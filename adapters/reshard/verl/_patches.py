@@ -83,7 +83,8 @@ def patch_sglang_server(server: Any) -> None:
     """Runs in verl's server actor. It makes /server_info work, and lets a failed update be repeated."""
     from sglang.srt.entrypoints.http_server import get_global_state
 
-    if vars(server).get("_reshard_is_patched"):
+    # A replica's further hosts have no manager.
+    if vars(server).get("_reshard_is_patched") or server.tokenizer_manager is None:
         return
     server._reshard_is_patched = True
     if not isinstance((state := get_global_state()).scheduler_info, dict):
