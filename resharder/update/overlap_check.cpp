@@ -14,10 +14,10 @@ namespace {
 
 using Entry = OverlapCheck::Entry;
 
-std::mutex running_mutex;
-OverlapCheck* first_running = nullptr;  // A linked list, since an update must not allocate.
-[[maybe_unused]] const int kForkHandler = pthread_atfork([] { running_mutex.lock(); }, [] { running_mutex.unlock(); },
-                                                         [] { first_running = nullptr, running_mutex.unlock(); });
+std::mutex list_mutex;
+OverlapCheck* first_listed = nullptr;  // A linked list, since an update must not allocate.
+[[maybe_unused]] const int kForkHandler = pthread_atfork([] { list_mutex.lock(); }, [] { list_mutex.unlock(); },
+                                                         [] { first_listed = nullptr, list_mutex.unlock(); });
 
 /// Whether `outer` has each element of `inner` at the same address.
 bool includes(const Entry& outer, const Entry& inner) {
@@ -76,28 +76,33 @@ void OverlapCheck::add(std::string_view owner, const Layout& layout, const Local
 }
 
 void OverlapCheck::run() {
-  if (!is_checked_) {
-    sorted_.clear();
-    for (std::size_t number = 0; Entry & entry : entries_) {
-      entry.begin = addresses_[number++];
-      if (entry.begin != nullptr && entry.bytes > 0) sorted_.push_back(&entry);
-    }
-    std::ranges::sort(sorted_, {}, [](const Entry* entry) { return std::pair(entry->begin, entry); });
-    check_sorted(sorted_, {});
-    is_checked_ = true;
+  if (is_checked_) return;
+  sorted_.clear();
+  for (std::size_t number = 0; number < entries_.size(); ++number) {
+    Entry& entry = entries_[number];
+    entry.begin = addresses_[number];
+    if (entry.begin != nullptr && entry.bytes > 0) sorted_.push_back(&entry);
   }
-  const std::scoped_lock lock(running_mutex);
-  for (const OverlapCheck* other = first_running; other != nullptr; other = other->next_running_) {
-    check_sorted(sorted_, other->sorted_);
-  }
-  next_running_ = std::exchange(first_running, this);
+  std::ranges::sort(sorted_, {}, [](const Entry* entry) { return std::pair(entry->begin, entry); });
+  check_sorted(sorted_, {});
+  is_checked_ = true;
 }
 
-void OverlapCheck::end() noexcept {
-  const std::scoped_lock lock(running_mutex);
-  OverlapCheck** link = &first_running;
-  while (*link != nullptr && *link != this) link = &(*link)->next_running_;
-  if (*link == this) *link = next_running_;
+OverlapCheck::Listing OverlapCheck::run_with_others() {
+  run();
+  const std::scoped_lock lock(list_mutex);
+  for (const OverlapCheck* other = first_listed; other != nullptr; other = other->next_listed_) {
+    check_sorted(sorted_, other->sorted_);
+  }
+  next_listed_ = std::exchange(first_listed, this);
+  return Listing(this);
+}
+
+void OverlapCheck::Unlist::operator()(OverlapCheck* check) const noexcept {
+  const std::scoped_lock lock(list_mutex);
+  OverlapCheck** link = &first_listed;
+  while (*link != nullptr && *link != check) link = &(*link)->next_listed_;
+  if (*link == check) *link = check->next_listed_;
 }
 
 }  // namespace reshard

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -21,11 +22,17 @@ class OverlapCheck {
     if (std::exchange(addresses_[number], address) != address) is_checked_ = false;
   }
 
-  /// Throws InputError with both names. It looks at its own buffers only if one has moved, and then at those of this
-  /// process's other connections that are between run() and end(), as when a trainer and an engine are two threads.
+  /// Throws InputError with both names. It does nothing unless a buffer has moved, and allocates only to fail.
   void run();
-  /// Must come before any of the buffers may be freed.
-  void end() noexcept;
+
+  struct Unlist {
+    void operator()(OverlapCheck* check) const noexcept;
+  };
+  using Listing = std::unique_ptr<OverlapCheck, Unlist>;
+
+  /// Runs, and also compares with this process's other connections that hold a Listing, as when a trainer and an engine
+  /// are two threads. The result must be dropped before any of the buffers may be freed.
+  [[nodiscard]] Listing run_with_others();
 
   struct Entry {
     std::string_view owner;
@@ -41,7 +48,7 @@ class OverlapCheck {
   std::vector<Entry> entries_;
   std::vector<const Entry*> sorted_;  ///< Those in memory, by address.
   bool is_checked_ = false;
-  OverlapCheck* next_running_ = nullptr;
+  OverlapCheck* next_listed_ = nullptr;
 };
 
 }  // namespace reshard

@@ -77,7 +77,6 @@ Report UpdateRunner::update(Version version, Stream stream) {
   acquired_ = begun_ = 0;
   try {
     const std::optional<Clock::time_point> paused_since = prepare(version, stream);
-    overlap_check_.end();
     if (replica_check_) replica_check_->run(device_, locations_, collective_);
     const std::span<const Pass> passes = choose_passes();
     report.prepare = lap();
@@ -89,7 +88,6 @@ Report UpdateRunner::update(Version version, Stream stream) {
     commit_sinks(version, paused_since, report);
     report.commit = lap();
   } catch (...) {
-    overlap_check_.end();
     release_sources();
     for (Sink* sink : std::span(endpoints_.sinks).first(begun_)) sink->abort(aftermath);
     throw;
@@ -106,6 +104,7 @@ std::string_view UpdateRunner::terms_of(std::string_view phase, Version version)
 std::optional<Clock::time_point> UpdateRunner::prepare(Version version, Stream stream) {
   const std::string_view terms = terms_of("preparing", version);
   std::optional<Clock::time_point> paused_since;
+  OverlapCheck::Listing listing;  // Until all have agreed, so that the later of two threads sees the earlier.
   const std::exception_ptr failure = collective_.own_failure_of([&] {
     acquire_sources(version);
     if (transforms_ != nullptr) {
@@ -114,7 +113,7 @@ std::optional<Clock::time_point> UpdateRunner::prepare(Version version, Stream s
     if (!std::ranges::all_of(endpoints_.sinks, &Sink::serves_during_updates)) paused_since = Clock::now();
     group_buffers_.renew(locations_);
     begin_sinks(version);
-    overlap_check_.run();
+    listing = overlap_check_.run_with_others();
     device_.bind(binding_of(locations_, stream));
     group_buffers_.use_stream(stream);
   });
