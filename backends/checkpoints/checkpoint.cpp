@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include <fmt/format.h>
+
 #include "backends/checkpoints/common/tied_head.h"
 #include "backends/checkpoints/formats.h"
 #include "backends/checkpoints/hub_names.h"
@@ -127,10 +129,12 @@ class Collector {
   if (const std::optional<fs::path> adapter = run.find_adapter()) {
     fail("{} is a PEFT adapter with no model; convert its base, and give this to --lora", adapter->string());
   }
+  std::vector<std::string> saves = list_folder(run.save());
+  std::erase_if(saves, [&](const std::string& name) { return !is_present(run.save() / name / "config.json"); });
   fail(
       "{} holds no weights: no model.safetensors or pytorch_model.bin (or an index of them), "
-      "model_world_size_*_rank_*.pt, mp_rank_* or distributed checkpoint",
-      run.save().string());
+      "model_world_size_*_rank_*.pt, mp_rank_* or distributed checkpoint{}{}",
+      run.save().string(), saves.empty() ? "" : "; name one of its folders: ", fmt::join(saves, ", "));
 }
 
 [[noreturn]] void fail_for_no_config(const RunFolder& run) {

@@ -93,6 +93,10 @@ bool is_trained(const fs::path& step) {
 
 RunFolder::RunFolder(const fs::path& folder) : levels_{folder}, root_(folder) {
   const std::string name = folder.filename().string();
+  if (std::error_code error; !fs::exists(folder, error) && !error && !is_hub_file(name)) {
+    fail("cannot read the folder {}: No such file or directory. For a model on the hub, run hf download first",
+         folder.string());
+  }
   if (is_hub_file(name) ? !is_folder(folder) : is_checkpoint_file(name) && is_present(folder)) {
     levels_ = {folder.has_parent_path() ? folder.parent_path() : "."};
     file_ = save() / folder.filename();

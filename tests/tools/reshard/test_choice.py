@@ -63,6 +63,14 @@ class ChoiceTest(ProgramTest):
                 found = self.json_of("inspect", run / "model.safetensors")
                 self.assertEqual((found["folder"], found["format"]), (str(run), "safetensors"))
 
+    def test_a_folder_with_no_weights_of_its_own_says_what_to_name(self):
+        for step in 2, 4:
+            shutil.copytree(WHOLE, self.scratch / f"run/checkpoint-{step}")
+        self.assertIn(
+            "checkpoint-2, checkpoint-4", self.reshard("inspect", self.scratch / "run", status=BAD_INPUT).stderr
+        )
+        self.assertIn("hf download", self.reshard("inspect", "Qwen/Qwen3-8B", status=BAD_INPUT).stderr)
+
     def test_the_candidates_are_listed_also_behind_links(self):
         run = self.make_run({"a": WHOLE, "b/c": DCP})
         (run / "linked").symlink_to(FSDP)
