@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -30,8 +29,10 @@ namespace fs = std::filesystem;
 std::vector<const InputFile*> files_of(std::span<const std::vector<Place>> ranks) {
   std::vector<const InputFile*> files;
   std::unordered_set<const InputFile*> seen;
-  for (const Place& place : std::views::join(ranks)) {
-    if (seen.insert(place.file.get()).second) files.push_back(place.file.get());
+  for (const std::vector<Place>& places : ranks) {
+    for (const Place& place : places) {
+      if (seen.insert(place.file.get()).second) files.push_back(place.file.get());
+    }
   }
   return files;
 }

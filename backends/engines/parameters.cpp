@@ -100,7 +100,7 @@ Shard TpSharder::shard(std::span<const Weight* const> weights, const ShardSpec& 
     if (unit == Unit::elements) return box;
     require_whole_blocks(weights[member]->tensor, box, spec,
                          (member + 1) % in_a_slot == 0 ? nullptr : weights[member + 1]);
-    return kBlockFp8.blocks_of(std::move(box));
+    return kBlockFp8.blocks_of(box);
   };
 
   Shard shard{{}, shape_of(box_of(0)), {}};

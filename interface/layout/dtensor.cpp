@@ -43,7 +43,7 @@ LocalShard::LocalShard(const Shape& shape, std::vector<Placement> placements, bo
   for (const std::int64_t size : shape) runs_.push_back({{0, size}});
   if (under_fsdp2 && cuts_last(placements)) {
     placements.front().split_factor = 1;
-    std::ranges::rotate(placements, placements.begin() + 1);
+    std::rotate(placements.begin(), placements.begin() + 1, placements.end());
   }
   for (const auto& [axis, parts, index, blocks] : placements) {
     const Runs before = std::exchange(runs_.at(axis), {});

@@ -24,7 +24,7 @@ std::vector<int> replicas(const Mesh& mesh, int shard, int tp) {
 void add_whole(LayoutBuilder& builder, const Weight& weight, const Mesh& mesh) {
   std::vector<int> ranks(mesh.ranks());
   std::iota(ranks.begin(), ranks.end(), 0);
-  builder.add_buffer(Buffer::holding(weight.tensor, whole(weight.tensor.shape), weight.dtype), std::move(ranks));
+  builder.add_buffer(Buffer::holding(weight.tensor, whole(weight.tensor.shape), weight.dtype), ranks);
 }
 
 /// The parameters are joined, padded at the end, and cut into equal ranges with no regard for rows.
