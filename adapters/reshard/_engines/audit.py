@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from reshard import SystemError
-from reshard._engines.tracer.operators import DataFlow
 from reshard._engines.tracer.weights import Layer, Weight, names_of, tensors_of
 from reshard._engines.weight_state import sample_of
+from reshard._tracing.operators import DataFlow
 
 _ROW_BYTES = 8192
 

@@ -35,6 +35,11 @@ TRACED = {
     "columns split": lambda w: torch.cat(w.split([1, 5], dim=1)[::-1], dim=1),
     "rotary pairs": lambda w: w.view(2, 2, 2, 6).transpose(1, 2).reshape(8, 6),
     "de-interleaved": lambda w: torch.stack([w[:, ::2], w[:, 1::2]]),
+    "interleaved": lambda w: torch.stack(w.chunk(2), dim=1).flatten(0, 1).t().contiguous(),
+    "rows gathered": lambda w: w[torch.tensor([4, 5, 6, 7, 0, 1, 2, 3, 3])],
+    "columns gathered": lambda w: w.index_select(
+        1, torch.cat([torch.arange(k, 6, 2, device=w.device) for k in (0, 1)])
+    ),
     "cut inside rows": lambda w: torch.cat([w.flatten()[20:], w.flatten()[:20]]).view(4, 12),
     "padded": lambda w: F.pad(w, (1, 2, 0, 3)),
     "joined with zeros": lambda w: torch.cat([w, torch.zeros(2, 6)]),
@@ -50,7 +55,7 @@ TRACED = {
 FALLING_BACK = {
     "arithmetic": (lambda w: w + 1, "computes with it (add)"),
     "arithmetic in place": (lambda w: w.mul_(2), "computes with it (mul_)"),
-    "gathered": (lambda w: w[torch.tensor([2, 0])], "computes with it (index)"),
+    "gathered on two axes": (lambda w: w[torch.tensor([2, 0]), torch.tensor([1, 3])], "computes with it (index)"),
     "a branch on values": (lambda w: w if w[0, 0] > 0 else w.t().reshape(8, 6), "reads its values"),
     "a mask": (lambda w: w[w == w].view(8, 6), "computes with it (eq)"),
     "a list": (lambda w: torch.tensor(w.tolist()), "reads its values"),

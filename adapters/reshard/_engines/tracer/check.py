@@ -11,10 +11,10 @@ import torch
 
 from reshard import Piece, TensorInfo
 from reshard._engines.model import ModelAdapter
-from reshard._engines.tracer.operators import DataFlow
 from reshard._engines.tracer.plan import CheckUnit, LoadPlan, index_of
 from reshard._engines.tracer.weights import Snapshot, Weight, names_of, tensors_of
 from reshard._errors import InputError, some_of
+from reshard._tracing.operators import DataFlow
 from reshard._transfer.whole_tensors import CASTABLE
 
 _PERIOD = 65521  # The random values repeat, which is quick. It is a prime, so that no shift by rows or heads hides.

@@ -8,13 +8,13 @@ from math import prod
 import torch
 
 from reshard._engines.model import ModelAdapter
-from reshard._engines.tracer.contents import Block
-from reshard._engines.tracer.geometry import Axis, TooScatteredError, regions, runs, volume
-from reshard._engines.tracer.recorder import SCATTERED
 from reshard._engines.tracer.trace import Trace
 from reshard._engines.tracer.weights import Layer, Weight, clusters
 from reshard._errors import InputError, some_of
 from reshard._layout import Box, Buffer, Offer, Piece, row_major
+from reshard._tracing.contents import Block
+from reshard._tracing.geometry import Axis, TooScatteredError, regions, runs, volume
+from reshard._tracing.recorder import SCATTERED
 from reshard._transfer.whole_tensors import CASTABLE
 from reshard._utils.overflow import narrowest
 
@@ -177,7 +177,7 @@ class Planner:
         shape = tuple(weight.form.shape)
         strides = row_major(shape)
         pieces, zeros = [], list(holes)
-        for (box, first, steps), source, casts in blocks:
+        for (box, first, steps), source, casts, _ in blocks:
             if source is None:
                 zeros.append(box)
                 continue
@@ -197,7 +197,7 @@ class Planner:
     def _list_reads(self) -> None:
         reads, names = self.plan.reads, self._trace.names
         for contents in self._trace.contents.values():
-            for (box, first, steps), source, _ in contents.blocks:
+            for (box, first, steps), source, *_ in contents.blocks:
                 if source and not reads.get(names[source]):
                     last = first + sum((len(side) - 1) * step for side, step in zip(box, steps, strict=True))
                     reads[names[source]] = last + 1 == prod(self._offer.tensors[names[source]].shape)

@@ -11,9 +11,9 @@ import torch
 
 from reshard import InputError, Offer, TensorInfo
 from reshard._engines.model import ModelAdapter
-from reshard._engines.tracer.contents import Contents
-from reshard._engines.tracer.recorder import KEPT, READ, SIDE_EFFECT, Recorder, UntraceableError
 from reshard._engines.tracer.weights import Layer, Snapshot, Weight, names_of, tensors_of
+from reshard._tracing.contents import Contents
+from reshard._tracing.recorder import KEPT, READ, SIDE_EFFECT, Recorder, UntraceableError
 
 # How PyTorch words its refusals to get at the values of a meta tensor, outside of any operator.
 _NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type", re.IGNORECASE)

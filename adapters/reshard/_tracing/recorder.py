@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from reshard import InputError
-from reshard._engines.tracer.contents import Block, Contents
-from reshard._engines.tracer.geometry import MAX_BOXES, Region, TooScatteredError
-from reshard._engines.tracer.operators import Operator, OperatorMode, tensors_in, written_by
+from reshard._errors import InputError
 from reshard._layout import whole
+from reshard._tracing.contents import Block, Contents
+from reshard._tracing.geometry import MAX_BOXES, Region, TooScatteredError
+from reshard._tracing.operators import Operator, OperatorMode, on_meta, runs_in, tensors_in, written_by
 
 aten = torch.ops.aten
 
@@ -240,6 +240,19 @@ class Recorder(OperatorMode):
         self._assign(tiles, tensor.view([n for size in shape for n in (1, size)]))
         return result
 
+    def _index(self, func: Operator, tensor: torch.Tensor, *args: Any) -> Any:
+        """Follows constant indices along one axis, as a join of slices."""
+        given = [args] if len(args) == 2 else [pair for pair in enumerate(args[0]) if pair[1] is not None]
+        axis, index = given[0]
+        if tensor.is_meta and len(given) == 1 and self._is_scratch(index) and (runs := runs_in(index, MAX_BOXES)):
+            return self._cat(func, [tensor.narrow(axis, run.start, len(run)) for run in runs], axis)
+        return self._other(func, tensor, *args)
+
+    def _arange(self, func: Operator, *args: Any, **options: Any) -> Any:
+        """Indices that are made on a stand-in's device would have no values."""
+        on_host = {"device": torch.device("cpu")} if options.get("device") == torch.device("meta") else {}
+        return self._other(func, *args, **(options | on_host))
+
     def _value(self, func: Operator, *args: Any, **kwargs: Any) -> Any:
         """Answers anything, so that the loader goes on to show which parameters the tensor reaches."""
         stand_ins = [tensor for tensor in tensors_in(args) if tensor.is_meta]
@@ -277,7 +290,7 @@ class Recorder(OperatorMode):
                 self._write(view, inputs, reason)
             return None if not func._schema.returns else written[0] if len(written) == 1 else tuple(written)
         try:
-            result = func(*_on_meta(args), **{key: _on_meta(value) for key, value in kwargs.items()})
+            result = func(*on_meta(args), **{key: on_meta(value) for key, value in kwargs.items()})
         except Exception as error:
             raise UntraceableError(reason) from error
         for tensor in tensors_in([result]):
@@ -288,12 +301,6 @@ class Recorder(OperatorMode):
                 for origin in map(self.contents, inputs):
                     self._depend(self._contents[storage], origin)
         return result
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_on_meta(item) for item in value]
-    return value.to("meta") if isinstance(value, torch.Tensor) else value
 
 
 _ALLOCATORS = [
@@ -314,9 +321,9 @@ _HANDLERS: dict[Operator, Callable[..., Any] | None] = {
     aten.stack.default: Recorder._cat,
     aten.constant_pad_nd.default: Recorder._pad,
     aten.repeat.default: Recorder._repeat,
-    aten._local_scalar_dense.default: Recorder._value,
-    aten.equal.default: Recorder._value,
-    aten.allclose.default: Recorder._value,
+    **dict.fromkeys((aten.index.Tensor, aten.index_select.default), Recorder._index),
+    **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), Recorder._arange),
+    **dict.fromkeys((aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default), Recorder._value),
     aten.lift_fresh.default: Recorder._constant,
     **dict.fromkeys((aten.t_.default, aten.transpose_.default, aten.unsqueeze_.default), None),
     **dict.fromkeys((aten.squeeze_.default, aten.squeeze_.dim), None),

@@ -1,6 +1,7 @@
 """What a PyTorch operator reads and writes, and where values flow through a run of them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,6 +23,21 @@ def written_by(func: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     formals = func._schema.arguments
     given = {**dict(zip((formal.name for formal in formals), args, strict=False)), **kwargs}
     return list(tensors_in(given.get(one.name) for one in formals if one.alias_info and one.alias_info.is_write))
+
+
+def on_meta(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [on_meta(item) for item in value]
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+
+def runs_in(index: torch.Tensor, most: int) -> list[range]:
+    """Returns a vector of indices as ranges, or nothing if it is anything else or needs more than `most`."""
+    if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64) or not len(index) or index.min() < 0:
+        return []
+    values, steps = index.tolist(), index.diff().ne(1).nonzero().flatten().add(1).tolist()
+    edges = [0, *steps, len(values)] if len(steps) < most else []
+    return [range(values[begin], values[end - 1] + 1) for begin, end in pairwise(edges)]
 
 
 class OperatorMode(TorchDispatchMode):

@@ -13,6 +13,8 @@ from reshard._layout import Box, Shape, row_major
 
 # A copy that needs more boxes than this is cheaper to deliver whole.
 MAX_BOXES = 1024
+# Parts that alternate element by element are few: gate and up.
+_MOST_WAYS = 4
 
 
 class TooScatteredError(Exception):
@@ -39,6 +41,30 @@ class Region(NamedTuple):
         return Region(
             box, self.offset + sum((new.start - old.start) * stride for new, old, stride in steps), self.strides
         )
+
+
+class Interleave(NamedTuple):
+    """An axis of size n, seen as two of the sizes n / ways and ways. Every second row is then one box."""
+
+    axis: int
+    ways: int
+
+    def split(self, shape: Shape) -> Shape:
+        return (*shape[: self.axis], shape[self.axis] // self.ways, self.ways, *shape[self.axis + 1 :])
+
+    def joined(self, region: Region) -> list[Region]:
+        """Returns a region of the split shape as regions of the first, in whose boxes that axis may have a step."""
+        (axis, ways), (box, offset, strides) = self, region
+        (outer, inner), (far, near) = box[axis : axis + 2], strides[axis : axis + 2]
+        first = outer.start * ways + inner.start
+        if len(outer) == 1 or (len(inner) == ways and far == ways * near):
+            sides = [(range(first, first + len(outer) * len(inner)), offset, near)]
+        else:
+            sides = [(range(first + k, outer.stop * ways, ways), offset + k * near, far) for k in range(len(inner))]
+        return [
+            Region((*box[:axis], side, *box[axis + 2 :]), start, (*strides[:axis], stride, *strides[axis + 2 :]))
+            for side, start, stride in sides
+        ]
 
 
 def volume(box: Box) -> int:
@@ -108,6 +134,16 @@ def regions(shape: Shape, offset: int, axes: tuple[Axis, ...]) -> tuple[Region, 
         if len(found) > MAX_BOXES:
             raise TooScatteredError
     return tuple(found)
+
+
+@lru_cache(maxsize=16384)
+def interleave_of(shape: Shape, axes: tuple[Axis, ...]) -> Interleave | None:
+    """Returns how to see an array so that a view which takes every second index of an axis is few boxes."""
+    for loop, (axis, stride) in product(_joined(axes), enumerate(row_major(shape))):
+        ways, rest = divmod(loop.here, stride or 1)
+        if not rest and 1 < ways <= _MOST_WAYS and ways < min(loop.size, shape[axis]) and shape[axis] % ways == 0:
+            return Interleave(axis, ways)
+    return None
 
 
 def _joined(axes: Sequence[Axis]) -> list[Axis]:

@@ -1,14 +1,15 @@
-"""What a tensor without memory would hold, had the loader been given real ones."""
+"""What a tensor without memory would hold, had the traced code been given real ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from reshard._engines.tracer.geometry import Axis, Region, intersect, overlay, regions
 from reshard._layout import Box, Shape, row_major, whole
+from reshard._tracing.geometry import Axis, Interleave, Region, interleave_of, intersect, overlay, regions
 
 
 class Block(NamedTuple):
@@ -17,6 +18,7 @@ class Block(NamedTuple):
     region: Region
     source: str | None = None
     casts: tuple[torch.dtype, ...] = ()  # The types that they have had, from the source's to the storage's.
+    operations: tuple[tuple[Any, ...], ...] = ()  # Elementwise operators since the source, each with its arguments.
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +31,7 @@ class Contents:
     sources: set[str] = field(default_factory=set)  # Every offered tensor that it depends on.
     fallback_reason: str | None = None  # Why the blocks tell only where it was written, and not with what.
     is_parameter: bool = False
+    interleave: Interleave | None = None  # With one, `shape` has an axis more than it was made with.
 
     @staticmethod
     def of_source(name: str, shape: Shape, dtype: torch.dtype) -> "Contents":
@@ -53,10 +56,32 @@ class Contents:
         elements = 0
         for block, start, first, axes in list(other._read(other_view, view)):
             casts = block.casts if block.casts[-1:] == (self.dtype,) else (*block.casts, self.dtype)
+            if not (self.is_parameter or self.interleave) and (interleave := interleave_of(self.shape, axes)):
+                self._split(interleave)
             for box, offset, strides in regions(self.shape, start, axes):
-                self.blocks.append(Block(Region(box, first + offset, strides), block.source, casts))
+                self.blocks.append(Block(Region(box, first + offset, strides), block.source, casts, block.operations))
             elements += prod([axis.size for axis in axes])
         return elements
+
+    def shown_by(self, view: torch.Tensor) -> tuple[list[Block], bool]:
+        """Returns the blocks as boxes of `view`, which may have steps, and whether they cover it."""
+        dense, shape = self, tuple(view.shape)
+        if self.interleave or shape != self.shape or not view.is_contiguous():
+            dense = Contents(shape, self.dtype)
+            dense.copy(_dense(shape), self, view)
+        blocks, holes = dense.visible()
+        if interleave := dense.interleave:
+            blocks = [block._replace(region=part) for block in blocks for part in interleave.joined(block.region)]
+        return blocks, not holes
+
+    def _split(self, interleave: Interleave) -> None:
+        strides, shape, blocks = row_major(self.shape), interleave.split(self.shape), []
+        for block in self.blocks:
+            box, first, steps = block.region
+            start = sum(side.start * stride for side, stride in zip(box, strides, strict=True))
+            for part in regions(shape, start, tuple(map(Axis, map(len, box), strides, steps))):
+                blocks.append(block._replace(region=part._replace(offset=first + part.offset)))
+        self.shape, self.blocks, self.interleave = shape, blocks, interleave
 
     def _read(self, view: torch.Tensor, target: torch.Tensor) -> Iterator[tuple[Block, int, int, tuple[Axis, ...]]]:
         """Yields each block under `view`, where its part begins in the target and in the source, and the loops."""
@@ -71,3 +96,8 @@ class Contents:
                 if (box := intersect(read.box, block.region.box)) is not None:
                     axes = tuple(map(Axis, map(len, box), read.strides, block.region.strides))
                     yield block, start + read.part(box).offset, block.region.part(box).offset, axes
+
+
+@lru_cache(maxsize=256)
+def _dense(shape: Shape) -> torch.Tensor:
+    return torch.empty(shape, device="meta")
