@@ -27,9 +27,10 @@ struct Rect {
   }
 };
 
-/// An element's *value* is what is held, times its block's scale, plus the adapter's change. Each product and sum is
-/// rounded to fp32. The *operands* are row-major arrays of fp32, and are named by their first byte in the *workspace*,
-/// which is the host memory for all that is small in a connection's transforms.
+/// An element's *value* is what is held, plus its addend, times its block's scale, plus the adapter's change. The first
+/// sum is rounded to the type that is held, and each other product and sum to fp32. The *operands* are row-major arrays
+/// of fp32, and are named by their first byte in the *workspace*, which is the host memory for all that is small in a
+/// connection's transforms.
 struct Formula {
   static constexpr std::int64_t kNone = -1;
 
@@ -51,13 +52,16 @@ struct Formula {
   Rect rect;
   Rect blocks;     ///< Those that the held box touches. Scales, maxima and multipliers are for these.
   Copy::End held;  ///< Its first corner, in its buffer's input.
+  float addend = 0;
   std::int64_t scales = kNone;
   Adapter adapter = {};
   std::int64_t maxima = kNone;  ///< Where the largest magnitude of its values in each block is to go, as bf16.
   std::int64_t multipliers = kNone;
   Result result = Result::values;
 
-  [[nodiscard]] constexpr bool leaves_values_as_held() const { return scales == kNone && adapter.rank == 0; }
+  [[nodiscard]] constexpr bool leaves_values_as_held() const {
+    return addend == 0 && scales == kNone && adapter.rank == 0;
+  }
 
   /// Where an element is held, in bytes.
   [[nodiscard]] constexpr std::int64_t byte_of(std::int64_t row, std::int64_t column) const {

@@ -13,6 +13,8 @@
 #include "interface/layout/builder.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/dtensor.h"
+#include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 #include "interface/support/fail.h"
 
 namespace reshard::python {
@@ -48,11 +50,24 @@ Box read_box(nb::handle ranges) {
   return box;
 }
 
+Indices read_indices(nb::handle range) {
+  if (!PyRange_Check(range.ptr()) || read<std::int64_t>(range, "step") < 1) {
+    fail("{} is not a range with a positive step", nb::repr(range).c_str());
+  }
+  const auto [start, stop, step] = std::array{read<std::int64_t>(range, "start"), read<std::int64_t>(range, "stop"),
+                                              read<std::int64_t>(range, "step")};
+  if (start < 0 || stop < start || stop > kMaxElements) fail("{} is not within its tensor", nb::repr(range).c_str());
+  return {start, stop == start ? 0 : (stop - start - 1) / step + 1, step};
+}
+
 Piece read_piece(nb::handle piece) {
-  return {{read<std::string>(piece, "name"), read<Shape>(piece, "shape")},
-          read_box(piece.attr("box")),
-          read<std::int64_t>(piece, "offset"),
-          read<Strides>(piece, "strides")};
+  Tensor tensor{read<std::string>(piece, "name"), read<Shape>(piece, "shape")};
+  std::vector<Indices> indices;
+  for (const nb::handle range : piece.attr("box")) indices.push_back(read_indices(range));
+  Slice slice =
+      slice_with_steps(tensor.shape, indices, read<std::int64_t>(piece, "offset"), read<Strides>(piece, "strides"));
+  slice.addend = read<float>(piece, "addend");
+  return to_piece(std::move(tensor), std::move(slice));
 }
 
 Delivery read_delivery(std::string_view name) {
@@ -85,12 +100,29 @@ nb::tuple to_python(const Box& box) {
   return nb::tuple(ranges);
 }
 
+/// An interleaved piece becomes one for each of its ways, whose range has a step.
+void append_piece(nb::list& list, const Piece& piece) {
+  const auto& [tensor, box, offset, strides, interleave, addend] = piece;
+  const auto append = [&, &whole = tensor, plus = addend](nb::handle ranges, std::int64_t start, const Strides& steps) {
+    list.append(
+        layout_class("Piece")(whole.name, to_python(whole.shape), nb::tuple(ranges), start, to_python(steps), plus));
+  };
+  if (interleave == Interleave()) return append(to_python(box), offset, strides);
+
+  const auto [axis, ways] = interleave;
+  Strides steps = strides.empty() ? row_major(shape_of(box)) : strides;
+  const std::int64_t between_ways = steps[axis + 1];
+  steps.erase(steps.begin() + axis + 1);
+  for (std::int64_t way = box[axis + 1].begin; way < box[axis + 1].end; ++way) {
+    nb::list ranges(to_python(bounds_of(box, interleave)));
+    ranges[axis] = nb::handle(&PyRange_Type)(box[axis].begin * ways + way, box[axis].end * ways, ways);
+    append(ranges, offset + (way - box[axis + 1].begin) * between_ways, steps);
+  }
+}
+
 nb::tuple to_python(const std::vector<Piece>& pieces) {
   nb::list list;
-  for (const auto& [tensor, box, offset, strides] : pieces) {
-    list.append(
-        layout_class("Piece")(tensor.name, to_python(tensor.shape), to_python(box), offset, to_python(strides)));
-  }
+  for (const Piece& piece : pieces) append_piece(list, piece);
   return nb::tuple(list);
 }
 

@@ -28,7 +28,9 @@ class Piece:
     """A box of the logical tensor `name`, and where it lies in a buffer.
 
     In elements, the box's first corner is at `offset`, and a step along axis k adds `strides[k]`.
-    Without strides it is row-major, with no gaps.
+    Without strides it is row-major, with no gaps. One range of the box may have a step, which must divide its axis.
+
+    In a source, the tensor's elements are the buffer's plus `addend`, rounded to the buffer's type.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Piece:
     box: Box
     offset: int = 0
     strides: tuple[int, ...] = ()
+    addend: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,14 @@
 #include "interface/layout/builder.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+#include <tuple>
 
+#include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 #include "interface/support/fail.h"
 #include "interface/support/hasher.h"
 
@@ -13,7 +19,10 @@ namespace {
 std::uint64_t digest_of_contents(const Shard& shard) {
   Hasher hasher;
   hasher.add(shard.shape, shard.padding);
-  for (const Slice& slice : shard.slices) hasher.add(slice.member, slice.box, slice.offset, slice.strides);
+  for (const auto& [member, box, offset, strides, interleave, addend] : shard.slices) {
+    hasher.add(member, box, offset, strides);
+    if (interleave != Interleave() || addend != 0) hasher.add(interleave, std::bit_cast<std::uint32_t>(addend));
+  }
   return hasher.digest();
 }
 
@@ -28,23 +37,10 @@ void check_within_tensor(const Slice& slice, const std::vector<Shape>& members) 
   if (slice.member < 0 || slice.member >= std::ssize(members)) {
     fail("a piece is of tensor {}, and there are {}", slice.member, members.size());
   }
-  if (!contains(whole(members[slice.member]), slice.box)) {
-    fail("the piece {} is not within its tensor of shape {}", to_string(slice.box), to_string(members[slice.member]));
+  if (const Shape shape = split_shape(members[slice.member], slice.interleave); !contains(whole(shape), slice.box)) {
+    fail("the piece {} is not within its tensor of shape {}", to_string(slice.box), to_string(shape));
   }
-}
-
-void check_within_buffer(const Slice& slice, std::int64_t elements) {
-  std::int64_t room = slice.offset < 0 ? -1 : elements - 1 - slice.offset;
-  if (slice.strides.size() != slice.box.size()) room = -1;
-  for (std::size_t axis = 0; room >= 0 && axis < slice.box.size(); ++axis) {
-    const std::int64_t steps = slice.box[axis].size() - 1;
-    const std::int64_t stride = slice.strides[axis];
-    if (steps > 0) room = stride < 0 || stride > room / steps ? -1 : room - steps * stride;
-  }
-  if (room < 0) {
-    fail("the piece {} at offset {} with strides {} is not within its buffer of {} elements", to_string(slice.box),
-         slice.offset, to_string(slice.strides), elements);
-  }
+  if (!std::isfinite(slice.addend)) fail("the piece {} has the addend {}", to_string(slice.box), slice.addend);
 }
 
 void normalize(Shard& shard, const std::vector<Shape>& members) {
@@ -91,6 +87,35 @@ void check_ranks(const Sharding& sharding, int count) {
   }
   if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
     fail("rank {} holds it twice", *twice);
+  }
+}
+
+/// Notes which tensors are interleaved, and which have addends.
+void note_special_tensors(LayoutTables& tables) {
+  std::vector<std::set<std::tuple<int, Interleave, bool>>> special(tables.shardings.size());
+  for (std::size_t sharding = 0; sharding < special.size(); ++sharding) {
+    for (const Shard& shard : tables.shardings[sharding].shards) {
+      for (const Slice& slice : shard.slices) {
+        if (slice.interleave == Interleave() && slice.addend == 0) continue;
+        special[sharding].emplace(slice.member, slice.interleave, slice.addend != 0);
+      }
+    }
+  }
+  for (const BufferRow& row : tables.buffers) {
+    for (const auto& [member, interleave, has_addend] : special[row.sharding]) {
+      const int tensor = row.tensors[member];
+      const std::string& name = tables.tensors[tensor].name;
+      if (interleave != Interleave()) {
+        tables.interleaves.resize(tables.tensors.size());
+        tables.interleaves[tensor] = common_interleave(name, tables.interleaves[tensor], interleave);
+      }
+      if (!has_addend) continue;
+      if (!is_castable(row.label.dtype)) {
+        fail("{} has an addend, so it must be F32, BF16 or F16, not {}", name, to_string(row.label.dtype));
+      }
+      tables.addends.resize(tables.tensors.size());
+      tables.addends[tensor] = true;
+    }
   }
 }
 
@@ -155,7 +180,7 @@ void LayoutBuilder::hold(Row& row, std::span<const int> ranks, const Buffer& buf
   for (const Piece& piece : buffer.pieces) {
     const auto [member, is_new] = row.member_of_tensor.try_emplace(add_tensor(piece.tensor), row.tensors.size());
     if (is_new) row.tensors.push_back(member->first);
-    shard.slices.push_back({member->second, piece.box, piece.offset, piece.strides});
+    shard.slices.push_back(to_slice(member->second, piece));
   }
   const int number = add_shard(std::move(shard));
   for (const int rank : ranks) row.holders.emplace_back(rank, number);
@@ -187,6 +212,8 @@ Layout LayoutBuilder::build() && {
       tensor = numbers[tensor];
     }
   }
+
+  note_special_tensors(tables_);
 
   Hasher hasher;
   hasher.add(tables_.ranks);

@@ -45,6 +45,7 @@ class LayoutBuilder {
   /// Appends a buffer once all its holders have been noted.
   void add_buffer(Row row);
 
+  /// Throws InputError if a tensor is interleaved in two ways, or has an addend in a type that is not cast.
   [[nodiscard]] Layout build() &&;
 
  private:

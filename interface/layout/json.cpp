@@ -2,6 +2,10 @@
 
 #include "interface/support/json.h"
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
 #include <reshard/layout.h>
 
 #include "interface/layout/builder.h"
@@ -10,7 +14,8 @@ namespace reshard {
 namespace {
 
 constexpr std::string_view kFormat = "reshard-layout";
-constexpr std::int64_t kVersion = 1;
+// Version 2 added interleaves and addends. A layout with neither is still written as version 1.
+constexpr std::int64_t kVersion = 2;
 
 Json write(const std::vector<Interval>& intervals) {
   Json pairs = Json::array();
@@ -18,12 +23,24 @@ Json write(const std::vector<Interval>& intervals) {
   return pairs;
 }
 
+Json write(const Slice& slice) {
+  const auto& [member, box, offset, strides, interleave, addend] = slice;
+  Json json{{"member", member}, {"box", write(box)}, {"offset", offset}, {"strides", strides}};
+  if (interleave != Interleave()) json["interleave"] = {{"axis", interleave.axis}, {"ways", interleave.ways}};
+  if (addend != 0) json["addend"] = addend;
+  return json;
+}
+
+bool fits_version_1(const Sharding& sharding) {
+  return std::ranges::all_of(sharding.shards, [](const Shard& shard) {
+    return std::ranges::all_of(
+        shard.slices, [](const Slice& slice) { return slice.interleave == Interleave() && slice.addend == 0; });
+  });
+}
+
 Json write(const Shard& shard) {
   Json slices = Json::array();
-  for (const Slice& slice : shard.slices) {
-    slices.push_back(
-        {{"member", slice.member}, {"box", write(slice.box)}, {"offset", slice.offset}, {"strides", slice.strides}});
-  }
+  for (const Slice& slice : shard.slices) slices.push_back(write(slice));
   return {
       {"ranks", shard.ranks}, {"shape", shard.shape}, {"parts", std::move(slices)}, {"padding", write(shard.padding)}};
 }
@@ -62,20 +79,32 @@ std::vector<Interval> read_intervals(const Json& pairs) {
   return intervals;
 }
 
+Slice read_slice(const Json& json) {
+  Slice slice{read_index(json.at("member")), read_intervals(list(json, "box")), as_integer(json.at("offset")),
+              as_integers(json.at("strides"))};
+  if (const auto found = json.find("interleave"); found != json.end()) {
+    slice.interleave = {as_integer(found->at("axis")), as_integer(found->at("ways"))};
+  }
+  if (const auto found = json.find("addend"); found != json.end()) {
+    if (!found->is_number() || std::abs(found->get<double>()) > std::numeric_limits<float>::max()) {
+      fail("'addend' is not a number within the range of F32");
+    }
+    slice.addend = found->get<float>();
+  }
+  return slice;
+}
+
 Shard read_shard(const Json& json) {
   Shard shard{{}, as_integers(json.at("shape")), {}, read_intervals(list(json, "padding"))};
   for (const Json& rank : list(json, "ranks")) shard.ranks.push_back(read_index(rank));
-  for (const Json& slice : list(json, "parts")) {
-    shard.slices.push_back({read_index(slice.at("member")), read_intervals(list(slice, "box")),
-                            as_integer(slice.at("offset")), as_integers(slice.at("strides"))});
-  }
+  for (const Json& slice : list(json, "parts")) shard.slices.push_back(read_slice(slice));
   return shard;
 }
 
 Layout read_layout(const Json& json) {
   if (json.value("format", "") != kFormat) fail("this is not a reshard layout: its 'format' is not '{}'", kFormat);
-  if (const std::int64_t version = as_integer(json.at("version")); version != kVersion) {
-    fail("the layout has format version {}, and this release reads version {}", version, kVersion);
+  if (const std::int64_t version = as_integer(json.at("version")); version < 1 || version > kVersion) {
+    fail("the layout has format version {}, and this release reads versions 1 to {}", version, kVersion);
   }
   LayoutBuilder builder(as_integer(json.at("ranks")));
   std::vector<std::pair<int, std::vector<Shape>>> shardings;
@@ -113,8 +142,9 @@ std::string Layout::to_json() const {
     for (const auto& row : table) text += (text.empty() ? "\n" : ",\n") + write_row(row).dump();
     return text;
   };
+  const std::int64_t version = std::ranges::all_of(tables_->shardings, fits_version_1) ? 1 : kVersion;
   return reading_json([&] {
-    return fmt::format(R"({{"format":"{}","version":{},"ranks":{},"cuts":[{}],"buffers":[{}]}})", kFormat, kVersion,
+    return fmt::format(R"({{"format":"{}","version":{},"ranks":{},"cuts":[{}],"buffers":[{}]}})", kFormat, version,
                        ranks(), rows(tables_->shardings, [](const Sharding& sharding) { return write(sharding); }),
                        rows(tables_->buffers, [&](const BufferRow& row) { return write(row, tensors()); }));
   });

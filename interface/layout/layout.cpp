@@ -7,6 +7,7 @@
 #include "interface/layout/builder.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 #include "interface/support/fail.h"
 
 namespace reshard {
@@ -56,12 +57,36 @@ std::vector<Buffer> Layout::buffers(int rank) const {
   for (const auto& [index, row, shard] : local_buffers(*this, rank)) {
     std::vector<Piece> pieces;
     for (const Slice& slice : shard->slices) {
-      pieces.push_back({tables_->tensors[row->tensors[slice.member]], slice.box, slice.offset, slice.strides});
+      pieces.push_back(to_piece(tables_->tensors[row->tensors[slice.member]], slice));
     }
     const auto& [name, dtype, delivery, with_previous] = row->label;
     buffers.push_back({name, dtype, shard->shape, std::move(pieces), shard->padding, delivery, with_previous});
   }
   return buffers;
+}
+
+Slice to_slice(int member, const Piece& piece) {
+  const auto& [tensor, box, offset, strides, interleave, addend] = piece;
+  return {member, box, offset, strides, interleave, addend};
+}
+
+Piece to_piece(Tensor tensor, Slice slice) {
+  auto& [member, box, offset, strides, interleave, addend] = slice;
+  return {std::move(tensor), std::move(box), offset, std::move(strides), interleave, addend};
+}
+
+void check_within_buffer(const Slice& slice, std::int64_t elements) {
+  std::int64_t room = slice.offset < 0 ? -1 : elements - 1 - slice.offset;
+  if (slice.strides.size() != slice.box.size()) room = -1;
+  for (std::size_t axis = 0; room >= 0 && axis < slice.box.size(); ++axis) {
+    const std::int64_t steps = slice.box[axis].size() - 1;
+    const std::int64_t stride = slice.strides[axis];
+    if (steps > 0) room = stride < 0 || stride > room / steps ? -1 : room - steps * stride;
+  }
+  if (room < 0) {
+    fail("the piece {} at offset {} with strides {} is not within its buffer of {} elements", to_string(slice.box),
+         slice.offset, to_string(slice.strides), elements);
+  }
 }
 
 void append_runs(const Slice& slice, std::vector<Interval>& runs) {
@@ -111,14 +136,17 @@ std::optional<TensorElement> element_at(const LocalBuffer& local_buffer, std::in
     std::iota(axes.begin(), axes.end(), 0);
     std::ranges::sort(axes, std::greater(), [&](std::size_t axis) { return slice.strides[axis]; });
     std::int64_t rest = offset / size_of(local_buffer.row->label.dtype) - slice.offset;
-    Shape index(axes.size());
+    Box element(axes.size());
     for (const std::size_t axis : axes) {
       const std::int64_t stride = slice.strides[axis];
       const std::int64_t steps = stride > 0 && rest > 0 ? std::min(rest / stride, slice.box[axis].size() - 1) : 0;
-      index[axis] = slice.box[axis].begin + steps;
+      element[axis] = {slice.box[axis].begin + steps, slice.box[axis].begin + steps + 1};
       rest -= steps * stride;
     }
-    if (rest == 0) return TensorElement{local_buffer.row->tensors[slice.member], std::move(index)};
+    if (rest != 0) continue;
+    TensorElement found{local_buffer.row->tensors[slice.member], {}};
+    for (const Interval& axis : bounds_of(element, slice.interleave)) found.index.push_back(axis.begin);
+    return found;
   }
   return std::nullopt;
 }

@@ -18,9 +18,17 @@ struct Slice {
   Box box;
   std::int64_t offset = 0;
   Strides strides = {};
+  Interleave interleave = {};
+  float addend = 0;
 
   bool operator==(const Slice&) const = default;
 };
+
+[[nodiscard]] Slice to_slice(int member, const Piece& piece);
+[[nodiscard]] Piece to_piece(Tensor tensor, Slice slice);
+
+/// Throws InputError unless `slice`, which is not empty, has strides and lies within so many `elements`.
+void check_within_buffer(const Slice& slice, std::int64_t elements);
 
 /// Appends the ranges of its buffer that `slice` occupies, in elements. It has strides, and is not empty.
 void append_runs(const Slice& slice, std::vector<Interval>& runs);
@@ -71,6 +79,15 @@ struct LayoutTables {
   std::vector<Sharding> shardings;
   std::vector<BufferRow> buffers;
   std::uint64_t digest = 0;  ///< Of all the above.
+  /// For each tensor, that of its slices which have one. Empty if no slice has.
+  std::vector<Interleave> interleaves;
+  /// For each tensor, whether some slice of it has an addend. Empty if no slice has.
+  std::vector<bool> addends;
+
+  [[nodiscard]] Interleave interleave_of(int tensor) const {
+    return interleaves.empty() ? Interleave() : interleaves[tensor];
+  }
+  [[nodiscard]] bool has_addend(int tensor) const { return !addends.empty() && addends[tensor]; }
 };
 
 constexpr int kMaxRanks = 1 << 20;

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <map>
 
+#include "interface/layout/interleave.h"
+
 namespace reshard {
 
-TensorIndex::TensorIndex(Layout layout) : layout_(std::move(layout)), rows_(tables().tensors.size()) {
+TensorIndex::TensorIndex(const Layout& layout)
+    : layout_(with_uniform_interleaves(layout)), rows_(tables().tensors.size()) {
   for (const Sharding& sharding : tables().shardings) {
     auto& by_member = slices_.emplace_back(sharding.members.size());
     for (const Shard& shard : sharding.shards) {
@@ -28,6 +31,10 @@ TensorIndex::TensorIndex(Layout layout) : layout_(std::move(layout)), rows_(tabl
     if (is_new) forms_.push_back(regions_of(key));
     form_of_.push_back(form->second);
   }
+}
+
+Shape TensorIndex::split_shape_of(int tensor) const {
+  return split_shape(tables().tensors[tensor].shape, tables().interleave_of(tensor));
 }
 
 TensorIndex::Finding TensorIndex::find(int rank, int row, const Slice& slice) const {

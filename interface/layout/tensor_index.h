@@ -8,7 +8,8 @@
 namespace reshard {
 
 /// A TensorIndex looks a layout up by tensor rather than by buffer. Tensors that are held alike have the same form,
-/// so what is worked out for one of them serves for all.
+/// so what is worked out for one of them serves for all. Its layout() has the same buffers as the one given, but all
+/// the slices of a tensor have one interleave, so that their boxes can be compared.
 class TensorIndex {
  public:
   struct SliceOfShard {
@@ -28,7 +29,7 @@ class TensorIndex {
     std::vector<Replica> replicas;
   };
 
-  explicit TensorIndex(Layout layout);
+  explicit TensorIndex(const Layout& layout);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const LayoutTables& tables() const { return tables_of(layout_); }
@@ -38,6 +39,8 @@ class TensorIndex {
   }
   /// The buffers that a tensor is a member of.
   [[nodiscard]] std::span<const int> rows_of(int tensor) const { return rows_[tensor]; }
+  /// The shape that a tensor's boxes refer to.
+  [[nodiscard]] Shape split_shape_of(int tensor) const;
   [[nodiscard]] int form_of(int tensor) const { return form_of_[tensor]; }
   [[nodiscard]] std::span<const Region> regions_of(int tensor) const { return forms_[form_of_[tensor]]; }
 

@@ -2,12 +2,14 @@
 
 #include "interface/digest.h"
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
+#include "interface/support/fail.h"
 
 namespace reshard {
 namespace {
 
 /// With the strides of `view`, so that the copies go in the order of its memory.
-View nowhere_like(View view) {
+MemoryView nowhere_like(MemoryView view) {
   view.buffer = Copy::kNowhere;
   return view;
 }
@@ -29,14 +31,16 @@ DigestScan::DigestScan(const LocalRanks& local, const std::function<bool(const I
       for (const Slice& slice : local_buffer.shard->slices) {
         if (!wanted({rank, local_buffer.index, &slice})) continue;
         const Tensor& tensor = local.tables().tensors[local_buffer.row->tensors[slice.member]];
-        const View view = view_of(number, dtype, slice, slice.box);
+        if (slice.addend != 0) fail<SystemError>("{} has an addend, so it is not held as it is", tensor.name);
+        const MemoryView view = view_of(number, dtype, slice, slice.box);
         splitter.add(0, slice.box, view, nowhere_like(view),
-                     {open({rank, local_buffer.index, &slice}, digest::key_of(tensor)), row_major(tensor.shape)});
+                     {open({rank, local_buffer.index, &slice}, digest::key_of(tensor)),
+                      row_major(split_shape(tensor.shape, slice.interleave))});
       }
       if (!local_buffer.shard->padding.empty() && wanted({rank, local_buffer.index})) {
         const std::int32_t partial = open({rank, local_buffer.index}, 0);
         for (const Interval& range : local_buffer.shard->padding) {
-          const View view = view_of(number, dtype, range);
+          const MemoryView view = view_of(number, dtype, range);
           splitter.add(0, {range}, view, nowhere_like(view), {partial, view.strides});
           splitter.add(0, {range}, view_of(Copy::kZeros, dtype, range), nowhere_like(view),
                        {partial + 1, view.strides});

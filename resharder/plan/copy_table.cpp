@@ -69,7 +69,7 @@ void append_repeated(std::vector<Copy>& table, Copy copy, std::span<const Axis> 
   }
 }
 
-void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const View& from, const View& to,
+void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const MemoryView& from, const MemoryView& to,
                 const DigestSlot& entry) {
   const std::int64_t from_size = size_of(from.dtype);
   const std::int64_t to_size = size_of(to.dtype);
@@ -116,8 +116,8 @@ void append_box(std::vector<Copy>& table, const Box& box, const Box& part, const
 
 }  // namespace
 
-void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to,
-                   const DigestSlot& entry) {
+void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const MemoryView& from,
+                   const MemoryView& to, const DigestSlot& entry) {
   if (range.size() == element_count(box)) return append_box(table, box, box, from, to, entry);
   for (const Box& part : flat_range(box, range)) append_box(table, box, part, from, to, entry);
 }

@@ -12,7 +12,7 @@
 namespace reshard {
 
 /// Where a box lies in a numbered buffer.
-struct View {
+struct MemoryView {
   std::int32_t buffer = 0;
   DType dtype = DType::u8;
   std::int64_t offset = 0;                ///< Of the box's first corner, in bytes.
@@ -28,7 +28,7 @@ struct DigestSlot {
 /// Appends the copies that move the elements `range` of `box`, counted row-major, between two views of it.
 /// Runs that continue one another or the table's last, or repeat it at even steps, become one copy.
 /// The range has under 2^31 elements.
-void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const View& from, const View& to,
-                   const DigestSlot& entry = {});
+void append_copies(std::vector<Copy>& table, const Box& box, Interval range, const MemoryView& from,
+                   const MemoryView& to, const DigestSlot& entry = {});
 
 }  // namespace reshard

@@ -20,9 +20,8 @@ class LocalRanks {
   };
 
   LocalRanks() = default;
-  /// It must not outlive `layout` and its copies.
   LocalRanks(const Layout& layout, std::span<const int> process_of_rank, int process, std::int32_t first_number)
-      : tables_(&tables_of(layout)), end_number_(first_number) {
+      : layout_(layout), end_number_(first_number) {
     for (int rank = 0; rank < layout.ranks(); ++rank) {
       if (process_of_rank[rank] != process) continue;
       const Rank& added = ranks_[rank] = {end_number_, local_buffers(layout, rank)};
@@ -30,7 +29,7 @@ class LocalRanks {
     }
   }
 
-  [[nodiscard]] const LayoutTables& tables() const { return *tables_; }
+  [[nodiscard]] const LayoutTables& tables() const { return tables_of(layout_.value()); }
   [[nodiscard]] const std::map<int, Rank>& ranks() const { return ranks_; }
   [[nodiscard]] std::int32_t end_number() const { return end_number_; }
 
@@ -46,7 +45,7 @@ class LocalRanks {
   }
 
  private:
-  const LayoutTables* tables_ = nullptr;
+  std::optional<Layout> layout_;
   std::map<int, Rank> ranks_;
   std::int32_t end_number_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 
 namespace reshard {
 namespace {
@@ -33,8 +34,8 @@ RankPlacement RankPlacement::separate(int source_ranks, int target_ranks, int so
 }
 
 Planner::Planner(const Layout& source, const Layout& target, RankPlacement placement, const Subset& subset)
-    : source_(source),
-      target_(target),
+    : source_(with_interleaves_of(target, source)),
+      target_(with_interleaves_of(source, target)),
       placement_(std::move(placement)),
       source_tensors_(prove(source_, target_, subset)) {}
 

@@ -8,6 +8,7 @@
 
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 #include "interface/support/fail.h"
 #include "interface/support/hasher.h"
 
@@ -56,17 +57,18 @@ void prove_covered(const TensorIndex& index, Side side, int number, std::unorder
   const Tensor& tensor = index.tables().tensors[number];
   if (!proved.insert(index.form_of(number)).second || element_count(tensor.shape) == 0) return;
   const std::span<const TensorIndex::Region> regions = index.regions_of(number);
-  std::vector<Box> uncovered{whole(tensor.shape)};
+  std::vector<Box> uncovered{whole(index.split_shape_of(number))};
+  const auto text = [&](const Box& box) { return to_string(box, index.tables().interleave_of(number)); };
   for (const TensorIndex::Region& late : regions) {
     const bool overlaps = subtract(uncovered, late.box) != element_count(late.box);
     if (!overlaps || side == Side::target) continue;
     const auto early =
         std::ranges::find_if(regions, [&](const auto& other) { return intersect(other.box, late.box).has_value(); });
     fail("{} is doubly claimed: source rank {} holds {}, which overlaps rank {}'s {}", tensor.name,
-         late.replicas.front().rank, to_string(late.box), early->replicas.front().rank, to_string(early->box));
+         late.replicas.front().rank, text(late.box), early->replicas.front().rank, text(early->box));
   }
   if (uncovered.empty()) return;
-  const std::string gap = to_string(*std::ranges::min_element(uncovered));
+  const std::string gap = text(*std::ranges::min_element(uncovered));
   if (side == Side::source) fail("part of {} is missing: no source rank holds {}", tensor.name, gap);
   fail("part of {} would be unused: no target rank holds {}", tensor.name, gap);
 }
@@ -143,6 +145,12 @@ std::vector<int> prove(const TensorIndex& source, const TensorIndex& target, con
   std::unordered_set<int> target_forms;
   for (int tensor = 0; tensor < std::ssize(numbers); ++tensor) {
     if (numbers[tensor] == kNotCovered) continue;
+    const std::string& name = target.tables().tensors[tensor].name;
+    if (target.tables().has_addend(tensor)) {
+      fail("the target holds {} less a constant, which only a source may, since taking it off would lose precision",
+           name);
+    }
+    if (source.tables().has_addend(numbers[tensor])) fail<SystemError>("the addend of {} has not been added", name);
     prove_covered(source, Side::source, numbers[tensor], source_forms);
     prove_covered(target, Side::target, tensor, target_forms);
   }

@@ -122,7 +122,7 @@ class Scheduler {
     RoutePattern& pattern = entry->second;
     if (!is_new) return pattern;
 
-    pattern.in_tensor = row_major(planner_.target().tables().shardings[row.sharding].members[member]);
+    pattern.in_tensor = row_major(planner_.target().split_shape_of(row.tensors[member]));
     std::vector<Route> routes = planner_.routes(row, member, process_);
     for (FusedRoute& fused : fuse_routes(std::move(routes), in_place ? std::optional(process_) : std::nullopt)) {
       Repeat& repeat = pattern.fused_routes.emplace_back(Repeat{std::move(fused)});
@@ -172,12 +172,12 @@ class Scheduler {
     }
   }
 
-  [[nodiscard]] View source_of(const Route& route, int row) const {
+  [[nodiscard]] MemoryView source_of(const Route& route, int row) const {
     return view_of(schedule_.sources.number(route.source.rank, row),
                    planner_.source().tables().buffers[row].label.dtype, *route.source.slice, route.box);
   }
 
-  [[nodiscard]] View target_of(const Route& route, int rank, int row) const {
+  [[nodiscard]] MemoryView target_of(const Route& route, int rank, int row) const {
     return view_of(schedule_.targets.number(rank, row), planner_.target().tables().buffers[row].label.dtype,
                    *route.target, route.box);
   }
@@ -186,20 +186,20 @@ class Scheduler {
     const Route& route = fused.route;
     const DType dtype = planner_.target().tables().buffers[row].label.dtype;
     if (route.path.sender != process_) {
-      return add_to_buckets(fused, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+      return add_to_buckets(fused, dtype, [&](std::vector<Copy>& table, Interval range, const MemoryView& bucket) {
         for (const auto [rank, digest_entry] : fused.local_targets) {
           append_copies(table, route.box, range, bucket, target_of(route, rank, row), entry_for(digest_entry));
         }
       });
     }
 
-    const View source = source_of(route, source_row);
+    const MemoryView source = source_of(route, source_row);
     for (const auto [rank, digest_entry] : fused.local_targets) {
       local_.add(step_, route.box, source, target_of(route, rank, row), entry_for(digest_entry));
     }
     if (route.path.readers.empty()) return;
     const DigestSlot sent = options_.delta ? DigestSlot() : entry_for(fused.sent_entry);
-    add_to_buckets(fused, dtype, [&](std::vector<Copy>& table, Interval range, const View& bucket) {
+    add_to_buckets(fused, dtype, [&](std::vector<Copy>& table, Interval range, const MemoryView& bucket) {
       if (options_.delta)
         append_copies(fused.bucket->contents, route.box, range, bucket, bucket, entry_for(fused.sent_entry));
       if (!fused.fused_copy) return append_copies(table, route.box, range, source, bucket, sent);
@@ -229,7 +229,7 @@ class Scheduler {
     const std::int64_t size = size_of(dtype);
     for (std::int64_t done = 0, total = element_count(fused.route.box); done < total;) {
       const Interval range{done, std::min(total, done + (capacity_ - bucket.bytes) / size)};
-      append(bucket.task.copies, range, View{Copy::kBucket, dtype, bucket.bytes - done * size, fused.packed});
+      append(bucket.task.copies, range, MemoryView{Copy::kBucket, dtype, bucket.bytes - done * size, fused.packed});
       bucket.bytes = round_up(bucket.bytes + range.size() * size, kAlignment);
       if (bucket.bytes == capacity_) close(bucket);
       done = range.end;

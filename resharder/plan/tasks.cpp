@@ -24,18 +24,19 @@ void run_tasks(Device& device, std::span<const Task> tasks, Batch batch) {
   if (const std::exception_ptr failure = device.take_failure()) std::rethrow_exception(failure);
 }
 
-View view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box) {
+MemoryView view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box) {
   return {number, dtype, (slice.offset + offset_within(slice.box, slice.strides, box)) * size_of(dtype), slice.strides};
 }
 
-View view_of(std::int32_t number, DType dtype, Interval range) {
+MemoryView view_of(std::int32_t number, DType dtype, Interval range) {
   static constexpr std::int64_t kStill = 0;
   static constexpr std::int64_t kOnward = 1;
   if (number == Copy::kZeros) return {number, dtype, 0, {&kStill, 1}};
   return {number, dtype, range.begin * size_of(dtype), {&kOnward, 1}};
 }
 
-void TaskSplitter::add(int step, const Box& box, const View& from, const View& to, const DigestSlot& entry) {
+void TaskSplitter::add(int step, const Box& box, const MemoryView& from, const MemoryView& to,
+                       const DigestSlot& entry) {
   open_.step = step;
   const std::int64_t size = size_of(to.dtype);
   for (std::int64_t done = 0, total = element_count(box); done < total;) {

@@ -14,9 +14,9 @@ namespace reshard {
 void run_tasks(Device& device, std::span<const Task> tasks, Batch batch);
 
 /// Where `box` lies in the buffer with `number`, of which `slice` holds it.
-[[nodiscard]] View view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box);
+[[nodiscard]] MemoryView view_of(std::int32_t number, DType dtype, const Slice& slice, const Box& box);
 /// Where a range of a buffer's elements lies, as the box {range}.
-[[nodiscard]] View view_of(std::int32_t number, DType dtype, Interval range);
+[[nodiscard]] MemoryView view_of(std::int32_t number, DType dtype, Interval range);
 
 // Long enough to hide the cost of a launch, and short enough that a waiting bucket is soon served.
 constexpr std::int64_t kCpuTaskBytes = std::int64_t{1} << 20;
@@ -28,7 +28,7 @@ class TaskSplitter {
   explicit TaskSplitter(std::vector<Task>& tasks, std::int64_t task_bytes = kCpuTaskBytes)
       : tasks_(tasks), task_bytes_(task_bytes) {}
 
-  void add(int step, const Box& box, const View& from, const View& to, const DigestSlot& entry = {});
+  void add(int step, const Box& box, const MemoryView& from, const MemoryView& to, const DigestSlot& entry = {});
   /// Ends the task that is being filled. It must follow the last copy of each step.
   void close();
 

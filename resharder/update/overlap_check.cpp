@@ -32,7 +32,8 @@ bool includes(const Entry& outer, const Entry& inner) {
     return entry.tables->tensors[entry.local_buffer.row->tensors[slice.member]].name;
   };
   const auto lies_in = [&](const Slice& slice, const Slice& whole) {
-    if (name_of(inner, slice) != name_of(outer, whole) || !contains(whole.box, slice.box)) return false;
+    if (name_of(inner, slice) != name_of(outer, whole) || slice.interleave != whole.interleave) return false;
+    if (!contains(whole.box, slice.box)) return false;
     for (std::size_t axis = 0; axis < slice.box.size(); ++axis) {
       if (slice.box[axis].size() > 1 && slice.strides[axis] != whole.strides[axis]) return false;
     }

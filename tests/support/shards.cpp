@@ -43,6 +43,11 @@ void write_piece(const Piece& piece, DType dtype, Version version, std::byte* bu
 }  // namespace
 
 void for_each_element(const Piece& piece, const std::function<void(std::int64_t, std::int64_t)>& visit) {
+  Shape shape = piece.tensor.shape;
+  if (const auto [axis, ways] = piece.interleave; ways > 1) {
+    shape.insert(shape.begin() + axis, shape[axis] / ways);
+    shape[axis + 1] = ways;
+  }
   std::int64_t count = 1;
   for (const Interval& axis : piece.box) count *= axis.size();
   for (std::int64_t element = 0; element < count; ++element) {
@@ -54,7 +59,7 @@ void for_each_element(const Piece& piece, const std::function<void(std::int64_t,
       const std::int64_t step = rest % piece.box[axis].size();
       rest /= piece.box[axis].size();
       number += (piece.box[axis].begin + step) * tensor_stride;
-      tensor_stride *= piece.tensor.shape[axis];
+      tensor_stride *= shape[axis];
       if (!piece.strides.empty()) place += step * piece.strides[axis];
     }
     visit(number, piece.offset + place);

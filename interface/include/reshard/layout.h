@@ -1,6 +1,7 @@
 // A Layout says which parts of a model each rank holds, and where in its buffers they lie.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -20,6 +21,16 @@ struct Tensor {
   bool operator==(const Tensor&) const = default;
 };
 
+/// Lets a piece have every n-th index of an axis. Its box and strides then have one axis more than its tensor, whose
+/// `axis` counts as two, of sizes [size / ways, ways]. So the odd columns of a [4, 6] are the box [0:4, 0:3, 1:2] with
+/// the interleave {1, 2}. All the interleaved pieces of a tensor, on both sides, must agree in this.
+struct Interleave {
+  std::int64_t axis = 0;
+  std::int64_t ways = 1;
+
+  auto operator<=>(const Interleave&) const = default;
+};
+
 /// A box of one logical tensor, and where it lies in a buffer. In elements, the box's first corner
 /// is at `offset`, and a step along axis k adds `strides[k]`.
 struct Piece {
@@ -27,6 +38,9 @@ struct Piece {
   Box box;
   std::int64_t offset = 0;
   Strides strides = {};  ///< Empty means row-major with no gaps.
+  Interleave interleave = {};
+  /// The tensor's elements are the buffer's plus this, rounded to the buffer's type. Only a source may have one.
+  float addend = 0;
 
   bool operator==(const Piece&) const = default;
 };

@@ -141,8 +141,8 @@ TEST_CASE("a damaged layout file is refused with the cause") {
     return message_of([&] { return Layout::from_json(text); });
   };
   CHECK_THAT(refusal("reshard-layout", "other"), mentions("this is not a reshard layout"));
-  CHECK(refusal(R"("version":1)", R"("version":2)") ==
-        "the layout has format version 2, and this release reads version 1");
+  CHECK(refusal(R"("version":1)", R"("version":3)") ==
+        "the layout has format version 3, and this release reads versions 1 to 2");
   CHECK(refusal(R"("ranks":3)", R"("ranks":2)") == "cut 1: there is no rank 2 among 2");
   CHECK(refusal(R"("ranks":[1])", R"("ranks":[0])") == "cut 0: rank 0 holds it twice");
   CHECK(refusal("[0,1,2]", "[]") == "cut 1: no rank holds it");

@@ -56,7 +56,7 @@ const std::vector<Variant>& variants() {
 }
 
 /// One side of a copy. The offset and the strides are in elements.
-struct View {
+struct MemoryView {
   DType dtype;
   Strides strides;
   std::int64_t offset = 0;
@@ -76,7 +76,7 @@ struct View {
 };
 
 /// Checks every byte of the target, those between and around its rows too, and the partial digest.
-void check_copy(std::int32_t rows, std::int32_t columns, const View& from, const View& to) {
+void check_copy(std::int32_t rows, std::int32_t columns, const MemoryView& from, const MemoryView& to) {
   Shards source = from.memory({rows, columns});
   source.write_weights(1);
   const Shards blank = to.memory({rows, columns});
@@ -158,7 +158,8 @@ TEST_CASE("casts equal PyTorch's, bit for bit on everything but NaN payloads", "
       CAPTURE(variant.name(), strides);
       const auto columns = static_cast<std::int32_t>(strides[1] == 1 ? strides[0] : count / strides[1]);
       Bytes output(count * size_of(to));
-      variant.run({View{from, strides}.end(0), View{to, strides}.end(1), count / columns, columns}, input, output);
+      variant.run({MemoryView{from, strides}.end(0), MemoryView{to, strides}.end(1), count / columns, columns}, input,
+                  output);
       CHECK_THAT(recorded, mentions(fmt::format(R"("{}>{}": "{}")", to_string(from), to_string(to),
                                                 hash_with_one_nan(output, to))));
     }
@@ -182,8 +183,8 @@ TEST_CASE("a finite value that a cast makes infinite is found wherever it lies, 
     Random random(seed);
     const int columns = random.pick({random.between(1, 40), random.between(41, 500), random.between(501, 2000)});
     const int rows = random.between(1, 4000 / columns);
-    const View source{from, random.one_in(5) ? Strides{1, rows} : Strides{columns + 1, 1}, 3};
-    const View target{to, {columns + random.pick({0, 5}), 1}, random.between(0, 31)};
+    const MemoryView source{from, random.one_in(5) ? Strides{1, rows} : Strides{columns + 1, 1}, 3};
+    const MemoryView target{to, {columns + random.pick({0, 5}), 1}, random.between(0, 31)};
     Bytes input((source.offset + std::int64_t{rows} * (columns + 1)) * size);
     Bytes output((target.offset + rows * target.strides[0]) * size_of(to));
     const auto put = [&](std::uint32_t bits) {
@@ -237,11 +238,11 @@ TEST_CASE("random strided views are copied to one another", "[serial]") {
     const auto view = [&](DType dtype) {
       const int gap = random.pick({0, 0, random.between(1, 70)});
       const int step = random.one_in(10) ? 2 : 1;
-      return View{dtype, random.one_in(10) ? Strides{1, rows + gap % 4} : Strides{columns * step + gap, step},
-                  random.between(0, 63), random.pick<std::size_t>({0, 0, 0, 1, 2})};
+      return MemoryView{dtype, random.one_in(10) ? Strides{1, rows + gap % 4} : Strides{columns * step + gap, step},
+                        random.between(0, 63), random.pick<std::size_t>({0, 0, 0, 1, 2})};
     };
     const auto [from, to] = types[seed % types.size()];
-    const View source = view(from);
+    const MemoryView source = view(from);
     check_copy(rows, columns, source, view(to));
   }
 }
@@ -258,7 +259,7 @@ TEST_CASE("every value of every type is digested as the definition says") {
     }
     const Piece piece{{"values", {count}}, {{0, count}}};
     const Digest digest = reference_digest(piece, dtype, values);
-    const View view{dtype, {0, 1}};
+    const MemoryView view{dtype, {0, 1}};
     for (const Variant& variant : variants()) {
       CAPTURE(variant.name(), to_string(dtype));
       PartialDigest partial{reference_key(piece.tensor)};
@@ -272,9 +273,9 @@ TEST_CASE("a source may repeat its elements, as an expanded tensor does") {
   Bytes row{std::byte{1}, std::byte{2}};
   for (const Variant& variant : variants()) {
     Bytes rows(4);
-    variant.run({View{DType::u8, {0, 1}}.end(0), View{DType::u8, {2, 1}}.end(1), 2, 2}, row, rows);
+    variant.run({MemoryView{DType::u8, {0, 1}}.end(0), MemoryView{DType::u8, {2, 1}}.end(1), 2, 2}, row, rows);
     CHECK(rows == Bytes{row[0], row[1], row[0], row[1]});
-    variant.run({View{DType::u8, {1, 0}}.end(0), View{DType::u8, {2, 1}}.end(1), 2, 2}, row, rows);
+    variant.run({MemoryView{DType::u8, {1, 0}}.end(0), MemoryView{DType::u8, {2, 1}}.end(1), 2, 2}, row, rows);
     CHECK(rows == Bytes{row[0], row[0], row[1], row[1]});
   }
 }
@@ -283,7 +284,7 @@ TEST_CASE("a device finishes a batch for every event, and drains") {
   CpuDevice device(GENERATE(1, 3));
   Bytes source(Device::kEvents, std::byte{7});
   const std::array buffers{Location{source.data()}};
-  const Copy copy{View{DType::u8, {0, 1}}.end(0), View{DType::u8, {0, 1}}.end(Copy::kBucket), 1, 1};
+  const Copy copy{MemoryView{DType::u8, {0, 1}}.end(0), MemoryView{DType::u8, {0, 1}}.end(Copy::kBucket), 1, 1};
   for (int round = 0; round < 4; ++round) {
     Bytes buckets(source.size());
     for (int event = 0; event < Device::kEvents; ++event) {
