@@ -3,11 +3,11 @@
 # UV_EXCLUDE_NEWER=DATE resolves as on that day.
 # shellcheck shell=bash disable=SC2034
 
-stacks=(verl-vllm verl-newest-vllm verl-sglang verl-newest-sglang verl-megatron vllm sglang)
+stacks=(verl-vllm verl-newest-vllm verl-sglang verl-newest-sglang verl-megatron megatron vllm sglang)
 uv=(build/python/bin/uv --quiet)
 
 # describe_stack NAME: sets what a user gives to `pip install`, and the folders of tests/stacks that run there.
-# `override` is for the two stacks whose own pins contradict each other. docs/releases.md has the conflicts.
+# `override` is for the stacks whose own pins contradict each other. docs/releases.md has the conflicts.
 describe_stack() {
   override=
   export MIXTURE_IN=standalone
@@ -19,6 +19,10 @@ describe_stack() {
   verl-megatron)
     install='verl[verl-core]==0.9.1 vllm==0.24.0 megatron-bridge==0.5.1 megatron-core==0.18.0' tests=verl_megatron
     override='flashinfer-python==0.6.12 flashinfer-cubin==0.6.12'
+    ;;
+  megatron)
+    install='vllm==0.36.0 megatron-bridge==0.8.0 nvidia-modelopt' tests=megatron_bridge
+    override='megatron-core==0.21.0 flashinfer-python==0.7.6.post1'
     ;;
   vllm) install='vllm accelerate ray' tests='vllm_workers vllm_updater' ;;
   sglang) install='sglang>=1 accelerate ray' tests=sglang_updater ;;

@@ -24,22 +24,32 @@ def offload_context(*args, **kwargs):
     return contextlib.nullcontext(), None
 
 
-LAYERS = "Linear", "LayerNormLinear", "GroupedLinear", "RMSNorm", "DotProductAttention"
-NO_FP8 = types.SimpleNamespace(is_fp8_enabled=lambda: False)
+LAYERS = "Linear", "LayerNormLinear", "GroupedLinear", "RMSNorm", "LayerNorm", "DotProductAttention"
+NO_FP8 = types.SimpleNamespace(AUTOCAST_DEPTH=0, is_fp8_enabled=lambda: False, reset=lambda: None)
 # For what is not here, such as the fused optimizer, Megatron has code of its own in PyTorch.
 TRANSFORMER_ENGINE = {
     "": dict(__version__="2.12.0"),
     ".common": {},
-    ".common.recipe": unusable("DelayedScaling"),
-    ".pytorch": {name: getattr(layers, name) for name in LAYERS} | unusable("LayerNorm", "TransformerLayer"),
+    ".common.recipe": unusable("DelayedScaling", "Format"),
+    ".pytorch": {name: getattr(layers, name) for name in LAYERS} | unusable("TransformerLayer"),
     ".pytorch.cpu_offload": dict(get_cpu_offload_context=offload_context),
     ".pytorch.distributed": unusable("CudaRNGStatesTracker", "activation_recompute_forward"),
     ".pytorch.fp8": dict(FP8GlobalStateManager=NO_FP8) | unusable("fp8_autocast", "fp8_model_init"),
     ".pytorch.ops": unusable("Sequential", "FusibleOperation"),
+    ".pytorch.quantized_tensor": unusable("QuantizedTensor"),
     ".pytorch.router": unusable(
         "fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"
     ),
     ".pytorch.tensor": unusable("QuantizedTensor"),
+    ".pytorch.tensor.mxfp8_tensor": unusable("MXFP8Quantizer", "MXFP8Tensor"),
+    "_torch": dict(DType=types.SimpleNamespace(kFloat8E4M3=None)),
+}
+MAMBA_SSM = {
+    "": {},
+    ".ops": {},
+    ".ops.triton": {},
+    ".ops.triton.layernorm_gated": dict(RMSNorm=layers.GatedRMSNorm),
+    ".ops.triton.ssd_combined": unusable("mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined"),
 }
 
 
@@ -63,6 +73,22 @@ def use_the_cpu(module):
 @wrapt.when_imported("megatron.core.tensor_parallel.random")
 def have_one_generator(module):
     module.CudaRNGStatesTracker.fork = lambda *args: contextlib.nullcontext()
+
+
+@wrapt.when_imported("megatron.core.models.common.embeddings.rotary_pos_embedding")
+def cache_no_angles(module):
+    """From 0.21 they are cached for each GPU, by its index."""
+    if hasattr(module.RotaryEmbedding, "_get_cached_emb"):
+        module.RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(
+            length, offset
+        )
+
+
+@wrapt.when_imported("megatron.core.ssm.causal_conv1d")
+def have_mamba(module):
+    """Not sooner, or transformers would find it and call its kernels."""
+    for suffix, members in MAMBA_SSM.items():
+        add_module(f"mamba_ssm{suffix}", members)
 
 
 @wrapt.when_imported("megatron.core.transformer.moe.moe_utils")

@@ -1,5 +1,7 @@
 """TransformerEngine's layers in plain PyTorch, with its names and attributes for the parameters."""
 
+import functools
+
 import torch
 from torch.nn import functional
 
@@ -15,6 +17,9 @@ class Layer(torch.nn.Module):
         return torch.empty(0, dtype=torch.uint8)
 
     def set_extra_state(self, state):
+        pass
+
+    def init_fp8_metadata(self, num_gemms):
         pass
 
 
@@ -39,24 +44,42 @@ class RMSNorm(Layer):
         return _normalize(self, hidden, self.weight)
 
 
+class LayerNorm(Layer):
+    """Vision towers and indexers have these, and no test runs either."""
+
+    def __init__(self, normalized_shape, sequence_parallel, params_dtype, **settings):
+        super().__init__()
+        self.weight = _parameter([normalized_shape], params_dtype, sequence_parallel=sequence_parallel)
+        self.bias = _parameter([normalized_shape], params_dtype, sequence_parallel=sequence_parallel)
+
+
+class GatedRMSNorm(torch.nn.Module):
+    """mamba_ssm's. No test runs it."""
+
+    def __init__(self, hidden_size, dtype, **settings):
+        super().__init__()
+        self.weight = _parameter([hidden_size], dtype)
+
+
 class Projections(Layer):
     def __init__(self, names, *, in_features, out_features, bias, parallel_mode, tp_size, tp_group, **settings):
         super().__init__()
-        if bias:
-            raise NotImplementedError("a bias has no stand-in")
         self.use_bias, self.parallel_mode, self.tp_size, self.tp_group = bias, parallel_mode, tp_size, tp_group
         self.sequence_parallel = settings["sequence_parallel"] and tp_size > 1
         shape, cut = [out_features, in_features], int(parallel_mode == "row")
-        shape[cut] //= tp_size
+        shape[cut] //= tp_size if parallel_mode else 1
         self.out_features, self.in_features = shape
+        dtype, sharded = settings["params_dtype"], dict(tensor_model_parallel=True, partition_stride=1)
+        of_bias = {"column": sharded | dict(partition_dim=0), "row": dict(sequence_parallel=self.sequence_parallel)}
         for name in names:
-            attributes = dict(tensor_model_parallel=True, partition_dim=cut, partition_stride=1)
-            setattr(self, name, _parameter(shape, settings["params_dtype"], **attributes))
-            setattr(self, name.replace("weight", "bias"), torch.empty(0))
+            setattr(self, name, _parameter(shape, dtype, partition_dim=cut, **sharded))
+            added = _parameter(shape[:1], dtype, **of_bias.get(parallel_mode, {})) if bias else torch.empty(0)
+            setattr(self, name.replace("weight", "bias"), added)
 
     def project(self, hidden):
         from megatron.core.tensor_parallel import mappings
 
+        assert not self.use_bias, "adding a bias has no stand-in"
         enter, leave = mappings.copy_to_tensor_model_parallel_region, mappings.reduce_from_tensor_model_parallel_region
         if self.sequence_parallel:
             enter = mappings.gather_from_sequence_parallel_region
@@ -78,14 +101,15 @@ class Linear(Projections):
 class LayerNormLinear(Projections):
     def __init__(self, normalization, eps, zero_centered_gamma, **settings):
         super().__init__(["weight"], **settings)
-        if normalization != "RMSNorm":
-            raise NotImplementedError(f"{normalization} has no stand-in")
-        self.eps, self.zero_centered_gamma, self.layer_norm_bias = eps, zero_centered_gamma, None
-        self.layer_norm_weight = _parameter(
-            [self.in_features], self.weight.dtype, sequence_parallel=self.sequence_parallel
+        self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
+        vector = functools.partial(
+            _parameter, [self.in_features], self.weight.dtype, sequence_parallel=self.sequence_parallel
         )
+        self.layer_norm_weight = vector()
+        self.layer_norm_bias = vector() if normalization == "LayerNorm" else None
 
     def forward(self, hidden, is_first_microbatch):
+        assert self.layer_norm_bias is None, "computing a LayerNorm has no stand-in"
         return self.project(_normalize(self, hidden, self.layer_norm_weight))
 
 
@@ -97,6 +121,7 @@ class GroupedLinear(Projections):
         self.num_gemms = num_gemms
 
     def forward(self, hidden, counts, is_first_microbatch):
+        assert not self.use_bias, "adding a bias has no stand-in"
         pairs = zip(hidden.split(counts), self.parameters(), strict=True)
         return torch.cat([functional.linear(tokens, weight) for tokens, weight in pairs])
 
@@ -104,11 +129,14 @@ class GroupedLinear(Projections):
 class DotProductAttention(Layer):
     """Causal, over sequences that are padded at their ends."""
 
-    def __init__(self, softmax_scale, **settings):
+    def __init__(self, softmax_scale, num_attention_heads, tp_size, softmax_type="vanilla", **settings):
         super().__init__()
         self.softmax_scale = softmax_scale
+        learnt = softmax_type == "learnable"
+        self.softmax_offset = _parameter([num_attention_heads // tp_size], torch.float32) if learnt else None
 
     def forward(self, query, key, value, attention_mask, attn_mask_type):
+        assert self.softmax_offset is None, "attention with sinks has no stand-in"
         by_head = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         mixed = functional.scaled_dot_product_attention(
             *by_head, is_causal=True, scale=self.softmax_scale, enable_gqa=True
