@@ -60,6 +60,12 @@ class Settings {
   std::vector<std::string_view> known_;
 };
 
+std::optional<bool> read_stacked(Settings& settings) {
+  const std::optional<std::string_view> form = settings.text("experts");
+  if (form && form != "stacked" && form != "separate") fail("experts must be stacked or separate, not '{}'", *form);
+  return form ? std::optional(form == "stacked") : std::nullopt;
+}
+
 megatron::Parallelism read_megatron(Settings& settings) {
   const int tp = settings.size("tp");
   return {tp,
@@ -123,8 +129,12 @@ LayoutSpec::Kind LayoutSpec::parse(std::string_view text) {
   Settings settings(text.substr(std::min(text.size(), name.size() + 1)));
   const Kind kind = [&]() -> Kind {
     if (name == "hf") return Hf{};
-    if (name == "fsdp1") return Fsdp1{{settings.size("replicate"), settings.size("shard")}};
-    if (name == "fsdp2") return Fsdp2{{settings.size("replicate"), settings.size("shard"), settings.size("tp")}};
+    if (name == "fsdp1" || name == "fsdp2") {
+      const bool is_flat = name == "fsdp1";
+      return Fsdp{is_flat,
+                  {settings.size("replicate"), settings.size("shard"), is_flat ? 1 : settings.size("tp")},
+                  read_stacked(settings)};
+    }
     if (name == "megatron") return read_megatron(settings);
     if (name == "vllm") return read_vllm(settings);
     if (name == "sglang") return read_sglang(settings);
@@ -139,10 +149,18 @@ int LayoutSpec::mtp_layers() const {
   return grid == nullptr ? 0 : grid->mtp;
 }
 
+std::optional<bool> LayoutSpec::stacks_experts(const Model& model) const {
+  const auto* spec = std::get_if<Fsdp>(&kind_);
+  if (spec == nullptr || std::ranges::find(model.weights(), 0, &Weight::expert) == model.weights().end())
+    return std::nullopt;
+  const std::string version = model.config().text("transformers_version");
+  return spec->stacked.value_or(parse_number<int>(version.substr(0, version.find('.'))) >= 5);
+}
+
 Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
   return within(fmt::format("layout '{}'", text_), [&] {
     if (is_hf()) return whole_tensors(model, delivery);
-    if (mtp_layers() > 0 && !model.family().mtp) fail("a {} model has no MTP layers", model.family().model_type);
+    if (mtp_layers() > 0 && !model.family().has_mtp()) fail("a {} model has no MTP layers", model.family().model_type);
     if (mtp_layers() != model.dimensions().mtp_layers) {
       fail("it has a place for {} MTP layers, and the model has {}", mtp_layers(), model.dimensions().mtp_layers);
     }
@@ -151,8 +169,11 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
     if (!is_engine() && quantized != model.weights().end()) {
       fail("only hf and engines have a place for the scales of block FP8, which {} is in", quantized->tensor.name);
     }
-    if (const auto* mesh = std::get_if<Fsdp1>(&kind_)) return fsdp::fsdp1_layout(model, *mesh);
-    if (const auto* mesh = std::get_if<Fsdp2>(&kind_)) return fsdp::fsdp2_layout(model, *mesh);
+    if (const auto* spec = std::get_if<Fsdp>(&kind_)) {
+      fsdp::Mesh mesh = spec->mesh;
+      mesh.stacked_experts = stacks_experts(model).value_or(false);
+      return spec->is_flat ? fsdp::fsdp1_layout(model, mesh) : fsdp::fsdp2_layout(model, mesh);
+    }
     if (const auto* grid = std::get_if<megatron::Parallelism>(&kind_)) return megatron::layout(model, *grid);
     if (const auto* grid = std::get_if<sglang::Parallelism>(&kind_)) return sglang::layout(model, *grid);
     return vllm::layout(model, std::get<vllm::Parallelism>(kind_));
@@ -161,7 +182,7 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
 
 Layout make_layout(std::string_view spec, const std::filesystem::path& config, const SpecOptions& options) try {
   const LayoutSpec parsed(spec);
-  Model model(Config::read(config), parsed.mtp_layers());
+  Model model(Config::read(config), {.mtp_layers = parsed.mtp_layers()});
   if (options.dtype) model.set_dtype(*options.dtype);
   return parsed.layout(model, options.delivery);
 } catch (...) {

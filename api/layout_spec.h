@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -30,14 +31,21 @@ class LayoutSpec {
   /// The layers for multi-token prediction that it asks for. hf asks for none, but holds any that a model has.
   [[nodiscard]] int mtp_layers() const;
 
+  /// Whether an FSDP spec stacks the model's experts. Unless it says, the transformers that wrote the config decides.
+  /// Nullopt for other specs, and for a model that has no separate experts on the hub.
+  [[nodiscard]] std::optional<bool> stacks_experts(const Model& model) const;
+
   /// Throws InputError, quoting the spec, if the model cannot be held or delivered this way.
   [[nodiscard]] Layout layout(const Model& model, Delivery delivery = Delivery::shards) const;
 
  private:
   struct Hf {};
-  struct Fsdp1 : fsdp::Mesh {};
-  struct Fsdp2 : fsdp::Mesh {};
-  using Kind = std::variant<Hf, Fsdp1, Fsdp2, megatron::Parallelism, vllm::Parallelism, sglang::Parallelism>;
+  struct Fsdp {
+    bool is_flat;  ///< FSDP1.
+    fsdp::Mesh mesh;
+    std::optional<bool> stacked;
+  };
+  using Kind = std::variant<Hf, Fsdp, megatron::Parallelism, vllm::Parallelism, sglang::Parallelism>;
 
   [[nodiscard]] static Kind parse(std::string_view text);
 

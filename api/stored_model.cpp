@@ -8,7 +8,7 @@
 
 #include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
-#include "backends/models/usual_sizes.h"
+#include "backends/models/config_check.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
 #include "interface/quant_scheme.h"
@@ -25,28 +25,6 @@ bool has_packed_weights(const checkpoints::Checkpoint& checkpoint) {
                              [](DType type) { return type == DType::u8 || type == DType::i32; });
 }
 
-using Shapes = std::unordered_map<std::string_view, const Shape*>;
-
-/// Much may lie beside a model's own tensors: a value head, scales, a layer for multi-token prediction.
-/// But a weight or a bias in any other decoder layer shows that the config is another model's.
-bool changes_the_decoder(std::string_view name, const Shapes& stored) {
-  constexpr std::string_view kLayers = "model.layers.";
-  if (!name.starts_with(kLayers) || !(name.ends_with(".weight") || name.ends_with(".bias"))) return false;
-  return !stored.contains(fmt::format("{}.eh_proj.weight", name.substr(0, name.find('.', kLayers.size()))));
-}
-
-std::int64_t count_mtp_layers(const Model& model, const Shapes& stored) {
-  std::int64_t count = 0;
-  while (stored.contains(fmt::format("model.layers.{}.eh_proj.weight", model.dimensions().layers + count))) ++count;
-  return count;
-}
-
-Shapes shapes_in(const Layout& layout) {
-  Shapes shapes;
-  for (const Tensor& tensor : layout.tensors()) shapes.emplace(tensor.name, &tensor.shape);
-  return shapes;
-}
-
 }  // namespace
 
 StoredModel::StoredModel(const std::filesystem::path& folder, const checkpoints::OpenOptions& options)
@@ -55,43 +33,13 @@ StoredModel::StoredModel(const std::filesystem::path& folder, const checkpoints:
 StoredModel::StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
     : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
   if (find_language_model(checkpoint_.config) != nullptr && !has_packed_weights(checkpoint_))
-    model_.emplace(checkpoint_.config);
+    model_.emplace(checkpoint_.config, variant_of(layout().tensors()));
   within(inputs_.front().string(), [&] {
     prove_complete(TensorIndex(layout()));
-    if (model_) check_against_config();
+    if (model_) check_weights(*model_, layout().tensors());
     // Whoever excludes tensors may mean to keep just a part of a model.
     if (!model_ && checkpoint_.excluded.empty()) check_usual_sizes(checkpoint_.config, layout().tensors());
   });
-}
-
-void StoredModel::check_against_config() const {
-  Shapes shapes = shapes_in(layout());
-  // An MTP layer is all there or not at all, whatever the config says.
-  const std::int64_t mtp_layers = count_mtp_layers(*model_, shapes);
-  const std::optional<Model> with_mtp =
-      mtp_layers > 0 ? std::optional(Model(checkpoint_.config, mtp_layers)) : std::nullopt;
-  for (const Weight& weight : (with_mtp ? with_mtp : model_)->weights()) {
-    const auto stored = shapes.find(weight.tensor.name);
-    if (stored == shapes.end()) {
-      // Trainers save a critic with the config of the language model that it started from.
-      const bool is_classifier = weight.slot.role == Role::head && shapes.contains("score.weight");
-      fail("{} is missing, and {} calls for it{}", weight.tensor.name, checkpoint_.config.origin(),
-           is_classifier
-               ? "; for a critic or a reward model, give --config one whose 'architectures' names a classifier"
-               : "");
-    }
-    if (*stored->second != weight.tensor.shape) {
-      fail("{} has shape {}, but {} calls for {}", weight.tensor.name, to_string(*stored->second),
-           checkpoint_.config.origin(), to_string(weight.tensor.shape));
-    }
-    if (weight.slot.layer < model_->dimensions().layers) shapes.erase(stored);
-  }
-  for (const Tensor& tensor : layout().tensors()) {
-    // transformers saves an empty shared expert where the config has none.
-    if (element_count(tensor.shape) == 0) continue;
-    if (!shapes.contains(tensor.name) || !changes_the_decoder(tensor.name, shapes)) continue;
-    fail("{} is stored, but the model that {} describes has no such tensor", tensor.name, checkpoint_.config.origin());
-  }
 }
 
 std::vector<std::unique_ptr<ShardSource>> StoredModel::sources() const {
@@ -107,6 +55,7 @@ bool StoredModel::is_quantized() const {
 std::vector<std::string> StoredModel::unexpected() const {
   if (!model_) return {};
   std::unordered_set<std::string_view> expected;
+  for (const auto& [original, copy] : model_->copies()) expected.insert(copy);
   for (const Weight& weight : model_->weights()) expected.insert(weight.tensor.name);
   const std::set<std::string> scales = checkpoints::block_scales(layout());
   expected.insert(scales.begin(), scales.end());
@@ -119,7 +68,12 @@ std::vector<std::string> StoredModel::unexpected() const {
 
 /// With the stored types.
 Model StoredModel::model(const LayoutSpec& spec) const {
-  Model model = model_ && spec.mtp_layers() == 0 ? *model_ : Model(checkpoint_.config, spec.mtp_layers());
+  Model model = [&] {
+    if (model_ && model_->dimensions().mtp_layers == spec.mtp_layers()) return *model_;
+    Variant variant = variant_of(layout().tensors());
+    variant.mtp_layers = spec.mtp_layers();
+    return Model(checkpoint_.config, std::move(variant));
+  }();
   model.adopt_types(layout());
   return model;
 }
@@ -134,9 +88,8 @@ std::unordered_set<std::string> StoredModel::quantizable() const {
          inputs_.front().string());
   }
   std::unordered_set<std::string> names;
-  const Model with_mtp(checkpoint_.config, count_mtp_layers(*model_, shapes_in(layout())));
-  for (const Weight& weight : with_mtp.weights()) {
-    if (is_quantizable(weight.slot)) names.insert(weight.tensor.name);
+  for (const Weight& weight : model_->weights()) {
+    if (weight.fp8) names.insert(weight.tensor.name);
   }
   return names;
 }
@@ -182,8 +135,7 @@ Layout StoredModel::hub_layout(std::optional<DType> dtype, Delivery delivery) co
   for (const auto& [place, index] : order) {
     const Tensor& tensor = stored[index];
     if (scales.contains(tensor.name) || checkpoint_.adapter.contains(tensor.name)) continue;
-    const bool stays_wide =
-        place < weights.size() && weights[place].slot.role == Role::router_bias && held[index] == DType::f32;
+    const bool stays_wide = place < weights.size() && weights[place].fp32 && held[index] == DType::f32;
     const bool is_cast = is_castable(held[index]) || scales.contains(kBlockFp8.scales_of(tensor).name);
     tensors.push_back(tensor);
     if (narrowed.contains(tensor.name)) {

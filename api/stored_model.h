@@ -44,14 +44,13 @@ class StoredModel {
   [[nodiscard]] Model model(const LayoutSpec& spec) const;
 
  private:
-  void check_against_config() const;
   [[nodiscard]] Layout hub_layout(std::optional<DType> dtype, Delivery delivery) const;
   /// Of a known family, with its MTP layers: the names of the tensors that block FP8 is for.
   [[nodiscard]] std::unordered_set<std::string> quantizable() const;
 
   checkpoints::Checkpoint checkpoint_;
   std::vector<std::filesystem::path> inputs_;
-  std::optional<Model> model_;
+  std::optional<Model> model_;  ///< With the MTP layers that are stored.
 };
 
 /// The list that a Connection takes.

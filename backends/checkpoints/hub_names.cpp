@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/models/fusions.h"
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
@@ -53,19 +54,34 @@ constexpr std::array kNamedLikeQwen{"afmoe", "beam",       "cohere2_moe",   "dee
                                     "dots1", "flex_olmo",  "glm4_moe_lite", "glm_moe_dsa", "mellum",
                                     "olmoe", "qwen3_next", "sarvam_mla",    "solar_open"};
 
-const Family* naming_of_experts(const Config& config) {
-  if (const Family* family = find_family(config)) return family->mixture.empty() ? nullptr : family;
-  const auto like = [](std::string_view type) {
-    const Family& family = *std::ranges::find(families(), type, &Family::model_type);
-    return family.mixture.empty() ? nullptr : &family;
-  };
-  const std::string type = config.text("model_type");
-  if (type == "minimax") return like("mixtral");
-  return std::ranges::find(kNamedLikeQwen, type) == kNamedLikeQwen.end() ? nullptr : like("qwen3_moe");
-}
+using Naming = std::map<std::string, std::vector<std::string>>;
 
-std::string_view module_name(const Family& family, Role role) {
-  return std::ranges::find(family.mixture, role, &Module::role)->name;
+Naming naming_of_experts(const Config& config) {
+  const std::string type = config.text("model_type");
+  if (type == "minimax") {
+    const std::string expert = "block_sparse_moe.experts.0.";
+    return {{"mlp.experts.gate_up_proj", {expert + "w1.weight", expert + "w3.weight"}},
+            {"mlp.experts.down_proj", {expert + "w2.weight"}},
+            {"mlp.gate.weight", {"block_sparse_moe.gate.weight"}}};
+  }
+  if (std::ranges::find(kNamedLikeQwen, type) != kNamedLikeQwen.end()) {
+    return {{"mlp.experts.gate_up_proj", {"mlp.experts.0.gate_proj.weight", "mlp.experts.0.up_proj.weight"}},
+            {"mlp.experts.down_proj", {"mlp.experts.0.down_proj.weight"}}};
+  }
+  Naming naming;
+  // A config that does not fit its family is refused later, with the tensors at hand.
+  static_cast<void>(failure_of([&] {
+    const Model model(config);
+    for (const FusedParameter& parameter : Fusions(model, "transformers5").parameters()) {
+      if (!parameter.rule) continue;
+      const std::size_t prefix = model.layers()[parameter.weights.front()->layer].size();
+      std::vector<std::string>& names = naming[parameter.name.substr(prefix)] = {};
+      for (const Weight* weight : parameter.weights) {
+        if (weight->expert <= 0) names.push_back(weight->tensor.name.substr(prefix));
+      }
+    }
+  }));
+  return naming;
 }
 
 }  // namespace
@@ -103,25 +119,25 @@ void HubNames::translate(Piece piece, std::vector<Piece>& pieces) const {
     remove_step(name, "base_layer.");
   }
 
-  const std::size_t mlp = naming_ == nullptr ? std::string::npos : name.rfind(".mlp.");
+  const std::size_t mlp = naming_.empty() ? std::string::npos : name.rfind(".mlp.");
   if (mlp == std::string::npos) return pieces.push_back(std::move(piece));
   const std::string layer = name.substr(0, mlp + 1);
   const std::string rest = name.substr(mlp + 1);
-  if (rest == "mlp.experts.gate_up_proj") return unstack(piece, layer, {Role::expert_gate, Role::expert_up}, pieces);
-  if (rest == "mlp.experts.down_proj") return unstack(piece, layer, {Role::expert_down}, pieces);
+  if (rest == "mlp.experts.gate_up_proj") return unstack(piece, layer, naming_.at(rest), pieces);
+  if (rest == "mlp.experts.down_proj") return unstack(piece, layer, naming_.at(rest), pieces);
   if (rest.starts_with("mlp.experts.gate_up_proj") || rest.starts_with("mlp.experts.down_proj")) {
     fail("it goes with stacked experts, and reshard knows no hub name for it");
   }
-  if (rest == "mlp.gate.weight") name = fmt::format("{}{}.weight", layer, module_name(*naming_, Role::router));
+  if (naming_.contains(rest)) name = layer + naming_.at(rest).front();
   pieces.push_back(std::move(piece));
 }
 
-/// transformers 5 holds a layer's experts in one tensor, [experts, rows, columns], with `roles` in turn in the rows.
-void HubNames::unstack(const Piece& stack, const std::string& layer, const std::vector<Role>& roles,
+/// transformers 5 holds a layer's experts in one tensor, [experts, rows, columns], with `names` in turn in the rows.
+void HubNames::unstack(const Piece& stack, const std::string& layer, const std::vector<std::string>& names,
                        std::vector<Piece>& pieces) const {
   const Shape& shape = stack.tensor.shape;
   const std::int64_t experts = config_.size({"num_experts", "num_local_experts", "n_routed_experts"});
-  const auto blocks = std::ssize(roles);
+  const auto blocks = std::ssize(names);
   if (shape.size() != 3 || shape[0] != experts || shape[1] % blocks != 0 || experts > kMaxExperts) {
     fail("it has the shape {}, but {} describes {} experts", to_string(shape), config_.origin(), experts);
   }
@@ -132,8 +148,9 @@ void HubNames::unstack(const Piece& stack, const std::string& layer, const std::
       const Interval all = chunk({0, shape[1]}, blocks, block);
       const Interval rows = intersect(stack.box[1], all);
       if (rows.size() == 0) continue;
-      const std::string module = fmt::format(fmt::runtime(module_name(*naming_, roles[block])), expert);
-      pieces.push_back({{layer + module + ".weight", {all.size(), shape[2]}},
+      std::string name = names[block];
+      name.replace(name.find('0'), 1, std::to_string(expert));
+      pieces.push_back({{layer + name, {all.size(), shape[2]}},
                         {{rows.begin - all.begin, rows.end - all.begin}, stack.box[2]},
                         stack.offset + offset_within(stack.box, strides, {{expert, expert + 1}, rows, stack.box[2]}),
                         {strides[1], strides[2]}});

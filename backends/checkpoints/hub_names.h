@@ -1,13 +1,13 @@
 // This gives a trainer's tensors the names and the form that they have on the Hugging Face hub.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "backends/checkpoints/common/contents.h"
 #include "backends/models/config.h"
-#include "backends/models/families.h"
 
 namespace reshard::checkpoints {
 
@@ -25,12 +25,13 @@ class HubNames {
  private:
   /// Appends what `piece` is on the hub.
   void translate(Piece piece, std::vector<Piece>& pieces) const;
-  void unstack(const Piece& stack, const std::string& layer, const std::vector<Role>& roles,
+  void unstack(const Piece& stack, const std::string& layer, const std::vector<std::string>& names,
                std::vector<Piece>& pieces) const;
 
   Config config_;
   bool known_family_;
-  const Family* naming_;  ///< The family whose names for experts and routers apply; null if we know of none.
+  /// For a layer's stacks and router in transformers 5, the first expert's names on the hub.
+  std::map<std::string, std::vector<std::string>> naming_;
 };
 
 }  // namespace reshard::checkpoints

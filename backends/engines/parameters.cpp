@@ -8,23 +8,6 @@
 namespace reshard::engines {
 namespace {
 
-bool is_of_vocabulary(Role role) { return role == Role::embedding || role == Role::head; }
-
-FusedParameter fused(const Model& model, const Weight& first, const Fusion& fusion) {
-  const Slot& slot = first.slot;
-  const bool routed = is_routed_expert(slot.role);
-  std::vector<const Weight*> weights;
-  for (int expert = 0; expert < (routed ? model.dimensions().experts : 1); ++expert) {
-    for (const Role role : fusion.roles) {
-      weights.push_back(&model.at({role, slot.layer, routed ? expert : Slot::kNone, slot.bias}));
-    }
-  }
-  const std::string& name = first.tensor.name;
-  const std::string suffix = routed || slot.role == Role::router_bias ? "" : name.substr(name.rfind('.'));
-  return {fmt::format("{}{}{}", name.substr(0, name.find(fusion.replaces)), fusion.name, suffix), weights,
-          common_dtype(weights)};
-}
-
 /// An engine counts blocks from the corner of its own parameter, so they must be the tensor's blocks too.
 void require_whole_blocks(const Tensor& tensor, const Box& box, const ShardSpec& spec, const Weight* fused_with) {
   if (box.size() != 2) fail("{} is in FP8, but is no matrix", tensor.name);
@@ -39,64 +22,34 @@ void require_whole_blocks(const Tensor& tensor, const Box& box, const ShardSpec&
   }
 }
 
-}  // namespace
-
-std::vector<FusedParameter> fuse(const Model& model, std::span<const Fusion> fusions) {
-  std::vector<FusedParameter> parameters;
-  for (const Weight& weight : model.weights()) {
-    const Slot& slot = weight.slot;
-    if (slot.expert > 0) continue;
-    const auto fusion = std::ranges::find_if(fusions, [&](const Fusion& entry) {
-      return std::ranges::find(entry.roles, slot.role) != entry.roles.end() &&
-             std::ranges::all_of(entry.roles, [&](Role role) { return model.find(slot.with(role)) != nullptr; });
-    });
-    if (fusion == fusions.end()) {
-      parameters.push_back({weight.tensor.name, {&weight}, weight.dtype});
-    } else if (fusion->roles.front() == slot.role) {
-      parameters.push_back(fused(model, weight, *fusion));
-    }
+Box slice_of(const Weight& weight, const ShardSpec& spec) {
+  Box box = whole(weight.tensor.shape);
+  if (!weight.tp_axis) return box;
+  Interval& cut = box[*weight.tp_axis];
+  if (weight.padded) {
+    require_divisible(spec.vocabulary, "rows of the padded vocabulary", spec.key, spec.ways);
+    const Interval padded = chunk({0, spec.vocabulary}, spec.ways, spec.part);
+    cut = {std::min(padded.begin, cut.end), std::min(padded.end, cut.end)};
+  } else if (weight.heads > 0 && weight.heads < spec.ways) {
+    cut = chunk(cut, weight.heads, spec.part * weight.heads / spec.ways);
+  } else {
+    require_divisible(weight.tensor, *weight.tp_axis, spec.key, spec.ways);
+    cut = chunk(cut, spec.ways, spec.part);
   }
-  return parameters;
+  return box;
 }
 
-void TpSharder::add(const FusedParameter& parameter, Interval stages, const std::function<ShardSpec(int)>& spec) {
-  Holders holders;
-  for (int rank = 0; rank < tp_ * pp_ * dp_; ++rank) {
-    const int stage = rank / tp_ % pp_;
-    if (stages.begin <= stage && stage < stages.end) holders[spec(rank / tp_ / pp_ * tp_ + rank % tp_)].push_back(rank);
-  }
-  add({parameter.name, parameter.dtype}, parameter.weights, holders, Unit::elements);
-  if (parameter.dtype != DType::f8_e4m3) return;
-  add({parameter.name + std::string(kBlockFp8.scale_suffix), kBlockFp8.scale_type}, parameter.weights, holders,
-      Unit::blocks);
+std::int64_t weights_in_a_slot(const FusedParameter& parameter) {
+  return std::ssize(parameter.weights) / std::max<std::int64_t>(parameter.slots, 1);
 }
 
-void TpSharder::add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders,
-                    Unit unit) {
-  std::vector<Tensor> members = tensors_of(weights);
-  if (unit == Unit::blocks) {
-    for (Tensor& member : members) member = kBlockFp8.scales_of(member);
-  }
-  const Slot& slot = weights.front()->slot;
-  const auto [sharding, is_new] = shardings_.try_emplace({slot.role, slot.bias, members.size(), holders, unit});
-  if (is_new) {
-    Sharding made = sharding_of(members);
-    for (const auto& [spec, ranks] : holders) made.shards.emplace_back(shard(weights, spec, unit)).ranks = ranks;
-    sharding->second = builder_.add_sharding(std::move(made));
-  }
-  builder_.add_buffer(label, sharding->second, members);
-}
-
-Shard TpSharder::shard(std::span<const Weight* const> weights, const ShardSpec& spec, Unit unit) const {
-  const Role role = weights.front()->slot.role;
-  const bool stacked = is_routed_expert(role);
-  const std::int64_t in_a_slot =
-      stacked ? std::ranges::count(weights, 0, [](const Weight* weight) { return weight->slot.expert; })
-              : std::ssize(weights);
-  const Interval slots = stacked ? spec.slots : Interval{0, 1};
+Shard shard_of(const FusedParameter& parameter, const ShardSpec& spec, Unit unit) {
+  const std::vector<const Weight*>& weights = parameter.weights;
+  const std::int64_t in_a_slot = weights_in_a_slot(parameter);
+  const Interval slots = parameter.slots > 0 ? spec.slots : Interval{0, 1};
 
   const auto box_of = [&](std::int64_t member) {
-    Box box = slice(*weights[member], spec);
+    Box box = slice_of(*weights[member], spec);
     if (unit == Unit::elements) return box;
     require_whole_blocks(weights[member]->tensor, box, spec,
                          (member + 1) % in_a_slot == 0 ? nullptr : weights[member + 1]);
@@ -104,9 +57,9 @@ Shard TpSharder::shard(std::span<const Weight* const> weights, const ShardSpec& 
   };
 
   Shard shard{{}, shape_of(box_of(0)), {}};
-  for (std::int64_t member = 1; member < in_a_slot; ++member) shard.shape[0] += box_of(member)[0].size();
-  if (is_of_vocabulary(role)) shard.shape[0] = spec.vocabulary / spec.ways;
-  if (stacked) shard.shape.insert(shard.shape.begin(), slots.size());
+  for (std::int64_t member = 1; member < in_a_slot; ++member) shard.shape.at(0) += box_of(member).at(0).size();
+  if (weights.front()->padded) shard.shape[0] = spec.vocabulary / spec.ways;
+  if (parameter.slots > 0) shard.shape.insert(shard.shape.begin(), slots.size());
 
   Packer packer(shard);
   for (std::int64_t member = slots.begin * in_a_slot; member < slots.end * in_a_slot; ++member) {
@@ -116,22 +69,61 @@ Shard TpSharder::shard(std::span<const Weight* const> weights, const ShardSpec& 
   return shard;
 }
 
-Box TpSharder::slice(const Weight& weight, const ShardSpec& spec) const {
-  Box box = whole(weight.tensor.shape);
-  const Role role = weight.slot.role;
-  const std::optional<std::size_t> axis = parallel_axis(weight.slot);
-  if (!axis) return box;
-  if (is_of_vocabulary(role)) {
-    require_divisible(spec.vocabulary, "rows of the padded vocabulary", spec.key, spec.ways);
-    const Interval padded = chunk({0, spec.vocabulary}, spec.ways, spec.part);
-    box[0] = {std::min(padded.begin, sizes_.vocabulary), std::min(padded.end, sizes_.vocabulary)};
-  } else if ((role == Role::k || role == Role::v) && sizes_.kv_heads < spec.ways) {
-    box[0] = chunk(box[0], sizes_.kv_heads, spec.part / (spec.ways / sizes_.kv_heads));
-  } else {
-    require_divisible(weight.tensor, *axis, spec.key, spec.ways);
-    box[*axis] = chunk(box[*axis], spec.ways, spec.part);
+}  // namespace
+
+Fusions fusions_for(const Model& model, std::string_view engine, std::string_view holder, const Fusions::Facts& facts) {
+  if (!Fusions::are_described(model.family(), holder) || std::ssize(model.layers()) != model.dimensions().layers) {
+    fail("reshard does not know how {} holds a {} model; convert to hf, which it loads. Live updates need no spec",
+         engine, model.family().model_type);
   }
-  return box;
+  Fusions fusions(model, holder, facts);
+  const std::vector<std::string> unwanted = fusions.texts("no_place_for");
+  for (const std::string& layer : model.layers()) {
+    for (const std::string& name : unwanted) {
+      if (model.find(layer + name) == nullptr) continue;
+      fail("{}'s {} has no place for {}{}", engine, model.family().architecture, layer, name);
+    }
+  }
+  return fusions;
+}
+
+bool is_embedding(const Model& model, const FusedParameter& parameter) {
+  return parameter.weights.front() == model.weights().data();
+}
+
+FusedParameter as_head(const Model& model, FusedParameter embedding) {
+  if (model.aliases().empty()) fail("family '{}' ties its head, but no entry has 'tied_to'", model.family().model_type);
+  embedding.name = model.aliases().begin()->first;
+  return embedding;
+}
+
+void TpSharder::add(const FusedParameter& parameter, Interval stages, const std::function<ShardSpec(int)>& spec) {
+  Holders holders;
+  for (int rank = 0; rank < tp_ * pp_ * dp_; ++rank) {
+    const int stage = rank / tp_ % pp_;
+    if (stages.begin <= stage && stage < stages.end) holders[spec(rank / tp_ / pp_ * tp_ + rank % tp_)].push_back(rank);
+  }
+  add({parameter.name, parameter.dtype}, parameter, holders, Unit::elements);
+  if (parameter.dtype != DType::f8_e4m3) return;
+  add({parameter.name + std::string(kBlockFp8.scale_suffix), kBlockFp8.scale_type}, parameter, holders, Unit::blocks);
+}
+
+void TpSharder::add(const BufferLabel& label, const FusedParameter& parameter, const Holders& holders, Unit unit) {
+  std::vector<Tensor> members = tensors_of(parameter.weights);
+  if (unit == Unit::blocks) {
+    for (Tensor& member : members) member = kBlockFp8.scales_of(member);
+  }
+  std::vector<Form> forms;
+  for (const Weight* weight : std::span(parameter.weights).first(weights_in_a_slot(parameter))) {
+    forms.emplace_back(weight->tensor.shape, weight->tp_axis, weight->heads, weight->padded);
+  }
+  const auto [sharding, is_new] = shardings_.try_emplace({std::move(forms), parameter.slots, holders, unit});
+  if (is_new) {
+    Sharding made = sharding_of(members);
+    for (const auto& [spec, ranks] : holders) made.shards.emplace_back(shard_of(parameter, spec, unit)).ranks = ranks;
+    sharding->second = builder_.add_sharding(std::move(made));
+  }
+  builder_.add_buffer(label, sharding->second, members);
 }
 
 }  // namespace reshard::engines

@@ -11,6 +11,7 @@
 #include <tuple>
 #include <vector>
 
+#include "backends/models/fusions.h"
 #include "backends/models/model.h"
 #include "interface/layout/builder.h"
 
@@ -19,28 +20,20 @@
 
 namespace reshard::engines {
 
-/// The parameter `name` holds `roles`, one under another. It is named like the first of them, with
-/// `name` in place of `replaces` and all that follows up to ".weight" or ".bias".
-struct Fusion {
-  std::vector<Role> roles;
-  std::string_view replaces;
-  std::string_view name;
-};
+/// What the family says of `engine`, whose field is `holder`. Throws InputError if it says nothing, or if the engine
+/// has no place for a tensor of the model.
+[[nodiscard]] Fusions fusions_for(const Model& model, std::string_view engine, std::string_view holder,
+                                  const Fusions::Facts& facts);
 
-/// If it begins with a routed expert's tensor, it is a stack of slots that each have as many tensors as that expert.
-struct FusedParameter {
-  std::string name;
-  std::vector<const Weight*> weights;
-  DType dtype = DType::bf16;
-};
+/// That is the model's first weight.
+[[nodiscard]] bool is_embedding(const Model& model, const FusedParameter& parameter);
 
-/// The model's parameters, in its order. Of the fusions that have a role, the first whose tensors all exist applies.
-/// Other tensors keep their names. A tied head is not among them.
-[[nodiscard]] std::vector<FusedParameter> fuse(const Model& model, std::span<const Fusion> fusions);
+/// A tied `embedding` under the head's name.
+[[nodiscard]] FusedParameter as_head(const Model& model, FusedParameter embedding);
 
 /// What one rank holds of a parameter.
 struct ShardSpec {
-  int ways = 1;  ///< Into how many parts the role's parallel axis is cut. A KV head is never cut, but repeated.
+  int ways = 1;  ///< Into how many parts a weight's `tp_axis` is cut. A KV head is never cut, but repeated.
   int part = 0;
   Interval slots = {};          ///< Of a stack of experts.
   std::int64_t vocabulary = 0;  ///< With its padding, for the embedding and the head.
@@ -49,11 +42,12 @@ struct ShardSpec {
   auto operator<=>(const ShardSpec&) const = default;  // NOLINT(modernize-use-nullptr): it takes the 0 for a pointer.
 };
 
+enum class Unit : std::uint8_t { elements, blocks };
+
 class TpSharder {
  public:
   /// Ranks are numbered with tp innermost, then pp, then dp.
-  TpSharder(const Model& model, int tp, int pp, int dp = 1)
-      : sizes_(model.dimensions()), tp_(tp), pp_(pp), dp_(dp), builder_(std::int64_t{tp} * pp * dp) {}
+  TpSharder(int tp, int pp, int dp = 1) : tp_(tp), pp_(pp), dp_(dp), builder_(std::int64_t{tp} * pp * dp) {}
 
   /// Gives `parameter` to the ranks of `stages`; `spec` is asked for each, by its number among a stage's dp x tp.
   /// A parameter in e4m3 is followed by its blocks' scales. Throws InputError if a tensor does not split evenly, or
@@ -63,19 +57,18 @@ class TpSharder {
 
  private:
   using Holders = std::map<ShardSpec, std::vector<int>>;  ///< The ranks that hold each shard.
-  enum class Unit : std::uint8_t { elements, blocks };
 
-  void add(const BufferLabel& label, std::span<const Weight* const> weights, const Holders& holders, Unit unit);
-  [[nodiscard]] Shard shard(std::span<const Weight* const> weights, const ShardSpec& spec, Unit unit) const;
-  [[nodiscard]] Box slice(const Weight& weight, const ShardSpec& spec) const;
+  /// What decides how a weight is cut: its shape, axis, heads and padding.
+  using Form = std::tuple<Shape, std::optional<std::size_t>, std::int64_t, bool>;
 
-  Dimensions sizes_;
+  void add(const BufferLabel& label, const FusedParameter& parameter, const Holders& holders, Unit unit);
+
   int tp_;
   int pp_;
   int dp_;
   LayoutBuilder builder_;
-  /// By the first tensor's role, whether it is a bias, the number of tensors, the holders, and the unit.
-  std::map<std::tuple<Role, bool, std::size_t, Holders, Unit>, int> shardings_;
+  /// By the weights of one slot, the number of slots, the holders, and the unit.
+  std::map<std::tuple<std::vector<Form>, std::int64_t, Holders, Unit>, int> shardings_;
 };
 
 }  // namespace reshard::engines

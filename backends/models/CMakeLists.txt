@@ -1,10 +1,17 @@
-file(READ families.json families)
-configure_file(built_in_families.cpp.in built_in_families.cpp @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS families.json)
+file(GLOB_RECURSE paths CONFIGURE_DEPENDS families/*.json version1/*.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+set(files "")
+foreach(path IN LISTS paths)
+  file(READ ${path} text)
+  string(REGEX MATCH "([^/]+)/([^/]+)\\.json$" _ ${path})
+  string(APPEND files "{\"${CMAKE_MATCH_2}\", \"${CMAKE_MATCH_1}\", R\"json(${text})json\"},\n")
+endforeach()
+configure_file(built_in_files.cpp.in built_in_files.cpp @ONLY)
 
 reshard_layer(models
-  SOURCES config.cpp families.cpp model.cpp usual_sizes.cpp
-          ${CMAKE_CURRENT_BINARY_DIR}/built_in_families.cpp
+  SOURCES config.cpp family.cpp fusions.cpp megatron_table.cpp model.cpp config_check.cpp version1/migration.cpp
+          language/definition.cpp language/expression.cpp language/functions.cpp language/scope.cpp language/value.cpp
+          language/walk.cpp ${CMAKE_CURRENT_BINARY_DIR}/built_in_files.cpp
   PUBLIC reshard_interface)
 
 # Under AddressSanitizer, GCC 12 warns falsely about the inside of <regex>.

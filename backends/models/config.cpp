@@ -40,15 +40,7 @@ Config Config::read(const std::filesystem::path& path) {
   return {read_text(file, kMaxConfigBytes), file.string()};
 }
 
-Config Config::with_defaults(const Defaults& defaults) const {
-  Document document = *document_;
-  for (const auto& [key, value] : defaults) {
-    if (!has(key.c_str())) document.json[key] = std::visit([](auto plain) { return Json(plain); }, value);
-  }
-  Config config = *this;
-  config.document_ = std::make_shared<Document>(std::move(document));
-  return config;
-}
+const Json& Config::json() const { return document_->json; }
 
 bool Config::has(const char* key) const {
   return document_->get(origin_, key, [](const Json& /*value*/) { return true; }).has_value();

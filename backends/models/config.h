@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
+
+#include <nlohmann/json_fwd.hpp>
 
 #include <reshard/dtype.h>
 
@@ -19,17 +19,13 @@ namespace reshard {
 /// Every error is an InputError that names the file and the key.
 class Config {
  public:
-  using Defaults = std::map<std::string, std::variant<bool, std::int64_t>>;
-
   /// `origin` is what errors call the text.
   Config(std::string_view text, std::string origin);
   /// Reads a file, or the config.json in a folder.
   [[nodiscard]] static Config read(const std::filesystem::path& path);
 
-  /// The same, with `defaults` for the keys that are absent. text_for() leaves them out.
-  [[nodiscard]] Config with_defaults(const Defaults& defaults) const;
-
   [[nodiscard]] const std::string& origin() const { return origin_; }
+  [[nodiscard]] const nlohmann::json& json() const;
 
   [[nodiscard]] bool has(const char* key) const;
   /// The count under the first of `keys` that is there; later keys are other releases' names for it.

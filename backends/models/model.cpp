@@ -1,10 +1,12 @@
 #include "backends/models/model.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <utility>
 
 #include <fmt/format.h>
 
+#include "backends/models/expansion.h"
+#include "backends/models/language/walk.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
 #include "interface/layout/tables.h"
@@ -13,234 +15,222 @@
 namespace reshard {
 namespace {
 
-// Kimi-K2 has about 70,000 tensors.
-constexpr std::int64_t kMaxTensors = std::int64_t{1} << 20;
+using language::Entry;
+using language::Scope;
+
 // DeepSeek-V3 has one. Each takes a copy of the embedding and of the head.
 constexpr std::int64_t kMaxMtpLayers = 64;
 
-bool has_role(std::span<const Module> modules, Role role) {
-  return std::ranges::find(modules, role, &Module::role) != modules.end();
+void fill_in(Json& config, const Json& defaults) {
+  for (const auto& item : defaults.items()) {
+    Json& value = config[item.key()];
+    if (value.is_null()) {
+      value = item.value();
+    } else if (value.is_object() && item.value().is_object()) {
+      fill_in(value, item.value());
+    }
+  }
 }
 
-/// Spells a family's table out for one config.
-class Expander {
+std::int64_t count_mtp_layers(const Expansion& expansion) {
+  if (!expansion.family.has_mtp()) return 0;
+  std::int64_t count = expansion.variant.mtp_layers.value_or(0);
+  if (!expansion.variant.mtp_layers && expansion.variant.stored) {
+    language::Environment environment = expansion.environment();
+    const language::Definition& family = *expansion.family.definition;
+    for (; count <= kMaxMtpLayers; ++count) {
+      environment.facts["mtp_layer"] = language::Value(count);
+      if (!expansion.variant.stored(Scope::of(environment, family)->text(family.mtp))) break;
+    }
+  }
+  if (count > kMaxMtpLayers) {
+    fail("the model of {} is stored with {} MTP layers, and the limit is {}", expansion.config.origin(), count,
+         kMaxMtpLayers);
+  }
+  return count;
+}
+
+/// Lists the hub's tensors.
+class WeightWalk : public language::Walk {
  public:
-  Expander(const Family& family, const Config& config, std::int64_t mtp_layers) : family_(family), config_(config) {
-    dimensions_.layers = config.size({"num_hidden_layers"});
-    dimensions_.mtp_layers = family.mtp ? mtp_layers : 0;
-    if (dimensions_.mtp_layers > kMaxMtpLayers) {
-      fail("the model of {} is stored with {} MTP layers, and the limit is {}", config.origin(), mtp_layers,
-           kMaxMtpLayers);
-    }
-    dimensions_.vocabulary = config.size({"vocab_size"});
-    dimensions_.heads = config.size({"num_attention_heads"});
-    dimensions_.tied_head = config.flag("tie_word_embeddings");
-    if (has_role(family.attention, Role::k)) {
-      dimensions_.kv_heads = config.find_count({"num_key_value_heads"}).value_or(dimensions_.heads);
-      if (dimensions_.kv_heads == 0 || dimensions_.heads % dimensions_.kv_heads != 0) {
-        fail("{}: {} query heads do not form groups around {} KV heads", config.origin(), dimensions_.heads,
-             dimensions_.kv_heads);
-      }
-    }
-    // Qwen's mixtures take 0 experts to mean that every layer is dense.
-    const bool dense = !family.mlp.empty() && config.find_count({"num_experts", "num_local_experts"}) == 0;
-    if (!family.mixture.empty() && !dense) {
-      dimensions_.experts = config.size({"num_experts", "num_local_experts", "n_routed_experts"});
-    }
-    if (const std::int64_t layers = dimensions_.layers + dimensions_.mtp_layers;
-        layers * (3 * dimensions_.experts + 20) > kMaxTensors) {
-      fail("{}: {} layers of {} experts exceed the limit of {} tensors", config.origin(), layers, dimensions_.experts,
-           kMaxTensors);
-    }
-  }
+  WeightWalk(Expansion& expansion, std::vector<Weight>& weights) : expansion_(expansion), weights_(weights) {}
 
-  [[nodiscard]] const Dimensions& dimensions() const { return dimensions_; }
-
-  void add_module(const std::string& name, Slot slot, std::vector<Weight>& weights, bool bias = false) {
-    auto [entry, is_new] = shapes_.try_emplace(slot.role);
-    if (is_new) entry->second = shape(slot.role);
-    const Shape& dims = entry->second;
-    if (within(config_.origin(), [&] { return element_count(dims); }) == 0) return;
-    weights.push_back({{slot.role == Role::router_bias ? name : name + ".weight", dims}, slot});
-    slot.bias = bias;
-    if (slot.bias) weights.push_back({{name + ".bias", {dims.front()}}, slot});
-  }
-
-  void add_layer(int layer, std::vector<Weight>& weights) {
-    for (const auto* modules :
-         {&family_.attention, has_experts(layer) ? &family_.mixture : &family_.mlp, &family_.norms}) {
-      // A run of expert modules repeats, whole, for each expert.
-      for (auto first = modules->begin(); first != modules->end();) {
-        const bool routed = is_routed_expert(first->role);
-        const auto last =
-            std::find_if(first, modules->end(), [&](const Module& m) { return is_routed_expert(m.role) != routed; });
-        for (int expert = 0; expert < (routed ? dimensions_.experts : 1); ++expert) {
-          for (const Module& module : std::span(first, last)) {
-            if (!holds(module.present)) continue;
-            add_module(fmt::format("model.layers.{}.{}", layer, fmt::format(fmt::runtime(module.name), expert)),
-                       {module.role, layer, routed ? expert : Slot::kNone}, weights, holds(module.bias));
-          }
-        }
-        first = last;
-      }
-    }
-    if (layer < dimensions_.layers) return;
-    for (const auto& [name, role] : {std::pair{"enorm", Role::mtp_embedding_norm},
-                                     {"hnorm", Role::mtp_hidden_norm},
-                                     {"eh_proj", Role::mtp_projection},
-                                     {"shared_head.norm", Role::mtp_final_norm}}) {
-      add_module(fmt::format("model.layers.{}.{}", layer, name), {role, layer}, weights);
-    }
+  void run() {
+    Dimensions& sizes = expansion_.dimensions;
+    sizes.mtp_layers = count_mtp_layers(expansion_);
+    const language::Environment environment = expansion_.environment();
+    const Scope::Pointer scope = Scope::of(environment, *expansion_.family.definition);
+    sizes.layers = scope->size(scope->named("layers"));
+    sizes.vocabulary = scope->size(scope->named("vocabulary"));
+    sizes.heads = scope->size(scope->named("heads"));
+    sizes.kv_heads = scope->size(scope->named("kv_heads"), 0);
+    sizes.experts = scope->size(scope->named("experts"), 0);
+    sizes.tied_head = scope->flag(scope->named("tied"));
+    walk_block("model", *scope);
   }
 
  private:
-  [[nodiscard]] bool holds(const Condition& condition) const {
-    const auto* flag = std::get_if<std::string>(&condition);
-    return flag == nullptr ? std::get<bool>(condition) : config_.flag(flag->c_str());
-  }
-
-  [[nodiscard]] bool has_experts(int layer) const {
-    if (family_.mlp.empty()) return true;
-    const std::vector<std::int64_t> dense = config_.counts("mlp_only_layers");
-    const auto period = [&](const char* key) { return config_.find_count({key}) ? config_.size({key}) : 1; };
-    return dimensions_.experts > 0 && std::ranges::find(dense, layer) == dense.end() &&
-           layer >= config_.find_count({"first_k_dense_replace"}).value_or(0) &&
-           (layer + 1) % period("decoder_sparse_step") == 0 && layer % period("moe_layer_freq") == 0;
-  }
-
-  /// A shape without elements means that this config leaves the module out.
-  [[nodiscard]] Shape shape(Role role) const {
-    const auto size = [&](const char* key) { return config_.size({key}); };
-    const auto optional = [&](const char* key) { return config_.find_count({key}).value_or(0); };
-    const auto expert_width = [&] { return config_.size({"moe_intermediate_size", "intermediate_size"}); };
-    const auto shared_width = [&] {
-      const std::optional<std::int64_t> experts = config_.find_count({"n_shared_experts"});
-      return experts ? *experts * expert_width() : optional("shared_expert_intermediate_size");
+  void visit(const Entry& entry, const Scope& scope) override {
+    if (entry.kind == Entry::Kind::parameter)
+      fail("{}: a 'parameter' belongs under vllm, sglang or transformers5", entry.place);
+    if (entry.kind == Entry::Kind::view) return;
+    const std::string name = scope.on_hub(scope.text(entry.hub));
+    const auto whole_name = [&](const language::Field& field) {
+      scope.make_special();
+      return language::with_star(scope.on_hub(scope.text(field)), "weight");
     };
-    const auto latent_queries = [&] {
-      return dimensions_.heads * (size("qk_nope_head_dim") + size("qk_rope_head_dim"));
-    };
-    const std::int64_t hidden = size("hidden_size");
-    const bool latent = dimensions_.kv_heads == 0;
-    const std::int64_t head_size = config_.find_count({"head_dim"}).value_or(hidden / dimensions_.heads);
-    if (!latent && head_size == 0) fail("{}: the head size is 0", config_.origin());
-
-    switch (role) {
-      using enum Role;
-      case embedding:
-      case head:
-        return {dimensions_.vocabulary, hidden};
-      case final_norm:
-      case input_norm:
-      case post_attention_norm:
-      case mtp_embedding_norm:
-      case mtp_hidden_norm:
-      case mtp_final_norm:
-        return {hidden};
-      case mtp_projection:
-        return {hidden, 2 * hidden};
-      case q:
-        if (latent) return {optional("q_lora_rank") > 0 ? 0 : latent_queries(), hidden};
-        return {dimensions_.heads * head_size, hidden};
-      case k:
-      case v:
-        return {dimensions_.kv_heads * head_size, hidden};
-      case o:
-        return {hidden, dimensions_.heads * (latent ? size("v_head_dim") : head_size)};
-      case q_norm:
-      case k_norm:
-        return {head_size};
-      case q_down:
-        return {optional("q_lora_rank"), hidden};
-      case q_down_norm:
-        return {optional("q_lora_rank")};
-      case q_up:
-        return {latent_queries(), optional("q_lora_rank")};
-      case kv_down:
-        return {size("kv_lora_rank") + size("qk_rope_head_dim"), hidden};
-      case kv_down_norm:
-        return {size("kv_lora_rank")};
-      case kv_up:
-        return {dimensions_.heads * (size("qk_nope_head_dim") + size("v_head_dim")), size("kv_lora_rank")};
-      case gate:
-      case up:
-        return {size("intermediate_size"), hidden};
-      case down:
-        return {hidden, size("intermediate_size")};
-      case router:
-        return {dimensions_.experts, hidden};
-      case router_bias:
-        return {dimensions_.experts};
-      case expert_gate:
-      case expert_up:
-        return {expert_width(), hidden};
-      case expert_down:
-        return {hidden, expert_width()};
-      case shared_gate:
-      case shared_up:
-        return {shared_width(), hidden};
-      case shared_down:
-        return {hidden, shared_width()};
-      case shared_scale:
-        return {1, hidden};
+    if (entry.kind == Entry::Kind::copy) {
+      expansion_.copies.emplace(whole_name(entry.copy_of), whole_name(entry.hub));
+      return;
     }
-    return {0};
+
+    Weight weight{.tensor = {language::with_star(name, "weight"), {}},
+                  .layer = layer_,
+                  .expert = expert_,
+                  .tp_axis = entry.tp,
+                  .heads = entry.heads ? scope.size(entry.heads) : 0,
+                  .fp8 = entry.fp8,
+                  .fp32 = entry.fp32,
+                  .buffer = entry.buffer,
+                  .padded = entry.padded};
+    Shape& shape = weight.tensor.shape;
+    for (const language::Field& size : entry.shape) shape.push_back(scope.size(size));
+    within(expansion_.config.origin(), [&] { return element_count(shape); });
+    if (weight.heads > 0 && shape[*entry.tp] % weight.heads != 0) {
+      fail("{}: {} has the shape {}, which is not that of {} heads", entry.place, name, to_string(shape), weight.heads);
+    }
+    if (entry.tied_to && expansion_.dimensions.tied_head) {
+      expansion_.aliases.emplace(weight.tensor.name, whole_name(entry.tied_to));
+    } else {
+      add(weight);
+    }
+
+    if (!scope.flag(entry.bias)) return;
+    if (!language::has_star(name) || shape.empty())
+      fail("{}: with a 'bias', it needs an axis and a name that ends in .*", entry.place);
+    weight.tensor = {language::with_star(name, "bias"), {shape.front()}};
+    weight.fp8 = false;
+    // Where columns are cut, the bias is added once, after the ranks' sum.
+    if (weight.tp_axis != 0U) weight.tp_axis.reset();
+    add(std::move(weight));
   }
 
-  const Family& family_;
-  const Config& config_;
-  Dimensions dimensions_;
-  std::map<Role, Shape> shapes_;
+  /// Unless the first round depends on the counter, the others are copies of it.
+  void repeat(const Entry& group, const Scope& outside, std::int64_t count) override {
+    const std::pair around(layer_, expert_);
+    const std::size_t begin = weights_.size();
+    std::size_t end = begin;
+    Scope::Pointer model;
+    for (std::int64_t round = 0; round < count; ++round) {
+      const Scope::Pointer scope = outside.enter(group, round);
+      const std::string prefix = scope->on_hub("");
+      if (group.counter == "expert") expert_ = static_cast<int>(round);
+      if (group.counter == "layer") {
+        outside.make_special();
+        layer_ = static_cast<int>(expansion_.layers.size());
+        expansion_.layers.push_back(prefix);
+      }
+      if (round > 0 && !model->is_special()) {
+        copy_round(group, begin, end, model->on_hub("").size(), prefix);
+        continue;
+      }
+      walk_inside(group, *scope);
+      if (round > 0) continue;
+      model = scope;
+      end = weights_.size();
+      if (std::max<std::int64_t>(std::ssize(weights_) - begin, 1) * count > language::kMaxEntries) refuse_size();
+    }
+    std::tie(layer_, expert_) = around;
+  }
+
+  void copy_round(const Entry& group, std::size_t begin, std::size_t end, std::size_t cut, const std::string& prefix) {
+    take_step(group);
+    for (std::size_t place = begin; place < end; ++place) {
+      Weight weight = weights_[place];
+      weight.tensor.name.replace(0, cut, prefix);
+      weight.layer = layer_;
+      if (group.counter == "expert") weight.expert = expert_;
+      add(std::move(weight));
+    }
+  }
+
+  void add(Weight weight) {
+    if (std::ssize(weights_) == language::kMaxEntries) refuse_size();
+    weights_.push_back(std::move(weight));
+  }
+
+  [[noreturn]] void refuse_size() const {
+    fail("{}: {} layers of {} experts exceed the limit of {} tensors", expansion_.config.origin(),
+         expansion_.dimensions.layers, expansion_.dimensions.experts, language::kMaxEntries);
+  }
+
+  Expansion& expansion_;
+  std::vector<Weight>& weights_;
+  int layer_ = Weight::kNone;
+  int expert_ = Weight::kNone;
 };
+
+const Family& required_family(const Config& config) {
+  if (const Family* family = find_family(config)) return *family;
+  fail("{}: the model_type is '{}', and this needs one of {}, or a family from RESHARD_FAMILIES", config.origin(),
+       config.text("model_type"), fmt::join(family_names(), ", "));
+}
 
 }  // namespace
 
-const Family* find_family(const Config& config) {
-  const std::string model_type = config.text("model_type");
-  const std::span<const Family> table = families();
-  const auto family = model_type.empty() ? std::ranges::find(table, config.text("architectures"), &Family::architecture)
-                                         : std::ranges::find(table, model_type, &Family::model_type);
-  return family == table.end() ? nullptr : &*family;
+Expansion::Expansion(const Family& described_by, Config described, Variant given)
+    : family(described_by), config(std::move(described)), completed(config.json()), variant(std::move(given)) {
+  fill_in(completed, family.definition->defaults);
 }
 
-const Family* find_language_model(const Config& config) {
-  const std::string architecture = config.text("architectures");
-  return architecture.empty() || architecture.ends_with("ForCausalLM") ? find_family(config) : nullptr;
+language::Environment Expansion::environment() const {
+  using language::Value;
+  return {config.origin(),
+          {family.definition.get()},
+          {{"config", Value::of(completed)},
+           {"mtp_layers", Value(dimensions.mtp_layers)},
+           {"hybrid", Value(variant.hybrid)}},
+          variant.stored};
 }
 
 bool ties_head(const Config& config) {
   const Family* family = find_family(config);
-  return (family == nullptr ? config : config.with_defaults(family->defaults)).flag("tie_word_embeddings");
+  if (family == nullptr) return config.flag("tie_word_embeddings");
+  const Expansion expansion(*family, config, {});
+  const language::Environment environment = expansion.environment();
+  const Scope::Pointer scope = Scope::of(environment, *family->definition);
+  return scope->flag(scope->named("tied"));
 }
 
-Model::Model(const Config& config, std::int64_t mtp_layers) : family_(find_family(config)) {
-  if (family_ == nullptr) {
-    std::vector<std::string_view> known;
-    for (const Family& family : families()) known.push_back(family.model_type);
-    fail("{}: the model_type is '{}', and this needs one of {}, or a family from RESHARD_FAMILIES", config.origin(),
-         config.text("model_type"), fmt::join(known, ", "));
-  }
-  const Config completed = config.with_defaults(family_->defaults);
-  Expander expander(*family_, completed, mtp_layers);
-  dimensions_ = expander.dimensions();
-  expander.add_module("model.embed_tokens", {Role::embedding}, weights_);
-  for (int layer = 0; layer < dimensions_.layers + dimensions_.mtp_layers; ++layer) {
-    layer_starts_.push_back(weights_.size());
-    expander.add_layer(layer, weights_);
-  }
-  layer_starts_.push_back(weights_.size());
-  expander.add_module("model.norm", {Role::final_norm}, weights_);
-  if (!dimensions_.tied_head) expander.add_module("lm_head", {Role::head}, weights_);
+Model::Model(const Config& config, Variant variant) {
+  const auto expansion = std::make_shared<Expansion>(required_family(config), config, std::move(variant));
+  expansion_ = expansion;
+  WeightWalk(*expansion, weights_).run();
 
-  for (std::size_t place = 0; place < weights_.size(); ++place) places_.emplace(weights_[place].slot, place);
+  const std::string& type = family().model_type;
+  expansion->places.reserve(weights_.size());
+  for (std::size_t place = 0; place < weights_.size(); ++place) {
+    const std::string& name = weights_[place].tensor.name;
+    if (find(name) != nullptr) fail("family '{}' has the tensor {} twice; give each its own name", type, name);
+    expansion->places.emplace(std::hash<std::string_view>()(name), place);
+  }
+  const auto weight_named = [&](const std::string& name) {
+    const Weight* weight = find(name);
+    if (weight == nullptr) fail("family '{}' has {} in 'tied_to' or 'copy_of', but no entry for it", type, name);
+    return weight->tensor.name;
+  };
+  for (auto& [head, embedding] : expansion->aliases) embedding = weight_named(embedding);
+  for (const auto& [original, copy] : std::exchange(expansion->copies, {})) {
+    expansion->copies.emplace(weight_named(original), copy);
+  }
   set_dtype(config.dtype().value_or(DType::bf16));
 }
 
 void Model::set_dtype(DType dtype) {
   for (Weight& weight : weights_) {
-    if (weight.slot.role == Role::router_bias) {
+    if (weight.fp32) {
       weight.dtype = DType::f32;
-    } else if (dtype != DType::f8_e4m3 || is_quantizable(weight.slot)) {
+    } else if (dtype != DType::f8_e4m3 || weight.fp8) {
       weight.dtype = dtype;
     } else if (weight.dtype != DType::f16) {
       weight.dtype = DType::bf16;
@@ -250,30 +240,36 @@ void Model::set_dtype(DType dtype) {
 
 void Model::adopt_types(const Layout& layout, std::optional<DType> only) {
   const std::vector<DType> types = stored_types(layout);
-  std::unordered_map<std::string_view, DType> by_name;
-  for (std::size_t tensor = 0; tensor < types.size(); ++tensor) by_name[layout.tensors()[tensor].name] = types[tensor];
-  for (Weight& weight : weights_) {
-    const auto found = by_name.find(weight.tensor.name);
-    if (found == by_name.end() || weight.slot.role == Role::router_bias) continue;
-    if (!only || found->second == only) weight.dtype = found->second;
+  for (std::size_t tensor = 0; tensor < types.size(); ++tensor) {
+    const std::string& name = layout.tensors()[tensor].name;
+    const Weight* weight = find(name);
+    if (weight == nullptr || weight->fp32 || weight->tensor.name != name) continue;
+    if (!only || types[tensor] == only) weights_[weight - weights_.data()].dtype = types[tensor];
   }
 }
 
-std::span<const Weight> Model::weights_of_layer(int layer) const {
-  return weights().subspan(layer_starts_.at(layer), layer_starts_.at(layer + 1) - layer_starts_.at(layer));
-}
+const Config& Model::config() const { return expansion_->config; }
 
-const Weight* Model::find(Slot slot) const {
-  if (slot.role == Role::head && dimensions_.tied_head) slot.role = Role::embedding;
-  const auto place = places_.find(slot);
-  return place == places_.end() ? nullptr : &weights_[place->second];
-}
+const Family& Model::family() const { return expansion_->family; }
 
-const Weight& Model::at(const Slot& slot) const {
-  const Weight* weight = find(slot);
-  if (weight == nullptr)
-    fail("the model has no tensor of role {} in layer {}", static_cast<int>(slot.role), slot.layer);
-  return *weight;
+const Dimensions& Model::dimensions() const { return expansion_->dimensions; }
+
+std::span<const std::string> Model::layers() const { return expansion_->layers; }
+
+const std::map<std::string, std::string>& Model::aliases() const { return expansion_->aliases; }
+
+const std::multimap<std::string, std::string>& Model::copies() const { return expansion_->copies; }
+
+const Weight* Model::find(std::string_view name) const {
+  for (const auto& [head, embedding] : aliases()) {
+    if (name != head) continue;
+    name = embedding;
+    break;
+  }
+  for (auto [place, end] = expansion_->places.equal_range(std::hash<std::string_view>()(name)); place != end; ++place) {
+    if (weights_[place->second].tensor.name == name) return &weights_[place->second];
+  }
+  return nullptr;
 }
 
 DType common_dtype(std::span<const Weight* const> weights) {

@@ -98,6 +98,9 @@ void print(const Json& plan) {
     const std::vector<std::int64_t> sizes = as_integers(plan.at(side).at("bytes_by_rank"));
     fmt::print("{}  {}: {} rank{} of up to {}\n", side, plan.at(side).at("spec").get<std::string>(), sizes.size(),
                sizes.size() == 1 ? "" : "s", format_bytes(*std::ranges::max_element(sizes)));
+    if (!plan.at(side).contains("experts")) continue;
+    const bool stacked = plan.at(side).at("experts") == "stacked";
+    fmt::print("        with experts={}, as in transformers {}\n", stacked ? "stacked" : "separate", stacked ? 5 : 4);
   }
   fmt::print("moved   {}, of which {} between processes; gathering would deliver {}\n", bytes("bytes_moved"),
              bytes("bytes_between_processes"), bytes("bytes_if_gathered"));
@@ -141,7 +144,7 @@ void write_page(const std::filesystem::path& path, const Planner& planner, Json 
 void run_plan(const PlanArguments& arguments) {
   const LayoutSpec from(arguments.from);
   const LayoutSpec to(arguments.to);
-  Model model(Config::read(arguments.config), std::max(from.mtp_layers(), to.mtp_layers()));
+  Model model(Config::read(arguments.config), {.mtp_layers = std::max(from.mtp_layers(), to.mtp_layers())});
   const Layout source = from.layout(model);
   if (arguments.dtype) model.set_dtype(*arguments.dtype);
   const Layout target = to.layout(model);
@@ -158,6 +161,11 @@ void run_plan(const PlanArguments& arguments) {
   plan["tensors"] = target.tensors().size();
   plan["source"] = describe(from.text(), source);
   plan["target"] = describe(to.text(), target);
+  for (const auto& [side, spec] : {std::pair{"source", &from}, {"target", &to}}) {
+    if (const std::optional<bool> stacked = spec->stacks_experts(model)) {
+      plan[side]["experts"] = *stacked ? "stacked" : "separate";
+    }
+  }
   plan["bytes_if_gathered"] = gathered_bytes(target) / (arguments.rank ? target.ranks() : 1);
   if (arguments.rank) plan.update(describe_rank(planner, *arguments.rank));
   if (cluster) plan.update(describe_links(traffic, *cluster));

@@ -40,7 +40,7 @@ void require_sizes(std::initializer_list<int> sizes) {
 
 Model trained_model(const std::filesystem::path& config, std::optional<DType> dtype, int mtp_layers) {
   if (dtype && !is_castable(*dtype)) fail("a trainer's weights are F32, BF16 or F16, not {}", to_string(*dtype));
-  Model model(Config::read(config), mtp_layers);
+  Model model(Config::read(config), {.mtp_layers = mtp_layers});
   if (mtp_layers != model.dimensions().mtp_layers) fail("a {} model has no MTP layers", model.family().model_type);
   if (dtype) model.set_dtype(*dtype);
   return model;

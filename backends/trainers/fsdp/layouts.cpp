@@ -1,8 +1,11 @@
 #include "backends/trainers/fsdp/layouts.h"
 
+#include <algorithm>
 #include <map>
 #include <numeric>
+#include <tuple>
 
+#include "backends/models/fusions.h"
 #include "backends/models/sharding.h"
 #include "backends/trainers/common/source.h"
 #include "interface/layout/builder.h"
@@ -65,17 +68,61 @@ Sharding parameter_sharding(const Shape& shape, std::optional<std::size_t> tp_ax
   return sharding;
 }
 
+/// FSDP cuts between experts. TP cuts each of an expert's tensors by itself, as a `_StridedShard` does.
+Sharding stack_sharding(const FusedParameter& stack, const Mesh& mesh) {
+  Sharding sharding = sharding_of(tensors_of(stack.weights));
+  const std::int64_t in_a_slot = std::ssize(stack.weights) / stack.slots;
+  for (int tp = 0; tp < mesh.tp; ++tp) {
+    std::vector<Box> boxes;
+    for (const Weight* weight : std::span(stack.weights).first(in_a_slot)) {
+      std::vector<dtensor::Placement> placements;
+      if (weight->tp_axis) placements.push_back({*weight->tp_axis, mesh.tp, tp});
+      boxes.push_back(dtensor::LocalShard(weight->tensor.shape, std::move(placements)).box());
+    }
+    for (int shard = 0; shard < mesh.shard; ++shard) {
+      const Interval slots = dtensor::LocalShard({stack.slots}, {{0, mesh.shard, shard}}).box()[0];
+      Shape shape = shape_of(boxes.front());
+      for (const Box& box : std::span(boxes).subspan(1)) shape.at(0) += box.at(0).size();
+      shape.insert(shape.begin(), slots.size());
+      Packer packer(sharding.shards.emplace_back(Shard{replicas(mesh, shard, tp), shape, {}}));
+      for (std::int64_t member = slots.begin * in_a_slot; member < slots.end * in_a_slot; ++member) {
+        packer.append(member, boxes[member % in_a_slot]);
+      }
+    }
+  }
+  return sharding;
+}
+
+/// In transformers 5's order, which among those that the family's rules make is the order of the rules.
+std::vector<FusedParameter> stacked_parameters(const Model& model) {
+  std::vector<FusedParameter> parameters =
+      within("for experts=stacked", [&] { return Fusions(model, "transformers5").parameters(); });
+  const auto has_rule = [](const FusedParameter& parameter) { return parameter.rule.has_value(); };
+  for (auto first = parameters.begin(); first != parameters.end();) {
+    first = std::find_if(first, parameters.end(), has_rule);
+    const auto last = std::find_if_not(first, parameters.end(), has_rule);
+    std::ranges::sort(first, last, {}, [](const FusedParameter& parameter) {
+      return std::pair(parameter.weights.front()->layer, parameter.rule);
+    });
+    first = last;
+  }
+  return parameters;
+}
+
 }  // namespace
 
 Layout fsdp1_layout(const Model& model, const Mesh& mesh) {
   LayoutBuilder builder(mesh.ranks());
   std::map<int, std::vector<const Weight*>> units;
-  for (const Weight& weight : model.weights()) {
-    if (weight.slot.role == Role::router_bias) {
-      add_whole(builder, weight, mesh);
-    } else {
-      units[weight.slot.layer].push_back(&weight);
+  const auto add = [&](const Weight& weight) {
+    weight.buffer ? add_whole(builder, weight, mesh) : units[weight.layer].push_back(&weight);
+  };
+  if (mesh.stacked_experts) {
+    for (const FusedParameter& parameter : stacked_parameters(model)) {
+      for (const Weight* weight : parameter.weights) add(*weight);
     }
+  } else {
+    std::ranges::for_each(model.weights(), add);
   }
 
   std::map<std::vector<Shape>, int> shardings;
@@ -83,7 +130,7 @@ Layout fsdp1_layout(const Model& model, const Mesh& mesh) {
     const std::vector<Tensor> parameters = tensors_of(weights);
     const auto [sharding, is_new] = shardings.try_emplace(sharding_of(parameters).members);
     if (is_new) sharding->second = builder.add_sharding(flat_sharding(parameters, mesh));
-    const std::string unit = layer == Slot::kNone ? "" : fmt::format("model.layers.{}.", layer);
+    const std::string unit = layer == Weight::kNone ? "" : model.layers()[layer];
     builder.add_buffer({unit + "_flat_param", common_dtype(weights)}, sharding->second, parameters);
   }
   return std::move(builder).build();
@@ -91,15 +138,29 @@ Layout fsdp1_layout(const Model& model, const Mesh& mesh) {
 
 Layout fsdp2_layout(const Model& model, const Mesh& mesh) {
   LayoutBuilder builder(mesh.ranks());
-  std::map<std::pair<Shape, std::optional<std::size_t>>, int> shardings;
-  for (const auto& [tensor, slot, dtype] : model.weights()) {
-    if (slot.role == Role::router_bias) {
-      add_whole(builder, {tensor, slot, dtype}, mesh);
+  // By the first weight's shape and axis, and the number of weights in a stack.
+  std::map<std::tuple<Shape, std::optional<std::size_t>, std::size_t>, int> shardings;
+  const auto add = [&](const std::string& name, const Weight& weight) {
+    if (weight.buffer) return add_whole(builder, weight, mesh);
+    const auto [sharding, is_new] = shardings.try_emplace({weight.tensor.shape, weight.tp_axis, 0});
+    if (is_new) sharding->second = builder.add_sharding(parameter_sharding(weight.tensor.shape, weight.tp_axis, mesh));
+    builder.add_buffer({name, weight.dtype}, sharding->second, std::span(&weight.tensor, 1));
+  };
+  if (!mesh.stacked_experts) {
+    for (const Weight& weight : model.weights()) add(weight.tensor.name, weight);
+    return std::move(builder).build();
+  }
+  for (const FusedParameter& parameter : stacked_parameters(model)) {
+    const Weight& first = *parameter.weights.front();
+    if (parameter.slots == 0) {
+      if (parameter.weights.size() > 1) fail("{} joins tensors, and FSDP's specs only stack experts", parameter.name);
+      add(parameter.name, first);
       continue;
     }
-    const auto [sharding, is_new] = shardings.try_emplace({tensor.shape, parallel_axis(slot)});
-    if (is_new) sharding->second = builder.add_sharding(parameter_sharding(tensor.shape, parallel_axis(slot), mesh));
-    builder.add_buffer({tensor.name, dtype}, sharding->second, std::span(&tensor, 1));
+    const auto [sharding, is_new] =
+        shardings.try_emplace({first.tensor.shape, first.tp_axis, parameter.weights.size()});
+    if (is_new) sharding->second = builder.add_sharding(stack_sharding(parameter, mesh));
+    builder.add_buffer({parameter.name, parameter.dtype}, sharding->second, tensors_of(parameter.weights));
   }
   return std::move(builder).build();
 }

@@ -15,7 +15,7 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
   collective.run_all("reading the config", [&] {
     const LayoutSpec from(live.from);
     const LayoutSpec to(live.to);
-    Model trained(Config::read(arguments.config), std::max(from.mtp_layers(), to.mtp_layers()));
+    Model trained(Config::read(arguments.config), {.mtp_layers = std::max(from.mtp_layers(), to.mtp_layers())});
     Model served = trained;
     if (arguments.master_dtype) trained.set_dtype(*arguments.master_dtype);
     if (live.dtype) served.set_dtype(*live.dtype);

@@ -19,6 +19,8 @@ struct Mesh {
   int replicate = 1;
   int shard = 1;
   int tp = 1;
+  /// Whether a layer's experts are in two tensors, as in transformers 5, and not each in its own, as in transformers 4.
+  bool stacked_experts = false;
 
   [[nodiscard]] std::int64_t ranks() const { return std::int64_t{replicate} * shard * tp; }
 };
@@ -30,8 +32,8 @@ struct Mesh {
 [[nodiscard]] std::unique_ptr<ShardSource> fsdp1_source(const std::filesystem::path& config, const fsdp::Mesh& mesh,
                                                         int rank, BufferLookup lookup, std::optional<DType> dtype = {});
 
-/// Rank `rank` of `fully_shard`. Its buffers are the local tensors of its parameters, under their names on the hub, so
-/// each expert has its own.
+/// Rank `rank` of `fully_shard`. Its buffers are the local tensors of its parameters, under their names on the hub.
+/// Stacked experts are "mlp.experts.gate_up_proj" and "mlp.experts.down_proj" of their layer.
 [[nodiscard]] std::unique_ptr<ShardSource> fsdp2_source(const std::filesystem::path& config, const fsdp::Mesh& mesh,
                                                         int rank, BufferLookup lookup, std::optional<DType> dtype = {});
 

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "backends/models/language/scope.h"
+#include "backends/models/model.h"
+
+namespace reshard {
+
+/// An Expansion is what a family gives for one config, but for the weights. Copies of a Model share it.
+struct Expansion {
+  Expansion(const Family& described_by, Config described, Variant given);
+
+  /// For a walk through the family. It points into this.
+  [[nodiscard]] language::Environment environment() const;
+
+  const Family& family;
+  Config config;
+  Json completed;  ///< The config with the family's defaults.
+  Variant variant;
+
+  Dimensions dimensions;
+  std::vector<std::string> layers;
+  std::unordered_multimap<std::size_t, std::size_t> places;  ///< Of the weights, by their names' hashes.
+  std::map<std::string, std::string> aliases;
+  std::multimap<std::string, std::string> copies;
+};
+
+}  // namespace reshard
