@@ -49,6 +49,12 @@ class Settings {
 
   int size(std::string_view key) { return find_size(key).value_or(1); }
 
+  std::optional<bool> flag(std::string_view key) {
+    const std::optional<std::string_view> value = text(key);
+    if (value && value != "0" && value != "1") fail("{} must be 0 or 1, not '{}'", key, *value);
+    return value ? std::optional(value == "1") : std::nullopt;
+  }
+
   void require_no_more() const {
     if (values_.empty()) return;
     if (known_.empty()) fail("this layout takes no keys");
@@ -76,7 +82,8 @@ megatron::Parallelism read_megatron(Settings& settings) {
           settings.find_size("etp").value_or(tp),
           settings.find_size("first"),
           settings.find_size("last"),
-          settings.find_size("mtp").value_or(0)};
+          settings.find_size("mtp").value_or(0),
+          settings.flag("hybrid").value_or(false)};
 }
 
 vllm::Parallelism read_vllm(Settings& settings) {
@@ -95,11 +102,8 @@ vllm::Parallelism read_vllm(Settings& settings) {
 }
 
 sglang::Parallelism read_sglang(Settings& settings) {
-  sglang::Parallelism grid{settings.size("tp"), settings.size("pp"), settings.size("dp"), settings.size("ep"), {}};
-  if (const std::optional<std::string_view> fuse = settings.text("fuse")) {
-    if (fuse != "0" && fuse != "1") fail("fuse must be 0 or 1, not '{}'", *fuse);
-    grid.fuse_shared = fuse == "1";
-  }
+  const sglang::Parallelism grid{settings.size("tp"), settings.size("pp"), settings.size("dp"), settings.size("ep"),
+                                 settings.flag("fuse")};
   if (std::int64_t{grid.tp} * grid.pp > kMaxRanks) fail("tp x pp exceeds {} ranks", kMaxRanks);
   if (grid.tp % grid.dp != 0) fail("dp={} must divide tp={}, which counts all ranks of a stage", grid.dp, grid.tp);
   if (grid.tp % grid.ep != 0) fail("ep={} must divide tp={}, which counts all ranks of a stage", grid.ep, grid.tp);

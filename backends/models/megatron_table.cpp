@@ -20,7 +20,8 @@ class MegatronTable::Contents : language::Walk {
     bool is_bias;
   };
 
-  explicit Contents(const Model& of) : model(of), environment_(of.expansion().environment()) {
+  Contents(const Model& of, bool hybrid) : model(of), environment_(of.expansion().environment()) {
+    environment_.facts["hybrid"] = language::Value(hybrid);
     environment_.tensor = [this](const std::string& name) {
       const Weight* weight = model.find(name);
       return weight == nullptr ? nullptr : &weight->tensor;
@@ -54,7 +55,7 @@ class MegatronTable::Contents : language::Walk {
   language::Environment environment_;
 };
 
-MegatronTable::MegatronTable(const Model& model) : contents_(std::make_shared<const Contents>(model)) {}
+MegatronTable::MegatronTable(const Model& model, bool hybrid) : contents_(std::make_shared<const Contents>(model, hybrid)) {}
 
 std::span<const std::string> MegatronTable::names() const { return contents_->names; }
 

@@ -29,8 +29,8 @@ struct MegatronParameter {
 /// model, such as "language_model.decoder.layers.3.mlp.experts.local_experts.5.linear_fc1.weight".
 class MegatronTable {
  public:
-  /// `model` must outlive it.
-  explicit MegatronTable(const Model& model);
+  /// `model` must outlive it. `hybrid` says whether Megatron holds it as a HybridModel or MambaModel.
+  MegatronTable(const Model& model, bool hybrid);
 
   /// In the family's order.
   [[nodiscard]] std::span<const std::string> names() const;

@@ -189,7 +189,7 @@ language::Environment Expansion::environment() const {
           {family.definition.get()},
           {{"config", Value::of(completed)},
            {"mtp_layers", Value(dimensions.mtp_layers)},
-           {"hybrid", Value(variant.hybrid)}},
+           {"hybrid", Value(false)}},
           variant.stored};
 }
 

@@ -49,7 +49,6 @@ struct Dimensions {
 struct Variant {
   /// 0 if the family has none. If it is not given, as many as are stored.
   std::optional<std::int64_t> mtp_layers = {};
-  bool hybrid = false;  ///< Whether Megatron holds it as a HybridModel or MambaModel.
   /// Whether the checkpoint at hand, if there is one, has the hub tensor of this name. The Model keeps a copy.
   std::function<bool(const std::string&)> stored = {};
 };

@@ -1,8 +1,10 @@
 #include "backends/trainers/megatron/layout.h"
 
+#include <algorithm>
+
 #include "backends/models/sharding.h"
 #include "backends/trainers/common/source.h"
-#include "backends/trainers/megatron/parameter.h"
+#include "backends/trainers/megatron/parameters.h"
 #include "interface/layout/builder.h"
 
 namespace reshard {
@@ -23,7 +25,7 @@ void check(const Dimensions& dimensions, const Parallelism& grid) {
 
 /// Chunk c is virtual stage c / pp of pipeline rank c % pp.
 std::vector<Interval> layers_of_chunks(std::int64_t layers, const Parallelism& grid) {
-  const auto& [tp, pp, vpp, dp, ep, etp, first, last, mtp] = grid;
+  const auto& [tp, pp, vpp, dp, ep, etp, first, last, mtp, hybrid] = grid;
   if (pp == 1 && (vpp > 1 || first || last)) fail("vpp, first and last need pp of 2 or more");
   const std::int64_t rest = layers - first.value_or(0) - last.value_or(0);
   const int others = pp - (first ? 1 : 0) - (last ? 1 : 0);
@@ -45,100 +47,93 @@ std::vector<Interval> layers_of_chunks(std::int64_t layers, const Parallelism& g
   return chunks;
 }
 
-/// Adds the parameters of one model chunk.
-class ChunkWriter {
+/// Gives each parameter to the ranks that hold it.
+class Placer {
  public:
-  ChunkWriter(LayoutBuilder& builder, const Model& model, const Parallelism& grid, int chunk)
-      : builder_(builder),
-        model_(model),
-        grid_(grid),
-        stage_(chunk % grid.pp),
-        prefix_(grid.vpp > 1 ? fmt::format("model{}.", chunk / grid.pp) : "") {}
-
-  void add_outside_layers(Role role) { add(prefix_, {role}); }
-
-  /// Each chunk numbers its layers from 0.
-  void add_layer(int layer, std::int64_t local_number) {
-    const std::string prefix = fmt::format("{}decoder.layers.{}.", prefix_, local_number);
-    for (const Weight& weight : model_.weights_of_layer(layer)) add(prefix, weight.slot);
+  Placer(const Model& model, const Parallelism& grid)
+      : parameters_(model, grid.hybrid), grid_(grid), builder_(grid.ranks()), dimensions_(model.dimensions()) {
+    check(dimensions_, grid);
+    chunks_ = layers_of_chunks(parameters_.layers(), grid);
   }
 
-  void add_mtp_layer(int number) {
-    const std::string prefix = fmt::format("{}mtp.layers.{}.", prefix_, number);
-    for (const Weight& weight : model_.weights_of_layer(static_cast<int>(model_.dimensions().layers) + number)) {
-      add(is_of_mtp(weight.slot.role) ? prefix : prefix + "mtp_model_layer.", weight.slot);
+  [[nodiscard]] Layout layout() && {
+    const auto last = static_cast<int>(chunks_.size()) - 1;
+    // Unless it is the first stage too, the last keeps one copy of the embedding, for MTP layers and a tied head.
+    const bool copies_embedding = last > 0 && dimensions_.mtp_layers > 0;
+    const bool has_head = !dimensions_.tied_head || (last > 0 && !copies_embedding);
+    for (std::size_t place = 0; place < parameters_.table().names().size(); ++place) {
+      Key key = Key::parse(parameters_.table().names()[place]);
+      if (const std::optional<int> layer = key.layer()) {
+        const auto chunk = std::ranges::upper_bound(chunks_, *layer, {}, &Interval::end);
+        key.set_layer(*layer - chunk->begin);  // Each chunk numbers its layers from 0.
+        add(place, key, static_cast<int>(chunk - chunks_.begin()));
+      } else if (key.name.starts_with("decoder.") || key.mtp_layer() || key.is_head()) {
+        if (has_head || !key.is_head()) add(place, key, last);
+      } else {
+        add(place, key, 0);
+        if (copies_embedding && key.is_embedding()) add(place, key, last);
+      }
     }
+    return std::move(builder_).build();
   }
 
  private:
-  /// Of this stage's ranks. Those that hold the same weights are evenly spaced.
-  [[nodiscard]] std::vector<int> every_nth_rank(int first, int step) const {
+  /// Of one stage's ranks. Those that hold the same weights are evenly spaced.
+  [[nodiscard]] std::vector<int> every_nth_rank(int stage, int first, int step) const {
     const int size = grid_.tp * grid_.dp;
     std::vector<int> ranks;
-    for (int rank = first; rank < size; rank += step) ranks.push_back(stage_ * size + rank);
+    for (int rank = first; rank < size; rank += step) ranks.push_back(stage * size + rank);
     return ranks;
   }
 
-  void add(std::string prefix, const Slot& slot) {
-    std::optional<Parameter> parameter = Parameter::starting_with(model_, slot);
-    if (!parameter) return;
-    if (slot.role == Role::embedding || slot.role == Role::head) {
-      parameter->pad_to(round_up(model_.dimensions().vocabulary, kVocabularyMultiple * grid_.tp));
+  void add(std::size_t place, Key key, int chunk) {
+    const MegatronParameter parameter = parameters_.table().parameter(place);
+    const std::optional<int> expert = key.expert();
+    const int parts = expert ? grid_.etp : grid_.tp;
+    int first_rank = 0;
+    if (expert) {
+      const auto local_experts = static_cast<int>(std::max<std::int64_t>(dimensions_.experts / grid_.ep, 1));
+      key.set_expert(*expert % local_experts);
+      first_rank = *expert / local_experts * parts;
     }
-    const bool routed = is_routed_expert(slot.role);
-    const auto local_experts = static_cast<int>(model_.dimensions().experts / grid_.ep);
-    if (routed) prefix += fmt::format("mlp.experts.local_experts.{}.", slot.expert % local_experts);
-    // TransformerEngine keeps these whole, so a model may be trained with a TP that does not divide them.
-    const bool kept_whole =
-        (slot.role == Role::q_down || slot.role == Role::kv_down) && !parameter->splits_into(grid_.tp);
+    const std::string name =
+        (grid_.vpp > 1 ? fmt::format("model{}.", chunk / grid_.pp) : "") + parameters_.name_of(key);
+    // TransformerEngine keeps some whole, so a model may be trained with a TP that does not divide them.
+    const bool splits = splits_into(parameter, parts);
+    if (!splits && !parameter.or_whole) {
+      const std::size_t axis = parameter.tp_axis.value_or(0);
+      for (const View& segment : parameter.segments) {
+        require_divisible(segment.shape()[axis], fmt::format("{} of {}", axis == 0 ? "rows" : "columns", key.name),
+                          expert ? "etp" : "tp", parts);
+      }
+    }
 
-    const int parts = routed ? grid_.etp : grid_.tp;
-    LayoutBuilder::Row row{{prefix + parameter->name(), parameter->dtype()}};
+    const View view = whole_view(parameter, round_up(dimensions_.vocabulary, kVocabularyMultiple * grid_.tp));
+    LayoutBuilder::Row row{{name, parameter.dtype}};
     for (int index = 0; index < parts; ++index) {
-      builder_.hold(row,
-                    routed ? every_nth_rank(slot.expert / local_experts * parts + index, grid_.ep * parts)
-                           : every_nth_rank(index, parts),
-                    kept_whole ? parameter->shard("tp", 1, 0) : parameter->shard(routed ? "etp" : "tp", parts, index));
+      builder_.hold(row, every_nth_rank(chunk % grid_.pp, first_rank + index, expert ? grid_.ep * parts : parts),
+                    shard_view(parameter, view, splits ? parts : 1, index).as_buffer(name, parameter.dtype));
     }
     builder_.add_buffer(std::move(row));
   }
 
-  LayoutBuilder& builder_;
-  const Model& model_;
+  Parameters parameters_;
   const Parallelism& grid_;
-  int stage_;
-  std::string prefix_;
+  LayoutBuilder builder_;
+  Dimensions dimensions_;
+  std::vector<Interval> chunks_;
 };
 
 }  // namespace
 
-Layout layout(const Model& model, const Parallelism& parallelism) {
-  LayoutBuilder builder(parallelism.ranks());
-  check(model.dimensions(), parallelism);
-  const std::vector<Interval> chunks = layers_of_chunks(model.dimensions().layers, parallelism);
-  for (int index = 0; index < std::ssize(chunks); ++index) {
-    ChunkWriter writer(builder, model, parallelism, index);
-    if (index == 0) writer.add_outside_layers(Role::embedding);
-    for (std::int64_t layer = chunks[index].begin; layer < chunks[index].end; ++layer) {
-      writer.add_layer(static_cast<int>(layer), layer - chunks[index].begin);
-    }
-    if (index + 1 < std::ssize(chunks)) continue;
-    writer.add_outside_layers(Role::final_norm);
-    const std::int64_t mtp_layers = model.dimensions().mtp_layers;
-    for (int number = 0; number < mtp_layers; ++number) writer.add_mtp_layer(number);
-    // Unless it is the first stage too, the last keeps one copy of the embedding, for MTP layers and a tied head.
-    if (index > 0 && mtp_layers > 0) writer.add_outside_layers(Role::embedding);
-    if (!model.dimensions().tied_head || (index > 0 && mtp_layers == 0)) writer.add_outside_layers(Role::head);
-  }
-  return std::move(builder).build();
-}
+Layout layout(const Model& model, const Parallelism& parallelism) { return Placer(model, parallelism).layout(); }
 
 }  // namespace megatron
 
 std::unique_ptr<ShardSource> megatron_source(const std::filesystem::path& config,
                                              const megatron::Parallelism& parallelism, int rank, BufferLookup lookup,
                                              std::optional<DType> dtype) try {
-  const auto& [tp, pp, vpp, dp, ep, etp, first, last, mtp] = parallelism;
+  const auto& [tp, pp, vpp, dp, ep, etp, first, last, mtp, hybrid] = parallelism;
   require_sizes({tp, pp, vpp, dp, ep, etp, first.value_or(1), last.value_or(1), mtp == 0 ? 1 : mtp});
   return lookup_source(megatron::layout(trained_model(config, dtype, mtp), parallelism), rank, std::move(lookup));
 } catch (...) {

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/trainers/megatron/key.h"
-#include "backends/trainers/megatron/parameter.h"
+#include "backends/trainers/megatron/parameters.h"
 
 // This turns Megatron's records of its tensors into logical pieces, for checkpoints and running trainers alike.
 
@@ -21,16 +20,13 @@ struct ShardedTensor {
   Strides strides;
 };
 
-/// The parameter that `key` names in `layer` and `expert`. A vocabulary is padded to `rows`.
-/// Throws InputError if the model has none.
-[[nodiscard]] Parameter parameter_for(const Model& model, const Key& key, std::int64_t layer, std::int64_t expert,
-                                      std::int64_t rows);
+/// What a ShardedTensor holds.
+struct Held {
+  std::vector<Piece> pieces;
+  std::vector<std::size_t> places;  ///< Of its parameters, in the table.
+};
 
 /// Throws InputError if the model has no such parameter, or one of another shape.
-[[nodiscard]] std::vector<Piece> pieces_of(const Model& model, const ShardedTensor& shard);
-
-/// Further hub names of the parameter `key`. MTP layers share the embedding and the head in Megatron, but on the hub
-/// each has its own copies, which engines load.
-[[nodiscard]] std::vector<std::string> copies_of(const Model& model, const Key& key);
+[[nodiscard]] Held held_by(const Parameters& parameters, const ShardedTensor& shard);
 
 }  // namespace reshard::megatron

@@ -8,7 +8,7 @@
 namespace reshard::megatron {
 namespace {
 
-std::int64_t count_mtp_layers(const Settings& settings) {
+std::int64_t mtp_layers_in(const Settings& settings) {
   const std::int64_t depth = std::max<std::int64_t>(settings.find("mtp_num_layers").value_or(0), 0);
   return settings.find("mtp_use_repeated_layer") == 1 ? std::min<std::int64_t>(depth, 1) : depth;
 }
@@ -21,31 +21,41 @@ void require_same_tie(const Model& model, const Config& config, const Settings& 
        config.origin(), !tied);
 }
 
-/// The names of parameters in a layer, with one for all the experts.
-using Held = std::map<std::int64_t, std::set<std::string>>;
+/// The start of `name` for what a rank holds all of or none of: a layer, or a tower. Empty for any other.
+std::string_view unit_of(std::string_view name, const Key& key) {
+  if (!key.in_language_model) return name.substr(0, name.find('.') + 1);
+  if (!key.layer() && !key.mtp_layer()) return {};
+  return name.substr(0, name.find('.', name.find_first_of("0123456789")) + 1);
+}
 
-void note_held(const Model& model, const ShardedTensor& shard, Held& held) {
-  const Key key = Key::parse(shard.key);
-  if (key.mtp_layer != Slot::kNone) held[model.dimensions().layers + key.mtp_layer].insert(key.name);
-  if (key.in_layer) held[key.layer == Slot::kNone ? shard.box[0].begin : key.layer].insert(key.name);
+/// One name for a parameter of all the experts of a layer, of which a rank holds only some.
+std::string name_for_all_experts(Key key) {
+  if (key.in_expert()) key.set_expert(0);
+  return key.name;
 }
 
 /// An engine that takes whatever it is offered would not miss a bias or a norm.
-void require_whole_layers(const Model& model, const Config& config, const Held& held) {
-  for (const auto& [layer, names] : held) {
-    for (const Weight& weight : model.weights_of_layer(static_cast<int>(layer))) {
-      if (weight.slot.expert > 0) continue;
-      const std::optional<Parameter> parameter = Parameter::starting_with(model, weight.slot);
-      if (!parameter || names.contains(parameter->name())) continue;
-      fail("{} calls for {}, but that layer of the Megatron model has no {}", config.origin(), weight.tensor.name,
-           parameter->name());
-    }
+void require_whole_units(const MegatronTable& table, const Config& config, const std::vector<std::size_t>& places) {
+  std::set<std::string_view> units;
+  std::set<std::string> held;
+  for (const std::size_t place : places) {
+    const Key key = Key::parse(table.names()[place]);
+    units.insert(unit_of(table.names()[place], key));
+    held.insert(name_for_all_experts(key));
+  }
+  for (std::size_t place = 0; place < table.names().size(); ++place) {
+    const std::string_view name = table.names()[place];
+    const Key key = Key::parse(name);
+    const std::string_view unit = unit_of(name, key);
+    if (unit.empty() || !units.contains(unit) || held.contains(name_for_all_experts(key))) continue;
+    const std::vector<Tensor> tensors = whole_view(table.parameter(place), 0).tensors();
+    fail("{} calls for {}, but {} of the Megatron model has no {}", config.origin(),
+         tensors.empty() ? name : tensors.front().name, unit.substr(0, unit.size() - 1), name.substr(unit.size()));
   }
 }
 
-void append_pieces(const Model& model, const ShardedTensor& shard, std::vector<Piece>& pieces) {
-  const std::vector<std::string> copies = copies_of(model, Key::parse(shard.key));
-  for (Piece& piece : pieces_of(model, shard)) {
+void append_with_copies(std::vector<Piece> own, const std::vector<std::string>& copies, std::vector<Piece>& pieces) {
+  for (Piece& piece : own) {
     pieces.push_back(piece);
     for (const std::string& name : copies) {
       piece.tensor.name = name;
@@ -57,21 +67,27 @@ void append_pieces(const Model& model, const ShardedTensor& shard, std::vector<P
 }  // namespace
 
 LiveRank describe_rank(const Config& config, const Settings& settings, std::span<const LiveTensor> tensors) {
-  const Model model(config, count_mtp_layers(settings));
-  settings.require_fit(model, config);
-  require_same_tie(model, config, settings);
+  std::vector<Key> keys;
+  for (const LiveTensor& tensor : tensors) {
+    for (const ShardedTensor& shard : tensor.shards) keys.push_back(Key::parse(shard.key));
+  }
+  // The first stage has no MTP layer, but gives the hub's copies of the embedding.
+  const std::int64_t mtp_layers = std::max(count_mtp_layers(keys), mtp_layers_in(settings));
+  const Parameters parameters(Model(config, {.mtp_layers = mtp_layers}), is_hybrid(keys, settings));
+  settings.require_fit(parameters.model(), parameters.table(), config);
+  require_same_tie(parameters.model(), config, settings);
 
-  LiveRank rank;
-  Held held;
+  LiveRank rank{.pieces = {}, .aliases = parameters.model().aliases()};
+  std::vector<std::size_t> places;
   for (const LiveTensor& tensor : tensors) {
     std::vector<Piece>& pieces = rank.pieces.emplace_back();
     for (const ShardedTensor& shard : tensor.shards) {
-      within(tensor.name, [&] { append_pieces(model, shard, pieces); });
-      note_held(model, shard, held);
+      Held held = within(tensor.name, [&] { return held_by(parameters, shard); });
+      append_with_copies(std::move(held.pieces), parameters.copies_of(Key::parse(shard.key)), pieces);
+      places.insert(places.end(), held.places.begin(), held.places.end());
     }
   }
-  require_whole_layers(model, config, held);
-  if (model.dimensions().tied_head) rank.aliases.emplace("lm_head.weight", model.at({Role::embedding}).tensor.name);
+  require_whole_units(parameters.table(), config, places);
   return rank;
 }
 

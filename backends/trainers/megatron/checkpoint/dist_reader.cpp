@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "backends/checkpoints/common/tied_head.h"
 #include "backends/trainers/megatron/checkpoint/readers.h"
 #include "interface/support/fail.h"
 
@@ -8,6 +7,7 @@ namespace reshard::checkpoints {
 namespace {
 
 using megatron::Key;
+using megatron::Parameters;
 using megatron::Settings;
 
 Settings read_common_state(const Dcp& dcp) {
@@ -24,7 +24,7 @@ Settings read_common_state(const Dcp& dcp) {
   return read_archive(path, [&](const Archive& archive) { return megatron_settings_of(archive.root(), path); });
 }
 
-std::vector<StoredBuffer> read_file(const Dcp& dcp, int number, const Model& model) {
+std::vector<StoredBuffer> read_file(const Dcp& dcp, int number, const Parameters& parameters) {
   std::vector<StoredBuffer> buffers;
   const auto file = std::make_shared<const InputFile>(dcp.path(number));
   for (const Dcp::Chunk& chunk : dcp.chunks(number)) {
@@ -33,7 +33,8 @@ std::vector<StoredBuffer> read_file(const Dcp& dcp, int number, const Model& mod
     const StoredTensor stored = dcp.tensor(file, chunk);
     read_or_refuse(buffers, file->path(), entry.key, [&] {
       const megatron::ShardedTensor shard{entry.key, entry.shape, chunk.box, 0, stored.strides};
-      return with_copies(model, Key::parse(entry.key), stored.as_buffer(entry.key, pieces_of(model, shard)));
+      return with_copies(parameters, Key::parse(entry.key),
+                         stored.as_buffer(entry.key, held_by(parameters, shard).pieces));
     });
   }
   return buffers;
@@ -46,19 +47,21 @@ StoredBuffer renamed(StoredBuffer stored, std::string_view name) {
 
 }  // namespace
 
-std::vector<StoredBuffer> with_copies(const Model& model, const Key& key, StoredBuffer stored) {
+std::vector<StoredBuffer> with_copies(const Parameters& parameters, const Key& key, StoredBuffer stored) {
   std::vector<StoredBuffer> buffers;
-  for (const std::string& name : megatron::copies_of(model, key)) buffers.push_back(renamed(stored, name));
+  for (const std::string& name : parameters.copies_of(key)) buffers.push_back(renamed(stored, name));
   // A tied model has no head, so its `output_layer` comes as pieces of the embedding. They are called the head
   // again, so that they are compared with the embedding rather than taken for a copy of it.
-  buffers.push_back(key.name == "output_layer.weight" ? renamed(std::move(stored), kHeadName) : std::move(stored));
+  const auto& aliases = parameters.model().aliases();
+  const bool is_tied = key.is_head() && !aliases.empty();
+  buffers.push_back(is_tied ? renamed(std::move(stored), aliases.begin()->first) : std::move(stored));
   return buffers;
 }
 
 bool is_megatron(const Dcp& dcp) {
   return std::ranges::any_of(dcp.entries(), [](const Dcp::Entry& entry) {
     const auto has = [&](std::string_view part) { return entry.key.find(part) != std::string::npos; };
-    return has("decoder.layers.") && (has(".self_attention.linear_") || has(".linear_fc"));
+    return has("decoder.layers.") && (has(".self_attention.linear_") || has(".linear_fc") || has(".mixer.in_proj."));
   });
 }
 
@@ -70,15 +73,15 @@ std::optional<Contents> read_megatron_dist(const std::shared_ptr<const Dcp>& dcp
   const std::vector<int> files = dcp->files_with([&](std::size_t entry) { return dcp->entries()[entry].is_tensor; });
   if (files.empty()) return std::nullopt;
 
-  std::int64_t mtp_layers = 0;
-  for (const Dcp::Entry& entry : dcp->entries()) {
-    mtp_layers = std::max(mtp_layers, std::int64_t{Key::parse(entry.key).mtp_layer} + 1);
-  }
-  const auto model = std::make_shared<const Model>(config, mtp_layers);
-  const Settings saved = read_common_state(*dcp);
-  (saved.empty() ? megatron_settings_near(dcp->folder()) : saved).require_fit(*model, config);
+  std::vector<Key> keys;
+  for (const Dcp::Entry& entry : dcp->entries()) keys.push_back(Key::parse(entry.key));
+  Settings settings = read_common_state(*dcp);
+  if (settings.empty()) settings = megatron_settings_near(dcp->folder());
+  const auto parameters = std::make_shared<const Parameters>(Model(config, {.mtp_layers = count_mtp_layers(keys)}),
+                                                             is_hybrid(keys, settings));
+  settings.require_fit(parameters->model(), parameters->table(), config);
   return Contents{"megatron-dist", static_cast<int>(files.size()),
-                  [dcp, files, model](int rank) { return read_file(*dcp, files[rank], *model); }};
+                  [dcp, files, parameters](int rank) { return read_file(*dcp, files[rank], *parameters); }};
 }
 
 }  // namespace reshard::checkpoints

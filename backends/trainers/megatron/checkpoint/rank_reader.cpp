@@ -10,6 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using megatron::Key;
+using megatron::Parameters;
 using megatron::Settings;
 
 constexpr std::string_view kFile = "model_optim_rng.pt";
@@ -40,7 +41,7 @@ struct Grid {
   bool operator==(const Grid&) const = default;
 };
 
-std::optional<Grid> saved_grid(const Settings& settings, const Model& model) {
+std::optional<Grid> saved_grid(const Settings& settings, std::int64_t experts) {
   if (!settings.find("tensor_model_parallel_size")) return std::nullopt;
   const auto size = [&](std::string_view name, int otherwise) {
     const std::int64_t value = settings.find(name).value_or(otherwise);
@@ -49,7 +50,7 @@ std::optional<Grid> saved_grid(const Settings& settings, const Model& model) {
   };
   const int tp = size("tensor_model_parallel_size", 1);
   const Grid grid{tp, size("pipeline_model_parallel_size", 1), size("expert_model_parallel_size", 1),
-                  model.dimensions().experts > 0 ? size("expert_tensor_parallel_size", tp) : tp};
+                  experts > 0 ? size("expert_tensor_parallel_size", tp) : tp};
   // A folder's name has no number for ETP. Under context parallelism, more ranks write than are needed.
   if (grid.etp > grid.tp || (grid.tp % grid.etp != 0 && size("context_parallel_size", 1) > 1)) {
     fail(
@@ -57,16 +58,16 @@ std::optional<Grid> saved_grid(const Settings& settings, const Model& model) {
         "and parts of the experts are lost",
         grid.etp, grid.tp);
   }
-  require_divisible(model.dimensions().experts, "experts", "expert_model_parallel_size", grid.ep);
+  require_divisible(experts, "experts", "expert_model_parallel_size", grid.ep);
   return grid;
 }
 
 /// Without `args`, only the names of a dense model's folders say what they are.
-Grid grid_of_names(const std::vector<std::string>& names, const Model& model) {
+Grid grid_of_names(const std::vector<std::string>& names, std::int64_t experts) {
   Grid grid;
   for (const std::string& name : names) {
     const std::vector<int> numbers = folder_numbers(name).value_or(std::vector{0});
-    if (numbers.size() > (model.dimensions().experts > 0 ? 1 : 2) || std::ranges::max(numbers) >= kMaxGridSize) {
+    if (numbers.size() > (experts > 0 ? 1 : 2) || std::ranges::max(numbers) >= kMaxGridSize) {
       fail("it has no args, which are needed to tell what the folder {} holds", name);
     }
     grid.tp = grid.etp = std::max(grid.tp, numbers[0] + 1);
@@ -97,29 +98,39 @@ std::vector<Value> model_chunks(Value state) {
   return chunks;
 }
 
-std::int64_t count_layers(Value chunk, int Key::*number) {
-  std::int64_t count = 0;
-  for (const auto& weight : weights_in(chunk))
-    count = std::max(count, std::int64_t{Key::parse(weight.first).*number} + 1);
-  return count;
+/// Appends the keys of `chunk`, and returns how many layers it has.
+std::int64_t add_keys(Value chunk, std::vector<Key>& keys) {
+  std::int64_t layers = 0;
+  for (const auto& weight : weights_in(chunk)) {
+    layers = std::max(layers, std::int64_t{keys.emplace_back(Key::parse(weight.first)).layer().value_or(-1)} + 1);
+  }
+  return layers;
 }
 
 class RankReader {
  public:
-  RankReader(fs::path folder, const Config& config) : folder_(std::move(folder)), model_(config) {
+  RankReader(fs::path folder, const Config& config) : folder_(std::move(folder)) {
+    Model model(config, {.mtp_layers = 0});
+    experts_ = model.dimensions().experts;
     std::vector<std::string> names = list_folder(folder_);
     std::erase_if(names, std::not_fn(is_megatron_rank_folder));
     first_ = folder_ / names.at(0) / kFile;
     read_archive(first_, [&](const Archive& archive) {
       settings_ = megatron_settings_of(archive.root(), first_);
       if (settings_.empty()) settings_ = megatron_settings_near(folder_);
-      const std::optional<Grid> saved = saved_grid(settings_, model_);
-      grid_ = saved ? *saved : grid_of_names(names, model_);
+      const std::optional<Grid> saved = saved_grid(settings_, experts_);
+      grid_ = saved ? *saved : grid_of_names(names, experts_);
       iteration_ = iteration_of(archive.root());
     });
-    settings_.require_fit(model_, config);
     require_folders(names);
-    number_layers(config);
+    const std::vector<Key> keys = number_layers();
+    if (const std::int64_t count = count_mtp_layers(keys); count > 0) model = Model(config, {.mtp_layers = count});
+    parameters_ = std::make_unique<const Parameters>(std::move(model), is_hybrid(keys, settings_));
+    settings_.require_fit(parameters_->model(), parameters_->table(), config);
+    if (layers_.back().end != parameters_->layers()) {
+      fail("{} holds {} layers under decoder.layers, but {} describes a model with {}", folder_.string(),
+           layers_.back().end, config.origin(), parameters_->layers());
+    }
   }
 
   [[nodiscard]] int ranks() const { return grid_.pp * grid_.writers(); }
@@ -137,12 +148,12 @@ class RankReader {
         for (const auto& weight : weights_in(chunks[chunk])) {
           const Key key = Key::parse(weight.first);
           // The stage with the multi-token prediction layers keeps a copy of the embedding.
-          if (position > 0 && key.name == "embedding.word_embeddings.weight") continue;
+          if (position > 0 && key.is_embedding()) continue;
           read_or_refuse(buffers, path, weight.first, [&] {
             const StoredTensor stored = archive.tensor(weight.second);
             const std::string prefix = chunks.size() > 1 ? fmt::format("model{}.", chunk) : "";
             return with_copies(
-                model_, key,
+                *parameters_, key,
                 stored.as_buffer(prefix + weight.first, pieces_of(key, stored, layers_[position], writer)));
           });
         }
@@ -174,7 +185,7 @@ class RankReader {
       fail("it is from iteration {}, and {} is from {}", iteration_of(state), first_.string(), iteration_);
     }
     const Settings settings = megatron_settings_of(state, path);
-    if (saved_grid(settings, model_).value_or(grid_) != grid_ || chunks * grid_.pp != layers_.size()) {
+    if (saved_grid(settings, experts_).value_or(grid_) != grid_ || chunks * grid_.pp != layers_.size()) {
       fail("it was saved with other parallel sizes than {}", first_.string());
     }
     // Nothing else in a file says which part of a tensor it holds.
@@ -184,9 +195,10 @@ class RankReader {
   }
 
   /// Each chunk numbers its layers from 0. Counting them covers every way of dividing the layers.
-  void number_layers(const Config& config) {
+  /// Returns the keys of each stage's first rank.
+  std::vector<Key> number_layers() {
     std::vector<std::int64_t> counts;
-    std::int64_t mtp_layers = 0;  // Megatron puts them all in one chunk.
+    std::vector<Key> keys;
     for (int stage = 0; stage < grid_.pp; ++stage) {
       read_archive(file(stage, 0), [&](const Archive& archive) {
         const std::vector<Value> chunks = model_chunks(archive.root());
@@ -194,74 +206,75 @@ class RankReader {
         if (counts.size() != chunks.size() * grid_.pp)
           fail("it has {} virtual stages, unlike the first", chunks.size());
         for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
-          counts[chunk * grid_.pp + stage] = count_layers(chunks[chunk], &Key::layer);
-          mtp_layers += count_layers(chunks[chunk], &Key::mtp_layer);
+          counts[chunk * grid_.pp + stage] = add_keys(chunks[chunk], keys);
         }
       });
     }
     std::int64_t total = 0;
     for (const std::int64_t count : counts) layers_.push_back({total, total += count});
-    if (total != model_.dimensions().layers) {
-      fail("{} holds {} layers under decoder.layers, but {} describes a model with {}", folder_.string(), total,
-           config.origin(), model_.dimensions().layers);
-    }
-    if (mtp_layers > 0) model_ = Model(config, mtp_layers);
+    return keys;
   }
 
-  [[nodiscard]] std::vector<Piece> pieces_of(const Key& key, const StoredTensor& stored, Interval layers,
-                                             int writer) const {
-    const std::int64_t experts = model_.dimensions().experts / grid_.ep;
-    const bool grouped = key.form == Key::Form::grouped;
-    if (key.in_layer && (key.layer == Slot::kNone || key.layer >= layers.size())) {
-      fail("it is not in one of the {} layers of its stage", layers.size());
-    }
-    if (key.in_expert && !grouped && (key.expert == Slot::kNone || key.expert >= experts)) {
-      fail("it is not in one of the {} experts that the config leaves each rank", experts);
-    }
-    if (stored.shape.empty() || (!grouped && key.form != Key::Form::plain)) fail("no state dict has such a tensor");
-    const std::int64_t layer = key.in_layer ? layers.begin + key.layer : Slot::kNone;
+  [[nodiscard]] std::vector<Piece> pieces_of(Key key, const StoredTensor& stored, Interval layers, int writer) const {
+    const std::int64_t experts = experts_ / grid_.ep;
     const std::int64_t first_expert = writer / grid_.etp % grid_.ep * experts;
-    if (grouped) return grouped_pieces(key, stored, layer, {first_expert, first_expert + experts}, writer);
+    if (key.in_layer()) {
+      const std::int64_t layer = key.layer() ? *key.layer() : layers.size();
+      if (layer >= layers.size()) fail("it is not in one of the {} layers of its stage", layers.size());
+      key.set_layer(layers.begin + layer);
+    }
+    if (key.grouped) return grouped_pieces(key, stored, {first_expert, first_expert + experts}, writer);
+    if (key.in_expert()) {
+      const std::int64_t expert = key.expert() ? *key.expert() : experts;
+      if (expert >= experts) fail("it is not in one of the {} experts that the config leaves each rank", experts);
+      key.set_expert(first_expert + expert);
+    }
 
-    const megatron::Parameter parameter = parameter_for(
-        model_, key, layer, key.in_expert ? first_expert + key.expert : Slot::kNone, stored.shape[0] * grid_.tp);
-    int parts = key.in_expert ? grid_.etp : grid_.tp;
-    // TransformerEngine keeps these whole.
-    const Role role = parameter.slot().role;
-    if ((role == Role::q_down || role == Role::kv_down) && stored.shape == parameter.shape()) parts = 1;
-    require_shape(stored, parameter.shard_shape(parts), parameter, parts);
-    return parameter.shard_pieces(parts, writer % parts, 0, stored.strides);
+    const MegatronParameter parameter = parameters_->at(parameters_->name_of(key)).parameter;
+    int parts = key.in_expert() ? grid_.etp : grid_.tp;
+    const View view = megatron::whole_view(parameter, stored.shape.empty() ? 0 : stored.shape[0] * parts);
+    if (parameter.or_whole && stored.shape == view.shape()) parts = 1;
+    const View shard = shard_of(parameter, view, stored, parts, writer);
+    if (stored.shape != shard.shape()) refuse_shape(stored, view, parts);
+    return shard.pieces(whole(stored.shape), 0, stored.strides);
   }
 
   /// `weight1` is shaped [H, experts x 2I] and `weight2` [experts x I, H], but they are used as
   /// [experts, H, 2I] and [experts, I, H].
-  [[nodiscard]] std::vector<Piece> grouped_pieces(const Key& key, const StoredTensor& stored, std::int64_t layer,
-                                                  Interval experts, int writer) const {
+  [[nodiscard]] std::vector<Piece> grouped_pieces(Key key, const StoredTensor& stored, Interval experts,
+                                                  int writer) const {
     if (stored.strides != row_major(stored.shape)) fail("it is not contiguous");
     std::vector<Piece> pieces;
     for (std::int64_t local = 0; local < std::max<std::int64_t>(experts.size(), 1); ++local) {
-      const megatron::Parameter parameter = parameter_for(model_, key, layer, experts.begin + local, 0);
-      const Shape shard = parameter.shard_shape(grid_.etp);
-      Shape wanted{shard[1], shard[0]};
-      wanted[parameter.slot().role == Role::expert_gate ? 1 : 0] *= experts.size();
-      require_shape(stored, wanted, parameter, grid_.etp);
-      const std::int64_t offset = local * element_count(shard);
-      std::ranges::move(parameter.shard_pieces(grid_.etp, writer % grid_.etp, offset, {1, shard[0]}),
+      key.set_expert(experts.begin + local);
+      const MegatronParameter parameter = parameters_->at(parameters_->name_of(key)).parameter;
+      const View view = megatron::whole_view(parameter, 0);
+      const View shard = shard_of(parameter, view, stored, grid_.etp, writer).transpose(0, 1);
+      Shape wanted = shard.shape();
+      wanted[key.name.ends_with("linear_fc1.weight") ? 1 : 0] *= experts.size();
+      if (stored.shape != wanted) refuse_shape(stored, view, grid_.etp);
+      std::ranges::move(shard.pieces(whole(shard.shape()), local * element_count(shard.shape())),
                         std::back_inserter(pieces));
     }
     return pieces;
   }
 
-  static void require_shape(const StoredTensor& stored, const Shape& wanted, const megatron::Parameter& parameter,
-                            int parts) {
-    if (parameter.splits_into(parts) && stored.shape == wanted) return;
+  static View shard_of(const MegatronParameter& parameter, const View& view, const StoredTensor& stored, int parts,
+                       int writer) {
+    const bool lacks_rows = parameter.padded && view.shape()[0] % parts != 0;
+    if (lacks_rows || !megatron::splits_into(parameter, parts)) refuse_shape(stored, view, parts);
+    return megatron::shard_view(parameter, view, parts, writer % parts);
+  }
+
+  [[noreturn]] static void refuse_shape(const StoredTensor& stored, const View& view, int parts) {
     fail("it has the shape {}, but the config calls for {} shared among {} ranks", to_string(stored.shape),
-         to_string(parameter.shape()), parts);
+         to_string(view.shape()), parts);
   }
 
   fs::path folder_;
   fs::path first_;  ///< The file that the others must agree with.
-  Model model_;
+  std::int64_t experts_ = 0;
+  std::unique_ptr<const Parameters> parameters_;
   Settings settings_;
   Grid grid_;
   std::int64_t iteration_ = 0;

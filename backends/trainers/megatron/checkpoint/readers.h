@@ -36,6 +36,7 @@ constexpr std::string_view kMegatronCommonState = "common_state/";
 [[nodiscard]] megatron::Settings megatron_settings_near(const std::filesystem::path& folder);
 
 /// `stored`, whose pieces are those of the parameter `key`, under each name that it has on the hub.
-[[nodiscard]] std::vector<StoredBuffer> with_copies(const Model& model, const megatron::Key& key, StoredBuffer stored);
+[[nodiscard]] std::vector<StoredBuffer> with_copies(const megatron::Parameters& parameters, const megatron::Key& key,
+                                                    StoredBuffer stored);
 
 }  // namespace reshard::checkpoints

@@ -14,23 +14,30 @@ using megatron::Settings;
 // Real files have about 20 KiB. The YAML parser may need 250 bytes of memory for each byte.
 constexpr std::int64_t kMaxSettingsBytes = std::int64_t{512} << 10;
 
+constexpr const char* kVision = "vision_config";
+
+void add_values(const Json& object, const std::string& prefix, Settings& settings) {
+  for (const auto& item : object.items()) {
+    if (item.value().is_boolean()) settings.values[prefix + item.key()] = item.value().get<bool>() ? 1 : 0;
+    if (item.value().is_number_integer()) settings.values[prefix + item.key()] = item.value().get<std::int64_t>();
+  }
+}
+
 Settings read_json(const fs::path& path) {
   Settings settings{path.string(), {}};
   const std::string text = read_text(path, kMaxSettingsBytes);
   const Json json = within(settings.origin, [&] { return parse_json(text); });
   if (!json.is_object()) fail("{} does not hold a JSON object", settings.origin);
-  for (const auto& item : json.items()) {
-    if (item.value().is_boolean()) settings.values[item.key()] = item.value().get<bool>() ? 1 : 0;
-    if (item.value().is_number_integer()) settings.values[item.key()] = item.value().get<std::int64_t>();
-  }
+  add_values(json, "", settings);
+  if (json.contains(kVision)) add_values(json.at(kVision), fmt::format("{}.", kVision), settings);
   return settings;
 }
 
 /// Takes the whole numbers and the flags of one mapping.
-void add_values(const YAML::Node& block, Settings& settings) {
+void add_values(const YAML::Node& block, const std::string& prefix, Settings& settings) {
   if (!block || !block.IsMap()) return;
   for (const auto& entry : block) {
-    const std::string& name = entry.first.Scalar();
+    const std::string name = prefix + entry.first.Scalar();
     if (bool flag = false; YAML::convert<bool>::decode(entry.second, flag)) settings.values[name] = flag ? 1 : 0;
     if (std::int64_t number = 0; YAML::convert<std::int64_t>::decode(entry.second, number)) {
       settings.values[name] = number;
@@ -38,14 +45,15 @@ void add_values(const YAML::Node& block, Settings& settings) {
   }
 }
 
-/// Reads the block "model" and its "transformer". Python's tags are passed over, and nothing in them is run.
+/// Reads the block "model" and its parts. Python's tags are passed over, and nothing in them is run.
 Settings read_yaml(const fs::path& path) {
   Settings settings{path.string(), {}};
   try {
     const YAML::Node root = YAML::Load(read_text(path, kMaxSettingsBytes));
     if (const YAML::Node model = root.IsMap() ? root["model"] : YAML::Node(); model && model.IsMap()) {
-      add_values(model, settings);
-      add_values(model["transformer"], settings);
+      add_values(model, "", settings);
+      add_values(model["transformer"], "", settings);
+      add_values(model[kVision], fmt::format("{}.", kVision), settings);
     }
   } catch (const YAML::DeepRecursion& error) {
     fail("{} is nested {} levels deep, which is too many", settings.origin, error.depth());

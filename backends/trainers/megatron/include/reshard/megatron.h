@@ -24,6 +24,8 @@ struct Parallelism {
   std::optional<int> first = {};  ///< Layers on the first pipeline rank, if not an even share.
   std::optional<int> last = {};
   int mtp = 0;  ///< Layers for multi-token prediction, after the last of the others.
+  /// For a model that Megatron can hold in both ways: a `HybridModel`, in which attention and MLP are a layer each.
+  bool hybrid = false;
 
   [[nodiscard]] std::int64_t ranks() const { return std::int64_t{tp} * pp * dp; }
 };
