@@ -26,7 +26,7 @@ Layout hf(const std::string& model, const std::string& changes = "{}") {
 
 TEST_CASE("a spec that is misspelt is refused") {
   CHECK_THAT(refusal("zero3", "llama"), mentions("there is no layout named 'zero3'"));
-  CHECK(refusal("fsdp1:tp=2", "llama") == "there is no key 'tp'; the keys are replicate, shard");
+  CHECK(refusal("fsdp1:tp=2", "llama") == "there is no key 'tp'; the keys are replicate, shard, experts");
   CHECK(refusal("hf:tp=1", "llama") == "this layout takes no keys");
   CHECK(refusal("vllm:tp", "llama") == "'tp' is not of the form key=value");
   CHECK(refusal("vllm:tp=2,tp=2", "llama") == "tp is given twice");

@@ -26,16 +26,17 @@ LATENT = dict(q_lora_rank=10, kv_lora_rank=12, qk_nope_head_dim=6, qk_rope_head_
         ("glm4_moe", EXPERTS | {"n_routed_experts": 3, "n_shared_experts": 2, "first_k_dense_replace": 2}),
         ("glm4_moe", EXPERTS | {"n_routed_experts": 3, "attention_bias": True, "use_qk_norm": True, "head_dim": 8}),
         ("deepseek_v3", EXPERTS | LATENT | {"n_routed_experts": 8, "n_shared_experts": 0, "first_k_dense_replace": 1}),
-        # These two are the manual's example of a user's file.
+        # The examples of a user's file in the first release's manual, and in today's.
         ("smollm3", {}),
         ("seed_oss", {"head_dim": 8, "attention_bias": True, "attention_out_bias": False}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_family_has_the_tensors_that_transformers_saves(tmp_path, monkeypatch, model_type, fields):
-    manual = (Path(__file__).parents[3] / "docs/families.md").read_text()
+    root = Path(__file__).parents[3]
+    manual = (root / "docs/families.md").read_text()
     (tmp_path / "families.json").write_text(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
-    monkeypatch.setenv("RESHARD_FAMILIES", str(tmp_path / "families.json"))
+    monkeypatch.setenv("RESHARD_FAMILIES", f"{root}/tests/data/families/version-1.json:{tmp_path}/families.json")
     config = transformers.AutoConfig.for_model(model_type, **SIZES | fields)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     saved = load_file(tmp_path / "model.safetensors")

@@ -106,7 +106,7 @@ class UsersFamilies(ProgramTest):
 
     def test_the_built_in_table_and_the_documented_example_are_such_files(self):
         example = re.search(r"```json\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.DOTALL)[1]
-        built_in = (ROOT / "backends/models/families.json").read_bytes()
+        built_in = (ROOT / "backends/models/version1/families.json").read_bytes()
         self.convert(MODELS / "glm4_moe", **self.listing(example.encode(), b"\xef\xbb\xbf" + built_in))
 
     def test_a_bad_file_is_refused_with_the_place_and_the_cause(self):
@@ -118,14 +118,14 @@ class UsersFamilies(ProgramTest):
             (b"", "parse error"),
             (b'{"format": "reshard-families",}', "line 1, column 31"),
             ([], "it does not start like a file of families"),
-            (file_of() | {"version": 2, "new": 0}, "its version is 2, and this release reads version 1"),
+            (file_of() | {"version": 3, "new": 0}, "its version is 3, and this release reads versions 1 and 2"),
             (file_of() | {"families": {}}, "'families' must be a list"),
             (file_of(3), "families[0]: expected an object, not number"),
             (file_of({"model_type": "ours"}), "family 'ours': 'architecture' must be a string"),
             (file_of({"model_type": "ours", "architecture": "Ours"}), "its attention must have"),
             (file_of(*like()["families"] * 2), "the family 'ours' is given twice"),
             (like(model_type="ours "), "'model_type' must be letters"),
-            (like(like="lama"), "it is like 'lama', but the families before it are llama, "),
+            (like(like="lama"), "it is like 'lama', but the families before it are deepseek_v3, "),
             (like(atention=[]), "there is no field 'atention'"),
             (like(mtp=1), "'mtp' must be true or false"),
             (like(defaults={"head_dim": "64"}), 'defaults: head_dim: expected a whole number, not "64"'),
