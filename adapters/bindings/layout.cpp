@@ -179,12 +179,14 @@ megatron::LiveTensor read_megatron_tensor(nb::handle name, nb::handle shards) {
   return tensor;
 }
 
-nb::tuple describe_megatron_rank(std::string_view config, std::string_view origin,
-                                 const std::map<std::string, std::int64_t>& settings, nb::handle named_shards) {
+nb::object describe_megatron_rank(std::string_view config, std::string_view origin,
+                                  const std::map<std::string, std::int64_t>& settings, nb::handle named_shards) {
+  const Config parsed(config, std::string(origin));
+  if (find_family(parsed) == nullptr) return nb::none();
   std::vector<megatron::LiveTensor> tensors;
   for (const nb::handle pair : named_shards) tensors.push_back(read_megatron_tensor(pair[0], pair[1]));
-  const megatron::LiveRank rank = megatron::describe_rank(
-      Config(config, std::string(origin)), {"the Megatron model", {settings.begin(), settings.end()}}, tensors);
+  const megatron::LiveRank rank =
+      megatron::describe_rank(parsed, {"the Megatron model", {settings.begin(), settings.end()}}, tensors);
   nb::list all;
   for (const std::vector<Piece>& pieces : rank.pieces) all.append(nb::list(to_python(pieces)));
   return nb::make_tuple(all, rank.aliases);

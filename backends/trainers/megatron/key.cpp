@@ -15,9 +15,9 @@ constexpr std::string_view kMtpLayers = "mtp.layers.";
 constexpr std::string_view kExpertsModule = ".mlp.experts.";
 constexpr std::string_view kExperts = ".mlp.experts.local_experts.";
 
-constexpr std::array kLanguageModules{"embedding.", "decoder.", "mtp.", "output_layer."};
+constexpr std::array kLanguageModules{"embedding.", "decoder.", "mtp.", "output_layer.", "per_layer_"};
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kOtherNames{{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kOtherNames{{
     // TransformerEngine folds a norm into the linear layer that follows it.
     {".self_attention.linear_qkv.layer_norm_", ".input_layernorm."},
     {".self_attention.in_proj.layer_norm_", ".input_layernorm."},
@@ -27,6 +27,8 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kOtherNam
     {".self_attention.linear_kv_up_proj.layer_norm_", ".self_attention.kv_layernorm."},
     // Newer releases have no module for Mamba's convolution.
     {".mixer.conv1d_", ".mixer.conv1d."},
+    // A tower that transformers builds has one module more in older releases.
+    {"vision_tower.vision_model.", "vision_tower."},
 }};
 
 bool replace_first(std::string& text, std::string_view old, std::string_view with) {

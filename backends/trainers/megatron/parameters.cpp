@@ -6,6 +6,13 @@
 #include "interface/support/fail.h"
 
 namespace reshard::megatron {
+namespace {
+
+std::string_view step_at(std::string_view name, std::size_t position) {
+  return name.substr(position, name.find('.', position) - position);
+}
+
+}  // namespace
 
 Parameters::Parameters(Model model, bool hybrid) : model_(std::move(model)), table_(model_, hybrid) {
   for (const std::string_view name : table_.names()) {
@@ -13,17 +20,19 @@ Parameters::Parameters(Model model, bool hybrid) : model_(std::move(model)), tab
     for (std::size_t start = name.find('.') + 1; start > 0; start = name.find('.', start) + 1) {
       const std::optional<int> number = number_at(name, start);
       if (!number) continue;
-      std::int64_t& count = counts_[name.substr(0, start)];
-      count = std::max(count, std::int64_t{*number} + 1);
+      std::vector<int>& numbers = lists_[name.substr(0, start)][step_at(name, name.find('.', start) + 1)];
+      const auto place = std::ranges::lower_bound(numbers, *number);
+      if (place == numbers.end() || *place != *number) numbers.insert(place, *number);
     }
   }
 }
 
 std::int64_t Parameters::layers() const {
-  const auto found = counts_.find(prefix_ + std::string(kLayers));
-  if (found == counts_.end())
-    fail("the family {} gives Megatron nothing under {}", model_.family().model_type, kLayers);
-  return found->second;
+  const auto found = lists_.find(prefix_ + std::string(kLayers));
+  if (found == lists_.end()) fail("the family {} gives Megatron nothing under {}", model_.family().model_type, kLayers);
+  int last = 0;
+  for (const auto& [module, numbers] : found->second) last = std::max(last, numbers.back());
+  return std::int64_t{last} + 1;
 }
 
 std::string Parameters::name_of(const Key& key) const { return key.in_language_model ? prefix_ + key.name : key.name; }
@@ -31,8 +40,10 @@ std::string Parameters::name_of(const Key& key) const { return key.in_language_m
 std::optional<Parameters::Stack> Parameters::first_stack(std::string_view name) const {
   if (table_.find(name)) return std::nullopt;
   for (std::size_t start = name.find('.') + 1; start > 0; start = name.find('.', start) + 1) {
-    const auto found = counts_.find(name.substr(0, start));
-    if (found != counts_.end() && !number_at(name, start)) return Stack{start, found->second};
+    const auto found = lists_.find(name.substr(0, start));
+    if (found == lists_.end() || number_at(name, start)) continue;
+    const auto module = found->second.find(step_at(name, start));
+    if (module != found->second.end()) return Stack{start, module->second};
   }
   return std::nullopt;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -25,7 +27,8 @@ class Parameters {
   /// A list of layers or experts that a name goes through without a number.
   struct Stack {
     std::size_t position;  ///< Where in the name the number belongs.
-    std::int64_t count;
+    /// Those that have the module which the name goes on with. The tensor has an axis over them.
+    std::span<const int> numbers;
   };
 
   Parameters(Model model, bool hybrid);
@@ -51,10 +54,13 @@ class Parameters {
   [[nodiscard]] std::optional<Entry> find(const std::string& name) const;
   [[nodiscard]] std::optional<Entry> find_segment(const std::string& name) const;
 
+  /// For each module within the members of a list, the numbers of those that have it.
+  using List = std::map<std::string_view, std::vector<int>>;
+
   Model model_;
   MegatronTable table_;
-  std::string prefix_;                                         ///< Of the language model.
-  std::unordered_map<std::string_view, std::int64_t> counts_;  ///< Of what is numbered after each prefix.
+  std::string prefix_;                                ///< Of the language model.
+  std::unordered_map<std::string_view, List> lists_;  ///< By what comes before the number.
 };
 
 /// Whether `keys`, which may be those of one rank, are a HybridModel's.

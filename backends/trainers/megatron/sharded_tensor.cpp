@@ -15,13 +15,13 @@ namespace {
 void add_held(const Parameters& parameters, const ShardedTensor& shard, const std::string& name, std::size_t axis,
               std::int64_t offset, Held& held) {
   if (const std::optional<Parameters::Stack> stack = parameters.first_stack(name)) {
-    if (axis >= shard.shape.size() || shard.shape[axis] != stack->count) {
-      fail("it has the shape {}, but the config calls for a stack of {} under {}", to_string(shard.shape), stack->count,
-           name.substr(0, stack->position - 1));
+    if (axis >= shard.shape.size() || shard.shape[axis] != std::ssize(stack->numbers)) {
+      fail("it has the shape {}, but the config calls for a stack of {} under {}", to_string(shard.shape),
+           std::ssize(stack->numbers), name.substr(0, stack->position - 1));
     }
     for (std::int64_t index = shard.box[axis].begin; index < shard.box[axis].end; ++index) {
-      add_held(parameters, shard, std::string(name).insert(stack->position, fmt::format("{}.", index)), axis + 1,
-               offset + (index - shard.box[axis].begin) * shard.strides[axis], held);
+      add_held(parameters, shard, std::string(name).insert(stack->position, fmt::format("{}.", stack->numbers[index])),
+               axis + 1, offset + (index - shard.box[axis].begin) * shard.strides[axis], held);
     }
     return;
   }

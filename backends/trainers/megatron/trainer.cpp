@@ -49,8 +49,9 @@ void require_whole_units(const MegatronTable& table, const Config& config, const
     const std::string_view unit = unit_of(name, key);
     if (unit.empty() || !units.contains(unit) || held.contains(name_for_all_experts(key))) continue;
     const std::vector<Tensor> tensors = whole_view(table.parameter(place), 0).tensors();
-    fail("{} calls for {}, but {} of the Megatron model has no {}", config.origin(),
-         tensors.empty() ? name : tensors.front().name, unit.substr(0, unit.size() - 1), name.substr(unit.size()));
+    if (tensors.empty()) continue;  // It is padding alone.
+    fail("{} calls for {}, but {} of the Megatron model has no {}", config.origin(), tensors.front().name,
+         unit.substr(0, unit.size() - 1), name.substr(unit.size()));
   }
 }
 
