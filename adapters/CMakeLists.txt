@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(python NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/fingerprints.cpp bindings/interpreter.cpp bindings/layout.cpp
-  bindings/memory.cpp bindings/module.cpp bindings/session.cpp)
+  bindings/memory.cpp bindings/module.cpp bindings/names.cpp bindings/session.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(python PRIVATE RESHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(python PRIVATE reshard::reshard reshard_tcp)

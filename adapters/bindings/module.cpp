@@ -4,6 +4,7 @@
 #include "interpreter.h"
 #include "layout.h"
 #include "memory.h"
+#include "names.h"
 #include "session.h"
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
@@ -14,6 +15,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   translate_errors();
   bind_layouts(module);
   bind_fingerprints(module);
+  bind_names(module);
   bind_memory(module);
   bind_session(module);
 }

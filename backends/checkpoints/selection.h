@@ -3,9 +3,9 @@
 #include <set>
 #include <string>
 #include <unordered_map>
-#include <vector>
 
 #include "backends/checkpoints/checkpoint.h"
+#include "backends/checkpoints/name_selection.h"
 
 namespace reshard::checkpoints {
 
@@ -13,7 +13,7 @@ namespace reshard::checkpoints {
 /// one name.
 class Selection {
  public:
-  explicit Selection(OpenOptions options);
+  explicit Selection(const OpenOptions& options);
 
   /// Drops and renames pieces. Returns false if the buffer is of no more use.
   /// Throws InputError for a refusal that is not excluded, or a name that is taken.
@@ -32,12 +32,10 @@ class Selection {
   };
 
   bool excludes(const std::string& name);
-  void rename(std::string& name);
   void claim(const std::string& name, const Origin& origin, const Place& place);
 
-  OpenOptions options_;
-  std::vector<bool> pattern_used_;
-  std::vector<bool> prefix_used_;
+  NameSelection names_;
+  bool exclude_must_match_;
   std::set<std::string> excluded_;
   std::unordered_map<std::string, Origin> origins_;
 };
