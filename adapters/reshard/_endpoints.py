@@ -62,6 +62,10 @@ class Source(ABC):
         """Returns the tensors that are not expected to change. It is called after `describe`."""
         return frozenset()
 
+    def without_hub_form(self) -> Set[str]:
+        """Returns the tensors that no checkpoint has in this form, so that no loader may get them. Likewise."""
+        return frozenset()
+
     def gpu_index(self) -> int | None:
         """Returns the GPU that it trains on, even while it is offloaded. It never raises."""
         return None
@@ -142,6 +146,13 @@ class Sink(ABC):
     def fallback_reasons(self) -> Mapping[str, str]:
         """Returns what the reports of both sides list as `fallbacks`. It is called after `describe`."""
         return {}
+
+    def left_unchanged(self) -> Set[str]:
+        """Returns the parts of the engine's model that it has not described, as the offer has nothing for them.
+
+        With any, an update is refused unless it `has_weights`. It is called after `describe`.
+        """
+        return frozenset()
 
     def loader_reads(self) -> Mapping[str, bool]:
         """Returns the described tensors that its loader reads, each with whether that may include the last element."""

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._report import Report
@@ -46,6 +46,14 @@ class Failure(NamedTuple):
 def some_of(names: Sequence[str]) -> str:
     """Lists the first few of `names`, for a message."""
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def needs_whole_model(engine: str, left: Collection[str]) -> InputError:
+    """For an engine without weights, and an update that would leave some parts as they are."""
+    return InputError(
+        f"{engine} has lost its weights to sleep, a dummy start or a failed update, and the trainer does not send "
+        f"{some_of(sorted(left))}; load the engine anew, start it without that part, or send the whole model"
+    )
 
 
 def join_errors(failures: Mapping[int, BaseException], is_alone: bool) -> BaseException:

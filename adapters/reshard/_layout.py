@@ -85,3 +85,5 @@ class Offer:
     tensors: Mapping[str, TensorInfo]
     aliases: Mapping[str, str] = field(default_factory=dict)
     only: frozenset[str] | None = None  # The option of that name.
+    excluded: Mapping[str, TensorInfo] = field(default_factory=dict)  # What the Sender's `exclude` has left out.
+    without_hub_form: frozenset[str] = frozenset()  # As in Source.without_hub_form.

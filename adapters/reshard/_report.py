@@ -41,6 +41,8 @@ class Report:
     """Of the tensors that were updated, in the engine's types. Replicas that differ in those have none in common."""
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     """The tensors that an engine takes whole because it cannot take them as shards, each with the reason."""
+    left_unchanged: tuple[str, ...] = ()
+    """The parts of the engine's model, such as a vision tower, that the trainer lacks or excludes."""
     checked: bool = False
     """Whether vLLM's or SGLang's own loader has confirmed the layout in this update."""
     trainer_ranks: int = 1
@@ -105,6 +107,7 @@ def combine(reports: Sequence[Report]) -> Report:
         slowest=rank_name(slowest.slowest_rank, slowest.slowest_replica),
         digest=slowest.digest if all(report.digest == slowest.digest for report in reports) else None,
         fallbacks={name: reason for report in reports for name, reason in report.fallbacks.items()},
+        left_unchanged=tuple(sorted({name for report in reports for name in report.left_unchanged})),
         checked=any(report.checked for report in reports),
         joined={replica: ranks for report in reports for replica, ranks in report.joined.items()},
         transports=tuple(sorted({name for report in reports for name in report.transports})),

@@ -28,6 +28,11 @@ class Replica:
         return self.weights is WeightState.INCOMPLETE
 
     @property
+    def had_weights(self) -> bool:
+        """Whether they were whole when this update began."""
+        return self.status.weights is WeightState.VALID and self.status.version != INCOMPLETE
+
+    @property
     def version(self) -> str:
         """That of its weights, whatever its label says during a pause."""
         return INCOMPLETE if self.is_incomplete else self._version

@@ -13,6 +13,7 @@ from reshard._control.replica import Replica
 from reshard._control.store_group import RankGoneError, default_address, job_token, own_rank
 from reshard._control.transfer import Transfer
 from reshard._engines import WorkerConfig
+from reshard._errors import needs_whole_model
 from reshard._report import EVERY_TENSOR, EngineReport
 from reshard._utils.deadline import Deadline, in_background
 from reshard._utils.log import log_update
@@ -31,14 +32,14 @@ class SenderTransfer(Transfer):
         check: bool = False,
         staged: bool = False,
         address: str | None = None,
-        config: Any = None,
+        **sending: Any,
     ) -> None:
-        """Every rank makes one. The arguments are those of an Updater."""
+        """Every rank makes one. The arguments are those of an Updater, and those in `sending` go to the Sender."""
         self.level, self.is_staged = level, staged
         self.fallbacks: Mapping[str, str] = {}  # For each report, besides those that the workers find.
         self.sender: Sender | None = None
         self._coordinator, self._model, self._check = coordinator, model, check
-        self._address, self._config = address, config
+        self._address, self._sender_arguments = address, sending
         self._options = replace(options, token=job_token(options.token, coordinator.timeout))
         self._sending: Sending | None = None
         self._answers: dict[int, Future[Any]] = {}  # Of the calls in which the replicas receive this update.
@@ -82,7 +83,9 @@ class SenderTransfer(Transfer):
             wait([started])
             sender.interrupt(number)
             raise error
-        outcome.result()
+        # A sink that hands whole tensors to a server knows nothing of that server's weights.
+        if (left := outcome.result().left_unchanged) and self.level < 3 and not replica.had_weights:
+            raise needs_whole_model(str(replica), left)
 
     def finish(
         self, started: Future[Sending], lost: Collection[int], pause: float, warnings: Sequence[str]
@@ -117,7 +120,7 @@ class SenderTransfer(Transfer):
     def _open(self, address: str, connection: str, in_process: list[int]) -> list[int]:
         coordinator, options = self._coordinator, self._options
         count = len(coordinator.numbers)
-        self.sender = Sender(self._model, address, replicas=count, config=self._config, options=options)
+        self.sender = Sender(self._model, address, replicas=count, options=options, **self._sender_arguments)
         self.sender.attach(in_process)
         config = WorkerConfig(self.sender.address, 0, self.level, self._check, options.timeout, token=options.token)
         config = replace(config, threads=options.threads, keep_device_memory=options.keep_device_memory)

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 
@@ -7,6 +7,7 @@ from reshard._engines.audit import DerivedTensors, RepackTracker
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.fp8 import as_quantised
 from reshard._engines.tracer.plan import LoadPlan, Planner
+from reshard._engines.tracer.scope import scope_of
 from reshard._engines.tracer.trace import trace
 from reshard._engines.tracer.weights import layers_of
 from reshard._engines.update import ModelUpdate, Snapshots
@@ -74,8 +75,9 @@ class TracedSink(ModelSink):
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         self._require_awake()
         layers = layers_of(self._adapter)
-        offer = as_quantised(self._adapter, layers, offer)
-        traced = trace(self._adapter, layers, offer)
+        scope = scope_of(self._adapter, layers, offer)
+        offer = as_quantised(self._adapter, layers, offer, scope)
+        traced = trace(self._adapter, layers, offer, scope)
         self._plan = Planner(self._adapter, layers, offer, traced, self._level, self._check).plan
         self._before, self._repacks = None, RepackTracker()
         self._parameters = set(self._parameter_names())
@@ -126,6 +128,9 @@ class TracedSink(ModelSink):
 
     def fallback_reasons(self) -> Mapping[str, str]:
         return {EVERY_TENSOR: self._no_shards_reason} if self._no_shards_reason else self._plan.fallbacks
+
+    def left_unchanged(self) -> Set[str]:
+        return self._plan.left
 
     def loader_reads(self) -> Mapping[str, bool]:
         return self._plan.reads

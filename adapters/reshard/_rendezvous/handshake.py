@@ -14,7 +14,7 @@ from reshard._rendezvous.token import REMEDY, Token
 from reshard._rendezvous.wire import MalformedError, Message, checked
 
 # Raised with any change to what the Python package says to a peer.
-PROTOCOL = 6
+PROTOCOL = 7
 # Of a message from someone who has proved nothing yet.
 MOST_BYTES = 1024
 

@@ -1,12 +1,12 @@
 """What C++ calls during an update, for each source and sink. adapters/bindings/endpoints.h is the other half."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import torch
 
 from reshard._core import Addresses
 from reshard._endpoints import Aftermath, Sink
-from reshard._errors import InputError, SystemError
+from reshard._errors import InputError, SystemError, needs_whole_model
 from reshard._layout import Buffer, Offer
 from reshard._options import Options
 from reshard._report import Audit
@@ -58,6 +58,7 @@ class SinkCallbacks:
         self.gpu: int | None = None  # Once it is described.
         self._written = WeightRecord()  # Of the destination.
         self.record = self.staged.record if self.staged else self._written  # Of the engine's weights.
+        self.left: Set[str] = frozenset()  # The parts of the model that updates leave unchanged.
         self._earlier: int | None = None  # The version, while an update is under way.
         self.result_slot = ResultSlot(options.timeout)
         self.allows_fan_out = True  # In which an update may begin twice.
@@ -77,7 +78,8 @@ class SinkCallbacks:
         self._shards = [buffers[place] for place in shards]
         self._exporter = TensorExporter(buffers, shards, self.gpu)
         self._groups = {}
-        self._written.expect(buffers, offer)
+        self.left = self.sink.left_unchanged()
+        self._written.expect(buffers, offer, self.left)
         return buffers
 
     def connect(self, options: Options, audit: Callable[[int], Audit]) -> None:
@@ -115,6 +117,8 @@ class SinkCallbacks:
 
     def lend(self, version: int) -> Addresses:
         self.result_slot.await_permission()
+        if self.left and not self.has_weights():
+            raise needs_whole_model("it", self.left)
         tensors = self._destination.begin(version)
         self._earlier, self._written.version = self._written.version, None
         try:

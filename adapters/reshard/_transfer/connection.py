@@ -76,6 +76,7 @@ class Connection:
             slowest_rank=rank,
             slowest_replica=replica,
             fallbacks=layouts.fallbacks,
+            left_unchanged=layouts.left_unchanged,
             checked=is_new and layouts.is_checked,
             trainer_ranks=layouts.membership.trainer_ranks,
             joined=dict.fromkeys(replicas, layouts.engine_ranks) if is_new else {},
@@ -119,4 +120,5 @@ class Connection:
             raise
         size += sum(count for sizes in derived for count in sizes.values())
         skipped = [name for name in skipped if not any(name in sizes for sizes in derived)]
+        skipped += sorted({name for one in sinks for name in one.left})
         return Audit(version=version, bytes=size, skipped=tuple(skipped))

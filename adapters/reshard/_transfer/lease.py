@@ -10,6 +10,7 @@ from reshard._core import Addresses
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
+from reshard._trainers.selection import Selection
 from reshard._transfer.memory.exporter import TensorExporter, check_count, flaw_of
 from reshard._transfer.memory.guard import Guard
 from reshard._transfer.memory.writes import WriteWatch, watch_optimizers
@@ -22,8 +23,8 @@ MOST_COPIED_BYTES = 1 << 20
 class TrainerRank:
     """A source, as the links to all replicas share it."""
 
-    def __init__(self, source: Source, rank: int, world_size: int, choice: GpuChoice) -> None:
-        self.source = source
+    def __init__(self, source: Source, rank: int, world_size: int, choice: GpuChoice, selection: Selection) -> None:
+        self.source, self.selection = source, selection
         self.gpu: int | None = None
         self.overlaps_training = False  # The trainer goes on during this update, and may run collectives.
         self._choice = choice

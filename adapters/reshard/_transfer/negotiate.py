@@ -8,15 +8,16 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from reshard._core import Layout, Session
 from reshard._errors import InputError
-from reshard._layout import Offer
+from reshard._layout import Buffer, Offer
 from reshard._options import SHARED, WHEN_UNSET, Options
 from reshard._rendezvous.messages import JoinResult, Membership
 from reshard._rendezvous.wire import MalformedError, parse
+from reshard._trainers.selection import Selection, selected
 from reshard._trainers.torch.lora import once_merged
 from reshard._transfer.callbacks import SinkCallbacks
 from reshard._transfer.lease import TrainerRank
@@ -33,6 +34,7 @@ class NegotiatedLayouts:
     target: Layout | None  # Only where there are sinks.
     frozen: list[str]
     fallbacks: dict[str, str]
+    left_unchanged: tuple[str, ...]
     engine_ranks: int
     is_staged: bool  # On every rank of the engine.
     is_checked: bool  # Against the engine's loader, in the first update.
@@ -49,6 +51,15 @@ class NegotiatedLayouts:
         return self.joined.membership
 
 
+@dataclass(frozen=True)
+class TrainerNames:
+    """What a trainer rank adds to its layout."""
+
+    aliases: dict[str, str]
+    without_hub_form: list[str]
+    selection: Selection
+
+
 class Traits(NamedTuple):
     """What a process adds to the layouts. Sets of tensors travel as bits, since a model may have tens of thousands."""
 
@@ -56,6 +67,7 @@ class Traits(NamedTuple):
     read: str  # By the engine's loader.
     read_to_the_end: str
     fallbacks: dict[str, str]
+    left_unchanged: list[str]
     sinks: int
     is_staged: bool
     is_checked: bool
@@ -67,14 +79,9 @@ def negotiate(
     session: Session, joined: JoinResult, own: Options, trainer: TrainerRank | None, sinks: list[SinkCallbacks]
 ) -> NegotiatedLayouts:
     """Every process of the session calls it."""
-    trainers, config = [trainer] if trainer else [], joined.membership.config
     options = replace(own, **(WHEN_UNSET | joined.membership.options))
-    source = Layout.from_json(
-        session.assemble("describing the trainer", lambda: {one.rank: one.describe(config) for one in trainers})
-    )
-    ties = session.gather("listing ties", lambda: json.dumps(trainer.aliases if trainer else {}))
-    aliases = {alias: name for text in ties for alias, name in parse(text, dict[str, str]).items()}
-    offer = Offer(once_merged(source.tensors()) if sinks else {}, aliases, frozenset(options.only or ()) or None)
+    source, offer, names = describe_trainer(session, trainer, joined.membership.config, has_sinks=bool(sinks))
+    offer = replace(offer, tensors=once_merged(offer.tensors), only=frozenset(options.only or ()) or None)
     target = session.assemble("describing the engine", lambda: {one.rank: one.describe(offer) for one in sinks})
     if options.skip_unused:
         options = without_unused(options, source, Layout.from_json(target), warns=joined.process == 0)
@@ -85,6 +92,8 @@ def negotiate(
         if len(gpus) > 1:
             raise InputError(f"the ranks in one process must share a GPU, but have cuda:{min(gpus)} and {max(gpus)}")
         frozen = set(trainer.source.frozen()) if trainer and options.digest else set()
+        if names is not None:
+            frozen = {names[name] for name in frozen if name in names}
         if frozen and (unknown := frozen - source.tensors().keys()):
             raise InputError(f"frozen() names {min(unknown)!r}, which the source does not have")
         reads = [pair for one in sinks for pair in one.sink.loader_reads().items()]
@@ -93,6 +102,7 @@ def negotiate(
             read=encode_set((name for name, _ in reads), offered),
             read_to_the_end=encode_set((name for name, to_the_end in reads if to_the_end), offered),
             fallbacks={name: reason for one in sinks for name, reason in one.sink.fallback_reasons().items()},
+            left_unchanged=sorted({name for one in sinks for name in one.left}),
             sinks=len(sinks),
             is_staged=all(one.staged for one in sinks),
             is_checked=any(one.sink.checks_layout() for one in sinks),
@@ -123,6 +133,7 @@ def negotiate(
         target=Layout.from_json(target) if sinks else None,
         frozen=decode_union(frozen, list(source.tensors())) if frozen else [],
         fallbacks=fallbacks,
+        left_unchanged=tuple(sorted({name for one in everyone for name in one.left_unchanged})),
         engine_ranks=sum(one.sinks for one in everyone),
         is_staged=is_staged,
         is_checked=any(one.is_checked for one in everyone),
@@ -130,6 +141,44 @@ def negotiate(
         gpu_hosts=gpu_hosts,
         fan_out_key=fan_out_key,
     )
+
+
+def describe_trainer(
+    session: Session, trainer: TrainerRank | None, config: str | None, *, has_sinks: bool
+) -> tuple[Layout, Offer, dict[str, str] | None]:
+    """Returns its layout and its offer; and with `exclude` or `rename`, the new names of the tensors that are kept."""
+    trainers = [trainer] if trainer else []
+
+    def own_names() -> str:
+        if not trainer:
+            return ""
+        without_hub_form = sorted(trainer.source.without_hub_form())
+        return json.dumps(asdict(TrainerNames(dict(trainer.aliases), without_hub_form, trainer.selection)))
+
+    source = Layout.from_json(
+        session.assemble("describing the trainer", lambda: {one.rank: one.describe(config) for one in trainers})
+    )
+    ranks = [parse(text, TrainerNames) for text in session.gather("listing ties", own_names) if text]
+    is_selected = any(one.selection for one in ranks)
+    offer = Offer(
+        source.tensors() if has_sinks or is_selected else {},
+        {alias: name for one in ranks for alias, name in one.aliases.items()},
+        without_hub_form=frozenset(name for one in ranks for name in one.without_hub_form),
+    )
+    if not is_selected:
+        return source, offer, None
+
+    # Only the whole model shows that each pattern matches, and that no two tensors get one name.
+    names: dict[str, str] = {}
+
+    def select() -> dict[int, Sequence[Buffer]]:
+        nonlocal names, offer
+        if others := [rank for rank, one in enumerate(ranks) if repr(one.selection) != repr(ranks[0].selection)]:
+            raise InputError(f"trainer ranks 0 and {others[0]} were given different values for exclude or rename")
+        names, offer = ranks[0].selection.apply(offer)
+        return {one.rank: selected(one.describe(config), names) for one in trainers}
+
+    return Layout.from_json(session.assemble("applying exclude and rename", select)), offer, names
 
 
 def check_sizes(offer: Offer, offered: Sequence[str], everyone: Sequence[Traits]) -> str:

@@ -1,6 +1,6 @@
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, overload
 
@@ -16,6 +16,7 @@ from reshard._rendezvous.server import RendezvousServer
 from reshard._rendezvous.token import Token
 from reshard._report import Report
 from reshard._trainers import source_for
+from reshard._trainers.selection import Selection
 from reshard._transfer.in_process import LocalEndpoint
 from reshard._transfer.lease import TrainerRank, WeightLease
 from reshard._transfer.membership import ReplicaLinks
@@ -34,6 +35,7 @@ class Sender:
     `rank` and `world_size` default to torch.distributed's.
     Megatron's names need a Hugging Face `config`: an object, a dict or a path. The default is the engine's.
     A model with PEFT's LoRA is sent `merged`, or else just its `adapters` are.
+    `exclude` has shell patterns for tensors to leave out, and `rename` maps prefixes of the others' names to new ones.
     """
 
     def __init__(
@@ -44,6 +46,8 @@ class Sender:
         replicas: int = 1,
         config: str | os.PathLike[str] | Any | None = None,
         lora: Literal["merged", "adapters"] = "merged",
+        exclude: Collection[str] = (),
+        rename: Mapping[str, str] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         options: Options | None = None,
@@ -55,9 +59,8 @@ class Sender:
         is_whole_job = rank is None and dist.is_initialized()
         if rank is None:
             rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_whole_job else (0, 1)
-        self._trainer = TrainerRank(
-            source_for(model, config, lora), *rank_among(rank, world_size), GpuChoice(options.device)
-        )
+        source, selection = source_for(model, config, lora), Selection.of(exclude, rename)
+        self._trainer = TrainerRank(source, *rank_among(rank, world_size), GpuChoice(options.device), selection)
         place, token = Address.parse(address), Token.find(options.token)
         if is_whole_job:
             self._rendezvous = open_in_job(place, token, options.timeout)

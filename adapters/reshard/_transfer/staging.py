@@ -47,7 +47,7 @@ class StagedSink(Sink):
                 self._buffers = list(self._sink.describe(offer))
                 self._shards = StagedShards([one for one in self._buffers if one.delivery == "shards"], offer.only)
                 self._offer = offer
-                self.record.expect(self._buffers, offer)
+                self.record.expect(self._buffers, offer, self._sink.left_unchanged())
             return self._buffers
 
     def expect_deltas(self, delta: bool) -> None:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from reshard._layout import Buffer, Offer
 
@@ -15,10 +15,11 @@ class WeightRecord:
         self._updated: frozenset[str] = frozenset()
         self._dirty: frozenset[str] = frozenset()
 
-    def expect(self, buffers: Sequence[Buffer], offer: Offer) -> None:
-        """From now on, updates write what `offer` covers of `buffers`."""
-        self._held = frozenset(piece.name for buffer in buffers for piece in buffer.pieces)
-        self._updated = self._held if offer.only is None else self._held & offer.only
+    def expect(self, buffers: Sequence[Buffer], offer: Offer, left: Set[str]) -> None:
+        """From now on, updates write what `offer` covers of `buffers`, and nothing of the parts that are `left`."""
+        described = frozenset(piece.name for buffer in buffers for piece in buffer.pieces)
+        self._held = described.union(f"{name} (left)" for name in left)
+        self._updated = described if offer.only is None else described & offer.only
 
     @property
     def is_partial(self) -> bool:

@@ -8,7 +8,6 @@ import torch
 
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
-from reshard._trainers.torch.hub import NO_HUB_FORM
 
 # Loaders join the modules of each entry into one parameter, so their tensors must come in one call. Some would drop
 # both without a word, and others would hold on to the first, whose memory is used again.
@@ -54,7 +53,7 @@ def whole_tensors(
     """
     bundles: dict[Hashable, list[Buffer]] = {}
     for name, held in (names or {name: name for name in offer.tensors}).items():
-        if held.endswith(NO_HUB_FORM):
+        if held in offer.without_hub_form:
             raise InputError(f"{held} cannot be handed to a loader: it is no view of the checkpoint's tensors")
         info, match = offer.tensors[held], match_of(name, together)
         cast = dtype if dtype and info.dtype in CASTABLE and len(info.shape) > 1 else info.dtype

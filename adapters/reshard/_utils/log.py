@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
+from reshard._errors import some_of
 from reshard._report import EVERY_TENSOR, Report
 
 log = logging.getLogger("reshard")
@@ -19,6 +20,8 @@ def log_update(report: Report, level: int | None = None, warnings: Iterable[str]
         trainers, transports = _count(report.trainer_ranks, "trainer rank"), ", ".join(report.transports)
         log.info("Connected %s to %s%s, by %s%s", trainers, _replicas(report.joined), at_level, transports, whole)
         warnings = [*_fallbacks(report.fallbacks), *warnings]
+        if report.left_unchanged:
+            warnings.insert(0, f"Updates leave {some_of(report.left_unchanged)} unchanged, as the trainer sends none")
     if warnings:
         log.warning("%s", "; ".join(warnings))
     log.info(

@@ -1,7 +1,7 @@
 """SGLang's EngineClient. _server and _engine have its routes for each place where an engine can live."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from reshard._control.actors import is_actor
 from reshard._control.client import INCOMPLETE
 from reshard._engines import WeightState
 from reshard._engines.protocol import WorkerReply, WorkerRequest, first_failure
+from reshard._errors import needs_whole_model
 from reshard._utils.cuda import gpu_at
 from reshard._utils.overflow import check_all_fit
 from reshard.sglang._arguments import ARGUMENTS, LOADER, dtype_of, quantization_of, unreported, why_no_shards
@@ -56,6 +57,7 @@ class SglangClient(EngineClient):
         self._is_in_session = False  # Between SGLang's begin_weight_update and end_weight_update.
         self._is_written = False  # Past our workers: by whole tensors, or in the session of a trainer that has died.
         self._dtype: torch.dtype | None = None  # Of its weights, once it is known to take whole tensors.
+        self._left: Collection[str] = ()  # The parts of its model that whole tensors leave unchanged.
         self._read_arguments()
 
     def __str__(self) -> str:
@@ -158,7 +160,7 @@ class SglangClient(EngineClient):
         path = checkpoint or self.model_path
         self._dtype = dtype_of(self._arguments.get("dtype"), read_settings(self.model_path) or read_settings(path))
         if not (quantization := quantization_of(self._arguments)) or (was_quantized := is_quantized(path)):
-            has_sessions, is_partial = self._features.has_sessions, self._options.only is not None
+            has_sessions, is_partial = self._features.has_sessions, bool(self._options.only or self._left)
             refuse_repacking(str(self), self._arguments, path, has_sessions=has_sessions, is_partial=is_partial)
             return
         if was_quantized is None:
@@ -171,8 +173,16 @@ class SglangClient(EngineClient):
             "of whole tensors: use sharded updates (level=3)"
         )
 
+    def leave_unchanged(self, parts: Collection[str], checkpoint: str | Path | None) -> None:
+        """Learns that updates send nothing for these parts of its model, and raises if it cannot take such updates."""
+        self._left = parts
+        if parts:
+            self.check_takes_whole_tensors(checkpoint)
+
     def refuse_subset(self) -> None:
         """For an engine with no weights. None of our sinks sees its loader, so any `only` must be taken for partial."""
+        if self._left:
+            raise needs_whole_model(str(self), self._left)
         if self._options.only is not None:
             raise InputError(
                 f"{self} has no version, as it slept, started with dummy weights or was left incomplete: it needs the "

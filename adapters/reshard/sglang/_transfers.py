@@ -1,7 +1,7 @@
 """Levels 1 and 2, which give whole tensors to SGLang's own loader. Level 3 is the SenderTransfer of any engine."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor
 from reshard import Buffer, Group, InputError, Offer, Options, Receiver, Sink
 from reshard._control import Coordinator, Replica, SenderTransfer, Transfer
 from reshard._engines import WeightState
+from reshard._errors import some_of
 from reshard._transfer.whole_tensors import whole_tensors
+from reshard._utils.log import log
 from reshard.sglang._client import SglangClient
 from reshard.sglang._whole.checkpoint import Checkpoint, read_config
-from reshard.sglang._whole.groups import Named, check_only, groups
+from reshard.sglang._whole.groups import Named, check_only, check_pairs, groups
 from reshard.sglang._whole.payloads import private_bytes
 from reshard.sglang._whole.watch import watching
 
@@ -45,6 +47,22 @@ class Validator:
         if self.validate and replica not in self.checkpoints:
             self.checkpoints[replica] = Checkpoint(self.path or client.model_path)
 
+    def load(self, replica: Replica, tensors: Sequence[Named]) -> None:
+        if (checkpoint := self.checkpoints.get(replica)) is not None:
+            checkpoint.check(tensors)
+            tensors = [(checkpoint.name_of(name), tensor) for name, tensor in tensors]
+        self.client_of(replica).load(tensors)
+
+    def check_complete(self, replica: Replica, names: Collection[str]) -> set[str]:
+        """Returns the parts of the engine's model that an update of `names` leaves unchanged."""
+        if replica not in self.checkpoints or self.options.only is not None:
+            return set()
+        left = self.checkpoints[replica].check_complete(names)
+        self.client_of(replica).leave_unchanged(left, self.path)
+        if not replica.had_weights:
+            self.client_of(replica).refuse_subset()
+        return left
+
 
 class FlatSink(Sink):
     """Level 2's, for which the Sender assembles whole tensors in the buffer that all of a replica's ranks read.
@@ -55,6 +73,7 @@ class FlatSink(Sink):
     def __init__(self, client: SglangClient, checkpoint: Checkpoint | None) -> None:
         self._client, self._checkpoint = client, checkpoint
         self._private_bytes = 0
+        self._left: Set[str] = frozenset()
 
     def receiver(self, address: str, replica: int, options: Options) -> Receiver:
         """Its groups are assembled where the engine will read them, whichever GPU the trainer has."""
@@ -63,19 +82,26 @@ class FlatSink(Sink):
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         if offer.only is not None:
             check_only(offer.only, offer.tensors.keys() | offer.aliases.keys())
-        names = {name: name for name in offer.tensors}
-        if (checkpoint := self._checkpoint) is not None:
-            names |= {alias: name for alias, name in offer.aliases.items() if alias in checkpoint}
-        buffers = whole_tensors(offer, names=names)
+        if offer.excluded:
+            check_pairs(offer.tensors, offer.excluded, "the trainer sends")
+        names, checkpoint = {name: name for name in offer.tensors}, self._checkpoint
+        self._left = offer.excluded.keys()  # Without a checkpoint, the engine may have any of them.
         if checkpoint is not None:
+            names |= {alias: name for alias, name in offer.aliases.items() if checkpoint.name_of(alias) in checkpoint}
             checkpoint.check((one, offer.tensors[name]) for one, name in names.items() if name in (offer.only or names))
-            if offer.only is None:
-                checkpoint.check_complete(names)
+            self._left = checkpoint.check_complete(names, offer.excluded) if offer.only is None else set()
+            names = {checkpoint.name_of(one): name for one, name in names.items()}
+        if self._left:
+            self._client.leave_unchanged(self._left, checkpoint and checkpoint.path)
+        buffers = whole_tensors(offer, names=names)
         self._private_bytes = private_bytes(offer.tensors.items())
         return buffers
 
     def take(self, group: Group) -> None:
         self._client.load(group)
+
+    def left_unchanged(self) -> Set[str]:
+        return self._left
 
     def memory_for_groups(self, size: int) -> torch.Tensor | None:
         return self._client.bucket.lend(size, min(self._private_bytes, size))
@@ -138,8 +164,7 @@ class GatheredTransfer(Transfer):
         checkpoint = self._validator.checkpoints.get(replica)
         if checkpoint is not None and isinstance(self._tensors, Collection):  # An iterator shows its tensors only once.
             checkpoint.check(self._tensors)
-            if self._validator.options.only is None:
-                checkpoint.check_complete(dict(self._tensors))
+            self._validator.check_complete(replica, dict(self._tensors))
 
     def start(self, version: int, replicas: Sequence[int]) -> None:
         own = [replica for number, replica in self._coordinator.replicas.items() if number in replicas]
@@ -151,8 +176,8 @@ class GatheredTransfer(Transfer):
         started.result()
         if replica in self._errors:
             raise self._errors[replica]
-        if replica in self._validator.checkpoints and self._validator.options.only is None:
-            self._validator.checkpoints[replica].check_complete(self.names)
+        if left := self._validator.check_complete(replica, self.names):
+            log.warning("The update leaves %s unchanged in %s", some_of(sorted(left)), replica)
 
     def _send(self, replicas: list[Replica]) -> str:
         """Returns a digest of the names, shapes and types."""
@@ -164,9 +189,7 @@ class GatheredTransfer(Transfer):
                 whole = [(name, t.full_tensor() if isinstance(t, DTensor) else t) for name, t in group]
                 for replica in [replica for replica in replicas if replica not in self._errors]:
                     try:
-                        if replica in validator.checkpoints:
-                            validator.checkpoints[replica].check(whole)
-                        validator.client_of(replica).load(whole)
+                        validator.load(replica, whole)
                     except Exception as error:
                         self._errors[replica] = error  # The other ranks still need this one in their gathers.
             if not self.names:

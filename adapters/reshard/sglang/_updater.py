@@ -1,7 +1,7 @@
 """The trainer's side: the updates of levels 1, 2 and 3."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -112,8 +112,8 @@ class Updater(_control.Updater):
     engines receive into host memory while they serve, and pause only to swap. At level 2, tensors go in groups of
     `bucket_megabytes`; with `validate` they are first compared with the headers of `checkpoint`, whose default is the
     one that the engine started from. They go through host memory, or with `cuda_ipc` stay on this process's GPU, which
-    every rank of the engine must then see. `model`, `address`, `config` and `options` are as for `Sender`, but that a
-    free port on rank 0 is the default address.
+    every rank of the engine must then see. The other arguments are as for `Sender`, but that a free port on rank 0
+    is the default address.
     """
 
     def __init__(
@@ -130,6 +130,8 @@ class Updater(_control.Updater):
         cuda_ipc: bool = False,
         address: str | None = None,
         config: Any = None,
+        exclude: Collection[str] = (),
+        rename: Mapping[str, str] | None = None,
         options: Options | None = None,
     ) -> None:
         if level not in (None, 2, 3):
@@ -142,7 +144,7 @@ class Updater(_control.Updater):
         why = next(filter(None, coordinator.ask(lambda replica: client_of(replica).unsupported_reason)), None)
         if why and (level == 3 or staged):
             raise InputError(f"sharded updates (level=3) cannot be had: {why}")
-        sending: dict[str, Any] = {"address": address, "config": config}
+        sending: dict[str, Any] = {"address": address, "config": config, "exclude": exclude, "rename": rename}
         if why or level == 2:
             validator, options = Validator(checkpoint, validate, options), replace(options, group_bytes=bucket_bytes)
             coordinator.ask(validator.check_engine)

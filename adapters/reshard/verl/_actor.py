@@ -11,7 +11,6 @@ from verl.utils.device import get_device_id, get_device_name, get_torch_device
 from reshard import InputError, Options, TensorInfo
 from reshard._control.store_group import all_gather_or_raise
 from reshard._trainers import source_for
-from reshard._trainers.torch.hub import NO_HUB_FORM
 from reshard._utils.cuda import why_unusable
 from reshard.verl._exported import ExportedSource
 
@@ -68,13 +67,11 @@ def _why_exported(engine: Any) -> str | None:
     if settings.strategy == "megatron" and engine.peft_cls is not None:
         return "only Megatron-Bridge merges its LoRA"
     try:
-        buffers = source_for(engine.module, engine.model_config.hf_config, "merged").describe()
+        source = source_for(engine.module, engine.model_config.hf_config, "merged")
+        source.describe()
     except InputError as error:
         return f"its shards cannot be read in place: {error}"
-    names = (piece.name for buffer in buffers for piece in buffer.pieces)
-    return next(
-        (f"{name} is no view of the checkpoint's tensors" for name in names if name.endswith(NO_HUB_FORM)), None
-    )
+    return next((f"{name} is no view of the checkpoint's tensors" for name in sorted(source.without_hub_form())), None)
 
 
 class Weights(Iterator[Named]):

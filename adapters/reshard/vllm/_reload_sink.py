@@ -14,6 +14,7 @@ from reshard._errors import InputError, some_of
 from reshard._report import EVERY_TENSOR
 from reshard._transfer.whole_tensors import CASTABLE, whole_tensors
 from reshard._utils.overflow import check_all_fit
+from reshard._utils.sub_models import left_sub_models
 from reshard.vllm import _releases
 from reshard.vllm._loading import as_at_start, ready_for_repacking
 
@@ -34,6 +35,9 @@ class ReloadSink(ModelSink):
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         if offer.only is not None:
             raise InputError(f"{self._reason}, so an update cannot have `only`")
+        held = dict(self._model.named_parameters())
+        if left := left_sub_models(held, offer.tensors, self._adapter.config_json()):
+            raise InputError(f"{self._reason}, so an update cannot leave out {min(left.values())}")
         is_quantised = getattr(self._vllm_config.model_config.hf_config, "quantization_config", None)
         if is_quantised and all(info.dtype in CASTABLE for info in offer.tensors.values() if len(info.shape) > 1):
             raise InputError(f"{self._reason}, so the trainer's weights cannot be quantised for it")

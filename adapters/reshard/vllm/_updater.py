@@ -1,3 +1,4 @@
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -20,8 +21,8 @@ class Updater(_control.Updater):
     that has none passes None. Under vLLM's executor external_launcher, every rank passes its own vllm.LLM.
     `level` is 3, shard to shard, or 2, whole tensors. At level 3, `check` compares the first update with vLLM's own
     loader, bit for bit. With `staged`, the engines receive into host memory while they serve, and pause only to swap.
-    `requests` says what becomes of those in flight. `model`, `address`, `config` and `options` are as for `Sender`, but
-    that a free port on rank 0 is the default address.
+    `requests` says what becomes of those in flight. The other arguments are as for `Sender`, but that a free port on
+    rank 0 is the default address.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class Updater(_control.Updater):
         requests: Requests = "abort",
         address: str | None = None,
         config: Any = None,
+        exclude: Collection[str] = (),
+        rename: Mapping[str, str] | None = None,
         options: Options | None = None,
     ) -> None:
         if level not in (2, 3):
@@ -43,8 +46,9 @@ class Updater(_control.Updater):
             raise InputError(f"requests must be one of {', '.join(get_args(Requests))}, not {requests!r}")
         options = options or Options()
         coordinator = Coordinator(partial(_candidates, listed(engines), requests, options.timeout), options.timeout)
+        sending: dict[str, Any] = {"address": address, "config": config, "exclude": exclude, "rename": rename}
         transfer = SenderTransfer(
-            coordinator, model, level=level, check=check, staged=staged, address=address, config=config, options=options
+            coordinator, model, level=level, check=check, staged=staged, options=options, **sending
         )
         super().__init__(coordinator, transfer)
 

@@ -152,7 +152,10 @@ def server_says(listener, chance):
 def rank_says(chance):
     """What is gathered once a session is there."""
     view = vars(View([0], [0, 1], [1], [2], {3: "dead"}, {4: "left"}, "nonce")), lambda text: parse(text, View)
-    traits = list(Traits("101", "0", "0", {"a": "b"}, 1, False, False, True, "")), lambda text: parse(text, Traits)
+    traits = (
+        list(Traits("101", "0", "0", {"a": "b"}, ["c"], 1, False, False, True, "")),
+        lambda text: parse(text, Traits),
+    )
     command = chance.choice([["JoinFanOut", -7, [0, 2]], ["RunUpdate", 3], ["Heartbeat"]]), commands.decode
     names = 101, lambda text: decode_union([text], "abcdefghi")
     message, read = chance.choice([view, traits, command, names])

@@ -30,7 +30,7 @@ sys.path.append(str(Path(__file__).parents[2] / "stacks" / "no_gpu"))
 import cpu_sglang
 
 MODULES = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "glm4_moe"]
-MODULES += ["gpt_oss", "qwen2_5_vl", "qwen3_next"]
+MODULES += ["gpt_oss", "qwen2_5_vl", "qwen3_next", "gemma3_mm"]
 os.environ.update(cpu_sglang.ENVIRONMENT, **cpu_sglang.FORK, **cpu_sglang.only_models(*MODULES))
 os.environ.update(GLOO_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1")
 os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", TQDM_DISABLE="1")

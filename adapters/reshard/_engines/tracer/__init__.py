@@ -7,5 +7,6 @@
    tensor is a fallback, which goes whole through the loader in each update.
 5. `check` can confirm the plan, by running the loader on real tensors.
 
+Beforehand, `scope` finds the part of the model that the trainer holds, such as the language model without its towers.
 For an engine in block FP8, `fp8` traces once beforehand, to learn which tensors must be quantised.
 """

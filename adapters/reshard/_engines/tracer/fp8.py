@@ -1,12 +1,13 @@
 """Lets an engine in block FP8 say which of a trainer's tensors are to be quantised for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from reshard import Offer, TensorInfo
 from reshard._engines.model import ModelAdapter
-from reshard._engines.tracer.trace import trace
+from reshard._engines.tracer.trace import Scope, trace
 from reshard._engines.tracer.weights import Layer
 from reshard._transfer.whole_tensors import CASTABLE
 
@@ -15,7 +16,7 @@ _BLOCK = 128
 _SCALE_SUFFIX = "_scale_inv"
 
 
-def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Offer:
+def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, scope: Scope) -> Offer:
     """Returns the offer as an FP8 checkpoint would make it. The core quantises whatever a sink then asks for that way.
 
     A first trace shows which tensors the loader puts into parameters that have block scales.
@@ -28,7 +29,7 @@ def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -
     ]
     if not narrow or any(name.endswith(_SCALE_SUFFIX) for name in offer.tensors):
         return offer
-    traced = trace(adapter, layers, offer)
+    traced = trace(adapter, layers, offer, scope)
     recorder = traced.recorder
     wanted = {traced.names[source] for weight in narrow for source in traced.contents[weight].sources}
     # Of a tensor that is only for other ranks, this one cannot tell the type that they want.
@@ -45,4 +46,4 @@ def as_quantised(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -
         elif name in used:
             tensors[name] = info
     aliases = {alias: name for alias, name in offer.aliases.items() if name in tensors}
-    return Offer(tensors, aliases, offer.only)
+    return replace(offer, tensors=tensors, aliases=aliases)

@@ -58,6 +58,7 @@ class LoadPlan:
     optional: dict[Weight, torch.Tensor] = field(default_factory=dict)  # The values of those that nothing writes.
     fallbacks: dict[str, str] = field(default_factory=dict)  # For Sink.fallback_reasons.
     reads: dict[str, bool] = field(default_factory=dict)  # For Sink.loader_reads.
+    left: set[str] = field(default_factory=set)  # For Sink.left_unchanged.
 
 
 def index_of(box: Box) -> tuple[slice, ...]:
@@ -133,6 +134,9 @@ class Planner:
             if not blocks and (not holes or weight.is_buffer or self._adapter.is_optional(weight.name)):
                 if holes and not weight.is_buffer and weight.memory is not None:
                     self.plan.optional[weight] = (weight.memory if weight.form.is_meta else weight.form.data).clone()
+                continue
+            if not blocks and weight in self._trace.left:
+                self.plan.left.add(self._trace.left[weight])
                 continue
             self.plan.written.add(weight)
             reason = contents.fallback_reason
@@ -234,6 +238,8 @@ class Planner:
             elif not needed <= only:
                 raise InputError(f"the engine repacks {name}, so an update cannot leave out {min(needed - only)}")
         for weight in layer.weights:
+            if self._trace.left.get(weight) in self.plan.left and (layer.repacked or not layer.in_place):
+                raise InputError(f"the engine repacks {name}, so an update cannot leave out {weight.name}")
             has_values = weight in self.plan.written or weight.memory is not None or not weight.form.is_meta
             if weight.form.numel() and not has_values:
                 raise InputError(f"the engine needs {weight.name} to repack {name}, and nothing supplies it")

@@ -6,41 +6,58 @@ import mmap
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from reshard import InputError, Offer, TensorInfo
 from reshard._engines.model import ModelAdapter
 from reshard._engines.tracer.weights import Layer, Snapshot, Weight, names_of, tensors_of
+from reshard._layout import Box
 from reshard._tracing.contents import Contents
+from reshard._tracing.geometry import intersect
 from reshard._tracing.recorder import KEPT, READ, SIDE_EFFECT, Recorder, UntraceableError
+from reshard._utils.sub_models import NESTINGS, Nesting
 
 # How PyTorch words its refusals to get at the values of a meta tensor, outside of any operator.
 _NO_VALUES = re.compile(r"\bmeta\b|unallocated storage|incompatible tensor type", re.IGNORECASE)
 
 
-def trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> "Trace":
+@dataclass(frozen=True)
+class Scope:
+    """The part of an engine's model that a trainer holds. By default that is all of it."""
+
+    nesting: Nesting = NESTINGS[0]  # Gives the loader's name for one of the trainer's.
+    # These may stay unwritten: the weights of towers and the like, by their names; and those that the Sender excludes.
+    sub_models: Mapping[Weight, str] = field(default_factory=dict)
+    excluded: Mapping[Weight, Sequence[Box]] = field(default_factory=dict)  # With where their tensors would lie.
+
+
+def trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, scope: Scope) -> "Trace":
     """Leaves the model as it was. If the loader rejects a tensor that is to be sent, raises InputError.
 
     Those that `only` leaves out are traced too, to see whether the engine holds them.
     """
     try:
-        return _trace(adapter, layers, offer, rejected=set())
+        return _trace(adapter, layers, offer, scope, rejected=set())
     except InputError:
         if offer.only is None:
             raise
         names = {name: name for name in offer.tensors} | dict(offer.aliases)
-        with _running(adapter, layers, offer) as run:
-            rejected = run.find_rejected([pair for pair in names.items() if pair[1] not in offer.only])
+        with running(adapter, layers, offer) as run:
+            rejected = run.find_rejected(
+                [(scope.nesting(one), name) for one, name in names.items() if name not in offer.only]
+            )
         if not rejected:
             raise
-    return _trace(adapter, layers, offer, rejected)
+    return _trace(adapter, layers, offer, scope, rejected)
 
 
-def _trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejected: set[str]) -> "Trace":
-    with _running(adapter, layers, offer) as run:
-        run.load({name: name for name in offer.tensors if name not in rejected})
-        aliases = {alias: name for alias, name in offer.aliases.items() if alias not in rejected}
+def _trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, scope: Scope, rejected: set[str]) -> "Trace":
+    with running(adapter, layers, offer) as run:
+        run.load({given: name for name in offer.tensors if (given := scope.nesting(name)) not in rejected})
+        run.leave(scope)
+        aliases = {given: name for one, name in offer.aliases.items() if (given := scope.nesting(one)) not in rejected}
         if aliases and run.leaves_weights_unwritten():
             run.load(aliases)
         run.find_rebound()
@@ -49,7 +66,7 @@ def _trace(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer, rejecte
 
 
 @contextlib.contextmanager
-def _running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["Trace"]:
+def running(adapter: ModelAdapter, layers: Sequence[Layer], offer: Offer) -> Iterator["Trace"]:
     run = Trace(adapter, offer)
     snapshot = Snapshot(run.modules)
     containers = [
@@ -86,6 +103,7 @@ class Trace:
         self.contents: dict[Weight, Contents] = {}
         self.names: dict[str, str] = {}  # What the loader was given, in order, each with the offered tensor behind it.
         self.unfinished: list[str] = []  # Tensors whose loading was not seen to its end: they may write to anything.
+        self.left: dict[Weight, str] = {}  # The weights that no update writes, each with the part that it is of.
         self._threads = threading.active_count()
         self._threaded = False
         self.modules = names_of(adapter.model)
@@ -95,11 +113,23 @@ class Trace:
         self.contents[weight] = Contents(tuple(weight.form.shape), weight.form.dtype, is_parameter=True)
         return self.recorder.stand_in(self.contents[weight])
 
+    def leave(self, scope: Scope) -> None:
+        """Follows `load`. What that has written is not left, whatever its name is."""
+        for weight, boxes in scope.excluded.items():
+            if not (sources := self.contents[weight].sources):
+                self.left[weight] = weight.name
+            elif any(intersect(hole, box) for hole in self.contents[weight].visible()[1] for box in boxes):
+                raise InputError(
+                    f"the engine joins {min(sources)} with an excluded tensor in {weight.name}; exclude both or neither"
+                )
+        if not any(self.contents[weight].sources for weight in scope.sub_models):
+            self.left |= scope.sub_models
+
     def leaves_weights_unwritten(self) -> bool:
         return any(
             not (contents.blocks or weight.is_buffer or self._adapter.is_optional(weight.name))
             for weight, contents in self.contents.items()
-            if weight.form.numel()
+            if weight.form.numel() and weight not in self.left
         )
 
     def load(self, names: Mapping[str, str]) -> None:

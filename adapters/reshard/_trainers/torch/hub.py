@@ -74,6 +74,7 @@ class HubNames:
         shapes = {piece.name: piece.shape for buffer in buffers for piece in buffer.pieces}
         shapes |= {alias: shapes[name] for alias, name in aliases.items() if name in shapes}
         self._names: dict[str, str] = {}
+        self.without_hub_form: set[str] = set()
         self._windows: dict[str, list[Window]] = {}
         for name, views in views_of(unwrap(model), shapes).items():
             windows = [Window.of(hub_name, view, shapes[name]) for hub_name, view in views.items()]
@@ -83,6 +84,7 @@ class HubNames:
                 self._windows[name] = [window for window in windows if window]
             else:
                 self._names[name] = name + NO_HUB_FORM
+                self.without_hub_form.add(self._names[name])
 
     def name(self, live: str) -> str:
         return self._names.get(live, live)

@@ -17,7 +17,7 @@ from reshard._trainers.torch.bases import BaseSamples
 from reshard._trainers.torch.hub import HubNames
 from reshard._trainers.torch.inventory import Inventory
 from reshard._trainers.torch.matching import REMEDY
-from reshard._trainers.torch.module import ModuleSource
+from reshard._trainers.torch.module import Described, ModuleSource
 from reshard._trainers.torch.tree import walk
 
 SAVED_PREFIX = "base_model.model."
@@ -158,12 +158,12 @@ class PeftSource(ModuleSource):
 
     def _inspect(self) -> None:
         inventory, adapters = Inventory(self._model), Adapters(self._model)
-        self._adopt(inventory, *self._offer(inventory, adapters))
+        self._adopt(inventory, self._offer(inventory, adapters))
         self._adapters = adapters
 
     @abstractmethod
-    def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
-        """The buffers and the aliases."""
+    def _offer(self, inventory: Inventory, adapters: Adapters) -> Described:
+        """What it offers of the model as it is now."""
 
 
 class MergingSource(PeftSource):
@@ -172,7 +172,7 @@ class MergingSource(PeftSource):
     def frozen(self) -> Set[str]:
         return self._frozen_names
 
-    def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
+    def _offer(self, inventory: Inventory, adapters: Adapters) -> Described:
         live = inventory.describe()
         names, aliases = with_ties(inventory, {name: adapters.plain(name) for name in live_names(inventory, live)})
         plain = [replace(buffer, pieces=list(renamed(buffer, names))) for buffer in live]
@@ -202,7 +202,8 @@ class MergingSource(PeftSource):
         if self._described is None:
             self._frozen_names = find_frozen(inventory, adapters, live, names, hub)
         buffers.append(Buffer("the adapters' scales", torch.float32, (len(scales),), scales))
-        return buffers, {hub.name(alias): hub.name(name) for alias, name in aliases.items()}
+        ties = {hub.name(alias): hub.name(name) for alias, name in aliases.items()}
+        return Described(buffers, ties, hub.without_hub_form)
 
     def _tensors(self) -> list[torch.Tensor]:
         self._merged = [one.layer.merged for one in self._adapters.adapted]
@@ -252,7 +253,7 @@ class AdapterSource(PeftSource):
                 )
         return tensors
 
-    def _offer(self, inventory: Inventory, adapters: Adapters) -> tuple[list[Buffer], dict[str, str]]:
+    def _offer(self, inventory: Inventory, adapters: Adapters) -> Described:
         configs = dict(ChainMap(*(vars(module).get("peft_config", {}) for _, module in walk(self._model))))
         for adapter, config in configs.items():
             check_keeps_base(adapter, config)
@@ -277,7 +278,7 @@ class AdapterSource(PeftSource):
                 names[name] = f"{SAVED_PREFIX}{adapters.plain(name)}"
         kept, aliases = with_ties(inventory, names)
         self._unsent = {name: plain for name in names if name not in kept and (plain := adapters.plain(name))}
-        return [replace(buffer, pieces=list(renamed(buffer, kept))) for buffer in live], aliases
+        return Described([replace(buffer, pieces=list(renamed(buffer, kept))) for buffer in live], aliases)
 
 
 def check_keeps_base(adapter: str, config: Any) -> None:

@@ -1,10 +1,11 @@
 """The source and the sink for a module: plain, with DTensor parameters, or under FSDP."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import chain
 from operator import is_
+from typing import NamedTuple
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -21,6 +22,13 @@ from reshard._trainers.torch.tree import unwrap
 from reshard._utils.cuda import gpu_among, gpu_at
 from reshard._utils.hf_config import config_text, is_of_transformers
 from reshard._utils.overflow import check_fits
+from reshard._utils.sub_models import left_unchanged, name_among
+
+
+class Described(NamedTuple):
+    buffers: Sequence[Buffer]
+    aliases: Mapping[str, str]
+    without_hub_form: Set[str] = frozenset()
 
 
 class ModuleSource(Source):
@@ -28,16 +36,19 @@ class ModuleSource(Source):
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._described: tuple[list[Buffer], dict[str, str]] | None = None
+        self._described: Described | None = None
 
     def describe(self) -> Sequence[Buffer]:
         if self._described is None:
             self._refresh()
         assert self._described
-        return self._described[0]
+        return self._described.buffers
 
     def aliases(self) -> Mapping[str, str]:
-        return self._described[1] if self._described else {}
+        return self._described.aliases if self._described else {}
+
+    def without_hub_form(self) -> Set[str]:
+        return self._described.without_hub_form if self._described else frozenset()
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
         self._refresh()
@@ -70,13 +81,13 @@ class ModuleSource(Source):
 
     def _inspect(self) -> None:
         inventory = Inventory(self._model)
-        self._adopt(inventory, *offer_of(self._model, inventory))
+        self._adopt(inventory, offer_of(self._model, inventory))
 
-    def _adopt(self, inventory: Inventory, buffers: Sequence[Buffer], aliases: dict[str, str]) -> None:
-        """`buffers` has one for each of `_tensors()`. It changes nothing if it raises."""
-        described = self._described or ([buffer for buffer in buffers if buffer.pieces], aliases)
-        check_ties(described[1], aliases)
-        self._places = places_of(described[0], buffers)
+    def _adopt(self, inventory: Inventory, found: Described) -> None:
+        """`found` has a buffer for each of `_tensors()`. It changes nothing if it raises."""
+        described = self._described or found._replace(buffers=[buffer for buffer in found.buffers if buffer.pieces])
+        check_ties(described.aliases, found.aliases)
+        self._places = places_of(described.buffers, found.buffers)
         self._described, self._inventory = described, inventory
         state = {place for place, slot in enumerate(inventory.slots, len(inventory.units)) if slot.is_buffer}
         self._state = [index for index, place in enumerate(self._places) if place in state]
@@ -85,21 +96,22 @@ class ModuleSource(Source):
         return self._inventory.tensors()
 
 
-def offer_of(model: torch.nn.Module, inventory: Inventory) -> tuple[list[Buffer], dict[str, str]]:
+def offer_of(model: torch.nn.Module, inventory: Inventory) -> Described:
     buffers = inventory.describe()
     hub = HubNames(model, buffers, inventory.aliases)
     aliases = {hub.name(alias): hub.name(name) for alias, name in inventory.aliases.items()}
-    return [hub.translate(buffer) for buffer in buffers], aliases
+    return Described([hub.translate(buffer) for buffer in buffers], aliases, hub.without_hub_form)
 
 
 class ModuleSink(Sink):
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._begun: Sequence[torch.Tensor] = ()
+        self._left: Set[str] = frozenset()
 
     def describe(self, offer: Offer) -> Sequence[Buffer]:
         inventory = Inventory(self._model)
-        found = self._buffers_of(inventory, offer)
+        found, self._left = self._buffers_of(inventory, offer)
         self._offer, self._buffers = offer, [buffer for buffer in found if buffer.pieces]
         self._inventory, self._places = inventory, places_of(self._buffers, found)
         return self._buffers
@@ -124,29 +136,25 @@ class ModuleSink(Sink):
         if not self._inventory.is_current():
             inventory = Inventory(self._model)
             check_ties(self._inventory.aliases, inventory.aliases)
-            self._places = places_of(self._buffers, self._buffers_of(inventory, self._offer))
+            self._places = places_of(self._buffers, self._buffers_of(inventory, self._offer)[0])
             self._inventory = inventory
         return pick(self._inventory.tensors(), self._places)
 
-    def _buffers_of(self, inventory: Inventory, offer: Offer) -> list[Buffer]:
+    def left_unchanged(self) -> Set[str]:
+        return self._left
+
+    def _buffers_of(self, inventory: Inventory, offer: Offer) -> tuple[list[Buffer], set[str]]:
+        """Returns one for each of the inventory's tensors, with no pieces if it is in the parts that are left."""
         if inventory.units:
             raise InputError("a module under FSDP1 can send, but not receive")
         for slot in inventory.slots:
             if slot.extent() != math.prod(slot.local_shape):
                 raise InputError(f"{slot.name} has the strides {slot.strides}, so its elements have gaps or overlap")
-        buffers = inventory.describe()
-        hub = HubNames(self._model, buffers, inventory.aliases)
-
-        # A tensor that is tied on either side may be offered under any of its names.
-        offered = dict(offer.aliases)
-        for alias, first in inventory.aliases.items():
-            if hub.name(first) not in offer.tensors:
-                offered.setdefault(hub.name(first), offer.aliases.get(hub.name(alias), hub.name(alias)))
-        for alias, first in inventory.aliases.items():
-            one, other = (offered.get(hub.name(name), hub.name(name)) for name in (alias, first))
-            if hub.name(alias) in offer.aliases and one != other:
-                raise InputError(f"{alias} is tied to {first} in the engine, but to {one} in the trainer")
-        return [rename(hub.translate(buffer), offered) for buffer in buffers]
+        buffers, ties, _ = offer_of(self._model, inventory)
+        held = {piece.name for buffer in buffers for piece in buffer.pieces}
+        offered = offered_names(held | ties.keys(), ties, offer)
+        left = left_unchanged(held - offered.keys(), offer.tensors, offer.excluded, self.config_json())
+        return [as_offered(buffer, offered, left) for buffer in buffers], set(left.values())
 
     def gpu_index(self) -> int | None:
         return gpu_of(self._model)
@@ -156,8 +164,23 @@ class ModuleSink(Sink):
         return config_text(config) if is_of_transformers(config) else None
 
 
-def rename(buffer: Buffer, names: Mapping[str, str]) -> Buffer:
-    if not any(piece.name in names for piece in buffer.pieces):
+def offered_names(held: Set[str], ties: Mapping[str, str], offer: Offer) -> dict[str, str]:
+    """Returns the trainer's tensor for each name that an engine has `held`, if there is one."""
+    names = {name: name for name in offer.tensors} | dict(offer.aliases)
+    places = {name: name_among(name, held) for name in names}
+    offered = {place: names[name] for name, place in places.items() if place == name or place not in names}
+    # A tensor that is tied on either side may be offered under any of its names.
+    aliases = {places[alias] for alias in offer.aliases}
+    for alias, first in ties.items():
+        if alias in offered and offered.setdefault(first, offered[alias]) != offered[alias] and alias in aliases:
+            raise InputError(f"{alias} is tied to {first} in the engine, but to {offered[alias]} in the trainer")
+    return offered
+
+
+def as_offered(buffer: Buffer, names: Mapping[str, str], left: Container[str]) -> Buffer:
+    if all(piece.name in left for piece in buffer.pieces):
+        return replace(buffer, pieces=())
+    if all(names.get(piece.name) == piece.name for piece in buffer.pieces):
         return buffer
     return replace(buffer, pieces=[replace(piece, name=names.get(piece.name, piece.name)) for piece in buffer.pieces])
 

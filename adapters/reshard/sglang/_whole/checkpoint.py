@@ -11,6 +11,7 @@ import torch
 
 from reshard import Shape, TensorInfo
 from reshard._errors import InputError, some_of
+from reshard._utils.sub_models import NESTINGS, left_unchanged, name_among
 
 _MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 _CASTABLE = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -86,7 +87,7 @@ class Checkpoint:
     """The names, shapes and types in a Hugging Face checkpoint. Only its headers are read."""
 
     def __init__(self, model_path: str | Path) -> None:
-        self._path = model_path
+        self.path = model_path
         folder = find_folder(model_path)
         try:
             self._tensors = {k: v for file in (_files(folder) if folder else ()) for k, v in _read_header(file).items()}
@@ -102,38 +103,46 @@ class Checkpoint:
         self._layers = settings.get("num_hidden_layers")
         embedding = next((name for name in self._tensors if name.endswith("embed_tokens.weight")), None)
         self._stored = frozenset(self._tensors)
+        self._head = next((one(_HEAD) for one in NESTINGS if one("model.embed_tokens.weight") == embedding), _HEAD)
         # transformers leaves the setting out where it has the model's default value.
-        self._tied = embedding is not None and settings.get("tie_word_embeddings", _HEAD not in self._stored)
+        self._tied = embedding is not None and settings.get("tie_word_embeddings", self._head not in self._stored)
         if embedding is not None and self._tied:
-            self._tensors.setdefault(_HEAD, self._tensors[embedding])
+            self._tensors.setdefault(self._head, self._tensors[embedding])
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def name_of(self, name: str) -> str:
+        """Returns its own name for one of the trainer's, which may hold only the language model."""
+        return name_among(name, self._tensors)
+
     def check(self, tensors: Iterable[tuple[str, torch.Tensor | TensorInfo]]) -> None:
         """Raises InputError unless the checkpoint has each tensor, with its shape and a type that it casts to."""
         for name, tensor in tensors:
-            if name not in self._tensors:
+            if self.name_of(name) not in self._tensors:
                 if name.endswith("rotary_emb.inv_freq"):
                     continue
-                raise InputError(f"the trainer has {name}, but the engine's checkpoint at {self._path} does not")
-            shape, dtype = self._tensors[name]
+                raise InputError(f"the trainer has {name}, but the engine's checkpoint at {self.path} does not")
+            shape, dtype = self._tensors[self.name_of(name)]
             if tuple(tensor.shape) != shape:
                 raise InputError(
                     f"{name} is {list(tensor.shape)} in the trainer, "
-                    f"but {list(shape)} in the engine's checkpoint at {self._path}"
+                    f"but {list(shape)} in the engine's checkpoint at {self.path}"
                 )
             castable = tensor.dtype in _CASTABLE.values()
             if castable != (dtype in _CASTABLE) or _OTHERS.get(dtype, tensor.dtype) != tensor.dtype:
                 raise InputError(
-                    f"{name} is {tensor.dtype} in the trainer, but {dtype} in the engine's checkpoint at {self._path}"
+                    f"{name} is {tensor.dtype} in the trainer, but {dtype} in the engine's checkpoint at {self.path}"
                 )
 
-    def check_complete(self, names: Collection[str]) -> None:
-        if missing := [name for name in self._tensors if name not in names and not self._is_optional(name)]:
-            raise InputError(
-                f"the engine's checkpoint at {self._path} has {some_of(missing)}, but the trainer does not"
-            )
+    def check_complete(self, names: Collection[str], excluded: Collection[str] = ()) -> set[str]:
+        """Returns the parts that the trainer's `names` leave unchanged. Raises InputError if any may not be left."""
+        sent = set(map(self.name_of, names))
+        missing = dict.fromkeys(name for name in self._tensors if name not in sent and not self._is_optional(name))
+        left = left_unchanged(missing, sent, excluded, self.config)
+        if lacking := [name for name in missing if name not in left]:
+            raise InputError(f"the engine's checkpoint at {self.path} has {some_of(lacking)}, but the trainer does not")
+        return set(left.values())
 
     def check_all(self, tensors: Mapping[str, torch.Tensor | TensorInfo]) -> None:
         self.check(tensors.items())
@@ -144,4 +153,4 @@ class Checkpoint:
         predicts_more_tokens = "mtp" in name.split(".") or bool(
             layer and self._layers and int(layer[1]) >= self._layers
         )
-        return predicts_more_tokens or name.endswith("inv_freq") or (name == _HEAD and self._tied)
+        return predicts_more_tokens or name.endswith("inv_freq") or (name == self._head and self._tied)

@@ -14,10 +14,14 @@ def check_only(only: Collection[str], names: Collection[str]) -> None:
     """Raises InputError unless `only` is some of the trainer's `names`, and parts no pair."""
     if absent := [name for name in only if name not in names]:
         raise InputError(f"the option 'only' has {min(absent)}, but the trainer does not")
-    pairs = {pair: name for name in only if (pair := match_of(name))}
-    for name in names:
-        if name not in only and (pair := match_of(name)) in pairs:
-            raise InputError(f"the option 'only' has {pairs[pair]}, so it needs {name} too: SGLang joins them")
+    check_pairs(only, [name for name in names if name not in only], "the option 'only' has")
+
+
+def check_pairs(sent: Iterable[str], others: Iterable[str], subject: str) -> None:
+    pairs = {pair: name for name in sent if (pair := match_of(name))}
+    for name in others:
+        if (pair := match_of(name)) in pairs:
+            raise InputError(f"{subject} {pairs[pair]}, so it needs {name} too: SGLang joins them")
 
 
 class _Grouper:

@@ -19,10 +19,10 @@ _PLAIN_MOE_BACKENDS = (None, "auto", "triton", "triton_kernel", "deep_gemm", "fl
 def refuse_repacking(
     engine: str, arguments: Mapping[str, Any], checkpoint: str | Path, *, has_sessions: bool, is_partial: bool
 ) -> None:
-    """`arguments` are those that the engine reports. `is_partial` is for an update with the option `only`."""
+    """`arguments` are those that the engine reports. `is_partial` is for an update that leaves some tensors out."""
     if (is_partial or not has_sessions) and (reason := _repacking_reason(arguments, checkpoint)):
         fault = (
-            "with whole tensors it would repack again those that `only` leaves out: send them all"
+            "with whole tensors it would repack again those that the update leaves out: send them all"
             if has_sessions
             else "before 0.5.21 it does not repack whole tensors that it is sent: upgrade it"
         )
