@@ -13,7 +13,7 @@ from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.megatron.data_parallel import DataParallel, data_parallel_of
-from reshard._trainers.megatron.inventory import ChunkInventory, wrappers
+from reshard._trainers.megatron.inventory import ChunkInventory, is_tied, language_model_of, wrappers
 from reshard._trainers.megatron.offload import HostViews, is_freed
 from reshard._utils.cuda import gpu_among, join_streams
 
@@ -95,8 +95,11 @@ def _listed(model: Any) -> list[Any]:
 
 
 def _settings(chunk: Any) -> dict[str, int]:
-    tie = {"share_embeddings_and_output_weights": getattr(chunk, "share_embeddings_and_output_weights", False)}
-    settings = {name: int(value) for name, value in (vars(chunk.config) | tie).items() if isinstance(value, int)}
+    """The language model's, and under "vision." those of a tower that is a Megatron model."""
+    model, tower = language_model_of(chunk), getattr(getattr(chunk, "vision_model", None), "config", None)
+    given = vars(model.config) | {f"vision.{name}": one for name, one in getattr(tower, "__dict__", {}).items()}
+    given["share_embeddings_and_output_weights"] = is_tied(chunk)
+    given["is_hybrid_model"] = any(kind.__name__ in ("HybridModel", "MambaModel") for kind in type(model).__mro__)
     # Megatron-Bridge's configs have this too, and it may count the padding.
-    settings.pop("vocab_size", None)
-    return settings
+    given.pop("vocab_size", None)
+    return {name: int(value) for name, value in given.items() if isinstance(value, int)}

@@ -22,6 +22,16 @@ def wrappers(module: nn.Module) -> list[nn.Module]:
     return [module] if inner is None else [module, *wrappers(inner)]
 
 
+def language_model_of(chunk: Any) -> Any:
+    """The chunk itself, unless it also has a vision tower."""
+    inner = chunk._modules.get("language_model")
+    return chunk if inner is None else wrappers(inner)[-1]
+
+
+def is_tied(chunk: Any) -> bool:
+    return bool(getattr(language_model_of(chunk), "share_embeddings_and_output_weights", False))
+
+
 class Shard(NamedTuple):
     """This mirrors backends/trainers/megatron/sharded_tensor.h."""
 
@@ -86,7 +96,7 @@ class ChunkInventory:
             if parameter.numel():
                 unseen[id(parameter)] = name
         # Megatron would fall back on its global groups, which a model with its own need not have set up.
-        group = getattr(getattr(chunk, "pg_collection", None), "dp_cp", None)
+        group = getattr(getattr(language_model_of(chunk), "pg_collection", None), "dp_cp", None)
         metadata = {} if group is None else {"dp_cp_group": group}
         for name, record in chunk.sharded_state_dict(metadata=metadata).items():
             if not isinstance(record, ShardedTensor | ShardedTensorFactory) or "_extra_state" in name:
@@ -114,7 +124,7 @@ def _locate(module: nn.Module, name: str) -> tuple[Mapping[str, Any], str]:
         child = module._modules.get(step)
         if child is None:
             return {}, leaf
-        module = child if "_orig_mod" in steps else wrappers(child)[-1]
+        module = child if {"module", "_orig_mod"}.intersection(steps) else wrappers(child)[-1]
     return (module._buffers if leaf in module._buffers else module._parameters), leaf
 
 
