@@ -19,7 +19,7 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0,
     ("family", "changes", "left"),
     [
         ("Gemma3", {"vision_config": {"vision_use_head": False}}, ("multi_modal_projector", "vision_tower")),
-        ("Qwen3_5", {"text_config": {"rope_parameters": ROPE}}, ("visual",)),
+        ("Qwen3_5Moe", {"text_config": {"rope_parameters": ROPE}}, ("visual",)),
     ],
 )
 def test_a_language_model_updates_its_part_until_the_rest_is_lost(family, changes, left, tmp_path):

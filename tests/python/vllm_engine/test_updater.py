@@ -15,6 +15,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from vllm import LLM
@@ -64,11 +65,17 @@ def state_of(llm, folder):
 
 def test_two_engines_of_which_one_is_in_the_trainers_process(tmp_path):
     folders = versions(MODELS / "qwen3", tmp_path)
+    names = {"exclude": ["v_head.*"], "rename": {"policy.": ""}}
+
+    class WithValueHead(Files):
+        def _read(self, version):
+            return [("v_head.bias", torch.ones(1)), *((f"policy.{name}", one) for name, one in super()._read(version))]
 
     def train(rank):
+        model = WithValueHead(folders)
         with started(folders[0]) as apart:
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-            with started(folders[0]) as inside, Updater(Files(folders), [apart, inside], level=2, **HERE) as updater:
+            with started(folders[0]) as inside, Updater(model, [apart, inside], level=2, **names, **HERE) as updater:
                 for version in (1, 2):
                     assert updater.update(version).level == 2
                     assert [state_of(llm, folders[version]) for llm in (apart, inside)] == [
