@@ -1,5 +1,7 @@
 """A trainer that holds only the language model of what the real SGLang serves."""
 
+from functools import partial
+
 from safetensors.torch import load_file
 
 import launching
@@ -37,14 +39,14 @@ def test_a_language_model_updates_its_part_at_every_level_until_the_rest_is_lost
             assert "language_model.model.norm.weight" in report.left_unchanged
         assert_serves(running, tmp_path / "3")
 
-        running.http("release_memory_occupation", {})
         for level, trainer in trainers.items():
-            assert "does not send multi_modal_projector, vision_tower" in failure_of(
-                lambda: update(level, trainer, asleep=level == 1)  # noqa: B023
-            )
-            assert running.version() == "incomplete"
-        update_weights(load_file(tmp_path / "3" / "model.safetensors").items(), server(running), 3)
-        assert_serves(running, tmp_path / "3")
+            running.http("release_memory_occupation", {})
+            for asleep in True, False:  # The first attempt wakes it, and leaves it incomplete.
+                failure = failure_of(partial(update, level, trainer, asleep))
+                assert "does not send multi_modal_projector, vision_tower" in failure
+                assert running.version() == "incomplete"
+            update_weights(load_file(tmp_path / "3" / "model.safetensors").items(), server(running), 3)
+            assert_serves(running, tmp_path / "3")
 
     arguments = dict(custom_weight_loader=[LOADER], enable_multimodal=True, attention_backend="torch_native")
     with launching.server(tmp_path / "0", **arguments) as running:
