@@ -37,9 +37,58 @@ SIZES = {
     r"(mamba_)?n_groups?|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r"num_kv_shared_layers": 0,
     r".*vocab_size(_per_layer_input)?|max_position_embeddings|n_positions": 64,
-    r"image_size|mm_posemb_size": 8,
+    r"image_size|mm_posemb_size|max_(img|image)_size": 8,
+    r"(output|base|latent|post_conv_.*|nemo_conv)_channels|.*_out_channel|hidden_size_global": HIDDEN,
+    r"num_embeddings|codebook_size|encoder_hash_byte_group_vocab|ngram_vocab_size_base|num_centroids": 64,
 }
+DROPPED = ("per_layer_config", "_name_or_path", "output_attentions")
 DEPTH = r"(num_hidden|num|n|(num_)?(en|de)coder)_layers?|depth"
+
+_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+_INDEXER = {f"indexer_{key}": size for key, size in dict(n_heads=2, kv_heads=1, head_dim=8, budget=8).items()}
+_INDEXER["indexer_compress_ratio"] = 2
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+_COMPASS = {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}}
+_SMALL = {"hidden_size": HIDDEN, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64, "head_dim": 8}
+_ASSISTANT = {"text_config": _SMALL | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}}
+# By model_type: what a default config lacks, or what must follow the sizes above.
+NEEDS = {
+    "chameleon": {"vocabulary_map": {"<image>": 2}},
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
+    "cosmos3_edge": {"text_config": _MROPE},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "deepseek_ocr2": {
+        "text_config": {"mlp_layer_types": ["dense", *["sparse"] * (LAYERS - 1)]},
+        "vision_config": {"sam_config": {"downsample_channels": [HIDDEN, HIDDEN]}},
+    },
+    "diffusion_gemma": {"text_config": _EXPERTS, "vision_config": _SMALL | {"position_embedding_size": 16}},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "emu3": {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}, "vq_config": {"channel_multiplier": [1, 1]}},
+    "ernie4_5_vl_moe": {"text_config": _MROPE | {"moe_intermediate_size": [24, 8]}},
+    "florence2": {"vision_config": {"embed_dim": [8, 16, 32, 32], "depths": [1] * 4}},
+    "gemma4_assistant": _ASSISTANT,
+    "gemma4_unified_assistant": _ASSISTANT,
+    "glm5_next": {"text_config": {"num_key_value_heads": 4}},
+    "granite4_vision": {
+        "text_config": {"model_type": "granite4_vision_text"},
+        "downsample_rate": "1/2",
+        "deepstack_layer_map": [[-1, 0]],
+    },
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8, "num_experts": 4},
+    "hunyuan_vl": {"text_config": {"head_dim": 8}},
+    "inkling_mm_model": {"vision_config": {"n_layers": 8}},  # Fewer would need SciPy.
+    "janus": {"vq_config": {"channel_multiplier": [1, 1]}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "reformer": {"is_decoder": True, "axial_pos_embds_dim": [16, 16], "axial_pos_shape": [8, 8]},
+    "zaya": {"num_experts_per_tok": 1},
+}
 FLATTENED = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 
 
@@ -51,7 +100,8 @@ def shrunk(settings, expert_width, layers=LAYERS):
     def value_of(key, value):
         if isinstance(value, dict):
             is_text = re.search("text|llm|language|decoder|thinker", key)
-            return shrunk(value, expert_width, layers if is_text else 1) if key.endswith("config") else value
+            is_config = key.endswith("config") or "model_type" in value
+            return shrunk(value, expert_width, layers if is_text else 1) if is_config else value
         if isinstance(value, list) and len(value) in depths and not key.endswith("token_id"):
             # One for each layer. Every kind of layer stays.
             kinds = [one for place, one in enumerate(value) if one not in value[:place]]
@@ -67,18 +117,19 @@ def shrunk(settings, expert_width, layers=LAYERS):
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), value)
         return expert_width if size is None else size
 
-    return {key: value_of(key, value) for key, value in settings.items() if key != "per_layer_config"}
+    return {key: value_of(key, value) for key, value in settings.items() if key not in DROPPED}
 
 
 def merged(settings, changes):
-    nested = {key: merged(settings[key], one) for key, one in changes.items() if key.endswith("_config")}
+    nested = {key: merged(settings.get(key) or {}, one) for key, one in changes.items() if key.endswith("_config")}
     return settings | changes | nested
 
 
 def config_of(name, expert_width=24, **changes):
     """For the class of this name. Experts are square at the widths HIDDEN / 2, gate with up, and HIDDEN."""
     kind = getattr(transformers, name).config_class
-    return kind.from_dict(merged(shrunk(kind().to_dict(), expert_width), changes) | {"architectures": [name]})
+    settings = merged(shrunk(kind().to_dict(), expert_width), copy.deepcopy(NEEDS.get(kind.model_type, {})))
+    return kind.from_dict(merged(settings, changes) | {"architectures": [name]})
 
 
 def build(name, config, seed=0, dtype=torch.bfloat16):
