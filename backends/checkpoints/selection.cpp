@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/checkpoints/common/tied_head.h"
+#include "interface/layout/geometry.h"
 #include "interface/support/json.h"
 
 namespace reshard::checkpoints {
@@ -32,7 +33,7 @@ bool Selection::apply(StoredBuffer& stored) {
   for (Piece& piece : buffer.pieces) {
     const Origin origin{buffer.name, piece.tensor.name};
     piece.tensor.name = names_.renamed(origin.hub_name);
-    claim(piece.tensor.name, origin, stored.place);
+    claim(piece, origin, stored.place);
   }
   return dropped == 0 || !buffer.pieces.empty();
 }
@@ -43,14 +44,19 @@ bool Selection::excludes(const std::string& name) {
   return matched;
 }
 
-void Selection::claim(const std::string& name, const Origin& origin, const Place& place) {
-  const auto [entry, is_new] = origins_.try_emplace(name, origin);
-  const Origin& first = entry->second;
+void Selection::claim(const Piece& piece, const Origin& origin, const Place& place) {
+  const std::string& name = piece.tensor.name;
+  const auto [entry, is_new] = claims_.try_emplace(name);
+  if (is_new) entry->second = {origin, piece.box, {}};
+  auto& [first, first_box, buffers] = entry->second;
   if (is_new && !is_writable(name)) fail("{}: '{}' cannot be the name of a tensor", place.file->path().string(), name);
   // Equal boxes would pass for replicas. Only an engine's tied head is meant to hold a second copy.
   const bool tied_copy = origin.hub_name != kHeadName && (first.buffer == kHeadName || origin.buffer == kHeadName);
-  if (first.buffer != origin.buffer && !tied_copy) {
-    fail("{}: {} is stored twice, as {} and as {}", place.file->path().string(), name, first.buffer, origin.buffer);
+  if (tied_copy || (first.buffer == origin.buffer && buffers.empty())) return;
+  if (buffers.empty()) buffers.emplace(to_string(first_box), first.buffer);
+  const std::string& earlier = buffers.try_emplace(to_string(piece.box), origin.buffer).first->second;
+  if (earlier != origin.buffer) {
+    fail("{}: {} is stored twice, as {} and as {}", place.file->path().string(), name, earlier, origin.buffer);
   }
 }
 

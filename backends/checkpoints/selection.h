@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -31,13 +32,20 @@ class Selection {
     std::string hub_name;
   };
 
+  /// Buffers of several names may share out a tensor, as Megatron's experts do a stack.
+  struct Claims {
+    Origin first;
+    Box first_box;
+    std::map<std::string, std::string> buffers;  ///< By their boxes, once there is a second name.
+  };
+
   bool excludes(const std::string& name);
-  void claim(const std::string& name, const Origin& origin, const Place& place);
+  void claim(const Piece& piece, const Origin& origin, const Place& place);
 
   NameSelection names_;
   bool exclude_must_match_;
   std::set<std::string> excluded_;
-  std::unordered_map<std::string, Origin> origins_;
+  std::unordered_map<std::string, Claims> claims_;  ///< By the tensor's name.
 };
 
 }  // namespace reshard::checkpoints
