@@ -98,12 +98,16 @@ class ChunkInventory:
         # Megatron would fall back on its global groups, which a model with its own need not have set up.
         group = getattr(getattr(language_model_of(chunk), "pg_collection", None), "dp_cp", None)
         metadata = {} if group is None else {"dp_cp_group": group}
+        own_names = {identity(parameter): name for name, parameter in chunk.named_parameters()}
         for name, record in chunk.sharded_state_dict(metadata=metadata).items():
             if not isinstance(record, ShardedTensor | ShardedTensorFactory) or "_extra_state" in name:
                 continue
             if not record.data.numel():
                 continue
             table, leaf = _locate(chunk, name)
+            if leaf not in table:  # Gemma 4 saves its attention under a name that no module has.
+                name = own_names.get(identity(record.data), name)
+                table, leaf = _locate(chunk, name)
             tensor = table.get(leaf)
             if tensor is None or identity(tensor) != identity(record.data):
                 raise InputError(f"sharded_state_dict() has {prefix}{name}, which is not the model's own tensor")
