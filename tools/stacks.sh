@@ -67,6 +67,7 @@ need_stack() {
 # in_stack NAME ARGUMENT...: runs its Python with no interface but loopback. Nothing that it starts outlives it.
 in_stack() (
   [[ -z ${RESHARD_IN_TREE:-} ]] || export PYTHONPATH=$PWD/adapters${PYTHONPATH:+:$PYTHONPATH}
+  [[ -n ${RESHARD_IN_TREE:-} ]] || export RESHARD=$PWD/build/stacks/$1/bin/reshard
   export HF_HUB_OFFLINE=1 DO_NOT_TRACK=1 RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 WANDB_MODE=disabled
   export GLOO_SOCKET_IFNAME=lo VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1
   export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_memory_monitor_refresh_ms=0 RAY_worker_niceness=0

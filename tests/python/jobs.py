@@ -22,7 +22,7 @@ import torch.distributed as dist
 # PyTorch makes its thread pool anew after a fork, and fails if two threads are the first to need it.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
-PROGRAM = os.environ.get("RESHARD") or Path(__file__).parents[2] / "build" / "release" / "reshard"
+PROGRAM = os.environ.get("RESHARD") or Path(__file__).resolve().parents[2] / "build" / "release" / "reshard"
 
 
 @dataclass
