@@ -15,6 +15,7 @@
 #include "interface/layout/dtensor.h"
 #include "interface/layout/geometry.h"
 #include "interface/layout/interleave.h"
+#include "interface/layout/join.h"
 #include "interface/support/fail.h"
 
 namespace reshard::python {
@@ -149,24 +150,14 @@ nb::dict tensors_of(const Layout& layout) {
 /// The layout in which rank `copy * layout.ranks() + r` holds what rank r of `layout` does.
 Layout side_by_side(const Layout& layout, int copies) {
   if (copies == 1) return layout;
-  const LayoutTables& tables = tables_of(layout);
-  LayoutBuilder builder(std::int64_t{copies} * tables.ranks);
-  std::vector<int> shardings;
-  for (Sharding sharding : tables.shardings) {
+  return with_shardings(layout, std::int64_t{copies} * layout.ranks(), [&](Sharding& sharding) {
     for (Shard& shard : sharding.shards) {
       const std::vector<int> ranks = std::exchange(shard.ranks, {});
       for (int copy = 0; copy < copies; ++copy) {
-        for (const int rank : ranks) shard.ranks.push_back(copy * tables.ranks + rank);
+        for (const int rank : ranks) shard.ranks.push_back(copy * layout.ranks() + rank);
       }
     }
-    shardings.push_back(builder.add_sharding(std::move(sharding)));
-  }
-  for (const BufferRow& row : tables.buffers) {
-    std::vector<Tensor> members;
-    for (const int tensor : row.tensors) members.push_back(tables.tensors[tensor]);
-    builder.add_buffer(row.label, shardings[row.sharding], members);
-  }
-  return std::move(builder).build();
+  });
 }
 
 megatron::LiveTensor read_megatron_tensor(nb::handle name, nb::handle shards) {

@@ -108,6 +108,22 @@ std::uint64_t buffer_list_digest(const Layout& layout) {
   return hasher.digest();
 }
 
+Layout with_shardings(const Layout& layout, std::int64_t ranks, const std::function<void(Sharding&)>& change) {
+  const LayoutTables& tables = tables_of(layout);
+  LayoutBuilder builder(ranks);
+  std::vector<int> shardings;
+  for (Sharding sharding : tables.shardings) {
+    change(sharding);
+    shardings.push_back(builder.add_sharding(std::move(sharding)));
+  }
+  for (const BufferRow& row : tables.buffers) {
+    std::vector<Tensor> members;
+    for (const int tensor : row.tensors) members.push_back(tables.tensors[tensor]);
+    builder.add_buffer(row.label, shardings[row.sharding], members);
+  }
+  return std::move(builder).build();
+}
+
 Layout without_buffer_list(const Layout& layout) {
   LayoutBuilder builder(layout.ranks());
   for (const Sharding& sharding : tables_of(layout).shardings) builder.add_sharding(sharding);

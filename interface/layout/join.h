@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
-#include <reshard/layout.h>
+#include "interface/layout/tables.h"
 
 // This makes a side's layout out of layouts of one rank each. Most ranks list the same buffers and tensors, and differ
 // only in their few shardings. So the long lists, a rank's buffer list, need to be sent and read just once for all that
@@ -13,6 +14,10 @@ namespace reshard {
 
 /// Equal for layouts that differ in nothing but the shards of their shardings.
 [[nodiscard]] std::uint64_t buffer_list_digest(const Layout& layout);
+
+/// The buffers of `layout` on so many `ranks`, after `change` has been given each sharding.
+[[nodiscard]] Layout with_shardings(const Layout& layout, std::int64_t ranks,
+                                    const std::function<void(Sharding&)>& change);
 
 /// `layout` with its shardings, but no buffers.
 [[nodiscard]] Layout without_buffer_list(const Layout& layout);

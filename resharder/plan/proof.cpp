@@ -150,7 +150,8 @@ std::vector<int> prove(const TensorIndex& source, const TensorIndex& target, con
       fail("the target holds {} less a constant, which only a source may, since taking it off would lose precision",
            name);
     }
-    if (source.tables().has_addend(numbers[tensor])) fail<SystemError>("the addend of {} has not been added", name);
+    if (source.tables().has_addend(numbers[tensor]))
+      fail("{} has an addend, which an adapter or a scale may not", name);
     prove_covered(source, Side::source, numbers[tensor], source_forms);
     prove_covered(target, Side::target, tensor, target_forms);
   }

@@ -38,7 +38,7 @@ struct NamedTensors {
 class TransformFinder {
  public:
   TransformFinder(const Layout& source, const Layout& target, const Subset& only, const QuantScheme& scheme)
-      : source_(source), target_(target), target_index_(target), scheme_(scheme) {
+      : tables_(tables_of(source)), source_(source), target_(target), target_index_(target), scheme_(scheme) {
     if (only) only_.emplace(only->begin(), only->end());
   }
 
@@ -68,9 +68,14 @@ class TransformFinder {
                              target_.tensors[*wanted].shape == tensor.shape &&
                              target_.find(tensor.name, scheme_.scale_suffix);
     if (transform.is_quantized) check_target(tensor, *wanted);
-    if (!transform.scales && !is_adapted && !transform.is_quantized) return std::nullopt;
+    const bool is_changed = transform.scales || is_adapted || transform.is_quantized;
+    if (!is_changed && !tables_.has_addend(matrix)) return std::nullopt;
+    if (tables_.interleave_of(matrix) != Interleave()) {
+      fail("the source interleaves {}, so it cannot be quantised, dequantised, merged or added to", tensor.name);
+    }
+    if (tensor.shape.size() > 2) fail("{} has an addend, so it may have at most two axes", tensor.name);
     // Values are rounded once: here if that is to bf16, and else by the copy.
-    const DType of_values = to == DType::bf16 ? DType::bf16 : DType::f32;
+    const DType of_values = is_changed && to == DType::bf16 ? DType::bf16 : DType::f32;
     transform.dtype = transform.is_quantized ? scheme_.code_type : of_values;
     return transform;
   }
@@ -108,6 +113,9 @@ class TransformFinder {
 
   void check_target(const Tensor& matrix, int wanted) {
     const std::string scales = scheme_.scales_of(matrix).name;
+    if (target_index_.tables().interleave_of(wanted) != Interleave()) {
+      fail("the target interleaves {}, so it cannot be quantised in blocks", matrix.name);
+    }
     if (!covers(scales)) fail("the option 'only' has {}, so it needs {} too", matrix.name, scales);
     if (checked_forms_.insert(target_index_.form_of(wanted)).second) check_whole_blocks(matrix, wanted);
   }
@@ -129,6 +137,7 @@ class TransformFinder {
     }
   }
 
+  const LayoutTables& tables_;
   NamedTensors source_;
   NamedTensors target_;
   TensorIndex target_index_;
@@ -143,8 +152,8 @@ std::vector<MatrixTransform> find_matrix_transforms(const Layout& source, const 
                                                     const QuantScheme& scheme) {
   const auto source_has = [&](std::string_view suffix) { return has_suffix(source, suffix); };
   // Most connections need no transform, and are spared the indexes.
-  if (!source_has(scheme.scale_suffix) && !has_suffix(target, scheme.scale_suffix) &&
-      std::ranges::none_of(kAdapterSuffixes, source_has)) {
+  if (tables_of(source).addends.empty() && !source_has(scheme.scale_suffix) &&
+      !has_suffix(target, scheme.scale_suffix) && std::ranges::none_of(kAdapterSuffixes, source_has)) {
     return {};
   }
   TransformFinder finder(source, target, only, scheme);

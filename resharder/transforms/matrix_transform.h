@@ -8,8 +8,9 @@
 
 namespace reshard {
 
-/// What is done to one matrix on its way: it is dequantised, merged with its adapter and quantised, in that order.
-/// Tensors are known by their numbers in the source.
+/// What is done to one matrix on its way: it is given its addend or dequantised, merged with its adapter and
+/// quantised, in that order. For an addend alone, a vector or a scalar counts as a matrix of one row. Tensors are known
+/// by their numbers in the source.
 struct MatrixTransform {
   struct Adapter {
     int a = 0;
@@ -26,6 +27,7 @@ struct MatrixTransform {
 };
 
 /// Compares the layouts, and lists the matrices among `only` that need one or more of these:
+///  - adding, if a piece of the source has an addend;
 ///  - dequantising, if the source has codes and scales, and the target holds it wider or there is an adapter;
 ///  - merging, if the source has a LoRA adapter that the target has no place for;
 ///  - quantising, if the target has codes and scales, and the source does not or has been dequantised.

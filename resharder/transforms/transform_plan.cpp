@@ -7,6 +7,14 @@
 namespace reshard {
 namespace {
 
+/// The box and the strides of `slice`, with axes of one index in front until there are two.
+std::pair<Box, Strides> as_matrix(Slice slice) {
+  const std::size_t missing = 2 - slice.box.size();
+  slice.box.insert(slice.box.begin(), missing, {0, 1});
+  slice.strides.insert(slice.strides.begin(), missing, 1);
+  return {std::move(slice.box), std::move(slice.strides)};
+}
+
 class TransformPlanner {
  public:
   TransformPlanner(const SourceRanks& source, const QuantScheme& scheme, bool power_of_two_scales)
@@ -101,10 +109,11 @@ class TransformPlanner {
       const DType held = source_.type_of(row.input_row);
       const std::int64_t size = size_of(held);
       for (const Slice* slice : row.slices) {
-        const Box& box = slice->box;
+        const auto [box, strides] = as_matrix(*slice);
         Formula formula{.rect = Rect::of(boxes.apply(box)),
                         .blocks = Rect::of(scheme_.blocks_of(box)),
-                        .held = {slice->offset * size, slice->strides[0] * size, slice->strides[1] * size, 0, held},
+                        .held = {slice->offset * size, strides[0] * size, strides[1] * size, 0, held},
+                        .addend = slice->addend,
                         .result = result};
         if (transform.scales) formula.scales = operands.scales(box);
         if (transform.adapter) {

@@ -5,9 +5,9 @@
 
 #include "resharder/transforms/block_maxima.h"
 
-// A transform dequantises, merges LoRA or quantises, wherever the target calls for it. To the planner, it is a source
-// with other tensors: each rank has its own buffers, and after them computed ones, which a Device works out as they are
-// read. What their formulas need of other ranks comes beforehand, in at most two exchanges.
+// A transform adds a constant, dequantises, merges LoRA or quantises, wherever the layouts call for it. To the planner,
+// it is a source with other tensors: each rank has its own buffers, and after them computed ones, which a Device works
+// out as they are read. What their formulas need of other ranks comes beforehand, in at most two exchanges.
 
 namespace reshard {
 

@@ -15,12 +15,14 @@ namespace {
 
 /// A matrix whose first block lies on two processes. So does its adapter, if it has one.
 struct SplitMatrix {
-  SplitMatrix(bool is_adapted, bool is_quantized) : trainer(trainer_of(is_adapted)), engine(engine_of(is_quantized)) {}
+  SplitMatrix(bool is_adapted, bool is_quantized, float addend = 0)
+      : trainer(trainer_of(is_adapted, addend)), engine(engine_of(is_quantized)) {}
 
   static Tensor matrix() { return {"w", {256, 40}}; }
 
-  static Side trainer_of(bool is_adapted) {
+  static Side trainer_of(bool is_adapted, float addend) {
     Ranks ranks{{rows_of(matrix(), {0, 100})}, {rows_of(matrix(), {100, 256})}};
+    ranks[1][0].pieces[0].addend = addend;
     if (is_adapted) {
       ranks[0].insert(ranks[0].end(), {all_of({"w.lora_B", {256, 2}}), all_of({"w.lora_scale", {}})});
       ranks[1].push_back(all_of({"w.lora_A", {2, 40}}));
@@ -50,10 +52,11 @@ struct SplitMatrix {
   Transformed reference{trainer, engine, 1};
 };
 
-TEST_CASE("an update takes three agreements, and one more each to merge and to quantise") {
+TEST_CASE("an update takes three agreements, and one more each to merge and to quantise, but none to add") {
   const auto [is_adapted, is_quantized, agreements] =
       GENERATE(table<bool, bool, int>({{false, false, 3}, {false, true, 4}, {true, false, 4}, {true, true, 5}}));
-  const SplitMatrix split(is_adapted, is_quantized);
+  const float addend = GENERATE(0.0F, 1.0F);
+  const SplitMatrix split(is_adapted, is_quantized, addend);
   // Every process but the first sends one message in each agreement.
   int messages = 0;
   Tampering counting{.on_message = [&](std::string&) { return ++messages > 0; }};

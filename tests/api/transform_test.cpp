@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "interface/layout/view.h"
 #include "support/allocations.h"
 #include "support/catch.h"
 #include "support/job.h"
@@ -98,6 +99,20 @@ TEST_CASE("a value that cannot be quantised fails the update everywhere, before 
                                     "then right",
                                     bits == 0x7fc00000U ? "a NaN" : "an infinity")));
   }
+}
+
+TEST_CASE("what cannot have an addend or be transformed is refused by name") {
+  const auto holding = [](const View& view) { return Side(Ranks{{view.as_buffer("b", DType::f32)}}); };
+  const View norm({"norm", {4}});
+  CHECK_THAT(refusal_of(holding(norm), holding(norm.with_addend(1))),
+             mentions("InputError: the target holds norm less a constant"));
+  CHECK_THAT(refusal_of(holding(norm.with_addend(1)), holding(norm.with_addend(1))), mentions("only a source may"));
+  const View cube({"cube", {2, 2, 2}});
+  CHECK_THAT(refusal_of(holding(cube.with_addend(1)), holding(cube)),
+             mentions("cube has an addend, so it may have at most two axes"));
+  const View wide(wide_matrix());
+  CHECK_THAT(refusal_of(holding(View::concat({wide.every(0, 2, 0), wide.every(0, 2, 1)}, 0)), fp8_engine()),
+             mentions("the source interleaves w, so it cannot be quantised"));
 }
 
 TEST_CASE("of all maxima, only those of a straddling block travel") {

@@ -8,6 +8,7 @@
 #include "api/stored_model.h"
 #include "backends/checkpoints/torch/zip.h"
 #include "fuzz/conversation.h"
+#include "resharder/transforms/transform_plan.h"
 #include "support/scratch.h"
 #include "tests/backends/checkpoints/torch_writer.h"
 
@@ -117,16 +118,41 @@ bool CheckpointCopy::accepts(std::string_view input) {
   return true;
 }
 
+constexpr std::string_view kLayoutTarget = "layout-2";
+
+/// A layout with interleaves and addends, which no checkpoint of the tests has in its reshard.json.
+class StoredLayout final : public FuzzTarget {
+ public:
+  [[nodiscard]] const std::string& seed() const override { return seed_; }
+
+  [[nodiscard]] bool accepts(std::string_view input) override {
+    std::optional<Layout> layout;
+    try {
+      layout = Layout::from_json(input);
+      prove_complete(TensorIndex(transformed_layout(*layout, *layout)));
+    } catch (const InputError&) {
+      return false;
+    }
+    if (Layout::from_json(layout->to_json()) != *layout) fail<SystemError>("the layout is not written as it was read");
+    return true;
+  }
+
+ private:
+  std::string seed_ = read_bytes(data("layouts/version-2.json"));
+};
+
 }  // namespace
 
 std::vector<std::string_view> fuzz_targets() {
   std::vector<std::string_view> names = conversation_targets();
   for (const TargetSpec& target : kTargets) names.push_back(target.name);
+  names.push_back(kLayoutTarget);
   return names;
 }
 
 std::unique_ptr<FuzzTarget> fuzz_target(std::string_view target) {
   if (std::unique_ptr<FuzzTarget> conversation = conversation_for(target)) return conversation;
+  if (target == kLayoutTarget) return std::make_unique<StoredLayout>();
   return std::make_unique<CheckpointCopy>(find_target(target));
 }
 

@@ -1,7 +1,9 @@
 #include "support/random_layouts.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
+#include <utility>
 
 namespace reshard::test {
 namespace {
@@ -10,11 +12,14 @@ struct Weight {
   Tensor tensor;
   std::optional<DType> fixed_type;  // Without one, each buffer picks among those that are cast.
   std::int64_t grain = 1;           // It is cut only at multiples of this.
+  Interleave interleave = {};       // That either side may have.
+  float addend = 0;
 };
 
 struct WeightBox {
   const Weight* weight;
   Box box;
+  Interleave interleave = {};
 };
 
 enum class Use { source, target, target_of_subset };
@@ -29,6 +34,9 @@ std::vector<Weight> random_weights(Random& random) {
     if (index > 0 && random.one_in(4)) shape = weights[index - 1].tensor.shape;
     weights[index].tensor = {"t" + std::to_string(index), shape};
     if (random.one_in(4)) weights[index].fixed_type = random.pick({DType::u8, DType::i16, DType::i32, DType::f64});
+    if (shape.empty() || !random.one_in(2)) continue;
+    const Interleave interleave{random.between(0, std::ssize(shape) - 1), random.between(2, 3)};
+    if (shape[interleave.axis] % interleave.ways == 0) weights[index].interleave = interleave;
   }
   return weights;
 }
@@ -44,11 +52,32 @@ void tile(Random& random, const Box& box, std::int64_t grain, int depth, std::ve
   tile(random, second, grain, depth - 1, tiles);
 }
 
+/// Boxes that tile a weight. Of those that are interleaved, some that could be plain are made so.
+std::vector<WeightBox> random_tiles(Random& random, const Weight& weight) {
+  const bool is_interleaved = weight.interleave.ways > 1 && !random.one_in(3);
+  const auto [axis, ways] = weight.interleave;
+  Box all = whole(weight.tensor.shape);
+  if (is_interleaved) all.insert(all.begin() + axis, {0, std::exchange(all[axis].end, ways) / ways});
+  std::vector<Box> boxes;
+  tile(random, all, weight.grain, random.between(0, 3), boxes);
+  std::vector<WeightBox> tiles;
+  for (Box& box : boxes) {
+    const bool becomes_plain = is_interleaved && box[axis + 1].size() == ways && random.one_in(2);
+    if (becomes_plain) {
+      box[axis + 1] = {box[axis].begin * ways, box[axis].end * ways};
+      box.erase(box.begin() + axis);
+    }
+    tiles.push_back({&weight, box, is_interleaved && !becomes_plain ? weight.interleave : Interleave()});
+  }
+  return tiles;
+}
+
 /// Lays `held` after what the flat `buffer` has so far.
 void append(Random& random, const WeightBox& held, Buffer& buffer) {
   std::int64_t& size = buffer.shape.front();
   if (random.one_in(5)) size += random.between(1, 9);
-  Piece& piece = buffer.pieces.emplace_back(Piece{held.weight->tensor, held.box, size});
+  Piece& piece =
+      buffer.pieces.emplace_back(Piece{held.weight->tensor, held.box, size, {}, held.interleave, held.weight->addend});
   const bool plain = random.one_in(2);
   std::vector<std::size_t> axes(held.box.size());
   std::iota(axes.rbegin(), axes.rend(), 0);
@@ -105,14 +134,14 @@ std::vector<Buffer> random_buffers(Random& random, std::vector<WeightBox> held, 
 Side random_side(Random& random, const std::vector<Weight>& weights, Use use, int processes) {
   std::vector<std::vector<WeightBox>> held(random.between(1, 4));
   for (const Weight& weight : weights) {
-    std::vector<Box> tiles;
+    std::vector<WeightBox> tiles;
     // Only a target's boxes may overlap.
     for (int tilings = use != Use::source && random.one_in(4) ? 2 : 1; tilings > 0; --tilings) {
-      tile(random, whole(weight.tensor.shape), weight.grain, random.between(0, 3), tiles);
+      std::ranges::copy(random_tiles(random, weight), std::back_inserter(tiles));
     }
-    for (const Box& box : tiles) {
+    for (const WeightBox& box : tiles) {
       for (int copies = random.pick({1, 1, 1, 2, 3}); copies > 0; --copies) {
-        held[random.between(0, std::ssize(held) - 1)].push_back({&weight, box});
+        held[random.between(0, std::ssize(held) - 1)].push_back(box);
       }
     }
   }
@@ -144,8 +173,14 @@ Pairing random_pairing(Random& random, int processes) {
 
 Pairing random_transformed_pairing(Random& random, int processes) {
   constexpr std::int64_t kBlock = 128;
-  std::vector<Weight> offered{{{"norm", {5}}, {}}};
+  std::vector<Weight> offered{{{"norm", Shape(random.between(0, 1), random.pick({5, 64}))}, {}},
+                              {.tensor = {"bias", {3, 8}}, .fixed_type = {}, .interleave = {1, 2}}};
   std::vector<Weight> wanted = offered;
+  const auto give_addend = [&](Weight& weight) {
+    weight.fixed_type = random.pick({DType::f32, DType::bf16, DType::f16});
+    weight.addend = random.pick({1.0F, -0.3F});
+  };
+  if (!random.one_in(4)) give_addend(offered.front());
   const auto add = [&](std::vector<Weight>& weights, const Tensor& matrix, bool in_fp8, std::int64_t grain) {
     if (!in_fp8) return weights.push_back({matrix, {}});
     const Shape blocks{(matrix.shape[0] + kBlock - 1) / kBlock, (matrix.shape[1] + kBlock - 1) / kBlock};
@@ -159,6 +194,7 @@ Pairing random_transformed_pairing(Random& random, int processes) {
     if (random.one_in(3)) matrix.shape = {(matrix.shape[0] + 15) / 16 * 16, (matrix.shape[1] + 15) / 16 * 16};
     if (random.one_in(2)) std::swap(matrix.shape[0], matrix.shape[1]);
     add(offered, matrix, random.one_in(3), 1);
+    if (!offered.back().fixed_type && random.one_in(4)) give_addend(offered.back());
     add(wanted, matrix, !random.one_in(3), kBlock);
     if (random.one_in(2)) continue;
     const std::int64_t rank = random.between(1, 4);

@@ -25,6 +25,11 @@ struct FloatFormat {
     return {8, dtype == DType::bf16 ? 7 : 23};
   }
 
+  [[nodiscard]] float nearest(float value) const {
+    const int exponent = std::max(2 - (1 << (exponent_bits - 1)), value == 0 ? 0 : std::ilogb(value));
+    return std::ldexp(std::nearbyint(std::ldexp(value, fraction_bits - exponent)), exponent - fraction_bits);
+  }
+
   /// Of the nearest number, or of the even one of two.
   [[nodiscard]] std::uint32_t bits_of(float value) const {
     const int least = 2 - (1 << (exponent_bits - 1));
@@ -125,6 +130,18 @@ Transformed::Transformed(const Side& source, const Side& target, Version version
     for (float& value : values) value = changes.one_in(100) ? -value : value;
   }
   target_ = source_;
+  for (const std::vector<Buffer>& buffers : source.ranks) {
+    for (const Buffer& buffer : buffers) {
+      for (const Piece& piece : buffer.pieces) {
+        if (piece.addend == 0) continue;
+        const Floats& held = source_[piece.tensor.name];
+        Floats& values = target_[piece.tensor.name];
+        for_each_element(piece, [&](std::int64_t number, std::int64_t /*place*/) {
+          values[number] = FloatFormat::of(buffer.dtype).nearest(held[number] + piece.addend);
+        });
+      }
+    }
+  }
   for (const Tensor& tensor : source.layout.tensors()) {
     const std::string& name = tensor.name;
     const bool adapted = source_.contains(name + ".lora_A");

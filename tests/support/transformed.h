@@ -6,7 +6,8 @@
 
 #include "support/fixture.h"
 
-// The reference for updates that dequantise, merge LoRA or quantise. It works on whole tensors, by the definitions.
+// The reference for updates that add a constant, dequantise, merge LoRA or quantise. It works on whole tensors, by the
+// definitions.
 
 namespace reshard::test {
 

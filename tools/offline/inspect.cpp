@@ -8,9 +8,11 @@
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/devices/cpu/cpu_device.h"
 #include "interface/digest.h"
+#include "interface/layout/interleave.h"
 #include "interface/layout/tensor_index.h"
 #include "interface/support/host.h"
 #include "resharder/digest/replica_check.h"
+#include "resharder/transforms/transform_plan.h"
 
 namespace reshard {
 namespace {
@@ -28,7 +30,7 @@ std::vector<TensorSummary> summarize(const Layout& layout) {
     }
     for (int axis = 0; axis < std::ssize(tensor.shape); ++axis) {
       const auto is_cut = [&](const TensorIndex::Region& region) {
-        return region.box[axis].size() < tensor.shape[axis];
+        return bounds_of(region.box, tensor_index.tables().interleave_of(number))[axis].size() < tensor.shape[axis];
       };
       if (std::ranges::any_of(regions, is_cut)) summary.axes.push_back(axis);
     }
@@ -41,8 +43,11 @@ constexpr int kMaxReadingThreads = 8;
 
 /// Throws InputError if replicas differ, or a file is damaged.
 std::optional<Digest> read_weights(const checkpoints::Checkpoint& checkpoint, const InspectOptions& options) {
-  const TensorIndex tensor_index(checkpoint.layout);
-  const LocalRanks local(checkpoint.layout, std::vector<int>(checkpoint.layout.ranks()), 0, 0);
+  // From a layout to itself, only addends need a transform, and they need no workspace.
+  const RankPlacement placement = RankPlacement::colocated(checkpoint.layout.ranks(), checkpoint.layout.ranks(), 1);
+  const std::optional<TransformPlan> plan = plan_transforms(checkpoint.layout, checkpoint.layout, placement, 0);
+  const TensorIndex tensor_index(plan ? plan->layout : checkpoint.layout);
+  const LocalRanks local(tensor_index.layout(), placement.source_process, 0, 0);
   std::vector<std::unique_ptr<ReadableSource>> sources;
   std::vector<Location> locations;
   for (const auto& [rank, buffers] : local.ranks()) {
@@ -50,6 +55,9 @@ std::optional<Digest> read_weights(const checkpoints::Checkpoint& checkpoint, co
     for (std::size_t index = 0; index < buffers.local_buffers.size(); ++index) {
       locations.push_back({.source = &source, .index = index});
     }
+  }
+  for (std::size_t index = 0; plan && index < plan->computed.size(); ++index) {
+    locations[plan->computed[index].number] = {.computed = &plan->computed[index]};
   }
   CpuDevice device{std::clamp(static_cast<int>(allowed_cores().size()), 1, kMaxReadingThreads)};
 

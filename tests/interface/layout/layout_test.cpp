@@ -69,6 +69,7 @@ TEST_CASE("layouts that differ in any one thing are unequal") {
   CHECK_FALSE(equal_after([](Buffer& b) { b.pieces[0].box[0] = {2, 4}; }));
   CHECK_FALSE(equal_after([](Buffer& b) { b.pieces[0].tensor.name = "u"; }));
   CHECK_FALSE(equal_after([](Buffer& b) { b.pieces[0].tensor.shape[0] = 5; }));
+  CHECK_FALSE(equal_after([](Buffer& b) { b.pieces[0].addend = 1; }));
   CHECK_FALSE(equal_after([](Buffer& b) { b.name = "c"; }));
   CHECK_FALSE(equal_after([](Buffer& b) { b.dtype = DType::i32; }));
   CHECK_FALSE(equal_after([](Buffer& b) { b.shape = {4, 5}; }));
@@ -132,6 +133,37 @@ TEST_CASE("a stored layout of version 1 still opens") {
   scale.with_previous = true;
   CHECK(Side(Layout::from_json(stored_layout())).ranks ==
         Ranks{{padded, step, scale}, {transposed, step, scale}, {step, scale}});
+}
+
+TEST_CASE("a stored layout of version 2 still opens, and only what needs that version gets it") {
+  const Tensor both{"gate_up", {2, 6}};
+  const Buffer fc1{
+      "fc1",
+      DType::bf16,
+      {6, 2},
+      {{both, {{0, 2}, {0, 3}, {0, 1}}, 0, {1, 2, 1}, {1, 2}}, {both, {{0, 2}, {0, 3}, {1, 2}}, 6, {1, 2, 1}, {1, 2}}}};
+  const Buffer norm{"out_norm", DType::bf16, {4}, {{{"norm", {4}}, {{0, 4}}, 0, {1}, {}, 1}}};
+  CHECK(Side(Layout::from_json(read_bytes(data("layouts/version-2.json")))).ranks == Ranks{{fc1, norm}, {norm}});
+  CHECK_THAT(Layout(Ranks{{fc1}}).to_json(), mentions(R"("version":2)"));
+  CHECK_THAT(Layout(Ranks{{norm}}).to_json(), mentions(R"("version":2)"));
+  CHECK_THAT(Layout::from_json(stored_layout()).to_json(), mentions(R"("version":1)"));
+}
+
+TEST_CASE("an interleave must fit its tensor, and an addend its type") {
+  const Tensor vector{"v", {6}};
+  const auto refusal = [](const std::vector<Piece>& pieces, DType dtype = DType::f32) {
+    return message_of([&] { return Layout(Ranks{{{"flat", dtype, {8}, pieces}}}); });
+  };
+  const Piece odd{vector, {{0, 3}, {1, 2}}, 0, {}, {0, 2}};
+  CHECK(refusal({odd}) == "(nothing was thrown)");
+  CHECK_THAT(refusal({{vector, odd.box}}), mentions("not within its tensor of shape [6]"));
+  CHECK(refusal({{vector, odd.box, 0, {}, {0, 4}}}) ==
+        "flat: axis 0 of a tensor of shape [6] cannot be interleaved 4 ways");
+  CHECK_THAT(refusal({{vector, odd.box, 0, {}, {1, 2}}}), mentions("axis 1 of a tensor of shape [6] cannot"));
+  CHECK_THAT(refusal({odd, {vector, {{0, 2}, {0, 1}}, 3, {}, {0, 3}}}),
+             mentions("v is interleaved both 2 ways along axis 0 and 3 ways"));
+  CHECK(refusal({{vector, {{0, 6}}, 0, {}, {}, 1}}, DType::i32) ==
+        "v has an addend, so it must be F32, BF16 or F16, not I32");
 }
 
 TEST_CASE("a damaged layout file is refused with the cause") {

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "interface/layout/view.h"
 #include "interface/support/fail.h"
 #include "support/catch.h"
 #include "support/layouts.h"
@@ -72,6 +73,21 @@ TEST_CASE("pieces and padding must tile a target's buffer") {
   CHECK(holding(30, {}, {{23, 30}}) == "element 23 of flat on target rank 1 would be written twice");
   CHECK(holding(24, {5, 1}, {}) == "element 5 of flat on target rank 1 would be written twice");
   CHECK(holding(24, {0, 1}, {}) == "element 0 of flat on target rank 1 would be written twice");
+}
+
+TEST_CASE("interleaved pieces are proved against plain ones, and reported in the tensor's own indices") {
+  const View all(matrix());
+  const auto ways = [&](std::int64_t step, std::int64_t held) {
+    Ranks ranks;
+    for (std::int64_t way = 0; way < held; ++way) ranks.push_back({all.every(1, step, way).as_buffer("b", DType::f32)});
+    return ranks;
+  };
+  const Ranks plain{{all_of(matrix())}};
+  CHECK(refusal(ways(2, 2), plain) == kProved);
+  CHECK(refusal(ways(2, 1), plain) == "part of matrix is missing: no source rank holds [0:4, 1:6:2]");
+  CHECK(refusal(plain, ways(3, 2)) == "part of matrix would be unused: no target rank holds [0:4, 2:6:3]");
+  CHECK_THAT(refusal({plain[0], ways(2, 1)[0]}, plain), mentions("matrix is doubly claimed"));
+  CHECK_THAT(refusal(ways(2, 2), ways(3, 3)), mentions("matrix is interleaved both"));
 }
 
 TEST_CASE("only floating-point types are cast") {

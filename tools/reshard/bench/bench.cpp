@@ -19,7 +19,7 @@ void run_bench(const BenchArguments& arguments, const ProcessGroup& group) {
     Model served = trained;
     if (arguments.master_dtype) trained.set_dtype(*arguments.master_dtype);
     if (live.dtype) served.set_dtype(*live.dtype);
-    source = from.layout(trained);
+    source = without_addends(from.layout(trained));
     source_ranks = harness.place(*source, to.layout(served, live.delivery));
   });
 

@@ -8,6 +8,7 @@
 
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 #include "interface/layout/tables.h"
 #include "interface/quant_scheme.h"
 #include "interface/support/fail.h"
@@ -47,7 +48,7 @@ std::uint32_t encoded(std::uint32_t bits, DType dtype) {
 /// Calls `visit(position in the tensor, position in the buffer)` for each element of `piece`.
 template <class Visit>
 void for_each_element(const Piece& piece, Visit visit) {
-  const Strides tensor_strides = row_major(piece.tensor.shape);
+  const Strides tensor_strides = row_major(split_shape(piece.tensor.shape, piece.interleave));
   const std::int64_t columns = piece.box.empty() ? 1 : piece.box.back().size();
   const std::int64_t stride = piece.box.empty() ? 1 : piece.strides.back();
   for (std::int64_t row = 0; row < element_count(piece.box) / columns; ++row) {

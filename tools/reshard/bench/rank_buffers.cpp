@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "interface/layout/geometry.h"
-#include "interface/layout/tables.h"
+#include "interface/layout/join.h"
 
 namespace reshard::cli {
 namespace {
@@ -23,6 +23,16 @@ void fill(Memory memory, std::uint64_t seed) {
 }
 
 }  // namespace
+
+Layout without_addends(const Layout& layout) {
+  const LayoutTables& tables = tables_of(layout);
+  if (tables.addends.empty()) return layout;
+  return with_shardings(layout, tables.ranks, [](Sharding& sharding) {
+    for (Shard& shard : sharding.shards) {
+      for (Slice& slice : shard.slices) slice.addend = 0;
+    }
+  });
+}
 
 RankBuffers::RankBuffers(const Layout& layout, int rank) : layout_(layout), rank_(rank) {
   const std::vector<LocalBuffer> held = local_buffers(layout, rank);

@@ -12,6 +12,10 @@
 
 namespace reshard::cli {
 
+/// `layout`, for a trainer that holds each tensor with its addend added. To take that off first would change the
+/// weights, by rounding.
+[[nodiscard]] Layout without_addends(const Layout& layout);
+
 /// RankBuffers are one rank's buffers in this process's memory, standing in for a trainer's or an engine's.
 /// They are aligned and paged as PyTorch's are: to 64 bytes, with no request for huge pages.
 class RankBuffers {

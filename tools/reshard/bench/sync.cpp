@@ -74,7 +74,8 @@ void run_sync(const SyncArguments& arguments, const ProcessGroup& group) {
   collective.run_all(writes ? "loading the model\nwith -o" : "loading the model\nno -o", [&] {
     const LayoutSpec to(live.to);
     model.emplace(arguments.model.folder, arguments.model.open);
-    const Layout source = live.from.empty() ? model->layout() : model->source_layout(LayoutSpec(live.from));
+    const Layout source =
+        live.from.empty() ? model->layout() : without_addends(model->source_layout(LayoutSpec(live.from)));
     target = model->target_layout(to, live.dtype, live.delivery);
     if (writes && group.process() == 0) {
       // This throws now what would otherwise be thrown after the updates.

@@ -29,6 +29,10 @@ Copy copy_into(const Tile& to, const Copy::End& from) {
           static_cast<std::int32_t>(to.rect.columns.size())};
 }
 
+void cast_tile(const Tile& from, const Tile& to) {
+  run_copy(copy_into(to, {0, from.stride, size_of(from.dtype), 0, from.dtype}), from.first, to.first, Stores::cached);
+}
+
 }  // namespace
 
 Tile FormulaEvaluator::in_place(const Rect& rect, DType dtype) const {
@@ -62,6 +66,15 @@ void FormulaEvaluator::decode(const Tile& to) const {
       for (std::int64_t left = columns.size(); left > 0; --left) *value++ = kValues[*code++] * scale;
     });
   }
+}
+
+void FormulaEvaluator::add_constant(const Tile& to) const {
+  Eigen::Map<Eigen::ArrayXf>(reinterpret_cast<float*>(to.first), to.rect.elements()) += formula_.addend;
+  if (formula_.held.dtype == DType::f32) return;
+  std::array<std::uint16_t, kTileElements> scratch;  // NOLINT(*-member-init)
+  const Tile rounded = Tile::packed(to.rect, formula_.held.dtype, scratch.data());
+  cast_tile(to, rounded);
+  cast_tile(rounded, to);
 }
 
 /// Adds the adapter's change to `kCount` columns from `column` on.
@@ -100,8 +113,9 @@ bool FormulaEvaluator::make_values(const Tile& to) const {
   std::array<float, kTileElements> scratch;  // NOLINT(*-member-init)
   const Tile wide = Tile::packed(to.rect, DType::f32, scratch.data());
   formula_.scales == Formula::kNone ? copy_held(wide) : decode(wide);
+  if (formula_.addend != 0) add_constant(wide);
   add_adapter(wide);
-  run_copy(copy_into(to, {0, wide.stride, sizeof(float), 0, wide.dtype}), wide.first, to.first, Stores::cached);
+  cast_tile(wide, to);
   const float largest =
       Eigen::Map<const Eigen::ArrayXf>(scratch.data(), to.rect.elements()).abs().maxCoeff<Eigen::PropagateNaN>();
   return stays_finite(std::bit_cast<std::uint32_t>(largest), to.dtype);

@@ -31,8 +31,9 @@ class FormulaEvaluator {
 
   // These take tiles of at most kTileElements.
   void copy_held(const Tile& to) const;
-  void decode(const Tile& to) const;       ///< To aligned fp32.
-  void add_adapter(const Tile& to) const;  ///< Likewise.
+  void decode(const Tile& to) const;        ///< To aligned fp32.
+  void add_constant(const Tile& to) const;  ///< Likewise.
+  void add_adapter(const Tile& to) const;   ///< Likewise.
   template <int kCount>
   void add_to_columns(const Tile& to, std::int64_t column) const;
   /// Returns false if some value that it has worked out is not finite in the tile's type.

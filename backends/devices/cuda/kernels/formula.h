@@ -41,6 +41,7 @@ class FormulaEvaluator {
   template <int kCount>
   [[nodiscard]] RESHARD_HOST_DEVICE Floats<kCount> values(std::int64_t row, std::int64_t column) const {
     Floats<kCount> some = held<kCount>(placed_.buffer + formula_.byte_of(row, column));
+    if (formula_.addend != 0) add_constant(some);
     if (formula_.scales != Formula::kNone) {
       const float scale = of_block(formula_.scales, row / fp8::kBlock, column / fp8::kBlock);
       RESHARD_UNROLLED
@@ -126,6 +127,19 @@ class FormulaEvaluator {
     if (end.dtype == DType::f32) return read<kCount, DType::f32, 4>(address, end.column_stride);
     if (end.dtype == DType::f16) return read<kCount, DType::f16, 2>(address, end.column_stride);
     return read<kCount, DType::f8_e4m3, 1>(address, end.column_stride);
+  }
+
+  template <int kCount>
+  RESHARD_HOST_DEVICE void add_constant(Floats<kCount>& some) const {
+    const DType dtype = formula_.held.dtype;
+    // One copy of the casts keeps the kernel small. Each value is shifted in from the end, as in read().
+    RESHARD_NOT_UNROLLED
+    for (int left = kCount; left > 0; --left) {
+      const auto sum = std::bit_cast<std::uint32_t>(some.values[0] + formula_.addend);
+      RESHARD_UNROLLED
+      for (int index = 1; index < kCount; ++index) some.values[index - 1] = some.values[index];
+      some.values[kCount - 1] = std::bit_cast<float>(widen(dtype, cast(machine_, DType::f32, dtype, sum)));
+    }
   }
 
   template <int kCount>
