@@ -4,11 +4,13 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #include <Eigen/Core>
 
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 #include "interface/support/small_floats.h"
 
 namespace reshard {
@@ -16,6 +18,7 @@ namespace {
 
 // Large enough for reads to be cheap, and small enough for a tile to stay in a core's cache.
 constexpr std::int64_t kTileElements = std::int64_t{1} << 16;
+constexpr std::int64_t kSquareTileSide = 512;
 
 using Mask = Eigen::Array<bool, Eigen::Dynamic, 1>;
 using Tiles = Both<const StoredBox*>;
@@ -82,10 +85,25 @@ bool is_cast_of(std::span<const double> wide, std::span<const double> narrow, DT
   return dtype == DType::bf16 ? is_cast_to<Eigen::bfloat16>(wide, narrow) : is_cast_to<Eigen::half>(wide, narrow);
 }
 
-/// Whole slices along the first axis, if one fits.
-std::int64_t tile_elements(const Shape& shape) {
-  const std::int64_t slice = shape.empty() ? 1 : element_count(shape) / shape.front();
-  return slice > kTileElements ? kTileElements : kTileElements / slice * slice;
+/// The sizes of the tiles: whole rows if they fit, but squares if a side is stored transposed.
+Shape tile_sizes(const Shape& shape, const Both<StoredTensor>& tensors) {
+  const auto fill = [&](std::int64_t elements, std::optional<std::size_t> across) {
+    Shape sizes(shape.size());
+    for (std::size_t axis = shape.size(); axis-- > 0;) {
+      sizes[axis] = std::min(shape[axis], axis == across ? kSquareTileSide : elements);
+      if (axis != across) elements /= sizes[axis];
+    }
+    return sizes;
+  };
+  Shape rows = fill(kTileElements, std::nullopt);
+  for (const StoredTensor& tensor : tensors) {
+    const Slice& slice = tensor.regions.front().front().slice;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      const bool is_cut_short = rows[axis] < std::min(slice.box[axis].size(), kSquareTileSide);
+      if (slice.strides[axis] == 1 && is_cut_short) return fill(kSquareTileSide, axis);
+    }
+  }
+  return rows;
 }
 
 /// The marks of the row of `box` that starts at `index`, among those of all of `tile`.
@@ -156,7 +174,8 @@ class Comparison {
   explicit Comparison(const Tolerance& tolerance) : tolerance_(tolerance) {}
 
   void run(const Both<StoredTensor>& tensors, TensorVerdict& verdict) && {
-    const Shape& shape = tensors[0].shape;
+    const Interleave interleave = tensors[0].interleave;
+    const Shape shape = split_shape(tensors[0].shape, interleave);
     const std::int64_t elements = element_count(shape);
     if (elements == 0) return;
     const Both<DType> types{tensors[0].dtype, tensors[1].dtype};
@@ -165,17 +184,28 @@ class Comparison {
           types[0] != types[1] && is_castable(types[0]) && is_castable(types[1]) && types[side] != DType::f32;
     }
 
-    const std::int64_t step = tile_elements(shape);
-    for (std::int64_t start = 0; start < elements; start += step) {
-      for (const Box& box : flat_range(whole(shape), {start, std::min(start + step, elements)})) {
-        compare_box(tensors, box);
+    const Shape sizes = tile_sizes(shape, tensors);
+    Box grid;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) grid.push_back({0, ceil_div(shape[axis], sizes[axis])});
+    // With one more axis, each tile is a row of the grid.
+    grid.push_back({0, 1});
+    for_each_row(grid, [&](const Index& tile) {
+      Box box;
+      for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+        box.push_back({tile[axis] * sizes[axis], std::min(shape[axis], (tile[axis] + 1) * sizes[axis])});
       }
-    }
+      compare_box(tensors, box);
+    });
 
     if (!unequal_) return;
     verdict.status = mismatch_ ? TensorVerdict::Status::different : TensorVerdict::Status::close;
     verdict.errors = {max_absolute_, max_relative_, std::sqrt(squares_ / static_cast<double>(elements))};
     verdict.rounded = is_cast_[0] || is_cast_[1];
+    if (mismatch_) {
+      mismatch_->bounds = bounds_of(mismatch_->bounds, interleave);
+      const Box example = bounds_of(box_of(std::exchange(mismatch_->example, {})), interleave);
+      for (const Interval& axis : example) mismatch_->example.push_back(axis.begin);
+    }
     verdict.mismatch = std::move(mismatch_);
   }
 
@@ -289,7 +319,9 @@ class Comparison {
 }  // namespace
 
 void compare_tensors(const Both<StoredTensor>& tensors, const Tolerance& tolerance, TensorVerdict& verdict) {
-  Comparison(tolerance).run(tensors, verdict);
+  const Interleave shared = common_interleave(verdict.name, tensors[0].interleave, tensors[1].interleave);
+  if (shared == Interleave()) return Comparison(tolerance).run(tensors, verdict);
+  Comparison(tolerance).run({with_interleave(tensors[0], shared), with_interleave(tensors[1], shared)}, verdict);
 }
 
 }  // namespace reshard

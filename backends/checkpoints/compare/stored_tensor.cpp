@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include <Eigen/Core>
+
 #include "interface/layout/geometry.h"
+#include "interface/layout/interleave.h"
 
 namespace reshard {
 namespace {
@@ -35,7 +38,36 @@ std::size_t outermost_axis(const Box& box, const Strides& strides) {
   return outermost;
 }
 
+template <class Value>
+void add_to_row(std::byte* row, std::int64_t length, float addend) {
+  Eigen::Map<Eigen::Array<Value, Eigen::Dynamic, 1>> values(reinterpret_cast<Value*>(row), length);
+  values = (values.template cast<float>() + addend).template cast<Value>();
+}
+
+/// `count` elements of `kSize` bytes, between steps that count elements.
+template <std::int64_t kSize>
+void copy_elements(const std::byte* from, std::int64_t from_step, std::byte* to, std::int64_t to_step,
+                   std::int64_t count) {
+  for (std::int64_t at = 0; at < count; ++at)
+    std::memcpy(to + at * to_step * kSize, from + at * from_step * kSize, kSize);
+}
+
 }  // namespace
+
+StoredTensor with_interleave(const StoredTensor& tensor, Interleave interleave) {
+  StoredTensor split{tensor.dtype, tensor.shape, interleave, {}};
+  for (const std::vector<StoredSlice>& replicas : tensor.regions) {
+    const std::size_t first = split.regions.size();
+    for (const StoredSlice& stored : replicas) {
+      std::vector<Slice> parts = with_interleave(stored.slice, interleave);
+      split.regions.resize(first + parts.size());
+      for (std::size_t part = 0; part < parts.size(); ++part) {
+        split.regions[first + part].push_back({stored.rank, std::move(parts[part]), stored.place});
+      }
+    }
+  }
+  return split;
+}
 
 StoredIndex::StoredIndex(const checkpoints::Checkpoint& checkpoint)
     : checkpoint_(checkpoint), tensors_(checkpoint.layout), types_(stored_types(checkpoint.layout)) {
@@ -52,12 +84,12 @@ std::optional<int> StoredIndex::find(std::string_view name) const {
 }
 
 StoredTensor StoredIndex::at(int tensor) const {
-  StoredTensor stored{types_[tensor], shape(tensor), {}};
+  StoredTensor stored{types_[tensor], shape(tensor), tensors_.tables().interleave_of(tensor), {}};
   for (const TensorIndex::Region& region : tensors_.regions_of(tensor)) {
     std::vector<StoredSlice>& replicas = stored.regions.emplace_back();
     for (const auto& [rank, use, slice] : region.replicas) {
       const auto position = std::ranges::lower_bound(rows_[rank], tensors_.rows_of(tensor)[use]) - rows_[rank].begin();
-      replicas.push_back({rank, slice, &checkpoint_.places[rank][position]});
+      replicas.push_back({rank, *slice, &checkpoint_.places[rank][position]});
     }
   }
   return stored;
@@ -71,7 +103,7 @@ void StoredBox::read(const StoredTensor& tensor, const Box& box) {
   origins_.clear();
   for (std::size_t region = 0; region < tensor.regions.size(); ++region) {
     const StoredSlice& stored = tensor.regions[region].front();
-    if (std::optional<Box> shared = intersect(stored.slice->box, box)) {
+    if (std::optional<Box> shared = intersect(stored.slice.box, box)) {
       fill(stored, *shared);
       origins_.push_back({&stored, std::move(*shared), region});
     }
@@ -95,7 +127,21 @@ bool StoredBox::has_bytes_of(const StoredBox& other) const {
 }
 
 void StoredBox::fill(const StoredSlice& stored, const Box& box) {
-  const Slice& slice = *stored.slice;
+  read_held(stored, box);
+  if (stored.slice.addend != 0) add_constant(box, stored.slice.addend);
+}
+
+void StoredBox::add_constant(const Box& box, float addend) {
+  const auto add = dtype_ == DType::bf16  ? add_to_row<Eigen::bfloat16>
+                   : dtype_ == DType::f16 ? add_to_row<Eigen::half>
+                                          : add_to_row<float>;
+  for_each_row(box, [&](const Index& index) {
+    add(&bytes_[offset_of(index, box_, strides_) * size_of(dtype_)], row_length(box), addend);
+  });
+}
+
+void StoredBox::read_held(const StoredSlice& stored, const Box& box) {
+  const Slice& slice = stored.slice;
   const std::int64_t elements = element_count(box);
   const std::int64_t spanned = extent(box, slice.strides);
   if (spanned > std::max(kWasteFactor * elements, kSmallestRead)) {
@@ -103,7 +149,7 @@ void StoredBox::fill(const StoredSlice& stored, const Box& box) {
     Box half = box;
     for (const int index : {0, 1}) {
       half[axis] = chunk(box[axis], 2, index);
-      fill(stored, half);
+      read_held(stored, half);
     }
     return;
   }
@@ -122,17 +168,39 @@ void StoredBox::fill(const StoredSlice& stored, const Box& box) {
 
 /// Moves `box` from the scratch, where it lies as in its file, to its place.
 void StoredBox::gather(const StoredSlice& stored, const Box& box) {
-  const Strides& strides = stored.slice->strides;
+  const Strides& strides = stored.slice.strides;
   const std::int64_t size = size_of(dtype_);
-  const std::int64_t length = row_length(box);
-  const std::int64_t step = box.empty() ? 1 : strides.back();
-  for_each_row(box, [&](const Index& index) {
-    const std::byte* from = &scratch_[offset_of(index, box, strides) * size];
-    std::byte* to = &bytes_[offset_of(index, box_, strides_) * size];
-    if (step == 1) {
+  const auto copy = size == 1   ? copy_elements<1>
+                    : size == 2 ? copy_elements<2>
+                    : size == 4 ? copy_elements<4>
+                                : copy_elements<8>;
+  // Rows are made long by leaving out the axes of one index, and joining those that have no gap between them.
+  Box rows;
+  Strides from_strides;
+  Strides to_strides;
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    const std::int64_t count = box[axis].size();
+    if (count == 1) continue;
+    if (rows.empty() || from_strides.back() != count * strides[axis] || to_strides.back() != count * strides_[axis]) {
+      rows.push_back({0, 1});
+      from_strides.emplace_back();
+      to_strides.emplace_back();
+    }
+    rows.back().end *= count;
+    from_strides.back() = strides[axis];
+    to_strides.back() = strides_[axis];
+  }
+  const std::int64_t length = row_length(rows);
+  const std::int64_t from_step = rows.empty() ? 1 : from_strides.back();
+  const std::int64_t to_step = rows.empty() ? 1 : to_strides.back();
+  std::byte* const corner = &bytes_[offset_within(box_, strides_, box) * size];
+  for_each_row(rows, [&](const Index& index) {
+    const std::byte* from = &scratch_[offset_of(index, rows, from_strides) * size];
+    std::byte* to = corner + offset_of(index, rows, to_strides) * size;
+    if (from_step == 1 && to_step == 1) {
       std::memcpy(to, from, length * size);
     } else {
-      for (std::int64_t at = 0; at < length; ++at) std::memcpy(to + at * size, from + at * step * size, size);
+      copy(from, from_step, to, to_step, length);
     }
   });
 }

@@ -15,15 +15,19 @@ namespace reshard {
 /// One rank's copy of one box of a tensor.
 struct StoredSlice {
   int rank = 0;
-  const Slice* slice = nullptr;
+  Slice slice;
   const checkpoints::Place* place = nullptr;  ///< Of the buffer that it lies in.
 };
 
 struct StoredTensor {
   DType dtype = DType::f32;
   Shape shape;
+  Interleave interleave;                          ///< Of all its slices.
   std::vector<std::vector<StoredSlice>> regions;  ///< The replicas of each distinct box.
 };
+
+/// The same tensor, which has `interleave` already or none, with that for all its slices.
+[[nodiscard]] StoredTensor with_interleave(const StoredTensor& tensor, Interleave interleave);
 
 /// A StoredIndex adds to a TensorIndex the file that each part of a tensor lies in. The checkpoint must outlive it, and
 /// all that it returns.
@@ -86,7 +90,7 @@ class StoredBox {
     std::size_t region = 0;
   };
 
-  /// Reads `box` of `tensor` from the first replica of each region.
+  /// Reads `box` of the split shape of `tensor` from the first replica of each region.
   void read(const StoredTensor& tensor, const Box& box);
   /// Becomes `first`, but with replica number `replica` of each region that has so many. False if none has.
   [[nodiscard]] bool read_replica(const StoredTensor& tensor, const StoredBox& first, std::size_t replica);
@@ -101,6 +105,8 @@ class StoredBox {
 
  private:
   void fill(const StoredSlice& stored, const Box& box);
+  void read_held(const StoredSlice& stored, const Box& box);
+  void add_constant(const Box& box, float addend);
   void gather(const StoredSlice& stored, const Box& box);
 
   Box box_;

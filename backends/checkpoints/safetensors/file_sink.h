@@ -25,7 +25,7 @@ struct Slabs {
   std::vector<std::vector<Origin>> origins;  ///< Of each rank's buffers in `layout`.
 };
 
-/// Every piece of `layout` must be row-major, and the only one of its tensor in its buffer. Padding is left out.
+/// Padding is left out, unless it lies in the gaps of a piece.
 [[nodiscard]] Slabs cut_into_slabs(const Layout& layout, std::int64_t slab_bytes);
 
 /// Writes one rank's slabs to its files.

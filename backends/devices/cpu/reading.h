@@ -10,6 +10,23 @@ namespace reshard {
 /// Small enough to stay in a core's own cache between the read and the copy.
 constexpr std::size_t kScratchBytes = std::size_t{256} << 10;
 
+/// Runs a copy that transposes, whose columns lie far apart in its source. They are read side by side into `scratch`,
+/// since to copy one at a time would write single elements.
+template <class Read>
+std::optional<Overflow> read_columns(const Copy& copy, const Read& read, std::byte* to, std::span<std::byte> scratch,
+                                     std::span<PartialDigest> partials, std::int64_t column_bytes) {
+  const Copy::End& source = copy.from;
+  for (std::int64_t column = 0; column < copy.columns; ++column) {
+    read(source.offset + column * source.column_stride, scratch.subspan(column * column_bytes, column_bytes));
+  }
+  Copy gathered = copy;
+  gathered.from.column_stride = column_bytes;
+  std::optional<Overflow> overflow = run_copy(gathered, scratch.data(), to, Stores::cached, partials);
+  if (overflow)
+    overflow->offset += (overflow->offset - source.offset) / column_bytes * (source.column_stride - column_bytes);
+  return overflow;
+}
+
 /// Runs `copy` out of a buffer that has no address, through `scratch` where it must cast or gather.
 /// `read(offset, into)` fetches bytes of that buffer. Returns what run_copy() does.
 template <class Read>
@@ -37,6 +54,9 @@ std::optional<Overflow> read_copy(const Copy& copy, const Read& read, std::byte*
   if (extent <= std::ssize(scratch) && gap <= kMaxGapBytes) {
     read(source.offset, scratch.first(extent));
     return run_copy(copy, scratch.data(), to, Stores::cached, partials);
+  }
+  if (!rows_outermost && gap > kMaxGapBytes && copy.columns * (down + size) <= std::ssize(scratch)) {
+    return read_columns(copy, read, to, scratch, partials, down + size);
   }
 
   // Halve the axis that reaches furthest in the source.
