@@ -53,7 +53,9 @@ class Forms {
 
  private:
   [[nodiscard]] Json describe(int tensor, const std::set<std::string>& buffers) const {
-    const Shape& shape = tensor_index_.tables().tensors[tensor].shape;
+    // Boxes refer to this shape, which has one axis more than the tensor's if that is interleaved.
+    const Shape shape = tensor_index_.split_shape_of(tensor);
+    const auto [split_axis, ways] = tensor_index_.tables().interleave_of(tensor);
     std::vector<Column> begins(shape.size());
     std::vector<Column> ends(shape.size());
     Column copies;
@@ -66,9 +68,13 @@ class Forms {
       copies.push_back(std::ssize(region.replicas));
       for (const TensorIndex::Replica& replica : region.replicas) ranks.push_back(replica.rank);
     }
-    return {{"buffers", buffers},    {"dtype", to_string(types_[tensor])},
-            {"shape", shape},        {"begins", encode(begins)},
-            {"ends", encode(ends)},  {"copies", encode(copies)},
+    return {{"buffers", buffers},
+            {"dtype", to_string(types_[tensor])},
+            {"shape", tensor_index_.tables().tensors[tensor].shape},
+            {"interleave", {split_axis, ways}},
+            {"begins", encode(begins)},
+            {"ends", encode(ends)},
+            {"copies", encode(copies)},
             {"ranks", encode(ranks)}};
   }
 

@@ -26,7 +26,6 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b));
 const countOf = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const formatBox = (box) => `[${box.map(([begin, end]) => `${begin}:${end}`).join(", ")}]`;
 
 function formatBytes(bytes) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
@@ -127,26 +126,48 @@ function showSummary() {
 
 // How a tensor is cut.
 
+/** The bounds of a box in its tensor's own indices, and its text. An interleaved axis counts as two in `box`. */
+function outlineOf(box, [axis, ways]) {
+  const bounds = [...box];
+  let step = "";
+  if (ways > 1) {
+    const [[begin, end], [first, last]] = box.slice(axis);
+    bounds.splice(axis, 2, [begin * ways + first, (end - 1) * ways + last]);
+    const run = last - first;
+    if (end - begin > 1 && run < ways) step = run === 1 ? `:${ways}` : ` (${run} of every ${ways})`;
+  }
+  const ranges = bounds.map(([begin, end], at) => `${begin}:${end}${at === axis ? step : ""}`);
+  return { bounds, text: `[${ranges.join(", ")}]` };
+}
+
 /** The boxes of a tensor on one side, each with the ranks that hold it. */
 function partsOf(form) {
   const [begins, ends] = [form.begins.map(decode), form.ends.map(decode)];
   const ranks = decode(form.ranks);
   let used = 0;
-  return decode(form.copies).map((copies, part) => ({
-    box: form.shape.map((_, axis) => [begins[axis][part], ends[axis][part]]),
-    ranks: ranks.slice(used, (used += copies)),
-  }));
+  return decode(form.copies).map((copies, part) => {
+    const box = begins.map((column, axis) => [column[part], ends[axis][part]]);
+    return { box, ...outlineOf(box, form.interleave), ranks: ranks.slice(used, (used += copies)) };
+  });
+}
+
+/** The axes to draw down and across: the first and the last, unless one between them shows more of the cuts. */
+function axesToDraw(shape, parts) {
+  const isCut = (axis) => parts.some(({ bounds }) => bounds[axis][1] - bounds[axis][0] < shape[axis]);
+  const [first, last] = [0, shape.length - 1];
+  const between = shape.findIndex((_, axis) => first < axis && axis < last && isCut(axis));
+  if (between < 0 || (isCut(first) && isCut(last))) return [first, last];
+  return isCut(last) ? [between, last] : [first, between];
 }
 
 const overlap = (a, b) => a.every(([begin, end], axis) => begin < b[axis][1] && b[axis][0] < end);
 
-/** Fills one side's figure. Rows run down and columns across; a vector lies on its side. */
-function showCut(side, form) {
-  const parts = partsOf(form);
+/** Fills one side's figure. A vector lies on its side. */
+function showCut(side, form, parts, [down, across]) {
   const canvas = make("canvas", { role: "img", ariaLabel: `The parts of the tensor in the ${side}` });
   const row = (tag, ...cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
   const table = make("table", {}, row("th", "part", "held by"));
-  for (const part of parts) table.append(row("td", formatBox(part.box), formatRanks(part.ranks)));
+  for (const part of parts) table.append(row("td", part.text, formatRanks(part.ranks)));
   const caption = make(
     "figcaption",
     {},
@@ -161,14 +182,14 @@ function showCut(side, form) {
   const rectangle = (box) => {
     const span = (axis, length) =>
       [box[axis][0], box[axis][1] - box[axis][0]].map((n) => (n * length) / form.shape[axis]);
-    const [x, width] = span(box.length - 1, canvas.clientWidth);
-    const [y, depth] = box.length > 1 ? span(0, height) : [0, height];
+    const [x, width] = span(across, canvas.clientWidth);
+    const [y, depth] = box.length > 1 ? span(down, height) : [0, height];
     return [x, y, width, depth];
   };
   const draw = (lit = () => true, outline = null) => {
     const pen = penFor(canvas, height);
     for (const part of parts) {
-      const [x, y, width, depth] = rectangle(part.box);
+      const [x, y, width, depth] = rectangle(part.bounds);
       const hue = (side === "source" ? 200 : 70) + (110 * part.ranks[0]) / plan[side].ranks;
       pen.globalAlpha = lit(part) ? 1 : 0.25;
       pen.fillStyle = `hsl(${hue} 55% ${Math.min(width, depth) < 3 ? 72 : 68 + 10 * (part.ranks[0] % 2)}%)`;
@@ -184,7 +205,7 @@ function showCut(side, form) {
   };
   const partAt = (x, y) =>
     parts.find((part) => {
-      const [left, top, width, depth] = rectangle(part.box);
+      const [left, top, width, depth] = rectangle(part.bounds);
       return left <= x && x < left + width && top <= y && y < top + depth;
     });
   return { side, parts, canvas, draw, partAt };
@@ -227,7 +248,9 @@ function showTensor(group, wanted) {
   byId("tensor-name").textContent = nameOf(group, members[0]);
   byId("tensor-shape").textContent = `[${members[0].source.shape.join(", ")}]`;
 
-  const cuts = SIDES.map((side) => showCut(side, members[0][side]));
+  const parts = SIDES.map((side) => partsOf(members[0][side]));
+  const axes = axesToDraw(members[0].source.shape, parts.flat());
+  const cuts = SIDES.map((side, at) => showCut(side, members[0][side], parts[at], axes));
   redrawCuts = () => cuts.forEach((cut) => cut.draw());
   redrawCuts();
   for (const [cut, other] of [cuts, [...cuts].reverse()]) {
@@ -235,10 +258,10 @@ function showTensor(group, wanted) {
       const part = cut.partAt(x, y);
       if (!part) return redrawCuts();
       const meets = (candidate) => overlap(candidate.box, part.box);
-      cut.draw((candidate) => candidate === part, part.box);
-      other.draw(meets, part.box);
+      cut.draw((candidate) => candidate === part, part.bounds);
+      other.draw(meets, part.bounds);
       const ranks = other.parts.filter(meets).flatMap((candidate) => candidate.ranks);
-      return `${formatBox(part.box)}\n${cut.side} ${formatRanks(part.ranks)}\n${other.side} ${formatRanks(ranks)}`;
+      return `${part.text}\n${cut.side} ${formatRanks(part.ranks)}\n${other.side} ${formatRanks(ranks)}`;
     });
   }
 }
