@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/devices/cpu/copy_digester.h"
+#include "backends/devices/cpu/kernels/rearrange.h"
 #include "interface/digest.h"
 
 // One lane cannot hold two halves of a word, so the portable fallback emulates 128 bits instead.
@@ -281,37 +282,56 @@ namespace {
 
 HWY_EXPORT(copy_rows);
 
-template <std::size_t kSize>
-void move_elements(const std::byte* from, std::int64_t from_stride, std::byte* to, std::int64_t to_stride,
-                   std::int64_t count) {
-  for (std::int64_t index = 0; index < count; ++index)
-    std::memcpy(to + index * to_stride, from + index * from_stride, kSize);
+bool has_gapless_rows(const Copy::End& end) { return end.column_stride == size_of(end.dtype); }
+
+/// Whether the tensor's rows run down the copy's columns, so that its digest is quicker to take that way. For a copy
+/// with no digest, the same of its source, if that has gaps to close before it can be transposed.
+bool is_better_transposed(const Copy& copy) {
+  if (copy.rows == 1 || copy.place.partial_stride != 0) return false;
+  if (copy.place.partial == Copy::Place::kNoPartial) {
+    return copy.from.row_stride == 2 * size_of(copy.from.dtype) && copy.from.column_stride > copy.from.row_stride;
+  }
+  return copy.place.column_stride > 2 && (copy.place.row_stride == 1 || copy.place.row_stride == 2);
 }
 
-auto element_mover(std::int64_t size) {
-  return size == 1 ? move_elements<1> : size == 2 ? move_elements<2> : size == 4 ? move_elements<4> : move_elements<8>;
+/// The same elements, with rows for columns.
+Copy transposed(Copy copy) {
+  std::swap(copy.rows, copy.columns);
+  std::swap(copy.from.row_stride, copy.from.column_stride);
+  std::swap(copy.to.row_stride, copy.to.column_stride);
+  std::swap(copy.place.row_stride, copy.place.column_stride);
+  return copy;
 }
 
-/// Elements that lie apart, as in a transposed view. Goes tile by tile, so that a line is used up while
-/// it is in the cache. Returns whether an element has overflowed.
-bool copy_scattered(const Copy& copy, const std::byte* from, std::byte* to) {
-  constexpr std::int32_t kTile = 128;
-  const std::int64_t from_size = size_of(copy.from.dtype);
-  const std::int64_t to_size = size_of(copy.to.dtype);
-  std::array<std::byte, kTile * sizeof(double)> gathered{};
-  std::array<std::byte, kTile * sizeof(double)> converted{};
-  Copy dense{copy.from, copy.to};
-  dense.from.column_stride = from_size;
-  dense.to.column_stride = to_size;
+/// For elements that lie apart, as in a transposed view. Each tile is gathered in the cache, cast and digested there,
+/// and put in its place, unless `to` is null. Returns whether an element has overflowed.
+bool copy_in_tiles(const Copy& copy, const std::byte* from, std::byte* to, DigestAccumulator& accumulator) {
+  constexpr std::int64_t kTileBytes = 32 << 10;
+  // Enough for a transposed tile to use up the lines that it touches.
+  constexpr std::int64_t kTileRows = 64;
+  alignas(64) std::array<std::byte, kTileBytes> gathered;
+  alignas(64) std::array<std::byte, kTileBytes> converted;
+  const bool casts = copy.from.dtype != copy.to.dtype;
+  std::byte* const ready = casts ? converted.data() : gathered.data();
+  const std::int64_t height = std::min<std::int64_t>(copy.rows, kTileRows);
+  const std::int64_t width = kTileBytes / std::max(size_of(copy.from.dtype), size_of(copy.to.dtype)) / height;
   bool has_overflowed = false;
-  for (std::int64_t column = 0; column < copy.columns; column += kTile) {
-    dense.columns = static_cast<std::int32_t>(std::min<std::int64_t>(kTile, copy.columns - column));
-    for (std::int64_t row = 0; row < copy.rows; ++row) {
-      element_mover(from_size)(from + row * copy.from.row_stride + column * copy.from.column_stride,
-                               copy.from.column_stride, gathered.data(), from_size, dense.columns);
-      has_overflowed |= run_copy(dense, gathered.data(), converted.data(), Stores::cached).has_value();
-      element_mover(to_size)(converted.data(), to_size, to + row * copy.to.row_stride + column * copy.to.column_stride,
-                             copy.to.column_stride, dense.columns);
+  for (std::int64_t column = 0; column < copy.columns; column += width) {
+    for (std::int64_t row = 0; row < copy.rows; row += height) {
+      const Copy tile = copy.some_rows(row, std::min(height, copy.rows - row))
+                            .some_columns(column, std::min(width, copy.columns - column));
+      const auto packed = [&](DType dtype) {
+        return Copy::End{0, tile.columns * size_of(dtype), size_of(dtype), 0, dtype};
+      };
+      const auto step = [&](const Copy::End& start, const Copy::End& end) {
+        return Copy{start, end, tile.rows, tile.columns};
+      };
+      const Copy::End before = packed(copy.from.dtype);
+      const Copy::End after = packed(copy.to.dtype);
+      rearrange(step(tile.from, before), from + (tile.from.offset - copy.from.offset), gathered.data());
+      if (casts) has_overflowed |= run_copy(step(before, after), gathered.data(), ready, Stores::cached).has_value();
+      CopyDigester(tile, accumulator).add_rows(ready, tile.rows, after.row_stride);
+      if (to != nullptr) rearrange(step(after, tile.to), ready, to + (tile.to.offset - copy.to.offset));
     }
   }
   return has_overflowed;
@@ -332,17 +352,13 @@ std::optional<Overflow> find_overflow(const Copy& copy, const std::byte* from) {
   return std::nullopt;
 }
 
-/// Digests a copy in a pass of its own, which goes along the tensor's rows however the copy does.
-void digest_apart(Copy copy, const std::byte* from, DigestAccumulator& accumulator, Prefetcher& ahead) {
+/// Digests zeros, or rows that have no gaps within them, without writing them anywhere.
+void digest_rows(Copy copy, const std::byte* from, DigestAccumulator& accumulator, Prefetcher& ahead) {
   constexpr std::int64_t kStretch = 512;
-  if (copy.place.column_stride != 1 && copy.place.row_stride == 1 && copy.place.partial_stride == 0) {
-    std::swap(copy.rows, copy.columns);
-    std::swap(copy.from.row_stride, copy.from.column_stride);
-    std::swap(copy.place.row_stride, copy.place.column_stride);
-  }
   CopyDigester digester(copy, accumulator);
+  if (digester.is_idle()) return;
   const std::int64_t size = copy.to.column_stride = size_of(copy.to.dtype);
-  const bool as_it_lies = from != nullptr && copy.from.dtype == copy.to.dtype && copy.from.column_stride == size;
+  const bool as_it_lies = from != nullptr && copy.from.dtype == copy.to.dtype;
   std::array<std::byte, kStretch * sizeof(double)> converted;
   for (std::int64_t row = 0; row < copy.rows; ++row) {
     for (std::int64_t column = 0; column < copy.columns; column += kStretch) {
@@ -359,23 +375,20 @@ void digest_apart(Copy copy, const std::byte* from, DigestAccumulator& accumulat
 
 std::optional<Overflow> run_copy(const Copy& copy, const std::byte* from, std::byte* to, Stores stores,
                                  Prefetcher& ahead, DigestAccumulator& accumulator) {
-  const std::int64_t to_size = size_of(copy.to.dtype);
-  std::optional<Overflow> overflow;
-  if (to == nullptr) {
-    // Nothing is written.
-  } else if (from == nullptr) {
-    // Padding is one run.
-    std::memset(to, 0, copy.columns * to_size);
-  } else if (copy.from.column_stride == size_of(copy.from.dtype) && copy.to.column_stride == to_size) {
+  // Padding is one run.
+  if (from == nullptr && to != nullptr) std::memset(to, 0, copy.columns * size_of(copy.to.dtype));
+  const bool transposes = is_better_transposed(copy);
+  const bool reads_rows = has_gapless_rows(copy.from) && !transposes;
+  bool may_have_overflowed = false;
+  if (from == nullptr || (reads_rows && to == nullptr)) {
+    digest_rows(copy, from, accumulator, ahead);
+  } else if (reads_rows && has_gapless_rows(copy.to)) {
     CopyDigester digester(copy, accumulator);
-    if (HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead, digester)) return find_overflow(copy, from);
-    return std::nullopt;
-  } else if (copy_scattered(copy, from, to)) {
-    overflow = find_overflow(copy, from);
+    may_have_overflowed = HWY_DYNAMIC_DISPATCH(copy_rows)(copy, from, to, stores, ahead, digester);
+  } else {
+    may_have_overflowed = copy_in_tiles(transposes ? transposed(copy) : copy, from, to, accumulator);
   }
-  if (accumulator.has_partials() && copy.place.partial != Copy::Place::kNoPartial)
-    digest_apart(copy, from, accumulator, ahead);
-  return overflow;
+  return may_have_overflowed && to != nullptr ? find_overflow(copy, from) : std::nullopt;
 }
 
 void flush_streaming_stores() { hwy::FlushStream(); }

@@ -26,17 +26,17 @@ using digest::kBlock;
 constexpr int kBlockBits = std::countr_zero<std::uint64_t>(kBlock);
 
 /// The keys of a block in both sums, for words that are kept as their upper halves alone, or as both. Zeros on either
-/// side let a vector reach past the block's ends.
-template <std::int64_t kHalves>
+/// side let a vector reach past the block's ends. They are those of every `kStep`-th place from `kFirst` on.
+template <std::int64_t kHalves, std::int64_t kStep = 1, std::int64_t kFirst = 0>
 struct PlaceKeys {
   static constexpr std::int64_t kMargin = 32;
-  using Table = std::array<std::int16_t, kBlock * kHalves + 2 * kMargin>;
+  using Table = std::array<std::int16_t, kBlock / kStep * kHalves + 2 * kMargin>;
 
   static constexpr Table table_of(digest::Sum sum) {
     Table table{};
-    for (std::int64_t at = 0; at < kBlock * kHalves; ++at) {
+    for (std::int64_t at = 0; at < kBlock / kStep * kHalves; ++at) {
       const digest::Half half = (at + 1) % kHalves == 0 ? digest::Half::upper : digest::Half::lower;
-      table[kMargin + at] = digest::place_key(sum, half, at / kHalves);
+      table[kMargin + at] = digest::place_key(sum, half, at / kHalves * kStep + kFirst);
     }
     return table;
   }
@@ -177,9 +177,17 @@ HWY_INLINE std::uint32_t sum_of(Words words) {
   return sum;
 }
 
-template <class Reading>
+/// For elements that lie `kStep` apart in their tensor. Positions and places here count only those of their own kind,
+/// even or odd, so all rows must be of one kind.
+template <class Reading, std::int64_t kStep = 1>
 HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, const Copy::Place& place) {
-  using Keys = PlaceKeys<Reading::kHalves>;
+  using Even = PlaceKeys<Reading::kHalves, kStep>;
+  using Odd = PlaceKeys<Reading::kHalves, kStep, kStep - 1>;
+  constexpr std::int64_t kPlaces = kBlock / kStep;
+  constexpr int kPlaceBits = std::countr_zero<std::uint64_t>(kPlaces);
+  const bool is_odd = place.position % kStep != 0;
+  const std::int16_t* const high_keys = is_odd ? Odd::kHigh : Even::kHigh;
+  const std::int16_t* const low_keys = is_odd ? Odd::kLow : Even::kLow;
   const auto per_vector = static_cast<std::int64_t>(hn::Lanes(HalfTag())) / Reading::kHalves;
   const std::int64_t columns = elements.columns;
   if (columns < per_vector) return one_by_one(elements, key, place);
@@ -199,19 +207,19 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
     high = low = hn::Zero(SumTag());
   };
   const auto add = [&](Halves halves, std::int64_t at) HWY_ATTR {
-    high = add_products(high, halves, Keys::kHigh + at * Reading::kHalves);
-    low = add_products(low, halves, Keys::kLow + at * Reading::kHalves);
+    high = add_products(high, halves, high_keys + at * Reading::kHalves);
+    low = add_products(low, halves, low_keys + at * Reading::kHalves);
   };
 
   const auto enter_block_of = [&](std::int64_t position) HWY_ATTR {
-    if (position >> kBlockBits == block) return;
+    if (position >> kPlaceBits == block) return;
     close_block();
-    block = position >> kBlockBits;
+    block = position >> kPlaceBits;
   };
 
   // Most short rows lie within one block. Their last vector ends with the row, so it may overlap the one before it.
   constexpr std::int64_t kShortVectors = std::is_same_v<Reading, E4M3AsHalves> ? 1 : 8;
-  const std::int64_t easy_places = columns <= kShortVectors * per_vector ? kBlock - columns + 1 : 0;
+  const std::int64_t easy_places = columns <= kShortVectors * per_vector ? kPlaces - columns + 1 : 0;
   const std::int64_t last = columns - per_vector;
   const auto overlap = hn::FirstN(HalfTag(), (-columns & (per_vector - 1)) * Reading::kHalves);
   const std::byte* from = elements.first;
@@ -219,8 +227,8 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
                              HWY_ATTR { return hn::Xor(Reading::next(from + column * Reading::kSize), flips); };
   for (std::int64_t row = 0; row < elements.rows; ++row) {
     from = elements.first + row * elements.row_bytes;
-    const std::int64_t position = place.position + row * place.row_stride;
-    if (const std::int64_t first = position & (kBlock - 1); HWY_LIKELY(first < easy_places)) {
+    const std::int64_t position = (place.position + row * place.row_stride) / kStep;
+    if (const std::int64_t first = position & (kPlaces - 1); HWY_LIKELY(first < easy_places)) {
       enter_block_of(position);
       for (std::int64_t column = 0; column < last; column += per_vector) add(halves_at(column), first + column);
       add(hn::IfThenZeroElse(overlap, halves_at(last)), first + last);
@@ -228,8 +236,8 @@ HWY_NOINLINE Digest digest_as(const ElementRows& elements, std::uint64_t key, co
     }
     for (std::int64_t column = 0; column < columns;) {
       enter_block_of(position + column);
-      const std::int64_t first = position - block * kBlock;  // The place in this block of column 0.
-      const std::int64_t end = std::min(columns, kBlock - first);
+      const std::int64_t first = position - block * kPlaces;  // The place in this block of column 0.
+      const std::int64_t end = std::min(columns, kPlaces - first);
       for (; column + 2 * per_vector <= end; column += 2 * per_vector) {
         if constexpr (std::is_same_v<Reading, E4M3AsHalves>) {
           if (HWY_LIKELY(Reading::are_normal(from + column))) {
@@ -267,6 +275,11 @@ Digest digest_elements(const ElementRows& elements, std::uint64_t key, const Cop
     if (elements.dtype == DType::u8 || elements.dtype == DType::i8) return digest_as<AsWords<U8>>(elements, key, place);
     if (elements.dtype == DType::f16) return digest_as<AsWords<F16>>(elements, key, place);
     if (elements.dtype == DType::f8_e4m3) return digest_as<E4M3AsHalves>(elements, key, place);
+  }
+  if (place.column_stride == 2 && (elements.rows == 1 || place.row_stride % 2 == 0)) {
+    if (elements.dtype == DType::bf16) return digest_as<BF16AsHalves, 2>(elements, key, place);
+    if (size_of(elements.dtype) == 4) return digest_as<AsWords<F32>, 2>(elements, key, place);
+    if (elements.dtype == DType::f16) return digest_as<AsWords<F16>, 2>(elements, key, place);
   }
   return one_by_one(elements, key, place);
 }

@@ -75,8 +75,16 @@ struct MemoryView {
   }
 };
 
+/// How a copy's matrix lies in its tensor.
+struct InTensor {
+  bool is_transposed = false;
+  std::int64_t ways = 1;  ///< It has one of every so many columns,
+  std::int64_t way = 0;   ///< from this one on.
+};
+
 /// Checks every byte of the target, those between and around its rows too, and the partial digest.
-void check_copy(std::int32_t rows, std::int32_t columns, const MemoryView& from, const MemoryView& to) {
+void check_copy(std::int32_t rows, std::int32_t columns, const MemoryView& from, const MemoryView& to,
+                const InTensor& in_tensor = {}) {
   Shards source = from.memory({rows, columns});
   source.write_weights(1);
   const Shards blank = to.memory({rows, columns});
@@ -84,9 +92,20 @@ void check_copy(std::int32_t rows, std::int32_t columns, const MemoryView& from,
   expected.write_weights(1);
   // For the partial digest, the matrix is part of a wider one, and starts anywhere in a block.
   const std::int64_t margin = std::int64_t{509} * ((rows + columns) % 3);
-  const Piece piece{
-      {"wide", {rows + 1, columns + margin}}, {{1, rows + 1}, {margin, margin + columns}}, to.offset, to.strides};
-  const Copy::Place place{columns + 2 * margin, columns + margin, 1, 0};
+  const auto [is_transposed, ways, way] = in_tensor;
+  const std::int64_t height = is_transposed ? columns : rows;
+  const std::int64_t width = (is_transposed ? rows : columns) + margin;
+  Piece piece{{"wide", {height + 1, width * ways}}, {{1, height + 1}, {margin, width}}, to.offset, to.strides};
+  Copy::Place place{(width + margin) * ways + way, width * ways, ways, 0};
+  if (is_transposed) {
+    std::ranges::reverse(piece.strides);
+    std::swap(place.row_stride, place.column_stride);
+  }
+  if (ways > 1) {
+    piece.interleave = {1, ways};
+    piece.box.push_back({way, way + 1});
+    piece.strides.push_back(1);
+  }
   const Digest digest = reference_digest(piece, to.dtype, expected.memory(0));
   for (const Variant& variant : variants()) {
     Shards target = blank;
@@ -244,6 +263,30 @@ TEST_CASE("random strided views are copied to one another", "[serial]") {
     const auto [from, to] = types[seed % types.size()];
     const MemoryView source = view(from);
     check_copy(rows, columns, source, view(to));
+  }
+}
+
+TEST_CASE("views are transposed and interleaved, and digested however they lie in their tensor", "[serial]") {
+  const std::vector<Types> types = casts_and_copies();
+  for (int seed = 0; seed < 300; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    // Around the sides of a square in registers, of a tile, and of a block of the digest.
+    int rows = random.pick({random.between(1, 18), random.between(60, 70)});
+    int columns = random.pick({random.between(1, 40), random.between(120, 135), random.between(250, 530)});
+    if (random.one_in(2)) std::swap(rows, columns);
+    const auto view = [&](DType dtype) {
+      const int gap = random.pick({0, 3});
+      const int step = random.pick({1, 1, 1, 2, 2, 3});
+      return MemoryView{dtype,
+                        random.one_in(2) ? Strides{step, rows * step + gap} : Strides{columns * step + gap, step},
+                        random.between(0, 9), random.pick<std::size_t>({0, 0, 1})};
+    };
+    const auto [from, to] = types[seed % types.size()];
+    const MemoryView source = view(from);
+    const MemoryView target = view(to);
+    const int ways = random.pick({1, 2, 2, 3});
+    check_copy(rows, columns, source, target, {random.one_in(2), ways, random.between(0, ways - 1)});
   }
 }
 
