@@ -136,6 +136,16 @@ class PageTest(ProgramTest):
         data = json.loads(re.search(r'id="plan">(.*?)</script', self.page.read_text())[1])
         self.assertEqual((data["config"], data["bytes_moved"]), (str(self.config), self.plan["bytes_moved"]))
 
+    def test_an_interleaved_tensor_keeps_its_own_shape(self):
+        sizes = {"hidden_size": 8, "intermediate_size": 6, "num_local_experts": 3, "vocab_size": 16, "head_dim": 4}
+        counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+        self.config.write_text(json.dumps({"model_type": "gpt_oss", **sizes, **counts}))
+        self.reshard("plan", self.config, "--from", "megatron:tp=2", "--to", "hf", "--html", self.page)
+        data = json.loads(re.search(r'id="plan">(.*?)</script', self.page.read_text())[1])
+        for side in "source", "target":
+            (form,) = (form for form in data[side]["forms"] if form["shape"] == [3, 8, 12])
+            self.assertEqual((form["interleave"], len(form["begins"])), ([2, 2], 4))
+
     def test_it_replaces_only_a_page_or_an_empty_file(self):
         (self.scratch / "index.html").write_text("<!doctype html><title>My results</title>")
         (self.scratch / "link.html").symlink_to(self.config)
