@@ -66,10 +66,11 @@ class Settings {
   std::vector<std::string_view> known_;
 };
 
-std::optional<bool> read_stacked(Settings& settings) {
+/// The config cannot tell: transformers 5 also loads those that 4 wrote.
+bool read_stacked(Settings& settings) {
   const std::optional<std::string_view> form = settings.text("experts");
   if (form && form != "stacked" && form != "separate") fail("experts must be stacked or separate, not '{}'", *form);
-  return form ? std::optional(form == "stacked") : std::nullopt;
+  return form == "stacked";
 }
 
 megatron::Parallelism read_megatron(Settings& settings) {
@@ -136,8 +137,8 @@ LayoutSpec::Kind LayoutSpec::parse(std::string_view text) {
     if (name == "fsdp1" || name == "fsdp2") {
       const bool is_flat = name == "fsdp1";
       return Fsdp{is_flat,
-                  {settings.size("replicate"), settings.size("shard"), is_flat ? 1 : settings.size("tp")},
-                  read_stacked(settings)};
+                  {settings.size("replicate"), settings.size("shard"), is_flat ? 1 : settings.size("tp"),
+                   read_stacked(settings)}};
     }
     if (name == "megatron") return read_megatron(settings);
     if (name == "vllm") return read_vllm(settings);
@@ -157,8 +158,7 @@ std::optional<bool> LayoutSpec::stacks_experts(const Model& model) const {
   const auto* spec = std::get_if<Fsdp>(&kind_);
   if (spec == nullptr || std::ranges::find(model.weights(), 0, &Weight::expert) == model.weights().end())
     return std::nullopt;
-  const std::string version = model.config().text("transformers_version");
-  return spec->stacked.value_or(parse_number<int>(version.substr(0, version.find('.'))) >= 5);
+  return spec->mesh.stacked_experts;
 }
 
 Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
@@ -174,9 +174,7 @@ Layout LayoutSpec::layout(const Model& model, Delivery delivery) const {
       fail("only hf and engines have a place for the scales of block FP8, which {} is in", quantized->tensor.name);
     }
     if (const auto* spec = std::get_if<Fsdp>(&kind_)) {
-      fsdp::Mesh mesh = spec->mesh;
-      mesh.stacked_experts = stacks_experts(model).value_or(false);
-      return spec->is_flat ? fsdp::fsdp1_layout(model, mesh) : fsdp::fsdp2_layout(model, mesh);
+      return spec->is_flat ? fsdp::fsdp1_layout(model, spec->mesh) : fsdp::fsdp2_layout(model, spec->mesh);
     }
     if (const auto* grid = std::get_if<megatron::Parallelism>(&kind_)) return megatron::layout(model, *grid);
     if (const auto* grid = std::get_if<sglang::Parallelism>(&kind_)) return sglang::layout(model, *grid);

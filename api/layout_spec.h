@@ -31,7 +31,7 @@ class LayoutSpec {
   /// The layers for multi-token prediction that it asks for. hf asks for none, but holds any that a model has.
   [[nodiscard]] int mtp_layers() const;
 
-  /// Whether an FSDP spec stacks the model's experts. Unless it says, the transformers that wrote the config decides.
+  /// Whether an FSDP spec stacks the model's experts.
   /// Nullopt for other specs, and for a model that has no separate experts on the hub.
   [[nodiscard]] std::optional<bool> stacks_experts(const Model& model) const;
 
@@ -43,7 +43,6 @@ class LayoutSpec {
   struct Fsdp {
     bool is_flat;  ///< FSDP1.
     fsdp::Mesh mesh;
-    std::optional<bool> stacked;
   };
   using Kind = std::variant<Hf, Fsdp, megatron::Parallelism, vllm::Parallelism, sglang::Parallelism>;
 

@@ -100,7 +100,8 @@ void print(const Json& plan) {
                sizes.size() == 1 ? "" : "s", format_bytes(*std::ranges::max_element(sizes)));
     if (!plan.at(side).contains("experts")) continue;
     const bool stacked = plan.at(side).at("experts") == "stacked";
-    fmt::print("        with experts={}, as in transformers {}\n", stacked ? "stacked" : "separate", stacked ? 5 : 4);
+    fmt::print("        with {}\n", stacked ? "stacked experts, as in transformers 5"
+                                            : "separate experts, as in transformers 4; for 5, add experts=stacked");
   }
   fmt::print("moved   {}, of which {} between processes; gathering would deliver {}\n", bytes("bytes_moved"),
              bytes("bytes_between_processes"), bytes("bytes_if_gathered"));

@@ -44,6 +44,15 @@ class FiguresTest(ProgramTest):
         plan = self.json_of("plan", LLAMA, *PAIR, "--placement", "separate")
         self.assertEqual(plan["bytes_between_processes"], total(plan["flows"]))
 
+    def test_it_says_how_fsdp_holds_experts(self):
+        def words(model, keys=""):
+            return "plan", MODELS / model, "--from", f"fsdp2:shard=2{keys}", "--to", "hf"
+
+        for keys, form, release in ("", "separate", 4), (",experts=stacked", "stacked", 5):
+            self.assertIn(f"{form} experts, as in transformers {release}", self.reshard(*words("mixtral", keys)).stdout)
+            self.assertEqual(self.json_of(*words("mixtral", keys))["source"]["experts"], form)
+            self.assertNotIn("experts", self.json_of(*words("llama", keys))["source"])
+
     def test_an_illegal_pair_or_rank_is_refused(self):
         done = self.reshard("plan", LLAMA, "--from", "megatron:tp=3", "--to", "hf", status=BAD_INPUT)
         self.assertIn("megatron:tp=3", done.stderr)
