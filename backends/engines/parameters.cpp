@@ -73,8 +73,10 @@ Shard shard_of(const FusedParameter& parameter, const ShardSpec& spec, Unit unit
 
 Fusions fusions_for(const Model& model, std::string_view engine, std::string_view holder, const Fusions::Facts& facts) {
   if (!Fusions::are_described(model.family(), holder) || std::ssize(model.layers()) != model.dimensions().layers) {
-    fail("reshard does not know how {} holds a {} model; convert to hf, which it loads. Live updates need no spec",
-         engine, model.family().model_type);
+    fail(
+        "reshard does not know how {} holds a {} model; convert to hf, which it loads, or describe it under '{}' in a "
+        "family. Live updates need no spec",
+        engine, model.family().model_type, holder);
   }
   Fusions fusions(model, holder, facts);
   const std::vector<std::string> unwanted = fusions.texts("no_place_for");

@@ -9,7 +9,8 @@ endforeach()
 configure_file(built_in_files.cpp.in built_in_files.cpp @ONLY)
 
 reshard_layer(models
-  SOURCES config.cpp family.cpp fusions.cpp megatron_table.cpp model.cpp config_check.cpp version1/migration.cpp
+  SOURCES config.cpp config_check.cpp engine_config.cpp family.cpp fusions.cpp megatron_table.cpp model.cpp
+          version1/migration.cpp
           language/definition.cpp language/expression.cpp language/functions.cpp language/scope.cpp language/value.cpp
           language/walk.cpp ${CMAKE_CURRENT_BINARY_DIR}/built_in_files.cpp
   PUBLIC reshard_interface)

@@ -24,6 +24,14 @@ std::string_view layer_of(std::string_view name, std::string_view stack) {
   return end > stack.size() && end < name.size() && name[end] == '.' ? name.substr(0, end + 1) : "";
 }
 
+/// What comes before the first number in a name, such as "model.layers.". It is empty if there is none.
+std::string_view stack_of(std::string_view name) {
+  for (std::size_t end = name.find('.') + 1; end > 0; end = name.find('.', end) + 1) {
+    if (!layer_of(name, name.substr(0, end)).empty()) return name.substr(0, end);
+  }
+  return {};
+}
+
 /// A config, or one that is nested in it.
 struct Section {
   const Json& json;
@@ -134,19 +142,20 @@ void check_weights(const Model& model, std::span<const Tensor> tensors) {
   if (tensors.size() == model.weights().size()) return;
 
   // Much may lie beside a model's own tensors: a value head, scales, a layer for multi-token prediction.
-  // But a weight or a bias in any other layer shows that the config is another model's.
+  // But a weight or a bias in any other layer, or in any other of its numbered modules, shows that the config is
+  // another model's.
   std::set<std::string_view> stacks;
-  for (const std::string_view layer : model.layers())
-    stacks.insert(layer.substr(0, layer.find_last_not_of(".0123456789") + 2));
+  for (const Weight& weight : model.weights()) {
+    if (weight.expert <= 0) stacks.insert(stack_of(weight.tensor.name));
+  }
+  stacks.erase("");
   for (const auto& [name, shape] : tensors) {
     if (!(name.ends_with(".weight") || name.ends_with(".bias")) || model.find(name) != nullptr) continue;
-    for (const std::string_view stack : stacks) {
-      const std::string_view layer = layer_of(name, stack);
-      // transformers saves an empty shared expert where the config has none.
-      if (layer.empty() || element_count(shape) == 0 || shapes.contains(std::string(layer) + "eh_proj.weight"))
-        continue;
-      fail("{} is stored, but the model that {} describes has no such tensor", name, origin);
-    }
+    const std::string_view stack = stack_of(name);
+    // transformers saves an empty shared expert where the config has none.
+    if (!stacks.contains(stack) || element_count(shape) == 0) continue;
+    if (shapes.contains(std::string(layer_of(name, stack)) + "eh_proj.weight")) continue;
+    fail("{} is stored, but the model that {} describes has no such tensor", name, origin);
   }
 }
 

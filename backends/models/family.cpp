@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
-#include <set>
 #include <utility>
 
 #include <fmt/format.h>
@@ -23,6 +22,7 @@ using language::Definition;
 constexpr std::string_view kFamiliesFormat = "reshard-families";
 constexpr const char* kFamiliesVariable = "RESHARD_FAMILIES";
 constexpr std::int64_t kMaxFamilyBytes = std::int64_t{1} << 20;
+constexpr std::size_t kMaxFamilies = 1000;
 
 /// Whether it is a library, and its name.
 using FamilyKey = std::pair<bool, std::string>;
@@ -51,7 +51,11 @@ class Catalogue {
     }
     const Json version = file.value("version", Json());
     if (version == 1) return migration_.migrate(file, [&](const Json& family) { add(family, false); });
-    if (version != 2) fail("its version is {}, and this release reads versions 1 and 2", version.dump());
+    if (version != 2) {
+      fail("its version is {:.80}, and this release reads versions 1 and 2{}", version.dump(),
+           version.is_string() ? ", without quotes" : "");
+    }
+    if (file.contains("families")) fail("a file of version 2 is one family, and only one of version 1 has 'families'");
     add(file, true);
   }
 
@@ -60,15 +64,16 @@ class Catalogue {
     return own != own_.end() ? &own->second : find_built_in(key);
   }
 
+  /// The built-in ones are first.
   [[nodiscard]] std::vector<std::string> names(bool of_libraries) const {
-    std::set<std::string> names;
+    std::vector<std::string> names;
     for (const BuiltInFile& file : built_in_files()) {
-      if (is_of_kind(file, of_libraries)) names.emplace(file.name);
+      if (is_of_kind(file, of_libraries)) names.emplace_back(file.name);
     }
     for (const auto& [key, family] : own_) {
-      if (key.first == of_libraries) names.insert(key.second);
+      if (key.first == of_libraries && std::ranges::count(names, key.second) == 0) names.push_back(key.second);
     }
-    return {names.begin(), names.end()};
+    return names;
   }
 
  private:
@@ -94,6 +99,8 @@ class Catalogue {
   }
 
   void add(const Json& file, bool is_strict) {
+    if (own_.size() == kMaxFamilies)
+      fail("there are more than {} families; list only those that you need", kMaxFamilies);
     const Family family = read(file, is_strict);
     own_[{family.definition->is_library, family.model_type}] = family;
   }

@@ -23,6 +23,8 @@ struct MegatronParameter {
   std::optional<std::size_t> tp_axis;
   bool padded = false;    ///< Its rows are a vocabulary. The view has no padding yet.
   bool or_whole = false;  ///< Ranks may also hold it uncut.
+  /// Parameters that have the same number here differ only in their tensors' names and types, as experts do.
+  std::size_t form = 0;
 };
 
 /// What a model's family says of Megatron. Names are those of the local layer spec on one rank that holds the whole

@@ -66,7 +66,9 @@ class WeightWalk : public language::Walk {
     sizes.kv_heads = scope->size(scope->named("kv_heads"), 0);
     sizes.experts = scope->size(scope->named("experts"), 0);
     sizes.tied_head = scope->flag(scope->named("tied"));
+    if (std::max(sizes.layers, sizes.experts) > language::kMaxEntries) refuse_size(scope->named("layers")->place);
     walk_block("model", *scope);
+    if (weights_.empty()) fail("family '{}': blocks.model must give a tensor", expansion_.family.model_type);
   }
 
  private:
@@ -93,16 +95,18 @@ class WeightWalk : public language::Walk {
                   .fp32 = entry.fp32,
                   .buffer = entry.buffer,
                   .padded = entry.padded};
+    language::require_plain(weight.tensor.name, entry.hub->place);
     Shape& shape = weight.tensor.shape;
     for (const language::Field& size : entry.shape) shape.push_back(scope.size(size));
-    within(expansion_.config.origin(), [&] { return element_count(shape); });
+    within(expansion_.config.origin(), [&] { return within(entry.place, [&] { return element_count(shape); }); });
     if (weight.heads > 0 && shape[*entry.tp] % weight.heads != 0) {
-      fail("{}: {} has the shape {}, which is not that of {} heads", entry.place, name, to_string(shape), weight.heads);
+      fail("{}: {} has the shape {}, which is not that of {} heads; correct 'heads' or 'tp'", entry.place, name,
+           to_string(shape), weight.heads);
     }
     if (entry.tied_to && expansion_.dimensions.tied_head) {
       expansion_.aliases.emplace(weight.tensor.name, whole_name(entry.tied_to));
     } else {
-      add(weight);
+      add(entry, weight);
     }
 
     if (!scope.flag(entry.bias)) return;
@@ -112,7 +116,7 @@ class WeightWalk : public language::Walk {
     weight.fp8 = false;
     // Where columns are cut, the bias is added once, after the ranks' sum.
     if (weight.tp_axis != 0U) weight.tp_axis.reset();
-    add(std::move(weight));
+    add(entry, std::move(weight));
   }
 
   /// Unless the first round depends on the counter, the others are copies of it.
@@ -124,13 +128,17 @@ class WeightWalk : public language::Walk {
     for (std::int64_t round = 0; round < count; ++round) {
       const Scope::Pointer scope = outside.enter(group, round);
       const std::string prefix = scope->on_hub("");
-      if (group.counter == "expert") expert_ = static_cast<int>(round);
+      if (group.counter == "expert") {
+        if (layer_ == Weight::kNone) fail("{}: experts must be within a group that counts 'layer'", group.place);
+        expert_ = static_cast<int>(round);
+      }
       if (group.counter == "layer") {
         outside.make_special();
         layer_ = static_cast<int>(expansion_.layers.size());
         expansion_.layers.push_back(prefix);
       }
       if (round > 0 && !model->is_special()) {
+        take_step(group, outside);
         copy_round(group, begin, end, model->on_hub("").size(), prefix);
         continue;
       }
@@ -138,30 +146,31 @@ class WeightWalk : public language::Walk {
       if (round > 0) continue;
       model = scope;
       end = weights_.size();
-      if (std::max<std::int64_t>(std::ssize(weights_) - begin, 1) * count > language::kMaxEntries) refuse_size();
+      if (std::max<std::int64_t>(std::ssize(weights_) - begin, 1) * count > language::kMaxEntries)
+        refuse_size(group.place);
     }
     std::tie(layer_, expert_) = around;
   }
 
   void copy_round(const Entry& group, std::size_t begin, std::size_t end, std::size_t cut, const std::string& prefix) {
-    take_step(group);
     for (std::size_t place = begin; place < end; ++place) {
       Weight weight = weights_[place];
       weight.tensor.name.replace(0, cut, prefix);
       weight.layer = layer_;
       if (group.counter == "expert") weight.expert = expert_;
-      add(std::move(weight));
+      add(group, std::move(weight));
     }
   }
 
-  void add(Weight weight) {
-    if (std::ssize(weights_) == language::kMaxEntries) refuse_size();
+  void add(const Entry& entry, Weight weight) {
+    if (std::ssize(weights_) == language::kMaxEntries) refuse_size(entry.place);
     weights_.push_back(std::move(weight));
   }
 
-  [[noreturn]] void refuse_size() const {
-    fail("{}: {} layers of {} experts exceed the limit of {} tensors", expansion_.config.origin(),
-         expansion_.dimensions.layers, expansion_.dimensions.experts, language::kMaxEntries);
+  [[noreturn]] void refuse_size(std::string_view place) const {
+    fail("{}: {} layers of {} experts exceed the limit of {} tensors; check the counts ({})",
+         expansion_.config.origin(), expansion_.dimensions.layers, expansion_.dimensions.experts, language::kMaxEntries,
+         place);
   }
 
   Expansion& expansion_;
@@ -172,8 +181,10 @@ class WeightWalk : public language::Walk {
 
 const Family& required_family(const Config& config) {
   if (const Family* family = find_family(config)) return *family;
-  fail("{}: the model_type is '{}', and this needs one of {}, or a family from RESHARD_FAMILIES", config.origin(),
-       config.text("model_type"), fmt::join(family_names(), ", "));
+  fail(
+      "{}: the model_type is '{}', and this needs one of {}, or a family from RESHARD_FAMILIES. "
+      "Without one, any checkpoint but Megatron's still converts to hf, which engines load",
+      config.origin(), config.text("model_type"), fmt::join(family_names(), ", "));
 }
 
 }  // namespace
@@ -187,9 +198,7 @@ language::Environment Expansion::environment() const {
   using language::Value;
   return {config.origin(),
           {family.definition.get()},
-          {{"config", Value::of(completed)},
-           {"mtp_layers", Value(dimensions.mtp_layers)},
-           {"hybrid", Value(false)}},
+          {{"config", Value::of(completed)}, {"mtp_layers", Value(dimensions.mtp_layers)}, {"hybrid", Value(false)}},
           variant.stored};
 }
 

@@ -123,10 +123,11 @@ TEST_CASE("weights have the type that is asked for, else the config's, else bf16
 TEST_CASE("a config that is wrong is refused, with the file and the key") {
   const auto refusal_of = [](const std::string& changes) { return message_of([&] { return hf("mixtral", changes); }); };
   CHECK_THAT(refusal_of(R"({"model_type":"gpt2"})"), mentions("config.json: the model_type is 'gpt2'"));
-  CHECK_THAT(refusal_of(R"({"hidden_size":null})"), mentions("config.json: 'hidden_size' is missing or 0"));
-  CHECK_THAT(refusal_of(R"({"vocab_size":-1})"), mentions("config.json: 'vocab_size': -1 is not between"));
-  CHECK_THAT(refusal_of(R"({"vocab_size":"many"})"), mentions("config.json: 'vocab_size': expected a whole number"));
-  CHECK_THAT(refusal_of(R"({"tie_word_embeddings":"no"})"), mentions("config.json: 'tie_word_embeddings': "));
+  CHECK_THAT(refusal_of(R"({"hidden_size":null})"), mentions("config.json: 'hidden_size' is missing"));
+  CHECK_THAT(refusal_of(R"({"vocab_size":-1})"), mentions("config.json: 'vocab_size' is -1, and must be between"));
+  CHECK_THAT(refusal_of(R"({"vocab_size":"many"})"),
+             mentions("config.json: 'vocab_size' is 'many', and must be a whole"));
+  CHECK_THAT(refusal_of(R"({"tie_word_embeddings":"no"})"), mentions("config.json: 'tie_word_embeddings' is 'no'"));
   CHECK_THAT(refusal_of(R"({"dtype":"float7"})"), mentions("config.json: 'dtype': 'float7'"));
   CHECK_THAT(refusal_of(R"({"num_key_value_heads":3})"), mentions("4 query heads do not form groups around 3"));
   CHECK_THAT(refusal_of(R"({"num_hidden_layers":100000000})"), mentions("exceed the limit"));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/models/engine_config.h"
 #include "interface/layout/tables.h"
 #include "interface/quant_scheme.h"
 #include "interface/support/json.h"
@@ -10,20 +11,12 @@ namespace reshard::checkpoints {
 namespace {
 
 /// Engines read only these. Without them one fails to start or, for rope_theta in vLLM 0.10, silently takes a default.
-Json older_keys(const Json& config) {
-  Json keys = Json::object();
-  if (Json rope = config.value("rope_parameters", Json()); rope.contains("rope_theta")) {
+Json older_keys(const Config& config) {
+  Json keys = engine_config(config);
+  if (Json rope = config.json().value("rope_parameters", Json()); rope.contains("rope_theta")) {
     keys["rope_theta"] = rope["rope_theta"];
     rope.erase("rope_theta");
     if (rope.value("rope_type", Json("default")) != "default") keys["rope_scaling"] = rope;
-  }
-  const Json model_type = config.value("model_type", Json());
-  if (model_type == "qwen3_moe" && config.contains("num_local_experts")) {
-    keys["num_experts"] = config["num_local_experts"];
-  }
-  if (model_type == "deepseek_v3") {
-    // In transformers these are fixed.
-    keys.update({{"topk_method", "noaux_tc"}, {"scoring_func", "sigmoid"}, {"moe_layer_freq", 1}});
   }
   return keys;
 }
@@ -87,7 +80,7 @@ std::string output_config(const Config& config, const Layout& layout, const Nami
   if (!may_be_quantized(layout)) wanted.erase("quantization_config");
   if (scales != Scales::as_stored) wanted["quantization_config"] = describe_block_fp8(layout, scales);
   if (naming.is_engine) {
-    const Json keys = older_keys(given);
+    const Json keys = older_keys(config);
     for (const auto& [key, value] : keys.items()) {
       if (wanted[key].is_null()) wanted[key] = value;
     }

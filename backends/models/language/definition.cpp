@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <utility>
 
 #include <fmt/format.h>
@@ -14,6 +13,7 @@ namespace {
 
 constexpr std::array kHolders{"vllm", "sglang", "transformers5"};
 constexpr std::int64_t kMaxAxes = 8;
+constexpr std::size_t kMaxNameLength = 256;
 
 const Json& object_at(const Json& object, const char* key) {
   if (!object.at(key).is_object()) fail("'{}' must be an object", key);
@@ -26,14 +26,9 @@ bool flag_at(const Json& object, const char* key) {
   return object.at(key).get<bool>();
 }
 
-bool has_word(std::string_view text, std::string_view word) {
-  const auto continues = [&](std::size_t at) {
-    return at < text.size() && (std::isalnum(static_cast<unsigned char>(text[at])) != 0 || text[at] == '_');
-  };
-  for (std::size_t at = text.find(word); at != std::string_view::npos; at = text.find(word, at + 1)) {
-    if (!continues(at - 1) && !continues(at + word.size())) return true;
-  }
-  return false;
+void collect_names(const Node& node, std::set<std::string>& names) {
+  if (node.kind == Node::Kind::name) names.insert(node.name);
+  for (const Node& operand : node.operands) collect_names(operand, names);
 }
 
 void inherit(Definition& heir, const Definition& other) {
@@ -46,9 +41,10 @@ void inherit(Definition& heir, const Definition& other) {
   heir.defaults.merge_patch(other.defaults);
   update(heir.let, other.let);
   update(heir.settings, other.settings);
+  update(heir.engine_config, other.engine_config);
   update(heir.blocks, other.blocks);
   update(heir.holders, other.holders);
-  if (heir.mentioned.find(other.mentioned) == std::string::npos) heir.mentioned += other.mentioned;
+  heir.mentioned.insert(other.mentioned.begin(), other.mentioned.end());
 }
 
 /// Adds a file's own fields to what it has inherited.
@@ -60,15 +56,20 @@ class DefinitionReader {
     within(title_, [&] {
       if (file.contains("architecture")) definition_.architecture = name_at(file, "architecture");
       if (file.contains("defaults")) definition_.defaults.merge_patch(object_at(file, "defaults"));
-      for (const char* key : {"let", "settings", "blocks"}) {
-        if (file.contains(key)) object_at(file, key);
+      for (const char* key : {"settings", "engine_config", "blocks"}) {
+        if (!file.contains(key)) continue;
+        for (const auto& item : object_at(file, key).items()) require_plain(item.key(), key);
       }
     });
     if (file.contains("config")) definition_.config = field(file.at("config"), title_ + ": config", Syntax::expression);
     if (file.contains("mtp")) definition_.mtp = field(file.at("mtp"), title_ + ": mtp", Syntax::name);
     if (file.contains("let")) read_let(file.at("let"), title_ + ": let", definition_.let);
-    for (const auto& item : members(file, "settings").items()) {
-      definition_.settings[item.key()] = field(item.value(), title_ + ": settings." + item.key(), Syntax::expression);
+    for (const auto& [key, fields] :
+         {std::pair{"settings", &definition_.settings}, {"engine_config", &definition_.engine_config}}) {
+      for (const auto& item : members(file, key).items()) {
+        (*fields)[item.key()] =
+            field(item.value(), fmt::format("{}: {}.{}", title_, key, item.key()), Syntax::expression);
+      }
     }
     for (const auto& item : members(file, "blocks").items()) {
       const std::string place = title_ + ": blocks." + item.key();
@@ -84,9 +85,9 @@ class DefinitionReader {
     }
   }
 
-  void require_used(std::string_view elsewhere) const {
+  void require_used(const std::set<std::string>& elsewhere) const {
     for (const auto& [name, place] : declared_) {
-      if (has_word(definition_.mentioned, name) || has_word(elsewhere, name)) continue;
+      if (definition_.mentioned.contains(name) || elsewhere.contains(name)) continue;
       fail("{}: nothing uses '{}'; correct its spelling or remove it", place, name);
     }
   }
@@ -103,13 +104,15 @@ class DefinitionReader {
     Node node = within(place, [&]() -> Node {
       if (value.is_string()) {
         const auto& text = value.get_ref<const std::string&>();
-        definition_.mentioned.append(text).push_back(' ');
         return syntax == Syntax::name ? parse_template(text) : parse_expression(text);
       }
       if (syntax == Syntax::name) fail("it must be a string");
-      if (value.is_structured()) fail("it must be an expression in a string, a whole number, true, false or null");
+      if (value.is_structured() || value.is_number_float()) {
+        fail("it must be an expression in a string, a whole number, true, false or null");
+      }
       return {.constant = value.is_number() ? Value(as_integer(value)) : Value::of(value)};
     });
+    collect_names(node, definition_.mentioned);
     return std::make_shared<Expression>(Expression{std::move(node), std::move(place)});
   }
 
@@ -130,6 +133,7 @@ class DefinitionReader {
   void read_let(const Json& object, const std::string& place, Fields& let) {
     if (!object.is_object()) fail("{}: it must be an object", place);
     for (const auto& item : object.items()) {
+      require_plain(item.key(), place);
       if (!let.contains(item.key())) declared_.emplace_back(item.key(), place);
       let[item.key()] = field(item.value(), place + "." + item.key(), Syntax::expression);
     }
@@ -148,7 +152,7 @@ class DefinitionReader {
     if (!object.contains("use")) return;
     if (const Json& use = object.at("use"); use.is_string()) {
       group.use = within(group.place, [&] { return name_at(object, "use"); });
-      definition_.mentioned += group.use + ' ';
+      definition_.mentioned.insert(group.use);
     } else {
       group.entries = block(use, group.place + ".use");
     }
@@ -196,7 +200,9 @@ class DefinitionReader {
     if (axes > kMaxAxes) fail("its shape has {} axes, and the limit is {}", axes, kMaxAxes);
     if (object.contains("tp")) {
       const Json& axis = object.at("tp");
-      if (!axis.is_number_unsigned() || axis >= axes) fail("'tp' must be the number of an axis, below {}", axes);
+      if (!axis.is_number_unsigned() || axis >= axes) {
+        fail("'tp' must be the number of an axis, below {}, not {:.80}", axes, axis.dump());
+      }
       entry.tp = axis.get<std::size_t>();
     }
     if (object.contains("heads") && !entry.tp) fail("it has 'heads', so it needs 'tp'");
@@ -245,8 +251,9 @@ void read_ancestors(const Json& file, const Finder& find, Definition& definition
     require_fields(file, {"format", "version", "library", "about", "include", "defaults", "config", "let", "blocks",
                           "mtp", "settings"});
   } else {
-    require_fields(file, {"format", "version", "model_type", "architecture", "about", "like", "include", "defaults",
-                          "config", "let", "blocks", "mtp", "settings", "vllm", "sglang", "transformers5"});
+    require_fields(file,
+                   {"format", "version", "model_type", "architecture", "about", "like", "include", "defaults", "config",
+                    "let", "blocks", "mtp", "settings", "engine_config", "vllm", "sglang", "transformers5"});
     inherit(definition, file.contains("like") ? find(name_at(file, "like"), false) : find("common", true));
     // Anything but a new name may change what an engine's own class for the model holds.
     if (file.size() > 2 + file.count("format") + file.count("version") + file.count("about")) {
@@ -256,8 +263,9 @@ void read_ancestors(const Json& file, const Finder& find, Definition& definition
     if (!file.contains("like") && !file.contains("architecture")) fail("it needs 'architecture', or else 'like'");
   }
   if (!file.contains("include")) return;
+  std::set<Json> included;
   for (const Json& name : list_at(file, "include")) {
-    if (!name.is_string()) fail("'include' must list the names of libraries");
+    if (!name.is_string() || !included.insert(name).second) fail("'include' must list libraries' names, each once");
     inherit(definition, find(name.get<std::string>(), true));
   }
 }
@@ -273,9 +281,14 @@ void require_fields(const Json& object, std::initializer_list<std::string_view> 
 }
 
 bool is_plain(std::string_view name) {
-  return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
-    return (letter < 128 && std::isalnum(letter) != 0) || letter == '_' || letter == '-' || letter == '.';
-  });
+  return !name.empty() && name.size() <= kMaxNameLength &&
+         std::ranges::all_of(name, [](char letter) { return is_of_word(letter) || letter == '.' || letter == '-'; });
+}
+
+void require_plain(std::string_view name, std::string_view place) {
+  if (is_plain(name)) return;
+  fail("{}: a name must be 1 to {} letters, digits, '_', '-' and '.', not {}", place, kMaxNameLength,
+       dump_json(name.substr(0, kMaxNameLength)));
 }
 
 std::string text_at(const Json& object, const char* key) {
@@ -285,7 +298,7 @@ std::string text_at(const Json& object, const char* key) {
 
 std::string name_at(const Json& object, const char* key) {
   std::string name = text_at(object, key);
-  if (!is_plain(name)) fail("'{}' must be letters, digits, '_', '-' and '.', not '{}'", key, name);
+  require_plain(name, key);
   return name;
 }
 
@@ -303,11 +316,11 @@ Definition read_definition(const Json& file, const Finder& find, bool is_strict)
   DefinitionReader reader(definition, title);
   reader.read(file);
   if (is_strict && !definition.is_library) {
-    std::string elsewhere;
+    std::set<std::string> elsewhere;
     for (const auto& [holder, group] : definition.holders) {
       const Definition& library = find(holder, true);
-      elsewhere += library.mentioned;
-      for (const auto& [name, value] : library.let) elsewhere += name + ' ';
+      elsewhere.insert(library.mentioned.begin(), library.mentioned.end());
+      for (const auto& [name, value] : library.let) elsewhere.insert(name);
     }
     reader.require_used(elsewhere);
   }

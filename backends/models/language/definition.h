@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,11 +48,11 @@ struct Definition {
   std::string architecture;
   Json defaults = Json::object();
   Field config, mtp;
-  Fields let, settings;
+  Fields let, settings, engine_config;
   std::map<std::string, Block, std::less<>> blocks;
   std::map<std::string, Entry, std::less<>> holders;  ///< The groups under "vllm", "sglang" and "transformers5".
-  /// The text of all its expressions and the names that it uses, by which a misspelt name is found.
-  std::string mentioned;
+  /// The names in its expressions and the blocks that it uses, by which a misspelt one is found.
+  std::set<std::string> mentioned;
 };
 
 /// Finds what a file names in `like` or `include`, or throws InputError.
@@ -64,8 +65,10 @@ using Finder = std::function<const Definition&(const std::string& name, bool is_
 /// A misspelt field would otherwise pass for one that was left out.
 void require_fields(const Json& object, std::initializer_list<std::string_view> known);
 
-/// Letters, digits, '_', '-' and '.'.
+/// From 1 to 256 letters, digits, '_', '-' and '.'.
 [[nodiscard]] bool is_plain(std::string_view name);
+/// Throws InputError, naming `place`, if it is not.
+void require_plain(std::string_view name, std::string_view place);
 [[nodiscard]] std::string text_at(const Json& object, const char* key);
 /// A text that is plain.
 [[nodiscard]] std::string name_at(const Json& object, const char* key);

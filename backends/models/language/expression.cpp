@@ -15,10 +15,6 @@ constexpr int kMaxNesting = 32;
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
-bool is_of_word(char letter) {
-  return is_digit(letter) || letter == '_' || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z');
-}
-
 template <class... Operands>
 Node node_of(Node::Kind kind, Operands... operands) {
   Node node{kind};

@@ -44,6 +44,11 @@ struct Node {
   const Function* function = nullptr;
 };
 
+[[nodiscard]] constexpr bool is_of_word(char letter) {
+  return (letter >= 'a' && letter <= 'z') || letter == '_' || (letter >= '0' && letter <= '9') ||
+         (letter >= 'A' && letter <= 'Z');
+}
+
 /// These throw InputError, with the column, if `text` is malformed.
 [[nodiscard]] Node parse_expression(std::string_view text);
 /// For text with expressions in braces.

@@ -26,10 +26,14 @@ Value first(const Arguments& given) {
   return found == given.values.end() ? given.values.front() : *found;
 }
 
-Value length(const Arguments& given) { return Value(std::ssize(given.values[0].items())); }
+Value length(const Arguments& given) {
+  const Value& sequence = given.values[0];
+  return Value(sequence.is_text() ? std::ssize(sequence.text()) : std::ssize(sequence.list()));
+}
 
 Value occurrences(const Arguments& given) {
   const Value::List items = given.values[0].items();
+  given.scope.take_steps(std::ssize(items));
   return Value(std::count(items.begin(), items.end(), given.values[1]));
 }
 

@@ -9,6 +9,8 @@ namespace reshard::language {
 namespace {
 
 constexpr int kMaxDepth = 100;
+// About a second. Kimi-K2 takes a twentieth of it.
+constexpr std::int64_t kMaxSteps = std::int64_t{1} << 24;
 
 /// It already names the field at fault.
 struct PlacedError : InputError {
@@ -36,16 +38,9 @@ std::int64_t calculate(Node::Kind kind, const Value& left, const Value& right) {
   return result;
 }
 
-Value item_of(const Value& sequence, std::int64_t index) {
-  const std::int64_t size = sequence.is_text() ? std::ssize(sequence.text()) : std::ssize(sequence.list());
-  if (index < -size || index >= size) sequence.refuse(fmt::format("long enough for the index {}", index));
-  if (index < 0) index += size;
-  return sequence.is_text() ? Value(sequence.text().substr(index, 1)) : sequence.list()[index];
-}
-
 Value combine(Node::Kind kind, const Value& left, const Value& right) {
   using enum Node::Kind;
-  if (kind == index) return item_of(left, right.number());
+  if (kind == index) return left.at(right);
   if (kind == equal) return Value(left == right);
   if (kind == less) return Value(left.number() < right.number());
   if (kind == among) {
@@ -62,7 +57,10 @@ Value combine(Node::Kind kind, const Value& left, const Value& right) {
 }
 
 std::string with_prefix(const std::string& prefix, std::string_view name) {
-  return name.starts_with('/') ? std::string(name.substr(1)) : std::string(prefix).append(name);
+  if (name.starts_with('/')) return std::string(name.substr(1));
+  std::string whole;
+  whole.reserve(prefix.size() + name.size());
+  return std::move(whole.append(prefix).append(name));
 }
 
 }  // namespace
@@ -83,6 +81,7 @@ Scope::Pointer Scope::with_config(const Field& config) const {
 std::shared_ptr<Scope> Scope::child() const {
   auto inside = std::make_shared<Scope>(environment_);
   inside->parent_ = shared_from_this();
+  inside->steps_ = steps_;
   inside->config_ = config_;
   inside->hub_ = hub_;
   inside->megatron_ = megatron_;
@@ -100,6 +99,7 @@ Scope::Pointer Scope::enter(const Entry& group, std::int64_t round) const {
     const std::string name = inside->text(*field);
     if (name.starts_with('/')) make_special();
     *prefix = with_prefix(*prefix, name);
+    if (!prefix->empty()) require_plain(*prefix, (*field)->place);
   }
   inside->known_.clear();
   inside->is_special_ = false;
@@ -110,12 +110,20 @@ Scope::Pointer Scope::with(const Fields* let, std::string_view star) const {
   const std::shared_ptr<Scope> inside = child();
   inside->let_ = let;
   inside->star_ = star;
+  inside->steps_ = &inside->own_steps_;
   return inside;
 }
 
 void Scope::rethrow_at(const Expression& expression, const InputError& error) const {
   if (dynamic_cast<const PlacedError*>(&error) != nullptr) throw PlacedError(error.what());
-  fail<PlacedError>("{}: {} ({})", environment_.origin, error.what(), expression.place);
+  const std::string family = fmt::format("family '{}'", environment_.definitions.back()->name);
+  fail<PlacedError>("{}: {} ({}{})", environment_.origin, error.what(), expression.place,
+                    expression.place.starts_with(family) ? "" : ", for the " + family);
+}
+
+void Scope::take_steps(std::int64_t steps) const {
+  if ((*steps_ += steps) <= kMaxSteps) return;
+  fail("working the model out takes more than the limit of {} steps; check each 'count'", kMaxSteps);
 }
 
 std::int64_t Scope::size(const Field& field, std::int64_t least) const {
@@ -138,7 +146,10 @@ std::string Scope::on_hub(std::string_view name) const {
   return with_prefix(hub_, name);
 }
 
-std::string Scope::in_megatron(std::string_view name) const { return with_prefix(megatron_, name); }
+std::string Scope::in_megatron(std::string_view name) const {
+  if (name.starts_with('/')) make_special();
+  return with_prefix(megatron_, name);
+}
 
 bool Scope::is_stored(std::string_view name) const {
   make_special();
@@ -149,7 +160,10 @@ View Scope::view_of(const Value& value) const {
   if (!value.is_text()) return value.view();
   const std::string name = with_star(on_hub(value.text()), star_);
   const Tensor* tensor = environment_.tensor ? environment_.tensor(name) : nullptr;
-  if (tensor == nullptr) fail("a view is of {}, but no entry gives the model such a tensor", name);
+  if (tensor == nullptr)
+    fail("a view is of {}, but no entry has that in 'hub'; correct the name or the condition", name);
+  // A tied tensor goes by another's name, which need not have this prefix.
+  if (tensor->name != name) make_special();
   return View(*tensor);
 }
 
@@ -162,12 +176,14 @@ Value Scope::look_up(const std::string& name, Caller caller) const {
     if (scope->let_ != nullptr && (scope != caller.scope || name != caller.name)) {
       if (const auto found = scope->let_->find(name); found != scope->let_->end()) {
         const Expression& expression = *found->second;
-        if (expression.node.kind == Node::Kind::constant) return expression.node.constant;
         const auto known = std::ranges::find(known_, &expression, &decltype(known_)::value_type::first);
+        take_steps(known - known_.begin());
         if (known != known_.end()) return known->second;
         try {
           Value value = evaluate(expression.node, {scope, found->first, caller.depth});
-          return known_.emplace_back(&expression, std::move(value)).second;
+          value.call_it(found->first);
+          if (expression.node.kind != Node::Kind::constant) known_.emplace_back(&expression, value);
+          return value;
         } catch (const InputError& error) {
           rethrow_at(expression, error);
         }
@@ -193,11 +209,21 @@ Value Scope::call(const Node& node, Caller caller) const {
       arguments.groups = evaluate(argument.operands[0], caller).size();
     }
   }
+  take_steps(arguments.groups * std::ssize(arguments.values));
   return node.function->call(arguments);
 }
 
 Value Scope::evaluate(const Node& node, Caller caller) const {
-  if (++caller.depth > kMaxDepth) fail("names are defined by each other, or more than {} deep", kMaxDepth);
+  if (++caller.depth > kMaxDepth) {
+    fail("names in 'let' are defined by each other, or more than {} deep; define one of them without the others",
+         kMaxDepth);
+  }
+  Value value = work_out(node, caller);
+  take_steps(value.cost());
+  return value;
+}
+
+Value Scope::work_out(const Node& node, Caller caller) const {
   const auto operand = [&](std::size_t place) { return evaluate(node.operands[place], caller); };
   switch (node.kind) {
     using enum Node::Kind;

@@ -39,6 +39,7 @@ class Scope : public std::enable_shared_from_this<Scope> {
   /// The same place, with another part of the config.
   [[nodiscard]] Pointer with_config(const Field& config) const;
   /// The same place, with `let` added, and with `star` for the `*` in names. Both must outlive it.
+  /// Its steps are counted anew.
   [[nodiscard]] Pointer with(const Fields* let, std::string_view star = "weight") const;
 
   [[nodiscard]] const Environment& environment() const { return environment_; }
@@ -63,6 +64,9 @@ class Scope : public std::enable_shared_from_this<Scope> {
   [[nodiscard]] std::string on_hub(std::string_view name) const;
   [[nodiscard]] std::string in_megatron(std::string_view name) const;
 
+  /// Counts work, and throws InputError once there has been far more than any model needs.
+  void take_steps(std::int64_t steps) const;
+
   [[nodiscard]] bool is_stored(std::string_view name) const;
   /// Of a view, or of a tensor's name.
   [[nodiscard]] View view_of(const Value& value) const;
@@ -73,6 +77,9 @@ class Scope : public std::enable_shared_from_this<Scope> {
   void make_special() const;
 
   explicit Scope(const Environment& environment) : environment_(environment) {}
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() = default;
 
  private:
   /// The definition that is being evaluated. Within it, its own name means the next outer one.
@@ -84,6 +91,7 @@ class Scope : public std::enable_shared_from_this<Scope> {
 
   [[nodiscard]] std::shared_ptr<Scope> child() const;
   [[nodiscard]] Value evaluate(const Node& node, Caller caller) const;
+  [[nodiscard]] Value work_out(const Node& node, Caller caller) const;
   [[nodiscard]] Value call(const Node& node, Caller caller) const;
   [[nodiscard]] Value look_up(const std::string& name, Caller caller) const;
   [[noreturn]] void rethrow_at(const Expression& expression, const InputError& error) const;
@@ -97,6 +105,8 @@ class Scope : public std::enable_shared_from_this<Scope> {
   std::string hub_;
   std::string megatron_;
   std::string_view star_ = "weight";
+  std::int64_t own_steps_ = 0;
+  std::int64_t* steps_ = &own_steps_;  ///< Or those of a scope around it.
   mutable bool is_special_ = false;
   mutable std::vector<std::pair<const Expression*, Value>> known_;
 };

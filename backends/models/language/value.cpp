@@ -44,8 +44,8 @@ Value Value::of(const Json& json) {
 void Value::refuse(std::string_view wanted) const {
   const std::string subject =
       key_.empty() ? "a value" : fmt::format("'{}{}{}'", section_, section_.empty() ? "" : ".", key_);
-  if (is_null()) fail("{} is {}", subject, key_.empty() ? fmt::format("null, and must be {}", wanted) : "missing");
   std::string given = is_list() ? "a list" : "a view";
+  if (is_null()) given = key_.empty() ? "null" : "missing";
   if (const auto* flag = std::get_if<bool>(&data_)) given = fmt::format("{}", *flag);
   if (const auto* number = std::get_if<std::int64_t>(&data_)) given = std::to_string(*number);
   if (is_text()) given = fmt::format("'{:.80}'", text());
@@ -60,14 +60,17 @@ const Kind& Value::as(std::string_view wanted) const {
   return *held;
 }
 
-bool Value::is_true() const {
-  if (is_text()) return !text().empty();
-  if (is_list()) return !list().empty();
-  if (const auto* json = std::get_if<const Json*>(&data_)) return !(*json)->empty() && **json != 0;
-  return flag();
+std::int64_t Value::cost() const {
+  constexpr std::int64_t kLettersInAStep = 16;
+  if (is_text()) return 1 + std::ssize(text()) / kLettersInAStep;
+  return is_list() ? 1 + std::ssize(list()) : 1;
 }
 
+bool Value::is_true() const { return is_text() ? !text().empty() : flag(); }
+
 bool Value::flag() const {
+  if (is_list()) return !list().empty();
+  if (const auto* json = std::get_if<const Json*>(&data_)) return !(*json)->empty() && **json != 0;
   if (const auto* number = std::get_if<std::int64_t>(&data_)) return *number != 0;
   return !is_null() && as<bool>("true or false");
 }
@@ -102,12 +105,25 @@ Value Value::section() const {
 }
 
 Value Value::member(const std::string& key) const {
-  const Json& object = *as<const Json*>("an object");
+  const Json& object = *section().as<const Json*>("an object");
   const auto found = object.find(key);
   Value value = found == object.end() ? Value() : of(*found);
   value.section_ = key_;
   value.key_ = key;
   return value;
+}
+
+Value Value::at(const Value& index) const {
+  if (const auto* json = std::get_if<const Json*>(&data_)) {
+    // The config's own key outlives the result, and the index may not.
+    const auto found = (*json)->find(index.text());
+    return found == (*json)->end() ? Value() : member(found.key());
+  }
+  const std::int64_t size = is_text() ? std::ssize(text()) : std::ssize(list());
+  std::int64_t place = index.number();
+  if (place < -size || place >= size) refuse(fmt::format("long enough for the index {}", place));
+  if (place < 0) place += size;
+  return is_text() ? Value(text().substr(place, 1)) : list()[place];
 }
 
 bool Value::operator==(const Value& other) const {

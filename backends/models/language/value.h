@@ -33,9 +33,12 @@ class Value {
   [[nodiscard]] bool is_text() const { return std::holds_alternative<std::string>(data_); }
   [[nodiscard]] bool is_list() const { return std::holds_alternative<std::shared_ptr<const List>>(data_); }
 
+  /// About how many steps it takes to copy or search it.
+  [[nodiscard]] std::int64_t cost() const;
+
   /// As in Python.
   [[nodiscard]] bool is_true() const;
-  /// The same, but only for null, a flag or a number, since the string "false" is true.
+  /// The same, but not for a string, since "false" is true.
   [[nodiscard]] bool flag() const;
   /// A flag counts as 0 or 1.
   [[nodiscard]] std::int64_t number() const;
@@ -51,6 +54,13 @@ class Value {
   [[nodiscard]] Value section() const;
   /// Of a part of the config. It is null if absent. `key` must outlive it.
   [[nodiscard]] Value member(const std::string& key) const;
+  /// `self[index]`, of a list, a string or a part of the config.
+  [[nodiscard]] Value at(const Value& index) const;
+
+  /// Errors will call it `name`, unless it is a key of the config. `name` must outlive it.
+  void call_it(std::string_view name) {
+    if (key_.empty()) key_ = name;
+  }
 
   /// Throws InputError, saying what it is and what it must be.
   [[noreturn]] void refuse(std::string_view wanted) const;

@@ -1,5 +1,6 @@
 #include "backends/models/language/walk.h"
 
+#include <algorithm>
 #include <set>
 
 #include <fmt/format.h>
@@ -9,8 +10,8 @@
 namespace reshard::language {
 namespace {
 
-constexpr int kMaxGroupDepth = 32;
-constexpr std::int64_t kMaxSteps = 4 * kMaxEntries;
+constexpr std::size_t kMaxGroupDepth = 32;
+constexpr std::int64_t kStepsOfAnEntry = 4;
 
 const std::vector<Entry>& block_named(std::string_view name, const Environment& environment, std::string_view place) {
   for (const Definition* definition : environment.definitions) {
@@ -27,30 +28,35 @@ const std::vector<Entry>& block_named(std::string_view name, const Environment& 
 }  // namespace
 
 void Walk::walk_block(std::string_view name, const Scope& scope) {
+  open_ = {name};
   walk(block_named(name, scope.environment(), "the outermost block"), scope);
 }
 
 void Walk::walk_inside(const Entry& group, const Scope& scope) {
-  take_step(group);
-  if (++depth_ > kMaxGroupDepth) {
-    fail("{}: a block uses itself, or groups are nested more than {} deep", group.place, kMaxGroupDepth);
+  take_step(group, scope);
+  if (!group.use.empty() && std::ranges::count(open_, group.use) > 0) {
+    fail("{}: the block '{}' uses itself; to add to a block, copy its entries", group.place, group.use);
   }
+  if (open_.size() > kMaxGroupDepth) {
+    fail("{}: groups are nested more than {} deep; join some of them", group.place, kMaxGroupDepth);
+  }
+  open_.emplace_back(group.use);
   if (group.entries) walk(*group.entries, scope);
   if (!group.use.empty()) walk(block_named(group.use, scope.environment(), group.place), scope);
-  --depth_;
+  open_.pop_back();
 }
 
 void Walk::repeat(const Entry& group, const Scope& outside, std::int64_t count) {
   for (std::int64_t round = 0; round < count; ++round) walk_inside(group, *outside.enter(group, round));
 }
 
-void Walk::take_step(const Entry& entry) {
-  if (++steps_ > kMaxSteps) fail("{}: the model takes more than the limit of {} entries", entry.place, kMaxSteps);
+void Walk::take_step(const Entry& entry, const Scope& scope) {
+  within(entry.place, [&] { scope.take_steps(kStepsOfAnEntry); });
 }
 
 void Walk::walk(const std::vector<Entry>& entries, const Scope& scope) {
   for (const Entry& entry : entries) {
-    take_step(entry);
+    take_step(entry, scope);
     if (entry.condition && !scope.flag(entry.condition)) continue;
     if (entry.kind == Entry::Kind::check) {
       if (scope.flag(entry.require)) continue;

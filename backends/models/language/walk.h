@@ -26,7 +26,7 @@ class Walk {
   void walk_inside(const Entry& group, const Scope& scope);
 
   /// Throws InputError once a walk has taken too many.
-  void take_step(const Entry& entry);
+  static void take_step(const Entry& entry, const Scope& scope);
 
   virtual void visit(const Entry& entry, const Scope& scope) = 0;
   /// For a group that has `for`.
@@ -35,8 +35,7 @@ class Walk {
  private:
   void walk(const std::vector<Entry>& entries, const Scope& scope);
 
-  int depth_ = 0;
-  std::int64_t steps_ = 0;
+  std::vector<std::string_view> open_;  ///< The blocks that are being walked. A list of entries has no name.
 };
 
 }  // namespace reshard::language

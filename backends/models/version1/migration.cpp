@@ -72,7 +72,7 @@ Json condition_at(const Json& module, const char* key, bool if_absent) {
   if (!value.is_string() || value == "true" || value == "false") {
     fail("'{}' must be true or false, without quotes, or the name of a flag in the config", key);
   }
-  return "config." + name_at(module, key);
+  return fmt::format("config['{}']", name_at(module, key));
 }
 
 const Role& role_at(const Json& module, std::string_view section) {
@@ -201,14 +201,13 @@ Json version2_of(const Json& family) {
 
 }  // namespace
 
-void Migration::migrate_family(const Json& object, const std::function<void(const Json&)>& add) {
+Json Migration::migrate_family(const Json& object) {
   const std::string name = name_at(object, "model_type");
   const auto parent = object.contains("like") ? families_.find(name_at(object, "like")) : families_.end();
   // An engine serves a mere new name with the other family's class.
   if (object.contains("like") && object.size() == 2) {
-    add(object);
     if (parent != families_.end()) families_[name] = parent->second;
-    return;
+    return object;
   }
   if (object.contains("like") && parent == families_.end()) {
     std::vector<std::string_view> known;
@@ -220,8 +219,7 @@ void Migration::migrate_family(const Json& object, const std::function<void(cons
   check_fields(object);
   Json family = parent == families_.end() ? Json::object() : parent->second;
   family.update(object);
-  add(version2_of(family));
-  families_[name] = std::move(family);
+  return version2_of(families_[name] = std::move(family));
 }
 
 void Migration::migrate(const Json& file, const std::function<void(const Json&)>& add) {
@@ -239,11 +237,11 @@ void Migration::migrate(const Json& file, const std::function<void(const Json&)>
     const bool named = object.contains("model_type") && object.at("model_type").is_string();
     const std::string place =
         named ? fmt::format("family '{}'", text_at(object, "model_type")) : fmt::format("families[{}]", seen.size());
-    within(place, [&] {
+    add(within(place, [&] {
       require_fields(object,
                      {"model_type", "architecture", "like", "defaults", "attention", "mlp", "mixture", "norms", "mtp"});
-      migrate_family(object, add);
-    });
+      return migrate_family(object);
+    }));
     if (!seen.insert(text_at(object, "model_type")).second) fail("the {} is given twice", place);
   }
 }

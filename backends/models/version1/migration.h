@@ -15,7 +15,7 @@ class Migration {
   void migrate(const Json& file, const std::function<void(const Json&)>& add);
 
  private:
-  void migrate_family(const Json& object, const std::function<void(const Json&)>& add);
+  [[nodiscard]] Json migrate_family(const Json& object);
 
   /// Those read so far, with what they inherit. `like` means the built-in ones as they were in version 1.
   std::map<std::string, Json> families_;

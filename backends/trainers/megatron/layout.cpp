@@ -1,6 +1,8 @@
 #include "backends/trainers/megatron/layout.h"
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 
 #include "backends/models/sharding.h"
 #include "backends/trainers/common/source.h"
@@ -45,6 +47,17 @@ std::vector<Interval> layers_of_chunks(std::int64_t layers, const Parallelism& g
     chunks.push_back({begin, begin + per_stage[index % pp] / vpp});
   }
   return chunks;
+}
+
+/// Each once, in the order in which a view of all the segments has them.
+std::vector<Tensor> tensors_in(const MegatronParameter& parameter) {
+  std::vector<Tensor> tensors;
+  for (const View& segment : parameter.segments) {
+    for (const Tensor& tensor : segment.tensors()) {
+      if (std::ranges::count(tensors, tensor.name, &Tensor::name) == 0) tensors.push_back(tensor);
+    }
+  }
+  return tensors;
 }
 
 /// Gives each parameter to the ranks that hold it.
@@ -108,13 +121,20 @@ class Placer {
       }
     }
 
-    const View view = whole_view(parameter, round_up(dimensions_.vocabulary, kVocabularyMultiple * grid_.tp));
-    LayoutBuilder::Row row{{name, parameter.dtype}};
-    for (int index = 0; index < parts; ++index) {
-      builder_.hold(row, every_nth_rank(chunk % grid_.pp, first_rank + index, expert ? grid_.ep * parts : parts),
-                    shard_view(parameter, view, splits ? parts : 1, index).as_buffer(name, parameter.dtype));
+    const int stage = chunk % grid_.pp;
+    const std::vector<Tensor> members = tensors_in(parameter);
+    const int step = expert ? grid_.ep * parts : parts;
+    const auto [known, is_new] = shardings_.try_emplace({parameter.form, stage, first_rank, parts, step});
+    if (is_new) {
+      const View view = whole_view(parameter, round_up(dimensions_.vocabulary, kVocabularyMultiple * grid_.tp));
+      Sharding sharding = sharding_of(members);
+      for (int index = 0; index < parts; ++index) {
+        Shard& shard = sharding.shards.emplace_back(shard_view(parameter, view, splits ? parts : 1, index).as_shard());
+        shard.ranks = every_nth_rank(stage, first_rank + index, step);
+      }
+      known->second = within(name, [&] { return builder_.add_sharding(std::move(sharding)); });
     }
-    builder_.add_buffer(std::move(row));
+    builder_.add_buffer({name, parameter.dtype}, known->second, members);
   }
 
   Parameters parameters_;
@@ -122,6 +142,8 @@ class Placer {
   LayoutBuilder builder_;
   Dimensions dimensions_;
   std::vector<Interval> chunks_;
+  /// By the parameter's form, its stage, the first rank, the number of parts, and the step to their next holders.
+  std::map<std::tuple<std::size_t, int, int, int, int>, int> shardings_;
 };
 
 }  // namespace

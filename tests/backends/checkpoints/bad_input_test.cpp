@@ -318,8 +318,9 @@ TEST_CASE("a malformed config is refused with its key") {
     return copy.refusal();
   };
   CHECK_THAT(with(R"({"hidden_size": null})"), mentions("config.json: 'hidden_size' is missing"));
-  CHECK_THAT(with(R"({"hidden_size": 1.5})"), mentions("config.json: 'hidden_size': expected a whole number, not 1.5"));
-  CHECK_THAT(with(R"({"vocab_size": -1})"), mentions("config.json: 'vocab_size': -1 is not between"));
+  CHECK_THAT(with(R"({"hidden_size": 1.5})"),
+             mentions("config.json: 'hidden_size' is 1.5, and must be a whole number"));
+  CHECK_THAT(with(R"({"vocab_size": -1})"), mentions("config.json: 'vocab_size' is -1, and must be between"));
   CHECK_THAT(with(R"({"tie_word_embeddings": "no"})"), mentions("config.json: 'tie_word_embeddings'"));
   CHECK_THAT(with(R"({"num_hidden_layers": 100000000})"), mentions("exceed the limit of 1048576 tensors"));
   CHECK_THAT(with("[]"), mentions("config.json does not hold a JSON object"));

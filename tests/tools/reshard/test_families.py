@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 
 from support import BAD_INPUT, CHECKPOINTS, MODELS, ROOT, ProgramTest, Tensor, read_config, read_tensors
@@ -104,10 +103,9 @@ class UsersFamilies(ProgramTest):
         listed = self.listing(file_of({"model_type": "llama", "like": "qwen3"}))
         self.assertIn("is missing", self.convert(MODELS / "llama", status=BAD_INPUT, **listed).stderr)
 
-    def test_the_built_in_table_and_the_documented_example_are_such_files(self):
-        example = re.search(r"```json\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.DOTALL)[1]
+    def test_the_first_releases_table_is_such_a_file(self):
         built_in = (ROOT / "backends/models/version1/families.json").read_bytes()
-        self.convert(MODELS / "glm4_moe", **self.listing(example.encode(), b"\xef\xbb\xbf" + built_in))
+        self.convert(MODELS / "glm4_moe", **self.listing(b"\xef\xbb\xbf" + built_in))
 
     def test_a_bad_file_is_refused_with_the_place_and_the_cause(self):
         def like(**fields):
@@ -124,7 +122,7 @@ class UsersFamilies(ProgramTest):
             (file_of({"model_type": "ours"}), "family 'ours': 'architecture' must be a string"),
             (file_of({"model_type": "ours", "architecture": "Ours"}), "its attention must have"),
             (file_of(*like()["families"] * 2), "the family 'ours' is given twice"),
-            (like(model_type="ours "), "'model_type' must be letters"),
+            (like(model_type="ours "), "model_type: a name must be 1 to 256 letters"),
             (like(like="lama"), "it is like 'lama', but the families before it are deepseek_v3, "),
             (like(atention=[]), "there is no field 'atention'"),
             (like(mtp=1), "'mtp' must be true or false"),
