@@ -11,8 +11,10 @@ namespace {
 
 TEST_CASE("the inputs kept from libFuzzer are either accepted or refused") {
   for (const std::string_view target : fuzz_targets()) {
+    const std::filesystem::path folder = data("../fuzz/inputs") / target;
+    if (!std::filesystem::exists(folder)) continue;
     const std::unique_ptr<FuzzTarget> subject = fuzz_target(target);
-    for (const std::filesystem::path& input : std::filesystem::directory_iterator(data("../fuzz/inputs") / target)) {
+    for (const std::filesystem::path& input : std::filesystem::directory_iterator(folder)) {
       CAPTURE(input);
       CHECK_NOTHROW(subject->accepts(read_bytes(input)));
     }

@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <optional>
 #include <random>
+
+#include <reshard/spec.h>
 
 #include "api/stored_model.h"
 #include "backends/checkpoints/torch/zip.h"
 #include "fuzz/conversation.h"
+#include "interface/support/json.h"
 #include "resharder/transforms/transform_plan.h"
 #include "support/scratch.h"
 #include "tests/backends/checkpoints/torch_writer.h"
@@ -118,6 +122,55 @@ bool CheckpointCopy::accepts(std::string_view input) {
   return true;
 }
 
+/// A file for RESHARD_FAMILIES, and a test model that is given its `model_type`.
+struct FamilySpec {
+  std::string_view name;
+  const char* file;
+  const char* model;
+  const char* model_type;
+};
+
+constexpr std::array kFamilyTargets{
+    FamilySpec{"family", "families/version-2.json", "mixtral", "ours"},
+    FamilySpec{"family-version-1", "families/version-1.json", "llama", "seed_oss"},
+};
+
+class FamilyFile final : public FuzzTarget {
+ public:
+  explicit FamilyFile(const FamilySpec& target) : seed_(read_bytes(data(target.file))) {
+    Json config = parse_json(read_bytes(data(fmt::format("models/{}/config.json", target.model))));
+    config.update({{"model_type", target.model_type}, {"num_hidden_layers", 1}});
+    write_bytes(scratch_ / "config.json", config.dump());
+  }
+
+  [[nodiscard]] const std::string& seed() const override { return seed_; }
+
+  /// False if every spec is refused with an InputError. Any other error is a fault.
+  [[nodiscard]] bool accepts(std::string_view input) override {
+    write_bytes(scratch_ / "family.json", input);
+    setenv("RESHARD_FAMILIES", (scratch_ / "family.json").c_str(), 1);
+    bool accepted = false;
+    const std::exception_ptr fault = failure_of([&] {
+      for (const char* spec : {"fsdp1:shard=2,experts=stacked", "fsdp2:tp=2,experts=stacked", "megatron:tp=2",
+                               "vllm:tp=2", "sglang:tp=2"}) {
+        try {
+          static_cast<void>(make_layout(spec, scratch_.path()).to_json());
+          accepted = true;
+        } catch (const InputError&) {
+          continue;
+        }
+      }
+    });
+    unsetenv("RESHARD_FAMILIES");
+    if (fault) std::rethrow_exception(fault);
+    return accepted;
+  }
+
+ private:
+  Scratch scratch_;
+  std::string seed_;
+};
+
 constexpr std::string_view kLayoutTarget = "layout-2";
 
 /// A layout with interleaves and addends, which no checkpoint of the tests has in its reshard.json.
@@ -146,12 +199,16 @@ class StoredLayout final : public FuzzTarget {
 std::vector<std::string_view> fuzz_targets() {
   std::vector<std::string_view> names = conversation_targets();
   for (const TargetSpec& target : kTargets) names.push_back(target.name);
+  for (const FamilySpec& target : kFamilyTargets) names.push_back(target.name);
   names.push_back(kLayoutTarget);
   return names;
 }
 
 std::unique_ptr<FuzzTarget> fuzz_target(std::string_view target) {
   if (std::unique_ptr<FuzzTarget> conversation = conversation_for(target)) return conversation;
+  for (const FamilySpec& family : kFamilyTargets) {
+    if (family.name == target) return std::make_unique<FamilyFile>(family);
+  }
   if (target == kLayoutTarget) return std::make_unique<StoredLayout>();
   return std::make_unique<CheckpointCopy>(find_target(target));
 }

@@ -6,11 +6,21 @@ The workers of test_workers.py check that for every family under tensor parallel
 import vllm_ranks  # noqa: F401
 
 # isort: split
+import sys
+
 import pytest
 
-from checkpoints import MODELS, variant
+from checkpoints import DATA, MODELS, variant
 from jobs import run
 from vllm_ranks import configure, converted, workers
+
+sys.path.append(str(DATA.parent / "stacks/megatron_bridge"))
+import hub_models
+
+NEWER = {
+    "gemma3_text": hub_models.Model("Gemma3ForCausalLM", hub_models.DECODER),
+    "glm4_moe_lite": hub_models.MODELS["glm4_moe_lite"]._replace(publish=None),  # Without its MTP layer.
+}
 
 
 def assert_loads(original, tmp_path, **grid):
@@ -36,3 +46,18 @@ def test_stages_and_data_parallel_ranks(family, grid, tmp_path):
 
 def test_kimi_k2(tmp_path):
     assert_loads(variant(MODELS / "deepseek_v3", tmp_path / "kimi", model_type="kimi_k2"), tmp_path, pp=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "grid"),
+    [
+        ("gemma3_text", {"tp": 2}),
+        ("gemma3_text", {"pp": 2}),
+        ("glm4_moe_lite", {"tp": 2}),
+        ("glm4_moe_lite", {"tp": 2, "dp": 2, "ep": True}),
+    ],
+    ids=str,
+)
+def test_families_that_have_no_test_model(family, grid, tmp_path):
+    hub_models.write(NEWER[family], tmp_path / family)
+    assert_loads(tmp_path / family, tmp_path, **grid)
