@@ -55,6 +55,10 @@ class Source(ABC):
         seen to change before `release`.
         """
 
+    def computed(self, acquired: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Returns new tensors for any buffers beyond those `acquired`. Each update calls it after `describe`."""
+        return ()
+
     def release(self) -> None:  # noqa: B027
         """The weights may change again. Follows every `acquire` that returned."""
 

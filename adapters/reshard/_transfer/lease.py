@@ -14,7 +14,7 @@ from reshard._trainers.selection import Selection
 from reshard._transfer.memory.exporter import TensorExporter, check_count, flaw_of
 from reshard._transfer.memory.guard import Guard
 from reshard._transfer.memory.writes import WriteWatch, watch_optimizers
-from reshard._utils.cuda import GpuChoice, gpu_among, is_asleep
+from reshard._utils.cuda import GpuChoice, finish, gpu_among, is_asleep
 
 # Running statistics and the like are far smaller. What is larger is a weight.
 MOST_COPIED_BYTES = 1 << 20
@@ -60,6 +60,7 @@ class WeightLease:
         self._trainer, self.version = trainer, version
         self._holders = 1  # Whoever makes it.
         self._addresses: Addresses | None = None
+        self._lent: Guard | None = None
         self._is_acquired = False
         self._watch: WriteWatch | None = None
         self._failure: Exception | None = None
@@ -84,11 +85,15 @@ class WeightLease:
         if self._failure:
             raise self._failure
         trainer = self._trainer
-        check_count(self._guard.tensors, trainer.buffers or ())
+        with trainer.lock:
+            is_late, lent = self._lent is None, self._with_computed()
+        if is_late and lent is not self._guard:  # The update has already taken its place in the stream.
+            finish(trainer.gpu)
+        check_count(lent.tensors, trainer.buffers or ())
         if self._addresses is None or trainer.overlaps_training:
             self.confirm()
         with trainer.lock:
-            self._addresses = self._addresses or trainer.exporter.lend(self._guard)
+            self._addresses = self._addresses or trainer.exporter.lend(lent)
             return self._addresses
 
     def confirm(self) -> None:
@@ -114,10 +119,18 @@ class WeightLease:
         try:
             if self._watch:
                 self._watch.close()
+            if self._lent and self._lent is not self._guard:
+                self._lent.close()
             if self._is_acquired:
                 self._trainer.source.release()
         finally:
             self.released.set()
+
+    def _with_computed(self) -> Guard:
+        if self._lent is None:
+            computed = self._trainer.source.computed(self._guard.tensors)
+            self._lent = Guard([*self._guard.tensors, *computed]) if computed else self._guard
+        return self._lent
 
     def _with_copied_state(self, acquired: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         tensors = list(acquired)
@@ -132,7 +145,7 @@ class WeightLease:
         """Finds the addresses and takes the samples now, before the trainer can go on."""
         trainer, guard = self._trainer, self._guard
         if trainer.buffers is not None:
-            addresses = self._addresses = trainer.exporter.lend(guard)
+            addresses = self._addresses = trainer.exporter.lend(self._with_computed())
         elif trainer.gpu is None:
             addresses = TensorExporter(list(map(_buffer_like, guard.tensors)), range(len(guard.tensors))).lend(guard)
         if trainer.gpu is None:
