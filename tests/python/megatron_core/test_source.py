@@ -278,7 +278,7 @@ def test_a_config_that_does_not_fit_is_refused():
     chunks = Trainer("mistral").chunks
     assert_refused(MegatronSource(chunks, None), "give it to the Sender as `config`")
     for changes, message in (
-        ({"model_type": "gpt2"}, "the Sender's config: the model_type is 'gpt2'"),
+        ({"model_type": "gpt2"}, "no family describes the model_type 'gpt2' of the Sender's config"),
         ({"num_hidden_layers": 3}, "has num_layers 2, but the Sender's config describes a model with 3"),
         ({"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 2}, "has num_attention_heads 4"),
         ({"tie_word_embeddings": True}, "share_embeddings_and_output_weights false, but .* tie_word_embeddings true"),

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cpu_megatron.install  # noqa: F401
+
+# isort: split
 import torch
 import torch.distributed as dist
 from megatron.bridge import AutoBridge
@@ -28,6 +30,7 @@ class Parallel(NamedTuple):
     pp: int = 1
     ep: int = 1
     etp: int = 1
+    vpp: int = 1
 
     def __str__(self):
         return "-".join(f"{name}{size}" for name, size in self._asdict().items() if size > 1) or "whole"
@@ -47,12 +50,13 @@ class Trainer:
             pipeline_model_parallel_size=parallel.pp,
             expert_model_parallel_size=parallel.ep,
             expert_tensor_parallel_size=parallel.etp,
+            virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
         )
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(**sizes)
         self.folder = Path(folder)
         self.bridge = AutoBridge.from_hf_pretrained(folder, trust_remote_code=any(self.folder.glob("*.py")))
-        provider = provider or not self.bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION
+        provider = provider or not getattr(self.bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False)
         config = self.bridge.to_megatron_provider(load_weights=False) if provider else self.bridge.get_model_config()
         for name, value in (sizes | ON_THE_CPU | dict(sequence_parallel=parallel.tp > 1) | settings).items():
             setattr(config, name, value)

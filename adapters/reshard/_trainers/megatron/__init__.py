@@ -1,4 +1,4 @@
-"""Megatron-Core's model chunks as a source. Megatron's sharding records give the geometry, and C++ the hub's names."""
+"""Megatron-Core's model chunks as a source. `inventory` finds their weights, and `description` the hub's names."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from reshard._core import describe_megatron_rank
 from reshard._endpoints import Source
 from reshard._errors import InputError
 from reshard._layout import Buffer
 from reshard._trainers.megatron.data_parallel import DataParallel, data_parallel_of
-from reshard._trainers.megatron.inventory import ChunkInventory, is_tied, language_model_of, wrappers
+from reshard._trainers.megatron.description import Description, describe
+from reshard._trainers.megatron.inventory import ChunkInventory, wrappers
 from reshard._trainers.megatron.offload import HostViews, is_freed
 from reshard._utils.cuda import gpu_among, join_streams
 
@@ -35,7 +35,7 @@ class MegatronSource(Source):
         self._data_parallel: list[DataParallel] = []
         self._config = config
         self._engine_config: str | None = None
-        self._aliases: Mapping[str, str] = {}
+        self._description = Description([], {})
         self._host_views = HostViews()
 
     def set_engine_config(self, config: str | None) -> None:
@@ -50,14 +50,11 @@ class MegatronSource(Source):
                 "Megatron's tensors get their names from the model's Hugging Face config, and the engine has none to "
                 "offer; give it to the Sender as `config`"
             )
-        weights = self._inventory.weights
-        pieces, self._aliases = describe_megatron_rank(
-            config, origin, _settings(self._chunks[0]), [(weight.name, weight.shards) for weight in weights]
-        )
-        return [Buffer(w.name, w.dtype, w.shape, held) for w, held in zip(weights, pieces, strict=True)]
+        self._description = describe(self._inventory, config, origin)
+        return self._description.buffers
 
     def aliases(self) -> Mapping[str, str]:
-        return self._aliases
+        return self._description.aliases
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
         self._data_parallel = [one for chunk in _listed(self._model) for one in data_parallel_of(wrappers(chunk))]
@@ -70,6 +67,11 @@ class MegatronSource(Source):
         flats = [flat for wrapper in self._data_parallel for flat in wrapper.flat_buffers()]
         offloaded = [flat for flat in flats if is_freed(flat.param_data)]
         return self._host_views.replace(self._inventory.weights, tensors, offloaded) if offloaded else tensors
+
+    def computed(self, acquired: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if not (trace := self._description.trace):
+            return ()
+        return trace.compute({w.name: tensor for w, tensor in zip(self._inventory.weights, acquired, strict=True)})
 
     def parameter_views(self) -> tuple[Sequence[str], list[torch.Tensor]]:
         flats = [flat.param_data for wrapper in self._data_parallel for flat in wrapper.quiet_buffers()]
@@ -92,14 +94,3 @@ class MegatronSource(Source):
 
 def _listed(model: Any) -> list[Any]:
     return list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
-
-
-def _settings(chunk: Any) -> dict[str, int]:
-    """The language model's, and under "vision." those of a tower that is a Megatron model."""
-    model, tower = language_model_of(chunk), getattr(getattr(chunk, "vision_model", None), "config", None)
-    given = vars(model.config) | {f"vision.{name}": one for name, one in getattr(tower, "__dict__", {}).items()}
-    given["share_embeddings_and_output_weights"] = is_tied(chunk)
-    given["is_hybrid_model"] = any(kind.__name__ in ("HybridModel", "MambaModel") for kind in type(model).__mro__)
-    # Megatron-Bridge's configs have this too, and it may count the padding.
-    given.pop("vocab_size", None)
-    return {name: int(value) for name, value in given.items() if isinstance(value, int)}

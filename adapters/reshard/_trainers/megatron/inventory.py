@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,7 @@ class ChunkInventory:
         self._tables: list[Mapping[str, Any]] = []
         self._keys: list[str] = []
         self.state_places: list[int] = []  # Of the weights that are no parameters.
+        self.flaws: list[str] = []  # Why the weights' `shards` are not complete. Only a family needs them.
         stages = chunks[0].config.virtual_pipeline_model_parallel_size or 1
         if len(chunks) != stages:
             raise InputError(
@@ -65,12 +66,12 @@ class ChunkInventory:
             )
         for index, chunk in enumerate(chunks):
             self._add_chunk(chunk, f"model{index}." if len(chunks) > 1 else "")
-        self._chunks = list(chunks)
+        self.chunks = list(chunks)
         self._structure = ModuleStructure([module for chunk in chunks for module in chunk.modules()])
 
     def current(self, chunks: Sequence[Any]) -> "ChunkInventory":
         """Another one if the modules have changed, provided that they have the same weights."""
-        if list(chunks) == self._chunks and self._structure.is_current():
+        if list(chunks) == self.chunks and self._structure.is_current():
             return self
         fresh = ChunkInventory(chunks)
         if changed := {weight.name for weight in self.weights} ^ {weight.name for weight in fresh.weights}:
@@ -86,6 +87,10 @@ class ChunkInventory:
             for weight, tensor in zip(self.weights, tensors, strict=True):
                 _require_plain(weight.name, tensor)
         return tensors
+
+    def names_by_place(self) -> dict[tuple[int, str], str]:
+        """Each weight's name, by the id of the module's dictionary that has it and its key there."""
+        return {(id(table), key): w.name for table, key, w in zip(self._tables, self._keys, self.weights, strict=True)}
 
     def _add_chunk(self, chunk: Any, prefix: str) -> None:
         from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -110,15 +115,22 @@ class ChunkInventory:
                 table, leaf = _locate(chunk, name)
             tensor = table.get(leaf)
             if tensor is None or identity(tensor) != identity(record.data):
-                raise InputError(f"sharded_state_dict() has {prefix}{name}, which is not the model's own tensor")
+                self.flaws.append(f"sharded_state_dict() has {prefix}{name}, which is not the model's own tensor")
+                continue
             unseen.pop(id(tensor), None)
-            shards = list(_shards(prefix + name, record))
-            self.state_places += [] if isinstance(tensor, nn.Parameter) else [len(self.weights)]
-            self.weights.append(DescribedTensor(prefix + name, tensor.dtype, tuple(tensor.shape), shards))
-            self._tables.append(table)
-            self._keys.append(sys.intern(leaf))
+            if not (shards := _shards(record)):
+                self.flaws.append(f"Megatron rearranges {prefix}{name} to save it, so it cannot be read in place")
+            self._add(prefix + name, table, leaf, shards)
         for name in unseen.values():
-            raise InputError(f"{prefix}{name} is a parameter, but sharded_state_dict() does not say how it is cut")
+            self.flaws.append(f"{prefix}{name} is a parameter, but sharded_state_dict() does not say how it is cut")
+            self._add(prefix + name, *_locate(chunk, name), [])
+
+    def _add(self, name: str, table: Mapping[str, Any], key: str, shards: list[Shard]) -> None:
+        tensor = table[key]
+        self.state_places += [] if isinstance(tensor, nn.Parameter) else [len(self.weights)]
+        self.weights.append(DescribedTensor(name, tensor.dtype, tuple(tensor.shape), shards))
+        self._tables.append(table)
+        self._keys.append(sys.intern(key))
 
 
 def _locate(module: nn.Module, name: str) -> tuple[Mapping[str, Any], str]:
@@ -147,7 +159,8 @@ class _MetaTensor(torch.Tensor):
         return self
 
 
-def _shards(name: str, record: Any) -> Iterator[Shard]:
+def _shards(record: Any) -> list[Shard]:
+    """Returns none if they are not views of the tensor."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values
 
     meta = torch.empty(record.data.shape, dtype=record.data.dtype, device="meta")
@@ -156,10 +169,13 @@ def _shards(name: str, record: Any) -> Iterator[Shard]:
         # A factory cuts its tensor up. It gets a stand-in, since the real one may be offloaded.
         built = dataclasses.replace(record, data=meta.as_subclass(_MetaTensor)).build()
         parts = [(part, getattr(part, "data", None)) for part in nested_values([built])]
+    shards = []
     for part, view in parts:
         if view is None or view.untyped_storage() is not meta.untyped_storage():
-            raise InputError(f"Megatron rearranges {name} to save it, so it cannot be read in place")
+            return []
         stacked = part.prepend_axis_num
         sizes = (1,) * stacked + tuple(view.shape)
         box = tuple(range(start, start + size) for start, size in zip(part.global_offset, sizes, strict=True))
-        yield Shard(part.key, tuple(part.global_shape), box, int(view.storage_offset()), (0,) * stacked + view.stride())
+        strides = (0,) * stacked + view.stride()
+        shards.append(Shard(part.key, tuple(part.global_shape), box, int(view.storage_offset()), strides))
+    return shards
