@@ -26,6 +26,12 @@ RANKS = 3
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe"]
 # transformers lacks MiMo, and transposes Qwen3-VL's experts.
 NEWER = {name: model for name, model in hub_models.MODELS.items() if name not in ("mimo", "qwen3_vl_moe")}
+NEWER["phi3"] = hub_models.Model("Phi3ForCausalLM", hub_models.DECODER | {"pad_token_id": 0})
+
+
+@pytest.fixture(autouse=True)
+def with_the_example(monkeypatch):
+    monkeypatch.setenv("RESHARD_FAMILIES", str(ROOT / "examples/own_family/phi3.json"))
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +91,13 @@ def test_stacked_experts_are_as_real_fsdp_holds_them(folders):
         return found
 
     assert run(Job(differences, RANKS)) == [[{}] * RANKS]
+
+
+def test_experts_that_transformers_transposes_are_refused(tmp_path):
+    transformers.Qwen3VLMoeConfig().save_pretrained(tmp_path)
+    assert Layout.from_spec("fsdp1", tmp_path, None).buffers(0)
+    with pytest.raises(reshard.InputError, match="transformers 5 transposes"):
+        Layout.from_spec("fsdp1:experts=stacked", tmp_path, None)
 
 
 def test_tp_cuts_gate_and_up_each_by_itself():
