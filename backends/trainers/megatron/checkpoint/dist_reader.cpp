@@ -77,8 +77,11 @@ std::optional<Contents> read_megatron_dist(const std::shared_ptr<const Dcp>& dcp
   for (const Dcp::Entry& entry : dcp->entries()) keys.push_back(Key::parse(entry.key));
   Settings settings = read_common_state(*dcp);
   if (settings.empty()) settings = megatron_settings_near(dcp->folder());
-  const auto parameters = std::make_shared<const Parameters>(Model(config, {.mtp_layers = count_mtp_layers(keys)}),
-                                                             is_hybrid(keys, settings));
+  const bool hybrid = is_hybrid(keys, settings);
+  // Bridge's provider for Qwen3.5 saves the settings of a GPTModel, and builds a HybridModel of twice the layers.
+  if (hybrid && settings.find("is_hybrid_model") == 0) settings.values.erase("num_layers");
+  const auto parameters =
+      std::make_shared<const Parameters>(Model(config, {.mtp_layers = count_mtp_layers(keys)}), hybrid);
   settings.require_fit(parameters->model(), parameters->table(), config);
   return Contents{"megatron-dist", static_cast<int>(files.size()),
                   [dcp, files, parameters](int rank) { return read_file(*dcp, files[rank], *parameters); }};
