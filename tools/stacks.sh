@@ -18,7 +18,7 @@ describe_stack() {
   verl-newest-sglang) install='verl[verl-core]==0.9.1 sglang>=0.5.12' tests=verl_jobs ;;
   verl-megatron)
     install='verl[verl-core]==0.9.1 vllm==0.24.0 megatron-bridge==0.5.1 megatron-core==0.18.0'
-    tests='verl_megatron megatron_bridge/test_traced.py'
+    tests='verl_megatron megatron_bridge/test_families.py megatron_bridge/test_traced.py'
     override='flashinfer-python==0.6.12 flashinfer-cubin==0.6.12'
     ;;
   megatron)

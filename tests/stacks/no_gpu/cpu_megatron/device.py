@@ -44,3 +44,4 @@ def install():
     torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = Queue
     torch.cuda.stream = contextlib.nullcontext
     torch.cuda.synchronize = torch.cuda.set_device = lambda device=None: None
+    torch.cuda.get_rng_state = torch.get_rng_state
