@@ -9,6 +9,8 @@
 #include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
 #include "backends/models/config_check.h"
+#include "backends/models/hub/sizes.h"
+#include "backends/models/hub/traits.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
 #include "interface/quant_scheme.h"
@@ -38,7 +40,10 @@ StoredModel::StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::fi
     prove_complete(TensorIndex(layout()));
     if (model_) check_weights(*model_, layout().tensors());
     // Whoever excludes tensors may mean to keep just a part of a model.
-    if (!model_ && checkpoint_.excluded.empty()) check_usual_sizes(checkpoint_.config, layout().tensors());
+    if (!model_ && checkpoint_.excluded.empty()) {
+      check_usual_sizes(checkpoint_.config, layout().tensors());
+      check_usual_layers(checkpoint_.config, layout().tensors());
+    }
   });
 }
 
@@ -130,12 +135,14 @@ Layout StoredModel::hub_layout(std::optional<DType> dtype, Delivery delivery) co
   const std::set<std::string> scales = dtype ? checkpoints::block_scales(layout()) : std::set<std::string>();
 
   const std::vector<DType> held = stored_types(layout());
+  const Fp32Tensors fp32(checkpoint_.config);
   std::vector<Tensor> tensors;
   std::vector<DType> types;
   for (const auto& [place, index] : order) {
     const Tensor& tensor = stored[index];
     if (scales.contains(tensor.name) || checkpoint_.adapter.contains(tensor.name)) continue;
-    const bool stays_wide = place < weights.size() && weights[place].fp32 && held[index] == DType::f32;
+    const bool stays_wide = dtype && held[index] == DType::f32 &&
+                            ((place < weights.size() && weights[place].fp32) || fp32.has(tensor.name, *dtype));
     const bool is_cast = is_castable(held[index]) || scales.contains(kBlockFp8.scales_of(tensor).name);
     tensors.push_back(tensor);
     if (narrowed.contains(tensor.name)) {

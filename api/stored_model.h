@@ -35,7 +35,8 @@ class StoredModel {
   [[nodiscard]] Layout source_layout(const LayoutSpec& spec) const;
 
   /// Without `dtype`, hf keeps the stored types and an engine gets the config's. With it, all floating-point
-  /// tensors are cast, but for a router's bias that is in fp32. Only hf works for an unknown family.
+  /// tensors are cast, but for those in fp32 that transformers or an engine keeps so.
+  /// Only hf works for an unknown family.
   /// f8_e4m3 means block FP8. What is stored in that stays so, unless `dtype` is another.
   [[nodiscard]] Layout target_layout(const LayoutSpec& spec, std::optional<DType> dtype,
                                      Delivery delivery = Delivery::shards) const;

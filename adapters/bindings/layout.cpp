@@ -3,12 +3,15 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <reshard/spec.h>
 
+#include "backends/models/hub/hub_form.h"
+#include "backends/models/hub/traits.h"
 #include "backends/trainers/megatron/trainer.h"
 #include "interface/layout/builder.h"
 #include "interface/layout/casts.h"
@@ -183,6 +186,44 @@ nb::object describe_megatron_rank(std::string_view config, std::string_view orig
   return nb::make_tuple(all, rank.aliases);
 }
 
+void bind_hub_form(nb::module_& module) {
+  nb::class_<View>(module, "View")
+      .def(
+          "pieces_of", [](const View& view, nb::handle held) { return to_python(view.pieces_of(read_piece(held))); },
+          "held"_a);
+  nb::class_<HubForm>(module, "HubForm")
+      .def(
+          "__init__",
+          [](HubForm* form, std::string_view config, const std::map<std::string, Shape>& shapes,
+             std::string_view data) {
+            std::vector<Tensor> tensors;
+            tensors.reserve(shapes.size());
+            for (const auto& [name, shape] : shapes) tensors.push_back({name, shape});
+            new (form) HubForm(Config(config, "the model's config"), tensors, {.data = data});
+          },
+          "config"_a, "shapes"_a, "data"_a = "")
+      .def("name_of", &HubForm::name_of, "held"_a)
+      .def(
+          "rearranged",
+          [](const HubForm& form, const std::string& name, const Shape& shape) {
+            return form.rearranged({name, shape});
+          },
+          "name"_a, "shape"_a);
+  nb::class_<Fp32Tensors>(module, "Fp32Tensors")
+      .def(
+          "__init__",
+          [](Fp32Tensors* tensors, std::string_view config, std::string_view data) {
+            new (tensors) Fp32Tensors(Config(config, "the model's config"), data);
+          },
+          "config"_a, "data"_a = "")
+      .def(
+          "has",
+          [](const Fp32Tensors& tensors, std::string_view name, nb::handle dtype) {
+            return tensors.has(name, read_dtype(dtype));
+          },
+          "name"_a, "dtype"_a);
+}
+
 }  // namespace
 
 Layout read_buffers(nb::handle buffers) {
@@ -204,6 +245,7 @@ void bind_layouts(nb::module_& module) {
       .def("tensors", &tensors_of)
       .def("buffers", &buffers_of, "rank"_a);
   module.def("describe_megatron_rank", &describe_megatron_rank, "config"_a, "origin"_a, "settings"_a, "tensors"_a);
+  bind_hub_form(module);
   nb::class_<dtensor::LocalShard>(module, "LocalShard")
       .def(
           "__init__",

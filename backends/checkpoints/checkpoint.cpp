@@ -10,13 +10,13 @@
 
 #include "backends/checkpoints/common/tied_head.h"
 #include "backends/checkpoints/formats.h"
-#include "backends/checkpoints/hub_names.h"
 #include "backends/checkpoints/hub_reader.h"
 #include "backends/checkpoints/other_weights.h"
 #include "backends/checkpoints/peft/lora_adapter.h"
 #include "backends/checkpoints/run_folder.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/checkpoints/selection.h"
+#include "backends/checkpoints/stored_names.h"
 #include "interface/layout/builder.h"
 #include "interface/support/fail.h"
 
@@ -202,7 +202,8 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   Contents& contents = found->second;
   allow_open_files(contents.ranks, run.save());
 
-  const HubNames names(config);
+  std::vector<StoredBuffer> buffers = contents.ranks > 0 ? contents.read(0) : std::vector<StoredBuffer>();
+  const StoredNames names(config, contents, buffers, options);
   Selection selection(options);
   TiedHead head(config);
   std::optional<LoraAdapter> adapter;
@@ -213,7 +214,7 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
     collector.add(rank, std::move(stored));
   };
   for (int rank = 0; rank < contents.ranks; ++rank) {
-    for (StoredBuffer& stored : contents.read(rank)) {
+    for (StoredBuffer& stored : rank == 0 ? std::exchange(buffers, {}) : contents.read(rank)) {
       if (names.apply(stored) && selection.apply(stored) && !head.hold(rank, stored)) add(rank, std::move(stored));
     }
   }

@@ -1,10 +1,12 @@
 // This finds the weights in a folder of any format, and gives them as a layout and its sources.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,6 +17,14 @@
 
 namespace reshard::checkpoints {
 
+/// Some models are published in two forms, as Qwen3.5 is with stacked and with separate experts. This says which
+/// checkpoints keep theirs. The others get the one that live trainers send, and that digests are of.
+enum class KeptForm : std::uint8_t {
+  none,
+  published,  ///< Those in the hub's own formats.
+  any,        ///< Also a trainer's, even of an unknown architecture.
+};
+
 struct OpenOptions {
   std::optional<std::filesystem::path> config = {};  ///< In place of the checkpoint's own config.json.
   /// Shell patterns for the hub names of tensors to leave out. Each must match something.
@@ -23,6 +33,8 @@ struct OpenOptions {
   std::vector<std::pair<std::string, std::string>> rename = {};
   bool exclude_must_match = true;                  ///< Off where the same patterns serve for two checkpoints.
   std::optional<std::filesystem::path> lora = {};  ///< The folder of a PEFT adapter, which becomes one more rank.
+  KeptForm keep = KeptForm::none;
+  std::span<const Tensor> like = {};  ///< The tensors of a model whose form it is to get, unless it keeps its own.
 };
 
 /// A checkpoint of any format that reshard reads, under hub names. Its tensors stay on disk until they are read.

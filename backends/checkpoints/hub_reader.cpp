@@ -101,9 +101,11 @@ Contents read_hub_file(const fs::path& path) {
   }
   const bool is_safetensors = name.starts_with(kSafetensors);
   const ReadFile read_file = is_safetensors ? read_safetensors_file : read_state_dict;
-  return {is_safetensors ? "safetensors" : "pytorch", 1, [=](int) {
+  return {is_safetensors ? "safetensors" : "pytorch", 1,
+          [=](int) {
             return name.ends_with(kIndexEnding) ? read_indexed(path.parent_path(), path, read_file) : read_file(path);
-          }};
+          },
+          name == kGatheredBin};
 }
 
 }  // namespace reshard::checkpoints

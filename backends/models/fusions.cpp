@@ -39,7 +39,7 @@ class Fusions::Rules : language::Walk {
     if (candidates == by_member_.end()) return std::nullopt;
     for (const std::size_t place : candidates->second) {
       const Rule& rule = rules_[place];
-      FusedParameter parameter{prefix + rule.name, members_of(rule, prefix), {}, 0, rule.copies, place};
+      FusedParameter parameter{prefix + rule.name, members_of(rule, prefix), {}, 0, rule.copies};
       if (std::ranges::any_of(parameter.weights, [&](const Weight* member) {
             return member == nullptr || taken[member - model.weights().data()];
           })) {

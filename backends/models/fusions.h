@@ -1,10 +1,8 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -21,10 +19,9 @@ struct FusedParameter {
   DType dtype = DType::bf16;
   std::int64_t slots = 0;   ///< If it is a stack of experts: how many, each with an equal share of the weights.
   std::int64_t copies = 1;  ///< How many times a tensor-parallel group holds it, each cut so many fewer ways.
-  std::optional<std::size_t> rule = {};  ///< The place, among the family's rules, of the one that made it.
 };
 
-/// What a model's family says under "vllm", "sglang" or "transformers5", over the library of that name.
+/// What a model's family says under "vllm" or "sglang", over the library of that name.
 class Fusions {
  public:
   /// Names for its expressions, such as a spec's keys.

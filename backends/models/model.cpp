@@ -73,8 +73,7 @@ class WeightWalk : public language::Walk {
 
  private:
   void visit(const Entry& entry, const Scope& scope) override {
-    if (entry.kind == Entry::Kind::parameter)
-      fail("{}: a 'parameter' belongs under vllm, sglang or transformers5", entry.place);
+    if (entry.kind == Entry::Kind::parameter) fail("{}: a 'parameter' belongs under vllm or sglang", entry.place);
     if (entry.kind == Entry::Kind::view) return;
     const std::string name = scope.on_hub(scope.text(entry.hub));
     const auto whole_name = [&](const language::Field& field) {

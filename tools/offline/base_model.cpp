@@ -51,6 +51,7 @@ void add_base_tensors(checkpoints::Checkpoint& checkpoint, const checkpoints::Ch
 Merged open_like(const std::filesystem::path& folder, checkpoints::OpenOptions options, const StoredModel& base,
                  Dropped dropped) {
   if (!options.config) options.config = base.checkpoint().config.origin();
+  options.like = base.layout().tensors();
   checkpoints::Checkpoint checkpoint = checkpoints::Checkpoint::open(folder, options);
   checkpoint.assets = base.checkpoint().assets;
   std::vector<std::string> names = within(folder.string(), [&] { return find_dropped(checkpoint, base.layout()); });

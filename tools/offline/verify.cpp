@@ -24,9 +24,13 @@ constexpr std::int64_t kPaddingStepBytes = std::int64_t{1} << 20;
 
 Both<checkpoints::Checkpoint> open_both(const Both<std::filesystem::path>& folders, checkpoints::OpenOptions options) {
   options.exclude_must_match = false;
+  checkpoints::OpenOptions as_stored = options;
+  as_stored.rename.clear();
+  as_stored.keep = checkpoints::KeptForm::any;
+  checkpoints::Checkpoint second = checkpoints::Checkpoint::open(folders[1], as_stored);
+  options.like = second.layout.tensors();
   checkpoints::Checkpoint first = checkpoints::Checkpoint::open(folders[0], options);
-  options.rename.clear();
-  Both<checkpoints::Checkpoint> both{std::move(first), checkpoints::Checkpoint::open(folders[1], options)};
+  Both<checkpoints::Checkpoint> both{std::move(first), std::move(second)};
   for (const std::string& pattern : options.exclude) {
     const auto matches = [&](const std::string& name) { return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0; };
     if (std::ranges::none_of(both[0].excluded, matches) && std::ranges::none_of(both[1].excluded, matches)) {

@@ -24,9 +24,11 @@ void write(const StoredModel& model, const LayoutSpec& spec, const Layout& targe
 void run_convert(const ConvertArguments& arguments) {
   const LayoutSpec spec(arguments.to);
   std::optional<StoredModel> base;
-  if (arguments.like) base.emplace(*arguments.like);
-  const auto [model, dropped] = base ? open_like(arguments.model.folder, arguments.model.open, *base, arguments.dropped)
-                                     : Merged{StoredModel(arguments.model.folder, arguments.model.open), {}};
+  if (arguments.like) base.emplace(*arguments.like, checkpoints::OpenOptions{.keep = checkpoints::KeptForm::published});
+  checkpoints::OpenOptions options = arguments.model.open;
+  if (spec.is_hf() && !base) options.keep = checkpoints::KeptForm::published;
+  const auto [model, dropped] = base ? open_like(arguments.model.folder, options, *base, arguments.dropped)
+                                     : Merged{StoredModel(arguments.model.folder, options), {}};
   Layout target = model.target_layout(spec, arguments.dtype);
   if (base && spec.is_hf() && !arguments.dtype) target = with_types_of(*base, target);
 

@@ -39,6 +39,9 @@ struct Contents {
   int ranks = 1;
   /// Ranks are read one at a time, since all of them at once may take gigabytes to describe.
   std::function<std::vector<StoredBuffer>(int rank)> read;
+  bool is_state_dict = false;  ///< Whether it is a model's as it was in memory.
+  /// All of them, if rank 0 may lack some.
+  std::vector<Tensor> tensors = {};
 };
 
 /// Appends the buffers that `read` returns for the tensor `name` of `file`; if it throws InputError, a refusal.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/models/hub/traits.h"
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
@@ -74,10 +75,17 @@ std::optional<std::int64_t> first_difference(const StoredBuffer& one, const Stor
   return std::nullopt;
 }
 
-/// One of each set of replicas.
+/// One of each set of replicas. A vector becomes a matrix of one column.
 TiedHead::Held distinct(TiedHead::Held held) {
   std::set<Box> seen;
   std::erase_if(held, [&](const auto& entry) { return !seen.insert(piece_of(entry.second).box).second; });
+  for (auto& [rank, stored] : held) {
+    Piece& piece = stored.buffer.pieces.front();
+    if (piece.box.size() == 2) continue;
+    piece.tensor.shape.push_back(1);
+    piece.box.push_back({0, 1});
+    if (!piece.strides.empty()) piece.strides.push_back(1);
+  }
   return held;
 }
 
@@ -111,11 +119,22 @@ TiedHead::TiedHead(const Config& config)
     : config_name_(config.origin()),
       known_family_(find_family(config) != nullptr),
       tied_(ties_head(config)),
-      perhaps_tied_(known_family_ ? tied_ : config.flag("tie_word_embeddings", true)) {}
+      perhaps_tied_(known_family_ ? tied_ : config.flag("tie_word_embeddings", true)),
+      copies_(tied_copies(config)) {
+  std::erase_if(copies_,
+                [](const auto& pair) { return ends_with_steps(pair.first, kHeadName) && is_embedding(pair.second); });
+  for (const auto& [copy, original] : copies_) of_copies_.insert({{copy, {}}, {original, {}}});
+}
 
 bool TiedHead::hold(int rank, const StoredBuffer& stored) {
-  if (!perhaps_tied_ || stored.buffer.pieces.size() != 1 || piece_of(stored).box.size() != 2) return false;
+  if (!perhaps_tied_ || stored.buffer.pieces.size() != 1) return false;
   const std::string& name = piece_of(stored).tensor.name;
+  const std::size_t axes = piece_of(stored).box.size();
+  if (const auto listed = of_copies_.find(name); listed != of_copies_.end() && (axes == 1 || axes == 2)) {
+    listed->second.emplace_back(rank, stored);
+    if (copies_.contains(name)) return true;
+  }
+  if (axes != 2) return false;
   if (is_embedding(name)) embeddings_[name].emplace_back(rank, stored);
   if (!ends_with_steps(name, kHeadName) || (!head_.empty() && name != piece_of(head_.front().second).tensor.name)) {
     return false;
@@ -125,6 +144,19 @@ bool TiedHead::hold(int rank, const StoredBuffer& stored) {
 }
 
 TiedHead::Held TiedHead::release(const std::set<std::string>& excluded) && {
+  Held needed = release_head(excluded);
+  for (const auto& [name, original] : copies_) {
+    const Held& copy = of_copies_.at(name);
+    const Held& repeated = of_copies_.at(original);
+    // transformers loads both if they differ.
+    if (repeated.empty() || !difference(distinct(copy), distinct(repeated)).empty()) {
+      needed.insert(needed.end(), copy.begin(), copy.end());
+    }
+  }
+  return needed;
+}
+
+TiedHead::Held TiedHead::release_head(const std::set<std::string>& excluded) {
   if (head_.empty()) return {};
   if (embeddings_.empty()) {
     if (!known_family_ || excluded.contains(std::string(kEmbeddingName))) return std::move(head_);

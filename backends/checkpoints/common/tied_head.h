@@ -19,14 +19,14 @@ constexpr std::string_view kHeadName = "lm_head.weight";
 [[nodiscard]] bool may_be_tied(const std::string& name);
 
 /// Makes a head that is tied to the embedding come out once, as the embedding. Trainers store it twice, or once
-/// under either name, and need not cut the two alike.
+/// under either name, and need not cut the two alike. Other tied copies, such as T5's of `shared`, are dropped too.
 class TiedHead {
  public:
   using Held = std::vector<std::pair<int, StoredBuffer>>;
 
   explicit TiedHead(const Config& config);
 
-  /// Sees each buffer. Returns true if it keeps this one back, since it is part of a head that may be tied.
+  /// Sees each buffer. Returns true if it keeps this one back, since it is part of a tensor that may be tied.
   [[nodiscard]] bool hold(int rank, const StoredBuffer& stored);
 
   /// What was kept back and is still needed, with its ranks: nothing, if the head repeats the embedding.
@@ -34,6 +34,8 @@ class TiedHead {
   [[nodiscard]] Held release(const std::set<std::string>& excluded) &&;
 
  private:
+  [[nodiscard]] Held release_head(const std::set<std::string>& excluded);
+
   std::string config_name_;
   bool known_family_;
   bool tied_;
@@ -41,6 +43,8 @@ class TiedHead {
   bool perhaps_tied_;
   Held head_;
   std::map<std::string, Held> embeddings_;
+  std::map<std::string, std::string> copies_;  ///< Those other copies, each with the tensor that it repeats.
+  std::map<std::string, Held> of_copies_;      ///< The buffers of both.
 };
 
 }  // namespace reshard::checkpoints

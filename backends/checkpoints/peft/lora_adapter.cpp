@@ -8,6 +8,7 @@
 #include "backends/checkpoints/peft/lora_settings.h"
 #include "backends/checkpoints/safetensors/reader.h"
 #include "backends/checkpoints/torch/archive.h"
+#include "backends/models/hub/hub_form.h"
 #include "backends/models/model.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
@@ -65,8 +66,9 @@ StoredBuffer presented_as(StoredBuffer stored, const std::string& name, bool tra
   return stored;
 }
 
-/// B, A and the scale.
-std::vector<StoredBuffer> factors_of(const std::string& module, const FactorPair& pair, const LoraSettings& settings) {
+/// B, A and the scale, for the hub's tensor `weight`.
+std::vector<StoredBuffer> factors_of(const std::string& module, const std::string& weight, const FactorPair& pair,
+                                     const LoraSettings& settings) {
   if (!pair.down || !pair.up) fail("{} has no lora_{}", module, pair.down ? "B" : "A");
   const auto rank = static_cast<std::int64_t>(settings.rank.of(module));
   const Shape& down = logical_shape(*pair.down);
@@ -77,7 +79,7 @@ std::vector<StoredBuffer> factors_of(const std::string& module, const FactorPair
   }
   const bool transposed = pair.is_embedding || settings.transposed;
   const double scale = settings.alpha.of(module) / (settings.stabilized ? std::sqrt(rank) : static_cast<double>(rank));
-  const auto name = [&](std::string_view suffix) { return fmt::format("{}.weight{}", module, suffix); };
+  const auto name = [&](std::string_view suffix) { return fmt::format("{}{}", weight, suffix); };
   return {presented_as(transposed ? *pair.down : *pair.up, name(lora::kB), transposed),
           presented_as(transposed ? *pair.up : *pair.down, name(lora::kA), transposed),
           {Buffer::holding({name(lora::kScale), {}}, {}, DType::f32), {settings.file, 0, static_cast<float>(scale)}}};
@@ -90,6 +92,7 @@ LoraAdapter::LoraAdapter(const std::filesystem::path& folder, const Config& mode
   std::vector<StoredBuffer> tensors = read_adapter_tensors(folder);
   within(folder.string(), [&] {
     std::map<std::string, FactorPair> pairs;
+    std::map<std::string, StoredBuffer> replacements;
     for (StoredBuffer& stored : tensors) {
       if (!stored.refusal.empty()) fail("{}", stored.refusal);
       const std::string name = name_in_model(stored.buffer.name);
@@ -105,14 +108,28 @@ LoraAdapter::LoraAdapter(const std::filesystem::path& folder, const Config& mode
       } else if (name.find(".lora_") != std::string::npos) {
         fail("{} is no part of plain LoRA", stored.buffer.name);
       } else {
-        changes_[name].expected.push_back(logical_shape(stored));
-        changes_[name].replacement = presented_as(std::move(stored), name);
+        replacements.insert_or_assign(name, std::move(stored));
       }
     }
     if (pairs.empty()) fail("it has no LoRA factors");
+
+    // PEFT saves the names that the model has in memory. Only a replacement's shape can show another form.
+    std::vector<Tensor> changed;
+    changed.reserve(pairs.size() + replacements.size());
+    for (const auto& [module, pair] : pairs) changed.push_back({module + ".weight", {}});
+    for (const auto& [name, stored] : replacements) changed.push_back({name, logical_shape(stored)});
+    const HubForm form(model, changed, {Held::in_files});
+    for (auto& [name, stored] : replacements) {
+      const Tensor tensor{name, logical_shape(stored)};
+      if (within(name, [&] { return form.rearranged(tensor); })) fail("{} has another form on the hub", name);
+      Change& change = changes_[form.name_of(name)];
+      change.expected.push_back(tensor.shape);
+      change.replacement = presented_as(std::move(stored), form.name_of(name));
+    }
     for (const auto& [module, pair] : pairs) {
-      Change& change = changes_[module + ".weight"];
-      change.factors = factors_of(module, pair, settings);
+      const std::string weight = form.name_of(module + ".weight");
+      Change& change = changes_[weight];
+      change.factors = factors_of(module, weight, pair, settings);
       change.expected.push_back({logical_shape(change.factors[0])[0], logical_shape(change.factors[1])[1]});
     }
     for (const auto& [name, change] : changes_) {

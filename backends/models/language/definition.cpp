@@ -11,7 +11,7 @@
 namespace reshard::language {
 namespace {
 
-constexpr std::array kHolders{"vllm", "sglang", "transformers5"};
+constexpr std::array kHolders{"vllm", "sglang"};
 constexpr std::int64_t kMaxAxes = 8;
 constexpr std::size_t kMaxNameLength = 256;
 
@@ -251,9 +251,8 @@ void read_ancestors(const Json& file, const Finder& find, Definition& definition
     require_fields(file, {"format", "version", "library", "about", "include", "defaults", "config", "let", "blocks",
                           "mtp", "settings"});
   } else {
-    require_fields(file,
-                   {"format", "version", "model_type", "architecture", "about", "like", "include", "defaults", "config",
-                    "let", "blocks", "mtp", "settings", "engine_config", "vllm", "sglang", "transformers5"});
+    require_fields(file, {"format", "version", "model_type", "architecture", "about", "like", "include", "defaults",
+                          "config", "let", "blocks", "mtp", "settings", "engine_config", "vllm", "sglang"});
     inherit(definition, file.contains("like") ? find(name_at(file, "like"), false) : find("common", true));
     // Anything but a new name may change what an engine's own class for the model holds.
     if (file.size() > 2 + file.count("format") + file.count("version") + file.count("about")) {

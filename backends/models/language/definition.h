@@ -50,7 +50,7 @@ struct Definition {
   Field config, mtp;
   Fields let, settings, engine_config;
   std::map<std::string, Block, std::less<>> blocks;
-  std::map<std::string, Entry, std::less<>> holders;  ///< The groups under "vllm", "sglang" and "transformers5".
+  std::map<std::string, Entry, std::less<>> holders;  ///< The groups under "vllm" and "sglang".
   /// The names in its expressions and the blocks that it uses, by which a misspelt one is found.
   std::set<std::string> mentioned;
 };

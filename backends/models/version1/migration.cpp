@@ -191,11 +191,7 @@ Json version2_of(const Json& family) {
   }
   if (modules.contains("kv_down")) let["kv_heads"] = 0;
   if (!modules.contains("gate")) let["sparse"] = true;
-  if (modules.contains("router")) {
-    file["transformers5"] = {{"use", "stacked_experts"}};
-  } else {
-    let["experts"] = 0;
-  }
+  if (!modules.contains("router")) let["experts"] = 0;
   return file;
 }
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "backends/models/fusions.h"
+#include "backends/models/hub/stacks.h"
 #include "backends/models/sharding.h"
 #include "backends/trainers/common/source.h"
 #include "interface/layout/builder.h"
@@ -93,22 +93,6 @@ Sharding stack_sharding(const FusedParameter& stack, const Mesh& mesh) {
   return sharding;
 }
 
-/// In transformers 5's order, which among those that the family's rules make is the order of the rules.
-std::vector<FusedParameter> stacked_parameters(const Model& model) {
-  std::vector<FusedParameter> parameters =
-      within("for experts=stacked", [&] { return Fusions(model, "transformers5").parameters(); });
-  const auto has_rule = [](const FusedParameter& parameter) { return parameter.rule.has_value(); };
-  for (auto first = parameters.begin(); first != parameters.end();) {
-    first = std::find_if(first, parameters.end(), has_rule);
-    const auto last = std::find_if_not(first, parameters.end(), has_rule);
-    std::ranges::sort(first, last, {}, [](const FusedParameter& parameter) {
-      return std::pair(parameter.weights.front()->layer, parameter.rule);
-    });
-    first = last;
-  }
-  return parameters;
-}
-
 }  // namespace
 
 Layout fsdp1_layout(const Model& model, const Mesh& mesh) {
@@ -153,7 +137,6 @@ Layout fsdp2_layout(const Model& model, const Mesh& mesh) {
   for (const FusedParameter& parameter : stacked_parameters(model)) {
     const Weight& first = *parameter.weights.front();
     if (parameter.slots == 0) {
-      if (parameter.weights.size() > 1) fail("{} joins tensors, and FSDP's specs only stack experts", parameter.name);
       add(parameter.name, first);
       continue;
     }

@@ -156,7 +156,7 @@ TEST_CASE("wrappers come off the names, and derived buffers are dropped") {
   CHECK(differences(assemble(folder), original("llama")) == kSame);
 }
 
-TEST_CASE("stacked experts are cut apart only where their names on the hub are known") {
+TEST_CASE("stacked experts are cut apart only where the hub has them apart") {
   const Scratch scratch;
   const std::string experts = "model.layers.0.mlp.experts.";
   const Wholes stacked{{experts + "gate_up_proj", {"U8", {2, 2, 3}, "ggguuuGGGUUU"}},

@@ -51,7 +51,7 @@ class ErrorTest(FamilyTest):
                 (with_entries({"hub": "t"}), FIRST, "it has 'hub', so it needs 'shape'"),
                 (with_entries({"for": "i", "use": []}), FIRST, "'for' and 'count' go together"),
                 (with_entries({"for": "expert", "count": 1, "use": []}), FIRST, "within a group that counts 'layer'"),
-                (with_entries({"parameter": "p"}), FIRST, "belongs under vllm, sglang or transformers5"),
+                (with_entries({"parameter": "p"}), FIRST, "belongs under vllm or sglang"),
                 (with_entries(TENSOR, TENSOR), "tensor t twice", "give each its own name"),
                 (ours(blocks={"model": []}), "blocks.model", "must give a tensor"),
                 (tensor(tp=2), FIRST, "'tp' must be the number of an axis, below 2"),

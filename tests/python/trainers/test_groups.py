@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import PermuteForRope, WeightConverter
+from transformers.core_model_loading import Conv3dToLinear, WeightConverter
 
 import reshard
 from jobs import Job, assert_same_bits, end_the_interpreter, run
@@ -93,7 +93,7 @@ def test_names_of_families_outside_our_table(kind, settings, tmp_path):
 
 def test_a_tensor_that_transformers_computes_goes_only_to_the_same_model(address):
     def both(rank):
-        converter = WeightConverter("q_proj.weight", "q_proj.weight", [PermuteForRope(permute_layer_names=["q_proj"])])
+        converter = WeightConverter("q_proj.weight", "q_proj.weight", [Conv3dToLinear(1, (1, 1, 1))])
         register_checkpoint_conversion_mapping("gemma", [converter])
         trainer, engine = build("gemma"), build("gemma", 1)
         with reshard.Sender(trainer, address) as sender:

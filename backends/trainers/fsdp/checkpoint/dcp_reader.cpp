@@ -65,7 +65,11 @@ std::optional<Contents> read_fsdp_dcp(const std::shared_ptr<const Dcp>& dcp) {
     }
     return buffers;
   };
-  return Contents{"dcp", static_cast<int>(files.size()), read};
+  Contents contents{"dcp", static_cast<int>(files.size()), read, true};
+  for (std::size_t number = 0; number < names.size(); ++number) {
+    if (!names[number].empty()) contents.tensors.push_back({names[number], dcp->entries()[number].shape});
+  }
+  return contents;
 }
 
 }  // namespace reshard::checkpoints

@@ -71,12 +71,15 @@ std::optional<Contents> read_dcp_safetensors(const fs::path& folder, const Confi
   for (const std::string& name : list_folder(folder)) {
     if (is_dcp_safetensors_file(name)) files.push_back(folder / name);
   }
-  return Contents{"dcp-safetensors", static_cast<int>(files.size()), [files, shapes = whole_shapes(files)](int rank) {
-                    std::vector<StoredBuffer> parts = read_parts(files[rank]);
-                    for (StoredBuffer& part : parts)
-                      part.buffer.pieces.front().tensor.shape = shapes.at(part.buffer.name);
-                    return parts;
-                  }};
+  const std::map<std::string, Shape> shapes = whole_shapes(files);
+  const auto read = [files, shapes](int rank) {
+    std::vector<StoredBuffer> parts = read_parts(files[rank]);
+    for (StoredBuffer& part : parts) part.buffer.pieces.front().tensor.shape = shapes.at(part.buffer.name);
+    return parts;
+  };
+  Contents contents{"dcp-safetensors", static_cast<int>(files.size()), read, true};
+  for (const auto& [name, shape] : shapes) contents.tensors.push_back({name, shape});
+  return contents;
 }
 
 }  // namespace reshard::checkpoints

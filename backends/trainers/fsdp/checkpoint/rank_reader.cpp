@@ -35,7 +35,7 @@ std::optional<Contents> read_fsdp(const std::filesystem::path& folder, const Con
     fail("{} is missing: the folder has the files of {} of the {} ranks", rank_file(folder, size, rank).string(),
          ranks.size(), size);
   }
-  return Contents{"fsdp", size, [=](int rank) { return read_state_dict(rank_file(folder, size, rank)); }};
+  return Contents{"fsdp", size, [=](int rank) { return read_state_dict(rank_file(folder, size, rank)); }, true};
 }
 
 }  // namespace reshard::checkpoints
