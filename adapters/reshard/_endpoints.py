@@ -70,6 +70,10 @@ class Source(ABC):
         """Returns the tensors that no checkpoint has in this form, so that no loader may get them. Likewise."""
         return frozenset()
 
+    def kept_in_fp32(self, dtype: torch.dtype) -> Set[str]:
+        """Returns the matrices that must stay in fp32 where the others are cast to `dtype`. Likewise."""
+        return frozenset()
+
     def gpu_index(self) -> int | None:
         """Returns the GPU that it trains on, even while it is offloaded. It never raises."""
         return None

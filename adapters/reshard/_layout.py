@@ -87,3 +87,4 @@ class Offer:
     only: frozenset[str] | None = None  # The option of that name.
     excluded: Mapping[str, TensorInfo] = field(default_factory=dict)  # What the Sender's `exclude` has left out.
     without_hub_form: frozenset[str] = frozenset()  # As in Source.without_hub_form.
+    kept_in_fp32: Mapping[torch.dtype, frozenset[str]] = field(default_factory=dict)  # Likewise, for bf16 and fp16.

@@ -51,6 +51,10 @@ class Selection:
             aliases=aliases,
             excluded={name: info for name, info in excluded.items() if name not in taken},
             without_hub_form=frozenset(names[name] for name in whole.without_hub_form if name in names),
+            kept_in_fp32={
+                dtype: frozenset(names[name] for name in kept if name in names)
+                for dtype, kept in whole.kept_in_fp32.items()
+            },
         )
 
 

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from reshard._core import Layout, Session
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
@@ -22,6 +24,8 @@ from reshard._trainers.torch.lora import once_merged
 from reshard._transfer.callbacks import SinkCallbacks
 from reshard._transfer.lease import TrainerRank
 from reshard._transfer.unused import without_unused
+
+NARROW_TYPES = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,7 @@ class TrainerNames:
 
     aliases: dict[str, str]
     without_hub_form: list[str]
+    kept_in_fp32: dict[str, list[str]]  # By the names of NARROW_TYPES.
     selection: Selection
 
 
@@ -153,7 +158,8 @@ def describe_trainer(
         if not trainer:
             return ""
         without_hub_form = sorted(trainer.source.without_hub_form())
-        return json.dumps(asdict(TrainerNames(dict(trainer.aliases), without_hub_form, trainer.selection)))
+        kept = {str(dtype): sorted(trainer.source.kept_in_fp32(dtype)) for dtype in NARROW_TYPES}
+        return json.dumps(asdict(TrainerNames(dict(trainer.aliases), without_hub_form, kept, trainer.selection)))
 
     source = Layout.from_json(
         session.assemble("describing the trainer", lambda: {one.rank: one.describe(config) for one in trainers})
@@ -164,6 +170,10 @@ def describe_trainer(
         source.tensors() if has_sinks or is_selected else {},
         {alias: name for one in ranks for alias, name in one.aliases.items()},
         without_hub_form=frozenset(name for one in ranks for name in one.without_hub_form),
+        kept_in_fp32={
+            dtype: frozenset(name for one in ranks for name in one.kept_in_fp32.get(str(dtype), ()))
+            for dtype in NARROW_TYPES
+        },
     )
     if not is_selected:
         return source, offer, None

@@ -49,14 +49,15 @@ def whole_tensors(
     """Modules that are named in one entry of `together`, and have one parent, share a group.
 
     `names` has those of the buffers, each with the tensor that it holds. By default each tensor has one, of its name.
-    Only matrices are cast to `dtype`. Vectors weigh nothing, and engines keep some of them wider.
+    Only matrices are cast to `dtype`, but for those that are kept in fp32. Vectors weigh nothing, and some are too.
     """
+    kept = offer.kept_in_fp32.get(dtype, frozenset()) if dtype else frozenset()
     bundles: dict[Hashable, list[Buffer]] = {}
     for name, held in (names or {name: name for name in offer.tensors}).items():
         if held in offer.without_hub_form:
             raise InputError(f"{held} cannot be handed to a loader: it is no view of the checkpoint's tensors")
         info, match = offer.tensors[held], match_of(name, together)
-        cast = dtype if dtype and info.dtype in CASTABLE and len(info.shape) > 1 else info.dtype
+        cast = dtype if dtype and info.dtype in CASTABLE and len(info.shape) > 1 and held not in kept else info.dtype
         bundle = bundles.setdefault((match.entry, match.parent) if match else name, [])
         buffer = Buffer.holding(held, info.shape, cast, delivery="tensors")
         bundle.append(replace(buffer, name=name, with_previous=bool(bundle)))

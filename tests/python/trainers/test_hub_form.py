@@ -229,3 +229,5 @@ def test_a_cast_spares_what_is_kept_in_fp32(name, dtype, wide, tmp_path):
     wanted = {name: one if re.search(wide, name) else one.to(narrow) for name, one in published.items()}
     assert {one.dtype for one in wanted.values()} == {narrow, torch.float32}
     assert_same_bits(converted(write(tmp_path / "trained", model), "--dtype", dtype), wanted)
+    vectors = {name: one for name, one in published.items() if one.dim() < 2}
+    assert_same_bits(sent(model, dtype=narrow), wanted | vectors)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from reshard._core import HubForm, View
+from reshard._core import Fp32Tensors, HubForm, View
 from reshard._errors import InputError
 from reshard._layout import Buffer, Piece, Shape
 from reshard._trainers.torch.hub_rules import describe, own_class
@@ -65,6 +65,14 @@ class HubNames:
         prefix, view = self._views[piece.name]
         pieces = view.pieces_of(piece) if all(piece.box) else ()
         return [replace(one, name=prefix + one.name) for one in pieces] if prefix else pieces
+
+
+def kept_in_fp32(module: torch.nn.Module, buffers: Sequence[Buffer], dtype: torch.dtype) -> set[str]:
+    """The matrices of `buffers`, which have the hub's names, that a cast of the module to `dtype` must spare."""
+    pieces = (piece for buffer in buffers if buffer.dtype == torch.float32 for piece in buffer.pieces)
+    names = {piece.name for piece in pieces if len(piece.shape) > 1}
+    tables = (Fp32Tensors(config_of(model), installed_data(model)) for _, model in models_within(module) if names)
+    return {name for table in tables for name in names if table.has(name, dtype)}
 
 
 def models_within(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:

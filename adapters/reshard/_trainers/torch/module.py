@@ -14,7 +14,7 @@ from reshard._endpoints import Aftermath, Sink, Source
 from reshard._errors import InputError
 from reshard._layout import Buffer, Offer
 from reshard._trainers.torch.fsdp2 import check_gathered, fsdp2_modules
-from reshard._trainers.torch.hub import HubNames
+from reshard._trainers.torch.hub import HubNames, kept_in_fp32
 from reshard._trainers.torch.inventory import Inventory
 from reshard._trainers.torch.matching import check_ties, pick, places_of
 from reshard._trainers.torch.slot import identity
@@ -49,6 +49,9 @@ class ModuleSource(Source):
 
     def without_hub_form(self) -> Set[str]:
         return self._described.without_hub_form if self._described else frozenset()
+
+    def kept_in_fp32(self, dtype: torch.dtype) -> Set[str]:
+        return kept_in_fp32(self._model, self.describe(), dtype)
 
     def acquire(self, version: int) -> Sequence[torch.Tensor]:
         self._refresh()
