@@ -8,7 +8,8 @@ foreach(path IN LISTS paths)
 endforeach()
 configure_file(built_in_files.cpp.in built_in_files.cpp @ONLY)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hub/transformers.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hub/newer.json hub/transformers.json)
+file(READ hub/newer.json newer_hub_data)
 file(READ hub/transformers.json hub_data)
 configure_file(hub/built_in_data.cpp.in built_in_hub_data.cpp @ONLY)
 

@@ -31,21 +31,23 @@ Data::Data(std::string_view more) : more_(more.empty() ? Json::object() : parse_
 Json Data::find(const std::string& table, const std::string& key) const {
   if (more_.contains(table) && more_.at(table).contains(key)) return more_.at(table).at(key);
   // Only a table's own keys follow a single space, so the one entry is parsed without the others.
-  std::string_view text = built_in_data();
-  text.remove_prefix(text.find(fmt::format("\n\"{}\": ", table)));
-  text = text.substr(0, text.find("\n}"));
+  const std::string title = fmt::format("\n\"{}\": ", table);
   const std::string heading = fmt::format("\n {}: ", dump_json(key));
-  const std::size_t at = text.find(heading);
-  if (at == std::string_view::npos) return nullptr;
-  text.remove_prefix(at + heading.size());
-  return parse_json(text.substr(0, text.find(",\n \"")));
+  const std::string_view all = built_in_data();
+  for (std::size_t start = all.find(title); start != std::string_view::npos; start = all.find(title, start + 1)) {
+    const std::string_view entries = all.substr(start, all.find("\n}", start) - start);
+    const std::size_t at = entries.find(heading);
+    if (at == std::string_view::npos) continue;
+    const std::string_view rest = entries.substr(at + heading.size());
+    return parse_json(rest.substr(0, rest.find(",\n \"")));
+  }
+  return nullptr;
 }
 
 Json Data::model(const std::string& model_type) const { return find("models", model_type); }
 
 std::vector<Rule> Data::rules(const std::string& key) const {
   const Json listed = find("conversions", key);
-  if (listed.is_string()) return rules(listed.get<std::string>());
   std::vector<Rule> all;
   for (const Json& rule : listed) all.push_back(rule_of(rule));
   return all;

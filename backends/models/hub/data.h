@@ -61,7 +61,7 @@ class Data {
 /// The config of the language model, which may be all of `config`.
 [[nodiscard]] Config text_config_of(const Config& config);
 
-/// The text of transformers.json.
+/// The texts of newer.json and transformers.json.
 [[nodiscard]] std::string_view built_in_data();
 
 }  // namespace reshard::hub
