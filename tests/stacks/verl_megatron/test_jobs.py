@@ -93,3 +93,8 @@ class TestDense:
         start_anew(job, layout(tp=2) | {f"model.lora.{key}": value for key, value in lora.items()})
         assert job.run(inside.step_and_update)["reshard/level"] == 0
         job.await_output("as only Megatron-Bridge merges its LoRA")
+
+
+def test_a_model_without_a_family_is_read_in_place(tmp_path):
+    with trained(tiny.save(tmp_path / "model", "gemma"), layout(tp=2)) as job:
+        assert_follows_training(job, level=3)

@@ -31,6 +31,12 @@ def _slots(blocks, positions, block_size):
 
 
 @compiled
+def gelu_tanh_and_mul(output, hidden):
+    gate, up = hidden.chunk(2, -1)
+    output.copy_(functional.gelu(gate, approximate="tanh") * up)
+
+
+@compiled
 def init_cpu_memory_env(nodes):
     pass
 
