@@ -4,12 +4,12 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from reshard._errors import Error, Failure, InputError, PeerError
 
-_LONGEST_POLL_SECONDS = 0.01
+_LONGEST_WAIT_SECONDS = 1.0
 
 _started: dict[str, Future[Any]] = {}  # In the actor's process: the calls whose answers have not been fetched.
 
@@ -44,9 +44,10 @@ def error_from_ray(error: BaseException, name: str) -> Error:
 def call_actor(handle: Any, name: str, start: Callable[[Any], Future[Any]], seconds: float) -> Any:
     """Runs `start` on the actor's object, and returns the result of its future. Raises TimeoutError after `seconds`.
 
-    Ray does not await what a function that it is sent returns, so the result is polled for.
+    Ray does not await what a function that it is sent returns, so the function waits. An async actor's event loop
+    goes on meanwhile, but its other calls do not start or return. So a long wait is cut short, and taken up again.
     """
-    deadline, key, pause = time.monotonic() + seconds, uuid.uuid4().hex, 0.001
+    deadline, key = time.monotonic() + seconds, uuid.uuid4().hex
 
     def ask(*call: Any) -> Any:
         if (left := deadline - time.monotonic()) <= 0:
@@ -55,8 +56,7 @@ def call_actor(handle: Any, name: str, start: Callable[[Any], Future[Any]], seco
 
     answer = ask(_start, key, start)
     while answer is None:
-        time.sleep(pause)
-        answer, pause = ask(_fetch, key), min(2 * pause, _LONGEST_POLL_SECONDS)
+        answer = ask(_fetch, key)
     return answer[0]
 
 
@@ -76,7 +76,7 @@ def _start(actor: Any, key: str, start: Callable[[Any], Future[Any]]) -> tuple[A
 def _fetch(actor: Any, key: str) -> tuple[Any] | None:
     if key not in _started:
         raise PeerError("it has been restarted")
-    if not _started[key].done():
+    if not wait([_started[key]], _LONGEST_WAIT_SECONDS).done:
         return None
     try:
         return (_started.pop(key).result(),)

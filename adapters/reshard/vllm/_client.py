@@ -29,8 +29,7 @@ class VllmClient(EngineClient):
         return self._name
 
     def status(self, last_version: str | None) -> EngineStatus:
-        version = self._get_version()
-        is_serving, replies = not self._is_sleeping(), self._ask_status()
+        version, is_serving, replies = self._ask_status()
         workers = [reply.status for reply in replies if reply.status]
         self._has_version = version is not None
         version = workers[0].label if version is None else version
@@ -91,7 +90,7 @@ class VllmClient(EngineClient):
         if self._has_version:
             self._update_version(version)
         else:
-            self._call_or_raise(WorkerRequest("set_label", label=version))
+            _unless_failed(self._call(WorkerRequest("set_label", label=version), self._timeout))
 
     def resume(self) -> None:
         self.wake_weights()
@@ -105,27 +104,26 @@ class VllmClient(EngineClient):
         config, self._config = self._config, None
         with contextlib.suppress(Exception):  # An engine that is gone holds nothing.
             if config:
-                self._call_or_raise(WorkerRequest("close", config))
+                self._call(WorkerRequest("close", config), self._timeout)
 
-    def _ask_status(self) -> list[WorkerReply]:
+    def _ask_status(self) -> tuple[str | None, bool, list[WorkerReply]]:
         try:
-            return self._call_or_raise(WorkerRequest("status"))
+            version, is_sleeping, texts = self._get_status(WorkerRequest("status"))
+            return version, not is_sleeping, _unless_failed(list(map(WorkerReply.decode, texts)))
         except (InputError, PeerError):
             raise
         except Exception as error:
             hint = 'was it started with worker_extension_cls="reshard.vllm.WorkerExtension"?'
             raise SystemError(f"{self} cannot connect: {error}; {hint}") from error
 
-    def _call_or_raise(self, request: WorkerRequest) -> list[WorkerReply]:
-        replies = self._call(request, self._timeout)
-        if failure := first_failure(replies):
-            raise failure.error()
-        return replies
-
     def _call(self, request: WorkerRequest, seconds: float) -> list[WorkerReply]:
         return list(map(WorkerReply.decode, self._collective_rpc(request, seconds)))
 
     # vLLM's own calls.
+
+    @abstractmethod
+    def _get_status(self, request: WorkerRequest) -> tuple[str | None, bool, list[str]]:
+        """The weight version, if the release has one, `_is_sleeping`, and the workers' replies to `request`."""
 
     @abstractmethod
     def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]: ...
@@ -150,8 +148,10 @@ class VllmClient(EngineClient):
         """Empties the encoder cache and the prefix cache. Returns whether it could."""
 
     @abstractmethod
-    def _get_version(self) -> str | None:
-        """None in a release that has no weight version."""
-
-    @abstractmethod
     def _update_version(self, version: str) -> None: ...
+
+
+def _unless_failed(replies: list[WorkerReply]) -> list[WorkerReply]:
+    if failure := first_failure(replies):
+        raise failure.error()
+    return replies

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from operator import methodcaller
@@ -27,9 +27,14 @@ Call = Callable[[Any], Any]
 
 
 class ObjectClient(VllmClient):
+    def _get_status(self, request: WorkerRequest) -> tuple[str | None, bool, list[str]]:
+        calls = _version, _is_sleeping, _step(request)
+        version, is_sleeping, replies = self._ask("the status", partial(_in_turn, calls))
+        return None if version is None else str(version), bool(is_sleeping), list(replies)
+
     def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]:
         with naming_timeout(self, f"the step {request.step}", seconds):
-            return list(self._run(methodcaller("collective_rpc", STEP, args=(request.encode(),)), seconds))
+            return list(self._run(_step(request), seconds))
 
     def _get_world_size(self) -> int:
         return int(self._ask("get_world_size", _world_size))
@@ -44,11 +49,8 @@ class ObjectClient(VllmClient):
         self._ask("the pause", partial(_pause, mode, clear_cache))
 
     def _reset_caches(self) -> bool:
-        return bool(self._ask("the flush", _reset_caches))
-
-    def _get_version(self) -> str | None:
-        version = self._ask("get_weight_version", _version) if self._has_version else None
-        return None if version is None else str(version)
+        reset_prefix_cache = methodcaller("reset_prefix_cache", reset_running_requests=True, reset_connector=True)
+        return bool(self._ask("the flush", partial(_in_turn, (_reset_encoder_cache, reset_prefix_cache)))[-1])
 
     def _update_version(self, version: str) -> None:
         self._ask("update_weight_version", methodcaller("update_weight_version", version))
@@ -132,8 +134,7 @@ def _submit(call: Call, engine: Any) -> Future[Any]:
 
     async def answer() -> Any:
         with _noting_death():
-            result = call(engine)
-            return await result if inspect.isawaitable(result) else result
+            return await _awaited(call(engine))
 
     loop = _loop_of(engine) or asyncio._get_running_loop()
     if loop is None or not loop.is_running():
@@ -142,6 +143,19 @@ def _submit(call: Call, engine: Any) -> Future[Any]:
             "`await asyncio.to_thread(updater.update, version)`"
         )
     return asyncio.run_coroutine_threadsafe(answer(), loop)
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
+
+
+def _in_turn(calls: Sequence[Call], engine: Any) -> Any:
+    """Several calls as one, which saves trips to an actor."""
+
+    async def await_all() -> list[Any]:
+        return [await _awaited(call(engine)) for call in calls]
+
+    return await_all() if _is_async(engine) else [call(engine) for call in calls]
 
 
 @contextlib.contextmanager
@@ -180,18 +194,12 @@ def _version(engine: Any) -> Any:
     return engine.get_weight_version() if hasattr(engine, "get_weight_version") else None
 
 
-def _reset_caches(engine: Any) -> Any:
-    """In one call, since each takes several trips to an actor."""
-    reset_prefix_cache = partial(engine.reset_prefix_cache, reset_running_requests=True, reset_connector=True)
+def _step(request: WorkerRequest) -> Call:
+    return methodcaller("collective_rpc", STEP, args=(request.encode(),))
 
-    async def reset_both() -> Any:
-        await engine.reset_encoder_cache()
-        return await reset_prefix_cache()
 
-    if _is_async(engine):
-        return reset_both()
-    engine.llm_engine.reset_encoder_cache()
-    return reset_prefix_cache()
+def _reset_encoder_cache(engine: Any) -> Any:
+    return getattr(engine, "llm_engine", engine).reset_encoder_cache()
 
 
 def _pause(mode: str, clear_cache: bool, engine: Any) -> Any:

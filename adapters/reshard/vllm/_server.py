@@ -18,6 +18,12 @@ class ServerClient(VllmClient):
         self._http = HttpClient("vLLM", url)
         super().__init__(str(self._http), requests, timeout)
 
+    def _get_status(self, request: WorkerRequest) -> tuple[str | None, bool, list[str]]:
+        version = None
+        with contextlib.suppress(InputError):  # There is no such route.
+            version = str(self._request("GET", "weight_info")["weight_version"])
+        return version, self._is_sleeping(), self._collective_rpc(request, self._timeout)
+
     def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]:
         body = {"method": STEP, "args": [request.encode()]}
         return list(self._request("POST", "collective_rpc", body, seconds)["results"])
@@ -38,11 +44,6 @@ class ServerClient(VllmClient):
         self._request("POST", "reset_encoder_cache")
         reply = self._request("POST", "reset_prefix_cache?reset_running_requests=true&reset_external=true")
         return reply is None or bool(reply["success"])  # 0.24 gives no answer, and fails if its own cache stays.
-
-    def _get_version(self) -> str | None:
-        with contextlib.suppress(InputError):  # There is no such route.
-            return str(self._request("GET", "weight_info")["weight_version"])
-        return None
 
     def _update_version(self, version: str) -> None:
         self._request("POST", "update_weight_version", {"new_version": version})
