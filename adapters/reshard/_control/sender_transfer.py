@@ -3,11 +3,12 @@
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reshard import InputError, Options, Sender, Sending
+from reshard import Error, InputError, Options, Sender, Sending
 from reshard._control.coordinator import Coordinator
 from reshard._control.replica import Replica
 from reshard._control.store_group import RankGoneError, default_address, job_token, own_rank
@@ -112,7 +113,8 @@ class SenderTransfer(Transfer):
             self._close_sender()
             clients = [replica.client for replica in self._coordinator.replicas.values()]
             calls = {client: in_background(client.disconnect, daemon=True) for client in clients}
-            wait([call for client, call in calls.items() if not client.needs_this_thread()])
+            awaited = [call for client, call in calls.items() if not client.needs_this_thread()]
+            wait(awaited, self._coordinator.timeout / 4)  # Or the other ranks might take this one for dead.
 
     def _are_receivers_local(self) -> bool:
         return all(replica.status.is_local for replica in self._coordinator.replicas.values())
@@ -163,4 +165,5 @@ class SenderTransfer(Transfer):
         if sending is not None:
             sending.cancel()
         if sender is not None:
-            sender.close()
+            with suppress(Error):  # It raises an update's failure that nobody has asked for, and so not on every rank.
+                sender.close()

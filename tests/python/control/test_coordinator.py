@@ -2,8 +2,10 @@
 
 import signal
 import threading
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import reshard
 from jobs import Job, run
@@ -210,6 +212,51 @@ def test_split_phases_resume_the_others_before_every_rank_raises():
 
     [[first, second]] = run(Job(train, 2))
     assert first == (True, ["wake_cache", "audit", "resume"]) and not second[0]
+
+
+def parts_on(rank, *engines):
+    """Rank 0 of two drives them all. The timeout is for waiting out."""
+    candidates = [Candidate(str(one), True, lambda one=one: one) for one in engines] * (rank == 0)
+    coordinator = Coordinator(lambda: candidates, 2)
+    return coordinator, SenderTransfer(coordinator, Rows(rank, 2), level=3, options=reshard.Options(timeout=2))
+
+
+def test_a_rank_that_drives_no_engine_stays_in_step_with_one_that_was_frozen():
+    def train(rank):
+        def start_and_freeze(*arguments):
+            sending = start(*arguments)
+            dist.barrier()
+            return sending
+
+        engine, start = Engine(), reshard.Sender.start
+        updater = Updater(*parts_on(rank, engine))
+        updater.update(1)
+        with (
+            mock.patch.object(reshard.Sender, "start", start if rank else start_and_freeze),
+            mock.patch.object(Rows, "acquire", lambda *_: fail()),
+        ):
+            assert failure_of(lambda: updater.update(2)).startswith("PeerError: trainer rank 0 is gone")
+        if rank:
+            dist.barrier()
+        dist.barrier()
+        updater.update(3)
+        return engine.serves(3)
+
+    assert run(Job(train, 2)) == [[True, False]]
+
+
+def test_an_engine_that_is_slow_to_disconnect_does_not_keep_another_paused():
+    def train(rank):
+        frozen, other = Engine("the frozen one"), Engine()
+        frozen.faults["flush"], frozen.disconnect = fail, threading.Event().wait
+        coordinator, transfer = parts_on(rank, frozen, other)
+        coordinator.begin(resume=False)
+        coordinator.write(1, transfer)
+        coordinator.resume()
+        assert "1 of the 2 engines serve" in failure_of(lambda: coordinator.end("serve"))
+        return other.serves(1)
+
+    assert run(Job(train, 2)) == [[True, False]]
 
 
 def test_a_slow_engine_does_not_keep_another_paused():
