@@ -5,6 +5,7 @@ the engine's own client.
 """
 
 import asyncio
+import contextlib
 import socket
 from abc import abstractmethod
 from collections.abc import Awaitable
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ray.exceptions import RayError
 
+from reshard import Error
 from reshard._control import EngineClient, EngineStatus
 from reshard._control.actors import error_from_ray, results_of
 from reshard._control.client import INCOMPLETE, naming_timeout
@@ -29,7 +31,7 @@ class VerlClient(EngineClient):
     def __init__(self, number: int, config: Any, settings: Settings, level: int) -> None:
         """`config` is verl's for the rollout."""
         self.global_steps: int | None = None  # Of the coming update.
-        self.engine: EngineClient | None = None  # It is None if verl writes the weights, and so may be any engine.
+        self.engine: EngineClient | None = None  # It is None if verl writes the weights.
         self._number, self._config, self._settings, self._level = number, config, settings, level
         self._is_vllm, self._cuda_ipc = config.name == "vllm", False
         self._servers: list[Any] = []  # verl's actors, one for each host.
@@ -60,7 +62,8 @@ class VerlClient(EngineClient):
         if self.engine is not None:
             self.engine.flush()
         elif self._is_vllm:  # verl has flushed, but does not look whether that worked.
-            ActorClient(self._servers[0], "abort", self._settings.timeout).flush()
+            for server in self._servers if self._config.disaggregation.enabled else self._servers[:1]:
+                ActorClient(server, "abort", self._settings.timeout).flush()
 
     def set_version(self, version: str) -> None:
         if self.engine is not None:
@@ -74,6 +77,10 @@ class VerlClient(EngineClient):
             self.engine.abort(was_paused=was_paused)
         return not was_paused
 
+    def disconnect(self) -> None:
+        if self.engine is not None:
+            self.engine.disconnect()
+
     @abstractmethod
     def _find_servers(self) -> list[Any]: ...
 
@@ -86,9 +93,8 @@ class VerlClient(EngineClient):
         elif self._is_vllm:
             self.engine = ActorClient(server, "abort", self._settings.timeout)
         else:
-            self.engine = SglangClient(
-                routes_of(self._sglang_at(server)), self._settings.options, cuda_ipc=self._cuda_ipc
-            )
+            routes = routes_of(self._sglang_at(server))
+            self.engine = SglangClient(routes, self._settings.options, cuda_ipc=self._cuda_ipc)
 
     def _sglang_at(self, server: Any) -> Server:
         [(host, port)] = self._wait("get_server_address", [server.get_server_address.remote()])
@@ -97,8 +103,7 @@ class VerlClient(EngineClient):
 
     def _call(self, method: str, *arguments: Any) -> None:
         """On each server. Each has an engine if prefill and decode are separate, and otherwise only the first."""
-        for server in self._servers:
-            self._wait(method, [getattr(server, method).remote(*arguments)])
+        self._wait(method, [getattr(server, method).remote(*arguments) for server in self._servers])
 
     def _wait(self, call: str, tasks: list[Any], timeouts: int = 1) -> list[Any]:
         seconds = timeouts * self._settings.timeout
@@ -180,7 +185,8 @@ class StandaloneClient(VerlClient):
 
     def status(self, last_version: str | None) -> EngineStatus:
         if self._uses_helpers or not self._servers:
-            self._is_local = set(self._call_helpers("host")) == {socket.gethostname()}
+            hosts = [helper.__ray_call__.remote(lambda _: socket.gethostname()) for helper in self._replica.helpers]
+            self._is_local = set(self._wait("a call to its helpers", hosts)) == {socket.gethostname()}
         status = super().status(last_version)._replace(is_local=self._is_local)
         return status._replace(unsupported_reason=None) if self._uses_helpers else status
 
@@ -213,9 +219,15 @@ class StandaloneClient(VerlClient):
     def resume(self) -> None:
         self._call("resume_generation")
 
+    def disconnect(self) -> None:
+        super().disconnect()
+        if self._uses_helpers:
+            with contextlib.suppress(Error):
+                self._call_helpers("disconnect")
+
     def _find_servers(self) -> list[Any]:
         return self._replica.servers
 
-    def _call_helpers(self, method: str, *arguments: Any) -> list[Any]:
+    def _call_helpers(self, method: str, *arguments: Any) -> None:
         helpers = self._replica.helpers
-        return self._wait(method, [helper.execute_checkpoint_engine.remote(method, *arguments) for helper in helpers])
+        self._wait(method, [helper.execute_checkpoint_engine.remote(method, *arguments) for helper in helpers])

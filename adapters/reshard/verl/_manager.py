@@ -7,7 +7,7 @@ from typing import Any
 from reshard import PeerError
 from reshard._control.actors import error_from_ray
 from reshard.verl._clients import StandaloneReplica
-from reshard.verl._settings import BACKEND, Settings
+from reshard.verl._settings import BACKEND
 
 
 async def update_weights(manager: Any, global_steps: int | None) -> dict[str, float]:
@@ -15,10 +15,9 @@ async def update_weights(manager: Any, global_steps: int | None) -> dict[str, fl
     if not manager.replicas:
         return {}
     trainers, config = manager.actor_wg, manager.replicas[0].config
-    timeout = Settings.parse_config(manager.config).timeout
     replicas = [StandaloneReplica(one.replica_rank, list(one.servers), list(one.workers)) for one in manager.replicas]
     # verl's calls to an actor wait their turn behind a training step, so this first one has no deadline.
-    await _call_engines(trainers, "set_replicas", replicas=replicas, config=config)
+    timeout, *_ = await _call_engines(trainers, "set_replicas", replicas=replicas, config=config)
 
     ranks = [asyncio.ensure_future(call) for call in trainers.update_weights(global_steps=global_steps, mode=BACKEND)]
     watch = asyncio.ensure_future(_watch(trainers, timeout))

@@ -43,8 +43,6 @@ class Rollout:
         verls_write = partial(super().update_weights, weights, **kwargs)  # type: ignore[misc]
         if isinstance(weights, Weights):
             weights.actor.metrics = await self._updater.write(weights, global_steps, verls_write)
-            if self._updater.is_under_way and not self.config.free_cache_engine:  # verl makes no further call.
-                await self._updater.end()
             return
         if kwargs.get("peft_config"):  # Otherwise this is a helper of a standalone replica.
             self._updater.levels.step_down(0, "LoRA is served as an adapter")

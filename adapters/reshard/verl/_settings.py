@@ -13,18 +13,9 @@ BACKEND = "reshard"
 KEY = f"rollout.checkpoint_engine.engine_kwargs.{BACKEND}"
 
 _FLAGS = ("check", "audit", "staged", "cuda_ipc")
-_OPTIONS = (
-    "delta",
-    "fan_out",
-    "skip_unused",
-    "digest",
-    "compare_replicas",
-    "timeout",
-    "transport",
-    "threads",
-    "device_bytes",
-    "keep_device_memory",
-)
+_PROOFS = ("digest", "compare_replicas")
+_RESOURCES = ("threads", "device_bytes", "keep_device_memory")
+_OPTIONS = ("delta", "fan_out", "skip_unused", *_PROOFS, "timeout", "transport", *_RESOURCES)
 
 
 def engine_arguments(config: Any) -> Mapping[str, Any]:
@@ -65,15 +56,12 @@ class Settings:
         return settings
 
     @staticmethod
-    def parse_config(checkpoint_engine: Any) -> "Settings":
-        given = checkpoint_engine.engine_kwargs.get(BACKEND) or {}
-        return Settings.parse(checkpoint_engine.update_weights_bucket_megabytes << 20, given)
-
-    @staticmethod
     def of(config: Any) -> "Settings":
         """`config` is verl's for the rollout."""
-        settings = Settings.parse_config(config.checkpoint_engine)
-        if settings.staged and config.checkpoint_engine.backend != BACKEND:
+        transfer = config.checkpoint_engine
+        given = transfer.engine_kwargs.get(BACKEND) or {}
+        settings = Settings.parse(transfer.update_weights_bucket_megabytes << 20, given)
+        if settings.staged and transfer.backend != BACKEND:
             raise InputError(f"{KEY}.staged needs the backend {BACKEND}: colocated replicas do not serve in an update")
         for name in "audit", "staged":
             if getattr(settings, name) and config.name == "vllm" and config.data_parallel_size > 1:
@@ -92,7 +80,7 @@ class Settings:
     @property
     def proof(self) -> str | None:
         """A key that the user has turned on, and that only our own transfer can honour."""
-        return next((name for name in ("digest", "compare_replicas") if getattr(self.given_options, name)), None)
+        return next((name for name in _PROOFS if getattr(self.given_options, name)), None)
 
     def require(self, highest: int, why: str) -> None:
         """Refuses what needs a level above `highest`."""

@@ -4,9 +4,7 @@ verl has one on each trainer rank, which _manager calls, and one in a helper pro
 trainer's StandaloneClient calls.
 """
 
-import asyncio
 import os
-import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -34,7 +32,6 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         self._settings = Settings.parse(bucket_size, given)
         self._replicas: list[StandaloneReplica] = []
         self._updater: VerlUpdater | None = None
-        self._updating = asyncio.Lock()  # The driver may give an update up, and try again, before it has ended here.
         self._config: WorkerConfig | None = None
         self._receiver: Any = None
         self._sglang: SglangClient | None = None
@@ -52,12 +49,14 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
 
     # On a trainer rank.
 
-    def set_replicas(self, replicas: list[StandaloneReplica], config: Any) -> None:
-        """`config` is verl's for their rollout."""
+    def set_replicas(self, replicas: list[StandaloneReplica], config: Any) -> float:
+        """`config` is verl's for their rollout. Returns the timeout."""
         if Actor.current is None:
             raise InputError("the backend reshard needs actor_rollout_ref.model.external_lib=reshard.verl")
         if Actor.current.serves_adapters:
             raise InputError("the backend reshard sends no LoRA adapters; set actor_rollout_ref.model.lora.merge=true")
+        if config.name not in ("vllm", "sglang"):
+            raise InputError(f"the backend reshard updates vllm and sglang, not {config.name}; choose another backend")
 
         def find(level: int) -> list[Candidate]:
             make = partial(StandaloneClient, config=config, settings=self._settings, level=level)
@@ -67,28 +66,24 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
             if self._updater is not None:
                 self._updater.close()
             self._replicas, self._updater = replicas, VerlUpdater(config, self._settings, find, is_colocated=False)
+        return self._settings.timeout
 
     async def send_weights(self, weights: Weights, global_steps: int | None = None) -> dict[str, Any]:
         assert self._updater is not None
-        async with self._updating:
-            try:
-                metrics = await self._updater.write(weights, global_steps)
-                await self._updater.end()
-            except Error as error:
-                return {"failure": Failure.of(error)}
-        return {"failure": None, "metrics": metrics}
+        try:
+            return {"failure": None, "metrics": await self._updater.write(weights, global_steps)}
+        except Error as error:
+            return {"failure": Failure.of(error)}
 
     def is_stuck(self) -> bool:
         return self._updater is not None and self._updater.is_stuck()
 
     # In a helper.
 
-    def host(self) -> str:
-        return socket.gethostname()
-
     def expect(self, config: WorkerConfig) -> None:
         """Comes before verl's `update_weights`, which gives its adapter what `receive_weights` yields."""
-        if self._is_new(config):
+        if config != self._config:
+            self.disconnect()
             # verl makes a worker group of each replica's helpers.
             rank, size, options = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), self._options(config)
             # An adapter may run a collective for each bucket, so all ranks need the same.
@@ -102,7 +97,8 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
 
     def receive_for_sglang(self, config: WorkerConfig, server: Server) -> None:
         """Level 2, in a replica's first helper."""
-        if self._is_new(config) or self._sglang is None:
+        if config != self._config or self._sglang is None:
+            self.disconnect()
             client = self._sglang = SglangClient(
                 routes_of(server), self._settings.options, cuda_ipc=self._settings.cuda_ipc
             )
@@ -112,11 +108,12 @@ class StandaloneEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
         self._receiver.receive()
         self._sglang.post_process()
 
-    def _is_new(self, config: WorkerConfig) -> bool:
-        """If so, it closes the old connection."""
-        if config != self._config and self._receiver is not None:
+    def disconnect(self) -> None:
+        if self._receiver is not None:
             self._receiver.close()
-        return config != self._config
+        if self._sglang is not None:
+            self._sglang.disconnect()
+        self._config = self._receiver = self._sglang = None
 
     def _options(self, config: WorkerConfig) -> Options:
         return replace(self._settings.options, token=token_in_environment() or config.token)

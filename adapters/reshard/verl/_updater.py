@@ -43,37 +43,42 @@ class VerlUpdater:
         self._transfer: SenderTransfer | None = None  # Unless verl gathers.
         self._has_checked_names = False
         self._version = 0
+        self._writing = asyncio.Lock()  # The driver may give an update up, and try again, before it has ended here.
 
     async def write(
         self, weights: Weights, global_steps: int | None, verls_write: VerlsWrite | None = None
     ) -> dict[str, float]:
-        """Returns the metrics. Standalone replicas resume, each at its own pace, and colocated ones in `end`."""
-        start, self._version = time.perf_counter(), global_steps or 0
-        level = await _in_thread(partial(self._begin, weights.actor))
-        if (coordinator := self._coordinator) is None:  # This rank only gathers for verl.
-            assert verls_write is not None
-            await verls_write()
-            return {"reshard/level": level}
-        for replica in coordinator.replicas.values():
-            assert isinstance(replica.client, VerlClient)
-            replica.client.global_steps = global_steps
-        transfer = self._transfer_for(coordinator, level, weights, verls_write)
-        report = await _in_thread(partial(coordinator.write, self._version, transfer))
-        self.is_under_way = True
-        if report is not None:
-            sizes = await _in_thread(partial(coordinator.all_gather, lambda: report.bytes_sent))
-            return replace(report, bytes_sent=sum(sizes)).metrics()
-        if not coordinator.failures and dist.get_rank() == 0:
-            log.info("Updated to version %s %s in %.3f s", global_steps, way_of(level), time.perf_counter() - start)
-        elif coordinator.failures and isinstance(transfer, _VerlsTransfer):
-            await self.end()  # The other ranks may be waiting in a gather, and so would never come to it.
-        return {"reshard/level": level}
+        """Returns the metrics. If verl is yet to make room for the KV cache, `end` must follow."""
+        async with self._writing:
+            start, self._version = time.perf_counter(), global_steps or 0
+            level = await _in_thread(partial(self._begin, weights.actor))
+            metrics: dict[str, float] = {"reshard/level": level}
+            if (coordinator := self._coordinator) is None:  # This rank only gathers for verl.
+                assert verls_write is not None
+                await verls_write()
+                return metrics
+            for replica in coordinator.replicas.values():
+                assert isinstance(replica.client, VerlClient)
+                replica.client.global_steps = global_steps
+            transfer = self._transfer_for(coordinator, level, weights, verls_write)
+            if report := await _in_thread(partial(coordinator.write, self._version, transfer)):
+                sizes = await _in_thread(partial(coordinator.all_gather, lambda: report.bytes_sent))
+                metrics = replace(report, bytes_sent=sum(sizes)).metrics()
+            elif not coordinator.failures and dist.get_rank() == 0:
+                seconds = time.perf_counter() - start
+                log.info("Updated to version %s %s in %.3f s", global_steps, way_of(level), seconds)
+            # After a failure in verl's transfer the other ranks may be waiting in a gather, and never come to `end`.
+            is_left_alone = coordinator.failures and isinstance(transfer, _VerlsTransfer)
+            self.is_under_way = self._is_colocated and self._config.free_cache_engine and not is_left_alone
+            if not self.is_under_way:
+                await self.end()
+            return metrics
 
     async def end(self) -> None:
         """Raises for the replicas that have failed, once the others serve."""
         assert self._coordinator is not None
         self.is_under_way = False
-        if self._is_colocated:
+        if self._is_colocated:  # Standalone replicas have resumed, each at its own pace.
             await _in_thread(self._coordinator.resume)
         self._coordinator.end(f"now have version {self._version}")
 
