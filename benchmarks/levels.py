@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import ray
 import transformers
 from safetensors.torch import save_file
 
@@ -50,6 +51,11 @@ def blank(model: Any) -> None:
         parameter.data.zero_()
 
 
+def await_start(trainer: Any) -> None:
+    """verl does not wait for its load balancer, whose imports would take a core from whichever method comes first."""
+    ray.get(trainer.llm_server_manager.global_load_balancer.__ray_ready__.remote())
+
+
 def time_updates(trainer: Any, method: str, seconds: float) -> list[float]:
     """The first also connects."""
     inside.configure_reshard(trainer, **({} if method == "verl" else {"level": int(method)}))
@@ -79,6 +85,7 @@ def main() -> None:
         words = main_ppo.recipe(*on_vllm.RECIPE), on_vllm.ARGUMENTS, main_ppo.FSDP2, ARGUMENTS
         with main_ppo.start(model, *words, environment=on_vllm.ENVIRONMENT) as job:
             next(job.updates())  # It stays there, and never trains.
+            job.run(await_start)
             times = {method: job.run(time_updates, method, arguments.seconds) for method in arguments.methods}
             floor = native(config, 2, "--from", "fsdp2:shard=2", "--to", "vllm:tp=2")["floor_seconds"]
 
