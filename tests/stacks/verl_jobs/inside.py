@@ -7,12 +7,16 @@ import tempfile
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import ray
 import torch
 import transformers
 from omegaconf import OmegaConf, open_dict
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+
+from reshard._control import store_group
+from reshard._control.actors import _fetch
 
 PROMPT = list(range(100, 170))  # Longer than a block of the KV cache, so that a prefix cache has something to keep.
 FRESH, STALE = 1e-3, 2e-2  # An fp32 engine is within the first of the trainer, and one step away is beyond the second.
@@ -75,17 +79,34 @@ def on_engine_ranks(trainer, index, function, *arguments):
     return _engine_of(trainer).on_ranks(manager_of(trainer).replicas[index], function, *arguments)
 
 
+def on_servers(trainer, index, function):
+    """Calls `function(server)` in verl's actors for a replica."""
+    return ray.get([server.__ray_call__.remote(function) for server in manager_of(trainer).replicas[index].servers])
+
+
+def paused(trainer):
+    return [
+        on_servers(trainer, index, _engine_of(trainer).is_paused)[0]
+        for index in range(len(manager_of(trainer).replicas))
+    ]
+
+
 def look(trainer, replicas=None):
     """For each replica: the step that it says it serves, the largest gap between its log-probabilities and those of the
     trainer's weights, and the tensors in which it differs from a fresh load of those."""
     engine = _engine_of(trainer)
     chosen = [one for index, one in enumerate(manager_of(trainer).replicas) if replicas is None or index in replicas]
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "model")
-        shutil.copytree(trainer.config.actor_rollout_ref.model.path, folder)
-        on_trainer_ranks(trainer, _save_gathered, folder)
+    with _saved(trainer) as folder:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return [(*_generate(replica, model), engine.differences(replica, folder)) for replica in chosen]
+
+
+def differences_after(trainer, convert):
+    """The tensors in which the first replica differs from a fresh load of what `convert` makes of the trainer's."""
+    with _saved(trainer) as folder:
+        save_file(convert(load_file(folder / "model.safetensors")), folder / "converted")
+        (folder / "converted").replace(folder / "model.safetensors")
+        return _engine_of(trainer).differences(manager_of(trainer).replicas[0], folder)
 
 
 def assert_fresh(trainer, replicas=None):
@@ -131,6 +152,41 @@ def reconfigure(trainer, changes):
     on_trainer_ranks(trainer, start_anew)
 
 
+def keep_the_cache(trainer, keeps):
+    """Sets rollout.free_cache_engine to the opposite, in the servers and the configuration. They must be awake."""
+
+    def set_in(holder):
+        object.__setattr__(holder.config, "free_cache_engine", not keeps)
+
+    for replica in manager_of(trainer).replicas:
+        set_in(replica)
+        ray.get([server.__ray_call__.remote(set_in) for server in replica.servers])
+    reconfigure(trainer, {"rollout.free_cache_engine": not keeps})
+
+
+def calls_in_an_update(trainer):
+    """For each trainer rank: the methods that it calls on Ray actors, and its agreements with the other ranks."""
+
+    def watch(worker):
+        spies = (ray.actor.ActorHandle, "_actor_method_call"), (store_group, "_gather")
+        worker.patches = [mock.patch.object(*spy, autospec=True, side_effect=getattr(*spy)) for spy in spies]
+        worker.spies = [patch.start() for patch in worker.patches]
+
+    def count(worker):
+        for patch in worker.patches:
+            patch.stop()
+        actors, agreements = worker.spies
+        calls = [(call.args[1], _fetch in call.kwargs["args"][:1]) for call in actors.call_args_list]
+        # A call is taken up again after each second, which a busy machine may need.
+        assert sum(is_again for _, is_again in calls) <= time.monotonic() - start
+        return [method for method, is_again in calls if not is_again], agreements.call_count
+
+    on_trainer_ranks(trainer, watch)
+    start = time.monotonic()
+    update(trainer)
+    return on_trainer_ranks(trainer, count)
+
+
 def configure_reshard(trainer, **settings):
     """In the place of those under rollout.checkpoint_engine.engine_kwargs.reshard."""
 
@@ -143,6 +199,11 @@ def configure_reshard(trainer, **settings):
         on_workers([helper for replica in old.replicas for helper in replica.workers], start_anew)
         old.config.engine_kwargs["reshard"] = settings
         trainer.standalone_checkpoint_manager = type(old)(old.config, old.actor_wg, old.replicas)
+
+
+def connect_with(trainer, **settings):
+    configure_reshard(trainer, **settings)
+    update(trainer)
 
 
 def _engine_of(trainer):
@@ -162,6 +223,15 @@ def _run(work):
         return await work
 
     return auto_await(wait)()
+
+
+@contextlib.contextmanager
+def _saved(trainer):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        shutil.copytree(trainer.config.actor_rollout_ref.model.path, folder)
+        on_trainer_ranks(trainer, _save_gathered, folder)
+        yield folder
 
 
 def _save_gathered(worker, folder):

@@ -1,7 +1,9 @@
 """Runs `python -m verl.trainer.main_ppo` on real Ray, and lets a test look inside it after each update."""
 
 import contextlib
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,7 @@ import tiny
 HERE = Path(__file__).parent
 MIXTURE_IN = os.environ.get("MIXTURE_IN", "standalone")
 SECONDS = 1200  # For any one wait.
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="it has been written only for vLLM")
 
 # Only the sizes of a small job on one host, and nothing about how weights move.
 SMALL = """
@@ -30,13 +33,15 @@ SMALL = """
     trainer.device=cpu trainer.logger=[console] trainer.nnodes=1 trainer.n_gpus_per_node=2
     trainer.total_training_steps=2 trainer.val_before_train=false trainer.save_freq=-1 trainer.test_freq=-1
     trainer.resume_mode=disable @actor.use_torch_compile=false
-    ray_kwargs.ray_init.num_cpus=24 +ray_kwargs.ray_init.num_gpus=4 +ray_kwargs.ray_init.include_dashboard=false
-    +ray_kwargs.ray_init._node_ip_address=127.0.0.1 +ray_kwargs.ray_init.object_store_memory=200000000
     @model.use_remove_padding=false @model.enable_gradient_checkpointing=false
     @actor.optim.lr=1e-2 @actor.ppo_mini_batch_size=4 @actor.ppo_micro_batch_size_per_gpu=4
     @rollout.n=2 @rollout.enforce_eager=true @rollout.max_model_len=128 @rollout.max_num_seqs=16
     @rollout.max_num_batched_tokens=512 @rollout.log_prob_micro_batch_size_per_gpu=4 @rollout.agent.num_workers=1
     @rollout.checkpoint_engine.update_weights_bucket_megabytes=64
+"""
+OWN_RAY = """
+    ray_kwargs.ray_init.num_cpus=24 +ray_kwargs.ray_init.num_gpus=4 +ray_kwargs.ray_init.include_dashboard=false
+    +ray_kwargs.ray_init._node_ip_address=127.0.0.1 +ray_kwargs.ray_init.object_store_memory=200000000
 """
 FSDP2 = """
     @actor.strategy=fsdp2 @actor.fsdp_config.use_torch_compile=false +@model.override_config.attn_implementation=sdpa
@@ -115,8 +120,8 @@ class Job:
 
 
 @contextlib.contextmanager
-def start(model, *arguments, environment=None):
-    """In `arguments`, @ is short for "actor_rollout_ref."."""
+def start(model, *arguments, environment=None, hosts=1):
+    """In `arguments`, @ is short for "actor_rollout_ref.". Several `hosts` have one GPU each."""
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, socket(AF_UNIX) as listener:  # Short, for Ray's sockets.
         folder = Path(scratch)
         prompts = [[dict(role="user", content=f"What is {number} plus one?")] for number in range(32)]
@@ -127,6 +132,7 @@ def start(model, *arguments, environment=None):
 
         own = f"""data.train_files=prompts.parquet data.val_files=prompts.parquet @model.path={model}
             reward.custom_reward_function.path={HERE / "reward.py"}"""
+        own += OWN_RAY if hosts == 1 else ""
         words = " ".join([SMALL, own, *arguments]).replace("@", "actor_rollout_ref.").split()
         variables = os.environ | RAY | cpu_verl.ENVIRONMENT | dict(RAY_TMPDIR=scratch) | (environment or {})
         variables["VERL_USE_EXTERNAL_MODULES"] += ",breakpoints"
@@ -134,13 +140,27 @@ def start(model, *arguments, environment=None):
         variables["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
         variables[breakpoints.SOCKET] = str(folder / "socket")
         log = Path(model).parent / "main_ppo.log"
-        with log.open("w") as file:
-            command = [sys.executable, "-m", "verl.trainer.main_ppo", *words]
-            process = subprocess.Popen(command, cwd=folder, env=variables, stdout=file, stderr=file)
-        try:
+        with log.open("w") as file, contextlib.ExitStack() as processes:
+
+            def launch(*command):
+                process = subprocess.Popen(command, cwd=folder, env=variables, stdout=file, stderr=file)
+                processes.callback(_stop, process)
+                return process
+
+            if hosts > 1:
+                variables["RAY_ADDRESS"] = _address_of(launch(sys.executable, HERE / "hosts.py", str(hosts)), log)
+            process = launch(sys.executable, "-m", "verl.trainer.main_ppo", *words)
             yield Job(process, _accept(listener, process, log), log)
-        finally:
-            _stop(process)
+
+
+def _address_of(cluster, log):
+    for _ in range(SECONDS):
+        if found := re.search(r"The cluster is at (\S+)\.\n", log.read_text(errors="replace")):
+            return found[1]
+        if cluster.poll() is not None:
+            break
+        time.sleep(1)
+    raise AssertionError(f"Ray did not start:\n{log.read_text(errors='replace')[-6000:]}")
 
 
 def _accept(listener, process, log):

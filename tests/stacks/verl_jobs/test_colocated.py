@@ -3,6 +3,7 @@
 The tests follow one job, in order.
 """
 
+import os
 import re
 import sys
 from unittest import mock
@@ -60,6 +61,11 @@ def test_an_update_that_is_left_out_is_noticed_and_a_good_one_causes_no_warning(
     job.run(inside.assert_fresh)
 
 
+@main_ppo.needs_vllm
+def test_the_round_trips_of_an_update(job, engine):
+    assert job.run(inside.calls_in_an_update) == [(engine.CALLS, 5), ([], 5)]
+
+
 def test_the_engine_does_not_import_the_training_stack(job):
     assert job.run(inside.on_engine_ranks, 0, lambda model: "verl.workers.engine" in sys.modules) == [False, False]
 
@@ -80,6 +86,47 @@ def test_a_killed_replica_is_repaired_by_the_next_update(job):
         job.run(inside.step_and_update, awake=[])
     job.run(inside.restart_server, 0)
     assert job.run(inside.step_and_update)["reshard/level"] == 3
+
+
+@main_ppo.needs_vllm
+@pytest.mark.parametrize("level", [3, pytest.param(1, marks=[pytest.mark.slow, main_ppo.needs_dense("colocated")])])
+def test_an_engine_that_never_sleeps_is_paused_only_by_a_failure(job, engine, level):
+    job.run(inside.keep_the_cache, True)
+    job.run(inside.configure_reshard, level=level)
+    job.run(inside.step_and_update)
+    job.run(inside.on_servers, 0, engine.fail_the_next_flush)
+    with pytest.raises(JobError, match=r"(?s)flush.*replica 0 is left paused"):
+        job.run(inside.step_and_update)
+    assert job.run(inside.paused) == [True]
+    job.run(inside.step_and_update)
+    job.run(inside.keep_the_cache, False)
+
+
+@pytest.mark.slow
+@main_ppo.needs_vllm
+def test_a_frozen_trainer_rank_is_given_up_and_takes_part_again(job):
+    job.run(inside.connect_with, timeout=faults.TIMEOUT)
+    with (
+        faults.thawing(job.run(inside.on_trainer_ranks, faults.freeze_in_the_next_send, 1)),
+        pytest.raises(JobError, match=r"PeerError: trainer rank 1 is gone.*replica 0 is left paused"),
+    ):
+        job.run(inside.step_and_update)
+    job.run(inside.update, awake=[])  # At once, so that rank 1 is still in the last.
+    job.run(inside.assert_fresh)
+
+
+@pytest.mark.slow
+@main_ppo.needs_vllm
+@pytest.mark.parametrize("moment", ["before", "in the middle"])
+def test_a_frozen_replica_is_given_up_and_repaired(job, moment):
+    job.run(inside.connect_with, timeout=faults.TIMEOUT)
+    if moment == "before":
+        processes = faults.freeze(job.run(inside.on_engine_ranks, 0, lambda model: os.getpid()))
+    else:
+        processes = job.run(inside.on_engine_ranks, 0, faults.freeze_in_the_next_commit)
+    with faults.thawing(processes), pytest.raises(JobError, match=rf"PeerError: .* within {faults.TIMEOUT} s"):
+        job.run(inside.step_and_update, awake=[] if moment == "before" else None)
+    job.run(inside.step_and_update, awake=[])
 
 
 def test_an_audit_finds_what_has_changed_since_the_commit(job):

@@ -3,6 +3,8 @@
 The tests follow one job, in order.
 """
 
+import gc
+import os
 import re
 
 import pytest
@@ -12,6 +14,7 @@ import faults
 import inside
 import main_ppo
 from breakpoints import JobError
+from reshard._engines import EngineWorker
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +77,62 @@ def test_replicas_come_and_go(job):
     assert job.run(inside.step_and_update)["reshard/replicas"] == 2
 
 
+@main_ppo.needs_vllm
+def test_a_replica_that_is_removed_frees_its_connection(job):
+    def has_a_receiver(model):
+        return any(type(one) is EngineWorker and one._connection for one in gc.get_objects())
+
+    def move_the_first_to_the_end(trainer):
+        manager = inside.manager_of(trainer)
+        first = manager.replicas[:1]
+        manager.remove_replicas(first)
+        inside.update(trainer)
+        manager.add_replicas(first)
+
+    job.run(move_the_first_to_the_end)
+    assert [job.run(inside.on_engine_ranks, index, has_a_receiver) for index in (0, 1)] == [[True], [False]]
+
+
+@pytest.mark.slow
+@main_ppo.needs_vllm
+def test_a_frozen_replica_does_not_stop_the_other_and_is_repaired(job):
+    job.run(inside.connect_with, timeout=faults.TIMEOUT)
+    with (
+        faults.thawing(faults.freeze(job.run(inside.on_servers, 0, lambda server: os.getpid()))),
+        pytest.raises(JobError, match=r"replica 0: .* did not answer .*1 of the 2 engines now have"),
+    ):
+        job.run(inside.step_and_update)
+    job.run(inside.assert_fresh, [1])
+    job.run(inside.step_and_update)
+
+
+@pytest.mark.slow
+@main_ppo.needs_vllm
+def test_a_replica_that_freezes_in_the_middle_does_not_stop_the_other(job):
+    job.run(inside.connect_with, timeout=faults.TIMEOUT)
+    with (
+        faults.thawing(job.run(inside.on_engine_ranks, 0, faults.freeze_in_the_next_commit)),
+        pytest.raises(JobError, match=r"replica 0: .*are incomplete.*1 of the 2 engines now have"),
+    ):
+        job.run(inside.step_and_update)
+    assert job.run(inside.paused) == [True, False]
+    job.run(inside.assert_fresh, [1])
+    job.run(inside.step_and_update)
+
+
+@pytest.mark.slow
+@main_ppo.needs_vllm
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_frozen_trainer_rank_is_given_up_and_takes_part_again(job, rank):
+    job.run(inside.connect_with, timeout=faults.TIMEOUT)
+    with (
+        faults.thawing(job.run(inside.on_trainer_ranks, faults.freeze_in_the_next_send, rank)),
+        pytest.raises(JobError, match=f"PeerError: trainer rank {rank} is (gone|silent)"),
+    ):
+        job.run(inside.step_and_update)
+    job.run(inside.step_and_update)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -87,6 +146,15 @@ def test_settings(job, settings):
     job.run(inside.configure_reshard, **settings)
     for _ in range(2):
         assert job.run(inside.step_and_update)["reshard/level"] >= settings.get("level", 3)
+
+
+@main_ppo.needs_vllm
+def test_replicas_that_keep_their_cache_get_only_the_changes(job):
+    job.run(inside.keep_the_cache, True)
+    job.run(inside.configure_reshard, staged=True, delta=True, audit=True)
+    whole = job.run(inside.step_and_update)["reshard/bytes_sent"]
+    assert job.run(inside.update)["reshard/bytes_sent"] < whole / 10
+    job.run(inside.assert_fresh)
 
 
 def test_fsdp1(job):

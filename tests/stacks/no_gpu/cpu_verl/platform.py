@@ -58,3 +58,11 @@ def share_host_memory(module):
 def let_fsdp1_stay_on_the_host(module):
     module.load_fsdp_model_to_gpu = lambda model: None
     torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states = lambda states: None
+
+
+@wrapt.when_imported("verl.workers.rollout.vllm_rollout.vllm_pd_replica")
+def do_without_nixl(module):
+    build = module.vLLMPDReplica._build_kv_transfer_config
+    module.vLLMPDReplica._build_kv_transfer_config = staticmethod(
+        lambda **given: build(**given) | dict(kv_connector_module_path="cpu_vllm.kv_connector")
+    )
