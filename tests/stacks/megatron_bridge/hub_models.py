@@ -207,6 +207,7 @@ MODELS = {
         "Qwen3_5MoeForConditionalGeneration",
         with_tower(DELTA_NET | QWEN3_5_EXPERTS | dict(mtp_num_hidden_layers=1), QWEN3_TOWER, **QWEN_TOKENS),
         _add_qwen_mtp,
+        stacked=True,
     ),
     "qwen3_next": Model(
         "Qwen3NextForCausalLM",
@@ -249,14 +250,12 @@ MODELS = {
         with_tower(dict(head_dim=6, rope_parameters=ROTARY | dict(mrope_section=[1, 1, 1])), QWEN_TOWER, **QWEN_TOKENS),
         finish=_flatten_config,
     ),
-    "glm_moe_dsa": Model(
+    "glm_moe_dsa": Model("GlmMoeDsaForCausalLM", GLM5 | dict(mlp_layer_types=["dense", "sparse"])),
+    "glm_moe_dsa_shared": Model(
         "GlmMoeDsaForCausalLM",
-        GLM5 | dict(mlp_layer_types=["dense", "sparse"], num_nextn_predict_layers=1),
+        GLM5 | dict(num_hidden_layers=4, indexer_types=["full", "shared"] * 2, num_nextn_predict_layers=1),
         _add_glm_mtp,
         settings=dict(mtp_num_layers=1),
-    ),
-    "glm_moe_dsa_shared": Model(
-        "GlmMoeDsaForCausalLM", GLM5 | dict(num_hidden_layers=4, indexer_types=["full", "shared"] * 2)
     ),
     "deepseek_v32": Model("DeepseekV32ForCausalLM", without(DECODER, "head_dim") | LATENT | INDEXER),
     "mimo": Model("Qwen2ForCausalLM", DECODER | dict(num_nextn_predict_layers=1), _add_mimo_mtp, finish=_make_mimo),

@@ -26,7 +26,7 @@ RESTRICTED = {
 }
 WITHOUT_PROVIDER = {"qwen3_5_text", "qwen3_5_moe_text"}
 # Older releases of Bridge build these as a GPTModel, and 0.8 as a HybridModel. The stack verl-megatron runs only them.
-TWO_LAYOUTS = ["qwen3_5", "qwen3_5_moe", "glm_moe_dsa"]
+TWO_LAYOUTS = {"qwen3_5": DENSE[1], "qwen3_5_moe": SPARSE[1], "glm_moe_dsa": SPARSE[0]}
 QUICK = {
     "qwen3_5-tp2-pp2",
     "qwen3_5_text-tp2",
@@ -35,7 +35,7 @@ QUICK = {
     "qwen3_vl_moe-tp2-etp2",
     "qwen2_5_vl-tp2",
     "glm4_moe_lite-tp2-etp2",
-    "glm_moe_dsa-tp2-etp2",
+    "glm_moe_dsa_shared-tp2-etp2",
     "mimo-tp2",
     "gemma3-tp2",
     "gemma4_small-tp2",
@@ -46,11 +46,13 @@ UNUSED = {"gemma4_small": r"language_model\.layers\.[23]\.self_attn\.[kv]_"}
 
 
 def cases():
-    is_older = Version(metadata.version("megatron-bridge")) < Version("0.8")
-    for name in TWO_LAYOUTS if is_older else MODELS:
-        for parallel in RESTRICTED.get(name, SPARSE if "experts" in str(MODELS[name].config) else DENSE):
-            label = f"{name}-{parallel}"
-            yield pytest.param(name, parallel, id=label, marks=[] if label in QUICK else pytest.mark.slow)
+    if Version(metadata.version("megatron-bridge")) < Version("0.8"):
+        return list(TWO_LAYOUTS.items())
+    return [
+        pytest.param(name, parallel, marks=[] if f"{name}-{parallel}" in QUICK else pytest.mark.slow)
+        for name, model in MODELS.items()
+        for parallel in RESTRICTED.get(name, SPARSE if "experts" in str(model.config) else DENSE)
+    ]
 
 
 def for_bridge(name, hub, folder):
@@ -61,6 +63,19 @@ def for_bridge(name, hub, folder):
     glm = dict(model_type="glm_moe_dsa", architectures=["GlmMoeDsaForCausalLM"], indexer_rope_interleave=False)
     hub_models.edit_config(folder, **glm)
     return folder
+
+
+def with_separate_experts(tensors):
+    """Qwen3.5's experts are published both stacked and separate. Bridge follows its base; reshard separates."""
+    for name, tensor in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if not module.endswith(".experts"):
+            yield name, tensor
+            continue
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}[leaf]
+        for number, expert in enumerate(tensor):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                yield f"{module}.{number}.{part}.weight", matrix
 
 
 def with_one_change(config):
@@ -77,13 +92,13 @@ def assert_no_config_changes_the_output(saved, converted):
     config, output = saved.with_name("other.json"), saved.with_name("other")
     for key, changed in with_one_change(json.loads((saved / "config.json").read_text())):
         config.write_text(json.dumps(changed))
-        done = subprocess.run([PROGRAM, "convert", saved, "--config", config, "--to", "hf", "-o", output], check=False)
-        if done.returncode != 2:
+        command = [PROGRAM, "convert", saved, "--config", config, "--to", "hf", "-o", output]
+        if subprocess.run(command, check=False, capture_output=True).returncode != 2:
             assert (output / "model.safetensors").read_bytes() == (converted / "model.safetensors").read_bytes(), key
             shutil.rmtree(output)
 
 
-@pytest.mark.parametrize(("name", "parallel"), list(cases()))
+@pytest.mark.parametrize(("name", "parallel"), cases(), ids=str)
 def test_live_and_from_the_checkpoint(name, parallel, tmp_path, address):
     hub, saved, converted = tmp_path / "hub", tmp_path / "saved", tmp_path / "converted"
     published = hub_models.write(MODELS[name], hub)
@@ -105,6 +120,8 @@ def test_live_and_from_the_checkpoint(name, parallel, tmp_path, address):
     (exported, *_), (received,) = run(Job(train, parallel.ranks), Job(receive, distributed=False), seconds=300)
     assert_same_bits(exported, published)
     wanted = {key: tensor for key, tensor in exported.items() if not re.search(UNUSED.get(name, "^$"), key)}
+    if name == "qwen3_5_moe":
+        wanted = dict(with_separate_experts(wanted))
     assert_same_bits(received, wanted)
 
     shutil.copy(hub / "config.json", saved)
@@ -112,3 +129,6 @@ def test_live_and_from_the_checkpoint(name, parallel, tmp_path, address):
     assert_same_bits(load_file(converted / "model.safetensors"), wanted)
     assert_no_config_changes_the_output(saved, converted)
     subprocess.run([PROGRAM, "inspect", hub], check=True, stdout=subprocess.DEVNULL)
+    if name == "qwen3_5_moe":
+        subprocess.run([PROGRAM, "convert", saved, "--to", "hf", "--like", hub, "-o", tmp_path / "like"], check=True)
+        assert_same_bits(load_file(tmp_path / "like" / "model.safetensors"), exported)

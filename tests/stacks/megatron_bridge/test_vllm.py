@@ -38,8 +38,7 @@ COMPUTED = {"nemotron_h_latent": ["backbone.layers.0.mixer.A_log"]}  # vLLM's lo
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_shard_to_shard(name, tmp_path, address):
     parallel, engine = (QUICK | SLOW)[name]
-    # Qwen publishes these experts stacked. They are sent one by one, and must land in the same places.
-    model = MODELS[name]._replace(stacked=True) if name == "qwen3_5_moe" else MODELS[name]
+    model = MODELS[name]
     hubs = [tmp_path / f"hub{version}" for version in range(3)]
     exports = [tmp_path / f"export{version}" for version in range(3)]
     for version, hub in enumerate(hubs):
