@@ -17,11 +17,6 @@ from vllm_ranks import configure, converted, workers
 sys.path.append(str(DATA.parent / "stacks/megatron_bridge"))
 import hub_models
 
-NEWER = {
-    "gemma3_text": hub_models.Model("Gemma3ForCausalLM", hub_models.DECODER),
-    "glm4_moe_lite": hub_models.MODELS["glm4_moe_lite"]._replace(publish=None),  # Without its MTP layer.
-}
-
 
 def assert_loads(original, tmp_path, **grid):
     shards, compare = converted(original, tmp_path / "shards", **grid)
@@ -59,5 +54,5 @@ def test_kimi_k2(tmp_path):
     ids=str,
 )
 def test_families_that_have_no_test_model(family, grid, tmp_path):
-    hub_models.write(NEWER[family], tmp_path / family)
+    hub_models.write(hub_models.MODELS[family]._replace(publish=None), tmp_path / family)  # Without MTP layers.
     assert_loads(tmp_path / family, tmp_path, **grid)
