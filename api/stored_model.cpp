@@ -94,7 +94,12 @@ std::unordered_set<std::string> StoredModel::quantizable() const {
   }
   std::unordered_set<std::string> names;
   for (const Weight& weight : model_->weights()) {
-    if (weight.fp8) names.insert(weight.tensor.name);
+    const auto& [name, shape] = weight.tensor;
+    // An engine would take them for FP8 too, and find no scales.
+    if (shape.size() == 3 && name.find(".experts.") != std::string::npos) {
+      fail("{} is a stack of experts, and block FP8 is only for experts that are stored one by one", name);
+    }
+    if (weight.fp8) names.insert(name);
   }
   return names;
 }
