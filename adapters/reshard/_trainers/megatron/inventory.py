@@ -100,6 +100,7 @@ class ChunkInventory:
             _require_plain(prefix + name, parameter)
             if parameter.numel():
                 unseen[id(parameter)] = name
+        unseen.pop(id(_unused_head(chunk)), None)
         # Megatron would fall back on its global groups, which a model with its own need not have set up.
         group = getattr(getattr(language_model_of(chunk), "pg_collection", None), "dp_cp", None)
         metadata = {} if group is None else {"dp_cp_group": group}
@@ -131,6 +132,13 @@ class ChunkInventory:
         self.weights.append(DescribedTensor(name, tensor.dtype, tuple(tensor.shape), shards))
         self._tables.append(table)
         self._keys.append(sys.intern(key))
+
+
+def _unused_head(chunk: Any) -> torch.Tensor | None:
+    """The stage with the MTP layers uses its copy of the embedding for a tied head, but allocates one all the same."""
+    model = language_model_of(chunk)
+    has_copy = is_tied(chunk) and getattr(model, "mtp_process", False)
+    return getattr(getattr(model, "output_layer", None), "weight", None) if has_copy else None
 
 
 def _locate(module: nn.Module, name: str) -> tuple[Mapping[str, Any], str]:

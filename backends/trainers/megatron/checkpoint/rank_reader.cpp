@@ -58,6 +58,9 @@ std::optional<Grid> saved_grid(const Settings& settings, std::int64_t experts) {
         "and parts of the experts are lost",
         grid.etp, grid.tp);
   }
+  if (experts == 0 && grid.ep > 1) {
+    fail("expert_model_parallel_size is {}, but the config describes a model without experts", grid.ep);
+  }
   require_divisible(experts, "experts", "expert_model_parallel_size", grid.ep);
   return grid;
 }
@@ -127,6 +130,10 @@ class RankReader {
     if (const std::int64_t count = count_mtp_layers(keys); count > 0) model = Model(config, {.mtp_layers = count});
     parameters_ = std::make_unique<const Parameters>(std::move(model), is_hybrid(keys, settings_));
     settings_.require_fit(parameters_->model(), parameters_->table(), config);
+    if (has_unused_head() && !parameters_->model().dimensions().tied_head) {
+      fail("{} is from a run that tied the head to the embedding, but {} does not set tie_word_embeddings",
+           first_.string(), config.origin());
+    }
     if (layers_.back().end != parameters_->layers()) {
       fail("{} holds {} layers under decoder.layers, but {} describes a model with {}", folder_.string(),
            layers_.back().end, config.origin(), parameters_->layers());
@@ -148,7 +155,7 @@ class RankReader {
         for (const auto& weight : weights_in(chunks[chunk])) {
           const Key key = Key::parse(weight.first);
           // The stage with the multi-token prediction layers keeps a copy of the embedding.
-          if (position > 0 && key.is_embedding()) continue;
+          if (position > 0 && (key.is_embedding() || (key.is_head() && has_unused_head()))) continue;
           read_or_refuse(buffers, path, weight.first, [&] {
             const StoredTensor stored = archive.tensor(weight.second);
             const std::string prefix = chunks.size() > 1 ? fmt::format("model{}.", chunk) : "";
@@ -169,6 +176,14 @@ class RankReader {
   }
 
   [[nodiscard]] fs::path file(int stage, int writer) const { return folder_ / grid_.folder(stage, writer) / kFile; }
+
+  /// The stage with the MTP layers uses its copy of the embedding for a tied head. It allocates one all the same,
+  /// which training leaves behind.
+  [[nodiscard]] bool has_unused_head() const {
+    const bool was_tied = settings_.find("untie_embeddings_and_output_weights") == 0 ||
+                          settings_.find("share_embeddings_and_output_weights") == 1;
+    return was_tied && grid_.pp > 1 && parameters_->model().dimensions().mtp_layers > 0;
+  }
 
   void require_folders(const std::vector<std::string>& names) const {
     for (int stage = 0; stage < grid_.pp; ++stage) {
