@@ -11,6 +11,8 @@ namespace reshard::megatron {
 constexpr std::string_view kLanguageModel = "language_model.";
 /// The layers that pipeline stages share out.
 constexpr std::string_view kLayers = "decoder.layers.";
+/// A GPTModel calls it final_layernorm.
+constexpr std::string_view kHybridNorm = "decoder.final_norm.weight";
 
 /// A Key is a key of a state dict or of a distributed checkpoint, with one spelling for wrappers, MTP and experts.
 /// "module.decoder.layers.3.mlp.experts.linear_fc1.weight5" has the name

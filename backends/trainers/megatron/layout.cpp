@@ -66,6 +66,9 @@ class Placer {
   Placer(const Model& model, const Parallelism& grid)
       : parameters_(model, grid.hybrid), grid_(grid), builder_(grid.ranks()), dimensions_(model.dimensions()) {
     check(dimensions_, grid);
+    if (grid.hybrid && !parameters_.table().find(parameters_.name_of(Key::parse(kHybridNorm)))) {
+      fail("a {} model is never a HybridModel, so leave out hybrid", model.family().model_type);
+    }
     chunks_ = layers_of_chunks(parameters_.layers(), grid);
   }
 

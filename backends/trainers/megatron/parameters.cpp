@@ -93,7 +93,7 @@ std::vector<std::string> Parameters::copies_of(const Key& key) const {
 bool is_hybrid(const std::vector<Key>& keys, const Settings& settings) {
   // The two kinds of model name their last norm differently. Their layers differ too, so a wrong flag is refused.
   for (const Key& key : keys) {
-    if (key.name.starts_with("decoder.final_")) return key.name.starts_with("decoder.final_norm.");
+    if (key.name.starts_with("decoder.final_") && key.name.ends_with("norm.weight")) return key.name == kHybridNorm;
   }
   return settings.find("is_hybrid_model") == 1;
 }

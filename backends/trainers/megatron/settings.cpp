@@ -1,6 +1,8 @@
 #include "backends/trainers/megatron/settings.h"
 
+#include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "interface/support/fail.h"
 
@@ -22,6 +24,19 @@ constexpr std::array kFlags{
     Flag{"moe_shared_expert_glu_interleave_size", "the shared expert's gate and up rows may alternate"},
     Flag{"use_mup", "the weights are meant to be scaled as they are used"},
 };
+
+/// Whether `rows` may be `vocabulary` rounded up: by this run, or by a user who gave it a round number.
+bool is_padded(std::int64_t vocabulary, std::int64_t rows, const Settings& settings) {
+  constexpr std::int64_t kRound = 64;
+  constexpr std::int64_t kMostPadding = 8192;
+  // Unless we know better, the multiple is a power of two times a likely TP size.
+  std::int64_t multiple = std::gcd(std::max<std::int64_t>(rows, 1), kMostPadding * 3 * 5 * 7);
+  if (const auto divisor = settings.find("make_vocab_size_divisible_by")) {
+    multiple = std::clamp<std::int64_t>(*divisor, 1, kMostPadding) *
+               std::clamp<std::int64_t>(settings.find("tensor_model_parallel_size").value_or(1), 1, kMostPadding);
+  }
+  return rows < vocabulary + (rows % kRound == 0 ? std::max(multiple, kMostPadding) : multiple);
+}
 
 }  // namespace
 
@@ -51,8 +66,10 @@ void Settings::require_fit(const Model& model, const MegatronTable& table, const
     if (const auto saved = find(setting); saved && wanted && saved != wanted) differs(setting, *saved, *wanted);
   }
   // Real rows would pass for padding. Fewer is usual: a tokenizer is often smaller than its model's table.
-  if (const auto saved = find("vocab_size"); saved && *saved > model.dimensions().vocabulary) {
-    differs("vocab_size", *saved, model.dimensions().vocabulary);
+  const std::int64_t vocabulary = model.dimensions().vocabulary;
+  if (const auto saved = find("vocab_size"); saved && *saved > vocabulary) differs("vocab_size", *saved, vocabulary);
+  if (const auto rows = find(kEmbeddingRows); rows && !is_padded(vocabulary, *rows, *this)) {
+    differs("vocab_size", *rows, vocabulary);
   }
 }
 

@@ -11,6 +11,9 @@
 
 namespace reshard::megatron {
 
+/// Our name for a `vocab_size` that may count padding.
+constexpr std::string_view kEmbeddingRows = "embedding_rows";
+
 /// Settings are the whole numbers and flags (as 0 or 1) among a run's arguments, or in its `TransformerConfig`.
 /// Those of a part of the model have its name in front: "vision_config.num_heads".
 struct Settings {

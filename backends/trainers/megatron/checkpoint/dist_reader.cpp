@@ -24,6 +24,15 @@ Settings read_common_state(const Dcp& dcp) {
   return read_archive(path, [&](const Archive& archive) { return megatron_settings_of(archive.root(), path); });
 }
 
+/// Without a saved vocabulary, only their number can show that rows are tokens and not padding.
+void add_embedding_rows(const Dcp& dcp, const std::vector<Key>& keys, Settings& settings) {
+  const auto embedding = std::ranges::find_if(keys, &Key::is_embedding);
+  if (embedding == keys.end() || settings.find("vocab_size")) return;
+  const Shape& shape = dcp.entries()[embedding - keys.begin()].shape;
+  if (settings.origin.empty()) settings.origin = dcp.folder().string();
+  if (!shape.empty()) settings.values.emplace(megatron::kEmbeddingRows, shape.front());
+}
+
 std::vector<StoredBuffer> read_file(const Dcp& dcp, int number, const Parameters& parameters) {
   std::vector<StoredBuffer> buffers;
   const auto file = std::make_shared<const InputFile>(dcp.path(number));
@@ -77,6 +86,7 @@ std::optional<Contents> read_megatron_dist(const std::shared_ptr<const Dcp>& dcp
   for (const Dcp::Entry& entry : dcp->entries()) keys.push_back(Key::parse(entry.key));
   Settings settings = read_common_state(*dcp);
   if (settings.empty()) settings = megatron_settings_near(dcp->folder());
+  add_embedding_rows(*dcp, keys, settings);
   const bool hybrid = is_hybrid(keys, settings);
   // Bridge's provider for Qwen3.5 saves the settings of a GPTModel, and builds a HybridModel of twice the layers.
   if (hybrid && settings.find("is_hybrid_model") == 0) settings.values.erase("num_layers");

@@ -61,7 +61,11 @@ Settings read_yaml(const fs::path& path) {
     fail("{} is not YAML: line {}: {}", settings.origin, error.mark.line + 1, error.msg);
   }
   if (settings.empty()) fail("{} has no settings under 'model:'", settings.origin);
-  settings.values.erase("vocab_size");  // Here it may count the padding.
+  // Unless padding is still to be added, this one counts any that there is.
+  if (const auto rows = settings.find("vocab_size"); rows && settings.find("should_pad_vocab") != 1) {
+    settings.values.erase("vocab_size");
+    settings.values.emplace(megatron::kEmbeddingRows, *rows);
+  }
   return settings;
 }
 

@@ -32,8 +32,9 @@ struct Parallelism {
 
 }  // namespace megatron
 
-/// Rank `rank` of Megatron-Core's `GPTModel`. Its buffers are the entries of its `state_dict()` under the local layer
-/// spec, such as "decoder.layers.0.self_attention.linear_qkv.weight"; with virtual stages, after "model0." and so on.
+/// Rank `rank` of Megatron-Core's `GPTModel` or `HybridModel`, with any vision tower that Megatron-Bridge gives it.
+/// Its buffers are the entries of its `state_dict()` under the local layer spec, such as
+/// "decoder.layers.0.self_attention.linear_qkv.weight"; with virtual stages, after "model0." and so on.
 /// `config` is the model's config.json or the folder with it, and `dtype` is the type of the trainer's weights, by
 /// default the config's. Throws InputError if the model's family is unknown, or Megatron could not cut it so.
 [[nodiscard]] std::unique_ptr<ShardSource> megatron_source(const std::filesystem::path& config,
