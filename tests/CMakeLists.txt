@@ -11,8 +11,8 @@ target_compile_definitions(test_support PUBLIC
 
 # Weights, layouts and jobs, for tests of updates. A job's processes come from test_threads, or from mpirun.
 add_library(test_harness STATIC
-  support/fixture.cpp support/job.cpp support/layouts.cpp support/loaded.cpp support/random_layouts.cpp
-  support/reference_digest.cpp support/shards.cpp support/transformed.cpp)
+  support/fixture.cpp support/job.cpp support/layouts.cpp support/loaded.cpp support/models.cpp
+  support/random_layouts.cpp support/reference_digest.cpp support/shards.cpp support/transformed.cpp)
 target_link_libraries(test_harness PUBLIC test_support reshard::reshard)
 target_include_directories(test_harness SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # It calls run_each(), which only programs that run jobs have, so the linker must be able to leave it out.

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include <reshard/checkpoint.h>
+
 #include "interface/support/json.h"
 #include "support/catch.h"
 #include "support/layouts.h"
 #include "support/loaded.h"
+#include "support/models.h"
 #include "support/scratch.h"
 
 namespace reshard::test {
@@ -42,7 +45,7 @@ TEST_CASE("every rank holds the bytes that the real framework gives it, and they
   Loaded sharded(model, layout_of(recording.at("spec"), config_of(model)));
   CHECK(Json::diff(record(sharded), recording.at("ranks")).dump() == "[]");
 
-  const Layout hf = layout_of("hf", config_of(model));
+  const Layout hf = open_checkpoint(model_folder(model)).front()->layout();
   Loaded original(model, hf);
   Loaded joined(sharded, hf);
   CHECK(Json::diff(record(joined), record(original)).dump() == "[]");

@@ -1,6 +1,7 @@
 #include "support/layouts.h"
 
 #include "interface/support/json.h"
+#include "support/models.h"
 #include "support/scratch.h"
 
 namespace reshard::test {
@@ -18,7 +19,7 @@ Buffer rows_of(const Tensor& tensor, Interval rows, DType dtype) {
 }
 
 std::string config_of(const std::string& model, const std::string& changes) {
-  Json config = Json::parse(read_bytes(data("models/" + model + "/config.json")));
+  Json config = Json::parse(read_bytes(model_folder(model) / "config.json"));
   config.merge_patch(Json::parse(changes));
   return config.dump(2);
 }

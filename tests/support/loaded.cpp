@@ -4,12 +4,38 @@
 
 #include <reshard/reshard.h>
 
-#include "support/scratch.h"
+#include "support/models.h"
 
 namespace reshard::test {
+namespace {
+
+/// A target cannot have addends.
+Layout as_target(const Layout& layout) {
+  std::vector<std::vector<Buffer>> ranks(layout.ranks());
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    ranks[rank] = layout.buffers(rank);
+    for (Buffer& buffer : ranks[rank]) {
+      for (Piece& piece : buffer.pieces) piece.addend = 0;
+    }
+  }
+  return Layout(ranks);
+}
+
+void subtract_addends(Shards& shards) {
+  for (std::size_t index = 0; index < shards.buffers().size(); ++index) {
+    for (const Piece& piece : shards.buffers()[index].pieces) {
+      if (piece.addend == 0) continue;
+      for_each_element(piece, [&](std::int64_t, std::int64_t place) {
+        add_to_bf16(&shards.memory(index)[2 * place], -piece.addend);
+      });
+    }
+  }
+}
+
+}  // namespace
 
 Loaded::Loaded(const std::string& model, const Layout& layout) : layout_(layout) {
-  fill_from(open_checkpoint(data("models/" + model)));
+  fill_from(open_checkpoint(model_folder(model)));
 }
 
 Loaded::Loaded(Loaded& other, const Layout& layout) : layout_(layout) {
@@ -26,12 +52,14 @@ Loaded::Loaded(Loaded& other, const Layout& layout) : layout_(layout) {
 void Loaded::fill_from(const std::vector<std::unique_ptr<ShardSource>>& sources) {
   std::vector<ShardSource*> source_list(sources.size());
   for (std::size_t rank = 0; rank < sources.size(); ++rank) source_list[rank] = sources[rank].get();
+  const Layout target = as_target(layout_);
   std::deque<MemorySink> sinks;
   std::vector<Sink*> sink_list(layout_.ranks());
   for (int rank = 0; rank < layout_.ranks(); ++rank) {
-    sink_list[rank] = &sinks.emplace_back(layout_, rank, ranks_.emplace_back(layout_.buffers(rank)).memory());
+    sink_list[rank] = &sinks.emplace_back(target, rank, ranks_.emplace_back(layout_.buffers(rank)).memory());
   }
   Connection(ProcessGroup::alone(), source_list, sink_list).update(1);
+  for (Shards& shards : ranks_) subtract_addends(shards);
 }
 
 }  // namespace reshard::test

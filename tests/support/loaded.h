@@ -12,7 +12,7 @@ namespace reshard::test {
 /// Every rank of a layout, filled with real weights by a Connection in this process.
 class Loaded {
  public:
-  /// From one of the checkpoints in tests/data/models.
+  /// From one of the test models. A piece with an addend must be in BF16, and holds the weights less that.
   Loaded(const std::string& model, const Layout& layout);
   /// From `other`, whose padding is poisoned first.
   Loaded(Loaded& other, const Layout& layout);

@@ -9,7 +9,9 @@
 #include "api/stored_model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
+#include "support/models.h"
 #include "support/scratch.h"
+#include "support/shards.h"
 #include "tests/backends/checkpoints/torch_writer.h"
 
 namespace reshard::test {
@@ -19,25 +21,15 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 void place(const Piece& piece, std::int64_t size, std::string_view memory, Whole& whole, std::vector<bool>& seen) {
-  for (std::int64_t element = 0; element < element_count(piece.box); ++element) {
-    std::int64_t from = piece.offset;
-    std::int64_t to = 0;
-    std::int64_t stride = 1;
-    std::int64_t rest = element;
-    for (std::size_t axis = piece.box.size(); axis-- > 0;) {
-      const std::int64_t index = rest % piece.box[axis].size();
-      from += index * piece.strides[axis];
-      to += (piece.box[axis].begin + index) * stride;
-      stride *= whole.shape[axis];
-      rest /= piece.box[axis].size();
-    }
-    const std::string_view value = memory.substr(from * size, size);
+  for_each_element(piece, [&](std::int64_t to, std::int64_t from) {
+    std::string value(memory.substr(from * size, size));
+    if (piece.addend != 0) add_to_bf16(value.data(), piece.addend);
     if (seen[to] && whole.bytes.compare(to * size, size, value) != 0) {
       fail<std::logic_error>("two copies of element {} of {} differ", to, piece.tensor.name);
     }
     whole.bytes.replace(to * size, size, value);
     seen[to] = true;
-  }
+  });
 }
 
 std::string replace_all(std::string text, std::string_view from, std::string_view to) {

@@ -1,6 +1,7 @@
 // What the trainers wrote must read as the model that they were given.
 
 #include "support/catch.h"
+#include "support/models.h"
 #include "support/scratch.h"
 #include "tests/backends/checkpoints/logical.h"
 
@@ -11,10 +12,7 @@ namespace fs = std::filesystem;
 
 fs::path checkpoint(const std::string& name) { return data("checkpoints/" + name); }
 
-Wholes original(const std::string& model) {
-  return load_wholes(fs::exists(data("models/" + model)) ? data("models/" + model)
-                                                         : checkpoint(model + "--safetensors"));
-}
+Wholes original(const std::string& model) { return load_wholes(model_folder(model)); }
 
 Wholes with_prefix(const std::string& prefix, const Wholes& wholes) {
   Wholes renamed;
@@ -162,7 +160,7 @@ TEST_CASE("stacked experts are cut apart only where the hub has them apart") {
   const Wholes stacked{{experts + "gate_up_proj", {"U8", {2, 2, 3}, "ggguuuGGGUUU"}},
                        {experts + "down_proj", {"U8", {2, 3, 1}, "dddDDD"}}};
   save_wholes(scratch.path(), stacked);
-  write_bytes(scratch / "config.json", R"({"model_type": "gpt_oss", "num_local_experts": 2})");
+  write_bytes(scratch / "config.json", R"({"model_type": "llama4_text", "num_local_experts": 2})");
   CHECK(differences(assemble(scratch.path()), stacked) == kSame);
 
   write_bytes(scratch / "config.json", R"({"model_type": "olmoe", "num_experts": 2})");
