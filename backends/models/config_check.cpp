@@ -108,7 +108,8 @@ void check_vision_tower(const Section& section, std::span<const Tensor> tensors)
   check_width(section, section.count({"embed_dim", "hidden_size"}), of_tower);
   const auto& [stack, layers] = *stacks.begin();
   const std::int64_t wanted = section.count({"depth", "num_hidden_layers"});
-  if (wanted == 0 || std::ssize(layers) == wanted) return;
+  // Janus has both keys, and its depth is the projector's.
+  if (wanted == 0 || std::ssize(layers) == wanted || std::ssize(layers) == section.count({"num_hidden_layers"})) return;
   fail("{} layers are stored as {}*, but {} describes {}", layers.size(), stack, section.title, wanted);
 }
 

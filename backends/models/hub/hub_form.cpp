@@ -67,13 +67,18 @@ class HubForm::Rules {
   }
 
   [[nodiscard]] std::optional<View> rearranged(const Tensor& tensor) const {
+    hub::ViewMaker maker(config_);
+    return rearranged(tensor, maker);
+  }
+
+  [[nodiscard]] std::optional<View> rearranged(const Tensor& tensor, hub::ViewMaker& maker) const {
     for (const Part& part : unknown_) hub::require_no_sign_of_change(part, tensor, config_);
     if (converters_.empty()) return std::nullopt;
     const auto known = views_.find(tensor.name);
     if (known != views_.end() && known->second.shape() == tensor.shape) return known->second;
     for (const ScopedRule& converter : converters_) {
       if (converter.rule.or_stacked && is_in_like(tensor.name)) continue;
-      if (std::optional<View> view = convert(converter, tensor)) return view;
+      if (std::optional<View> view = convert(converter, tensor, maker)) return view;
     }
     for (const Rule& stacker : stackers_) {
       if (std::optional<View> view = stack(stacker, tensor)) return view;
@@ -136,9 +141,10 @@ class HubForm::Rules {
         }
       }
     }
+    hub::ViewMaker maker(config_);
     for (const Tensor* tensor : found) {
       static_cast<void>(failure_of([&] {
-        if (std::optional<View> view = rearranged(*tensor)) views_.emplace(tensor->name, std::move(*view));
+        if (std::optional<View> view = rearranged(*tensor, maker)) views_.emplace(tensor->name, std::move(*view));
       }));
     }
   }
@@ -147,7 +153,8 @@ class HubForm::Rules {
     return !like_.empty() && like_.contains(renamed(name));
   }
 
-  [[nodiscard]] std::optional<View> convert(const ScopedRule& converter, const Tensor& tensor) const {
+  [[nodiscard]] std::optional<View> convert(const ScopedRule& converter, const Tensor& tensor,
+                                            hub::ViewMaker& maker) const {
     const Rule& rule = converter.rule;
     for (std::size_t which = 0; which < rule.held.size(); ++which) {
       if (rule.stacks() && hub::goes_with_stack(rule.held[which], tensor.name) &&
@@ -162,11 +169,13 @@ class HubForm::Rules {
         if (name != tensor.name && !shapes_.contains(name)) fail("the hub joins it with {}, which is missing", name);
         shapes.push_back(name == tensor.name ? tensor.shape : shapes_.at(name));
       }
-      return hub::view_of_held(rule, shapes, which, config_, [&](std::size_t pattern, std::int64_t number) {
-        NamePattern::Match numbered = *match;
-        numbered.wildcards.push_back(std::to_string(number));
+      NamePattern::Match numbered = *match;
+      numbered.wildcards.emplace_back();
+      const hub::NameOf name_of = [&](std::size_t pattern, std::int64_t number) {
+        numbered.wildcards.back() = std::to_string(number);
         return renamed(rule.hub.at(pattern).replace(tensor.name, numbered));
-      });
+      };
+      return maker.view_of_held(rule, shapes, which, name_of);
     }
     return std::nullopt;
   }

@@ -104,6 +104,8 @@ void check_usual_layers(const Config& config, std::span<const Tensor> tensors) {
               {NamePattern(".experts.0.up_proj.weight"), NamePattern(".experts.0.w3.weight")},
               counts_under(text.json(), {"expert_ffn_hidden_size"}));
 
+  // Layers with a sliding window may have other heads, and be the only ones.
+  if (text.has("swa_num_key_value_heads")) return;
   // A config may leave out a head_dim that is its class's default, so that cannot be worked out.
   const std::int64_t size = own_count(text, "head_dim");
   for (const auto& [key, module] :

@@ -160,15 +160,26 @@ class Steps {
 
 }  // namespace
 
-View view_of_held(const Rule& rule, std::span<const Shape> shapes, std::size_t which, const Config& config,
-                  const NameOf& name_of) {
-  View view = reading_json([&] {
-    return Steps(rule, config, name_of).after(rule.steps.size(), {shapes.begin(), shapes.end()}).at(which);
-  });
+View ViewMaker::view_of_held(const Rule& rule, const std::vector<Shape>& shapes, std::size_t which,
+                             const NameOf& name_of) {
+  if (const auto made = made_.find({&rule, which, shapes}); made != made_.end()) {
+    std::vector<std::string> names;
+    names.reserve(made->second.members.size());
+    for (const auto& [pattern, number] : made->second.members) names.push_back(name_of(pattern, number));
+    return made->second.view.renamed(std::move(names));
+  }
+
+  std::map<std::string, Member> by_name;
+  const NameOf noting = [&](std::size_t pattern, std::int64_t number) {
+    return by_name.try_emplace(name_of(pattern, number), pattern, number).first->first;
+  };
+  View view = reading_json([&] { return Steps(rule, config_, noting).after(rule.steps.size(), shapes).at(which); });
   if (view.shape() != shapes[which]) {
     fail("its shape is {}, but the tensors that the hub joins it with call for {}", to_string(shapes[which]),
          to_string(view.shape()));
   }
+  Made& made = made_.try_emplace({&rule, which, shapes}, Made{view, {}}).first->second;
+  for (const Tensor& tensor : view.tensors()) made.members.push_back(by_name.at(tensor.name));
   return view;
 }
 

@@ -212,6 +212,14 @@ def test_another_models_config_is_refused_without_a_family(name, changes, named,
         converted(write(tmp_path / "trained", tiny(name), **changes))
 
 
+def test_a_second_depth_or_second_heads_are_no_mismatch(tmp_path):
+    janus = tiny("JanusForConditionalGeneration", vision_config={"depth": 2, "num_hidden_layers": 3})
+    sliding = {"num_hidden_layers": 1, "layer_types": ["hybrid_sliding"], "mlp_layer_types": ["dense"]}
+    inkling = tiny("InklingForCausalLM", swa_num_key_value_heads=4, **sliding)
+    for model in janus, inkling:
+        program("inspect", write(tmp_path / model.config.model_type, model))
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "wide"),
     [

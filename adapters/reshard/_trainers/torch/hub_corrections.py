@@ -18,6 +18,8 @@ _ONLY_MIXTURES = [[f".mlp.{name}", f".block_sparse_moe.{name}"] for name in _OF_
 _REPLACED: dict[str, tuple[Data, list[Data]]] = {
     "kimi_linear": ([".mlp.", ".block_sparse_moe."], _ONLY_MIXTURES),
     "minimax_m3_vl": ([".mlp.", ".block_sparse_moe."], _ONLY_MIXTURES),
+    # transformers 5.9 saves a name that no engine loads.
+    "nemotron_h": (["embeddings.weight", "embedding.weight"], []),
     # This only lets a tracker load the checkpoint of the whole model.
     **dict.fromkeys(("sam3_tracker", "sam3_tracker_video"), (["*", "tracker_model.*"], [])),
 }
@@ -34,6 +36,7 @@ _CONVOLUTION = {"held": ["linear_attn.conv1d.weight"], "hub": [f"linear_attn.{pa
 _CHANNELS = [[f"linear_num_{part}_heads", f"linear_{part}_head_dim"] for part in ("key", "key", "value")]
 _REPLACED["olmo_hybrid"] = _CONVOLUTION | {"steps": [["join", 0]]}, [_CONVOLUTION | {"steps": [["join", 0, _CHANNELS]]}]
 
+# vLLM's loader has these names, and transformers reads both.
 _DEEPSEEK_V4_AS_PUBLISHED = {
     "^model.embed_tokens.": "^embed.",
     "^model.hc_head.hc_": "^hc_head_",

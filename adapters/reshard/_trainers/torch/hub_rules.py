@@ -49,8 +49,9 @@ def parts_of(model: Any, open_slots: bool = True) -> list[list[str]]:
         around = [part for part in parts if prefix.startswith(part[0])]
         if (kind := own_class(module)) is None or any(len(part) > 2 for part in around):
             continue
-        names = kind.__name__, module.config.model_type
-        chosen = [key for key in slots if prefix and type(getattr(model.config, key, None)) is type(module.config)]
+        config: Any = module.config
+        names = kind.__name__, config.model_type
+        chosen = [key for key in slots if prefix and type(getattr(model.config, key, None)) is type(config)]
         key = next((name for name in names if get_checkpoint_conversion_mapping(name) is not None), None)
         if key is not None and (any(key == part[1] for part in around) or not rules_of(key)):
             key = None
