@@ -21,41 +21,25 @@ from common import CHECKPOINTS, Case, Summary, Tensors, fresh_folder, selected, 
 from world import run_ranks
 
 
-def add_nemotron_mtp(tensors: Tensors, config: Any) -> None:
-    """An attention layer and a mixture, like the model's last two. transformers does not build them."""
-    for layer, like in enumerate(("backbone.layers.2.", "backbone.layers.3.")):
-        tensors |= {name.replace(like, f"mtp.layers.{layer}."): t for name, t in tensors.items() if like in name}
-    for name in "0.enorm", "0.hnorm", "1.final_layernorm":
-        tensors[f"mtp.layers.{name}.weight"] = torch.empty(config.hidden_size)
-    tensors["mtp.layers.0.eh_proj.weight"] = torch.empty(config.hidden_size, 2 * config.hidden_size)
-
-
-def add_qwen_mtp(tensors: Tensors, config: Any) -> None:
-    """Like the model's last layer."""
-    like = "model.layers.1."
-    tensors |= {name.replace(like, "mtp.layers.0."): tensor for name, tensor in tensors.items() if like in name}
-    for name in "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm":
-        tensors[f"mtp.{name}.weight"] = torch.empty(config.hidden_size)
-    tensors["mtp.fc.weight"] = torch.empty(config.hidden_size, 2 * config.hidden_size)
-
-
-def model_like(name: str, publish: Any = None, **changes: Any) -> hub_models.Model:
+def model_like(name: str, **changes: Any) -> hub_models.Model:
     """Its vocabulary needs no padding, as Bridge would not load it otherwise."""
     model = hub_models.MODELS[name]
     text = model.config.get("text_config", model.config) | dict(vocab_size=256) | changes
     config = model.config | dict(text_config=text) if "text_config" in model.config else text
-    return model._replace(config=config, publish=publish or model.publish, stacked=False)
+    return model._replace(config=config, stacked=False)
 
 
-MODELS = {name: model_like(name) for name in ("qwen3_5", "qwen3_5_moe", "gpt_oss", "glm4_moe_lite")} | {
-    "qwen3_next": model_like("qwen3_next", add_qwen_mtp, num_nextn_predict_layers=1, tie_word_embeddings=True),
-    "nemotron_h": model_like("nemotron_h", add_nemotron_mtp, num_nextn_predict_layers=1, moe_latent_size=14),
+MODELS = {name: model_like(name) for name in ("qwen3_5", "qwen3_5_moe", "gpt_oss")} | {
+    "qwen3_next": model_like("qwen3_next", num_nextn_predict_layers=1, tie_word_embeddings=True),
+    "nemotron_h": model_like("nemotron_h_latent"),
+    # The spec has no place for the copies in its MTP layer.
+    "glm4_moe_lite": model_like("glm4_moe_lite", num_nextn_predict_layers=0)._replace(publish=None),
 }
 
 # Each is recorded. The value is the format in which it is saved too.
 CASES = {
     Case("qwen3_5", "megatron-dist-tp2-pp2", "megatron:tp=2,pp=2,mtp=1,hybrid=1"): "torch_dist",
-    Case("qwen3_5_moe", "megatron-tp2-ep2-etp1", "megatron:tp=2,ep=2,etp=1,hybrid=1"): None,
+    Case("qwen3_5_moe", "megatron-tp2-ep2-etp1", "megatron:tp=2,ep=2,etp=1,mtp=1,hybrid=1"): None,
     Case("qwen3_next", "megatron-tp2-pp2-etp2", "megatron:tp=2,pp=2,etp=2,mtp=1"): "torch",
     Case("nemotron_h", "megatron-tp2-pp2-ep2-etp1", "megatron:tp=2,pp=2,ep=2,etp=1,mtp=1"): "torch",
     Case("gpt_oss", "megatron-dist-tp2-ep2-etp1", "megatron:tp=2,ep=2,etp=1"): "torch_dist",
