@@ -10,7 +10,7 @@ import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from reshard._trainers.torch.hub_corrections import Data
+from reshard._trainers.torch.hub_corrections import TIED_LAYERS, Data
 from reshard._trainers.torch.hub_rules import fp32_of, parts_of, rules_of
 
 # A type's main class is the first that it has of these kinds, or else its first of any kind.
@@ -81,7 +81,7 @@ def entry_of(model_type: str, classes: list[str]) -> Data:
         "base": base if base in others else None,
         **fp32_of(main, rules, (name for name, tensor in main.state_dict().items() if tensor.dtype == torch.float32)),
         "router_last": has_router_last(main),
-        "tied": ties_of(main),
+        "tied": ties_of(main) | TIED_LAYERS.get(model_type, {}),
     }
     return {key: value for key, value in entry.items() if value}
 

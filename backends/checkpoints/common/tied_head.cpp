@@ -7,6 +7,7 @@
 #include "backends/models/model.h"
 #include "interface/layout/geometry.h"
 #include "interface/support/fail.h"
+#include "interface/support/text.h"
 
 namespace reshard::checkpoints {
 namespace {
@@ -75,16 +76,26 @@ std::optional<std::int64_t> first_difference(const StoredBuffer& one, const Stor
   return std::nullopt;
 }
 
-/// One of each set of replicas. A vector becomes a matrix of one column.
+/// Whether it can be read as rows of a matrix.
+bool has_rows(const Piece& piece) {
+  if (piece.box.size() <= 2) return !piece.box.empty();
+  const Shape shape = shape_of(piece.box);
+  const bool is_dense = piece.strides.empty() || piece.strides == row_major(shape);
+  return element_count(shape) == 0 ||
+         (is_dense && std::equal(shape.begin() + 1, shape.end(), piece.tensor.shape.begin() + 1));
+}
+
+/// One of each set of replicas, as a matrix.
 TiedHead::Held distinct(TiedHead::Held held) {
   std::set<Box> seen;
   std::erase_if(held, [&](const auto& entry) { return !seen.insert(piece_of(entry.second).box).second; });
   for (auto& [rank, stored] : held) {
     Piece& piece = stored.buffer.pieces.front();
     if (piece.box.size() == 2) continue;
-    piece.tensor.shape.push_back(1);
-    piece.box.push_back({0, 1});
-    if (!piece.strides.empty()) piece.strides.push_back(1);
+    const std::int64_t width = element_count(Shape(piece.tensor.shape.begin() + 1, piece.tensor.shape.end()));
+    piece.strides = {piece.box.size() == 1 && !piece.strides.empty() ? piece.strides[0] : width, 1};
+    piece.tensor.shape = {piece.tensor.shape[0], width};
+    piece.box = {element_count(piece.box) == 0 ? Interval() : piece.box[0], {0, width}};
   }
   return held;
 }
@@ -111,6 +122,11 @@ bool is_embedding(const std::string& name) {
   return std::ranges::any_of(kEmbeddings, [&](const char* end) { return ends_with_steps(name, end); });
 }
 
+std::optional<hub::NamePattern::Match> whole_match(const hub::NamePattern& pattern, std::string_view whole_name) {
+  const auto match = pattern.find(whole_name);
+  return match && match->end == whole_name.size() ? match : std::nullopt;
+}
+
 }  // namespace
 
 bool may_be_tied(const std::string& name) { return name == kHeadName || is_embedding(name); }
@@ -119,24 +135,22 @@ TiedHead::TiedHead(const Config& config)
     : config_name_(config.origin()),
       known_family_(find_family(config) != nullptr),
       tied_(ties_head(config)),
-      perhaps_tied_(known_family_ ? tied_ : config.flag("tie_word_embeddings", true)),
-      copies_(tied_copies(config)) {
-  std::erase_if(copies_,
-                [](const auto& pair) { return ends_with_steps(pair.first, kHeadName) && is_embedding(pair.second); });
-  for (const auto& [copy, original] : copies_) of_copies_.insert({{copy, {}}, {original, {}}});
+      perhaps_tied_(known_family_ ? tied_ : config.flag("tie_word_embeddings", true)) {
+  for (const auto& [copy, original] : tied_copies(config)) {
+    if (ends_with_steps(copy, kHeadName) && is_embedding(original)) continue;
+    ties_.push_back({hub::NamePattern("^" + copy), hub::NamePattern("^" + original)});
+  }
 }
 
 bool TiedHead::hold(int rank, const StoredBuffer& stored) {
-  if (!perhaps_tied_ || stored.buffer.pieces.size() != 1) return false;
+  if (!perhaps_tied_ || stored.buffer.pieces.size() != 1 || !has_rows(piece_of(stored))) return false;
   const std::string& name = piece_of(stored).tensor.name;
-  const std::size_t axes = piece_of(stored).box.size();
-  if (const auto listed = of_copies_.find(name); listed != of_copies_.end() && (axes == 1 || axes == 2)) {
-    listed->second.emplace_back(rank, stored);
-    if (copies_.contains(name)) return true;
-  }
-  if (axes != 2) return false;
-  if (is_embedding(name)) embeddings_[name].emplace_back(rank, stored);
-  if (!ends_with_steps(name, kHeadName) || (!head_.empty() && name != piece_of(head_.front().second).tensor.name)) {
+  const bool is_matrix = piece_of(stored).box.size() == 2;
+  if (is_matrix && is_embedding(name)) embeddings_[name].emplace_back(rank, stored);
+  if (is_named(&Tie::copy, name) || is_named(&Tie::original, name)) of_ties_[name].emplace_back(rank, stored);
+  if (is_named(&Tie::copy, name)) return true;
+  if (!is_matrix || !ends_with_steps(name, kHeadName) ||
+      (!head_.empty() && name != piece_of(head_.front().second).tensor.name)) {
     return false;
   }
   head_.emplace_back(rank, stored);
@@ -145,15 +159,37 @@ bool TiedHead::hold(int rank, const StoredBuffer& stored) {
 
 TiedHead::Held TiedHead::release(const std::set<std::string>& excluded) && {
   Held needed = release_head(excluded);
-  for (const auto& [name, original] : copies_) {
-    const Held& copy = of_copies_.at(name);
-    const Held& repeated = of_copies_.at(original);
-    // transformers loads both if they differ.
-    if (repeated.empty() || !difference(distinct(copy), distinct(repeated)).empty()) {
-      needed.insert(needed.end(), copy.begin(), copy.end());
+  for (const Tie& tie : ties_) {
+    std::map<int, Copies> layers;
+    for (const auto& [name, held] : of_ties_) {
+      if (const auto match = whole_match(tie.copy, name)) {
+        layers[match->wildcards.empty() ? 0 : parse_number<int>(match->wildcards[0]).value_or(0)].emplace(name, *match);
+      }
+    }
+    for (const auto& [layer, copies] : layers) {
+      // transformers loads both if they differ. Layers go whole, since untrained norms are equal without being tied.
+      const auto is_repeated = [&, &its = copies](const auto& other) {
+        return repeats(its, tie.original, other.first);
+      };
+      if (std::any_of(layers.begin(), layers.upper_bound(layer), is_repeated)) continue;
+      for (const auto& [name, match] : copies) std::ranges::copy(of_ties_.at(name), std::back_inserter(needed));
     }
   }
   return needed;
+}
+
+bool TiedHead::is_named(hub::NamePattern Tie::*side, const std::string& name) const {
+  return std::ranges::any_of(ties_, [&](const Tie& tie) { return whole_match(tie.*side, name).has_value(); });
+}
+
+bool TiedHead::repeats(const Copies& copies, const hub::NamePattern& original, int layer) const {
+  for (auto [name, match] : copies) {
+    if (!match.wildcards.empty()) match.wildcards[0] = std::to_string(layer);
+    const auto other = of_ties_.find(original.replace(name, match));
+    if (other == of_ties_.end() || other->first == name) return false;
+    if (!difference(distinct(of_ties_.at(name)), distinct(other->second)).empty()) return false;
+  }
+  return true;
 }
 
 TiedHead::Held TiedHead::release_head(const std::set<std::string>& excluded) {
@@ -164,14 +200,17 @@ TiedHead::Held TiedHead::release_head(const std::set<std::string>& excluded) {
     return std::move(head_);
   }
 
-  // Other embeddings, such as an MTP layer's copy or a vision tower's, lie deeper or have another shape.
+  // Other embeddings, such as an MTP layer's copy or a vision tower's, lie elsewhere, deeper or have another shape.
   const Tensor& head = piece_of(head_.front().second).tensor;
+  const std::string parent = head.name.substr(0, head.name.size() - kHeadName.size());
   const auto& [name, embedding] = *std::ranges::min_element(embeddings_, {}, [&](const auto& entry) {
-    return std::pair(piece_of(entry.second.front().second).tensor.shape != head.shape, entry.first.size());
+    return std::tuple(piece_of(entry.second.front().second).tensor.shape != head.shape,
+                      !entry.first.starts_with(parent), entry.first.size());
   });
   const std::string how = difference(distinct(head_), distinct(embedding));
   if (how.empty()) return {};
-  if (!tied_) return std::move(head_);
+  // The config of a decoder that was taken out of a larger model may tell only of that model's ties.
+  if (!tied_ || is_named(&Tie::copy, name)) return std::move(head_);
   fail("{} sets tie_word_embeddings, but {} differs from {}: {}", config_name_, head.name, name, how);
 }
 

@@ -10,6 +10,7 @@
 
 #include "backends/checkpoints/common/contents.h"
 #include "backends/models/config.h"
+#include "backends/models/hub/name_pattern.h"
 
 namespace reshard::checkpoints {
 
@@ -34,6 +35,16 @@ class TiedHead {
   [[nodiscard]] Held release(const std::set<std::string>& excluded) &&;
 
  private:
+  /// Patterns of whole names. A layer's number in `original` is that in `copy`, or a lower one.
+  struct Tie {
+    hub::NamePattern copy;
+    hub::NamePattern original;
+  };
+  using Copies = std::map<std::string, hub::NamePattern::Match>;
+
+  [[nodiscard]] bool is_named(hub::NamePattern Tie::*side, const std::string& name) const;
+  /// Whether each of `copies` equals its original in `layer`.
+  [[nodiscard]] bool repeats(const Copies& copies, const hub::NamePattern& original, int layer) const;
   [[nodiscard]] Held release_head(const std::set<std::string>& excluded);
 
   std::string config_name_;
@@ -43,8 +54,8 @@ class TiedHead {
   bool perhaps_tied_;
   Held head_;
   std::map<std::string, Held> embeddings_;
-  std::map<std::string, std::string> copies_;  ///< Those other copies, each with the tensor that it repeats.
-  std::map<std::string, Held> of_copies_;      ///< The buffers of both.
+  std::vector<Tie> ties_;                ///< Of those other copies.
+  std::map<std::string, Held> of_ties_;  ///< The buffers of copies and originals.
 };
 
 }  // namespace reshard::checkpoints

@@ -111,7 +111,8 @@ void check_usual_layers(const Config& config, std::span<const Tensor> tensors) {
   for (const auto& [key, module] :
        {std::pair("num_key_value_heads", "k_proj"), std::pair("num_attention_heads", "q_proj")}) {
     const std::int64_t heads = own_count(text, key);
-    if (heads == 0 || size == 0 || text.has("kv_lora_rank")) continue;
+    if (heads == 0 || size == 0 || text.has("kv_lora_rank") || text.has(fmt::format("{}_per_layer", key).c_str()))
+      continue;
     // Some queries have a gate beside each head.
     const std::int64_t with_gate = heads * size * (module[0] == 'q' ? 2 : 1);
     check_rows(text, tensors, {NamePattern(fmt::format("model.layers.#.self_attn.{}.weight", module))},

@@ -28,7 +28,7 @@ class Fp32Tensors {
 };
 
 /// The tensors that repeat another if the config ties the embeddings, each with that other. It leaves out the usual
-/// pair of `lm_head` and `embed_tokens`.
+/// pair of `lm_head` and `embed_tokens`. Names may be patterns, whose first wildcard is a layer's number.
 [[nodiscard]] std::map<std::string, std::string> tied_copies(const Config& config);
 
 }  // namespace reshard

@@ -6,7 +6,7 @@ checkpoints. Here it gets the conversions of the installed transformers, which m
 
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +34,7 @@ class HubNames:
         for prefix, model in models_within(module):
             own = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
             self._add(prefix, HubForm(config_of(model), own, installed_data(model)), own)
+            self._prefer_originals({prefix + name for name in getattr(model, "all_tied_weights_keys", ())}, aliases)
 
     def _add(self, prefix: str, form: HubForm, shapes: Mapping[str, Shape]) -> None:
         for name, shape in shapes.items():
@@ -47,6 +48,12 @@ class HubNames:
                 self._names[prefix + name] = prefix + form.name_of(name)
             else:
                 self._views[prefix + name] = prefix, view
+
+    def _prefer_originals(self, copies: Set[str], aliases: Mapping[str, str]) -> None:
+        """A tied tensor is sent under the name that comes first, but the hub has the one that transformers ties to."""
+        originals = {first: alias for alias, first in aliases.items() if first in copies and alias not in copies}
+        for first, alias in originals.items():
+            self._names[first], self._names[alias] = self.name(alias), self.name(first)
 
     def name(self, live: str) -> str:
         return self._names.get(live, live)

@@ -63,6 +63,21 @@ FP32_IN_ENGINES = {
     "step3p7": [".moe.gate.weight"],
 }
 
+# Ties within numbered modules, which a default config shows only for its own layers.
+_RELATIVE_BIAS = "relative_attention_bias.weight"
+TIED_LAYERS = {
+    "diffusion_gemma": {
+        f"model.encoder.language_model.layers.#.*{end}": f"model.decoder.layers.#.*{end}"
+        for end in ("weight", "scale", "_proj")
+    },
+    "udop": {
+        f"{half}.relative_bias.biases.0.{_RELATIVE_BIAS}": f"encoder.block.0.layer.0.SelfAttention.{_RELATIVE_BIAS}"
+        for half in ("encoder", "decoder")
+    },
+    "zamba": {"model.layers.#.shared_transf.*": "model.layers.#.shared_transf.*"},
+    "zamba2": {"model.layers.#.shared_transformer.*": "model.layers.#.shared_transformer.*"},
+}
+
 
 def corrected(key: str, rules: list[Data]) -> list[Data]:
     old, new = _REPLACED.get(key, (None, []))
