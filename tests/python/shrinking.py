@@ -78,7 +78,7 @@ NEEDS = {
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8, "num_experts": 4},
     "hunyuan_vl": {"text_config": {"head_dim": 8}},
-    "inkling_mm_model": {"vision_config": {"n_layers": 8}},  # Fewer would need SciPy.
+    "inkling_mm_model": {"vision_config": {"n_layers": 3, "num_channels": 1}},  # Fewer layers would need SciPy.
     "janus": {"vq_config": {"channel_multiplier": [1, 1]}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
     "mamba2": {"num_heads": 8},
@@ -147,20 +147,37 @@ def build(name, config, seed=0, dtype=torch.bfloat16):
     return model
 
 
+def published_name(model_type, saved):
+    """save_pretrained undoes some renames too widely, and others not at all. These are what vLLM loads."""
+    if model_type in ("kimi_linear", "minimax_m3_vl"):
+        return re.sub(r"block_sparse_moe(?=\.(gate_proj|up_proj|down_proj|fc1|fc2)\.)", "mlp", saved)
+    if model_type == "hyperclovax_vision_v2":
+        return re.sub(r"^model\.language_model\.(?!lm_head)", r"\g<0>model.", saved)
+    return saved
+
+
 def save_as_published(model, folder):
     """What save_pretrained writes, but for the known cases in which the hub has, and engines load, another form."""
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     # transformers 5 has dropped a level from the vision towers of CLIP and SigLIP, and does not put it back.
-    flattened = [module for module in model.modules() if type(module).__name__ in FLATTENED]
     first = "embeddings.patch_embedding.weight"
-    towers = {name.removesuffix(first) for name in tensors if flattened and name.endswith(f".{first}")}
-    for tower in (tower for tower in towers if not tower.endswith(".vision_model.") or tower == "vision_model."):
-        tensors = {re.sub(f"^{tower}", f"{tower}vision_model.", name): one for name, one in tensors.items()}
+    for path, module in model.named_modules():
+        if type(module).__name__ in FLATTENED:
+            saved = next(name for name, one in tensors.items() if torch.equal(one, module.get_parameter(first)))
+            if (tower := saved.removesuffix(first)).count("vision_model") == path.count("vision_model"):
+                tensors = {re.sub(f"^{tower}", f"{tower}vision_model.", name): one for name, one in tensors.items()}
     # It reads Qwen3-VL's experts either way round, and saves them as it holds them.
     if model.config.model_type == "qwen3_vl_moe":
         held = model.state_dict()
         tensors |= {name: held[name].mT.contiguous() for name in tensors if ".experts." in name}
+    tensors = {published_name(model.config.model_type, name): one for name, one in tensors.items()}
+    # It cuts this convolution into three equal parts, though the values have more channels.
+    if model.config.model_type == "olmo_hybrid":
+        keys = model.config.linear_num_key_heads * model.config.linear_key_head_dim
+        for name, whole in model.state_dict().items():
+            for part, one in zip("qkv", whole.tensor_split([keys, 2 * keys]), strict=True) if "conv1d" in name else ():
+                tensors[name.replace("conv1d", f"{part}_conv1d")] = one.clone()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return tensors
 

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from safetensors.torch import load_file
-
 import launching
 import shrinking
 from checkpoints import assert_serves
@@ -45,7 +43,7 @@ def test_a_language_model_updates_its_part_at_every_level_until_the_rest_is_lost
                 failure = failure_of(partial(update, level, trainer, asleep))
                 assert "does not send multi_modal_projector, vision_tower" in failure
                 assert running.version() == "incomplete"
-            update_weights(load_file(tmp_path / "3" / "model.safetensors").items(), server(running), 3)
+            assert update(3, whole).left_unchanged == ()
             assert_serves(running, tmp_path / "3")
 
     arguments = dict(custom_weight_loader=[LOADER], enable_multimodal=True, attention_backend="torch_native")

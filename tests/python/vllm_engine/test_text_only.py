@@ -7,7 +7,6 @@ import pytest
 
 import reshard
 import shrinking
-from checkpoints import Files
 from jobs import Job, assert_same_bits, free_address, run
 from toys import failure_of
 from vllm_ranks import OPTIONS, configure, fresh_load, send, step, tensors_of, workers
@@ -45,7 +44,7 @@ def test_a_language_model_updates_its_part_until_the_rest_is_lost(family, change
         failure = failure_of(lambda: update(trainers[0], addresses[2], exclude=["*.3.self_attn.k_proj.*"]))
         assert "with an excluded tensor in language_model.model.layers.3.self_attn.qkv_proj.weight" in failure
         assert f"does not send {', '.join(left)}" in failure_of(lambda: update(trainers[0], addresses[3]))
-        assert update(Files([tmp_path / "other"]), addresses[4]).left_unchanged == ()
+        assert update(other, addresses[4]).left_unchanged == ()
 
     def engine(worker):
         def assert_has(folder):
