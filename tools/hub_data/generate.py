@@ -13,7 +13,7 @@ from pathlib import Path
 import transformers
 from architectures import classes_by_type, entry_of
 
-from reshard._trainers.torch.hub_corrections import Data
+from reshard._trainers.torch.hub_corrections import Data, stacks
 from reshard._trainers.torch.hub_rules import rules_of
 
 FOLDER = Path(__file__).resolve().parents[2] / "backends/models/hub"
@@ -38,8 +38,14 @@ def newer_text(models: dict[str, Data]) -> str:
     """Has only what differs from the pinned release."""
     pinned = json.loads(PINNED.read_text())
 
+    def only_stacks(part: list[str]) -> bool:
+        return len(part) == 2 and all(map(stacks, pinned["conversions"][part[1]]))
+
     def updated(old: Data, new: Data) -> Data:
         kept = {key: value for key, value in old.items() if key not in STRUCTURE}
+        # If the experts have moved, a save from the pinned release still has them where they were.
+        if moved := [part for part in old.get("parts", []) if part not in new.get("parts", []) and only_stacks(part)]:
+            kept["parts"] = moved + new.get("parts", [])
         return {key: value for key, value in new.items() if key in STRUCTURE} | kept
 
     def changed(name: str, table: dict[str, Data]) -> dict[str, Data]:

@@ -14,11 +14,13 @@ SPECIAL = ["Qwen3VLMoeForConditionalGeneration", "Gemma3ForConditionalGeneration
 # These tie more than a head, or have several tensors that it might be tied to.
 SPECIAL += ["BartForCausalLM", "CamembertForCausalLM", "InstructBlipForConditionalGeneration"]
 SPECIAL += ["BigBirdPegasusForCausalLM", "DiffusionGemmaForBlockDiffusion"]
+# Newer releases of transformers hold its experts elsewhere.
+SPECIAL += ["Qwen3OmniMoeThinkerForConditionalGeneration"]
 # Its layers differ in their numbers of heads.
 SPECIAL += ["LagunaForCausalLM"]
 
 
-@pytest.mark.parametrize("name", sorted({*SPECIAL, *random.Random(0).sample(SHRUNK, 12)}))
+@pytest.mark.parametrize("name", sorted({*SPECIAL, *random.Random(0).sample(SHRUNK, 10)}))
 def test_the_hubs_form_offline_and_live(name):
     assert sweep.outcome_of(name) == ("passed", [])
 

@@ -83,9 +83,9 @@ def corrected(key: str, rules: list[Data]) -> list[Data]:
     old, new = _REPLACED.get(key, (None, []))
     rules = [one for rule in rules for one in (new if rule == old else [rule])]
     if key in _EITHER_FORM:
-        rules = [rule | {"or_stacked": True} if _stacks(rule) else rule for rule in rules]
+        rules = [rule | {"or_stacked": True} if stacks(rule) else rule for rule in rules]
     return rules + _ADDED.get(key, [])
 
 
-def _stacks(rule: Data) -> bool:
+def stacks(rule: Data) -> bool:
     return isinstance(rule, dict) and rule.get("steps", [])[:1] == [["stack"]]
