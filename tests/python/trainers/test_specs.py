@@ -38,7 +38,7 @@ def with_the_example(monkeypatch):
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, model in NEWER.items():
-        hub_models.write(model, root / name)
+        hub_models.write(model._replace(stacked=False), root / name)
     return {name: FOLDER / name for name in MIXTURES} | {name: root / name for name in NEWER}
 
 
