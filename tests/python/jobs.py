@@ -3,10 +3,12 @@
 import atexit
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import tempfile
@@ -35,8 +37,16 @@ class Job:
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """Its port is below those that the kernel hands out, or one of Gloo's many sockets might get it first."""
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    ports = range(5000, lowest) if lowest > 10_000 else [0]
+    while True:
+        try:
+            with socket.create_server(("127.0.0.1", secrets.choice(ports))) as probe:
+                return f"127.0.0.1:{probe.getsockname()[1]}"
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 def run_rank(job, rank, store, result):
