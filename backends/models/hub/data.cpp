@@ -1,7 +1,9 @@
 #include "backends/models/hub/data.h"
 
 #include <algorithm>
+#include <tuple>
 
+#include "backends/models/megatron_table.h"
 #include "backends/models/model.h"
 
 namespace reshard::hub {
@@ -22,6 +24,48 @@ Rule rule_of(const Json& rule) {
           rule.contains("if_like"),
           rule.contains("or_stacked"),
           rule.contains("hidden_axis") ? std::optional(rule.at("hidden_axis").get<std::size_t>()) : std::nullopt};
+}
+
+/// The names within their layer of the tensors in the first of Megatron's parameters whose name ends in `end`.
+std::vector<std::string> names_in(const Model& model, const MegatronTable& table, std::string_view end) {
+  const auto found = std::ranges::find_if(table.names(), [&](const std::string& name) { return name.ends_with(end); });
+  std::vector<std::string> names;
+  if (found == table.names().end()) return names;
+  for (const View& segment : table.parameter(found - table.names().begin()).segments) {
+    for (const Tensor& tensor : segment.tensors()) {
+      const int layer = model.find(tensor.name)->layer;
+      if (layer != Weight::kNone) names.push_back("." + tensor.name.substr(model.layers()[layer].size()));
+    }
+  }
+  return names;
+}
+
+/// transformers' usual names in memory. Megatron's parameters tell which tensors are gate, up, down and the router.
+std::vector<Rule> rules_for_experts_of(const Model& model) {
+  std::vector<Rule> rules;
+  if (std::ranges::count(model.weights(), 0, &Weight::expert) == 0) return rules;
+  const MegatronTable table(model, false);
+  for (const auto& [held, end, count] : {std::tuple{".mlp.experts.down_proj", "local_experts.0.linear_fc2.weight", 1U},
+                                         {".mlp.experts.gate_up_proj", "local_experts.0.linear_fc1.weight", 2U}}) {
+    std::vector<std::string> names = names_in(model, table, end);
+    if (names.size() != count) return {};
+    for (std::string& name : names) name.replace(name.find('0'), 1, "#");
+    Json steps = Json::array({Json::array({"stack"})});
+    if (count > 1) steps.push_back(Json::array({"join", 1}));
+    rules.push_back({{NamePattern(held)}, patterns_of(Json(names)), std::move(steps)});
+  }
+  constexpr std::string_view kRouter = ".mlp.gate.weight";
+  for (const std::string& name : names_in(model, table, "mlp.router.weight")) {
+    if (name != kRouter) rules.push_back({{NamePattern(kRouter)}, {NamePattern(name)}});
+  }
+  return rules;
+}
+
+std::vector<Rule> rules_of_family(const Config& config) {
+  std::vector<Rule> found;
+  // A config that does not fit its family is refused later, with the tensors at hand.
+  static_cast<void>(failure_of([&] { found = rules_for_experts_of(Model(config)); }));
+  return found;
 }
 
 }  // namespace
@@ -61,20 +105,6 @@ std::vector<Part> Data::parts(const Config& config) const {
   within(config.origin(),
          [&] { reading_json([&] { add_parts(entry, config.text("architectures"), config.json(), "", all); }); });
   return all;
-}
-
-std::vector<Rule> Data::rules_of_family(const Config& config) const {
-  std::vector<Rule> found;
-  // A config that does not fit its family is refused later, with the tensors at hand.
-  static_cast<void>(failure_of([&] {
-    const Model model(config);
-    const auto expert =
-        std::ranges::find_if(model.weights(), [](const Weight& weight) { return weight.expert != Weight::kNone; });
-    if (expert != model.weights().end()) {
-      found = rules(expert->tensor.name.find(".block_sparse_moe.") == std::string::npos ? "qwen2_moe" : "mixtral");
-    }
-  }));
-  return found;
 }
 
 void Data::add_parts(const Json& entry, const std::string& class_name, const Json& config, const std::string& prefix,

@@ -48,7 +48,6 @@ class Data {
 
  private:
   [[nodiscard]] Json find(const std::string& table, const std::string& key) const;
-  [[nodiscard]] std::vector<Rule> rules_of_family(const Config& config) const;
   void add_parts(const Json& entry, const std::string& class_name, const Json& config, const std::string& prefix,
                  std::vector<Part>& parts) const;
 

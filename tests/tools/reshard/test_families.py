@@ -94,6 +94,19 @@ class UsersFamilies(ProgramTest):
         refused = self.reshard("plan", config, "--from", "hf", "--to", "vllm", status=BAD_INPUT, **listed)
         self.assertIn("ours", refused.stderr)
 
+    def test_stacked_experts_get_the_names_of_the_family(self):
+        model = self.make_variant("renamed", "mixtral", config={"model_type": "ours"})
+        roles = {"w1": "expert_gate", "w2": "expert_down", "w3": "expert_up"}
+        for parent, router in ("moe.experts", "moe.gate"), ("mlp.experts", "mlp.gate"):
+            mixture = modules(router=router, **{role: f"{parent}.{{}}.{role}" for role in roles.values()})
+            listed = self.listing(file_of({"model_type": "ours", "like": "mixtral", "mixture": mixture}))
+            self.convert(CHECKPOINTS / "mixtral--fsdp2-s3", "--config", model / "config.json", "--overwrite", **listed)
+            wanted = read_tensors(MODELS / "mixtral")
+            renames = {"block_sparse_moe.gate": router, "block_sparse_moe.experts": parent}
+            for old, new in (renames | roles).items():
+                wanted = {name.replace(old, new): tensor for name, tensor in wanted.items()}
+            self.assert_same(read_tensors(self.out), wanted)
+
     def test_a_new_name_for_a_family_suits_its_engines(self):
         model = self.make_variant("renamed", "llama", config={"model_type": "ours"})
         self.convert(model, to="vllm:tp=2", **self.listing(file_of({"model_type": "ours", "like": "llama"})))
