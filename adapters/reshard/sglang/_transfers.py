@@ -92,7 +92,7 @@ class FlatSink(Sink):
             self._left = checkpoint.check_complete(names, offer.excluded) if offer.only is None else set()
             names = {checkpoint.name_of(one): name for one, name in names.items()}
         if self._left:
-            self._client.leave_unchanged(self._left, checkpoint and checkpoint.path)
+            self._client.leave_unchanged(self._left, checkpoint.path if checkpoint else None)
         buffers = whole_tensors(offer, names=names)
         self._private_bytes = private_bytes(offer.tensors.items())
         return buffers
