@@ -1,5 +1,6 @@
 #include "tools/offline/convert.h"
 
+#include "backends/checkpoints/output/config.h"
 #include "commands.h"
 #include "interface/layout/tables.h"
 #include "interruption.h"
@@ -23,10 +24,12 @@ void write(const StoredModel& model, const LayoutSpec& spec, const Layout& targe
 
 void run_convert(const ConvertArguments& arguments) {
   const LayoutSpec spec(arguments.to);
+  // Block FP8 is for experts that are stored one by one, so stacks that have such a form too are cut apart.
+  const auto kept = arguments.dtype == DType::f8_e4m3 ? checkpoints::KeptForm::none : checkpoints::KeptForm::published;
   std::optional<StoredModel> base;
-  if (arguments.like) base.emplace(*arguments.like, checkpoints::OpenOptions{.keep = checkpoints::KeptForm::published});
+  if (arguments.like) base.emplace(*arguments.like, checkpoints::OpenOptions{.keep = kept});
   checkpoints::OpenOptions options = arguments.model.open;
-  if (spec.is_hf() && !base) options.keep = checkpoints::KeptForm::published;
+  if (spec.is_hf() && !base) options.keep = kept;
   const auto [model, dropped] = base ? open_like(arguments.model.folder, options, *base, arguments.dropped)
                                      : Merged{StoredModel(arguments.model.folder, options), {}};
   Layout target = model.target_layout(spec, arguments.dtype);
@@ -36,7 +39,10 @@ void run_convert(const ConvertArguments& arguments) {
   print_line("read {} ({})", model.checkpoint().folder.string(), model.checkpoint().format);
   if (base) print_line("read the base model {} ({})", base->checkpoint().folder.string(), base->checkpoint().format);
   for (const std::string& name : model.checkpoint().excluded) print_line("excluded {}", name);
+  // Quantising makes the base's scales anew.
+  const std::set<std::string> scales = checkpoints::block_scales(target);
   for (const std::string& name : dropped) {
+    if (arguments.dropped == Dropped::omit && scales.contains(name)) continue;
     print_line("{} {}", arguments.dropped == Dropped::copy ? "copied from the base model" : "omitted", name);
   }
   print_line("wrote {} as {} ({}) to {}", count_of(target.tensors().size(), "tensor"), spec.text(),

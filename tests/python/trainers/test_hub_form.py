@@ -85,6 +85,11 @@ def test_two_published_forms_are_one_model(tmp_path):
             program("verify", source, base)
             program("verify", base, source)
 
+    quantised = converted(trained, "--dtype", "fp8-block")
+    assert "model.layers.1.mlp.experts.0.up_proj.weight_scale_inv" in quantised
+    assert_same_bits(converted(folders["stacked"], "--dtype", "fp8-block"), quantised)
+    assert_same_bits(converted(trained, "--like", folders["stacked"], "--dtype", "fp8-block"), quantised)
+
     forms["stacked"]["model.layers.1.mlp.experts.gate_up_proj"][2, -1, 0] += 1
     write(folders["stacked"], model, published=True)
     done = subprocess.run([PROGRAM, "verify", folders["stacked"], folders["separate"]], capture_output=True, text=True)
