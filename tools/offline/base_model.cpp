@@ -13,18 +13,65 @@
 namespace reshard {
 namespace {
 
-std::vector<std::string> find_dropped(const checkpoints::Checkpoint& trained, const Layout& base) {
-  std::map<std::string_view, const Shape*> unseen;
+using ShapesByName = std::map<std::string_view, const Shape*>;
+
+/// The OLD=NEW of a --rename that makes each of `extra` one of `unseen`, if there is one.
+std::optional<std::string> rename_between(std::span<const Tensor> extra, const ShapesByName& unseen) {
+  const std::string_view name = extra.front().name;
+  // The shortest OLD comes first. It ends with a dot, or is empty.
+  for (std::size_t cut = 0; cut < name.size(); ++cut) {
+    if (cut > 0 && name[cut - 1] != '.') continue;
+    const std::string_view from = name.substr(0, cut);
+    for (const auto& [other, shape] : unseen) {
+      if (!other.ends_with(name.substr(cut))) continue;
+      const std::string to(other.substr(0, other.size() + cut - name.size()));
+      const auto fits = [&](const Tensor& tensor) {
+        const auto match = tensor.name.starts_with(from) ? unseen.find(to + tensor.name.substr(cut)) : unseen.end();
+        return match != unseen.end() && *match->second == tensor.shape;
+      };
+      if ((to.empty() || to.ends_with('.')) && std::ranges::all_of(extra, fits)) return fmt::format("{}={}", from, to);
+    }
+  }
+  return std::nullopt;
+}
+
+/// Trained weights under other names must not be dropped, since the base's would then be copied in their place.
+[[noreturn]] void refuse_extra(std::span<const Tensor> extra, const ShapesByName& unseen, bool is_renamed) {
+  if (const std::optional<std::string> rename = is_renamed ? std::nullopt : rename_between(extra, unseen)) {
+    fail("the base model has no {}, but has such a tensor under another prefix; if it is the same, give --rename {}",
+         extra.front().name, *rename);
+  }
+  for (const auto& [name, shape] : extra) {
+    if (unseen.empty() || shape.size() != 3 || name.find("experts.") == std::string::npos) continue;
+    fail(
+        "the base model has no {}, and reshard does not know its form of these experts; leave out --like if it is "
+        "quantised, or else save them with save_pretrained",
+        name);
+  }
+  if (!unseen.empty()) {
+    fail(
+        "the base model has no {}, and the checkpoint has no {}; map names with --rename, and use --exclude only for "
+        "what is not to be published",
+        extra.front().name, unseen.begin()->first);
+  }
+  fail("the base model has no {}; drop it with --exclude, or map it with --rename", extra.front().name);
+}
+
+std::vector<std::string> find_dropped(const checkpoints::Checkpoint& trained, const Layout& base, bool is_renamed) {
+  ShapesByName unseen;
+  std::vector<Tensor> extra;
   for (const Tensor& tensor : base.tensors()) unseen.emplace(tensor.name, &tensor.shape);
   for (const Tensor& tensor : trained.layout.tensors()) {
     if (trained.adapter.contains(tensor.name)) continue;
     const auto match = unseen.extract(tensor.name);
-    if (!match) fail("the base model has no {}; drop it with --exclude, or map it with --rename", tensor.name);
-    if (*match.mapped() != tensor.shape) {
+    if (!match) {
+      extra.push_back(tensor);
+    } else if (extra.empty() && *match.mapped() != tensor.shape) {
       fail("{} has shape {}, but {} in the base model", tensor.name, to_string(tensor.shape),
            to_string(*match.mapped()));
     }
   }
+  if (!extra.empty()) refuse_extra(extra, unseen, is_renamed);
   std::vector<std::string> names;
   names.reserve(unseen.size());
   for (const auto& [name, shape] : unseen) names.emplace_back(name);
@@ -54,7 +101,8 @@ Merged open_like(const std::filesystem::path& folder, checkpoints::OpenOptions o
   options.like = base.layout().tensors();
   checkpoints::Checkpoint checkpoint = checkpoints::Checkpoint::open(folder, options);
   checkpoint.assets = base.checkpoint().assets;
-  std::vector<std::string> names = within(folder.string(), [&] { return find_dropped(checkpoint, base.layout()); });
+  std::vector<std::string> names =
+      within(folder.string(), [&] { return find_dropped(checkpoint, base.layout(), !options.rename.empty()); });
   if (dropped != Dropped::omit && !names.empty() && base.is_quantized() &&
       !checkpoints::may_be_quantized(checkpoint.layout)) {
     fail("{} is quantised and {} is not, so the two cannot be mixed; choose --dtype and --dropped omit",

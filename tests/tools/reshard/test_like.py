@@ -71,6 +71,34 @@ class LikeTest(ProgramTest):
         critic = self.make_variant("critic", MODEL, {"v_head.bias": floats(1)})
         self.assert_refused(critic, "--like", MODELS / MODEL, mentions="v_head.bias.*--exclude")
 
+    def test_trained_weights_under_another_prefix_are_not_to_be_dropped(self):
+        for index, (old, new) in enumerate([("model.", "model.text."), ("", "text."), ("policy.", "")]):
+            ours, theirs = (
+                {start + "a.weight": floats(value), start + "b.weight": floats(value, 2)}
+                for start, value in ((old, 1), (new, 0))
+            )
+            trained = self.make_model(f"run{index}", ours)
+            base = self.make_model(f"base{index}", theirs | {"tower.a.weight": floats(3)})
+            self.assert_refused(trained, "--like", base, mentions=f"give --rename {old}={new}$")
+        self.convert(trained, "--like", base, "--rename", f"{old}={new}", "--dropped", "omit")
+        self.assertEqual(read_tensors(self.out)["a.weight"], floats(1))
+
+    def test_nor_are_experts_in_an_unknown_form(self):
+        trained = self.make_model("run", {"ffn.experts.w": floats(1)._replace(shape=[1, 1, 1])})
+        base = self.make_model("base", {"ffn.experts.0.w": floats(1)._replace(shape=[1, 1])})
+        self.assert_refused(trained, "--like", base, mentions="ffn.experts.w.*save_pretrained")
+
+    def test_other_names_on_both_sides_are_shown(self):
+        trained, base = self.make_model("run", {"a": floats(1)}), self.make_model("base", {"b": floats(1)})
+        self.assert_refused(trained, "--like", base, mentions="has no a, and the checkpoint has no b; .*--rename")
+
+    def test_scales_that_are_made_anew_are_not_called_omitted(self):
+        self.convert(MODELS / "llama", "--dtype", "fp8-block")
+        base = self.out.rename(self.scratch / "fp8")
+        done = self.convert(MODELS / "llama", "--like", base, "--dtype", "fp8-block", "--dropped", "omit")
+        self.assertNotIn("omitted", done.stdout.replace(str(self.scratch), ""))
+        self.assert_same(read_tensors(self.out), read_tensors(base))
+
     def test_another_model_is_no_base(self):
         self.assert_refused(MODELS / "llama", "--like", MODELS / "qwen3", mentions="base model")
 
