@@ -89,8 +89,10 @@ Layout StoredModel::source_layout(const LayoutSpec& spec) const {
 
 std::unordered_set<std::string> StoredModel::quantizable() const {
   if (!model_) {
-    fail("{} is of no known family, so there is no telling which of its tensors block FP8 is for",
-         inputs_.front().string());
+    fail(
+        "{} is of no known family, so there is no telling which of its tensors block FP8 is for; add one with "
+        "RESHARD_FAMILIES",
+        inputs_.front().string());
   }
   std::unordered_set<std::string> names;
   for (const Weight& weight : model_->weights()) {

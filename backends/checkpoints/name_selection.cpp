@@ -37,7 +37,9 @@ std::string NameSelection::renamed(const std::string& name) {
 
 void NameSelection::require_patterns_used() const {
   for (std::size_t index = 0; index < exclude_.size(); ++index) {
-    if (!pattern_used_[index]) fail("no tensor matches the pattern '{}' to exclude", exclude_[index]);
+    if (pattern_used_[index]) continue;
+    fail("no tensor matches the pattern '{}' to exclude; use the names on the hub, which reshard inspect lists",
+         exclude_[index]);
   }
 }
 

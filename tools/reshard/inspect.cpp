@@ -87,10 +87,9 @@ void print(const checkpoints::Checkpoint& checkpoint, const Inspection& inspecti
                      : fmt::format("{}{} of up to {}, {} in all", inspection.spec ? *inspection.spec + ": " : "",
                                    count_of(sizes.size(), "rank"), format_bytes(std::ranges::max(sizes)),
                                    format_bytes(total_bytes(layout)))},
-      {"complete", inspection.problem ? "no"
-                   : inspection.checked_against_config
-                       ? "yes: it has all of every tensor that its config calls for"
-                       : "yes, as far as its shards go; there is no table of its tensors"}};
+      {"complete", inspection.problem                  ? "no"
+                   : inspection.checked_against_config ? "yes: it has all of every tensor that its config calls for"
+                                                       : "yes, as far as its shards go; no family lists its tensors"}};
   if (!inspection.unexpected.empty()) rows.push_back({"unexpected", some_of(inspection.unexpected)});
   if (inspection.digest) rows.push_back({"digest", to_string(*inspection.digest)});
   print_table(rows);

@@ -191,6 +191,17 @@ def test_exclude_and_rename_mean_what_they_do_in_the_program(tmp_path):
     run(Job(both, 2))
 
 
+def test_a_part_of_the_engines_stack_cannot_be_excluded():
+    def test():
+        name = "Qwen3MoeForCausalLM"
+        trainer, engine = (shrinking.build(name, shrinking.config_of(name), seed) for seed in (0, 1))
+        with pytest.raises(reshard.InputError, match=r"with the excluded .*\.experts\.0\..*exclude both or neither"):
+            send(trainer, engine, exclude=["*.experts.0.*"])
+        assert send(trainer, engine, exclude=["*.experts.*"]).left_unchanged
+
+    alone(test)
+
+
 def test_what_is_excluded_stays_in_the_engine_and_ties_and_adapters_follow():
     def test():
         import peft

@@ -157,6 +157,13 @@ class ModuleSink(Sink):
         held = {piece.name for buffer in buffers for piece in buffer.pieces}
         offered = offered_names(held | ties.keys(), ties, offer)
         left = left_unchanged(held - offered.keys(), offer.tensors, offer.excluded, self.config_json())
+        for buffer in buffers if left and offer.only is None else ():
+            names = {piece.name for piece in buffer.pieces}
+            if (gone := names & left.keys()) and gone != names:
+                raise InputError(
+                    f"the engine joins {min(names - gone)} with the excluded {min(gone)} in {buffer.name}; "
+                    "exclude both or neither"
+                )
         return [as_offered(buffer, offered, left) for buffer in buffers], set(left.values())
 
     def gpu_index(self) -> int | None:
