@@ -20,6 +20,13 @@ std::optional<NamePattern::Match> find_outside(const NamePattern& pattern, std::
   return match && std::ranges::any_of(others, surrounds) ? std::nullopt : match;
 }
 
+bool has_stacks(const Part& part, std::span<const Tensor> tensors) {
+  return std::ranges::any_of(part.rules, [&](const Rule& rule) {
+    const auto is_held = [&](const Tensor& tensor) { return find_held(rule, 0, tensor.name).has_value(); };
+    return (rule.stacks() || rule.hidden_axis) && std::ranges::any_of(tensors, is_held);
+  });
+}
+
 }  // namespace
 
 std::optional<NamePattern::Match> find_held(const Rule& rule, std::size_t which, std::string_view name) {
@@ -61,14 +68,15 @@ bool goes_with_stack(const NamePattern& stack, std::string_view name) {
   return at != std::string_view::npos && at + stack.text().size() < name.size();
 }
 
-bool is_of_other_code(const Data& data, const Config& config) {
+bool is_of_other_code(const Data& data, const Config& config, std::span<const Tensor> tensors) {
   const Json entry = data.model(model_type_of(config));
   const std::string named = config.text("architectures");
   if (named.empty() || !entry.contains("classes") || find_language_model(config) != nullptr) return false;
   // FSDP2 puts "FSDP" before the name of a class.
   const Json& classes = entry.at("classes");
-  return std::none_of(classes.begin(), classes.end(),
-                      [&](const Json& name) { return named.ends_with(name.get<std::string>()); });
+  const auto is_named = [&](const Json& name) { return named.ends_with(name.get<std::string>()); };
+  return std::none_of(classes.begin(), classes.end(), is_named) &&
+         std::ranges::none_of(data.parts(config), [&](const Part& part) { return has_stacks(part, tensors); });
 }
 
 void require_no_sign_of_change(const Part& part, const Tensor& tensor, const Config& config) {

@@ -25,8 +25,8 @@ namespace reshard::hub {
 [[nodiscard]] bool goes_with_stack(const NamePattern& stack, std::string_view name);
 
 /// Whether the config names a class that transformers does not have for its type. The first LLaVA, for one, has the
-/// model_type of transformers' LLaVA, and other names.
-[[nodiscard]] bool is_of_other_code(const Data& data, const Config& config);
+/// model_type of transformers' LLaVA, and other names. One that has transformers' stacks of experts is its kin.
+[[nodiscard]] bool is_of_other_code(const Data& data, const Config& config, std::span<const Tensor> tensors);
 
 /// For a part of an unknown type. Throws InputError, with the remedy, if transformers may have changed the tensor.
 void require_no_sign_of_change(const Part& part, const Tensor& tensor, const Config& config);

@@ -58,7 +58,7 @@ class HubForm::Rules {
       part.rules = data.rules("qwen2_moe");
       for (Rule& rule : part.rules) rule.or_stacked = true;
     }
-    const bool is_foreign = options.held == Held::in_files && hub::is_of_other_code(data, config_);
+    const bool is_foreign = options.held == Held::in_files && hub::is_of_other_code(data, config_, held);
     choose(parts, held, is_foreign ? Held::as_on_hub : options.held);
     if (!stackers_.empty() || !renames_if_like_.empty()) {
       for (const Tensor& tensor : options.like) like_.insert(tensor.name);

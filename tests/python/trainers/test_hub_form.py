@@ -141,6 +141,13 @@ def test_files_of_other_code_with_the_same_model_type_keep_their_names(tmp_path)
     assert_same_bits(converted(folder), tensors)
 
 
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "Glm4MoeLiteForCausalLM", "Qwen3VLMoeForConditionalGeneration"])
+def test_a_users_own_class_gets_the_hubs_experts(name, tmp_path):
+    model = tiny(name)
+    folder = write(tmp_path / "own", model, published=True, architectures=["PolicyWithValueHead"])
+    assert_same_bits(converted(folder), shrinking.save_as_published(model, tmp_path / "hub"))
+
+
 def test_what_save_pretrained_gets_wrong(tmp_path):
     model = tiny("OlmoHybridForCausalLM")
     attention = model.model.layers[0].linear_attn
