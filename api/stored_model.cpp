@@ -32,15 +32,17 @@ bool has_packed_weights(const checkpoints::Checkpoint& checkpoint) {
 StoredModel::StoredModel(const std::filesystem::path& folder, const checkpoints::OpenOptions& options)
     : StoredModel(checkpoints::Checkpoint::open(folder, options), {folder}) {}
 
-StoredModel::StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs)
+StoredModel::StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs,
+                         std::set<std::string> left_out)
     : checkpoint_(std::move(checkpoint)), inputs_(std::move(inputs)) {
+  left_out.insert(checkpoint_.excluded.begin(), checkpoint_.excluded.end());
   if (find_language_model(checkpoint_.config) != nullptr && !has_packed_weights(checkpoint_))
     model_.emplace(checkpoint_.config, variant_of(layout().tensors()));
   within(inputs_.front().string(), [&] {
     prove_complete(TensorIndex(layout()));
-    if (model_) check_weights(*model_, layout().tensors());
+    if (model_) check_weights(*model_, layout().tensors(), left_out);
     // Whoever excludes tensors may mean to keep just a part of a model.
-    if (!model_ && checkpoint_.excluded.empty()) {
+    if (!model_ && left_out.empty()) {
       check_usual_sizes(checkpoint_.config, layout().tensors());
       check_usual_layers(checkpoint_.config, layout().tensors());
     }

@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <unordered_set>
 #include <vector>
 
@@ -18,7 +20,9 @@ class StoredModel {
   /// Throws InputError otherwise.
   explicit StoredModel(const std::filesystem::path& folder, const checkpoints::OpenOptions& options = {});
   /// `inputs` are the folders that it was read from; errors name the first.
-  StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs);
+  /// A tower's tensors may be missing if they were excluded, or are `left_out` by the user's choice.
+  StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::filesystem::path> inputs,
+              std::set<std::string> left_out = {});
 
   [[nodiscard]] const checkpoints::Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const std::vector<std::filesystem::path>& inputs() const { return inputs_; }

@@ -16,6 +16,14 @@ namespace reshard {
 namespace {
 
 constexpr std::array kLanguagePrefixes{"model.language_model.", "language_model.model.", "model.text_model.", "model."};
+constexpr std::array kVisionStacks{"visual.blocks.",
+                                   "vision_tower.encoder.layer.",
+                                   "vision_tower.encoder.layers.",
+                                   "vision_tower.transformer.layers.",
+                                   "vision_model.encoder.layers.",
+                                   "vision_model.model.layers.",
+                                   "vision_model.transformer.layers."};
+constexpr std::string_view kTakeFromBase = "convert with --like the base model, and --dropped copy or --dropped omit";
 
 /// "model.layers.3." of a name in that layer, if `stack` is "model.layers.". Otherwise it is empty.
 std::string_view layer_of(std::string_view name, std::string_view stack) {
@@ -30,6 +38,15 @@ std::string_view stack_of(std::string_view name) {
     if (!layer_of(name, name.substr(0, end)).empty()) return name.substr(0, end);
   }
   return {};
+}
+
+/// The language model is the head, and the module that has the embedding. Those two are the vocabularies.
+bool is_beside_language_model(const Model& model, const Weight& weight) {
+  const auto embedding = std::ranges::find_if(model.weights(), &Weight::padded);
+  if (weight.padded || embedding == model.weights().end()) return false;
+  const std::string_view name = embedding->tensor.name;
+  const std::string_view table = name.substr(0, name.rfind('.'));
+  return !weight.tensor.name.starts_with(table.substr(0, table.rfind('.') + 1));
 }
 
 /// A config, or one that is nested in it.
@@ -90,13 +107,23 @@ void check_language_model(const Section& section, const std::string& prefix, std
   }
 }
 
+/// Towers have all kinds of names, so one is missing for certain only if every tensor is a plain language model's.
+void require_tower(const Section& section, const std::string& prefix, std::span<const Tensor> tensors) {
+  const std::array starts{prefix + "layers.", prefix + "embed_tokens.", prefix + "norm."};
+  const auto is_of_language_model = [&](const Tensor& tensor) {
+    return tensor.name.ends_with("lm_head.weight") ||
+           std::ranges::any_of(starts, [&](const std::string& start) { return tensor.name.starts_with(start); });
+  };
+  if (!std::ranges::all_of(tensors, is_of_language_model)) return;
+  fail("{} describes a tower, but only a language model is stored; {}", section.title, kTakeFromBase);
+}
+
 void check_vision_tower(const Section& section, std::span<const Tensor> tensors) {
   std::map<std::string_view, std::set<std::string_view>> stacks;
   std::vector<Tensor> of_tower;
   for (const Tensor& tensor : tensors) {
     const std::string_view name = tensor.name;
-    for (const std::string_view end :
-         {"visual.blocks.", "vision_tower.encoder.layers.", "vision_model.encoder.layers."}) {
+    for (const std::string_view end : kVisionStacks) {
       const std::size_t at = name.find(end);
       if (at == std::string_view::npos) continue;
       const std::string_view stack = name.substr(0, at + end.size());
@@ -121,13 +148,19 @@ Variant variant_of(std::span<const Tensor> tensors) {
   return {.stored = [names](const std::string& name) { return names->contains(name); }};
 }
 
-void check_weights(const Model& model, std::span<const Tensor> tensors) {
+void check_weights(const Model& model, std::span<const Tensor> tensors, const std::set<std::string>& left_out) {
   const std::string& origin = model.config().origin();
   std::unordered_map<std::string_view, const Shape*> shapes;
   for (const Tensor& tensor : tensors) shapes.emplace(tensor.name, &tensor.shape);
+  bool is_whole = true;
   for (const Weight& weight : model.weights()) {
     const auto& [name, shape] = weight.tensor;
     const auto stored = shapes.find(name);
+    if (stored == shapes.end() && is_beside_language_model(model, weight)) {
+      if (!left_out.contains(name)) fail("{} is missing, and {} calls for it; {}", name, origin, kTakeFromBase);
+      is_whole = false;
+      continue;
+    }
     if (stored == shapes.end()) {
       // Trainers save a critic with the config of the language model that it started from.
       const bool is_classifier = name == "lm_head.weight" && shapes.contains("score.weight");
@@ -140,7 +173,7 @@ void check_weights(const Model& model, std::span<const Tensor> tensors) {
       fail("{} has shape {}, but {} calls for {}", name, to_string(*stored->second), origin, to_string(shape));
     }
   }
-  if (tensors.size() == model.weights().size()) return;
+  if (is_whole && tensors.size() == model.weights().size()) return;
 
   // Much may lie beside a model's own tensors: a value head, scales, a layer for multi-token prediction.
   // But a weight or a bias in any other layer, or in any other of its numbered modules, shows that the config is
@@ -166,7 +199,10 @@ void check_usual_sizes(const Config& config, std::span<const Tensor> tensors) {
   });
   const std::optional<Section> text = section_of(config, "text_config");
   check_language_model(text ? *text : Section{config.json(), config.origin()}, *prefix, tensors);
-  if (const std::optional<Section> vision = section_of(config, "vision_config")) check_vision_tower(*vision, tensors);
+  const std::optional<Section> vision = section_of(config, "vision_config");
+  if (!vision) return;
+  if (config.text("architectures").ends_with("ForConditionalGeneration")) require_tower(*vision, *prefix, tensors);
+  check_vision_tower(*vision, tensors);
 }
 
 }  // namespace reshard

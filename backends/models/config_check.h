@@ -1,7 +1,9 @@
 // These throw InputError, naming a tensor or a size, if a checkpoint's tensors disagree with its config.
 #pragma once
 
+#include <set>
 #include <span>
+#include <string>
 
 #include <reshard/layout.h>
 
@@ -14,7 +16,8 @@ namespace reshard {
 [[nodiscard]] Variant variant_of(std::span<const Tensor> tensors);
 
 /// Each of the model's weights must be among `tensors`, which may have no other weight in a layer.
-void check_weights(const Model& model, std::span<const Tensor> tensors);
+/// Those outside its language model, such as a vision tower's, may be `left_out` instead.
+void check_weights(const Model& model, std::span<const Tensor> tensors, const std::set<std::string>& left_out);
 
 /// This checks what it can of an architecture that has no family: the width and the number of layers of its language
 /// model and its vision tower, and its vocabulary, as far as the config and the tensors have the usual names for them.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
@@ -113,7 +114,9 @@ Merged open_like(const std::filesystem::path& folder, checkpoints::OpenOptions o
          folder.string(), names.size(), names.front());
   }
   if (!names.empty() && dropped == Dropped::copy) add_base_tensors(checkpoint, base.checkpoint(), names);
-  return {StoredModel(std::move(checkpoint), {folder, base.inputs().front()}), std::move(names)};
+  std::set<std::string> omitted;
+  if (dropped == Dropped::omit) omitted.insert(names.begin(), names.end());
+  return {StoredModel(std::move(checkpoint), {folder, base.inputs().front()}, std::move(omitted)), std::move(names)};
 }
 
 Layout with_types_of(const StoredModel& base, const Layout& layout) {

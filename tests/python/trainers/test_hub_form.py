@@ -200,6 +200,30 @@ def test_a_model_within_a_wrapper_gets_the_hubs_names(tmp_path):
     assert_same_bits(sent(wrapper), wanted | {"value.weight": wrapper["value"].weight.detach()})
 
 
+@pytest.mark.parametrize("family", ["Qwen2_5_VL", "Gemma3", "Mistral3"])
+def test_a_tower_is_left_out_only_by_choice(family, tmp_path):
+    model, base = tiny(f"{family}ForConditionalGeneration"), tmp_path / "base"
+    whole = shrinking.save_as_published(model, base)
+    text = {name: one for name, one in whole.items() if not re.match("visual|vision_tower|multi_modal", name)}
+    trained = write(tmp_path / "trained", model, text, published=True, architectures=[type(model).__name__])
+    with pytest.raises(reshard.InputError, match="--dropped copy"):
+        converted(trained)
+    assert_same_bits(converted(trained, "--like", base, "--dropped", "copy"), whole)
+    assert_same_bits(converted(trained, "--like", base, "--dropped", "omit"), text)
+    assert_same_bits(converted(base, "--exclude", "[vm][iu]*"), text)
+    if family != "Mistral3":  # It has no family.
+        with pytest.raises(reshard.InputError, match=r"model\.norm\.weight is missing"):
+            converted(base, "--exclude", "*model.norm.weight")
+
+
+@pytest.mark.parametrize("family", ["Mistral3", "InternVL", "Mllama", "Llama4"])
+def test_a_tower_of_another_depth_is_refused(family, tmp_path):
+    model = tiny(f"{family}ForConditionalGeneration")
+    converted(write(tmp_path / "trained", model))
+    with pytest.raises(reshard.InputError, match=r"layers are stored as .* the vision_config of .* 77"):
+        converted(write(tmp_path / "trained", model, vision_config={"num_hidden_layers": 77}))
+
+
 def test_an_adapter_has_the_names_in_memory(tmp_path):
     model = tiny("LlavaForConditionalGeneration")
     shrinking.save_as_published(model, tmp_path / "base")
