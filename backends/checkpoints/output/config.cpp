@@ -21,17 +21,39 @@ Json older_keys(const Config& config) {
   return keys;
 }
 
+/// The outermost modules around `left_alone` that have nothing in FP8, such as a vision tower. SGLang has its own names
+/// for the layers within, and would take those for FP8. None is numbered: transformers matches "layers.1" to
+/// "layers.10".
+std::set<std::string> wholly_left_alone(const std::set<std::string>& left_alone,
+                                        const std::set<std::string>& narrowed) {
+  std::set<std::string> modules;
+  for (const std::string& name : left_alone) {
+    const std::size_t number = name.find_first_of("0123456789");
+    for (std::size_t dot = name.find('.'); dot < number; dot = name.find('.', dot + 1)) {
+      const std::string start = name.substr(0, dot + 1);
+      if (const auto next = narrowed.lower_bound(start); next != narrowed.end() && next->starts_with(start)) continue;
+      modules.insert(name.substr(0, dot));
+      break;
+    }
+  }
+  return modules;
+}
+
 Json describe_block_fp8(const Layout& layout, Scales scales) {
   constexpr std::string_view kWeight = ".weight";
   // A tied head is not among the tensors.
   std::set<std::string> left_alone{"lm_head"};
+  std::set<std::string> narrowed;
   const std::vector<DType> types = stored_types(layout);
   for (std::size_t index = 0; index < types.size(); ++index) {
     const auto& [name, shape] = layout.tensors()[index];
-    if (types[index] != DType::f8_e4m3 && shape.size() == 2 && name.ends_with(kWeight)) {
+    if (types[index] == DType::f8_e4m3) {
+      narrowed.insert(name);
+    } else if (shape.size() == 2 && name.ends_with(kWeight)) {
       left_alone.insert(name.substr(0, name.size() - kWeight.size()));
     }
   }
+  left_alone.merge(wholly_left_alone(left_alone, narrowed));
   // transformers reads the first list, and some releases of the engines only the second.
   Json config{{"quant_method", "fp8"},
               {"fmt", "e4m3"},
