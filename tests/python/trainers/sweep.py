@@ -30,7 +30,9 @@ RANKS = 2
 # transformers narrows these, but vLLM or SGLang holds them in fp32. By model_type, and "" for all.
 WIDE_IN_ENGINES = {
     "": r"(e_score_correction_bias|expert_bias|router_bias|A_log)$",
+    "deepseek_v32": r"\.k_norm\.",
     "glm5_next": r"\.hc_(attn|ffn)_",
+    "glm_moe_dsa": r"\.k_norm\.",
     "hy_v3": r"\.router\.gate\.",
     "inkling_mm_model": r"\.gate\.(bias|global_scale)",
     "kimi_linear": r"dt_bias|_conv1d",

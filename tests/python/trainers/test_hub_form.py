@@ -262,6 +262,7 @@ def test_a_second_depth_or_second_heads_are_no_mismatch(tmp_path):
         ("Ernie4_5_MoeForCausalLM", "bf16", r"mlp\.gate\.weight|e_score"),  # By transformers' list.
         ("HunYuanMoEV1ForCausalLM", "bf16", r"gate\.wg\."),  # transformers makes it so.
         ("MiniMaxM2ForCausalLM", "bf16", r"moe\.gate\.weight|e_score"),  # Only the engines keep them so.
+        ("DeepseekV32ForCausalLM", "bf16", r"k_norm|e_score"),
         ("LongcatFlashForCausalLM", "bf16", r"e_score"),
         ("LongcatFlashForCausalLM", "fp16", r"e_score|classifier"),
     ],

@@ -54,7 +54,9 @@ _ADDED: dict[str, list[Data]] = {
 
 # What vLLM or SGLang holds in fp32 though transformers does not, beside the vectors that traits.cpp lists for all.
 FP32_IN_ENGINES = {
+    "deepseek_v32": [".indexer.k_norm."],
     "glm5_next": [".hc_attn_", ".hc_ffn_"],
+    "glm_moe_dsa": [".indexer.k_norm."],
     "hy_v3": [".router.gate.weight"],
     "inkling_mm_model": [".gate.bias", ".gate.global_scale"],
     "kimi_linear": [".dt_bias", "_conv1d."],
