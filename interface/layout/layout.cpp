@@ -71,8 +71,8 @@ Slice to_slice(int member, const Piece& piece) {
 }
 
 Piece to_piece(Tensor tensor, Slice slice) {
-  auto& [member, box, offset, strides, interleave, addend] = slice;
-  return {std::move(tensor), std::move(box), offset, std::move(strides), interleave, addend};
+  return {std::move(tensor),        std::move(slice.box), slice.offset,
+          std::move(slice.strides), slice.interleave,     slice.addend};
 }
 
 void check_within_buffer(const Slice& slice, std::int64_t elements) {

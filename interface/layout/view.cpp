@@ -139,8 +139,8 @@ std::vector<ViewPart> parts_of_whole(const Shape& shape) {
 
 }  // namespace
 
-View::View(Tensor tensor)
-    : tensors_(std::make_shared<const std::vector<Tensor>>(1, std::move(tensor))),
+View::View(const Tensor& tensor)
+    : tensors_(std::make_shared<const std::vector<Tensor>>(1, tensor)),
       parts_(std::make_shared<const ViewParts>(tensors_->front().shape, parts_of_whole(tensors_->front().shape))) {}
 
 View::View(Tensors tensors, ViewParts parts)

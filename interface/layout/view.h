@@ -20,7 +20,7 @@ class ViewParts;
 class View {
  public:
   /// All of `tensor`, as it is.
-  explicit View(Tensor tensor);
+  explicit View(const Tensor& tensor);
   /// Elements that belong to no tensor.
   [[nodiscard]] static View padding(const Shape& shape);
 

@@ -12,11 +12,7 @@
 #include "interface/support/text.h"
 
 namespace reshard {
-namespace {
-
-using hub::NamePattern;
-using hub::Part;
-using hub::Rule;
+namespace hub {
 
 /// A rule for the names that start with `prefix`.
 struct ScopedRule {
@@ -33,6 +29,15 @@ struct ScopedRule {
     return match;
   }
 };
+
+}  // namespace hub
+
+namespace {
+
+using hub::NamePattern;
+using hub::Part;
+using hub::Rule;
+using hub::ScopedRule;
 
 std::string renamed_by(std::span<const ScopedRule> renames, std::string name) {
   for (const ScopedRule& rename : renames) {

@@ -105,8 +105,8 @@ constexpr std::array kFunctions{
 const Function& function_for(std::string_view name, std::span<const Node> arguments) {
   const auto* function = std::ranges::find(kFunctions, name, &Function::name);
   if (function == kFunctions.end()) {
-    std::vector<std::string_view> names;
-    for (const Function& known : kFunctions) names.push_back(known.name);
+    std::vector<std::string_view> names(kFunctions.size());
+    std::ranges::transform(kFunctions, names.begin(), &Function::name);
     fail("there is no function '{}'; the functions are {}", name, fmt::join(names, ", "));
   }
   std::size_t count = 0;
