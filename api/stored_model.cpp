@@ -9,8 +9,8 @@
 #include "backends/checkpoints/output/config.h"
 #include "backends/engines/hf.h"
 #include "backends/models/config_check.h"
-#include "backends/models/hub/sizes.h"
 #include "backends/models/hub/traits.h"
+#include "backends/models/usual_sizes.h"
 #include "interface/layout/casts.h"
 #include "interface/layout/geometry.h"
 #include "interface/quant_scheme.h"
@@ -42,10 +42,7 @@ StoredModel::StoredModel(checkpoints::Checkpoint checkpoint, std::vector<std::fi
     prove_complete(TensorIndex(layout()));
     if (model_) check_weights(*model_, layout().tensors(), left_out);
     // Whoever excludes tensors may mean to keep just a part of a model.
-    if (!model_ && left_out.empty()) {
-      check_usual_sizes(checkpoint_.config, layout().tensors());
-      check_usual_layers(checkpoint_.config, layout().tensors());
-    }
+    if (!model_ && left_out.empty()) check_usual_sizes(checkpoint_.config, layout().tensors());
   });
 }
 

@@ -88,6 +88,13 @@ class HubForm::Rules {
     for (const Rule& stacker : stackers_) {
       if (std::optional<View> view = stack(stacker, tensor)) return view;
     }
+    const auto cuts_apart = [&](const ScopedRule& one) {
+      return one.rule.stacks() && !one.rule.or_stacked && tensor.name.starts_with(one.prefix);
+    };
+    if (tensor.name.ends_with(".experts.gate_up_proj") && std::ranges::any_of(converters_, cuts_apart)) {
+      fail("the model that {} describes has no stack of experts under that name; is it another model's config?",
+           config_.origin());
+    }
     return std::nullopt;
   }
 

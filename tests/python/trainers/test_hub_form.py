@@ -241,11 +241,37 @@ def test_an_adapter_has_the_names_in_memory(tmp_path):
         ("Gemma2ForCausalLM", {"intermediate_size": 12}, r"mlp.up_proj.weight has shape .* intermediate_size 12"),
         ("Gemma2ForCausalLM", {"num_key_value_heads": 4}, r"k_proj.weight has shape .* num_key_value_heads 4"),
         ("LlavaForConditionalGeneration", {"text_config": {"head_dim": 2}}, r"the text_config of .* head_dim 2"),
+        ("OlmoeForCausalLM", {"num_key_value_heads": 4}, r"v_proj.weight has shape .* num_key_value_heads 4"),
+        ("JambaForCausalLM", {"model_type": "olmoe"}, r"experts.gate_up_proj.* no stack of experts under that name"),
+        (
+            "Llama4ForConditionalGeneration",
+            {"text_config": {"intermediate_size": 12}},
+            r"experts.down_proj has shape .* intermediate_size 12",
+        ),
+        (
+            "Llama4ForConditionalGeneration",
+            {"text_config": {"num_key_value_heads": 4}},
+            r"language_model.*k_proj.weight has shape",
+        ),
+        (
+            "Llama4ForConditionalGeneration",
+            {"vision_config": {"intermediate_size": 7}},
+            r"fc1.weight has shape .* intermediate_size 7",
+        ),
+        ("LlavaForConditionalGeneration", {"vision_config": {"patch_size": 7}}, r"patch_embedding.* patch_size 7"),
     ],
 )
 def test_another_models_config_is_refused_without_a_family(name, changes, named, tmp_path):
     with pytest.raises(reshard.InputError, match=named):
         converted(write(tmp_path / "trained", tiny(name), **changes))
+
+
+def test_a_config_without_its_language_model_is_refused(tmp_path):
+    folder = write(tmp_path / "trained", tiny("LlavaForConditionalGeneration"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"text_config"}}))
+    with pytest.raises(reshard.InputError, match=r"stored as language_model.model.layers.\*, .* no text_config"):
+        converted(folder)
 
 
 def test_a_second_depth_or_second_heads_are_no_mismatch(tmp_path):
