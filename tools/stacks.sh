@@ -25,7 +25,7 @@ describe_stack() {
     install='vllm==0.36.0 megatron-bridge==0.8.0 nvidia-modelopt' tests=megatron_bridge
     override='megatron-core==0.21.0 flashinfer-python==0.7.6.post1'
     ;;
-  vllm) install='vllm accelerate ray' tests='vllm_workers vllm_updater' ;;
+  vllm) install='vllm accelerate ray' tests='vllm_workers vllm_updater hub_data' ;;
   sglang) install='sglang>=1 accelerate ray' tests=sglang_updater ;;
   *) echo "There is no stack $1. The stacks are: ${stacks[*]}" >&2 && exit 2 ;;
   esac

@@ -26,7 +26,7 @@ def test_a_trainer_in_fp32(family, power_of_two, tmp_path):
     def train(rank):
         some = reshard.Options(only=[NORM])
         for level in (1, 2):
-            with pytest.raises(reshard.InputError, match=r"repack its weights for quantization.*`only` leaves out"):
+            with pytest.raises(reshard.InputError, match=r"repack its weights for quantization.*the update leaves out"):
                 update(level, wanted[1], server(running), 1, options=some)
         assert running.requests() == []
         dist.barrier()

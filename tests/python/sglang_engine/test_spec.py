@@ -42,7 +42,12 @@ def test_only_deepseek_v3_itself_fuses_its_shared_expert_by_default(spec, change
         ("tp=3", "qwen3", {}, "8 query heads do not split evenly over tp=3"),
         ("pp=7", "qwen3", {}, "pp=7 exceeds the 6 layers"),
         ("tp=2,ep=2", "qwen3", {}, "ep=2 needs a model with experts"),
-        ("tp=4,ep=4", "qwen3_moe", {}, "6 experts do not split evenly over ep=4"),
+        (
+            "tp=4,ep=4",
+            "qwen3_moe",
+            {"mlp_only_layers": [], "decoder_sparse_step": 1},
+            "6 experts do not split evenly over ep=4",
+        ),
         ("tp=8,dp=2", "glm4_moe", {}, "tp=8 exceeds the 4 experts"),
         ("tp=2,dp=2", "mixtral", {}, "no data-parallel attention"),
         ("tp=2,ep=2,fuse=1", "glm4_moe", {}, "fuse=1 needs ep=1"),
