@@ -17,6 +17,7 @@
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "backends/checkpoints/selection.h"
 #include "backends/checkpoints/stored_names.h"
+#include "backends/models/architecture.h"
 #include "interface/layout/builder.h"
 #include "interface/support/fail.h"
 
@@ -196,7 +197,7 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   const std::optional<fs::path> config_path = options.config ? options.config : run.find_assets();
   if (!config_path) fail_for_no_config(run);
   const std::vector<FileStamp> stamps = stamp_descriptions(run, *config_path);
-  Config config = Config::read(*config_path);
+  const Config config = Config::read(*config_path);
   std::optional<std::pair<fs::path, Contents>> found = run.read(config);
   if (!found) fail_for_no_weights(run);
   Contents& contents = found->second;
@@ -221,6 +222,7 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   contents.read = nullptr;  // Frees the reader's tables.
   const std::set<std::string>& excluded = selection.excluded();
   selection.require_all_used();
+  const bool had_tied_head = head.holds_head();
   for (auto& [rank, stored] : std::move(head).release(excluded)) add(rank, std::move(stored));
   if (adapter) {
     for (StoredBuffer& stored : adapter->buffers(excluded)) collector.add(contents.ranks, std::move(stored));
@@ -231,7 +233,7 @@ Checkpoint Checkpoint::open(const fs::path& folder, const OpenOptions& options) 
   for (const FileStamp& stamp : stamps) stamp.require_unchanged();
   Checkpoint checkpoint{std::move(found->first),
                         std::move(contents.format),
-                        std::move(config),
+                        with_true_architecture(config, layout.tensors(), had_tied_head),
                         run.find_assets().value_or(run.save()),
                         std::move(layout),
                         std::move(places),

@@ -14,8 +14,8 @@ file(READ hub/transformers.json hub_data)
 configure_file(hub/built_in_data.cpp.in built_in_hub_data.cpp @ONLY)
 
 reshard_layer(models
-  SOURCES config.cpp config_check.cpp engine_config.cpp family.cpp fusions.cpp megatron_table.cpp model.cpp
-          usual_sizes.cpp version1/migration.cpp
+  SOURCES architecture.cpp config.cpp config_check.cpp engine_config.cpp family.cpp fusions.cpp megatron_table.cpp
+          model.cpp usual_sizes.cpp version1/migration.cpp
           language/definition.cpp language/expression.cpp language/functions.cpp language/scope.cpp language/value.cpp
           language/walk.cpp ${CMAKE_CURRENT_BINARY_DIR}/built_in_files.cpp
           hub/data.cpp hub/evidence.cpp hub/hub_form.cpp hub/name_pattern.cpp hub/stacks.cpp

@@ -40,7 +40,21 @@ Config Config::read(const std::filesystem::path& path) {
   return {read_text(file, kMaxConfigBytes), file.string()};
 }
 
+const std::string& Config::text() const { return document_->text; }
+
 const Json& Config::json() const { return document_->json; }
+
+Json Config::settings() const {
+  return within(origin_, [&] { return parse_json(text(), NonFinite::tagged); });
+}
+
+Config Config::with(const Json& settings) const {
+  if (settings == this->settings()) return *this;
+  // Every release of transformers reads the bare word.
+  static const std::regex tagged(R"re(\{\s{1,200}"__float__": "(NaN|-?Infinity)"\s{1,200}\})re");
+  const std::string text = settings.dump(2, ' ', false, Json::error_handler_t::replace);
+  return {std::regex_replace(text, tagged, "$1") + '\n', origin_};
+}
 
 bool Config::has(const char* key) const {
   return document_->get(origin_, key, [](const Json& /*value*/) { return true; }).has_value();
@@ -77,6 +91,11 @@ std::string Config::text(const char* key) const {
     return value.empty() ? std::string() : (value.is_array() ? value.front() : value).get<std::string>();
   };
   return document_->get(origin_, key, read).value_or("");
+}
+
+std::string Config::architecture() const {
+  const std::string name = text("architectures");
+  return name.starts_with("FSDP") ? name.substr(std::string_view("FSDP").size()) : name;
 }
 
 std::optional<DType> Config::dtype() const {

@@ -25,7 +25,13 @@ class Config {
   [[nodiscard]] static Config read(const std::filesystem::path& path);
 
   [[nodiscard]] const std::string& origin() const { return origin_; }
+  [[nodiscard]] const std::string& text() const;
   [[nodiscard]] const nlohmann::json& json() const;
+
+  /// Like json(), but with nothing lost, to be edited and given to with().
+  [[nodiscard]] nlohmann::json settings() const;
+  /// A config of the same origin. Its text is the original, if that has the same settings.
+  [[nodiscard]] Config with(const nlohmann::json& settings) const;
 
   [[nodiscard]] bool has(const char* key) const;
   /// The count under the first of `keys` that is there; later keys are other releases' names for it.
@@ -37,6 +43,8 @@ class Config {
   /// Empty if absent. Of a list, such as "architectures", the first entry.
   [[nodiscard]] std::string text(const char* key) const;
 
+  /// The first of "architectures", without the prefix that FSDP2 gives to a class.
+  [[nodiscard]] std::string architecture() const;
   [[nodiscard]] std::optional<DType> dtype() const;
 
   /// The text to store beside weights of type `dtype`. It is the original, if that already says so.

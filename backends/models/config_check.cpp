@@ -56,16 +56,10 @@ void check_weights(const Model& model, std::span<const Tensor> tensors, const st
       is_whole = false;
       continue;
     }
-    if (stored == shapes.end()) {
-      // Trainers save a critic with the config of the language model that it started from.
-      const bool is_classifier = name == "lm_head.weight" && shapes.contains("score.weight");
-      fail("{} is missing, and {} calls for it{}", name, origin,
-           is_classifier
-               ? "; for a critic or a reward model, give --config one whose 'architectures' names a classifier"
-               : "");
-    }
+    if (stored == shapes.end()) fail("{} is missing, and {} calls for it", name, origin);
     if (*stored->second != shape) {
-      fail("{} has shape {}, but {} calls for {}", name, to_string(*stored->second), origin, to_string(shape));
+      fail("{} has shape {}, but {} calls for {}{}", name, to_string(*stored->second), origin, to_string(shape),
+           weight.padded ? "; if the run added tokens, give --config one with its vocab_size" : "");
     }
   }
   if (is_whole && tensors.size() == model.weights().size()) return;

@@ -143,7 +143,7 @@ bool Family::has_mtp() const { return definition->mtp != nullptr; }
 const Family* find_family(const Config& config) {
   const Catalogue& catalogue = current_catalogue();
   if (std::string name = config.text("model_type"); !name.empty()) return catalogue.find({false, std::move(name)});
-  const std::string architecture = config.text("architectures");
+  const std::string architecture = config.architecture();
   if (architecture.empty()) return nullptr;
   for (const std::string& name : catalogue.names(false)) {
     if (const Family* family = catalogue.find({false, name}); family->architecture == architecture) return family;
@@ -152,7 +152,7 @@ const Family* find_family(const Config& config) {
 }
 
 const Family* find_language_model(const Config& config) {
-  const std::string architecture = config.text("architectures");
+  const std::string architecture = config.architecture();
   const Family* family = find_family(config);
   const bool generates = family != nullptr && (architecture.empty() || architecture == family->architecture ||
                                                (architecture.ends_with("ForCausalLM") && !family->definition->config));

@@ -288,7 +288,7 @@ void check_usual_sizes(const Config& config, std::span<const Tensor> tensors) {
   const bool is_packed = whole.has("quantization_config");
   check_language_model(text, prefix, tensors);
   if (const std::optional<Section> vision = whole.nested("vision_config")) {
-    if (config.text("architectures").ends_with("ForConditionalGeneration")) require_tower(*vision, prefix, tensors);
+    if (config.architecture().ends_with("ForConditionalGeneration")) require_tower(*vision, prefix, tensors);
     require_language_model(whole, prefix, tensors);
     check_vision_tower(*vision, is_packed, tensors);
   }

@@ -8,7 +8,7 @@ namespace reshard {
 namespace {
 
 /// Bounds the nesting, since copying and printing a value recurse, and replaces Python's non-numbers.
-std::string standardize(std::string_view text) {
+std::string standardize(std::string_view text, NonFinite non_finite) {
   std::string standard;
   standard.reserve(text.size());
   int depth = 0;
@@ -26,7 +26,12 @@ std::string standardize(std::string_view text) {
         if (text.starts_with(word)) length = word.size();
       }
     }
-    standard += !quoted && length > 1 ? "null" : text.substr(0, length);
+    if (quoted || length == 1) {
+      standard += text.substr(0, length);
+    } else {
+      standard +=
+          non_finite == NonFinite::null ? "null" : fmt::format(R"({{"__float__":"{}"}})", text.substr(0, length));
+    }
     text.remove_prefix(std::min(length, text.size()));
   }
   return standard;
@@ -36,8 +41,17 @@ std::string excerpt(const Json& value) { return value.dump(-1, ' ', true).substr
 
 }  // namespace
 
-Json parse_json(std::string_view text) {
-  return reading_json([&] { return Json::parse(standardize(text)); });
+Json parse_json(std::string_view text, NonFinite non_finite) {
+  return reading_json([&] { return Json::parse(standardize(text, non_finite)); });
+}
+
+Json parse_json_member(std::string_view text, std::string_view key) {
+  bool is_within = false;
+  const auto keeps = [&](int depth, Json::parse_event_t event, const Json& value) {
+    if (depth == 1 && event == Json::parse_event_t::key) is_within = value.get_ref<const std::string&>() == key;
+    return depth == 0 || is_within;
+  };
+  return reading_json([&] { return Json::parse(standardize(text, NonFinite::null), keeps); });
 }
 
 std::int64_t as_integer(const Json& value) {

@@ -15,9 +15,14 @@ using Json = nlohmann::json;
 
 constexpr int kMaxJsonDepth = 64;
 
-/// Accepts the NaN and Infinity that Python writes (as null).
+/// What becomes of the NaN and Infinity that Python writes: null, or transformers 5's {"__float__": "NaN"}.
+enum class NonFinite : std::uint8_t { null, tagged };
+
 /// Throws InputError for any other flaw, or for nesting deeper than kMaxJsonDepth.
-[[nodiscard]] Json parse_json(std::string_view text);
+[[nodiscard]] Json parse_json(std::string_view text, NonFinite non_finite = NonFinite::null);
+
+/// The same for a large object, of which it keeps only the member `key`.
+[[nodiscard]] Json parse_json_member(std::string_view text, std::string_view key);
 
 /// On one line. What is not UTF-8, as in a library's error, is replaced.
 [[nodiscard]] inline std::string dump_json(const Json& value) {

@@ -1,6 +1,5 @@
 #include "tools/offline/output.h"
 
-#include "backends/checkpoints/output/companions.h"
 #include "backends/checkpoints/safetensors/engine_shards.h"
 #include "interface/layout/tables.h"
 #include "interface/support/fail.h"
@@ -48,7 +47,7 @@ std::unique_ptr<checkpoints::OutputFolder> start_output(const Destination& desti
   write_file(output->draft() / "config.json",
              checkpoints::output_config(model.checkpoint().config, layout, naming,
                                         scales_for(model.layout(), layout, power_of_two_scales)));
-  checkpoints::copy_companions(assets, companions, output->draft());
+  checkpoints::copy_companions(assets, companions, destination.small_files, output->draft());
   if (naming.is_engine) checkpoints::write_shard_manifest(output->draft(), layout, naming, spec.text());
   return output;
 }

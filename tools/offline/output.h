@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "api/stored_model.h"
+#include "backends/checkpoints/output/companions.h"
 #include "backends/checkpoints/output/config.h"
 #include "backends/checkpoints/output/folder.h"
 #include "backends/checkpoints/safetensors/writer.h"
@@ -14,6 +15,7 @@ namespace reshard {
 struct Destination {
   std::filesystem::path folder;
   bool overwrite = false;
+  checkpoints::Replacements small_files = {};  ///< What it gets in place of some of the model's.
 };
 
 /// How the target comes by its block scales. Throws InputError if they are to be powers of two, but none is worked out.

@@ -129,7 +129,7 @@ Command declare(CLI::App& program, ConvertArguments& arguments) {
   command.word("--lora", "DIR", "Merge this PEFT adapter into the model", arguments.model.open.lora);
   add_destination(command, arguments.destination)->required();
   CLI::Option* like =
-      command.word("--like", "BASE", "Take types, config and tokenizer from this model", arguments.like);
+      command.word("--like", "BASE", "Follow this model, but for what training changed", arguments.like);
   command
       .choice<Dropped>("--dropped", "What to do about tensors that BASE has and MODEL lacks (default: refuse)",
                        arguments.dropped,

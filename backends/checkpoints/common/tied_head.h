@@ -30,6 +30,8 @@ class TiedHead {
   /// Sees each buffer. Returns true if it keeps this one back, since it is part of a tensor that may be tied.
   [[nodiscard]] bool hold(int rank, const StoredBuffer& stored);
 
+  [[nodiscard]] bool holds_head() const { return !head_.empty(); }
+
   /// What was kept back and is still needed, with its ranks: nothing, if the head repeats the embedding.
   /// Throws InputError if the config says that they are tied, but they differ.
   [[nodiscard]] Held release(const std::set<std::string>& excluded) &&;

@@ -13,8 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The largest tokenizers have about 35 MB.
-constexpr std::int64_t kMaxCompanionBytes = std::int64_t{128} << 20;
 constexpr std::int64_t kCopyStepBytes = std::int64_t{4} << 20;
 
 /// Weights in any form, what describes them, and a trainer's state.
@@ -41,8 +39,10 @@ void require_part_of_a_model(const fs::path& assets, const fs::path& name) {
        (assets / name).string(), real.string());
 }
 
-void add_small_files(const fs::path& assets, const fs::path& subfolder, std::vector<fs::path>& found) {
+void add_small_files(const fs::path& assets, const fs::path& subfolder, const PathFilter& only,
+                     std::vector<fs::path>& found) {
   for (const std::string& name : list_folder(assets / subfolder)) {
+    if (only && !only(subfolder / name)) continue;
     const fs::path path = assets / subfolder / name;
     if (belongs_to_the_weights(name) || fs::is_directory(path) || InputFile(path).size() > kMaxCompanionBytes) continue;
     require_part_of_a_model(assets, subfolder / name);
@@ -52,15 +52,22 @@ void add_small_files(const fs::path& assets, const fs::path& subfolder, std::vec
 
 }  // namespace
 
-std::vector<fs::path> list_companions(const fs::path& assets) {
+std::vector<fs::path> list_companions(const fs::path& assets, const PathFilter& only) {
   std::vector<fs::path> found;
-  add_small_files(assets, {}, found);
-  if (fs::is_directory(assets / kTemplatesFolder)) add_small_files(assets, kTemplatesFolder, found);
+  add_small_files(assets, {}, only, found);
+  if (fs::is_directory(assets / kTemplatesFolder)) add_small_files(assets, kTemplatesFolder, only, found);
   return found;
 }
 
-void copy_companions(const fs::path& assets, const std::vector<fs::path>& companions, const fs::path& folder) {
+void copy_companions(const fs::path& assets, const std::vector<fs::path>& companions, const Replacements& replacements,
+                     const fs::path& folder) {
+  for (const auto& [name, bytes] : replacements) {
+    if (!bytes) continue;
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, *bytes);
+  }
   for (const fs::path& name : companions) {
+    if (replacements.contains(name)) continue;
     if (name.has_parent_path()) fs::create_directory(folder / name.parent_path());
     const InputFile input(assets / name);
     OutputFile output(folder / name);

@@ -82,7 +82,7 @@ std::set<std::string> block_scales(const Layout& layout) {
 }
 
 bool has_power_of_two_scales(const Config& config) {
-  const Json settings = parse_json(config.text_for(std::nullopt)).value("quantization_config", Json());
+  const Json settings = config.json().value("quantization_config", Json());
   return settings.contains("scale_fmt") && settings["scale_fmt"] == "ue8m0";
 }
 
@@ -96,9 +96,8 @@ bool may_be_quantized(const Layout& layout) {
 }
 
 std::string output_config(const Config& config, const Layout& layout, const Naming& naming, Scales scales) {
-  std::string text = config.text_for(prevailing_type(layout));
-  const Json given = parse_json(text);
-  Json wanted = given;
+  const Config typed(config.text_for(prevailing_type(layout)), config.origin());
+  Json wanted = typed.settings();
   if (!may_be_quantized(layout)) wanted.erase("quantization_config");
   if (scales != Scales::as_stored) wanted["quantization_config"] = describe_block_fp8(layout, scales);
   if (naming.is_engine) {
@@ -107,7 +106,7 @@ std::string output_config(const Config& config, const Layout& layout, const Nami
       if (wanted[key].is_null()) wanted[key] = value;
     }
   }
-  return wanted == given ? text : wanted.dump(2) + '\n';
+  return typed.with(wanted).text();
 }
 
 }  // namespace reshard::checkpoints

@@ -103,7 +103,7 @@ std::vector<Part> Data::parts(const Config& config) const {
   if (entry.is_null()) return {find_family(config) != nullptr ? Part{"", rules_of_family(config)} : Part{"", {}, type}};
   std::vector<Part> all;
   within(config.origin(),
-         [&] { reading_json([&] { add_parts(entry, config.text("architectures"), config.json(), "", all); }); });
+         [&] { reading_json([&] { add_parts(entry, config.architecture(), config.json(), "", all); }); });
   return all;
 }
 

@@ -70,12 +70,10 @@ bool goes_with_stack(const NamePattern& stack, std::string_view name) {
 
 bool is_of_other_code(const Data& data, const Config& config, std::span<const Tensor> tensors) {
   const Json entry = data.model(model_type_of(config));
-  const std::string named = config.text("architectures");
+  const std::string named = config.architecture();
   if (named.empty() || !entry.contains("classes") || find_language_model(config) != nullptr) return false;
-  // FSDP2 puts "FSDP" before the name of a class.
   const Json& classes = entry.at("classes");
-  const auto is_named = [&](const Json& name) { return named.ends_with(name.get<std::string>()); };
-  return std::none_of(classes.begin(), classes.end(), is_named) &&
+  return std::find(classes.begin(), classes.end(), named) == classes.end() &&
          std::ranges::none_of(data.parts(config), [&](const Part& part) { return has_stacks(part, tensors); });
 }
 

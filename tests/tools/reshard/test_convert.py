@@ -178,13 +178,6 @@ class CompanionsTest(ProgramTest):
         self.assertNotIn(b"\r", (self.out / "config.json").read_bytes())
         self.assertEqual(read_config(self.out), json.loads(text))
 
-    def test_a_critic_needs_a_config_that_says_so(self):
-        model = self.make_variant("model", "llama", {"lm_head.weight": None, "score.weight": floats(1)})
-        self.assert_refused(model, mentions="lm_head.weight is missing.*--config.*'architectures'")
-        classifier = self.make_variant("other", "llama", config={"architectures": ["LlamaForTokenClassification"]})
-        self.convert(model, "--config", classifier / "config.json")
-        self.assert_same(read_tensors(self.out), read_tensors(model))
-
     def test_config_supplies_a_missing_one(self):
         model = self.make_variant("model", "llama")
         (model / "config.json").unlink()

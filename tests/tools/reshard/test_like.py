@@ -27,7 +27,6 @@ class LikeTest(ProgramTest):
             "additional_chat_templates/tools.jinja",
         ):
             (base / name).write_text(f"the base's {name}")
-        (self.trained / "tokenizer.json").write_text("the trainer's")
         (self.trained / "trainer_state.json").write_text("{}")
 
         self.convert(self.trained, "--like", base)
@@ -69,7 +68,7 @@ class LikeTest(ProgramTest):
 
     def test_a_tensor_that_the_base_lacks_is_refused(self):
         critic = self.make_variant("critic", MODEL, {"v_head.bias": floats(1)})
-        self.assert_refused(critic, "--like", MODELS / MODEL, mentions="v_head.bias.*--exclude")
+        self.assert_refused(critic, "--like", MODELS / MODEL, mentions="v_head.bias; to keep it, leave out --like")
 
     def test_trained_weights_under_another_prefix_are_not_to_be_dropped(self):
         for index, (old, new) in enumerate([("model.", "model.text."), ("", "text."), ("policy.", "")]):
@@ -92,12 +91,27 @@ class LikeTest(ProgramTest):
         trained, base = self.make_model("run", {"a": floats(1)}), self.make_model("base", {"b": floats(1)})
         self.assert_refused(trained, "--like", base, mentions="has no a, and the checkpoint has no b; .*--rename")
 
-    def test_scales_that_are_made_anew_are_not_called_omitted(self):
-        self.convert(MODELS / "llama", "--dtype", "fp8-block")
-        base = self.out.rename(self.scratch / "fp8")
-        done = self.convert(MODELS / "llama", "--like", base, "--dtype", "fp8-block", "--dropped", "omit")
-        self.assertNotIn("omitted", done.stdout.replace(str(self.scratch), ""))
-        self.assert_same(read_tensors(self.out), read_tensors(base))
+    def test_the_base_says_which_tensors_are_in_fp8_and_how(self):
+        self.convert(MODELS / "llama", "--dtype", "fp8-block", "--power-of-two-scales")
+        name = "model.layers.1.mlp.down_proj.weight"
+        tensors = read_tensors(self.out) | {name: read_tensors(MODELS / "llama")[name]}
+        del tensors[f"{name}_scale_inv"]
+        base = self.make_model("fp8", tensors, read_config(self.out))
+        for words in ((), ("--dtype", "fp8-block", "--dropped", "omit")):
+            done = self.convert(MODELS / "llama", "--like", base, "--overwrite", *words)
+            self.assertEqual(done.stdout.splitlines()[2:-1], [])
+            self.assert_same(read_tensors(self.out), tensors)
+            described = read_config(self.out)["quantization_config"]
+            self.assertIn(name.removesuffix(".weight"), described["ignored_layers"])
+            self.assertEqual(described["scale_fmt"], "ue8m0")
+
+    def test_a_base_in_mxfp4_needs_a_type(self):
+        packed = {f"experts_{part}": Tensor("U8", [1], b"\1") for part in ("blocks", "scales")}
+        base = self.make_model("base", packed, {"quantization_config": {"quant_method": "mxfp4"}})
+        trained = self.make_model("plain", {"experts": floats(1, 2)})
+        self.assert_refused(trained, "--like", base, mentions="experts in MXFP4.*--dtype")
+        self.convert(trained, "--like", base, "--dtype", "fp32")
+        self.assert_same(read_tensors(self.out), read_tensors(trained))
 
     def test_another_model_is_no_base(self):
         self.assert_refused(MODELS / "llama", "--like", MODELS / "qwen3", mentions="base model")
@@ -108,7 +122,11 @@ class LikeTest(ProgramTest):
         self.assert_same(read_tensors(self.out), read_tensors(base))
 
     def test_a_quantised_base_lends_neither_its_types_nor_its_scales(self):
-        tensors = {"a.weight": Tensor("F8_E4M3", [2], b"\1\2"), "a.weight_scale_inv": floats(0.1)}
+        tensors = {
+            "a.weight": Tensor("F8_E4M3", [2], b"\1\2"),
+            "a.weight_scale_inv": floats(0.1),
+            "a.input_scale": floats(1),
+        }
         base = self.make_model("base", tensors, {"quantization_config": {"quant_method": "fp8"}})
         trained = self.make_model("plain", {"a.weight": floats(1, 2)})
         self.assert_refused(trained, "--like", base, "--dropped", "copy", "--dtype", "fp32", mentions="quantised")
