@@ -6,6 +6,8 @@ Each call is a function of the engine, which can also be sent to another process
 import asyncio
 import contextlib
 import inspect
+import time
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -25,11 +27,14 @@ from reshard.vllm._worker import STEP
 
 Call = Callable[[Any], Any]
 
+# For each vllm.LLM, the call that a thread still waits for. Two threads that write to its socket break it for good.
+_late_calls: weakref.WeakKeyDictionary[Any, Future[Any]] = weakref.WeakKeyDictionary()
+
 
 class ObjectClient(VllmClient):
     def _get_status(self, request: WorkerRequest) -> tuple[str | None, bool, list[str]]:
         calls = _version, _is_sleeping, _step(request)
-        version, is_sleeping, replies = self._ask("the status", partial(_in_turn, calls))
+        version, is_sleeping, replies = self._ask_in_turn("the status", calls)
         return None if version is None else str(version), bool(is_sleeping), list(replies)
 
     def _collective_rpc(self, request: WorkerRequest, seconds: float) -> list[str]:
@@ -50,7 +55,7 @@ class ObjectClient(VllmClient):
 
     def _reset_caches(self) -> bool:
         reset_prefix_cache = methodcaller("reset_prefix_cache", reset_running_requests=True, reset_connector=True)
-        return bool(self._ask("the flush", partial(_in_turn, (_reset_encoder_cache, reset_prefix_cache)))[-1])
+        return bool(self._ask_in_turn("the flush", (_reset_encoder_cache, reset_prefix_cache))[-1])
 
     def _update_version(self, version: str) -> None:
         self._ask("update_weight_version", methodcaller("update_weight_version", version))
@@ -58,6 +63,9 @@ class ObjectClient(VllmClient):
     def _ask(self, what: str, call: Call) -> Any:
         with naming_timeout(self, what, self._timeout):
             return self._run(call, self._timeout)
+
+    def _ask_in_turn(self, what: str, calls: Sequence[Call]) -> list[Any]:
+        return [self._ask(what, call) for call in calls]
 
     @abstractmethod
     def _run(self, call: Call, seconds: float) -> Any:
@@ -81,9 +89,14 @@ class LocalClient(ObjectClient):
 
     def _run(self, call: Call, seconds: float) -> Any:
         # vLLM waits for ever, so a call that is late is left behind.
-        engine = self._engine
+        engine, deadline = self._engine, time.monotonic() + seconds
+        if engine in _late_calls and not wait([_late_calls[engine]], seconds).done:
+            raise TimeoutError
+        _late_calls.pop(engine, None)
         future = _submit(call, engine) if _is_async(engine) else in_background(partial(_run, call, engine), daemon=True)
-        if not wait([future], seconds).done:
+        if not wait([future], deadline - time.monotonic()).done:
+            if not _is_async(engine):
+                _late_calls[engine] = future
             raise TimeoutError
         return future.result()
 
@@ -94,6 +107,9 @@ class ActorClient(ObjectClient):
     def __init__(self, handle: Any, requests: str, timeout: float) -> None:
         super().__init__(f"vLLM in {handle!r}", requests, timeout)  # That has the actor's class and id.
         self._handle = handle
+
+    def _ask_in_turn(self, what: str, calls: Sequence[Call]) -> list[Any]:
+        return list(self._ask(what, partial(_in_turn, calls)))
 
     def _run(self, call: Call, seconds: float) -> Any:
         return call_actor(self._handle, str(self), partial(_start_in_actor, call), seconds)
