@@ -38,8 +38,8 @@ prepare_stacks() {
   if [[ -z ${RESHARD_IN_TREE:-} ]]; then
     tools/build release reshard_interface # Installs the C++ libraries.
     rm -f build/wheel/reshard-*.whl
-    "${uv[@]}" build --wheel --python build/python/bin/python --config-setting build-dir=build/wheel/cmake \
-      --out-dir build/wheel
+    "${uv[@]}" build --wheel --python build/python/bin/python --out-dir build/wheel \
+      --config-setting build-dir=build/wheel --config-setting "cmake.define.RESHARD_WERROR=${RESHARD_WERROR:-OFF}"
   fi
   SMOLLM2=$(HF_HUB_DISABLE_PROGRESS_BARS=1 build/python/bin/python -c 'import huggingface_hub as hub
 print(hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]))')
