@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstddef>
 #include <map>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "backends/models/language/scope.h"
@@ -25,7 +23,8 @@ struct Expansion {
 
   Dimensions dimensions;
   std::vector<std::string> layers;
-  std::unordered_multimap<std::size_t, std::size_t> places;  ///< Of the weights, by their names' hashes.
+  /// A hash table of the weights' places, by name, with -1 in empty slots. It is flat, as planning looks up each often.
+  std::vector<int> places;
   std::map<std::string, std::string> aliases;
   std::multimap<std::string, std::string> copies;
 };

@@ -1,6 +1,7 @@
 #include "backends/models/model.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include <fmt/format.h>
@@ -186,6 +187,14 @@ const Family& required_family(const Config& config) {
       config.origin(), config.text("model_type"), fmt::join(family_names(), ", "));
 }
 
+/// The slot of `places` that has the weight `name`, or else the empty one for it.
+std::size_t slot_of(std::string_view name, std::span<const int> places, std::span<const Weight> weights) {
+  const std::size_t mask = places.size() - 1;
+  std::size_t slot = std::hash<std::string_view>()(name) & mask;
+  while (places[slot] >= 0 && weights[places[slot]].tensor.name != name) slot = (slot + 1) & mask;
+  return slot;
+}
+
 }  // namespace
 
 Expansion::Expansion(const Family& described_by, Config described, Variant given)
@@ -216,11 +225,11 @@ Model::Model(const Config& config, Variant variant) {
   WeightWalk(*expansion, weights_).run();
 
   const std::string& type = family().model_type;
-  expansion->places.reserve(weights_.size());
+  expansion->places.assign(std::bit_ceil(2 * weights_.size() + 1), -1);
   for (std::size_t place = 0; place < weights_.size(); ++place) {
     const std::string& name = weights_[place].tensor.name;
     if (find(name) != nullptr) fail("family '{}' has the tensor {} twice; give each its own name", type, name);
-    expansion->places.emplace(std::hash<std::string_view>()(name), place);
+    expansion->places[slot_of(name, expansion->places, weights_)] = static_cast<int>(place);
   }
   const auto weight_named = [&](const std::string& name) {
     const Weight* weight = find(name);
@@ -274,10 +283,8 @@ const Weight* Model::find(std::string_view name) const {
     name = embedding;
     break;
   }
-  for (auto [place, end] = expansion_->places.equal_range(std::hash<std::string_view>()(name)); place != end; ++place) {
-    if (weights_[place->second].tensor.name == name) return &weights_[place->second];
-  }
-  return nullptr;
+  const int place = expansion_->places[slot_of(name, expansion_->places, weights_)];
+  return place < 0 ? nullptr : &weights_[place];
 }
 
 DType common_dtype(std::span<const Weight* const> weights) {

@@ -156,6 +156,7 @@ void LayoutBuilder::add_buffer(BufferLabel label, int sharding, std::span<const 
     fail("the tensors of {} do not have the shapes that its sharding was made for", label.name);
   }
   BufferRow row{std::move(label), sharding, {}};
+  row.tensors.reserve(members.size());
   for (const Tensor& member : members) row.tensors.push_back(add_tensor(member));
   tables_.buffers.push_back(std::move(row));
 }
@@ -202,6 +203,7 @@ void LayoutBuilder::add_buffer(Row row) {
 Layout LayoutBuilder::build() && {
   // Tensors are numbered in the order of the buffers, whatever the order in which ranks were collected.
   std::vector<Tensor> collected = std::exchange(tables_.tensors, {});
+  tables_.tensors.reserve(collected.size());
   std::vector<int> numbers(collected.size(), -1);
   for (BufferRow& row : tables_.buffers) {
     for (int& tensor : row.tensors) {
