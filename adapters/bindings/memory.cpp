@@ -21,7 +21,7 @@ using namespace nb::literals;
 
 std::vector<std::uint64_t> Addresses::samples() const {
   static constexpr std::size_t kBytes = 64;
-  constexpr std::size_t kAhead = 8;
+  constexpr std::size_t kPrefetchDistance = 8;
   const auto parts_of = [](ConstMemory memory) {
     const std::size_t size = std::min(memory.size(), kBytes);
     return std::array{memory.first(size), memory.subspan((memory.size() - size) / 2 / kBytes * kBytes, size),
@@ -29,7 +29,7 @@ std::vector<std::uint64_t> Addresses::samples() const {
   };
   std::vector<std::uint64_t> digests(readable_.size());
   for (std::size_t index = 0; index < digests.size(); ++index) {
-    for (const ConstMemory part : parts_of(readable_[std::min(index + kAhead, digests.size() - 1)])) {
+    for (const ConstMemory part : parts_of(readable_[std::min(index + kPrefetchDistance, digests.size() - 1)])) {
       __builtin_prefetch(part.data());
     }
     const auto [first, middle, last] = parts_of(readable_[index]);

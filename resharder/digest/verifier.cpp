@@ -29,7 +29,7 @@ DigestVerifier::Residual& DigestVerifier::Residual::operator+=(const Residual& o
 }
 
 DigestVerifier::DigestVerifier(const Schedule& schedule)
-    : schedule_(schedule), digest_plan_(schedule.digest_plan.value()), target_(schedule.targets.tables()) {
+    : digest_plan_(schedule.digest_plan.value()), target_(schedule.targets.tables()) {
   constexpr std::uint64_t kRankKey = 1;
   constexpr std::uint64_t kRowKey = std::uint64_t{1} << 32;
   std::vector<Digest> of_rank_set;

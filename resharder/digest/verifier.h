@@ -42,7 +42,6 @@ class DigestVerifier {
  private:
   [[nodiscard]] int tensor_of(const DigestEntry& entry) const;
 
-  const Schedule& schedule_;
   const DigestPlan& digest_plan_;
   const LayoutTables& target_;
   std::vector<PartialDigest> partials_;

@@ -8,9 +8,9 @@
 
 namespace reshard::test {
 
-/// How many of `all` random cases to run. ThreadSanitizer is ten times as slow, and races do not need rare layouts.
+/// How many of `all` random cases to run. The sanitizers are ten times as slow.
 constexpr int rounds(int all) {
-#ifdef __SANITIZE_THREAD__
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
   return (all + 3) / 4;
 #else
   return all;

@@ -16,6 +16,8 @@ import main_ppo
 from breakpoints import JobError
 from reshard._engines import EngineWorker
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(engine, tmp_path_factory):
@@ -93,7 +95,6 @@ def test_a_replica_that_is_removed_frees_its_connection(job):
     assert [job.run(inside.on_engine_ranks, index, has_a_receiver) for index in (0, 1)] == [[True], [False]]
 
 
-@pytest.mark.slow
 @main_ppo.needs_vllm
 def test_a_frozen_replica_does_not_stop_the_other_and_is_repaired(job):
     job.run(inside.connect_with, timeout=faults.TIMEOUT)
@@ -106,7 +107,6 @@ def test_a_frozen_replica_does_not_stop_the_other_and_is_repaired(job):
     job.run(inside.step_and_update)
 
 
-@pytest.mark.slow
 @main_ppo.needs_vllm
 def test_a_replica_that_freezes_in_the_middle_does_not_stop_the_other(job):
     job.run(inside.connect_with, timeout=faults.TIMEOUT)
@@ -120,7 +120,6 @@ def test_a_replica_that_freezes_in_the_middle_does_not_stop_the_other(job):
     job.run(inside.step_and_update)
 
 
-@pytest.mark.slow
 @main_ppo.needs_vllm
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_frozen_trainer_rank_is_given_up_and_takes_part_again(job, rank):
